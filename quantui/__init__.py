@@ -1,0 +1,1 @@
+"""Quantize language models, measure what it cost, and run them."""

@@ -1,0 +1,47 @@
+"""Everything that decides a job's result, checked before any work starts."""
+
+from dataclasses import dataclass
+
+from quantui.errors import QuantUIError
+from quantui.scheme import BIT_WIDTHS, GROUP_SIZES
+
+METHODS = ("gptq", "awq", "rtn")
+EFFORTS = ("fast", "balanced", "best")
+MAX_SAMPLES = 16_384
+MIN_LENGTH, MAX_LENGTH = 8, 32_768
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    method: str = "gptq"
+    effort: str = "balanced"
+    bits: int = 4
+    group_size: int | None = None
+    """None takes the largest size that divides every layer."""
+    asymmetric: bool = False
+    keep_basis: bool = False
+    calibration: tuple[str, ...] = ()
+    """Files or Hub datasets; empty takes the built-in text."""
+    samples: int = 32
+    length: int = 512
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        _require_choice("method", self.method, METHODS)
+        _require_choice("effort", self.effort, EFFORTS)
+        _require_choice("bit width", self.bits, BIT_WIDTHS)
+        if self.group_size is not None:
+            _require_choice("group size", self.group_size, GROUP_SIZES)
+        require_range("number of samples", self.samples, 1, MAX_SAMPLES)
+        require_range("sample length", self.length, MIN_LENGTH, MAX_LENGTH)
+        require_range("seed", self.seed, 0, 2**32 - 1)
+
+
+def _require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices or type(value) is not type(choices[0]):
+        raise QuantUIError(f"The {name} {value!r} is not supported. Choose one of {', '.join(map(str, choices))}.")
+
+
+def require_range(name: str, value: object, lowest: int, highest: int) -> None:
+    if not isinstance(value, int) or not lowest <= value <= highest:
+        raise QuantUIError(f"The {name} cannot be {value!r}. Give a whole number from {lowest:,} to {highest:,}.")

@@ -1,0 +1,73 @@
+"""The quantized weight that every method makes, every format stores and every backend runs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from quantui.scheme import Scheme
+
+
+def pack_codes(codes: Tensor, bits: int) -> Tensor:
+    """Pack the last axis of uint8 codes into a little-endian bit stream, cut into int32 words."""
+    count = codes.shape[-1]
+    octets = pad(codes, (0, -count % 32)).unflatten(-1, (-1, 8))  # Eight codes fill exactly `bits` bytes.
+    stream = octets.new_zeros(*octets.shape[:-1], bits)
+    for index in range(8):
+        byte, shift = divmod(index * bits, 8)
+        stream[..., byte] |= octets[..., index] << shift
+        if shift + bits > 8:
+            stream[..., byte + 1] |= octets[..., index] >> (8 - shift)
+    return stream.flatten(-2).view(torch.int32)[..., : -(-count * bits // 32)].contiguous()
+
+
+def unpack_codes(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` codes of each stream that `pack_codes` made, as uint8."""
+    stream = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    stream = pad(stream, (0, -stream.shape[-1] % bits)).unflatten(-1, (-1, bits))
+    octets = stream.new_empty(*stream.shape[:-1], 8)
+    for index in range(8):
+        byte, shift = divmod(index * bits, 8)
+        octets[..., index] = stream[..., byte] >> shift
+        if shift + bits > 8:
+            octets[..., index] |= stream[..., byte + 1] << (8 - shift)
+    return octets.flatten(-2)[..., :count] & ((1 << bits) - 1)
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """A [rows, columns] matrix worth `scale * (code - zero)`, with a scale and a zero per group of columns."""
+
+    scheme: Scheme
+    packed: Tensor
+    """int32 [rows, columns * bits / 32]."""
+    scales: Tensor
+    """float32 [rows, groups]. They may be negative."""
+    zeros: Tensor | None = None
+    """uint8 [rows, groups]; None when symmetric, where every zero is `scheme.mid_code`."""
+
+    @classmethod
+    def from_codes(cls, scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> "QuantizedWeight":
+        return cls(
+            scheme,
+            pack_codes(codes.to(torch.uint8).contiguous(), scheme.bits),
+            scales.float().contiguous(),
+            None if scheme.symmetric or zeros is None else zeros.to(torch.uint8).contiguous(),
+        )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.scales.shape[0], self.scales.shape[1] * self.scheme.group_size
+
+    def codes(self) -> Tensor:
+        return unpack_codes(self.packed, self.scheme.bits, self.shape[1])
+
+    def dequantize(self) -> Tensor:
+        groups = self.codes().unflatten(1, (-1, self.scheme.group_size)).float()
+        groups -= self.scheme.mid_code if self.zeros is None else self.zeros[..., None]
+        return groups.mul_(self.scales[..., None]).flatten(1)
+
+    def to(self, device: torch.device | str) -> "QuantizedWeight":
+        zeros = None if self.zeros is None else self.zeros.to(device)
+        return QuantizedWeight(self.scheme, self.packed.to(device), self.scales.to(device), zeros)
