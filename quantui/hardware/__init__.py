@@ -1,0 +1,1 @@
+"""What this machine offers a job: cores, instruction sets, memory, disk and GPUs."""

@@ -1,0 +1,98 @@
+"""The processor: its name, the cores that this process may use, and its vector instruction sets."""
+
+import ctypes
+import os
+import platform
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from quantui.hardware import cgroups
+
+# Each instruction set, with every flag (by Linux's names) that kernels written for it rely on.
+_AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = {"avx512f", "avx512bw", "avx512vl"}
+_FEATURE_FLAGS = {
+    "avx2": _AVX2,
+    "avx_vnni": _AVX2 | {"avx_vnni"},
+    "avx512": _AVX512,
+    "avx512_vnni": _AVX512 | {"avx512_vnni"},
+    "avx512_bf16": _AVX512 | {"avx512_bf16"},
+    "amx": {"amx_tile", "amx_int8"},
+}
+_MACOS_FLAGS = {"avx2_0": "avx2", "avx512vnni": "avx512_vnni"}
+_WINDOWS_FLAGS = {40: _AVX2, 41: _AVX512}  # PF_AVX2_ and PF_AVX512F_INSTRUCTIONS_AVAILABLE
+
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
+
+
+@dataclass(frozen=True)
+class Feature:
+    present: bool
+    permitted: bool
+
+
+@dataclass(frozen=True)
+class Cpu:
+    model: str
+    cores: int
+    features: dict[str, Feature]
+    note: str = ""
+    """What this system does not report, if anything."""
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The tightest of the host's logical cores, the affinity mask and any quota, which is rounded down."""
+    limits = [os.cpu_count() or 1, *cgroups.cpu_quotas(root)]
+    if hasattr(psutil.Process, "cpu_affinity"):  # macOS has none
+        limits.append(len(psutil.Process().cpu_affinity()))
+    return max(1, int(min(limits)))
+
+
+def probe_cpu(root: Path = Path("/")) -> Cpu:
+    """Where the CPU has AMX, this asks Linux to let the calling process use it."""
+    system, note = platform.system(), ""
+    if system == "Linux":
+        model, flags = _read_linux(root)
+    elif system == "Darwin":
+        model, flags = _read_macos()
+    elif system == "Windows":
+        model, flags = _read_windows()
+        note = "Windows reports only AVX2 and AVX-512, so other instruction sets may be present too."
+    else:
+        model, flags, note = "", set(), f"Instruction sets are not detected on {system}."
+
+    # A system lists a set only if it saves that set's registers. AMX alone must also be asked for.
+    present = {name: needed <= flags for name, needed in _FEATURE_FLAGS.items()}
+    permitted = present | {"amx": present["amx"] and system == "Linux" and _request_amx()}
+    features = {name: Feature(present[name], permitted[name]) for name in present}
+    return Cpu(model or platform.machine(), usable_cores(root), features, note)
+
+
+def _request_amx() -> bool:
+    arguments = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return ctypes.CDLL(None).syscall(*arguments) == 0
+
+
+def _read_linux(root: Path) -> tuple[str, set[str]]:
+    fields = _fields((root / "proc/cpuinfo").read_text(encoding="utf-8"))
+    return fields.get("model name", ""), set(fields.get("flags", "").split())
+
+
+def _read_macos() -> tuple[str, set[str]]:
+    command = ["/usr/sbin/sysctl", "machdep.cpu", "hw.optional"]
+    fields = _fields(subprocess.run(command, capture_output=True, text=True, check=False).stdout)
+    names = {key.removeprefix("hw.optional.") for key, value in fields.items() if value == "1"}
+    return fields.get("machdep.cpu.brand_string", ""), {_MACOS_FLAGS.get(name, name) for name in names}
+
+
+def _read_windows() -> tuple[str, set[str]]:
+    has_feature = ctypes.CDLL("kernel32").IsProcessorFeaturePresent
+    flags = {flag for number, names in _WINDOWS_FLAGS.items() if has_feature(number) for flag in names}
+    return platform.processor(), flags
+
+
+def _fields(text: str) -> dict[str, str]:
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in text.splitlines())}

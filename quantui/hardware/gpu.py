@@ -1,0 +1,71 @@
+"""The CUDA GPUs that torch can use, found without importing it."""
+
+import importlib.util
+import json
+import os
+import runpy
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantui.hardware import nvidia_driver
+
+_DRIVER_TIMEOUT_SECONDS = 20
+_CUDA_ERROR_NO_DEVICE = 100
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    """N in torch's `cuda:N`."""
+    name: str
+    total_bytes: int
+    free_bytes: int
+
+
+def probe_gpus() -> tuple[list[Gpu], str]:
+    """The usable GPUs or, with none, the reason."""
+    command = [sys.executable, "-I", "-S", nvidia_driver.__file__]
+    try:
+        answer = subprocess.run(command, capture_output=True, check=True, timeout=_DRIVER_TIMEOUT_SECONDS)
+    except subprocess.SubprocessError:
+        return [], "The NVIDIA driver did not answer. Check it with nvidia-smi."
+    driver = json.loads(answer.stdout)
+    gpus = [Gpu(**device) for device in driver["devices"]]
+    if not gpus:
+        return [], _why_none(driver["status"])
+
+    built_for = _torch_cuda_version()
+    if built_for is None:
+        return [], (
+            f"{gpus[0].name} is present, but the installed torch is a CPU build. "
+            "Install a CUDA build of torch (see pytorch.org) to use it."
+        )
+    driver_major = driver["version"] // 1000
+    if driver_major < int(built_for.split(".")[0]):
+        return [], (
+            f"{gpus[0].name} is present, but torch needs CUDA {built_for} and the driver offers CUDA {driver_major}. "
+            f"Update the driver, or install a torch built for CUDA {driver_major}."
+        )
+    return gpus, ""
+
+
+def _why_none(status: int | None) -> str:
+    if status is None:
+        return "No NVIDIA driver is installed."
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if status not in (0, _CUDA_ERROR_NO_DEVICE):
+        setting = "" if visible is None else f", and check CUDA_VISIBLE_DEVICES={visible!r}"
+        return f"The NVIDIA driver failed to start (CUDA error {status}). Check it with nvidia-smi{setting}."
+    if visible is not None:
+        return f"CUDA_VISIBLE_DEVICES={visible!r} selects no GPU. Unset it to use any that this machine has."
+    return "The NVIDIA driver finds no GPU."
+
+
+def _torch_cuda_version() -> str | None:
+    """`torch.version.cuda`, from that one small file."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]

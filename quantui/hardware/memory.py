@@ -1,0 +1,45 @@
+"""RAM and disk that this process may really use."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from quantui import paths
+from quantui.hardware import cgroups
+
+
+@dataclass(frozen=True)
+class Memory:
+    total_bytes: int
+    available_bytes: int
+    """Free RAM plus file cache that the system would give up."""
+    disk_free_bytes: int
+    """On the disk that holds QUANTUI_HOME."""
+
+
+def probe_memory(root: Path = Path("/")) -> Memory:
+    ram = _tightest_limit(root)
+    return Memory(ram.total_bytes, ram.available_bytes, free_disk(paths.home()))
+
+
+def available_memory() -> int:
+    return _tightest_limit(Path("/")).available_bytes
+
+
+def free_disk(path: str | Path) -> int:
+    """Free bytes on the disk where `path` is, or would be once made."""
+    path = Path(path).resolve()
+    # Unlike Path.exists, os.path.exists does not raise inside a folder that we may not enter.
+    nearest = next((folder for folder in (path, *path.parents) if os.path.exists(folder)), None)  # noqa: PTH110
+    return shutil.disk_usage(nearest).free if nearest else 0  # none on a Windows drive that is not there
+
+
+def _tightest_limit(root: Path) -> cgroups.MemoryLimit:
+    host = psutil.virtual_memory()
+    limits = [cgroups.MemoryLimit(host.total, host.available), *cgroups.memory_limits(root)]
+    return cgroups.MemoryLimit(
+        min(limit.total_bytes for limit in limits), min(limit.available_bytes for limit in limits)
+    )
