@@ -1,0 +1,1 @@
+"""Finding, reading and writing checkpoints, a tensor at a time."""

@@ -1,0 +1,37 @@
+"""Where a family keeps its parts. Llama, Mistral, Qwen2 and Qwen3 share one layout."""
+
+from dataclasses import dataclass
+
+EMBEDDING = "model.embed_tokens"
+FINAL_NORM = "model.norm"
+HEAD = "lm_head"
+
+
+def block_name(index: int) -> str:
+    return f"model.layers.{index}"
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One residual branch of a block: `x + writer(mix(readers(norm(x))))`. Names are relative to the block."""
+
+    module: str
+    norm: str
+    readers: tuple[str, ...]
+    """The linears that read the normed input. The writer's input is linear in the last one's output."""
+    writer: str
+
+    @property
+    def carrier(self) -> str:
+        return self.readers[-1]
+
+    @property
+    def linears(self) -> tuple[str, ...]:
+        return (*self.readers, self.writer)
+
+
+ATTENTION = Branch(
+    "self_attn", "input_layernorm", ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "self_attn.o_proj"
+)
+MLP = Branch("mlp", "post_attention_layernorm", ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
+BRANCHES = (ATTENTION, MLP)

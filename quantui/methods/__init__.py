@@ -1,0 +1,1 @@
+"""Quantization methods: tensors in, tensors out, no I/O."""

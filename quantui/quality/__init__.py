@@ -1,0 +1,1 @@
+"""What quantizing cost: scores, the stored record and the model card."""

@@ -1,0 +1,67 @@
+import functools
+import os
+
+import pytest
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_kernel_cache(tmp_path_factory):
+    """Every test has its own home, but the kernels are built once."""
+    os.environ.setdefault("QUANTUI_KERNEL_CACHE", str(tmp_path_factory.mktemp("kernels")))
+    os.environ["QUANTUI_HOME"] = str(tmp_path_factory.mktemp("session-home"))
+
+
+@pytest.fixture(autouse=True)
+def scratch_home(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("QUANTUI_HOME", str(home))
+    return home
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return SMOLLM
+
+
+def _once_per_settings(build):
+    built = {}
+
+    @functools.wraps(build)
+    def cached(*args, **options):
+        key = repr((args, sorted(options.items())))
+        if key not in built:
+            built[key] = build(*args, **options)
+        return built[key]
+
+    return cached
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Makes the folder of a small random model. Folders are shared: copy one before changing it."""
+
+    @_once_per_settings
+    def build(model_type="llama", **overrides):
+        from tests.tiny_models import save_tiny_model
+
+        return save_tiny_model(tmp_path_factory.mktemp(f"tiny-{model_type}"), model_type, **overrides)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def tiny_quantized(tiny_model, tmp_path_factory):
+    """Makes the folder of `tiny_model` with the same overrides, plainly rounded."""
+
+    @_once_per_settings
+    def build(model_type="llama", bits=4, group_size=32, asymmetric=False, **overrides):
+        from quantui.pipeline.job import run_job
+        from quantui.recipe import Recipe
+
+        recipe = Recipe(method="rtn", bits=bits, group_size=group_size, asymmetric=asymmetric)
+        output = tmp_path_factory.mktemp("quantized") / f"tiny-{model_type}-{bits}bit"
+        return run_job(tiny_model(model_type, **overrides), output, recipe, report=False).output
+
+    return build
