@@ -1,0 +1,1 @@
+"""Running models: backends, the native engine, sampling and chat."""

@@ -1,0 +1,46 @@
+"""Which backends can run here, and why the others cannot."""
+
+import functools
+from dataclasses import dataclass
+
+from quantui.errors import QuantUIError
+from quantui.runtime.library import native_library
+
+NATIVE_BACKENDS = ("avx512", "avx2")
+_FASTEST_FIRST = ("cuda", *NATIVE_BACKENDS, "torch")
+BACKEND_NAMES = ("auto", *_FASTEST_FIRST)
+"""What a `backend` argument may be."""
+
+
+@dataclass(frozen=True)
+class BackendStatus:
+    name: str
+    available: bool
+    reason: str
+    """Why it is not available; empty when it is."""
+
+
+def list_backends() -> list[BackendStatus]:
+    """Every backend, fastest first. In a checkout, the first call ever builds the kernels."""
+    return [BackendStatus(name, not _problem(name), _problem(name)) for name in _FASTEST_FIRST]
+
+
+def choose_backend(name: str) -> str:
+    """The backend that `name` stands for. Refuses one that cannot run here."""
+    if name not in BACKEND_NAMES:
+        raise QuantUIError(f"There is no backend named {name!r}. Choose one of {', '.join(BACKEND_NAMES)}.")
+    if name == "auto":
+        return next(candidate for candidate in _FASTEST_FIRST if not _problem(candidate))
+    if problem := _problem(name):
+        raise QuantUIError(f"The {name} backend is not available. {problem} Choose auto for the fastest that is.")
+    return name
+
+
+@functools.cache
+def _problem(name: str) -> str:
+    if name == "torch":
+        return ""
+    if name == "cuda":
+        return "QuantUI quantizes on a GPU, but has no CUDA backend for chat."
+    library = native_library()
+    return library if isinstance(library, str) else library.quantui_path_problem(name.encode()).decode()

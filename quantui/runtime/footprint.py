@@ -1,0 +1,33 @@
+"""How much memory a chat process takes, from the architecture alone."""
+
+from quantui.families.architecture import Architecture
+from quantui.scheme import Scheme
+
+IMPORT_BYTES = 480_000_000
+"""Python, torch, transformers and a tokenizer."""
+PROMPT_CHUNK = 180
+"""Prompt tokens in one forward pass."""
+
+
+def chat_bytes(architecture: Architecture, scheme: Scheme | None, context: int, backend: str) -> int:
+    """Peak memory with the context full. No scheme means a 16-bit original; any backend but `torch` is native."""
+    weights = sum(rows * columns for rows, columns in architecture.linear_shapes().values())
+    table = architecture.vocab * architecture.hidden
+    context = min(context, architecture.max_positions)
+    cached_vectors = 2 * architecture.blocks * architecture.kv_heads * context
+    scratch = PROMPT_CHUNK * 4 * (6 * architecture.hidden + 3 * architecture.intermediate)
+    if backend == "torch":
+        stored = weights * _bytes_per_weight(scheme, scale_bytes=4) + 2 * table
+        cache = cached_vectors * 4 * architecture.head_dim
+        scratch += PROMPT_CHUNK * 4 * architecture.heads * context
+    else:
+        # The head's source rows are read whole while it is packed.
+        stored = (weights + table) * _bytes_per_weight(scheme, scale_bytes=2) + 2 * table
+        cache = cached_vectors * (2 * architecture.head_dim + 4)
+    return round(IMPORT_BYTES + stored + cache + scratch)
+
+
+def _bytes_per_weight(scheme: Scheme | None, scale_bytes: int) -> float:
+    if scheme is None:
+        return 2
+    return max(scheme.bits, 4) / 8 + (scale_bytes + (not scheme.symmetric)) / scheme.group_size

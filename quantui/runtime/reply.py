@@ -1,0 +1,68 @@
+"""What a chat asks for and what it gets back. Free of torch, so that front ends can import it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from quantui.errors import QuantUIError
+from quantui.recipe import require_range
+
+DEFAULT_CONTEXT = 4096
+DEFAULT_MAX_TOKENS = 512
+DEFAULT_TEMPERATURE = 0.7
+DEFAULT_TOP_P = 0.95
+DEFAULT_TOP_K = 0
+DEFAULT_REPETITION_PENALTY = 1.0
+MAX_CONTEXT = 1 << 24
+
+Messages = str | list[dict[str, str]]
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How a reply is drawn. Making one checks the settings."""
+
+    max_tokens: int = DEFAULT_MAX_TOKENS
+    temperature: float = DEFAULT_TEMPERATURE
+    """0 always takes the likeliest token."""
+    top_p: float = DEFAULT_TOP_P
+    top_k: int = DEFAULT_TOP_K
+    """0 sets no limit."""
+    repetition_penalty: float = DEFAULT_REPETITION_PENALTY
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        require_range("maximum number of tokens", self.max_tokens, 1, MAX_CONTEXT)
+        require_range("top-k", self.top_k, 0, 2**31 - 1)
+        if self.seed is not None:
+            require_range("seed", self.seed, 0, 2**64 - 1)
+        _require_number("temperature", self.temperature, "from 0 to 100", lambda value: 0 <= value <= 100)
+        _require_number("top-p", self.top_p, "above 0 and at most 1", lambda value: 0 < value <= 1)
+        _require_number(
+            "repetition penalty", self.repetition_penalty, "from 0.01 to 100", lambda value: 0.01 <= value <= 100
+        )
+
+
+def _require_number(name: str, value: object, wanted: str, allowed: Callable[[float], bool]) -> None:
+    if not isinstance(value, int | float) or not allowed(value):
+        raise QuantUIError(f"The {name} cannot be {value!r}. Give a number {wanted}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """A reply so far. Only the last one of a stream has a `finish_reason`."""
+
+    text: str
+    delta: str
+    """What `text` gained since the previous `Reply`."""
+    tokens: list[int]
+    """Without the token that ended the reply."""
+    finish_reason: FinishReason | None
+    backend: str
+    tokens_per_second: float
+    """Over the tokens after the first, once there are any."""
+    time_to_first_token: float
+    prompt_tokens: int
+    notice: str = ""
+    """Something the user should know, such as that early turns were left out."""
