@@ -1,0 +1,1 @@
+"""Text, files and Hub datasets, turned into windows of tokens."""

@@ -1,0 +1,61 @@
+"""Datasets on the Hub or in a folder, streamed so that only the rows used are read."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from quantui.calibration.rows import Row
+from quantui.errors import QuantUIError
+
+_HUB_TIMEOUT_SECONDS = 20
+
+
+def require_on_hub(name: str) -> None:
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+
+    api = HfApi()
+    not_here = f"There is no calibration file or folder at {Path(name).absolute()}"
+    try:
+        if api.dataset_info(name, timeout=_HUB_TIMEOUT_SECONDS, expand=["gated"]).gated:
+            api.auth_check(name, repo_type="dataset")
+    except GatedRepoError as error:
+        raise QuantUIError(
+            f"The dataset {name} is gated. Accept its terms on its Hub page, then run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except (RepositoryNotFoundError, HFValidationError) as error:
+        raise QuantUIError(
+            f"{not_here}, and the Hub shows no dataset {name}. Check the spelling; a private dataset needs HF_TOKEN."
+        ) from error
+    except Exception as error:  # the Hub's errors and its HTTP client's share no other base
+        raise QuantUIError(
+            f"{not_here}, and the Hub could not be asked for a dataset of that name ({_brief(error)}). "
+            "Check the path or the connection, or leave the source out to use the built-in text."
+        ) from error
+
+
+def stream_rows(name: str, config: str | None, split: str | None) -> Iterator[tuple[str, Row]]:
+    """Each row, after the words that say where it is."""
+    import datasets
+
+    try:
+        splits = datasets.load_dataset(name, config, streaming=True)
+        split = split or (next(iter(splits)) if len(splits) == 1 else "train")
+        if split not in splits:
+            raise QuantUIError(
+                f"The dataset {name} has no split {split!r}. Its splits are {', '.join(splits)}. "
+                "Choose one by adding ,split=NAME after the source."
+            )
+        for number, row in enumerate(splits[split], start=1):
+            yield f"{name}, row {number} of {split},", row
+    except QuantUIError:
+        raise
+    except Exception as error:  # datasets passes on the errors of every format's reader and of the network
+        raise QuantUIError(
+            f"The dataset {name} cannot be read: {_brief(error)}. "
+            "Check its files and the connection; to choose a config, add ,config=NAME after the source."
+        ) from error
+
+
+def _brief(error: Exception) -> str:
+    text = str(error).partition("Example of usage")[0]  # that example is Python, not our syntax
+    return " ".join(text.split()).rstrip(".")[:600] or type(error).__name__
