@@ -45,8 +45,8 @@ def set_up(parts: list[str]) -> None:
         return
 
     say(f"Setting up {VENV}. The first time takes a few minutes.")
-    for stamp in stamps:
-        stamp.unlink(missing_ok=True)
+    for stamp in VENV.glob("quantui-*.stamp"):
+        stamp.unlink()
     if UNFINISHED.exists() or not shutil.which(PYTHON):
         create_environment()
     if not output([*PIP, "--version"]):
@@ -77,8 +77,11 @@ def hold_torch() -> list[str]:
     installed = output([PYTHON, "-c", "import importlib.metadata as m; print(m.version('torch'))"]).strip()
     if installed and is_supported(installed):
         return []
-    sources = [[], ["--index-url", os.environ.get("QUANTUI_TORCH_INDEX") or CPU_INDEX]]
-    offers = [(version, source) for source in sources for version in cpu_builds(source)]
+    cpu_index = ["--index-url", os.environ.get("QUANTUI_TORCH_INDEX") or CPU_INDEX]
+    listed = [(version, source) for source in ([], cpu_index) for version in torch_versions(source)]
+    if not listed:  # a passing fault must not end in the CUDA build
+        sys.exit("pip finds no torch for this Python. Check the connection and pip's settings, then run this again.")
+    offers = [(version, source) for version, source in listed if version.endswith("+cpu") and is_supported(version)]
     if not offers:
         say("No CPU build of torch is on offer, so pip will take the default build, which may bring gigabytes of CUDA.")
         return []
@@ -87,10 +90,9 @@ def hold_torch() -> list[str]:
     return [f"torch=={version}"]
 
 
-def cpu_builds(source: list[str]) -> list[str]:
+def torch_versions(source: list[str]) -> list[str]:
     listing = output([*PIP, "index", "versions", "torch", "--retries=0", f"--timeout={LOOKUP_SECONDS}", *source])
-    offered = "".join(re.findall(r"Available versions:.*", listing))
-    return [version for version in re.findall(r" ([\d.]+\+cpu)(?=,|$)", offered) if is_supported(version)]
+    return "".join(re.findall(r"Available versions:(.*)", listing)).replace(",", " ").split()
 
 
 def is_supported(version: str) -> bool:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from quantui.calibration.text import NOT_TEXT, read_lines
 from quantui.errors import QuantUIError
@@ -106,7 +106,7 @@ def _clean(text: str, where: str) -> str:
     return text.replace("\r\n", "\n")
 
 
-def _is_turns(value: Any) -> bool:
+def _is_turns(value: Any) -> TypeGuard[list[Row]]:
     return isinstance(value, list) and bool(value) and all(isinstance(turn, dict) for turn in value)
 
 
