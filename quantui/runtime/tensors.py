@@ -1,0 +1,44 @@
+"""What every backend reads from a checkpoint, checked against the shapes that its config promises."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel, PreTrainedConfig
+
+from quantui.checkpoint.reader import Checkpoint
+from quantui.errors import QuantUIError
+from quantui.weights import QuantizedWeight
+
+_REMEDY = "Download or quantize the model again."
+
+
+def read_tensor(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> Tensor:
+    if name not in checkpoint.tensors:
+        raise QuantUIError(f"The model has no tensor {name}. {_REMEDY}")
+    tensor = checkpoint.tensor(name)
+    _require_shape(name, tensor.shape, shape)
+    return tensor
+
+
+def read_linear(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> QuantizedWeight | Tensor:
+    weight = checkpoint.linear(name)
+    _require_shape(name, weight.shape, shape)
+    return weight
+
+
+def head_name(checkpoint: Checkpoint) -> str:
+    stored = any(name.startswith("lm_head.weight") for name in checkpoint.tensors)
+    return "lm_head" if stored or not checkpoint.model_config().tie_word_embeddings else "model.embed_tokens"
+
+
+def rotary_embedding(config: PreTrainedConfig) -> nn.Module:
+    """The family's own rotary module, with real frequencies."""
+    with torch.device("meta"):
+        kind = type(AutoModel.from_config(config).rotary_emb)
+    return kind(config)
+
+
+def _require_shape(name: str, found: Sequence[int], expected: Sequence[int]) -> None:
+    if list(found) != list(expected):
+        raise QuantUIError(f"{name} has the shape {list(found)}, but config.json implies {list(expected)}. {_REMEDY}")

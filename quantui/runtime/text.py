@@ -1,0 +1,103 @@
+"""From a conversation to prompt tokens, and from reply tokens to text."""
+
+import json
+from bisect import bisect_left
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from quantui.errors import QuantUIError
+from quantui.runtime.reply import Messages
+
+_ROLES = ("system", "user", "assistant")
+_MAX_CHARACTERS_PER_TOKEN = 64  # Spares tokenizing a text that plainly cannot fit.
+
+
+def stop_tokens(folder: Path, config: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    """Chat models often name their end-of-turn token in only one of three places."""
+    named = [tokenizer.eos_token_id, config.get("eos_token_id")]
+    if (file := folder / "generation_config.json").is_file():
+        try:
+            named.append(json.loads(file.read_bytes()).get("eos_token_id"))
+        except ValueError as error:
+            raise QuantUIError(f"{file} is not valid JSON ({error}). Mend or delete it.") from error
+    return frozenset(token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids]))
+
+
+def encode_prompt(
+    tokenizer: PreTrainedTokenizerBase, messages: Messages, context: int, max_tokens: int
+) -> tuple[list[int], int]:
+    """The prompt's tokens, and how many early messages were left out to make room for the reply."""
+    turns = _checked(messages)
+    kept_first = 1 if turns[0]["role"] == "system" else 0
+    starts = [kept_first, *(index for index in range(kept_first + 1, len(turns)) if turns[index]["role"] == "user")]
+
+    def encode_from(start: int, limit: int) -> list[int] | None:
+        kept = turns[:kept_first] + turns[start:]
+        if sum(len(turn["content"]) for turn in kept) > limit * _MAX_CHARACTERS_PER_TOKEN:
+            return None
+        tokens = _encode(tokenizer, kept)
+        return tokens if len(tokens) <= limit else None
+
+    roomy = context - max(1, min(max_tokens, context // 4))
+    start = starts[0]
+    if (tokens := encode_from(start, roomy)) is None:
+        start = starts[bisect_left(starts[:-1], True, key=lambda start: encode_from(start, roomy) is not None)]
+        tokens = encode_from(start, context - 1)
+    if tokens is None:
+        raise QuantUIError(
+            f"The prompt is too long for the context of {context:,} tokens. "
+            "Shorten it, or load the model with a longer context."
+        )
+    if not tokens:
+        raise QuantUIError("The prompt is empty. Write a message.")
+    return tokens, start - kept_first
+
+
+def _checked(messages: Messages) -> list[dict[str, str]]:
+    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    if not isinstance(turns, list | tuple) or not all(
+        isinstance(turn, dict) and turn.get("role") in _ROLES and isinstance(turn.get("content"), str) for turn in turns
+    ):
+        raise QuantUIError(
+            "The messages are not a conversation. Give a string, or a list of dictionaries "
+            f"with a 'role' ({', '.join(_ROLES)}) and a string as 'content'."
+        )
+    if not any(turn["content"].strip() for turn in turns):
+        raise QuantUIError("The prompt is empty. Write a message.")
+    return list(turns)
+
+
+def _encode(tokenizer: PreTrainedTokenizerBase, turns: list[dict[str, str]]) -> list[int]:
+    try:
+        if tokenizer.chat_template:
+            text = str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+        else:
+            text = "\n\n".join(turn["content"] for turn in turns)
+        text.encode()
+    except TemplateError as error:
+        raise QuantUIError(f"The model's chat template refused the messages ({error}). Change them to suit.") from error
+    except UnicodeEncodeError as error:
+        raise QuantUIError("The prompt holds bytes that are not text. Give it as UTF-8.") from error
+    return tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template, verbose=False)
+
+
+class TextStream:
+    """Turns a growing list of tokens into text, holding back a character until all its bytes have come."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        self._start = self._shown = 0
+
+    def advance(self, tokens: list[int], last: bool) -> str:
+        # The piece shown before is decoded again, because a token's leading space depends on what precedes it.
+        before, text = self._decode(tokens[self._start : self._shown]), self._decode(tokens[self._start :])
+        if len(text) <= len(before) or (text.endswith("\ufffd") and not last):
+            return ""
+        self._start, self._shown = self._shown, len(tokens)
+        return text[len(before) :].rstrip("\ufffd")
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
