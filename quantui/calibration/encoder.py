@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _SEPARATOR = "\n\n"
 _WORD_END = re.compile(r"(?<=[^\W\d_])\W")
-_CONTEXT_CHARACTERS = 256
+_CONTEXT_CHARACTERS = 2_048  # well beyond the longest token of any vocabulary
 _CUTS_TRIED = 32
 
 

@@ -1,0 +1,146 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from quantui.calibration.sources import Source, check_sources, parse_source
+from quantui.calibration.text import read_text
+from quantui.calibration.windows import calibration_windows
+from quantui.errors import QuantUIError
+
+TEXTS = ["Première ligne.\nSecond line.", "量化模型\u2028很小。"]
+CHAT = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": "Hi"}]
+AS_SAVED = {
+    "bom": lambda text: "\ufeff" + text,
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+}
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def documents(source):
+    return list(parse_source(source).documents())
+
+
+@pytest.mark.parametrize("change", AS_SAVED.values(), ids=AS_SAVED)
+def test_text_as_saved_gives_the_same_tokens(tokenizer, save, change):
+    text = "\n\n".join(TEXTS) + "\n"
+    source = save("notes.txt", change(text))
+    assert read_text(source) == text
+    assert calibration_windows(tokenizer, [source], 1, 512, 0).tokens.tolist() == [tokenizer(text).input_ids]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *AS_SAVED.values(),
+        str.rstrip,
+        lambda text: "\n" + text.replace("\n", '\n \t\n{}\n{"text": null}\n{"id": 1, "text": " "}\n'),
+        lambda text: text.replace("\\n", "\\r\\n"),
+        lambda text: text.replace('"text"', '"TEXT "'),
+        lambda text: text.replace('"text"', '"id": 3, "body"'),
+        lambda text: text.replace('"text"', '"url": "x", "Text"'),
+    ],
+)
+def test_jsonl_as_saved_gives_the_same_documents(save, change):
+    assert documents(save("rows.JSONL", change(jsonl({"text": text} for text in TEXTS)))) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Hello there", "Messages": CHAT},
+        {"id": 1, "dialogue": CHAT},
+        {"text": None, "messages": [turn | {"tool_calls": None} for turn in CHAT]},
+        {"messages": [{"Role": turn["role"].title(), "Content": turn["content"]} for turn in CHAT]},
+        {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]},
+    ],
+)
+def test_spellings_of_a_conversation(save, row):
+    assert documents(save("chat.jsonl", [row])) == [CHAT]
+
+
+def test_a_named_column_wins(save):
+    assert documents(save("a.jsonl", [{"text": "no", "Answer": "yes"}]) + ", Column = answer") == ["yes"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.txt", "", "is empty"),
+        ("a.txt", "\ufeff \r\n\n", "is empty"),
+        ("a.txt", "fine\r\nfine\r\ncafé".encode("cp1252"), "line 3, is not UTF-8"),
+        pytest.param("a.txt", b"fine\n" * 40_000 + b"\xff", "line 40001, is not UTF-8", id="late-byte"),
+        ("a.txt", "hello".encode("utf-16"), "line 1, is not UTF-8"),
+        ("a.txt", "hello".encode("utf-16-le"), "line 1, is not UTF-8"),
+        ("a.csv", "text\nhello\n", "is a table"),
+        ("a.jsonl", "\n\n", "is empty"),
+        ("a.jsonl", [{"text": ""}], "is empty"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2, is not UTF-8"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "cut', "line 3, is not valid JSON"),
+        pytest.param("a.jsonl", "[" * 200_000, "line 1, is not valid JSON", id="deep"),
+        ("a.json", '[{"text": "a"}]', "line 1, is not a JSON object"),
+        ("a.jsonl", [{"question": "a", "answer": "b"}], "columns are 'question', 'answer'"),
+        ("a.jsonl", [{"id": "a", "body": None}], "columns are 'id', 'body'"),
+        ("a.jsonl", [{"id": "a", "turns": CHAT}], "columns are 'id', 'turns'"),
+        ("a.jsonl", [{"text": "a"}, {"body": "b"}], "line 2, has no column 'text'"),
+        ("a.jsonl", [{"text": 7}], "line 1, holds 7 where text"),
+        ("a.jsonl", [{"text": "half \ud83d"}], "line 1, holds '\\ud83d'"),
+        ("a.jsonl", [{"messages": [{"from": "human", "value": "a"}]}], "keys are 'from', 'value'"),
+        ("a.jsonl", [{"messages": [{"role": "user", "content": [{"image_url": "x"}]}]}], "text content"),
+    ],
+)
+def test_the_preflight_names_the_file_and_its_fault(save, name, content, words):
+    source = save(name, content)
+    with pytest.raises(QuantUIError) as error:
+        check_sources([source])
+    assert source in str(error.value)
+    assert words in str(error.value)
+
+
+def test_names_as_typed(save, tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    odd, rows = save("我的 notes,split=2.txt", "a"), save("a,b.jsonl", "")
+    assert parse_source(' "~/我的 notes,split=2.txt" ') == Source("text", odd)
+    assert parse_source(f"'{rows}',column=body") == Source("jsonl", rows, column="body")
+    assert parse_source("org/set, config=v1.0,split=test") == Source("hub", "org/set", "v1.0", "test")
+    assert parse_source("https://huggingface.co/datasets/org/set/") == Source("hub", "org/set")
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["notes.txt", "notes", "dta/notes.txt", "data/notes", "data/a.jsnol", "./notes", "~/x", "/x", "a/b/c", "a b/c"],
+)
+def test_a_mistyped_path_is_not_taken_for_a_dataset(tmp_path, monkeypatch, typed):
+    (tmp_path / "data").mkdir()
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(QuantUIError, match=r"no calibration file or folder at .* Check the path"):
+        parse_source(typed)
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        (" ", "is blank"),
+        ("org/set,colum=x", "'colum' does not apply .* config, split, column"),
+        ("org/set,split=a,split=b", "sets split twice"),
+        (f"{__file__},column=x", "'column' does not apply"),
+    ],
+)
+def test_bad_settings(typed, words):
+    with pytest.raises(QuantUIError, match=words):
+        parse_source(typed)
+
+
+def test_the_preflight_stays_light(save):
+    script = (
+        "import sys; from quantui.calibration.sources import check_sources; check_sources(sys.argv[1:]);"
+        "print(sorted({'torch', 'datasets', 'transformers'} & set(sys.modules)))"
+    )
+    sources = [save("a.txt", "a"), save("a.jsonl", [{"text": "a"}])]
+    assert subprocess.check_output([sys.executable, "-c", script, *sources], text=True).strip() == "[]"
