@@ -13,6 +13,7 @@ Conversation = list[dict[str, Any]]
 Document = str | Conversation
 
 _USUAL_COLUMNS = ("text", "messages")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _JSONL_REMEDY = 'Put one JSON object on each line, such as {"text": "..."}.'
 
 
@@ -97,7 +98,10 @@ def _message(turn: Row, where: str) -> dict[str, Any]:
             f"{where} has a message without a role and text content (its keys are {_listed(turn)}). "
             'Write each as {"role": "user", "content": "..."}.'
         )
-    return message | {"role": _clean(role, where).strip().lower(), "content": _clean(content, where)}
+    role = role.strip().lower()
+    if role not in _ROLES:  # some templates would drop the message without a word
+        raise QuantUIError(f"{where} has a message with the role {role!r:.40}. Use one of {', '.join(_ROLES)}.")
+    return message | {"role": role, "content": _clean(content, where)}
 
 
 def _clean(text: str, where: str) -> str:

@@ -88,6 +88,7 @@ def test_a_named_column_wins(save):
         ("a.jsonl", [{"id": "a", "body": None}], "columns are 'id', 'body'"),
         ("a.jsonl", [{"id": "a", "turns": CHAT}], "columns are 'id', 'turns'"),
         ("a.jsonl", [{"text": "a"}, {"body": "b"}], "line 2, has no column 'text'"),
+        ("a.jsonl", [{"messages": [{"role": "human", "content": "a"}]}], "the role 'human'. Use one of"),
         ("a.jsonl", [{"text": 7}], "line 1, holds 7 where text"),
         ("a.jsonl", [{"text": "half \ud83d"}], "line 1, holds '\\ud83d'"),
         ("a.jsonl", [{"messages": [{"from": "human", "value": "a"}]}], "keys are 'from', 'value'"),
