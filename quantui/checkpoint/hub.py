@@ -5,15 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from httpx2 import TransportError
 from huggingface_hub import HfApi, errors, hf_hub_download
-from tqdm import tqdm
+from huggingface_hub.utils import httpx, tqdm
 
 from quantui.checkpoint.headers import TensorInfo
 from quantui.errors import QuantUIError
 from quantui.progress import OnStep
 
-_UNREACHABLE = (TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
+_UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
@@ -100,5 +99,11 @@ def _quiet_bar(advance: Callable[[int], None] = lambda count: None) -> type[tqdm
 
         def update(self, n: float | None = 1) -> None:
             advance(int(n or 0))
+
+        def update_transfer(self, count: int) -> None:
+            """Without this, a Xet download opens a second bar for the same bytes."""
+
+        def set_transfer_postfix_str(self, *args: Any, **options: Any) -> None:
+            """Goes with `update_transfer`."""
 
     return Bar

@@ -1,0 +1,3 @@
+from quantui.cli import main
+
+raise SystemExit(main())

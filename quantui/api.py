@@ -1,0 +1,165 @@
+"""The public functions. Each imports its machinery when called, so that `import quantui` is instant."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict, Unpack
+
+from quantui.progress import OnProgress, Progress
+from quantui.recipe import Recipe
+from quantui.runtime.reply import DEFAULT_CONTEXT
+
+if TYPE_CHECKING:
+    from quantui.hardware.cpu import Cpu
+    from quantui.hardware.gpu import Gpu
+    from quantui.hardware.memory import Memory
+    from quantui.pipeline.job import Result
+    from quantui.planning.plan import Plan
+    from quantui.quality.record import Report
+    from quantui.runtime.backends import BackendStatus
+    from quantui.runtime.model import Model
+
+
+class RecipeOptions(TypedDict, total=False):
+    """The options of `plan` and `quantize` that decide the result. `Recipe` has their defaults."""
+
+    method: str
+    effort: str
+    bits: int
+    group_size: int | None
+    asymmetric: bool
+    keep_basis: bool
+    samples: int
+    length: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Probe:
+    cpu: Cpu
+    memory: Memory
+    gpus: list[Gpu]
+    gpu_note: str
+    backends: list[BackendStatus]
+
+
+def probe() -> Probe:
+    """What this machine has, and which backends run on it."""
+    from quantui.hardware.machine import probe_machine
+    from quantui.runtime.backends import list_backends
+
+    machine = probe_machine()
+    return Probe(machine.cpu, machine.memory, machine.gpus, machine.gpu_note, list_backends())
+
+
+def plan(
+    model: str | Path,
+    output: str | Path | None = None,
+    *,
+    context: int = DEFAULT_CONTEXT,
+    calibration: str | Path | Sequence[str | Path] = (),
+    device: str = "auto",
+    threads: int | None = None,
+    max_memory: str | int | None = None,
+    revision: str | None = None,
+    report: bool = True,
+    **options: Unpack[RecipeOptions],
+) -> Plan:
+    """What quantizing `model` and chatting with the result would take. Downloads no weights."""
+    from quantui.planning.plan import plan
+
+    return plan(
+        model,
+        _recipe(calibration, options),
+        context=context,
+        device=device,
+        max_memory=max_memory,
+        threads=threads,
+        revision=revision,
+        output=output,
+        report=report,
+    )
+
+
+def quantize(
+    model: str | Path,
+    output: str | Path,
+    *,
+    calibration: str | Path | Sequence[str | Path] = (),
+    device: str = "auto",
+    threads: int | None = None,
+    max_memory: str | int | None = None,
+    revision: str | None = None,
+    report: bool = True,
+    report_text: str | Path | None = None,
+    on_progress: OnProgress | None = None,
+    **options: Unpack[RecipeOptions],
+) -> Result:
+    """Quantize a Hub model or a folder into the new or empty folder `output`."""
+    recipe = _recipe(calibration, options)
+    from quantui.pipeline.job import run_job
+
+    return run_job(
+        model,
+        output,
+        recipe,
+        device=device,
+        threads=threads,
+        max_memory=max_memory,
+        revision=revision,
+        report=report,
+        report_text=report_text,
+        on_progress=on_progress,
+    )
+
+
+def evaluate(
+    model: str | Path,
+    source: str | Path | None = None,
+    *,
+    text: str | Path | None = None,
+    windows: int = 16,
+    length: int = 512,
+    backend: str | None = None,
+    threads: int | None = None,
+    on_progress: OnProgress | None = None,
+) -> Report:
+    """Score `model` against `source` (by default the one it records): in float32, or as `backend` runs it."""
+    from quantui.quality.evaluate import evaluate
+
+    return evaluate(
+        model,
+        source,
+        text=text,
+        windows=windows,
+        length=length,
+        backend=backend,
+        threads=threads,
+        on_progress=on_progress,
+    )
+
+
+def load(
+    model: str | Path,
+    *,
+    backend: str = "auto",
+    context: int = DEFAULT_CONTEXT,
+    threads: int | None = None,
+    revision: str | None = None,
+    on_progress: OnProgress | None = None,
+) -> Model:
+    """Load a result, or a float original, for chat."""
+    from quantui.runtime.model import load
+
+    def on_step(done: int, total: int) -> None:
+        if on_progress:
+            on_progress(Progress("Loading", done, total, "steps", done / max(total, 1), None))
+
+    return load(model, backend=backend, context=context, threads=threads, revision=revision, on_step=on_step)
+
+
+def _recipe(calibration: str | Path | Sequence[str | Path], options: RecipeOptions) -> Recipe:
+    sources = [calibration] if isinstance(calibration, str | Path) else calibration
+    return Recipe(calibration=tuple(map(str, sources)), **options)

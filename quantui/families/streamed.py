@@ -1,0 +1,131 @@
+"""A model that is never in memory whole: transformers' own modules, filled from disk a branch at a time."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from quantui.checkpoint.reader import Checkpoint
+from quantui.errors import QuantUIError
+from quantui.families.architecture import describe
+from quantui.families.layout import ATTENTION, EMBEDDING, FINAL_NORM, HEAD, Branch, block_name
+
+HEAD_SLICE_ELEMENTS = 1 << 22
+
+
+class LoadedBranch:
+    """One residual branch in float32, cut before its writer so that each linear's input is at hand."""
+
+    def __init__(self, name: str, layout: Branch, block: nn.Module, arguments: dict[str, Any]) -> None:
+        self.name = name
+        self.layout = layout
+        self.norm: Any = block.get_submodule(layout.norm)
+        self.readers: list[Any] = [block.get_submodule(reader) for reader in layout.readers]
+        self.writer: Any = block.get_submodule(layout.writer)
+        block.set_submodule(layout.writer, nn.Identity())
+        self._module = block.get_submodule(layout.module)
+        self._arguments = arguments
+
+    def mix(self, normed: Tensor) -> Tensor:
+        """The writer's input."""
+        if self.layout is ATTENTION:
+            return self._module(hidden_states=normed, **self._arguments)[0]
+        return self._module(normed)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return hidden + self.writer(self.mix(self.norm(hidden)))
+
+    def linears(self) -> dict[str, nn.Linear]:
+        modules = (*self.readers, self.writer)
+        return {f"{self.name}.{name}": module for name, module in zip(self.layout.linears, modules, strict=True)}
+
+    def parameters(self) -> dict[str, Tensor]:
+        """The branch's tensors by checkpoint name; those in the branch's module that are not linears included."""
+        parts = ((self.layout.norm, self.norm), (self.layout.module, self._module), (self.layout.writer, self.writer))
+        return {
+            name: tensor for part, module in parts for name, tensor in module.named_parameters(f"{self.name}.{part}")
+        }
+
+
+class StreamedModel:
+    def __init__(self, checkpoint: Checkpoint, length: int, device: torch.device) -> None:
+        """Ready to run windows of `length` tokens. No weights are read yet."""
+        self.checkpoint = checkpoint
+        self.architecture = describe(checkpoint.config)
+        self.device = device
+        config = checkpoint.model_config()
+        try:
+            with torch.device("meta"):
+                model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
+        except (KeyError, ValueError) as error:
+            raise QuantUIError(
+                f"transformers cannot build {checkpoint.name} from its config ({error!r}). "
+                "Mend config.json, or upgrade transformers."
+            ) from error
+        decoder = model.model.eval().requires_grad_(False)
+        self._blocks, self._final_norm = decoder.layers, decoder.norm
+        self._arguments = _block_arguments(decoder, length, device)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        if tokens.max() >= self.architecture.vocab:
+            raise QuantUIError(
+                f"The tokenizer gives token {int(tokens.max())}, but {self.checkpoint.name} has only "
+                f"{self.architecture.vocab}. Put the model's own tokenizer files beside its weights."
+            )
+        return self.checkpoint.tensor(f"{EMBEDDING}.weight")[tokens].to(self.device, torch.float32)
+
+    def branch(self, index: int, layout: Branch) -> LoadedBranch:
+        block = copy.deepcopy(self._blocks[index])
+        for part in (layout.norm, layout.module):
+            self._fill(block.get_submodule(part), f"{block_name(index)}.{part}")
+        return LoadedBranch(block_name(index), layout, block, self._arguments[index])
+
+    def final_norm(self) -> nn.Module:
+        return self._fill(copy.deepcopy(self._final_norm), FINAL_NORM)
+
+    def head_slices(self) -> Iterator[tuple[slice, Tensor]]:
+        """The output head, some rows at a time: whole, it can outweigh a block many times over."""
+        name = EMBEDDING if f"{HEAD}.weight" not in self.checkpoint.tensors else HEAD
+        step = max(1, HEAD_SLICE_ELEMENTS // self.architecture.hidden)
+        for start in range(0, self.architecture.vocab, step):
+            rows = slice(start, start + step)
+            yield rows, self.checkpoint.tensor(f"{name}.weight")[rows].to(self.device, torch.float32)
+
+    def logits(self, normed: Tensor) -> Tensor:
+        logits = normed.new_empty(len(normed), self.architecture.vocab)
+        for rows, head in self.head_slices():
+            logits[:, rows] = normed @ head.T
+        return logits
+
+    def _fill(self, module: nn.Module, prefix: str) -> nn.Module:
+        state = {}
+        for name, empty in module.named_parameters():
+            owner, _, leaf = f"{prefix}.{name}".rpartition(".")
+            if leaf == "weight":
+                tensor = self.checkpoint.dense(owner)
+            else:
+                tensor = self.checkpoint.tensor(f"{owner}.{leaf}").to(torch.float32, copy=True)
+            if tensor.shape != empty.shape or not tensor.sum().isfinite():
+                fault = "holds NaN or infinite values" if tensor.shape == empty.shape else "has the wrong shape"
+                raise QuantUIError(f"{owner}.{leaf} {fault}. {self.checkpoint.name} is damaged: download it again.")
+            state[name] = tensor.to(self.device)
+        module.load_state_dict(state, assign=True)
+        return module
+
+
+class _Recorder(nn.Module):
+    def forward(self, hidden: Tensor, **arguments: Any) -> Tensor:
+        self.arguments = arguments
+        return hidden
+
+
+def _block_arguments(decoder: Any, length: int, device: torch.device) -> list[dict[str, Any]]:
+    """The masks and rotary tables that the model's own forward pass hands each block."""
+    recorders = [_Recorder() for _ in decoder.layers]
+    decoder.layers, decoder.norm = nn.ModuleList(recorders), nn.Identity()
+    decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config).to(device)
+    decoder(inputs_embeds=torch.zeros(1, length, 1, device=device), use_cache=False)
+    return [recorder.arguments for recorder in recorders]

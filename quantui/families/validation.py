@@ -1,0 +1,33 @@
+"""Checks a checkpoint's headers against its config, so that a mismatch is found before any work."""
+
+from quantui.checkpoint.source import Source
+from quantui.errors import QuantUIError
+from quantui.families.architecture import Architecture
+from quantui.families.layout import BRANCHES, EMBEDDING, FINAL_NORM, HEAD, block_name
+
+_FLOAT_TYPES = ("BF16", "F16", "F32")
+
+
+def check_tensors(source: Source, architecture: Architecture) -> None:
+    table = (architecture.vocab, architecture.hidden)
+    shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, FINAL_NORM: (architecture.hidden,)}
+    if not architecture.tied or f"{HEAD}.weight" in source.tensors:
+        shapes[HEAD] = table
+    for index in range(architecture.blocks):
+        shapes |= {f"{block_name(index)}.{branch.norm}": (architecture.hidden,) for branch in BRANCHES}
+    if not source.quantized:
+        shapes |= architecture.linear_shapes()
+
+    remedy = "Download the model again, or choose another copy of it."
+    for module, shape in shapes.items():
+        tensor = source.tensors.get(f"{module}.weight")
+        if tensor is None:
+            raise QuantUIError(f"{source.name} lacks the tensor {module}.weight. {remedy}")
+        if tensor.shape != shape:
+            raise QuantUIError(
+                f"In {source.name}, {module}.weight is {list(tensor.shape)} but the config says {list(shape)}. {remedy}"
+            )
+        if tensor.dtype not in _FLOAT_TYPES:
+            raise QuantUIError(
+                f"In {source.name}, {module}.weight is stored as {tensor.dtype}. Choose a bf16, fp16 or float32 copy."
+            )

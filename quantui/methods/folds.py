@@ -1,0 +1,29 @@
+"""Changes of basis that leave a block's function alone and make its weights easier to round."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_LARGEST_FACTOR = 16.0
+
+
+def column_spread(weights: Sequence[Tensor]) -> Tensor:
+    """Each column's mean square, with every row counted alike, since every row has its own scales."""
+    total = weights[0].new_zeros(weights[0].shape[1])
+    for weight in weights:
+        for rows in weight.split(256):
+            squares = rows.square()
+            total += (squares / squares.mean(1, keepdim=True).clamp_(min=1e-30)).sum(0)
+    return total / sum(map(len, weights))
+
+
+def balancing_scales(energy: Tensor, spread: Tensor, owners: Tensor, activation: float, weight: float) -> Tensor:
+    """(activation RMS)^activation / (weight RMS)^weight for each owner of columns, centred on 1."""
+
+    def log_rms(squares: Tensor) -> Tensor:
+        owned = squares.new_zeros(int(owners.max()) + 1).index_add_(0, owners, squares)
+        return owned.clamp_(min=float(owned.median()) * 1e-2 + 1e-30).log() / 2
+
+    logs = activation * log_rms(energy) - weight * log_rms(spread)
+    return (logs - logs.mean()).exp().clamp_(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)

@@ -1,0 +1,56 @@
+"""GPTQ: round a column at a time, and let the columns still to come make up for each error.
+
+With the Hessian factored as L D Lᵀ, the output error is the sum of D[j] * (error @ L)[j]², and term j
+involves only columns j and later. So columns are rounded from last to first, and no inverse is needed.
+"""
+
+import torch
+from torch import Tensor
+
+from quantui.methods.grid import Grid, candidate_grids
+from quantui.methods.hessian import Factor
+from quantui.scheme import Scheme
+from quantui.weights import QuantizedWeight
+
+SWEEP_LANES = 1 << 15
+_PANEL = 16
+
+
+def gptq(weight: Tensor, factor: Factor, scheme: Scheme, candidates: int) -> QuantizedWeight:
+    """Each group is rounded on `candidates` grids, feedback included, and keeps the one that truly errs least."""
+    size, (rows, columns) = scheme.group_size, weight.shape
+    # Holds a column's weights until it is rounded, and its error afterwards.
+    work = weight.T[factor.order]
+    codes = torch.empty(columns, rows, dtype=torch.uint8, device=weight.device)
+    scales, zeros = weight.new_empty(2, columns // size, rows)
+    for start in reversed(range(0, columns, size)):
+        span, done = slice(start, start + size), slice(start + size, None)
+        lower = factor.lower[span, span]
+        carried = factor.lower[done, span].T @ work[done]
+        wanted = work[span] + torch.linalg.solve_triangular(lower.T, carried, upper=True, unitriangular=True)
+        group = factor.order[start] // size
+        for first in range(0, rows, max(1, SWEEP_LANES // candidates)):
+            lanes = slice(first, first + max(1, SWEEP_LANES // candidates))
+            steps, grid = _round_group(wanted[:, lanes], lower, factor.pivots[span], scheme, candidates)
+            work[span, lanes] -= steps * grid.scales
+            codes[factor.order[span], lanes] = (steps + grid.zeros).to(torch.uint8)
+            scales[group, lanes], zeros[group, lanes] = grid
+    return QuantizedWeight.from_codes(scheme, codes.T, scales.T, zeros.T)
+
+
+def _round_group(wanted: Tensor, lower: Tensor, pivots: Tensor, scheme: Scheme, count: int) -> tuple[Tensor, Grid]:
+    size, lanes = wanted.shape
+    grids = candidate_grids(wanted, scheme, count)
+    targets = ((lower.T @ wanted)[:, None] / grids.scales).flatten(1)
+    steps = torch.empty_like(targets)
+    zeros = grids.zeros.flatten()
+    limits = (-scheme.mid_code, scheme.mid_code - 1) if scheme.symmetric else (-zeros, scheme.max_code - zeros)
+    for first in reversed(range(0, size, _PANEL)):
+        end = first + _PANEL
+        targets[first:end].addmm_(lower[end:, first:end].T, steps[end:], alpha=-1)
+        for column in reversed(range(first, end)):
+            target = targets[column].addmv_(steps[column + 1 : end].T, lower[column + 1 : end, column], alpha=-1)
+            torch.round(target, out=steps[column]).clamp_(*limits)
+    losses = (pivots @ targets.sub_(steps).square_()).view(count, lanes) * grids.scales.square()
+    best = losses.argmin(0)
+    return steps[:, best * lanes + torch.arange(lanes, device=best.device)], grids.pick(best)

@@ -1,0 +1,71 @@
+"""Second moments of a linear's inputs, and the factorisation that GPTQ rounds against."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_TILE = 192
+_RETRY_DAMPINGS = (1, 10, 100)
+
+
+class Moments:
+    """Sums `x xᵀ` over tokens. Only the lower triangle is computed, which nearly halves the work."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._sum = torch.zeros(width, width, device=device)
+        self._tile = max(_TILE, width // 16)
+
+    def add(self, inputs: Tensor) -> None:
+        tokens = inputs.reshape(-1, len(self._sum))
+        for start in range(0, len(self._sum), self._tile):
+            end = start + self._tile
+            self._sum[start:end, :end].addmm_(tokens[:, start:end].T, tokens[:, :end])
+
+    def total(self) -> Tensor:
+        for start in range(self._tile, len(self._sum), self._tile):
+            end = start + self._tile
+            self._sum[:start, start:end] = self._sum[start:end, :start].T
+        return self._sum
+
+
+@dataclass(frozen=True)
+class Factor:
+    """`hessian[order][:, order]`, damped, is `lower @ diag(pivots) @ lower.T`, with ones on `lower`'s diagonal."""
+
+    order: Tensor
+    lower: Tensor
+    pivots: Tensor
+
+    def solve(self, rows: Tensor) -> Tensor:
+        """`rows @ inverse(hessian)`."""
+        solved = torch.linalg.solve_triangular(self.lower, rows.T[self.order], upper=False, unitriangular=True)
+        solved /= self.pivots[:, None]
+        solved = torch.linalg.solve_triangular(self.lower.T, solved, upper=True, unitriangular=True)
+        return solved[self.order.argsort()].T
+
+
+def group_aware_order(importance: Tensor, group_size: int) -> Tensor:
+    """Groups, and the columns within each, by rising importance. Groups stay whole, so files need no index."""
+    groups = importance.view(-1, group_size)
+    starts = torch.arange(0, len(importance), group_size, device=importance.device)
+    return (groups.argsort(dim=1, stable=True) + starts[:, None])[groups.amax(1).argsort(stable=True)].flatten()
+
+
+def factorize(hessian: Tensor, order: Tensor, damping: float) -> Factor | None:
+    """The factor at the given damping or, if that fails, a stronger one. None when there is none."""
+    diagonal = hessian.diagonal()[order]
+    typical = diagonal.mean()
+    if not (typical.isfinite() and typical > 0):
+        return None
+    matrix = torch.empty_like(hessian)
+    for strength in _RETRY_DAMPINGS:
+        for rows, target in zip(order.split(_TILE), matrix.split(_TILE), strict=True):
+            torch.index_select(hessian[rows], 1, order, out=target)
+        matrix.diagonal().add_(strength * damping * typical)
+        # LAPACK works in place on a column-major matrix, and a symmetric matrix is its own transpose.
+        lower, failed = torch.linalg.cholesky_ex(matrix.T, out=(matrix.T, order.new_empty((), dtype=torch.int32)))
+        roots = lower.diagonal().clone()
+        if not failed and roots.isfinite().all():
+            return Factor(order, lower.div_(roots), roots.square())
+    return None

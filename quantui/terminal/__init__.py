@@ -1,0 +1,1 @@
+"""What the commands accept and print."""

@@ -1,0 +1,104 @@
+"""The commands and their options. Options are named as the functions' arguments, and left out when not given."""
+
+from argparse import SUPPRESS, ArgumentParser
+
+from quantui.recipe import EFFORTS, METHODS, Recipe
+from quantui.runtime import reply
+from quantui.runtime.backends import BACKEND_NAMES
+from quantui.scheme import BIT_WIDTHS, GROUP_SIZES
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="quantui",
+        description="Quantize a language model, see what it cost, and chat with it. With no command, starts the app.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="address for the app (default: %(default)s)")
+    parser.add_argument("--port", type=int, help="port for the app (default: the first free one from 7860)")
+    parser.add_argument("--auth", metavar="USER:PASSWORD", help="ask for a login; required beyond loopback")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str, takes_model: bool = True) -> ArgumentParser:
+        # Abbreviations would stop working as soon as a later option shared their prefix.
+        added = commands.add_parser(
+            name, help=summary, description=summary, argument_default=SUPPRESS, allow_abbrev=False
+        )
+        added.add_argument("--json", action="store_true", default=False, help="print one JSON object")
+        if takes_model:
+            added.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
+            added.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: the usable cores)")
+        return added
+
+    command("probe", "Show this machine's CPU, memory, GPUs and backends.", takes_model=False)
+
+    plan = command("plan", "Say whether a job fits, without downloading weights.")
+    _add_job_options(plan, needs_output=False)
+    _add_context(plan)
+
+    _add_job_options(command("quantize", "Quantize a model, and report what it cost."), needs_output=True)
+
+    score = command("eval", "Score a quantized model against its original.")
+    score.add_argument("--source", metavar="MODEL", help="the original (default: the one that the result records)")
+    score.add_argument("--text", metavar="FILE", help="text to score on (default: the built-in held-out text)")
+    score.add_argument("--windows", type=int, metavar="N", help="evenly spaced windows of the text (default: 16)")
+    score.add_argument("--length", type=int, metavar="N", help="tokens in a window (default: 512)")
+    score.add_argument("--backend", choices=BACKEND_NAMES, help="score as this backend runs it (default: in float32)")
+
+    chat = command("chat", "Chat with a quantized model or an original.")
+    chat.add_argument("--prompt", metavar="TEXT", help="answer this and exit (default: interactive)")
+    chat.add_argument("--system", metavar="TEXT", help="a system prompt")
+    for flag, kind, meaning, default in (
+        ("--max-tokens", int, "longest reply", reply.DEFAULT_MAX_TOKENS),
+        ("--temperature", float, "0 always takes the likeliest token", reply.DEFAULT_TEMPERATURE),
+        ("--top-p", float, "sample within this much probability", reply.DEFAULT_TOP_P),
+        ("--top-k", int, "sample among this many tokens; 0 for all", reply.DEFAULT_TOP_K),
+        ("--repetition-penalty", float, "above 1 discourages repeats", reply.DEFAULT_REPETITION_PENALTY),
+        ("--seed", int, "makes sampling repeatable", "random"),
+    ):
+        chat.add_argument(flag, type=kind, metavar="N", help=f"{meaning} (default: {default})")
+    _add_context(chat)
+    _add_revision(chat)
+
+    bench = command("bench", "Measure prompt and decoding speed.")
+    bench.add_argument("--prompt-tokens", type=int, metavar="N", help="length of the prompt (default: 512)")
+    bench.add_argument("--new-tokens", type=int, metavar="N", help="tokens to decode (default: 128)")
+    bench.add_argument("--depth", type=int, metavar="N", help="tokens already in the cache (default: 0)")
+    for runs in (chat, bench):
+        runs.add_argument("--backend", choices=BACKEND_NAMES, help="default: auto, the fastest available")
+    return parser
+
+
+def _add_job_options(parser: ArgumentParser, needs_output: bool) -> None:
+    default, add = Recipe(), parser.add_argument
+    add("-o", "--output", metavar="DIR", required=needs_output, help="a new or empty folder for the result")
+    add("--method", type=str.lower, choices=METHODS, help=f"rtn is plain rounding (default: {default.method})")
+    add("--effort", type=str.lower, choices=EFFORTS, help=f"how long to search (default: {default.effort})")
+    add("--bits", type=int, choices=BIT_WIDTHS, help=f"bits per weight (default: {default.bits})")
+    add("--group-size", type=int, choices=GROUP_SIZES, help="weights per scale (default: the largest that fits)")
+    add("--asymmetric", action="store_true", help="store a zero point for each group")
+    add("--keep-basis", action="store_true", help="fold nothing into the weights, so that adapters still fit")
+    add(
+        "--calibration",
+        action="append",
+        metavar="SOURCE",
+        help="a text or JSONL file, or a Hub dataset; repeat to mix several (default: the built-in text)",
+    )
+    add("--samples", type=int, metavar="N", help=f"calibration windows (default: {default.samples})")
+    add("--length", type=int, metavar="N", help=f"tokens in a window (default: {default.length})")
+    add("--seed", type=int, metavar="N", help=f"for every random choice (default: {default.seed})")
+    add("--max-memory", metavar="SIZE", help="a limit on the job's RAM, such as 2GB")
+    add("--device", help="auto, cpu, cuda or cuda:N (default: auto)")
+    _add_revision(parser)
+    report = parser.add_mutually_exclusive_group()
+    report.add_argument("--no-report", dest="report", action="store_false", help="skip the closing quality report")
+    report.add_argument("--report-text", metavar="FILE", help="text for that report (default: built-in held-out text)")
+
+
+def _add_context(parser: ArgumentParser) -> None:
+    meaning = f"tokens that a chat can hold (default: {reply.DEFAULT_CONTEXT})"
+    parser.add_argument("--context", type=int, metavar="N", help=meaning)
+
+
+def _add_revision(parser: ArgumentParser) -> None:
+    parser.add_argument("--revision", help="a branch, tag or commit on the Hub")

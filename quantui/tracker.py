@@ -1,0 +1,37 @@
+"""Turns the steps of a job's stages into one overall fraction and a time left."""
+
+import time
+from collections.abc import Mapping
+
+from quantui.progress import OnProgress, OnStep, Progress
+
+DOWNLOADING, PREPARING, WEIGHING = "Downloading", "Preparing", "Measuring sensitivity"
+QUANTIZING, SAVING, SCORING = "Quantizing", "Saving", "Scoring"
+
+
+class Tracker:
+    def __init__(self, expected_seconds: Mapping[str, float], on_progress: OnProgress | None) -> None:
+        """Stages that are not in `expected_seconds`, such as a download, add nothing to the fraction."""
+        self._expected = dict(expected_seconds)
+        self._on_progress = on_progress
+        self._finished = dict.fromkeys(expected_seconds, 0.0)
+        self._spent = dict.fromkeys(expected_seconds, 0.0)
+
+    def steps(self, stage: str, unit: str) -> OnStep:
+        """Call this as the stage starts."""
+        started = time.monotonic()
+
+        def on_step(done: int, total: int) -> None:
+            elapsed, share = time.monotonic() - started, done / total if total else 1.0
+            if stage in self._expected:
+                self._finished[stage], self._spent[stage] = share * self._expected[stage], elapsed
+            whole, finished = sum(self._expected.values()), sum(self._finished.values())
+            # The measured pace replaces the expected one as the work goes on.
+            prior = 0.02 * whole
+            left = (whole - finished) * (sum(self._spent.values()) + prior) / (finished + prior)
+            if stage == DOWNLOADING and share:
+                left += elapsed * (1 - share) / share
+            if self._on_progress:
+                self._on_progress(Progress(stage, done, total, unit, finished / whole, left))
+
+        return on_step
