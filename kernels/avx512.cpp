@@ -1,0 +1,75 @@
+// The primitives of the avx512 path, which needs AVX-512 F, BW and VNNI. avx2.cpp explains each of them.
+#include <immintrin.h>
+
+#include <cstring>
+
+#include "path.h"
+
+namespace quantui {
+namespace {
+
+// Enough independent sums to keep two multipliers busy.
+constexpr int kIntegerTile = 10;
+constexpr int kFloatTile = 10;
+
+struct Floats {
+  __m512 all;
+};
+using Bytes = __m512i;
+
+inline __m256i load256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+
+inline Floats splat(float value) { return {_mm512_set1_ps(value)}; }
+inline Floats load(const float* from) { return {_mm512_loadu_ps(from)}; }
+inline Floats load_float16(const uint8_t* from) { return {_mm512_cvtph_ps(load256(from))}; }
+inline Floats load_bfloat16(const uint8_t* from) {
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load256(from)), 16))};
+}
+inline Floats load_uint8(const uint8_t* from) {
+  return {_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))))};
+}
+
+inline void store(float* to, Floats v) { _mm512_storeu_ps(to, v.all); }
+inline void store_float16(uint8_t* to, Floats v) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(v.all, _MM_FROUND_TO_NEAREST_INT));
+}
+inline void store_int8(int8_t* to, Floats v) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(v.all)));
+}
+
+inline Floats operator+(Floats a, Floats b) { return {_mm512_add_ps(a.all, b.all)}; }
+inline Floats operator-(Floats a, Floats b) { return {_mm512_sub_ps(a.all, b.all)}; }
+inline Floats operator*(Floats a, Floats b) { return {_mm512_mul_ps(a.all, b.all)}; }
+inline Floats operator/(Floats a, Floats b) { return {_mm512_div_ps(a.all, b.all)}; }
+inline Floats max(Floats a, Floats b) { return {_mm512_max_ps(a.all, b.all)}; }
+inline Floats min(Floats a, Floats b) { return {_mm512_min_ps(a.all, b.all)}; }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return {_mm512_fmadd_ps(a.all, b.all, c.all)}; }
+inline Floats low_bits_as_exponent(Floats v) {
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(v.all), 23))};
+}
+
+inline float lane_sum(Floats v) { return _mm512_reduce_add_ps(v.all); }
+inline float lane_max(Floats v) { return _mm512_reduce_max_ps(v.all); }
+
+inline Bytes load_bytes(const uint8_t* from) { return _mm512_loadu_si512(from); }
+inline Bytes low_nibbles(Bytes v) { return _mm512_and_si512(v, _mm512_set1_epi8(15)); }
+inline Bytes high_nibbles(Bytes v) { return low_nibbles(_mm512_srli_epi16(v, 4)); }
+
+inline int32_t block_start(int first_halves, int second_halves) { return -8 * (first_halves + second_halves); }
+
+template <int Bits>
+struct Sums {
+  __m512i all;
+
+  void begin(int32_t start) { all = _mm512_set1_epi32(start * (1 << (Bits - 4))); }
+  void add(Bytes codes, int32_t four) { all = _mm512_dpbusd_epi32(all, codes, _mm512_set1_epi32(four)); }
+  Floats finish() const { return {_mm512_cvtepi32_ps(all)}; }
+};
+
+#include "simd/kernels.h"
+
+}  // namespace
+
+const Path kAvx512Path = kPath;
+
+}  // namespace quantui

@@ -1,0 +1,127 @@
+// Checks a path against plain code before it is first used, in case the compiler or the CPU lets it down.
+#include <cmath>
+#include <cstring>
+
+#include "engine.h"
+
+namespace quantui {
+namespace {
+
+// The same scattered numbers on every run.
+int scatter(unsigned index, int count) { return (index * index * 2654435761u + index * 40503u) / 4099 % count; }
+
+std::vector<float> noise(int count, int seed) {
+  std::vector<float> values(count);
+  for (int i = 0; i < count; i++) values[i] = (scatter(i + 1000 * seed, 255) - 127) / 64.f;
+  return values;
+}
+
+bool near(double found, double expected, double tolerance) { return std::fabs(found - expected) <= tolerance; }
+
+// The activations are ones that int8 holds exactly, so only float rounding is tolerated.
+bool product_matches(Engine& engine, const Matrix& matrix, const std::vector<float>& weights) {
+  for (int tokens : {1, 13}) {
+    std::vector<float> inputs = noise(tokens * matrix.columns, tokens), outputs(tokens * matrix.rows);
+    for (size_t i = 0; i < inputs.size(); i += 32) inputs[i] = 127 / 64.f;
+    linear(engine, matrix, inputs.data(), tokens, {outputs.data(), false});
+    for (int i = 0; i < tokens * matrix.rows; i++) {
+      double sum = 0, size = 0;
+      for (int column = 0; column < matrix.columns; column++) {
+        const double term =
+            inputs[i / matrix.rows * matrix.columns + column] * weights[i % matrix.rows * matrix.columns + column];
+        sum += term;
+        size += std::fabs(term);
+      }
+      if (!near(outputs[i], sum, 1e-5 * size)) return false;
+    }
+  }
+  return true;
+}
+
+constexpr int kRows = 19, kColumns = 256, kWeights = kRows * kColumns;
+
+bool integers_match(Engine& engine, int bits, int group, bool has_zeros) {
+  std::vector<uint8_t> words(kWeights * bits / 8), zeros(kWeights / group);
+  std::vector<float> scales = noise(zeros.size(), bits), weights(kWeights);
+  for (size_t i = 0; i < zeros.size(); i++) zeros[i] = has_zeros ? scatter(i, 1 << bits) : 1 << (bits - 1);
+  for (int i = 0; i < kWeights; i++) {
+    const int code = scatter(i + 7, 1 << bits);
+    words[i * bits / 8] |= code << i * bits % 8;
+    weights[i] = scales[i / group] * (code - zeros[i / group]);
+  }
+  Matrix matrix = {nullptr,   nullptr, bits == 4 ? Element::kInt4 : Element::kInt8, kRows, kColumns, group,
+                   has_zeros, false};
+  std::vector<uint8_t> memory(matrix_bytes(matrix));
+  matrix.data = memory.data();
+  pack_codes(engine, matrix, words.data(), bits, scales.data(), has_zeros ? zeros.data() : nullptr);
+  return product_matches(engine, matrix, weights);
+}
+
+bool floats_match(Engine& engine) {
+  const std::vector<float> weights = noise(kWeights, 3);
+  std::vector<uint8_t> halves(2 * kWeights);
+  for (int i = 0; i < kWeights; i++) memcpy(&halves[2 * i], reinterpret_cast<const uint8_t*>(&weights[i]) + 2, 2);
+  Matrix matrix = {nullptr, nullptr, Element::kBfloat16, kRows, kColumns, 0, false, false};
+  std::vector<uint8_t> memory(matrix_bytes(matrix));
+  matrix.data = memory.data();
+  pack_floats(engine, matrix, {halves.data(), Element::kBfloat16});
+  return product_matches(engine, matrix, weights);
+}
+
+bool attention_matches(const Path& path) {
+  constexpr int kWidth = 24, kLength = 70, kQueries = 7, kFirst = kLength - kQueries;
+  const std::vector<float> queries = noise(kQueries * kWidth, 1), keys = noise(kLength * kWidth, 2),
+                           values = noise(kLength * kWidth, 5);
+  std::vector<uint8_t> pages(head_cache_bytes(kWidth, kLength));
+  std::vector<float> outputs(queries.size());
+  for (int at = 0; at < kLength; at++)
+    path.remember(pages.data(), kWidth, at, &keys[at * kWidth], &values[at * kWidth]);
+  path.attend({queries.data(), outputs.data(), pages.data(), kWidth, kWidth, 1, kFirst, 0}, 0, kQueries);
+  for (int query = 0; query < kQueries; query++) {
+    double mass = 0, mixed[kWidth] = {};
+    for (int at = 0; at <= kFirst + query; at++) {
+      double product = 0;
+      for (int i = 0; i < kWidth; i++) product += queries[query * kWidth + i] * keys[at * kWidth + i];
+      const double share = std::exp(product / std::sqrt(kWidth));
+      mass += share;
+      for (int i = 0; i < kWidth; i++) mixed[i] += share * values[at * kWidth + i];
+    }
+    for (int i = 0; i < kWidth; i++) {
+      if (!near(outputs[query * kWidth + i], mixed[i] / mass, 5e-3)) return false;
+    }
+  }
+  return true;
+}
+
+bool rows_match(const Path& path) {
+  constexpr int kCount = 37;
+  const std::vector<float> values = noise(kCount, 1), weights = noise(kCount, 2);
+  std::vector<float> gated = values, normed(kCount);
+  path.gate(gated.data(), weights.data(), kCount);
+  path.normalize(values.data(), weights.data(), kCount, 0, normed.data());
+  double squares = 0;
+  for (float value : values) squares += value * value;
+  for (int i = 0; i < kCount; i++) {
+    if (!near(gated[i], values[i] * weights[i] / (1 + std::exp(-values[i])), 1e-5)) return false;
+    if (!near(normed[i], values[i] * weights[i] / std::sqrt(squares / kCount), 1e-5)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+const char* failing_kernel(const Path& path) {
+  Engine engine(path, 1);
+  for (int bits : {4, 8}) {
+    for (int group : {32, 128}) {
+      for (bool has_zeros : {false, true}) {
+        if (!integers_match(engine, bits, group, has_zeros)) return "integer matrix product";
+      }
+    }
+  }
+  if (!floats_match(engine)) return "float matrix product";
+  if (!attention_matches(path)) return "attention";
+  return rows_match(path) ? nullptr : "norm or gate";
+}
+
+}  // namespace quantui

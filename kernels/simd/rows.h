@@ -1,0 +1,53 @@
+// Work on one row at a time.
+
+void normalize(const float* values, const float* weights, int count, float epsilon, float* outputs) {
+  Floats squares = splat(0);
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats some = load_some(values + i, count - i);
+    squares = multiply_add(some, some, squares);
+  }
+  const float factor = 1 / __builtin_sqrtf(lane_sum(squares) / count + epsilon);
+  for (int i = 0; i < count; i++) outputs[i] = values[i] * factor * weights[i];
+}
+
+void gate(float* gates, const float* ups, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats some = load_some(gates + i, count - i);
+    store_some(gates + i, some / (splat(1) + exponential(splat(0) - some)) * load_some(ups + i, count - i), count - i);
+  }
+}
+
+template <class Body>
+QUANTUI_INLINE void for_each_vector(const Table& table, int64_t first, int count, Body body) {
+  with_float_type(table.element, [&](auto type) {
+    constexpr Element kType = decltype(type)::value;
+    for (int i = 0; i < count; i += kLanes) {
+      body(i, load_some<kType>(table.data + (first + i) * float_bytes(kType), count - i));
+    }
+  });
+}
+
+void widen(const Table& table, int64_t first, int count, float* outputs) {
+  for_each_vector(table, first, count, [&](int i, Floats some) { store_some(outputs + i, some, count - i); });
+}
+
+float dot(const Table& table, int64_t first, int count, const float* values) {
+  Floats sums = splat(0);
+  for_each_vector(table, first, count,
+                  [&](int i, Floats some) { sums = multiply_add(some, load_some(values + i, count - i), sums); });
+  return lane_sum(sums);
+}
+
+// The largest magnitude takes the lowest code, whatever its sign, so that every code is of use.
+float round_group(const float* values, int count, int bits, int8_t* codes) {
+  Floats highs = splat(0);
+  for (int i = 0; i < count; i += kLanes) highs = max(highs, load(values + i));
+  const float largest = largest_magnitude(values, count), lowest = -(1 << (bits - 1));
+  uint8_t halves[kHalfPanelBytes];
+  store_float16(halves, splat((lane_max(highs) == largest ? largest : -largest) / lowest));
+  const float scale = lane_max(load_float16(halves));
+  for (int i = 0; i < count; i += kLanes) {
+    store_int8(codes + i, max(splat(lowest), min(splat(-lowest - 1), load(values + i) * splat(inverse(scale)))));
+  }
+  return scale;
+}
