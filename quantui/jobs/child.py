@@ -1,0 +1,127 @@
+"""A function running in a process of its own, so that killing it frees its memory and its crash harms nothing."""
+
+import faulthandler
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from quantui.errors import QuantUIError
+
+logger = logging.getLogger(__name__)
+
+# Forking would copy the web server's threads and sockets. Spawning also hands over sys.path, so the child finds
+# this package wherever the parent did.
+_CONTEXT = multiprocessing.get_context("spawn")
+_SIGKILL = 9
+_EXIT_SECONDS = 10
+_STARTING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class _Failure:
+    message: str
+
+
+class Child:
+    """Runs `target(connection, *args)`. `memory_remedy` is what to tell the user if it runs out of memory."""
+
+    def __init__(self, target: Callable[..., None], *args: object, memory_remedy: str, log: Path | None = None) -> None:
+        self._memory_remedy = memory_remedy
+        self._connection, theirs = _CONTEXT.Pipe()
+        self._process = _CONTEXT.Process(target=_main, args=(target, theirs, args, memory_remedy, log), daemon=True)
+        with _safe_path():
+            self._process.start()
+        theirs.close()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.is_alive()
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # The next `receive` says how it died.
+            self._connection.send(message)
+
+    def receive(self, timeout: float) -> Any:
+        """The next message, or None if none came in time. Raises QuantUIError if the child failed or died."""
+        try:
+            message = self._connection.recv() if self._connection.poll(timeout) else None
+        except (EOFError, OSError):
+            self._process.join(_EXIT_SECONDS)
+            raise QuantUIError(self._cause_of_death()) from None
+        if isinstance(message, _Failure):
+            raise QuantUIError(message.message)
+        return message
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def _cause_of_death(self) -> str:
+        code = self._process.exitcode or 0
+        if code == -_SIGKILL:
+            return f"The system killed the process, most likely because memory ran out. {self._memory_remedy}"
+        cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+        return f"The process crashed ({cause}). Try again, and report it with the log if it happens twice."
+
+
+def report_failure(connection: Connection, error: Exception, memory_remedy: str) -> None:
+    """In a child: make the parent's next `receive` raise, with a message for the user."""
+    if isinstance(error, QuantUIError):
+        connection.send(_Failure(str(error)))
+        return
+    logger.error("Unexpected error", exc_info=error)
+    # torch reports a failed allocation as a RuntimeError, worded by device.
+    if isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory")):
+        connection.send(_Failure(f"Memory ran out. {memory_remedy}"))
+    else:
+        connection.send(_Failure(f"Unexpected {type(error).__name__}: {error}. The log has the details."))
+
+
+@contextmanager
+def _safe_path() -> Iterator[None]:
+    """Keep a stray random.py in the working directory from replacing the standard library's as the child starts."""
+    with _STARTING:
+        before = os.environ.get("PYTHONSAFEPATH", "")
+        os.environ["PYTHONSAFEPATH"] = "1"
+        try:
+            yield
+        finally:
+            os.environ["PYTHONSAFEPATH"] = before
+
+
+def _main(
+    target: Callable[..., None], connection: Connection, args: tuple[object, ...], memory_remedy: str, log: Path | None
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, but the parent decides.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if log:
+        _send_output_to(log)
+    logging.basicConfig(format="%(asctime)s  %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("quantui").setLevel(logging.INFO if log else logging.WARNING)
+    faulthandler.enable()
+    try:
+        target(connection, *args)
+    except Exception as error:
+        report_failure(connection, error, memory_remedy)
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _send_output_to(log: Path) -> None:
+    sys.stdout = sys.stderr = log.open("a", encoding="utf-8", errors="replace", buffering=1)
+    for descriptor in (1, 2):  # Native code writes to these directly.
+        os.dup2(sys.stderr.fileno(), descriptor)

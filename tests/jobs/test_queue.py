@@ -1,0 +1,137 @@
+import multiprocessing
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from quantui.errors import QuantUIError
+from quantui.jobs.preflight import submit
+from quantui.jobs.queue import JobQueue
+from quantui.jobs.results import find_result
+from quantui.jobs.store import Order, State, add_job, cancel_job, list_jobs, models_folder, save_job
+from quantui.paths import bundled
+from quantui.recipe import Recipe
+from tests.jobs.waiting import wait_for
+
+
+@pytest.fixture
+def quick(tiny_model, tmp_path):
+    scoring = tmp_path / "scoring.txt"
+    scoring.write_text("A short text to score the result on. " * 40)
+    return Order(str(tiny_model()), Recipe(effort="fast", samples=2, length=64), report_text=str(scoring))
+
+
+@pytest.fixture
+def slow(tiny_model):
+    return Order(str(tiny_model(num_hidden_layers=48)), Recipe(effort="best", samples=128))
+
+
+def current(job):
+    return next(found for found in list_jobs() if found.id == job.id)
+
+
+def ended(job):
+    wait_for(lambda: not current(job).active)
+    return current(job)
+
+
+def wait_until_writing(job):
+    wait_for(lambda: not current(job).active or (current(job).progress and job.output.exists()))
+    assert current(job).state is State.RUNNING, job.log_tail()
+
+
+def test_jobs_run_in_order_and_a_failure_does_not_stop_the_queue(quick, tmp_path):
+    skipped, broken, good = add_job(quick), add_job(replace(quick, model=str(tmp_path))), submit(quick, 512)
+    cancel_job(skipped.id)
+    with JobQueue(), JobQueue():
+        assert ended(good).state is State.FINISHED, good.log_tail()
+    assert current(broken).state is State.FAILED
+    assert "has no config.json" in current(broken).error
+    assert (current(skipped).state, skipped.log_tail()) == (State.CANCELLED, "")
+    assert good.log_tail().count("Quantizing " + quick.model) == 1
+    assert list(models_folder().iterdir()) == [good.output]
+    record = find_result(good.name).record
+    assert (record.recipe, record.calibration_tokens) == (quick.recipe, 128)
+    assert "scoring.txt" in record.report.text
+
+
+def test_cancel_ends_the_process_and_discards_the_output(slow):
+    job = add_job(slow)
+    with JobQueue():
+        wait_until_writing(job)
+        cancel_job(job.id)
+        assert ended(job).state is State.CANCELLED
+        assert multiprocessing.active_children() == []
+    assert list(models_folder().iterdir()) == []
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no out-of-memory kill")
+def test_a_kill_by_the_system_names_memory(slow):
+    job = add_job(slow)
+    with JobQueue():
+        wait_until_writing(job)
+        multiprocessing.active_children()[0].kill()
+        assert ended(job).state is State.FAILED
+    assert "memory ran out" in current(job).error
+    assert list(models_folder().iterdir()) == []
+
+
+def test_a_killed_app_leaves_no_process_and_no_running_job(slow):
+    job = add_job(slow)
+    script = "from quantui.jobs.queue import JobQueue\nwith JobQueue(): input()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, cwd=bundled("assets").parent) as app:
+        try:
+            wait_until_writing(job)
+            with JobQueue():
+                assert current(job).state is State.RUNNING  # A second app leaves a live job alone.
+            children = psutil.Process(app.pid).children()
+        finally:
+            app.kill()
+    assert children
+    wait_for(lambda: not any(map(is_working, children)))
+    with JobQueue():
+        assert current(job).state is State.INTERRUPTED
+    assert list(models_folder().iterdir()) == []
+
+
+def is_working(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_closing_the_queue_interrupts_its_job(slow):
+    job = add_job(slow)
+    with JobQueue():
+        wait_for(lambda: current(job).state is State.RUNNING)
+    assert current(job).state is State.INTERRUPTED
+    assert multiprocessing.active_children() == []
+
+
+def test_a_result_that_was_whole_when_the_app_died_counts_as_finished(quick, tiny_quantized):
+    job = add_job(quick)
+    save_job(replace(job, state=State.RUNNING))
+    shutil.copytree(tiny_quantized(), job.output)
+    with JobQueue():
+        assert current(job).state is State.FINISHED
+
+
+def test_a_folder_that_appeared_meanwhile_is_left_alone(quick):
+    job = add_job(quick)
+    job.output.mkdir(parents=True)
+    (job.output / "notes.txt").write_text("mine")
+    with JobQueue():
+        assert "appeared" in ended(job).error
+    assert [path.name for path in job.output.iterdir()] == ["notes.txt"]
+
+
+def test_a_bad_order_never_joins_the_queue(quick, tmp_path):
+    missing = str(tmp_path / "missing.txt")
+    for order in (replace(quick, report_text=missing), replace(quick, recipe=Recipe(calibration=(missing,)))):
+        with pytest.raises(QuantUIError, match=r"missing\.txt"):
+            submit(order, 512)
+    assert list_jobs() == []

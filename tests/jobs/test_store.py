@@ -1,0 +1,87 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from quantui.errors import QuantUIError
+from quantui.jobs.store import Order, State, add_job, cancel_job, list_jobs, models_folder
+from quantui.recipe import Recipe
+
+ORDER = Order("owner/Model", Recipe())
+
+
+def test_a_job_reads_back_as_it_was_added():
+    order = Order("owner/模型", Recipe(method="awq", calibration=("a,column=b",)), "cpu", "scoring.txt")
+    job = add_job(order)
+    assert list_jobs() == [job]
+    assert json.loads((job.folder / "job.json").read_text())["version"] == 1
+
+
+def test_jobs_added_at_once_get_different_folders():
+    (models_folder() / "MODEL-gptq-4bit").mkdir(parents=True)
+    with ThreadPoolExecutor(6) as pool:
+        names = {job.name for job in pool.map(add_job, [ORDER] * 6)}
+    assert names == {f"Model-gptq-4bit-{number}" for number in range(2, 8)}
+
+
+@pytest.mark.parametrize(
+    ("model", "stem"),
+    [
+        ("/models/my model/", "my-model"),
+        (r"C:\models\模型", "模型"),
+        ("a/..", "model"),
+        ("<b>x", "b-x"),
+        ("x" * 300, "x" * 60),
+    ],
+)
+def test_any_model_name_gives_a_plain_folder_name(model, stem):
+    assert add_job(Order(model, Recipe())).output == models_folder() / f"{stem}-gptq-4bit"
+
+
+def test_owners_neither_see_nor_cancel_each_others_jobs():
+    job = add_job(ORDER, owner="ada")
+    cancel_job(job.id)
+    assert list_jobs() == []
+    assert list_jobs("ada")[0].state is State.QUEUED
+    cancel_job(job.id, "ada")
+    assert list_jobs("ada")[0].state is State.CANCELLED
+
+
+def test_a_job_keeps_its_uploads(tmp_path):
+    uploads = []
+    for text in ("calibration", "scoring"):
+        (tmp_path / text).mkdir()
+        uploads.append(tmp_path / text / "notes.txt")
+        uploads[-1].write_text(text)
+    calibration, scoring = map(str, uploads)
+    order = add_job(Order("m", Recipe(calibration=(calibration,)), report_text=scoring), [calibration, scoring]).order
+    for upload in uploads:
+        upload.unlink()
+    assert Path(order.recipe.calibration[0]).read_text() == "calibration"
+    assert Path(order.report_text).read_text() == "scoring"
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda text: text[:40], lambda text: "[]", lambda text: text.replace('"version": 1', '"version": 2')]
+)
+def test_an_unreadable_job_is_named_and_hides_no_other(damage, caplog):
+    good, file = add_job(ORDER), add_job(ORDER).folder / "job.json"
+    file.write_text(damage(file.read_text()))
+    assert list_jobs() == [good]
+    assert str(file) in caplog.text
+
+
+def test_an_unwritable_home_is_refused_with_the_remedy(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("QUANTUI_HOME", str(tmp_path / "file"))
+    with pytest.raises(QuantUIError, match="QUANTUI_HOME"):
+        add_job(ORDER)
+
+
+def test_only_the_end_of_a_long_log_is_read():
+    job = add_job(ORDER)
+    assert job.log_tail() == ""
+    job.log.write_text("字" * 100_000 + "end", encoding="utf-8")
+    assert job.log_tail().endswith("字end")
+    assert len(job.log_tail()) < 20_000
