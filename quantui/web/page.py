@@ -1,0 +1,55 @@
+"""The five tabs, and the ways from one to another."""
+
+import gradio as gr
+
+from quantui.jobs.chat import ChatRoom
+from quantui.web.chat_tab import ChatTab
+from quantui.web.hardware_tab import hardware_tab
+from quantui.web.jobs_tab import JobsTab
+from quantui.web.models_tab import ModelsTab
+from quantui.web.parts import on, render, view
+from quantui.web.quantize_tab import QuantizeTab
+
+_TABS = ("hardware", "quantize", "jobs", "models", "chat")
+_FIRST_TAB = "quantize"
+_DAY_SECONDS = 86_400
+
+# The open tab is kept in the address, so that a reload comes back to it.
+_REMEMBER_TAB = """() => {
+    const url = new URL(location);
+    url.searchParams.set("tab", "%s");
+    history.replaceState(null, "", url);
+}"""
+
+
+def build_page() -> gr.Blocks:
+    room = ChatRoom()
+    with gr.Blocks(title="QuantUI", analytics_enabled=False, delete_cache=(_DAY_SECONDS, _DAY_SECONDS)) as page:
+        view(render("masthead"))
+        with gr.Tabs(selected=_FIRST_TAB, elem_id="tabs", overflow_behavior="wrap") as tabs:
+            panes = {name: gr.Tab(name.title(), id=name, elem_id=name, render_children=True) for name in _TABS}
+            with panes["hardware"]:
+                hardware_tab(panes["hardware"])
+            with panes["quantize"]:
+                quantize = QuantizeTab(page)
+            with panes["jobs"]:
+                jobs = JobsTab(panes["jobs"], [pane for name, pane in panes.items() if name != "jobs"])
+            with panes["models"]:
+                models = ModelsTab(panes["models"], room)
+            with panes["chat"]:
+                chat = ChatTab(page, panes["chat"], room)
+
+        for name, pane in panes.items():
+            on(pane.select, None, js=_REMEMBER_TAB % name)
+        on(page.load, _reopen_tab, outputs=tabs)
+        on(quantize.started.change, lambda job: (gr.Tabs(selected="jobs"), job), quantize.started, [tabs, jobs.opened])
+        for results in (jobs.board, models.shelf):
+            on(results.quantize, lambda: gr.Tabs(selected="quantize"), outputs=tabs)
+            paired = on(results.chat, chat.open_result, chat.turns, chat.pairing)
+            on(paired.then, lambda: gr.Tabs(selected="chat"), outputs=tabs)
+    return page
+
+
+def _reopen_tab(request: gr.Request) -> object:
+    name = request.query_params.get("tab")
+    return gr.Tabs(selected=name) if name in _TABS and name != _FIRST_TAB else gr.skip()

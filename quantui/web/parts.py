@@ -1,0 +1,83 @@
+"""What every tab is built from: escaped HTML views, and event handlers that are not an API."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from quantui.progress import Progress
+from quantui.runtime.reply import DEFAULT_CONTEXT
+from quantui.units import format_duration, format_size
+
+SUGGESTED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "rtn": "Plain rounding"}
+_CONTEXTS = [2**power for power in range(9, 18)]
+
+
+def _steps(progress: Progress) -> str:
+    if progress.unit == "bytes":
+        return f"{format_size(progress.done)} of {format_size(progress.total)}"
+    return f"{progress.done:,} of {progress.total:,} {progress.unit}"
+
+
+# Every name, log and reply reaches the page through these templates. Gradio's Markdown, Chatbot and toasts would
+# render markup in them.
+_TEMPLATES = Environment(
+    loader=PackageLoader("quantui.web"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(
+    size=format_size,
+    duration=format_duration,
+    steps=_steps,
+    count_of=lambda number: f"{number / 1e9:.1f} billion" if number >= 1e9 else f"{number / 1e6:.3g} million",
+    leaf=lambda source: Path(source).name if Path(source).is_absolute() else source,
+    commas="{:,}".format,
+    method=lambda method: METHOD_NAMES.get(method, method),
+    when=lambda moment: time.strftime("%d %b %Y, %H:%M", time.localtime(moment)),
+)
+
+# A <button data-event="chat" value="x"> in a view fires that view's `chat` event, carrying x. Gradio learns a view's
+# events from the quoted names in its script.
+_FORWARD_BUTTONS = """
+const events = ["open", "cancel", "chat", "quantize", "confirm", "remove"];
+element.addEventListener("click", (event) => {
+    const button = event.target.closest("button[data-event]");
+    if (events.includes(button?.dataset.event)) trigger(button.dataset.event, { value: button.value });
+});
+"""
+
+
+def render(template: str, **values: object) -> str:
+    return _TEMPLATES.get_template(f"{template}.html").render(values)
+
+
+def notice(error: Exception) -> str:
+    return render("notice", message=str(error))
+
+
+def heading(title: str, text: str) -> None:
+    view(render("heading", title=title, text=text))
+
+
+def view(html: str = "", elem_id: str | None = None) -> gr.HTML:
+    return gr.HTML(html, elem_id=elem_id, elem_classes="view", apply_default_css=False, js_on_load=_FORWARD_BUTTONS)
+
+
+def on(events: Any, handler: Callable[..., Any] | None, inputs: Any = None, outputs: Any = None, **options: Any) -> Any:
+    """Attach a handler that only the page calls, and that never waits behind another visitor's call."""
+    options |= {"api_visibility": "private", "show_progress": "hidden", "concurrency_limit": None}
+    if isinstance(events, list):
+        return gr.on(events, handler, inputs, outputs, **options)
+    return events(handler, inputs, outputs, **options)
+
+
+def context_field(label: str) -> gr.Dropdown:
+    choices = [(f"{tokens:,} tokens", tokens) for tokens in _CONTEXTS]
+    return gr.Dropdown(choices, value=DEFAULT_CONTEXT, label=label, filterable=False, elem_classes="context")

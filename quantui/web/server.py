@@ -1,0 +1,70 @@
+"""Serving the page."""
+
+import errno
+import ipaddress
+import socket
+
+from quantui.errors import QuantUIError
+from quantui.jobs.queue import JobQueue
+from quantui.paths import bundled
+from quantui.recipe import require_range
+
+MAX_UPLOAD = "500mb"
+
+
+def serve(host: str = "127.0.0.1", port: int | None = None, auth: tuple[str, str] | None = None) -> None:
+    """Run the app until Ctrl-C. With no `port`, it takes the first free one from 7860."""
+    host = host.strip().strip("[]")
+    if auth is not None and not all(auth):
+        raise QuantUIError("The user name or password is empty. Give both, as --auth USER:PASSWORD.")
+    if auth is None and not _is_loopback(host):
+        raise QuantUIError(
+            f"Listening on {host!r} would let anyone on the network read this machine's files and run jobs. "
+            "Add --auth USER:PASSWORD, or leave out --host."
+        )
+    _check_address(host, port)
+
+    # Importing gradio takes seconds, which a refusal should not wait for.
+    from quantui.web.page import build_page
+    from quantui.web.theme import THEME
+
+    with JobQueue():
+        page = build_page()
+        _, url, _ = page.launch(
+            server_name=f"[{host}]" if ":" in host else host,
+            server_port=port,
+            auth=auth,
+            theme=THEME,
+            css_paths=[bundled("assets") / "app.css"],
+            max_file_size=MAX_UPLOAD,
+            footer_links=[],
+            share=False,
+            ssr_mode=False,
+            mcp_server=False,
+            run_history=False,
+            enable_monitoring=False,
+            quiet=True,
+            prevent_thread_lock=True,
+        )
+        print(f"QuantUI is running at {url} (Ctrl-C stops it)", flush=True)
+        page.block_thread()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _check_address(host: str, port: int | None) -> None:
+    if port is not None:
+        require_range("port", port, 1, 65_535)
+    try:
+        socket.create_server((host, port or 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise QuantUIError(
+                f"Port {port} is already in use. Choose another with --port, or leave it out to take a free one."
+            ) from error
+        raise QuantUIError(f"Cannot listen there: {error.strerror}. Choose another --host or --port.") from error
