@@ -4,18 +4,18 @@ import re
 
 from quantui.errors import QuantUIError
 
-_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt])(i?)b?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*([kmgt])(i?)b?", re.IGNORECASE)
 
 
 def parse_size(size: str | int) -> int:
     """Bytes in `900MB`, `2gb` or `2 GiB`. An integer is already bytes."""
-    if isinstance(size, int):
-        return size
-    match = _SIZE.fullmatch(size.strip())
-    if not match:
+    count = size if isinstance(size, int) else 0
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
+        number, prefix, binary = match.groups()
+        count = round(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
+    if count <= 0:
         raise QuantUIError(f"{size!r} is not a size. Write a number and a unit, such as 900MB, 1.5GB or 2GiB.")
-    number, prefix, binary = match.groups()
-    return round(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
+    return count
 
 
 def format_size(size: float) -> str:

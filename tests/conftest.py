@@ -1,5 +1,7 @@
 import functools
+import json
 import os
+import shutil
 
 import pytest
 
@@ -65,3 +67,37 @@ def tiny_quantized(tiny_model, tmp_path_factory):
         return run_job(tiny_model(model_type, **overrides), output, recipe, report=False).output
 
     return build
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Points the Hub client at a loopback stand-in, with an empty cache."""
+    from huggingface_hub import constants
+
+    from tests.hub_stand_in import serve_hub
+
+    with serve_hub() as server:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        yield server
+
+
+@pytest.fixture
+def model_copy(tiny_model, tmp_path):
+    """Makes a tiny model that a test may damage, with its config and tensors changed as asked."""
+
+    def copy(model_type="llama", config=None, edit=None, **overrides):
+        from safetensors.torch import load_file, save_file
+
+        folder = shutil.copytree(tiny_model(model_type, **overrides), tmp_path / "model copy 模型")
+        settings = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(settings | (config or {})))
+        if edit:
+            tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+            edit(tensors)
+            save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        return folder
+
+    return copy

@@ -1,0 +1,116 @@
+import codecs
+import json
+
+import pytest
+from huggingface_hub import constants
+
+import quantui
+from quantui.checkpoint.source import fetch, inspect_source
+from quantui.errors import QuantUIError
+from tests.hub_stand_in import COMMIT
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "owner/tiny",
+        ' "owner/tiny" ',
+        "owner/tiny/",
+        "https://huggingface.co/owner/tiny",
+        "hf.co/owner/tiny/tree/main",
+        "https://huggingface.co/owner/tiny?library=transformers",
+    ],
+)
+def test_a_hub_model_is_planned_from_its_headers_alone(hub, tiny_model, typed):
+    hub.models["owner/tiny"] = tiny_model()
+    remote, local = quantui.plan(typed), quantui.plan(tiny_model())
+    assert remote.model == "owner/tiny"
+    assert (remote.output_bytes, remote.download_bytes) == (local.output_bytes, local.source_bytes)
+    assert hub.downloads == ["config.json"]
+
+
+def test_a_download_reports_its_bytes_and_then_works_offline(hub, tiny_model, monkeypatch):
+    hub.models["owner/tiny"] = tiny_model()
+    source, steps = inspect_source("owner/tiny"), []
+    folder = fetch(source, lambda done, total: steps.append((done, total)))
+    assert source.revision == COMMIT
+    assert steps[-1] == (source.weight_bytes, source.weight_bytes)
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch(inspect_source("owner/tiny")) == folder
+    with pytest.raises(QuantUIError, match="cannot be reached"):
+        inspect_source("owner/other")
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "options", "message"),
+    [
+        ("owner/tinny", {}, {}, "Check the spelling"),
+        ("owner/gated", {}, {}, "is gated. Accept its terms at https://huggingface.co/owner/gated"),
+        ("owner/tiny", {}, {"revision": "v9"}, "no such revision"),
+        ("owner/tiny", {"model_type": "mamba"}, {}, "'mamba' is not supported.*Llama, Mistral, Qwen2, Qwen3"),
+        ("owner/tiny", {}, {"group_size": 128}, r"down_proj \(320\). Use groups of 32 or 64"),
+        ("owner/tiny", {"quantization_config": {"quant_method": "awq"}}, {}, "already quantized"),
+        ("owner/tiny", {"hidden_act": "unheard_of"}, {}, "cannot build"),
+        ("owner/tiny", {}, {"calibration": "missing.txt"}, "no calibration file"),
+        ("owner/tiny", {}, {"report_text": "missing.txt"}, "Cannot read missing.txt"),
+        ("owner/tiny", {}, {"max_memory": "1MB"}, "Raise the limit"),
+    ],
+)
+def test_refusals_come_before_any_weights(hub, model_copy, tmp_path, name, config, options, message):
+    hub.models["owner/tiny"] = model_copy(config=config, intermediate_size=320)
+    with pytest.raises(QuantUIError, match=message):
+        quantui.quantize(name, tmp_path / "result", **options)
+    assert "model.safetensors" not in hub.downloads
+    assert not (tmp_path / "result").exists()
+
+
+def test_a_folder_as_people_type_it(model_copy, monkeypatch):
+    folder = model_copy()
+    monkeypatch.setenv("HOME", str(folder.parent))
+    monkeypatch.setenv("USERPROFILE", str(folder.parent))
+    assert inspect_source(f" '~/{folder.name}/' ").folder == folder.resolve()
+
+
+def test_a_config_saved_on_windows_reads_the_same(model_copy):
+    config = model_copy() / "config.json"
+    clean = json.loads(config.read_text())
+    config.write_bytes(codecs.BOM_UTF8 + json.dumps(clean, indent=2).replace("\n", "\r\n").encode())
+    assert inspect_source(config.parent).config == clean
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", lambda content: content[:-5], "cannot be read as JSON"),
+        ("config.json", lambda content: b"[]", "does not hold a JSON object"),
+        ("model.safetensors", None, "no safetensors weights"),
+        ("model.safetensors", lambda content: content[:-1], "model.safetensors is damaged or cut short"),
+        ("model.safetensors", lambda content: b"", "damaged or cut short"),
+        ("model.safetensors", lambda content: b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+    ],
+)
+def test_a_damaged_folder_is_named(model_copy, file, change, message):
+    path = model_copy() / file
+    if change:
+        path.write_bytes(change(path.read_bytes()))
+    else:
+        path.unlink()
+    with pytest.raises(QuantUIError, match=message):
+        inspect_source(path.parent)
+
+
+@pytest.mark.parametrize(("shard", "message"), [("../other.safetensors", "its own folder"), ("gone", "gone cannot be")])
+def test_an_index_must_list_shards_that_are_in_its_folder(model_copy, shard, message):
+    folder = model_copy()
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
+    with pytest.raises(QuantUIError, match=message):
+        inspect_source(folder)
+
+
+@pytest.mark.parametrize("typed", ["", "./no/such/folder", "two words", "x" * 5000 + "/a/b", "a\0b"])
+def test_a_name_that_is_no_hub_name_never_reaches_the_hub(hub, typed):
+    with pytest.raises(QuantUIError, match=r"No model was named|neither a folder nor a Hub name"):
+        inspect_source(typed)
