@@ -20,7 +20,7 @@ from quantui.weights import QuantizedWeight
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _MAX_HEAD_DIM = 256  # kMaxHeadDim in kernels/types.h.
-_HEAD_GROUP = 32
+HEAD_GROUP = 32
 
 
 def native_obstacle(config: PreTrainedConfig) -> str:
@@ -120,10 +120,10 @@ class _NetworkReader:
         """A quantized model gets a head as narrow as its blocks, and keeps the exact rows for rescoring."""
         shape = self._shape
         head = read_linear(self._checkpoint, head_name(self._checkpoint), (shape.vocab, shape.hidden))
-        if isinstance(head, QuantizedWeight) or narrowest > Element.INT8 or shape.hidden % _HEAD_GROUP:
+        if isinstance(head, QuantizedWeight) or narrowest > Element.INT8 or shape.hidden % HEAD_GROUP:
             network.head = self._engine.pack(head)
         else:
-            network.head = self._engine.pack_rounded(head, Scheme(4 if narrowest == Element.INT4 else 8, _HEAD_GROUP))
+            network.head = self._engine.pack_rounded(head, Scheme(4 if narrowest == Element.INT4 else 8, HEAD_GROUP))
             network.exact_head = self._engine.table(head)
 
     def _vector(self, module: str, size: int) -> int:

@@ -1,0 +1,182 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from quantui.errors import QuantUIError
+from quantui.runtime.bench import bench
+from quantui.runtime.decoder import CachedDecoder
+from quantui.runtime.model import load
+from quantui.runtime.reply import Sampling
+from quantui.runtime.sampler import Sampler
+from quantui.runtime.text import TextStream, encode_prompt
+from tests.tiny_models import byte_tokenizer
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    return load(tiny_model(), context=128)
+
+
+@pytest.fixture
+def passes(model, monkeypatch):
+    """The number of tokens in each forward pass."""
+    decoder, counts = model._decoder._decoder, []
+    forward = decoder.forward
+    monkeypatch.setattr(decoder, "forward", lambda tokens, *rest: counts.append(len(tokens)) or forward(tokens, *rest))
+    monkeypatch.setattr(model, "_decoder", CachedDecoder(decoder))
+    return counts
+
+
+def test_a_real_model_says_what_transformers_says(smollm):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    reply = load(smollm).chat(question, temperature=0, repetition_penalty=1.1, max_tokens=10)
+    inputs = AutoTokenizer.from_pretrained(smollm).apply_chat_template(
+        question, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    reference = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
+    expected = reference.generate(**inputs, do_sample=False, repetition_penalty=1.1, max_new_tokens=10)
+    assert reply.tokens == [token for token in expected[0, reply.prompt_tokens :].tolist() if token != 2]
+    assert "Paris" in reply.text
+
+
+def test_replies_accumulate_and_only_the_last_is_finished(model):
+    replies = list(model.stream("Hi", max_tokens=9, temperature=0))
+    assert [len(reply.tokens) for reply in replies] == list(range(1, 10))
+    assert [reply.finish_reason for reply in replies] == [None] * 8 + ["length"]
+    assert "".join(reply.delta for reply in replies) == replies[-1].text
+
+
+def test_seeds_repeat_even_when_streams_take_turns(model):
+    alone = [model.chat(prompt, max_tokens=12, seed=1).tokens for prompt in ("One", "Two")]
+    *_, together = zip(*(model.stream(prompt, max_tokens=12, seed=1) for prompt in ("One", "Two")), strict=True)
+    assert [reply.tokens for reply in together] == alone
+    assert model.chat("One", max_tokens=12, seed=2).tokens != alone[0]
+
+
+def test_closing_stops_and_the_next_turn_reuses_the_prefix(model, passes):
+    chat = [{"role": "user", "content": "Hello there"}]
+    stream = model.stream(chat, temperature=0)
+    first = next(stream)
+    stream.close()
+    assert passes == [first.prompt_tokens]
+    second = model.chat(
+        [*chat, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": "Go"}], max_tokens=1
+    )
+    assert passes[1:] == [second.prompt_tokens - first.prompt_tokens]
+
+
+def test_speeds_leave_out_the_consumer(model, monkeypatch):
+    clock = [0.0]
+
+    def tick():
+        clock[0] += 0.5
+        return clock[0]
+
+    monkeypatch.setattr("quantui.runtime.model.perf_counter", tick)
+    for reply in model.stream("Hi", max_tokens=4, temperature=0):
+        clock[0] += 100
+        assert (reply.tokens_per_second, reply.time_to_first_token) == (2, 0.5)
+
+
+def test_stop_tokens_come_from_the_generation_config_too(model, tiny_model, tmp_path):
+    tokens = model.chat("Hi", max_tokens=5, temperature=0).tokens
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, tokens[3]]}))
+    reply = load(folder).chat("Hi", temperature=0)
+    assert (reply.tokens, reply.finish_reason) == (tokens[: tokens.index(tokens[3])], "stop")
+
+
+def test_a_base_model_gets_plain_text():
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = None
+    assert tokenizer.decode(encode_prompt(tokenizer, "Once upon", 100, 10)[0]) == "Once upon"
+
+
+def test_characters_are_never_split():
+    tokenizer = byte_tokenizer()
+    tokens, stream = tokenizer.encode("é 你好 🙂 好")[:-1], TextStream(tokenizer)
+    deltas = [stream.advance(tokens[:end], last=end == len(tokens)) for end in range(1, len(tokens) + 1)]
+    assert [delta for delta in deltas if delta] == list("é 你好 🙂 ")
+
+
+def test_a_long_chat_loses_its_earliest_turns(model):
+    system = {"role": "system", "content": "Be brief."}
+    turns = [{"role": ("user", "assistant")[index % 2], "content": f"Turn {index}"} for index in range(21)]
+    reply = model.chat([system, *turns], temperature=0)
+    assert "left out: 18" in reply.notice
+    assert reply.tokens == model.chat([system, *turns[18:]], temperature=0).tokens
+    assert reply.prompt_tokens + len(reply.tokens) <= 128
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        pytest.param("x" * 128, "too long", id="long"),
+        pytest.param("x" * 10**7, "too long", id="huge"),
+        pytest.param("\udc80", "not text", id="surrogate"),
+        (" ", "empty"),
+        ([], "empty"),
+        (None, "not a conversation"),
+        ([{"role": "user"}], "not a conversation"),
+    ],
+)
+def test_bad_prompts_are_refused_before_iterating(model, messages, cause):
+    with pytest.raises(QuantUIError, match=cause):
+        model.stream(messages)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"max_tokens": 0}, {"temperature": -1}, {"temperature": float("nan")}, {"top_p": 0}, {"top_k": 1.5}, {"seed": -1}],
+)
+def test_bad_settings_are_refused(model, setting):
+    with pytest.raises(QuantUIError, match="cannot be"):
+        model.stream("Hi", **setting)
+
+
+@pytest.mark.parametrize("tokens", [[], [-1], [259], [0] * 129])
+def test_bad_tokens_are_refused(model, tokens):
+    with pytest.raises(QuantUIError, match="token"):
+        model.logits(tokens)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.7, 0, 0.9), (2.0, 5, 0.8), (1.0, 0, 1e-6)]
+)
+def test_sampling_follows_transformers(temperature, top_k, top_p):
+    logits = 2 * torch.randn(1, 30, generator=torch.Generator().manual_seed(0))
+    scores = logits
+    for warp in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 30), TopPLogitsWarper(top_p)):
+        scores = warp(None, scores)
+    expected = scores.softmax(-1)[0].numpy()
+    sampler = Sampler(Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=0))
+    found = np.bincount([sampler.draw(logits[0].numpy(), []) for _ in range(4000)], minlength=30) / 4000
+    assert np.abs(found - expected).max() < 0.025
+    assert not found[expected == 0].any()
+
+
+def test_damaged_logits_are_reported():
+    with pytest.raises(QuantUIError, match="not a number"):
+        Sampler(Sampling()).draw(np.array([1, np.nan], np.float32), [])
+
+
+def test_bench_computes_every_token_that_it_counts(tiny_model, monkeypatch):
+    passes = []
+    monkeypatch.setattr(
+        "quantui.runtime.reference.TorchDecoder.forward",
+        lambda _, tokens, at, outputs: passes.append((at, len(tokens))),
+    )
+    bench(tiny_model(), prompt_tokens=20, new_tokens=2, depth=7, backend="torch")
+    assert passes == [(0, 7), (7, 1), (8, 1), (7, 20)]
+    with pytest.raises(QuantUIError, match="Lower the depth"):
+        bench(tiny_model(), depth=4096)

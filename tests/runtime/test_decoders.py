@@ -1,0 +1,156 @@
+"""Every backend's logits against transformers."""
+
+import json
+import shutil
+import time
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from quantui.checkpoint.reader import Checkpoint
+from quantui.errors import QuantUIError
+from quantui.runtime import backends, native
+from quantui.runtime.engine import Engine
+from quantui.runtime.model import load
+from quantui.scheme import Scheme
+from quantui.weights import QuantizedWeight
+from tests.kernels.paths import library_for
+from tests.tiny_models import FAMILIES
+
+TOKENS = torch.randint(259, (200,), generator=torch.Generator().manual_seed(0)).tolist()
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+STRETCHED = {"rope_theta": 1e4, "original_max_position_embeddings": 64}
+VARIANTS = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3 | STRETCHED}),
+    "mistral": ("mistral", {"sliding_window": 70, "num_key_value_heads": 1, "dtype": torch.float16}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": (
+        "qwen3",
+        {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "yarn", "factor": 64.0} | STRETCHED},
+    ),
+    "odd": ("llama", {"hidden_size": 84, "intermediate_size": 50, "head_dim": 22, "dtype": torch.float32}),
+}
+
+
+@pytest.fixture(params=["avx2", "avx512", "torch"])
+def backend(request, monkeypatch):
+    if request.param != "torch":
+        library = library_for(request.param)
+        monkeypatch.setattr(native, "native_library", lambda: library)
+        monkeypatch.setattr(backends, "_problem", lambda name: "")
+    return request.param
+
+
+@torch.no_grad()
+def transformers_logits(source, tokens, quantized=None):
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    if quantized:
+        checkpoint = Checkpoint.open(quantized)
+        model.load_state_dict(
+            {
+                name: checkpoint.dense(name.removesuffix(".weight"))
+                if name.endswith("weight")
+                else checkpoint.tensor(name)
+                for name in model.state_dict()
+            }
+        )
+    return model(torch.tensor([tokens])).logits[0]
+
+
+def relative_error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_float_models(tiny_model, backend, variant):
+    family, overrides = VARIANTS[variant]
+    folder = tiny_model(family, **overrides)
+    found = load(folder, backend=backend, threads=2).logits(TOKENS)
+    assert relative_error(found, transformers_logits(folder, TOKENS)) < (1e-4 if backend == "torch" else 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    list(zip(FAMILIES, [(4, 32, False), (8, 64, True), (3, 128, True), (4, 64, False)], strict=True)),
+)
+def test_quantized_models(tiny_model, tiny_quantized, backend, family, scheme):
+    folder = tiny_quantized(family, *scheme)
+    found = load(folder, backend=backend).logits(TOKENS[:40])
+    expected = transformers_logits(tiny_model(family), TOKENS[:40], folder)
+    assert relative_error(found, expected) < (1e-4 if backend == "torch" else 0.05)
+
+
+def test_the_likeliest_tokens_are_scored_from_exact_rows(tiny_quantized, monkeypatch):
+    library_for("avx2")
+    folder = tiny_quantized(vocab_size=5000)
+    found = load(folder, backend="avx2").logits(TOKENS[:9])
+    monkeypatch.setattr(Engine, "pack_rounded", lambda engine, weight, scheme: engine.pack(weight))
+    exact = load(folder, backend="avx2").logits(TOKENS[:9])
+    leaders = exact.topk(200).indices
+    torch.testing.assert_close(found.gather(1, leaders), exact.gather(1, leaders), rtol=0, atol=1e-4)
+    assert 0.01 < relative_error(found, exact) < 0.1
+
+
+def test_each_linear_may_have_its_own_scheme(tiny_model, backend, monkeypatch):
+    schemes = {"q": Scheme(4, 128), "k": Scheme(8, 32, False), "up": Scheme(2, 64, False), "down": Scheme(8, 128)}
+    stored = Checkpoint.linear
+
+    def mixed(checkpoint, name):
+        weight, scheme = stored(checkpoint, name), schemes.get(name.rpartition(".")[2].removesuffix("_proj"))
+        if not scheme:
+            return weight
+        groups = weight.float().unflatten(1, (-1, scheme.group_size))
+        scales = groups.abs().amax(-1) / -scheme.mid_code
+        codes = ((groups / scales[..., None]).round() + scheme.mid_code).clamp(0, scheme.max_code)
+        return QuantizedWeight.from_codes(scheme, codes.flatten(1), scales, torch.full_like(scales, scheme.mid_code))
+
+    monkeypatch.setattr(Checkpoint, "linear", mixed)
+    expected = transformers_logits(tiny_model(), TOKENS[:40], tiny_model())
+    assert relative_error(load(tiny_model(), backend=backend).logits(TOKENS[:40]), expected) < 0.05
+
+
+def test_the_cache_gives_what_a_fresh_pass_gives(tiny_quantized, backend):
+    model = load(tiny_quantized("mistral", sliding_window=20), backend=backend, threads=3)
+    fresh = model.logits(TOKENS[:70])
+    model.logits(TOKENS[:30] + TOKENS[100:150])
+    stepped = torch.cat([torch.from_numpy(model._decoder.logits(TOKENS[:end])) for end in range(60, 71)])
+    torch.testing.assert_close(stepped, fresh[59:], rtol=0, atol=1e-3 if backend == "torch" else 0)
+
+
+def test_values_beyond_float16_survive_the_cache(tiny_model, backend, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model())
+    attention = model.model.layers[0].self_attn
+    for large, small in ((attention.k_proj, attention.q_proj), (attention.v_proj, attention.o_proj)):
+        large.weight.data *= 2**20
+        small.weight.data /= 2**20
+    model.save_pretrained(shutil.copytree(tiny_model(), tmp_path / "model"))
+    found = load(tmp_path / "model", backend=backend).logits(TOKENS[:20])
+    assert relative_error(found, transformers_logits(tiny_model(), TOKENS[:20])) < 2e-3
+
+
+@pytest.mark.parametrize("change", [{"intermediate_size": 512}, {"vocab_size": 300}, {"num_hidden_layers": 3}])
+def test_a_config_that_contradicts_the_tensors_is_refused(tiny_model, backend, tmp_path, change):
+    file = shutil.copytree(tiny_model(), tmp_path / "model") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(QuantUIError, match=r"shape|tensor"):
+        load(file.parent, backend=backend)
+
+
+def test_rope_that_changes_with_length_goes_to_torch(tiny_model, caplog):
+    library_for("avx2")
+    folder = tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    assert load(folder).backend == "torch"
+    assert "dynamic RoPE" in caplog.text
+    with pytest.raises(QuantUIError, match="dynamic RoPE"):
+        load(folder, backend="avx2")
+
+
+def test_many_threads_agree_with_one_and_then_sleep(tiny_quantized):
+    library_for("avx2")
+    one, many = (load(tiny_quantized(), backend="avx2", threads=threads) for threads in (1, 24))
+    assert torch.equal(one.logits(TOKENS), many.logits(TOKENS))
+    time.sleep(0.3)
+    before = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - before < 0.05
