@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from quantui.errors import QuantUIError
 from quantui.jobs.chat_worker import ChatModel, ChatWorker, Loading, Messages
 from quantui.jobs.results import find_result
+from quantui.jobs.store import list_jobs
 from quantui.paths import unquote
 from quantui.runtime.reply import Reply, Sampling
 
@@ -109,8 +110,11 @@ class ChatRoom:
 
 def _located(choice: ChatModel) -> ChatModel:
     """A result is chosen by its name; anything else is a Hub name or a folder."""
-    result = find_result(choice.model)
-    return replace(choice, model=str(result.folder)) if result else choice
+    if result := find_result(choice.model):
+        return replace(choice, model=str(result.folder))
+    if any(job.name == choice.model for job in list_jobs()):
+        raise QuantUIError(f"The result {choice.model} has been deleted, or is not finished. Choose another model.")
+    return choice
 
 
 def _history(earlier: Sequence[Turn], side: int, system: str, prompt: str) -> Messages:

@@ -19,6 +19,7 @@ from quantui.pipeline.workspace import discard_partial
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
+_RETRY_SECONDS = 10
 _MEMORY_REMEDY = "Close other programs, unload the chat models, or use fewer or shorter calibration samples."
 _INTERRUPTED = "The app stopped while this job was running. Start the job again."
 _DONE = "done"
@@ -51,8 +52,9 @@ class JobQueue:
         while not self._closing.wait(2 * _POLL_SECONDS):
             try:
                 self._take_turn(run=True)
-            except OSError as error:  # A full disk must not end the queue for good.
-                logger.warning("The job queue cannot save its state: %s", error)
+            except Exception:  # A full disk, say, must not end the queue for good.
+                logger.exception("The job queue will try again in %d s", _RETRY_SECONDS)
+                self._closing.wait(_RETRY_SECONDS)
 
     def _take_turn(self, *, run: bool) -> None:
         try:

@@ -10,7 +10,7 @@ from quantui.errors import QuantUIError
 from quantui.jobs.chat import ChatRoom, Turn
 from quantui.jobs.chat_worker import ChatModel
 from quantui.jobs.results import Result, find_result, list_results
-from quantui.runtime.backends import list_backends
+from quantui.runtime.backends import BACKEND_NAMES
 from quantui.runtime.reply import Sampling
 from quantui.web.parts import SUGGESTED_MODEL, context_field, notice, on, render, view
 
@@ -27,7 +27,7 @@ class _Side:
 
 
 class ChatTab:
-    def __init__(self, page: gr.Blocks, tab: gr.Tab, room: ChatRoom) -> None:
+    def __init__(self, tab: gr.Tab, room: ChatRoom) -> None:
         self._room = room
         self.turns = gr.State([])
         self._chosen = gr.State(False)
@@ -57,7 +57,6 @@ class ChatTab:
         on(unload.click, self._unload, self.turns, self._notice)
         on([left.model.input, right.model.input], lambda: True, outputs=self._chosen)
         on(tab.select, _model_choices, [self._chosen, self.turns], [left.model, right.model])
-        on(page.load, _backend_choices, outputs=[left.backend, right.backend])
 
     def _settings(self) -> None:
         self._system = gr.Textbox(label="System prompt", info="Standing instructions for both models.", max_lines=8)
@@ -147,7 +146,7 @@ def _side(name: str) -> _Side:
     with gr.Row(elem_classes="side"):
         return _Side(
             gr.Dropdown([], value="", allow_custom_value=True, label=f"{name} model", scale=3, min_width=200),
-            gr.Dropdown(["auto"], label=f"{name} backend", filterable=False, scale=1, min_width=110),
+            gr.Dropdown(BACKEND_NAMES, label=f"{name} backend", filterable=False, scale=1, min_width=110),
         )
 
 
@@ -162,11 +161,6 @@ def _model_choices(chosen: bool, turns: list[Turn]) -> list[Any]:
     if chosen or turns:
         return [gr.update(choices=choices), gr.update(choices=choices)]
     return [gr.update(choices=choices, value=name) for name in _pair(next(iter(results), None))]
-
-
-def _backend_choices() -> list[Any]:
-    names = ["auto", *(backend.name for backend in list_backends() if backend.available)]
-    return [gr.update(choices=names), gr.update(choices=names)]
 
 
 def _stop(turns: list[Turn]) -> None:

@@ -37,7 +37,7 @@ def build_page() -> gr.Blocks:
             with panes["models"]:
                 models = ModelsTab(panes["models"], room)
             with panes["chat"]:
-                chat = ChatTab(page, panes["chat"], room)
+                chat = ChatTab(panes["chat"], room)
 
         for name, pane in panes.items():
             on(pane.select, None, js=_REMEMBER_TAB % name)

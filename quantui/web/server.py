@@ -3,11 +3,13 @@
 import errno
 import ipaddress
 import socket
+import threading
 
 from quantui.errors import QuantUIError
 from quantui.jobs.queue import JobQueue
 from quantui.paths import bundled
 from quantui.recipe import require_range
+from quantui.runtime.backends import list_backends
 
 MAX_UPLOAD = "500mb"
 
@@ -47,6 +49,7 @@ def serve(host: str = "127.0.0.1", port: int | None = None, auth: tuple[str, str
             prevent_thread_lock=True,
         )
         print(f"QuantUI is running at {url} (Ctrl-C stops it)", flush=True)
+        threading.Thread(target=list_backends, daemon=True).start()  # Builds the kernels before a chat needs them.
         page.block_thread()
 
 

@@ -6,6 +6,8 @@ import pytest
 from quantui.errors import QuantUIError
 from quantui.jobs.chat import MAX_PROMPT_CHARACTERS, ChatRoom
 from quantui.jobs.chat_worker import ChatModel
+from quantui.jobs.store import Order, add_job
+from quantui.recipe import Recipe
 from quantui.runtime.model import load
 from quantui.runtime.reply import Sampling
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
@@ -93,6 +95,11 @@ def test_a_refusal_on_one_side_leaves_the_room_usable(room, talker, tmp_path):
     loaded = workers()
     assert finished(room.ask([first], "Hi", sides[1:], "", SHORT)).answers[0].text
     assert workers() == loaded
+
+
+def test_a_result_that_is_gone_is_not_taken_for_a_hub_name(room):
+    name = add_job(Order("model", Recipe())).name
+    assert "deleted" in finished(room.ask([], "Hi", [ChatModel(name)], "", SHORT)).answers[0].error
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,48 @@
+import os
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.browser.driver import PATIENCE_MS, App
+
+_FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        path = os.environ.get("QUANTUI_TEST_BROWSER") or shutil.which("chromium")
+        yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
+
+
+@pytest.fixture(scope="module")
+def app(tmp_path_factory):
+    with App(tmp_path_factory.mktemp("app")) as app:
+        yield app
+
+
+@pytest.fixture
+def page(browser):
+    """A new visitor. The test fails if the page throws, or asks for anything from beyond loopback."""
+    faults = []
+
+    def refuse(route):
+        faults.append(route.request.url)
+        route.abort()
+
+    with browser.new_context(viewport={"width": 1440, "height": 1000}) as context:
+        context.set_default_timeout(PATIENCE_MS)
+        context.route(re.compile(r"^(?!http://127\.0\.0\.1:)"), refuse)
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        yield page
+    assert faults == []

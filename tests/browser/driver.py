@@ -1,0 +1,74 @@
+"""The real app in a process of its own, and the steps that a user takes in it."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
+
+PATIENCE_MS = 1000 * PATIENCE_SECONDS
+_APP = Path(__file__).parents[2] / "app.py"
+
+
+class App:
+    def __init__(self, folder, *flags):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.url, self.home, self._log = f"http://127.0.0.1:{port}", folder / "home", folder / "app.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, _APP, "--port", str(port), *flags],
+                cwd=folder,
+                env=os.environ | {"QUANTUI_HOME": str(self.home)},
+                stdout=log,
+                stderr=log,
+            )
+
+    def __enter__(self):
+        wait_for(lambda: self.url in self._log.read_text() or self.process.poll() is not None)
+        assert self.process.poll() is None, self._log.read_text()
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.process.wait()
+        assert "Traceback" not in self._log.read_text(), self._log.read_text()
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def open_tab(page, name):
+    page.get_by_role("tab", name=name, exact=True).click()
+
+
+def name_model(page, model):
+    page.get_by_label("Model name or folder").fill(str(model))
+
+
+def start_job(page):
+    open_tab(page, "Review")
+    press(page, "Start quantizing")
+    expect(page.locator(".job")).to_be_visible()
+
+
+def choose(page, label, text):
+    field = page.get_by_label(label, exact=True)
+    field.fill(str(text))
+    field.press("Enter")
+
+
+def send(page, message):
+    page.get_by_label("Message", exact=True).fill(message)
+    press(page, "Send")
+
+
+def answers(page, count):
+    """Every answer, once there are `count` and all have ended."""
+    expect(page.locator(".answer.done")).to_have_count(count)
+    return page.locator(".answer").all()
