@@ -64,7 +64,7 @@ void write_group(const Matrix matrix, int row, int index, float scale, uint8_t z
 
 template <int Bits>
 void pack_row(const Matrix& matrix, int row, const uint8_t* words, const float* scales, const uint8_t* zeros) {
-  constexpr int kLift = Bits < 4 ? 8 - (1 << (Bits - 1)) : 0;  // Moves a narrow grid's middle code to 8.
+  constexpr int kLift = (Bits <= 4 ? 8 : 128) - (1 << (Bits - 1));  // Moves the middle code to the wider grid's.
   const int groups = matrix.columns / matrix.group;
   for (int g = 0; g < groups; g++) {
     const int64_t index = int64_t{row} * groups + g;
@@ -107,7 +107,9 @@ void copy_panel(const Matrix matrix, int panel, const uint8_t* table) {
 
 void pack_codes(Engine& engine, const Matrix& matrix, const uint8_t* words, int bits, const float* scales,
                 const uint8_t* zeros) {
-  const auto pack = bits == 2 ? pack_row<2> : bits == 3 ? pack_row<3> : bits == 4 ? pack_row<4> : pack_row<8>;
+  constexpr decltype(&pack_row<8>) kFromTwoBits[] = {pack_row<2>, pack_row<3>, pack_row<4>, pack_row<5>,
+                                                     pack_row<6>, pack_row<7>, pack_row<8>};
+  const auto pack = kFromTwoBits[bits - 2];
   engine.pool.run(matrix.rows, kPanelRows, [&](int begin, int end) {
     for (int row = begin; row < end; row++) pack(matrix, row, words, scales, zeros);
   });

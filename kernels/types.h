@@ -17,7 +17,7 @@ enum class Element : int { kInt4, kInt8, kFloat16, kBfloat16, kFloat32 };
 //
 // An integer panel is a run of groups, each holding its codes, then 16 scales, then 16 zero points if there are any.
 // 8-bit codes lie as [4 columns][16 rows][4 bytes]. 4-bit codes lie as [8 columns][16 rows][4 bytes], with the first
-// four columns in the low nibbles. 2- and 3-bit codes are widened to 4 bits.
+// four columns in the low nibbles. Other widths take the next of these two.
 constexpr int kPanelRows = 16;
 constexpr int kMaxGroup = 128;
 

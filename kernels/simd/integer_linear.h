@@ -113,7 +113,7 @@ __attribute__((noinline)) void integer_tile(const Unpacked<Columns>* weights, in
   for (int b = 0; b < blocks; b++, weights++, inputs += Tokens) {
     Sums<Bits> sums[Tokens];
     QUANTUI_UNROLL for (int t = 0; t < Tokens; t++) sums[t].begin(inputs[t].start);
-    _Pragma("GCC unroll 4") for (int step = 0; step < Columns / 4; step++) {
+    QUANTUI_UNROLL for (int step = 0; step < Columns / 4; step++) {
       const Bytes codes = weights->codes[step];
       QUANTUI_UNROLL for (int t = 0; t < Tokens; t++) sums[t].add(codes, four_activations(inputs[t].codes, step));
     }

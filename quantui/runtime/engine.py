@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantui.errors import QuantUIError
 from quantui.runtime.library import Element, Matrix, Table
-from quantui.scheme import BIT_WIDTHS, GROUP_SIZES, Scheme
+from quantui.scheme import GROUP_SIZES, Scheme
 from quantui.weights import QuantizedWeight
 
 _ELEMENTS = {torch.float16: Element.FLOAT16, torch.bfloat16: Element.BFLOAT16, torch.float32: Element.FLOAT32}
@@ -122,9 +122,9 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def _code_element(scheme: Scheme) -> Element:
-    if scheme.bits not in BIT_WIDTHS or scheme.group_size not in GROUP_SIZES:
+    if not 2 <= scheme.bits <= 8 or scheme.group_size not in GROUP_SIZES:
         raise QuantUIError(f"The native kernels cannot run weights that are {scheme}. Choose the torch backend.")
-    return Element.INT8 if scheme.bits == 8 else Element.INT4
+    return Element.INT8 if scheme.bits > 4 else Element.INT4
 
 
 def _require_consistent(weight: QuantizedWeight) -> None:

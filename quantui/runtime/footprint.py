@@ -30,4 +30,4 @@ def chat_bytes(architecture: Architecture, scheme: Scheme | None, context: int, 
 def _bytes_per_weight(scheme: Scheme | None, scale_bytes: int) -> float:
     if scheme is None:
         return 2
-    return max(scheme.bits, 4) / 8 + (scale_bytes + (not scheme.symmetric)) / scheme.group_size
+    return (0.5 if scheme.bits <= 4 else 1) + (scale_bytes + (not scheme.symmetric)) / scheme.group_size

@@ -1,10 +1,11 @@
 """The `torch` backend: transformers' own model in float32, with each weight widened only while it is in use."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache, DynamicLayer
 
 from quantui.checkpoint.reader import Checkpoint
 from quantui.progress import OnStep
@@ -72,7 +73,8 @@ class TorchDecoder:
 
     @torch.inference_mode()
     def forward(self, tokens: Sequence[int], position: int, outputs: int) -> Logits:
-        for layer in self._cache.layers:  # One by one, since an interrupted pass leaves them at different lengths.
+        # One by one, since an interrupted pass leaves the layers at different lengths.
+        for layer in cast(list[DynamicLayer], self._cache.layers):
             layer.crop(position - layer.get_seq_length())
         embedded = self._embeddings[torch.tensor([tokens])].float()
         hidden = self._body(inputs_embeds=embedded, cache=self._cache, use_cache=True).last_hidden_state[0]

@@ -7,7 +7,7 @@ import torch
 from quantui.errors import QuantUIError
 from quantui.runtime.backends import NATIVE_BACKENDS
 from quantui.runtime.engine import Engine
-from quantui.scheme import BIT_WIDTHS, GROUP_SIZES, Scheme
+from quantui.scheme import GROUP_SIZES, Scheme
 from quantui.weights import QuantizedWeight
 from tests.kernels.paths import library_for
 
@@ -47,7 +47,7 @@ def test_self_test_passes(path):
 
 
 @pytest.mark.parametrize(
-    ("bits", "group", "symmetric"), list(itertools.product(BIT_WIDTHS, GROUP_SIZES, [True, False]))
+    ("bits", "group", "symmetric"), list(itertools.product(range(2, 9), GROUP_SIZES, [True, False]))
 )
 def test_integer_weights_match_float_maths(engine, bits, group, symmetric):
     for index, (tokens, rows, columns) in enumerate(SHAPES):
