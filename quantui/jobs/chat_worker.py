@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection
 
@@ -79,17 +80,24 @@ def _serve(connection: Connection, choice: ChatModel) -> None:
         context=choice.context,
         on_step=lambda done, total: connection.send(Loading(done, total)),
     )
-    connection.send(_READY)
+    with suppress(EOFError, ConnectionError):  # The app has ended.
+        connection.send(_READY)
+        _answer_requests(connection, model.stream)
+
+
+def _answer_requests(connection: Connection, stream: Callable[..., Iterator[Reply]]) -> None:
     while True:
         request = connection.recv()
         if request == _STOP:
             continue
         messages, sampling = request
         try:
-            for reply in model.stream(messages, **asdict(sampling)):
+            for reply in stream(messages, **asdict(sampling)):
                 connection.send(reply)
                 if connection.poll():
                     break
+        except ConnectionError:
+            raise
         except Exception as error:
             report_failure(connection, error, _MEMORY_REMEDY)
         else:
