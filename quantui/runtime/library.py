@@ -8,6 +8,8 @@ from ctypes import POINTER, Structure, c_bool, c_char_p, c_float, c_int, c_int64
 from enum import IntEnum
 from pathlib import Path
 
+from filelock import FileLock
+
 from quantui import paths
 from quantui.runtime.build import BuildError, build_library, fingerprint, library_name
 
@@ -101,6 +103,9 @@ def _library_file() -> Path:
     cache = paths.typed_path(os.environ.get("QUANTUI_KERNEL_CACHE") or paths.home() / "kernels").resolve()
     file = cache / fingerprint(sources) / library_name()
     if not file.is_file():
-        log.info("Building the native kernels. This happens once.")
-        build_library(sources, file)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.with_name("build.lock")):  # The app's threads and its chat processes may all ask at once.
+            if not file.is_file():
+                log.info("Building the native kernels. This happens once.")
+                build_library(sources, file)
     return file

@@ -1,13 +1,14 @@
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from quantui import paths
 from quantui.errors import QuantUIError
-from quantui.runtime import backends, build
+from quantui.runtime import backends, build, library
 from quantui.runtime.library import open_library
 from quantui.runtime.model import load
 from tests.kernels.paths import library_for
@@ -62,3 +63,18 @@ def test_builds_may_race_and_leave_nothing_partial(tmp_path):
     with ThreadPoolExecutor() as pool:
         list(pool.map(build.build_library, [tmp_path] * 2, [target] * 2))
     assert list(target.parent.iterdir()) == [target]
+
+
+def test_callers_that_arrive_together_share_one_build(tmp_path, monkeypatch):
+    built = []
+
+    def slow_build(sources, target):
+        built.append(target)
+        time.sleep(0.2)
+        target.touch()
+
+    monkeypatch.setenv("QUANTUI_KERNEL_CACHE", str(tmp_path))
+    monkeypatch.setattr(library, "build_library", slow_build)
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda _: library._library_file(), range(3)))
+    assert found == built * 3
