@@ -10,6 +10,9 @@ from pathlib import Path
 import psutil
 
 from quantui.hardware import cgroups
+from quantui.recipe import require_range
+
+MAX_THREADS = 1024
 
 # Each instruction set, with every flag (by Linux's names) that kernels written for it rely on.
 _AVX2 = {"avx2", "fma", "f16c"}
@@ -49,6 +52,16 @@ def usable_cores(root: Path = Path("/")) -> int:
     if hasattr(psutil.Process, "cpu_affinity"):  # macOS has none
         limits.append(len(psutil.Process().cpu_affinity()))
     return max(1, int(min(limits)))
+
+
+def choose_threads(threads: int | None) -> int:
+    """`threads`, checked. The default is the usable physical cores, or OMP_NUM_THREADS if that is lower."""
+    if threads is not None:
+        require_range("number of threads", threads, 1, MAX_THREADS)
+        return threads
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # A list gives one per level of nesting.
+    limits = [usable_cores(), psutil.cpu_count(logical=False), int(asked) if asked.isdecimal() else None]
+    return min(limit for limit in limits if limit)
 
 
 def probe_cpu(root: Path = Path("/")) -> Cpu:

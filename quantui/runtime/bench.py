@@ -9,10 +9,11 @@ from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.source import fetch, inspect_source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import describe
+from quantui.hardware.cpu import choose_threads
 from quantui.recipe import require_range
 from quantui.runtime.backends import choose_backend
 from quantui.runtime.decoder import CachedDecoder
-from quantui.runtime.model import open_decoder, thread_count
+from quantui.runtime.model import open_decoder
 from quantui.runtime.reply import MAX_CONTEXT
 
 
@@ -38,7 +39,7 @@ def bench(
     require_range("number of prompt tokens", prompt_tokens, 1, MAX_CONTEXT)
     require_range("number of new tokens", new_tokens, 1, MAX_CONTEXT)
     require_range("depth", depth, 0, MAX_CONTEXT)
-    threads = thread_count(threads)
+    threads = choose_threads(threads)
     choose_backend(backend)
     source = inspect_source(model)
     architecture = describe(source.config)

@@ -14,7 +14,7 @@ from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.source import fetch, inspect_source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import describe
-from quantui.hardware.cpu import usable_cores
+from quantui.hardware.cpu import choose_threads
 from quantui.progress import OnStep, ignore_steps
 from quantui.recipe import require_range
 from quantui.runtime import reply
@@ -27,8 +27,6 @@ from quantui.runtime.sampler import Sampler
 from quantui.runtime.text import TextStream, encode_prompt, stop_tokens
 
 log = logging.getLogger(__name__)
-
-MAX_THREADS = 1024
 
 
 class Model:
@@ -133,20 +131,13 @@ def load(
 ) -> Model:
     """Load a quantized model or a float original, from a folder or the Hub. `context` is capped at the model's own."""
     require_range("context length", context, 2, reply.MAX_CONTEXT)
-    threads = thread_count(threads)
+    threads = choose_threads(threads)
     choose_backend(backend)
     source = inspect_source(model, revision)
     context = min(context, describe(source.config).max_positions)
     checkpoint = Checkpoint.open(fetch(source, on_step=on_step))
     chosen, decoder = open_decoder(checkpoint, backend, context, threads, on_step)
     return Model(checkpoint, decoder, chosen, context)
-
-
-def thread_count(threads: int | None) -> int:
-    if threads is None:
-        return min(usable_cores(), torch.get_num_threads())  # torch counts physical cores and obeys OMP_NUM_THREADS.
-    require_range("number of threads", threads, 1, MAX_THREADS)
-    return threads
 
 
 def open_decoder(

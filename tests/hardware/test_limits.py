@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from quantui.hardware.cpu import usable_cores
+from quantui.errors import QuantUIError
+from quantui.hardware.cpu import choose_threads, usable_cores
 from quantui.hardware.memory import free_disk, probe_memory
 
 GIB = 2**30
@@ -96,6 +97,23 @@ def test_without_limits_the_host_decides(probe):
 )
 def test_cores_are_the_tightest_of_quota_affinity_and_host(probe, quota, affinity, cores):
     assert probe("0::/\n", V2_MOUNT, v2_group(".", f"{quota} 100000"), affinity)[0] == cores
+
+
+@pytest.mark.parametrize(
+    ("physical", "setting", "threads"),
+    [(4, "", 4), (32, "", 8), (None, "", 8), (4, "2", 2), (4, "64", 4), (4, " 3,1", 3), (4, "0", 4), (4, "all", 4)],
+)
+def test_threads_default_to_the_usable_physical_cores(monkeypatch, physical, setting, threads):
+    monkeypatch.setattr("quantui.hardware.cpu.usable_cores", lambda: 8)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64 if logical else physical)
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    assert (choose_threads(None), choose_threads(24)) == (threads, 24)
+
+
+@pytest.mark.parametrize("threads", [0, 1025, 1.5])
+def test_an_impossible_number_of_threads_is_refused(threads):
+    with pytest.raises(QuantUIError, match="from 1 to 1,024"):
+        choose_threads(threads)
 
 
 def test_a_group_over_its_limit_has_nothing_available(probe):
