@@ -28,7 +28,7 @@ def list_results(owner: str = LOCAL_OWNER) -> list[Result]:
     results = []
     for folder in models_folder().glob("[!.]*"):
         if owners.get(folder.name, LOCAL_OWNER) == owner:
-            with suppress(QuantUIError):  # Not one of ours.
+            with suppress(QuantUIError, OSError):  # Not one of ours, or one that we may not enter, like lost+found.
                 results.append(Result(folder, owner, read_record(folder)))
     return sorted(results, key=lambda result: result.record.created, reverse=True)
 

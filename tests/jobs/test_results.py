@@ -5,6 +5,7 @@ import pytest
 from quantui.errors import QuantUIError
 from quantui.jobs.results import delete_result, list_results
 from quantui.jobs.store import Order, add_job, models_folder
+from quantui.quality.record import read_record
 from quantui.recipe import Recipe
 
 
@@ -36,3 +37,16 @@ def test_deleting_a_linked_result_removes_only_the_link(tiny_quantized, tmp_path
     delete_result("link")
     assert list_results() == []
     assert (target / "config.json").exists()
+
+
+def test_a_folder_that_may_not_be_entered_hides_no_result(tiny_quantized, monkeypatch):
+    shutil.copytree(tiny_quantized(), models_folder() / "result")
+    (models_folder() / "lost+found").mkdir()
+
+    def read(folder):  # Root may enter any folder, so the refusal is staged.
+        if folder.name == "lost+found":
+            raise PermissionError(folder)
+        return read_record(folder)
+
+    monkeypatch.setattr("quantui.jobs.results.read_record", read)
+    assert [result.name for result in list_results()] == ["result"]
