@@ -124,6 +124,7 @@ def _quantize(connection: Connection, order: Order, output: Path) -> None:
         output,
         order.recipe,
         device=order.device,
+        revision=order.revision,
         report_text=order.report_text,
         on_progress=connection.send,
     )

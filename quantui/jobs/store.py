@@ -20,6 +20,7 @@ from quantui import paths
 from quantui.errors import QuantUIError
 from quantui.progress import Progress
 from quantui.recipe import Recipe
+from quantui.units import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,8 @@ class Order:
     device: str = "auto"
     report_text: str | None = None
     """The path of a text to score the result on, in place of the built-in one."""
+    revision: str | None = None
+    """The Hub commit; None for a folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,7 +182,9 @@ def _with_copies(order: Order, uploads: Sequence[str], folder: Path) -> Order:
 def _free_name(order: Order) -> str:
     source = re.split(r"[/\\]", order.model.rstrip("/\\"))[-1]
     stem = re.sub(r"[^\w.-]+", "-", source)[:_MAX_STEM].strip(".-") or "model"
-    base = f"{stem}-{order.recipe.method}-{order.recipe.bits}bit"
+    target = order.recipe.target_size
+    size = format_size(target).replace(".0 ", "").replace(" ", "") if target else f"{order.recipe.bits}bit"
+    base = f"{stem}-{order.recipe.method}-{size}"
     # Some file systems ignore letter case.
     taken = {job.name.casefold() for job in list_jobs(None)} | {p.name.casefold() for p in models_folder().glob("*")}
     names = (base if number == 1 else f"{base}-{number}" for number in count(1))

@@ -12,6 +12,7 @@ from quantui.jobs.store import Order
 from quantui.paths import typed_path, unquote
 from quantui.recipe import EFFORTS, METHODS, Recipe
 from quantui.scheme import BIT_WIDTHS, GROUP_SIZES
+from quantui.units import parse_size
 from quantui.web.parts import METHOD_NAMES, SUGGESTED_MODEL, context_field, heading, notice, on, render, view
 
 _DEFAULT = Recipe()
@@ -44,7 +45,7 @@ class QuantizeTab:
         form = {
             *(self.model, self.method, self.effort, self.bits, self.group, self.asymmetric, self.keep_basis),
             *(self.device, self.source, self.upload, self.path, self.dataset, self.samples, self.length),
-            *(self.scoring, self.context),
+            *(self.target, self.scoring, self.context),
         }
         on(page.load, _device_choices, outputs=self.device)
         on(
@@ -96,6 +97,13 @@ class QuantizeTab:
                 info="More time buys quality. The size stays the same.",
             )
         with gr.Accordion("Expert settings", open=False, elem_classes="fold"):
+            self.target = gr.Textbox(
+                label="Target size",
+                info="Takes the place of bits per weight: each layer gets its own width, to fill this size.",
+                placeholder="Optional, such as 900MB",
+                max_lines=1,
+            )
+            on(self.target.change, lambda text: gr.update(interactive=not text.strip()), self.target, self.bits)
             with gr.Row():
                 self.group = gr.Radio(
                     [("Automatic", _AUTOMATIC_GROUP), *((str(size), size) for size in GROUP_SIZES)],
@@ -121,7 +129,8 @@ class QuantizeTab:
         heading(
             "What text should it learn from?",
             "GPTQ and AWQ watch the model read some text, to see which weights matter. Text like your own use is best; "
-            "the built-in mix of prose, chat, code and languages suits general use. Plain rounding needs none.",
+            "the built-in mix of prose, chat, code and languages suits general use. "
+            "Plain rounding needs none, unless it has a target size.",
         )
         self.source = gr.Radio(_SOURCES, value="builtin", label="Calibration text")
         self.upload = gr.File(label="Text or JSONL file", visible=False, height=150, elem_id="calibration-upload")
@@ -185,10 +194,12 @@ class QuantizeTab:
         return {self.started: job.id, self.steps: gr.Tabs(selected="model")}
 
     def _order(self, form: Form) -> Order:
+        target = (form[self.target] or "").strip()
         recipe = Recipe(
             method=form[self.method],
             effort=form[self.effort],
-            bits=form[self.bits],
+            bits=_DEFAULT.bits if target else form[self.bits],
+            target_size=parse_size(target) if target else None,
             group_size=form[self.group] or None,
             asymmetric=form[self.asymmetric],
             keep_basis=form[self.keep_basis],

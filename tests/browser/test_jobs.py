@@ -28,6 +28,26 @@ def test_refusals_appear_inline_and_can_be_mended(app, page, tiny_model, tmp_pat
     expect(refusal).to_have_count(0)
 
 
+def test_a_target_size_takes_the_place_of_bits(app, page, tiny_model):
+    page.goto(app.url)
+    name_model(page, tiny_model())
+    open_tab(page, "Method")
+    page.get_by_role("button", name="Expert settings").click()
+    for target, words in (("lots", "'lots' is not a size"), ("1kB", "over the target"), (" 113 mb", "widths, 113 MB")):
+        open_tab(page, "Method")
+        page.get_by_label("Target size").fill(target)
+        expect(page.get_by_role("radio", name="8", exact=True)).to_be_disabled()
+        open_tab(page, "Review")
+        expect(page.locator("#plan")).to_contain_text(words)
+    expect(page.locator("#plan .tags")).not_to_contain_text("-bit")
+
+    open_tab(page, "Method")
+    page.get_by_label("Target size").fill("")
+    page.get_by_role("radio", name="8", exact=True).check()
+    open_tab(page, "Review")
+    expect(page.locator("#plan .tags")).to_contain_text("8-bit")
+
+
 def test_a_job_survives_a_reload_and_can_be_cancelled(app, page, tiny_model):
     page.goto(app.url)
     name_model(page, tiny_model(num_hidden_layers=48))

@@ -3,17 +3,19 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
 from quantui.errors import QuantUIError
 from quantui.jobs.preflight import submit
-from quantui.jobs.queue import JobQueue
+from quantui.jobs.queue import JobQueue, _quantize
 from quantui.jobs.results import find_result
 from quantui.jobs.store import Order, State, add_job, cancel_job, list_jobs, models_folder, save_job
 from quantui.paths import bundled
 from quantui.recipe import Recipe
+from tests.hub_stand_in import COMMIT
 from tests.jobs.waiting import wait_for
 
 
@@ -135,3 +137,11 @@ def test_a_bad_order_never_joins_the_queue(quick, tmp_path):
         with pytest.raises(QuantUIError, match=r"missing\.txt"):
             submit(order, 512)
     assert list_jobs() == []
+
+
+def test_the_revision_in_a_pasted_address_reaches_the_job(hub, tiny_model, monkeypatch):
+    hub.models["owner/tiny"] = tiny_model()
+    job = current(submit(Order(f"https://huggingface.co/owner/tiny/tree/{COMMIT}", Recipe()), 512))
+    monkeypatch.setattr("quantui.pipeline.job.run_job", run_job := Mock())
+    _quantize(Mock(), job.order, job.output)
+    assert (run_job.call_args.args[0], run_job.call_args.kwargs["revision"]) == ("owner/tiny", COMMIT)

@@ -39,6 +39,13 @@ def test_any_model_name_gives_a_plain_folder_name(model, stem):
     assert add_job(Order(model, Recipe())).output == models_folder() / f"{stem}-gptq-4bit"
 
 
+@pytest.mark.parametrize(("target", "size"), [(113_000_000, "113MB"), (90_000_000, "90MB"), (1_500_000_000, "1.5GB")])
+def test_a_target_size_names_the_folder_and_reads_back(target, size):
+    job = add_job(Order("owner/Model", Recipe(target_size=target)))
+    assert job.name == f"Model-gptq-{size}"
+    assert list_jobs() == [job]
+
+
 def test_owners_neither_see_nor_cancel_each_others_jobs():
     job = add_job(ORDER, owner="ada")
     cancel_job(job.id)

@@ -59,6 +59,14 @@ def test_a_plan_that_does_not_fit_shows_its_problems(tiny_model):
     assert 'class="bar over"' in html
 
 
+@pytest.mark.parametrize("target", [None, 113_000_000])
+def test_a_target_size_replaces_the_width_and_makes_plain_rounding_calibrate(target):
+    job = add_job(Order("model", Recipe(method="rtn", target_size=target)))
+    html = render("jobs", jobs=[job], job=job, result=None)
+    assert ("mixed widths, 113 MB" in html) == ("tokens of built-in text" in html) == bool(target)
+    assert ("4-bit" in html) == (not target)
+
+
 def test_the_web_process_imports_neither_torch_nor_transformers(tiny_model):
     script = """
 import sys
