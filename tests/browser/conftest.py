@@ -16,7 +16,7 @@ _FLAGS = [
 ]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
@@ -24,10 +24,17 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
 
 
-@pytest.fixture(scope="module")
-def app(tmp_path_factory):
+@pytest.fixture(scope="package")
+def running_app(tmp_path_factory):
     with App(tmp_path_factory.mktemp("app")) as app:
         yield app
+
+
+@pytest.fixture
+def app(running_app):
+    """The shared app, with no results in it."""
+    shutil.rmtree(running_app.home / "models", ignore_errors=True)
+    return running_app
 
 
 @pytest.fixture
