@@ -1,7 +1,7 @@
 """Batches of activations, held in memory up to a budget and on disk beyond it."""
 
-import itertools
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -14,15 +14,17 @@ class Store:
     def __init__(self, folder: Path, budget_bytes: int, device: torch.device) -> None:
         self.device = device
         self.free_bytes = budget_bytes
-        self.new_paths = (folder / f"{number}.activations" for number in itertools.count())
+        self.folder = folder
 
 
 class Activations:
     """A list of float32 batches. Reading one gives it on the store's device."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, batches: Iterable[Tensor] = ()) -> None:
         self._store = store
         self._batches: dict[int, Tensor | tuple[Path, torch.Size]] = {}
+        for batch in batches:
+            self.append(batch)
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -46,7 +48,7 @@ class Activations:
             self._store.free_bytes -= batch.nbytes
             self._batches[index] = batch
         else:
-            path = next(self._store.new_paths)
+            path = self._store.folder / f"{uuid.uuid4().hex}.activations"
             path.write_bytes(batch.numpy().data)
             self._batches[index] = path, batch.shape
 

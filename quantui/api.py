@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
+from quantui.errors import QuantUIError
 from quantui.progress import OnProgress, Progress
 from quantui.recipe import Recipe
 from quantui.runtime.reply import DEFAULT_CONTEXT
+from quantui.units import parse_size
 
 if TYPE_CHECKING:
     from quantui.hardware.cpu import Cpu
@@ -28,6 +30,7 @@ class RecipeOptions(TypedDict, total=False):
     method: str
     effort: str
     bits: int
+    target_size: str | int | None
     group_size: int | None
     asymmetric: bool
     keep_basis: bool
@@ -162,4 +165,9 @@ def load(
 
 def _recipe(calibration: str | Path | Sequence[str | Path], options: RecipeOptions) -> Recipe:
     sources = [calibration] if isinstance(calibration, str | Path) else calibration
-    return Recipe(calibration=tuple(map(str, sources)), **options)
+    settings: dict[str, Any] = dict(options)
+    if (target := options.get("target_size")) is not None:
+        if "bits" in options:
+            raise QuantUIError("A target size chooses the bits for each layer. Give one or the other.")
+        settings["target_size"] = parse_size(target)
+    return Recipe(calibration=tuple(map(str, sources)), **settings)

@@ -16,6 +16,8 @@ class Recipe:
     method: str = "gptq"
     effort: str = "balanced"
     bits: int = 4
+    target_size: int | None = None
+    """Bytes of weights to fill, with a width for each linear. It takes the place of `bits`."""
     group_size: int | None = None
     """None takes the largest size that divides every layer."""
     asymmetric: bool = False
@@ -32,9 +34,15 @@ class Recipe:
         _require_choice("bit width", self.bits, BIT_WIDTHS)
         if self.group_size is not None:
             _require_choice("group size", self.group_size, GROUP_SIZES)
+        if self.target_size is not None:
+            require_range("target size", self.target_size, 1, 2**63)
         require_range("number of samples", self.samples, 1, MAX_SAMPLES)
         require_range("sample length", self.length, MIN_LENGTH, MAX_LENGTH)
         require_range("seed", self.seed, 0, 2**32 - 1)
+
+    @property
+    def calibrates(self) -> bool:
+        return self.method != "rtn" or self.target_size is not None
 
 
 def _require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 
 BIT_WIDTHS = (2, 3, 4, 8)
+"""The widths that a whole model may be given."""
+STORED_WIDTHS = (2, 3, 4, 5, 6, 8)
+"""The widths that one linear may have, since a size target needs finer steps."""
 GROUP_SIZES = (32, 64, 128)
 
 

@@ -1,11 +1,13 @@
 """Turns the steps of a job's stages into one overall fraction and a time left."""
 
+import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from quantui.progress import OnProgress, OnStep, Progress
 
-DOWNLOADING, PREPARING, WEIGHING = "Downloading", "Preparing", "Measuring sensitivity"
+PREPARING, DOWNLOADING = "Preparing", "Downloading"
+WEIGHING, ALLOCATING = "Measuring sensitivity", "Choosing widths"
 QUANTIZING, SAVING, SCORING = "Quantizing", "Saving", "Scoring"
 
 
@@ -35,3 +37,9 @@ class Tracker:
                 self._on_progress(Progress(stage, done, total, unit, finished / whole, left))
 
         return on_step
+
+    def counter(self, stage: str, unit: str, total: int) -> Callable[[], None]:
+        """Starts a stage of `total` equal steps, and returns the function to call after each."""
+        on_step, done = self.steps(stage, unit), itertools.count(1)
+        on_step(0, total)
+        return lambda: on_step(next(done), total)

@@ -1,5 +1,6 @@
 """The quantized weight that every method makes, every format stores and every backend runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -56,6 +57,16 @@ class QuantizedWeight:
             None if scheme.symmetric or zeros is None else zeros.to(torch.uint8).contiguous(),
         )
 
+    @classmethod
+    def stack_rows(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        zeros = [part.zeros for part in parts if part.zeros is not None]
+        packed, scales = torch.cat([part.packed for part in parts]), torch.cat([part.scales for part in parts])
+        return cls(parts[0].scheme, packed, scales, torch.cat(zeros) if zeros else None)
+
+    def take_rows(self, rows: Tensor) -> "QuantizedWeight":
+        zeros = None if self.zeros is None else self.zeros[rows]
+        return QuantizedWeight(self.scheme, self.packed[rows], self.scales[rows], zeros)
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.scales.shape[0], self.scales.shape[1] * self.scheme.group_size
@@ -63,10 +74,13 @@ class QuantizedWeight:
     def codes(self) -> Tensor:
         return unpack_codes(self.packed, self.scheme.bits, self.shape[1])
 
-    def dequantize(self) -> Tensor:
-        groups = self.codes().unflatten(1, (-1, self.scheme.group_size)).float()
+    def dequantize(self, out: Tensor | None = None) -> Tensor:
+        """The float32 matrix, written into `out` if there is one."""
+        dense = self.codes().float() if out is None else out.copy_(self.codes())
+        groups = dense.unflatten(1, (-1, self.scheme.group_size))
         groups -= self.scheme.mid_code if self.zeros is None else self.zeros[..., None]
-        return groups.mul_(self.scales[..., None]).flatten(1)
+        groups *= self.scales[..., None]
+        return dense
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
         zeros = None if self.zeros is None else self.zeros.to(device)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from quantui.errors import QuantUIError
-from quantui.scheme import BIT_WIDTHS, GROUP_SIZES, Scheme
+from quantui.scheme import GROUP_SIZES, STORED_WIDTHS, Scheme
 from quantui.weights import QuantizedWeight, pack_codes, unpack_codes
 
 _READABLE = (
-    "QuantUI reads compressed-tensors checkpoints with integer weights of 2, 3, 4 or 8 bits in contiguous groups "
+    "QuantUI reads compressed-tensors checkpoints with integer weights of 2 to 6 or 8 bits in contiguous groups "
     "of 32, 64 or 128. Quantize the float original instead."
 )
 
@@ -85,7 +85,7 @@ def scheme_of(module: str, config: Mapping[str, Any]) -> Scheme:
     patterns = (target for target in targets if target.startswith("re:") and re.match(target[3:], module))
     weights = targets.get(module) or targets.get(next(patterns, "Linear"), {})
     if (
-        weights.get("num_bits") not in BIT_WIDTHS
+        weights.get("num_bits") not in STORED_WIDTHS
         or weights.get("group_size") not in GROUP_SIZES
         or weights.get("type", "int") != "int"
         or weights.get("actorder") in ("group", "dynamic", True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from quantui.errors import QuantUIError
 
 PARTIAL = ".quantui-partial"
+SHARD_BYTES = 4_000_000_000
 _LITTER = {PARTIAL, ".DS_Store", "lost+found"}
 
 

@@ -10,10 +10,10 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
+from quantui.checkpoint.destination import SHARD_BYTES
 from quantui.checkpoint.headers import INDEX_FILE, SINGLE_FILE, read_header
 from quantui.errors import QuantUIError
 
-SHARD_BYTES = 4_000_000_000
 _COPY_BYTES = 1 << 22
 
 

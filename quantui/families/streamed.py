@@ -19,7 +19,7 @@ HEAD_SLICE_ELEMENTS = 1 << 22
 class LoadedBranch:
     """One residual branch in float32, cut before its writer so that each linear's input is at hand."""
 
-    def __init__(self, name: str, layout: Branch, block: nn.Module, arguments: dict[str, Any]) -> None:
+    def __init__(self, name: str, layout: Branch, block: nn.Module, arguments: dict[str, Any], head_size: int) -> None:
         self.name = name
         self.layout = layout
         self.norm: Any = block.get_submodule(layout.norm)
@@ -28,6 +28,12 @@ class LoadedBranch:
         block.set_submodule(layout.writer, nn.Identity())
         self._module = block.get_submodule(layout.module)
         self._arguments = arguments
+        carrier, writer = (linear.get_parameter("weight") for linear in (self.readers[-1], self.writer))
+        rows, columns = len(carrier), writer.shape[1]
+        self.owners = torch.arange(rows, device=writer.device)
+        """For each column of the writer, the carrier's row that feeds it. Grouped queries share rows."""
+        if columns > rows:
+            self.owners = self.owners.view(-1, head_size).repeat_interleave(columns // rows, 0).flatten()
 
     def mix(self, normed: Tensor) -> Tensor:
         """The writer's input."""
@@ -41,6 +47,11 @@ class LoadedBranch:
     def linears(self) -> dict[str, nn.Linear]:
         modules = (*self.readers, self.writer)
         return {f"{self.name}.{name}": module for name, module in zip(self.layout.linears, modules, strict=True)}
+
+    def stages(self) -> tuple[dict[str, nn.Linear], dict[str, nn.Linear]]:
+        """The readers, then the writer: the sets of linears that share an input."""
+        *readers, writer = self.linears().items()
+        return dict(readers), dict([writer])
 
     def parameters(self) -> dict[str, Tensor]:
         """The branch's tensors by checkpoint name; those in the branch's module that are not linears included."""
@@ -81,7 +92,7 @@ class StreamedModel:
         block = copy.deepcopy(self._blocks[index])
         for part in (layout.norm, layout.module):
             self._fill(block.get_submodule(part), f"{block_name(index)}.{part}")
-        return LoadedBranch(block_name(index), layout, block, self._arguments[index])
+        return LoadedBranch(block_name(index), layout, block, self._arguments[index], self.architecture.head_dim)
 
     def final_norm(self) -> nn.Module:
         return self._fill(copy.deepcopy(self._final_norm), FINAL_NORM)

@@ -27,3 +27,20 @@ def balancing_scales(energy: Tensor, spread: Tensor, owners: Tensor, activation:
 
     logs = activation * log_rms(energy) - weight * log_rms(spread)
     return (logs - logs.mean()).exp().clamp_(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
+
+
+def gptq_scales(weights: Sequence[Tensor], energy: Tensor) -> Tensor:
+    """Channel scales that even out the weights within a group, and give finer steps to busier inputs."""
+    unshared = torch.arange(len(energy), device=energy.device)
+    return balancing_scales(energy, column_spread(weights), unshared, activation=0.25, weight=0.5)
+
+
+def head_rotations(key_heads: int, head_size: int, generator: torch.Generator) -> Tensor:
+    """A random rotation of each key head's values, which spreads their outliers over the whole head."""
+    return torch.linalg.qr(torch.randn(key_heads, head_size, head_size, generator=generator))[0]
+
+
+def rotate_heads(rotations: Tensor, matrix: Tensor) -> Tensor:
+    """Multiply each head's rows by its key head's rotation."""
+    key_heads, size, _ = rotations.shape
+    return (rotations[:, None] @ matrix.reshape(key_heads, -1, size, matrix.shape[1])).flatten(0, 2)

@@ -15,7 +15,7 @@ SMALLEST_SCALE, LARGEST_SCALE = 2.0**-14, 65_024.0  # fp16's normal range, at 7 
 CHUNK_ELEMENTS = 1 << 20
 
 # The narrowest and widest share of a group's range that is worth trying. Fewer levels favour more clipping.
-_CLIP_RANGES = {2: (0.45, 1.0), 3: (0.65, 1.05), 4: (0.8, 1.1), 8: (0.99, 1.2)}
+_CLIP_RANGES = {2: (0.45, 1.0), 3: (0.65, 1.05), 4: (0.85, 1.15), 5: (0.93, 1.15), 6: (0.97, 1.17), 8: (0.99, 1.2)}
 
 
 class Grid(NamedTuple):

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 _TILE = 192
+# Damping is a share of each column's own energy plus a share of the median's. The usual share of the mean would
+# be set by a few huge channels. It is heavy because light damping fits the calibration text at other text's expense.
+_OWN_DAMPING, _MEDIAN_DAMPING, _MEAN_DAMPING = 0.06, 0.3, 1e-4
 _RETRY_DAMPINGS = (1, 10, 100)
 
 
@@ -52,17 +55,19 @@ def group_aware_order(importance: Tensor, group_size: int) -> Tensor:
     return (groups.argsort(dim=1, stable=True) + starts[:, None])[groups.amax(1).argsort(stable=True)].flatten()
 
 
-def factorize(hessian: Tensor, order: Tensor, damping: float) -> Factor | None:
-    """The factor at the given damping or, if that fails, a stronger one. None when there is none."""
+def factorize(hessian: Tensor, group_size: int) -> Factor | None:
+    """The factor at the usual damping or, if that fails, a stronger one. None when there is none."""
+    order = group_aware_order(hessian.diagonal(), group_size)
     diagonal = hessian.diagonal()[order]
     typical = diagonal.mean()
     if not (typical.isfinite() and typical > 0):
         return None
+    damping = _OWN_DAMPING * diagonal + _MEDIAN_DAMPING * diagonal.median() + _MEAN_DAMPING * typical
     matrix = torch.empty_like(hessian)
     for strength in _RETRY_DAMPINGS:
         for rows, target in zip(order.split(_TILE), matrix.split(_TILE), strict=True):
             torch.index_select(hessian[rows], 1, order, out=target)
-        matrix.diagonal().add_(strength * damping * typical)
+        matrix.diagonal().add_(damping, alpha=strength)
         # LAPACK works in place on a column-major matrix, and a symmetric matrix is its own transpose.
         lower, failed = torch.linalg.cholesky_ex(matrix.T, out=(matrix.T, order.new_empty((), dtype=torch.int32)))
         roots = lower.diagonal().clone()

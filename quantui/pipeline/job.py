@@ -6,32 +6,31 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from quantui.activations import Store
 from quantui.calibration.windows import calibration_windows
 from quantui.checkpoint import compressed_tensors
-from quantui.checkpoint.dtypes import stored_dtype
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.side_files import copy_side_files
 from quantui.checkpoint.source import fetch, fetch_side_files
 from quantui.checkpoint.writer import CheckpointWriter, write_json
 from quantui.errors import QuantUIError
-from quantui.families.layout import BRANCHES
 from quantui.families.streamed import StreamedModel
+from quantui.hardware.cpu import choose_threads
 from quantui.paths import typed_path
-from quantui.pipeline.branches import BranchQuantizer
+from quantui.pipeline.blocks import quantize_blocks
+from quantui.pipeline.method import Setting
 from quantui.pipeline.workspace import open_workspace
-from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS, windows_per_batch
+from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
 from quantui.planning.plan import prepare
-from quantui.planning.resources import choose_threads, torch_device
-from quantui.progress import OnProgress, OnStep
+from quantui.planning.resources import torch_device
+from quantui.progress import OnProgress
 from quantui.quality.card import write_card
 from quantui.quality.record import Record, Report, write_record
 from quantui.quality.score import score, scoring_text
 from quantui.recipe import Recipe
 from quantui.runtime.reply import DEFAULT_CONTEXT
-from quantui.tracker import DOWNLOADING, PREPARING, QUANTIZING, SAVING, SCORING, Tracker
+from quantui.tracker import DOWNLOADING, PREPARING, SAVING, Tracker
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +66,8 @@ def run_job(
         raise QuantUIError(" ".join(prepared.obstacles))
     source, architecture, plan = prepared.source, prepared.architecture, prepared.plan
     output = typed_path(output).resolve()
-    tracker = Tracker(prepared.stage_seconds, on_progress)
+    # The plan's time for preparing is mostly imports, which are over and would make the pace look too quick.
+    tracker = Tracker({**prepared.stage_seconds, PREPARING: 0.0}, on_progress)
     compute = torch_device(plan.device, choose_threads(threads))
     logger.info("%s: %s, %s, on %s", source.name, recipe.method, plan.scheme, plan.device)
     warnings: list[str] = []
@@ -83,7 +83,7 @@ def run_job(
         checkpoint = Checkpoint(source)
         tokenizer = checkpoint.tokenizer()
         tokens = torch.empty(0, 1, dtype=torch.int64)
-        if recipe.method != "rtn":
+        if recipe.calibrates:
             windows = calibration_windows(tokenizer, recipe.calibration, recipe.samples, recipe.length, recipe.seed)
             tokens = windows.tokens
             for message in windows.warnings:
@@ -94,13 +94,12 @@ def run_job(
         streamed = StreamedModel(checkpoint, tokens.shape[1], compute)
         fetch(source, tracker.steps(DOWNLOADING, "bytes"))
 
-        schemes = dict.fromkeys(architecture.linear_shapes(), plan.scheme)
-        store = Store(workspace.scratch, prepared.activation_budget, compute)
-        batches = tokens.split(windows_per_batch(architecture, tokens.shape[1])) if len(tokens) else ()
+        uniform = dict.fromkeys(architecture.linear_shapes(), plan.scheme)
+        setting = Setting(
+            streamed, recipe, uniform, Store(workspace.scratch, prepared.activation_budget, compute), warn
+        )
         writer = CheckpointWriter(workspace.result)
-        quantizer = BranchQuantizer(streamed, recipe, schemes, batches, store, warn)
-        _write_tensors(streamed, quantizer, writer, tracker.steps(QUANTIZING, "blocks"))
-        del quantizer
+        schemes = quantize_blocks(setting, tokens, prepared.linear_budget, writer, tracker)
 
         tracker.steps(SAVING, "steps")(0, 1)
         writer.finish()
@@ -111,9 +110,9 @@ def run_job(
 
         scores = None
         if passage:
-            pair = (StreamedModel(each, passage.windows.shape[1], compute) for each in (checkpoint, written))
+            before, after = (StreamedModel(each, passage.windows.shape[1], compute) for each in (checkpoint, written))
             store = Store(workspace.scratch, prepared.activation_budget, compute)
-            scores = score(*pair, passage, store, tracker.steps(SCORING, "steps"))
+            scores = score(before, after, passage, store, tracker)
             logger.info("KL %.4f, top-1 agreement %.1f%%", scores.kl, 100 * scores.top1)
         record = Record(
             source=source.name,
@@ -132,27 +131,3 @@ def run_job(
         write_card(workspace.result, record)
         workspace.publish()
     return Result(output, tokens.numel(), record.seconds, record.size_bytes, record.source_bytes, warnings, scores)
-
-
-def _write_tensors(model: StreamedModel, quantizer: BranchQuantizer, writer: CheckpointWriter, on_step: OnStep) -> None:
-    stored, blocks = model.checkpoint.tensors, model.architecture.blocks
-    on_step(0, blocks)
-    remaining = dict.fromkeys(stored)
-    for index in range(blocks):
-        for layout in BRANCHES:
-            branch, quantized = quantizer.quantize(index, layout)
-            tensors: dict[str, Tensor] = {}
-            for name, tensor in branch.parameters().items():
-                module, dtype = name.removesuffix(".weight"), stored_dtype(stored[name])
-                if module in quantized:
-                    scale_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
-                    tensors |= compressed_tensors.to_tensors(module, quantized[module], scale_dtype)
-                else:
-                    tensors[name] = tensor.to(dtype)
-                del remaining[name]
-            writer.add(tensors)
-            del branch, quantized, tensors, tensor
-        logger.info("Block %d of %d is done", index + 1, blocks)
-        on_step(index + 1, blocks)
-    for name in remaining:
-        writer.add({name: model.checkpoint.tensor(name)})

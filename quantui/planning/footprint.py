@@ -1,40 +1,32 @@
-"""The memory and disk that a job takes, from the sizes of the arrays that it allocates."""
+"""The memory and scratch disk that a job takes, from the sizes of the arrays that it allocates."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from quantui.checkpoint.source import Source
 from quantui.families.architecture import Architecture
-from quantui.methods.effort import EFFORTS
+from quantui.methods.effort import EFFORTS, sensitivity_windows
 from quantui.recipe import Recipe
-from quantui.scheme import Scheme
 
 REPORT_WINDOWS, REPORT_LENGTH = 8, 512
 LOGIT_ROWS = 256
 _BATCH_TOKENS = 1024
-_IMPORT_BYTES = 480_000_000
-_HEADER_BYTES_PER_TENSOR = 110
+_LARGEST_COST_BLOCK = 1024
+_FLOAT = 4
+
+# Measured on Linux with a CPU build of torch.
+_IMPORT_BYTES = 420_000_000
+_TOKENIZER_BYTES_PER_ENTRY = 900
+_SOLVER_BYTES = 60_000_000
+# The C library keeps freed blocks of up to this size for reuse, so they linger through the next phase.
+_LARGEST_HEAP_BLOCK = 32 << 20
 
 
-def windows_per_batch(architecture: Architecture, length: int) -> int:
+def windows_per_batch(length: int) -> int:
     return max(1, _BATCH_TOKENS // length)
 
 
-def linear_bytes(shape: tuple[int, int], scheme: Scheme, scale_bytes: int) -> int:
-    """One quantized linear on disk."""
-    rows, columns = shape
-    groups = columns // scheme.group_size
-    zeros = 0 if scheme.symmetric else groups * 4 * -(-rows * scheme.bits // 32) + _HEADER_BYTES_PER_TENSOR
-    return rows * columns * scheme.bits // 8 + rows * groups * scale_bytes + zeros + 16 + 3 * _HEADER_BYTES_PER_TENSOR
-
-
-def output_bytes(source: Source, architecture: Architecture, schemes: Mapping[str, Scheme]) -> int:
-    """The result's weight files."""
-    shapes = architecture.linear_shapes()
-    kept = (tensor for name, tensor in source.tensors.items() if name.removesuffix(".weight") not in shapes)
-    return sum(tensor.nbytes + _HEADER_BYTES_PER_TENSOR for tensor in kept) + sum(
-        linear_bytes(shape, schemes[name], 2) for name, shape in shapes.items()
-    )
+def cost_block_size(rows: int) -> int:
+    """A writer's output costs are kept in diagonal blocks of this size, to bound their memory and their noise."""
+    return next(size for size in range(min(rows, _LARGEST_COST_BLOCK), 0, -1) if rows % size == 0)
 
 
 @dataclass(frozen=True)
@@ -42,15 +34,47 @@ class Footprint:
     base: int
     """The process before it does any work."""
     working: int
-    """One branch with its statistics, on the device that computes."""
+    """The most that any phase holds at once, on the device that computes."""
     activations: int
-    """The calibration activations, which may be in RAM or on disk."""
+    """What may be in RAM or on disk, as memory allows."""
+    scratch: int
+    """What is always on disk."""
 
 
-def job_footprint(architecture: Architecture, recipe: Recipe) -> Footprint:
-    hidden, inner = architecture.hidden, architecture.intermediate
-    tokens = recipe.samples * recipe.length
+def job_footprint(architecture: Architecture, recipe: Recipe, report: bool) -> Footprint:
+    hidden = architecture.hidden
+    inner = max(architecture.intermediate, architecture.heads * architecture.head_dim)
+    matrix, tokens = hidden * inner, recipe.samples * recipe.length
     corrected = recipe.method == "gptq" and EFFORTS[recipe.effort].correct_drift
-    working = 4 * (6 * hidden * inner + 2 * inner**2 + 4 * hidden**2 + 4 * max(_BATCH_TOKENS, recipe.length) * inner)
-    activations = 0 if recipe.method == "rtn" else 4 * tokens * (2 * hidden + inner if corrected else hidden)
-    return Footprint(_IMPORT_BYTES, working, activations)
+    measured = sensitivity_windows(recipe, recipe.samples) * recipe.length
+
+    def forward(rows: int) -> int:
+        return rows * (3 * inner + 4 * hidden)
+
+    # In floats. Each phase holds a branch's three matrices, and the source's copy of one while it loads.
+    phases = [matrix]
+    batch = min(recipe.samples, windows_per_batch(recipe.length)) * recipe.length
+    if recipe.method != "rtn":
+        hessians = inner**2 + (1 + corrected) * hidden**2
+        phases.append(hessians + corrected * matrix + forward(batch))
+    if recipe.method == "gptq":
+        phases += [2 * inner**2 + corrected * matrix, inner**2 + 4 * matrix]
+    if measured:
+        phases.append(3 * forward(recipe.length))
+    if report:
+        phases.append(forward(_BATCH_TOKENS))
+    working = _FLOAT * (3 * matrix + max(phases))
+
+    logits = _FLOAT * LOGIT_ROWS * architecture.vocab * (3 if report else bool(measured))
+    table = 2 * architecture.vocab * hidden
+    lingering = 6 * min(_FLOAT * batch * inner, _LARGEST_HEAP_BLOCK) if recipe.calibrates else 0
+    held = _FLOAT * tokens * (2 * hidden + inner if corrected else hidden) if recipe.method != "rtn" else 0
+    if recipe.target_size is not None:
+        held = max(held, _FLOAT * hidden * (tokens + 3 * measured))
+    branches = 2 * architecture.blocks
+    return Footprint(
+        base=_IMPORT_BYTES + _TOKENIZER_BYTES_PER_ENTRY * architecture.vocab,
+        working=max(working, logits, table) + _SOLVER_BYTES + lingering,
+        activations=max(held, 2 * _FLOAT * REPORT_WINDOWS * REPORT_LENGTH * hidden * report),
+        scratch=_FLOAT * hidden * (branches + 1) * (measured + cost_block_size(hidden)) if measured else 0,
+    )

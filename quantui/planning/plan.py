@@ -1,28 +1,30 @@
 """Whether a job fits this machine, from the config and tensor headers alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantui.calibration.sources import check_sources
-from quantui.checkpoint.destination import check_destination
+from quantui.checkpoint.destination import SHARD_BYTES, check_destination
 from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import Architecture, describe
 from quantui.families.validation import check_tensors
+from quantui.hardware.cpu import choose_threads
 from quantui.hardware.memory import available_memory, free_disk
 from quantui.paths import home, typed_path
 from quantui.planning.duration import stage_seconds
-from quantui.planning.footprint import job_footprint, output_bytes
-from quantui.planning.resources import choose_device, choose_threads, device_name
+from quantui.planning.footprint import job_footprint
+from quantui.planning.output import Output, plan_output
+from quantui.planning.resources import choose_device, device_name
 from quantui.recipe import Recipe, require_range
 from quantui.runtime.footprint import chat_bytes
 from quantui.runtime.reply import DEFAULT_CONTEXT, MAX_CONTEXT
-from quantui.scheme import GROUP_SIZES, Scheme
+from quantui.scheme import Scheme
 from quantui.units import format_duration, format_size, parse_size
 
 _SHARE_OF_FREE_MEMORY = 0.85
-_SHARD_BYTES = 4_000_000_000
+_SHORTEST_CONTEXT = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,7 @@ class Plan:
     parameters: int
     blocks: int
     scheme: Scheme
+    """With a size target, the single width that comes nearest to it."""
     device: str
     context: int
     source_bytes: int
@@ -66,6 +69,7 @@ class Preparation:
     source: Source
     architecture: Architecture
     activation_budget: int
+    linear_budget: int | None
     stage_seconds: dict[str, float]
     obstacles: list[str]
 
@@ -109,24 +113,24 @@ def prepare(
     if source.quantized:
         raise QuantUIError(f"{source.name} is already quantized. Start from its float original.")
     check_tensors(source, architecture)
-    scheme = choose_scheme(architecture, recipe)
-    if recipe.method != "rtn" and recipe.length > architecture.max_positions:
+    planned = plan_output(source, architecture, recipe)
+    scheme, size = planned.scheme, planned.size
+    if recipe.calibrates and recipe.length > architecture.max_positions:
         raise QuantUIError(
             f"{source.name} reads at most {architecture.max_positions:,} tokens at once, not {recipe.length:,}. "
             "Lower the sample length."
         )
 
-    footprint = job_footprint(architecture, recipe)
+    footprint = job_footprint(architecture, recipe, report)
     gpu = choose_device(device, footprint.working)
     ram, disk = available_memory(), free_disk(destination)
     least = footprint.base + footprint.working
     allowed = min(limit or math.inf, ram * _SHARE_OF_FREE_MEMORY)
     held = int(min(footprint.activations, max(0, allowed - least)))
-    size = output_bytes(source, architecture, dict.fromkeys(architecture.linear_shapes(), scheme))
     download = sum(source.missing_shards().values())
     context = min(context, architecture.max_positions)
-    chat = chat_bytes(architecture, scheme, context, "auto")
-    seconds = stage_seconds(architecture, recipe, threads, report)
+    chat = _chat_bytes(architecture, planned, context)
+    seconds = stage_seconds(architecture, recipe, threads, planned.linear_budget is not None, report)
 
     obstacles, notes = [], []
     lighter = "" if recipe.method == "rtn" else ", or use plain rounding, which needs less"
@@ -147,12 +151,16 @@ def prepare(
         )
     spilled = footprint.activations - held
     # While shards are joined, one of them is on disk twice.
-    obstacles += _disk_problems(source, download, destination, size + max(spilled, min(size, _SHARD_BYTES)))
+    obstacles += _disk_problems(
+        source, download, destination, size + max(spilled + footprint.scratch, min(size, SHARD_BYTES))
+    )
     if spilled:
         notes.append(f"{format_size(spilled)} of calibration activations will be kept on disk to save memory.")
+    if recipe.target_size is not None and planned.linear_budget is None:
+        notes.append("The target has room for 8 bits everywhere, which is the most, so the result will be smaller.")
     if gpu:
         notes.append("The time is the CPU's. Quantizing on a GPU should be faster, but has not been run on one.")
-    problems = obstacles + _chat_problems(architecture, scheme, context, ram)
+    problems = obstacles + _chat_problems(architecture, planned, context, ram)
 
     result = Plan(
         model=source.name,
@@ -177,18 +185,7 @@ def prepare(
         problems=problems,
         notes=notes,
     )
-    return Preparation(result, source, architecture, held, seconds, obstacles)
-
-
-def choose_scheme(architecture: Architecture, recipe: Recipe) -> Scheme:
-    widths = {name: columns for name, (_, columns) in architecture.block_shapes().items()}
-    usable = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths.values())]
-    size = recipe.group_size or max(usable, default=min(GROUP_SIZES))
-    if size not in usable:
-        layers = ", ".join(f"{name.rpartition('.')[2]} ({width})" for name, width in widths.items() if width % size)
-        remedy = f"Use groups of {' or '.join(map(str, usable))}." if usable else "No group size fits this model."
-        raise QuantUIError(f"Groups of {size} do not divide the input width of {layers}. {remedy}")
-    return Scheme(recipe.bits, size, not recipe.asymmetric)
+    return Preparation(result, source, architecture, held, planned.linear_budget, seconds, obstacles)
 
 
 def _disk_problems(source: Source, download: int, destination: Path, written: int) -> list[str]:
@@ -206,20 +203,29 @@ def _disk_problems(source: Source, download: int, destination: Path, written: in
     ]
 
 
-def _chat_problems(architecture: Architecture, scheme: Scheme, context: int, ram: int) -> list[str]:
-    def needed(scheme: Scheme, context: int) -> int:
-        return chat_bytes(architecture, scheme, context, "auto")
+def _chat_bytes(architecture: Architecture, output: Output, context: int) -> int:
+    def at(bits: int) -> int:
+        return chat_bytes(architecture, replace(output.scheme, bits=bits), context, "auto")
 
-    if needed(scheme, context) <= ram:
+    if output.linear_budget is None:
+        return at(output.scheme.bits)
+    # The engine holds 5 and 6 bits as 8. At worst, the widths are a mix of 3 and 5.
+    wide_share = min(1.0, max(0.0, (output.scheme.bits - 3) / 2))
+    return round(at(4) + wide_share * (at(8) - at(4)))
+
+
+def _chat_problems(architecture: Architecture, output: Output, context: int, ram: int) -> list[str]:
+    needed = _chat_bytes(architecture, output, context)
+    if needed <= ram:
         return []
-    shorter = (context >> halvings for halvings in range(1, context.bit_length()))
-    if length := next((length for length in shorter if length >= 256 and needed(scheme, length) <= ram), None):
+    shorter = (context >> halvings for halvings in range(1, (context // _SHORTEST_CONTEXT).bit_length()))
+    if length := next((length for length in shorter if _chat_bytes(architecture, output, length) <= ram), None):
         remedy = f"A context of {length:,} tokens fits."
-    elif scheme.bits > 4 and needed(Scheme(4, scheme.group_size, scheme.symmetric), context) <= ram:
+    elif chat_bytes(architecture, replace(output.scheme, bits=4), context, "auto") <= ram:
         remedy = "It fits at 4 bits."
     else:
         remedy = "Choose a smaller model, or run the result on a machine with more memory."
     return [
-        f"Chatting with a context of {context:,} tokens needs {format_size(needed(scheme, context))} of memory, "
+        f"Chatting with a context of {context:,} tokens needs {format_size(needed)} of memory, "
         f"and {format_size(ram)} is free. {remedy}"
     ]

@@ -4,21 +4,10 @@ import re
 from typing import TYPE_CHECKING
 
 from quantui.errors import QuantUIError
-from quantui.hardware.cpu import usable_cores
 from quantui.hardware.gpu import Gpu, probe_gpus
-from quantui.recipe import require_range
 
 if TYPE_CHECKING:
     import torch
-
-MAX_THREADS = 1024
-
-
-def choose_threads(threads: int | None) -> int:
-    if threads is None:
-        return usable_cores()
-    require_range("number of threads", threads, 1, MAX_THREADS)
-    return threads
 
 
 def choose_device(device: str, needed_bytes: int = 0) -> Gpu | None:

@@ -13,15 +13,16 @@ def write_card(folder: Path, record: Record) -> None:
     recipe, report = record.recipe, record.report
     # A folder's full path means nothing to a reader, and may name its owner.
     source = _as_text(record.source if record.revision else Path(record.source).name)
+    scheme = record.scheme if recipe.target_size is None else "a width for each layer, listed in `config.json`"
     lines = ["---", "library_name: transformers", "tags: [quantui, compressed-tensors]"]
     if record.revision:
         lines += [f'base_model: "{record.source}"', "base_model_relation: quantized"]
     lines += [
         "---",
         "",
-        f"# {source}, {record.scheme.bits}-bit",
+        f"# {source}, quantized",
         "",
-        f"Quantized with QuantUI by {_METHODS[recipe.method]}: {record.scheme}. The weights take "
+        f"Quantized with QuantUI by {_METHODS[recipe.method]}: {scheme}. The weights take "
         f"{format_size(record.size_bytes)}, down from {format_size(record.source_bytes)}. "
         "The original's licence applies, and `quantui.json` holds the whole recipe.",
     ]
@@ -40,6 +41,8 @@ def write_card(folder: Path, record: Record) -> None:
             "Changes of basis are folded into these weights, so adapters (LoRA) trained on the original will not "
             "work with them. Quantize with `--keep-basis` for a model that takes such adapters.",
         ]
+    if recipe.target_size is not None:
+        lines += ["", "Do not load it with `dequantize=True`, which makes transformers give every layer one width."]
     (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 

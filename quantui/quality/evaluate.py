@@ -1,7 +1,10 @@
 """Scores any readable checkpoint against its source."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+
+from torch import Tensor
 
 from quantui.activations import Store
 from quantui.checkpoint.reader import Checkpoint
@@ -10,9 +13,10 @@ from quantui.errors import QuantUIError
 from quantui.families.architecture import describe
 from quantui.families.streamed import StreamedModel
 from quantui.families.validation import check_tensors
+from quantui.hardware.cpu import choose_threads
 from quantui.hardware.memory import available_memory
 from quantui.paths import home
-from quantui.planning.resources import choose_threads, torch_device
+from quantui.planning.resources import torch_device
 from quantui.progress import OnProgress
 from quantui.quality.record import Report, read_record
 from quantui.quality.score import score, scoring_text
@@ -54,6 +58,7 @@ def evaluate(
     tracker = Tracker({SCORING: 1.0}, on_progress)
     for each in (scored, original):
         fetch(each, tracker.steps(DOWNLOADING, "bytes"))
+    quantized: StreamedModel | Callable[[list[int]], Tensor]
     if backend is None:
         quantized = StreamedModel(Checkpoint(scored), length, device)
     else:
@@ -62,7 +67,7 @@ def evaluate(
     with tempfile.TemporaryDirectory(dir=home()) as scratch:
         store = Store(Path(scratch), available_memory() // 4, device)
         streamed = StreamedModel(Checkpoint(original), length, device)
-        return score(streamed, quantized, passage, store, tracker.steps(SCORING, "steps"))
+        return score(streamed, quantized, passage, store, tracker)
 
 
 def _recorded_source(folder: Path) -> Source:

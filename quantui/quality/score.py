@@ -16,8 +16,8 @@ from quantui.families.layout import BRANCHES
 from quantui.families.streamed import StreamedModel
 from quantui.paths import typed_path
 from quantui.planning.footprint import LOGIT_ROWS, windows_per_batch
-from quantui.progress import OnStep
 from quantui.quality.record import Report
+from quantui.tracker import SCORING, Tracker
 
 BUILT_IN_TEXT = "built-in held-out text"
 _ROWS_AT_ONCE = 16
@@ -42,9 +42,7 @@ def scoring_text(tokenizer: PreTrainedTokenizerBase, path: str | Path | None, co
 
 def streamed_logits(model: StreamedModel, windows: Tensor, store: Store, step: Callable[[], None]) -> Iterator[Tensor]:
     """The logits for every position but each window's last, some rows at a time. Calls `step` after each block."""
-    hidden = Activations(store)
-    for tokens in windows.split(windows_per_batch(model.architecture, windows.shape[1])):
-        hidden.append(model.embed(tokens))
+    hidden = Activations(store, map(model.embed, windows.split(windows_per_batch(windows.shape[1]))))
     for index in range(model.architecture.blocks):
         for layout in BRANCHES:
             branch = model.branch(index, layout)
@@ -65,17 +63,11 @@ def score(
     quantized: StreamedModel | Callable[[list[int]], Tensor],
     text: ScoringText,
     store: Store,
-    on_step: OnStep,
+    tracker: Tracker,
 ) -> Report:
     """`quantized` is streamed in float32 like the source, or is a loaded model's logits function."""
     streamed = 1 + isinstance(quantized, StreamedModel)
-    total = streamed * source.architecture.blocks + len(text.windows)
-    steps = iter(range(1, total + 1))
-
-    def step() -> None:
-        on_step(next(steps), total)
-
-    on_step(0, total)
+    step = tracker.counter(SCORING, "steps", streamed * source.architecture.blocks + len(text.windows))
     wanted = streamed_logits(source, text.windows, store, step)
     if isinstance(quantized, StreamedModel):
         given = streamed_logits(quantized, text.windows, store, step)

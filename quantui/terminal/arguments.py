@@ -27,7 +27,7 @@ def build_parser() -> ArgumentParser:
         added.add_argument("--json", action="store_true", default=False, help="print one JSON object")
         if takes_model:
             added.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
-            added.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: the usable cores)")
+            added.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: the physical cores)")
         return added
 
     command("probe", "Show this machine's CPU, memory, GPUs and backends.", takes_model=False)
@@ -75,6 +75,7 @@ def _add_job_options(parser: ArgumentParser, needs_output: bool) -> None:
     add("--method", type=str.lower, choices=METHODS, help=f"rtn is plain rounding (default: {default.method})")
     add("--effort", type=str.lower, choices=EFFORTS, help=f"how long to search (default: {default.effort})")
     add("--bits", type=int, choices=BIT_WIDTHS, help=f"bits per weight (default: {default.bits})")
+    add("--target-size", metavar="SIZE", help="instead of --bits: fill this size, such as 900MB, with mixed widths")
     add("--group-size", type=int, choices=GROUP_SIZES, help="weights per scale (default: the largest that fits)")
     add("--asymmetric", action="store_true", help="store a zero point for each group")
     add("--keep-basis", action="store_true", help="fold nothing into the weights, so that adapters still fit")

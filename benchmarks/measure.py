@@ -1,0 +1,62 @@
+"""Runs a command as a user would, and measures the whole process."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+QUANTUI = (sys.executable, "-m", "quantui")
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_bytes: int
+    stdout: str
+
+    def json(self) -> Any:
+        return json.loads(self.stdout)
+
+
+def run(command: Sequence[object]) -> Run:
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        started = time.monotonic()
+        process = subprocess.Popen(list(map(str, command)), stdout=stdout, stderr=stderr)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.monotonic() - started
+        stdout.seek(0)
+        stderr.seek(0)
+        if status:
+            sys.exit(f"{process.args!r} failed:\n{stderr.read()[-2000:]}")
+        return Run(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), stdout.read())
+
+
+def weight_bytes(folder: Path) -> int:
+    return sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
+
+
+def planned_job(model: object, output: Path, options: Sequence[object]) -> dict[str, float]:
+    """Plan a job, then run it. Returns what it took, and each prediction over what it predicted."""
+    plan = run([*QUANTUI, "plan", model, *options, "--json"]).json()
+    job = run([*QUANTUI, "quantize", model, "-o", output, *options, "--json"])
+    return {
+        "seconds": job.seconds,
+        "peak MB": job.peak_bytes / 1e6,
+        "MB": weight_bytes(output) / 1e6,
+        "plan/time": plan["seconds"] / job.seconds,
+        "plan/peak": plan["quantize_peak_bytes"] / job.peak_bytes,
+        "plan/size": plan["output_bytes"] / weight_bytes(output),
+    }
+
+
+def print_table(rows: dict[str, dict[str, float]]) -> None:
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    print("| |", " | ".join(columns), "|\n|", "--- |" * (len(columns) + 1))
+    for name, row in rows.items():
+        print(f"| {name} |", " | ".join(f"{row[column]:.4g}" if column in row else "" for column in columns), "|")

@@ -1,0 +1,41 @@
+"""AWQ on one branch after another."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from quantui.activations import Activations
+from quantui.families.streamed import LoadedBranch
+from quantui.methods.awq import clip_and_round, search_scales
+from quantui.methods.effort import EFFORTS
+from quantui.pipeline.basis import Basis
+from quantui.pipeline.method import Quantized, Rounding, Setting, install
+from quantui.pipeline.statistics import Emphasis, Streams, observe
+
+
+class Awq(Rounding):
+    def __init__(self, setting: Setting, batches: Sequence[Tensor]) -> None:
+        super().__init__(setting)
+        self._effort = EFFORTS[setting.recipe.effort]
+        self._streams = Streams(Activations(setting.store, map(setting.model.embed, batches)), None)
+
+    def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
+        probe = self._streams.original[0][:1]
+        statistics = observe(branch, self._streams, Emphasis())
+        assert statistics.inner is not None
+        schemes = [self.setting.schemes[next(iter(linears))] for linears in branch.stages()]
+        if not self.setting.recipe.keep_basis:
+            readers, exponents = [reader.weight for reader in branch.readers], self._effort.exponents
+            unshared = torch.arange(len(statistics.inputs), device=probe.device)
+            basis = Basis(
+                search_scales(readers, statistics.inputs, schemes[0], exponents, unshared),
+                search_scales([branch.writer.weight], statistics.inner, schemes[1], exponents, branch.owners),
+            )
+            self.change_basis(branch, basis, statistics, probe)
+        hessians = statistics.inputs, statistics.inner
+        for linears, hessian, scheme in zip(branch.stages(), hessians, schemes, strict=True):
+            yield {
+                name: install(linear, clip_and_round(linear.weight, hessian, scheme, self._effort.grids))
+                for name, linear in linears.items()
+            }

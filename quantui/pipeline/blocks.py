@@ -1,0 +1,104 @@
+"""The block loop: chooses the widths, then quantizes and writes one branch after another."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from quantui.checkpoint import compressed_tensors
+from quantui.checkpoint.dtypes import stored_dtype
+from quantui.checkpoint.writer import CheckpointWriter
+from quantui.families.layout import BRANCHES, Branch
+from quantui.methods.effort import sensitivity_windows
+from quantui.pipeline.awq_method import Awq
+from quantui.pipeline.gptq_method import Gptq
+from quantui.pipeline.method import Rounding, Setting
+from quantui.pipeline.sensitivity import Sensitivities
+from quantui.pipeline.widths import measure_losses
+from quantui.planning.allocation import allocate
+from quantui.planning.footprint import windows_per_batch
+from quantui.planning.output import linear_bytes
+from quantui.scheme import Scheme
+from quantui.tracker import ALLOCATING, QUANTIZING, WEIGHING, Tracker
+
+logger = logging.getLogger(__name__)
+
+
+def quantize_blocks(
+    setting: Setting, windows: Tensor, linear_budget: int | None, writer: CheckpointWriter, tracker: Tracker
+) -> dict[str, Scheme]:
+    """Write every tensor of the result. With a `linear_budget` in bytes, widths are chosen to fill it."""
+    model, recipe = setting.model, setting.recipe
+    blocks = model.architecture.blocks
+    sensitivities = Sensitivities(setting.store.folder, model.device, keep_gradients=linear_budget is not None)
+    measured = _spread(windows, sensitivity_windows(recipe, len(windows)))
+    if len(measured):
+        sensitivities.measure(model, measured, recipe.seed, tracker.counter(WEIGHING, "steps", 2 * blocks))
+    if linear_budget is not None:
+        step = tracker.counter(ALLOCATING, "blocks", blocks)
+        setting = replace(
+            setting, schemes=_choose_schemes(setting, windows, measured, sensitivities, linear_budget, step)
+        )
+
+    step = tracker.counter(QUANTIZING, "blocks", blocks)
+    method = _method(setting, windows, sensitivities)
+    written: set[str] = set()
+    for index in range(blocks):
+        for layout in BRANCHES:
+            written |= _write_branch(method, index, layout, writer)
+        logger.info("Block %d of %d is done", index + 1, blocks)
+        step()
+    del method
+    for name in model.checkpoint.tensors:
+        if name not in written:
+            writer.add({name: model.checkpoint.tensor(name)})
+    return dict(setting.schemes)
+
+
+def _spread(windows: Tensor, count: int) -> Tensor:
+    return windows[[(2 * number + 1) * len(windows) // (2 * count) for number in range(count)]]
+
+
+def _method(setting: Setting, windows: Tensor, sensitivities: Sensitivities) -> Rounding:
+    if setting.recipe.method == "rtn":
+        return Rounding(setting)
+    batches = windows.split(windows_per_batch(windows.shape[1]))
+    return Awq(setting, batches) if setting.recipe.method == "awq" else Gptq(setting, batches, sensitivities)
+
+
+def _choose_schemes(
+    setting: Setting,
+    windows: Tensor,
+    measured: Tensor,
+    sensitivities: Sensitivities,
+    budget: int,
+    step: Callable[[], None],
+) -> dict[str, Scheme]:
+    trial = replace(setting, recipe=replace(setting.recipe, effort="fast"), warn=logger.debug)
+    losses = measure_losses(_method(trial, windows, sensitivities), measured, sensitivities, step)
+    shapes, schemes = setting.model.architecture.linear_shapes(), setting.schemes
+
+    def size(linears: tuple[str, ...], bits: int) -> int:
+        return sum(linear_bytes(shapes[name], replace(schemes[name], bits=bits)) for name in linears)
+
+    return {name: replace(schemes[name], bits=bits) for name, bits in allocate(losses, size, budget).items()}
+
+
+def _write_branch(method: Rounding, index: int, layout: Branch, writer: CheckpointWriter) -> set[str]:
+    """Returns the names of the source's tensors that it replaces."""
+    model = method.setting.model
+    branch = model.branch(index, layout)
+    quantized = {name: weight for stage in method.quantize(index, branch) for name, weight in stage.items()}
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in branch.parameters().items():
+        module, dtype = name.removesuffix(".weight"), stored_dtype(model.checkpoint.tensors[name])
+        if module in quantized:
+            # Both 16-bit types hold the scales exactly.
+            scale_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
+            tensors |= compressed_tensors.to_tensors(module, quantized[module], scale_dtype)
+        else:
+            tensors[name] = tensor.to(dtype)
+    writer.add(tensors)
+    return set(branch.parameters())

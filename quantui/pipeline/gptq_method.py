@@ -1,0 +1,127 @@
+"""GPTQ on one branch after another, with the folds and corrections around it."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from quantui.activations import Activations
+from quantui.families.layout import ATTENTION
+from quantui.families.streamed import LoadedBranch
+from quantui.methods.effort import EFFORTS
+from quantui.methods.folds import gptq_scales, head_rotations
+from quantui.methods.gptq import gptq
+from quantui.methods.hessian import Factor, factorize
+from quantui.methods.two_sided import damp_costs, two_sided_gptq
+from quantui.pipeline.basis import Basis
+from quantui.pipeline.method import Quantized, Rounding, Setting, install
+from quantui.pipeline.sensitivity import Sensitivities, Sensitivity
+from quantui.pipeline.statistics import Emphasis, Statistics, Streams, observe, observe_writer
+
+# At full strength the correction fits the calibration text's noise, and other text suffers.
+CORRECTION = 0.8
+
+
+class Gptq(Rounding):
+    def __init__(self, setting: Setting, batches: Sequence[Tensor], sensitivities: Sensitivities) -> None:
+        super().__init__(setting)
+        self._effort = EFFORTS[setting.recipe.effort]
+        self._sensitivities = sensitivities
+        self._batch_sizes = [len(batch) for batch in batches]
+        self._generator = torch.Generator().manual_seed(setting.recipe.seed)
+
+        def embedded() -> Activations:
+            return Activations(setting.store, map(setting.model.embed, batches))
+
+        self._streams = Streams(embedded(), embedded() if self._effort.correct_drift else None)
+
+    def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
+        sensitivity = self._sensitivities[index, branch.layout]
+        emphasis = Emphasis(self._factors(sensitivity.reader_weights), self._factors(sensitivity.writer_weights))
+        probe = self._streams.original[0][:1]
+        statistics = observe(branch, self._streams, emphasis)
+        if not self.setting.recipe.keep_basis:
+            self._improve_basis(branch, statistics, sensitivity, probe)
+        readers, writers = branch.stages()
+
+        factor = self._factorize(statistics.inputs, readers)
+        if factor and statistics.drift is not None:
+            repair = factor.solve(statistics.drift)
+            for reader in readers.values():
+                reader.weight.add_(reader.weight @ repair, alpha=CORRECTION)
+        yield self._round(readers, factor, sensitivity)
+
+        quantized, hessian = self._streams.quantized, statistics.inner
+        del statistics, factor
+        if hessian is not None:
+            factor = self._factorize(hessian, writers)
+            del hessian
+            yield self._round(writers, factor, sensitivity)
+        elif quantized is not None:
+            yield self._correct_writer(branch, quantized, emphasis, sensitivity)
+
+    def _correct_writer(
+        self, branch: LoadedBranch, quantized: Activations, emphasis: Emphasis, sensitivity: Sensitivity
+    ) -> Quantized:
+        """Aim the writer at the original's residual stream, round it, and move the quantized stream past it."""
+        writers, inputs = branch.stages()[1], Activations(self.setting.store)
+        hessian, shortfall = observe_writer(branch, quantized, self._streams.original, emphasis, inputs)
+        factor = self._factorize(hessian, writers)
+        del hessian
+        if factor:
+            branch.writer.weight.add_(factor.solve(shortfall), alpha=CORRECTION)
+        del shortfall
+        rounded = self._round(writers, factor, sensitivity)
+        for number, mixed in enumerate(inputs):
+            quantized[number] = branch.writer(mixed).add_(quantized[number])
+        inputs.clear()
+        return rounded
+
+    def _factors(self, weights: Tensor) -> tuple[Tensor, ...]:
+        """Square roots of the weight that each token gets in a Hessian."""
+        # The root, since each token's gradient is a single noisy draw.
+        weights = (weights / weights.mean()).nan_to_num(1.0).sqrt()
+        windows = sum(self._batch_sizes)
+        if len(weights) < windows:
+            # Of what a few windows show, only the first token's weight holds for the others: attention rests on it.
+            first, rest = weights[:, 0].mean(), weights[:, 1:].mean()
+            weights = torch.cat([first.expand(windows, 1), rest.expand(windows, weights.shape[1] - 1)], dim=1)
+        return weights.sqrt()[..., None].split(self._batch_sizes)
+
+    def _improve_basis(
+        self, branch: LoadedBranch, statistics: Statistics, sensitivity: Sensitivity, probe: Tensor
+    ) -> None:
+        basis = Basis(gptq_scales([reader.weight for reader in branch.readers], statistics.inputs.diagonal()))
+        if branch.layout is ATTENTION:
+            shape = self.setting.model.architecture
+            basis.rotations = head_rotations(shape.kv_heads, shape.head_dim, self._generator).to(probe.device)
+        else:
+            basis.carrier_scales = gptq_scales([branch.writer.weight], statistics.inner_energy)
+        if self.change_basis(branch, basis, statistics, probe) and basis.rotations is not None:
+            carrier = f"{branch.name}.{branch.layout.carrier}"
+            sensitivity.costs[carrier] = basis.rotations @ sensitivity.costs[carrier] @ basis.rotations.mT
+
+    def _factorize(self, hessian: Tensor, linears: dict[str, nn.Linear]) -> Factor | None:
+        factor = factorize(hessian, self.setting.schemes[next(iter(linears))].group_size)
+        if factor is None:
+            self.setting.warn(f"Rounded plainly, since calibration gave no usable inputs: {', '.join(linears)}.")
+        return factor
+
+    def _round(self, linears: dict[str, nn.Linear], factor: Factor | None, sensitivity: Sensitivity) -> Quantized:
+        if factor is None:
+            return {name: self.round_plainly(name, linear) for name, linear in linears.items()}
+        effort, scheme = self._effort, self.setting.schemes[next(iter(linears))]
+        if not sensitivity.costs.keys() >= linears.keys():
+            return {
+                name: install(linear, gptq(linear.weight, factor, scheme, effort.grids))
+                for name, linear in linears.items()
+            }
+        # Together, since the column loop costs much the same for any number of rows.
+        stacked = torch.cat([linear.weight for linear in linears.values()])
+        costs = damp_costs(torch.cat([sensitivity.costs[name] for name in linears]), sensitivity.writer_weights.numel())
+        rounded = two_sided_gptq(stacked, factor, costs, scheme, effort.grids, effort.row_passes)
+        rows = torch.arange(len(stacked), device=stacked.device).split([len(each.weight) for each in linears.values()])
+        return {
+            name: install(linear, rounded.take_rows(own))
+            for (name, linear), own in zip(linears.items(), rows, strict=True)
+        }

@@ -1,0 +1,59 @@
+"""What the methods share: a branch goes in as floats, and comes out a set of linears at a time."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from quantui.activations import Store
+from quantui.checkpoint.dtypes import stored_dtype
+from quantui.families.streamed import LoadedBranch, StreamedModel
+from quantui.methods.grid import round_to_nearest
+from quantui.pipeline.basis import Basis, fold, rebase
+from quantui.pipeline.statistics import Statistics
+from quantui.recipe import Recipe
+from quantui.scheme import Scheme
+from quantui.weights import QuantizedWeight
+
+Quantized = dict[str, QuantizedWeight]
+
+
+@dataclass(frozen=True)
+class Setting:
+    model: StreamedModel
+    recipe: Recipe
+    schemes: Mapping[str, Scheme]
+    store: Store
+    warn: Callable[[str], None]
+
+
+class Rounding:
+    """Plain rounding, and the base of the methods that calibrate."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+
+    def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
+        """Yields the readers, then the writer. By then the branch holds their quantized values."""
+        for linears in branch.stages():
+            yield {name: self.round_plainly(name, linear) for name, linear in linears.items()}
+
+    def round_plainly(self, name: str, linear: nn.Linear) -> QuantizedWeight:
+        return install(linear, round_to_nearest(linear.weight, self.setting.schemes[name]))
+
+    def change_basis(self, branch: LoadedBranch, basis: Basis, statistics: Statistics, probe: Tensor) -> bool:
+        """Fold `basis` into the branch and its statistics, unless that changes what the branch computes."""
+        model = self.setting.model
+        norm_dtype = stored_dtype(model.checkpoint.tensors[f"{branch.name}.{branch.layout.norm}.weight"])
+        if fold(branch, basis, norm_dtype, probe):
+            rebase(statistics, basis, branch.owners)
+            return True
+        for name, tensor in branch.parameters().items():
+            tensor.copy_(model.checkpoint.tensor(name))
+        self.setting.warn(f"{branch.name}.{branch.layout.module} keeps its own basis: a fold failed its check.")
+        return False
+
+
+def install(linear: nn.Linear, weight: QuantizedWeight) -> QuantizedWeight:
+    weight.dequantize(out=linear.weight.data)
+    return weight

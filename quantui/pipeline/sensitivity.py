@@ -1,0 +1,112 @@
+"""How much each linear's outputs matter to the model's predictions, from one backward pass streamed from disk.
+
+The logits are given a random gradient whose covariance is their Fisher information. Carried back to any
+activation, that gradient's squared product with an error there is, on average, twice the KL that the error adds.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from quantui.activations import Activations, Store
+from quantui.families.layout import ATTENTION, BRANCHES, Branch
+from quantui.families.streamed import LoadedBranch, StreamedModel
+from quantui.planning.footprint import LOGIT_ROWS, cost_block_size
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    costs: dict[str, Tensor]
+    """By linear: diagonal blocks of the second moment of its output's gradient. Gated MLP inputs have none."""
+    reader_weights: Tensor
+    """[windows, length]: how much each token's error in the readers counts."""
+    writer_weights: Tensor
+
+
+class Sensitivities:
+    """Every branch's sensitivity. They wait on disk, or memory would grow with depth."""
+
+    def __init__(self, folder: Path, device: torch.device, keep_gradients: bool) -> None:
+        self._folder, self._device, self._keep_gradients = folder, device, keep_gradients
+        self._disk = Store(folder, 0, device)
+        self.output_gradients: dict[tuple[int, Branch], Activations] = {}
+
+    def __getitem__(self, place: tuple[int, Branch]) -> Sensitivity:
+        costs = {name: tensor.to(self._device, copy=True) for name, tensor in load_file(self._path(*place)).items()}
+        return Sensitivity(costs, costs.pop("readers"), costs.pop("writer"))
+
+    def measure(self, model: StreamedModel, windows: Tensor, seed: int, step: Callable[[], None]) -> None:
+        """Calls `step` twice a block: on the way up, and on the way down."""
+        places = [(index, layout) for index in range(model.architecture.blocks) for layout in BRANCHES]
+        streams = [Activations(self._disk, (model.embed(window[None]) for window in windows))]
+        for index, layout in places:
+            streams.append(Activations(self._disk, map(model.branch(index, layout), streams[-1])))
+            if layout is BRANCHES[-1]:
+                step()
+
+        generator = torch.Generator().manual_seed(seed)
+        gradients = streams.pop()
+        for number, hidden in enumerate(gradients):
+            gradients[number] = _head_gradient(model, hidden, generator)
+        for index, layout in reversed(places):
+            if self._keep_gradients:
+                self.output_gradients[index, layout] = Activations(self._disk, gradients)
+            inputs = streams.pop()
+            found = _backward(model.branch(index, layout), inputs, gradients, model.architecture.head_dim)
+            save_file({name: tensor.cpu() for name, tensor in found.items()}, self._path(index, layout))
+            inputs.clear()
+            if layout is BRANCHES[0]:
+                step()
+        gradients.clear()
+
+    def _path(self, index: int, layout: Branch) -> Path:
+        return self._folder / f"{index}.{layout.module}.sensitivity"
+
+
+def _head_gradient(model: StreamedModel, hidden: Tensor, generator: torch.Generator) -> Tensor:
+    with torch.enable_grad():
+        normed = model.final_norm()(hidden.requires_grad_())
+    pieces = []
+    for rows in normed[0].detach().split(LOGIT_ROWS):
+        noise = model.logits(rows)
+        for row in noise:
+            chances = row.softmax(0)
+            # Random signs have the covariance of sampled labels, without the outliers that rare labels bring.
+            signs = torch.empty(len(row)).bernoulli_(generator=generator).mul_(2).sub_(1).to(row.device)
+            signs *= chances.sqrt()
+            row.copy_(signs - chances * signs.sum())
+        pieces.append(torch.zeros_like(rows))
+        for part, head in model.head_slices():
+            pieces[-1].addmm_(noise[:, part], head)
+    return torch.autograd.grad(normed, hidden, torch.cat(pieces)[None])[0]
+
+
+def _backward(branch: LoadedBranch, inputs: Activations, gradients: Activations, head_size: int) -> dict[str, Tensor]:
+    """Carries `gradients` from the branch's output to its input, and gathers its `Sensitivity` on the way."""
+    linears = branch.linears()
+    outputs: list[Tensor] = []
+    for linear in linears.values():
+        linear.register_forward_hook(lambda module, given, output: outputs.append(output))
+    # A row's rounding error grows with the row.
+    row_energy = [torch.linalg.vector_norm(linear.weight, dim=1).square() for linear in linears.values()]
+    costs: dict[str, Tensor] = {}
+    readers, writer = [], []
+    for number, hidden in enumerate(inputs):
+        with torch.enable_grad():
+            result = branch(hidden.requires_grad_())
+        gradients[number], *found = torch.autograd.grad(result, [hidden, *outputs], gradients[number])
+        outputs.clear()
+        weights = [gradient[0].square() @ energy for gradient, energy in zip(found, row_energy, strict=True)]
+        readers.append(torch.stack(weights[:-1]).sum(0))
+        writer.append(weights[-1])
+        for (name, linear), gradient, weight in zip(linears.items(), found, weights, strict=True):
+            if linear is branch.writer or branch.layout is ATTENTION:
+                size = cost_block_size(gradient.shape[-1]) if linear is branch.writer else head_size
+                # Tempered, so that a few tokens do not make up the whole estimate.
+                blocks = (gradient[0] * weight.clamp(min=1e-30)[:, None] ** -0.125).unflatten(1, (-1, size))
+                costs[name] = costs.get(name, 0) + blocks.permute(1, 2, 0) @ blocks.transpose(0, 1)
+    return {**costs, "readers": torch.stack(readers), "writer": torch.stack(writer)}

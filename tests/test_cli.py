@@ -1,0 +1,98 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from quantui.cli import main
+
+
+def answer(capsys, *arguments):
+    assert main([*map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_every_command_prints_one_json_object_with_its_promised_keys(capsys, tiny_model, tmp_path):
+    source = tiny_model()
+    probe = answer(capsys, "probe")
+    assert probe.keys() >= {"cpu", "memory", "gpus", "backends"}
+    assert {"name": "torch", "available": True, "reason": ""} in probe["backends"]
+    assert all(backend["available"] or backend["reason"] for backend in probe["backends"])
+
+    options = ["--method", "AWQ", "--bits", 8, "--group-size", 32, "--asymmetric", "--samples", 2, "--length", 64]
+    plan = answer(capsys, "plan", source, *options, "--context", 128)
+    assert plan.keys() >= {"quantize_peak_bytes", "chat_peak_bytes", "output_bytes", "seconds"}
+    assert (plan["fits"], plan["problems"], plan["context"]) == (True, [], 128)
+    assert plan["scheme"] == {"bits": 8, "group_size": 32, "symmetric": False}
+
+    job = answer(capsys, "quantize", source, "-o", tmp_path, *options, "--threads", 1)
+    assert (job["output"], job["calibration_tokens"]) == (str(tmp_path.resolve()), 128)
+    assert job["seconds"] > 0
+    scores = answer(capsys, "eval", tmp_path, "--source", source, "--windows", 8)
+    assert scores.keys() >= {"kl", "top1", "ppl", "source_ppl"}
+    assert scores["kl"] == pytest.approx(job["report"]["kl"], rel=0.01)
+
+    reply = answer(capsys, "chat", tmp_path, "--prompt", "Hi", "--max-tokens", 5, "--temperature", 0)
+    assert (len(reply["tokens"]), reply["finish_reason"]) == (5, "length")
+    assert reply.keys() >= {"text", "backend", "tokens_per_second"}
+    bench = answer(capsys, "bench", tmp_path, "--prompt-tokens", 8, "--new-tokens", 4, "--backend", "torch")
+    assert bench["backend"] == "torch"
+    assert min(bench[key] for key in ("prefill_tokens_per_second", "decode_tokens_per_second", "load_seconds")) > 0
+
+
+def test_people_get_words_on_stdout_and_progress_on_stderr(capsys, tiny_model, tmp_path):
+    for arguments, words in [
+        (["probe"], "Backend torch       available"),
+        (["plan", tiny_model()], "It fits"),
+        (["bench", tiny_model(), "--prompt-tokens", 4, "--new-tokens", 2], "tokens/s"),
+        (["quantize", tiny_model(), "-o", tmp_path, "--method", "rtn"], "Top-1 agreement"),
+    ]:
+        assert main(list(map(str, arguments))) == 0
+        printed = capsys.readouterr()
+        assert words in printed.out
+    assert "Quantizing: 0 of 2 blocks" in printed.err
+
+
+def test_a_terminal_gets_progress_bars(capsys, monkeypatch, tiny_model, tmp_path):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert main(["quantize", str(tiny_model()), "-o", str(tmp_path), "--method", "rtn", "--no-report"]) == 0
+    assert "━━━" in capsys.readouterr().err
+
+
+def test_an_interactive_chat_goes_on_after_a_refusal(capsys, monkeypatch, tiny_quantized):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n\n" + "long " * 200 + "\nAgain\n"))
+    assert main(["chat", str(tiny_quantized()), "--max-tokens", "3", "--context", "256", "--seed", "1"]) == 0
+    notes = capsys.readouterr().err
+    assert notes.count("first token in") == 2
+    assert "256" in notes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["plan", "--samples", "0"], "from 1 to 16,384"),
+        (["plan", "--length", "8192"], "at most 4,096 tokens"),
+        (["plan", "--max-memory", "lots"], "such as 900MB"),
+        (["plan", "--target-size", "1MB", "--bits", "4"], "one or the other"),
+        (["plan", "--device", "tpu"], "Choose auto, cpu, cuda"),
+        (["plan", "--device", "cuda:99"], "cuda:99 is not available"),
+        (["plan", "--threads", "0"], "number of threads"),
+        (["plan", "--revision", "main"], "has no revisions"),
+        (["chat"], "--prompt"),
+        (["chat", "--prompt", "Hi", "--temperature", "-1"], "temperature"),
+        (["eval", "--windows", "0"], "number of windows"),
+    ],
+)
+def test_a_mistake_gets_its_remedy_and_no_traceback(capsys, tiny_model, arguments, message):
+    assert main([*arguments, str(tiny_model()), "--json"]) == 1
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert printed.err.startswith("Error: ")
+    assert message in printed.err
+
+
+def test_probing_and_planning_do_not_import_torch(tiny_model):
+    code = "import sys, quantui; quantui.probe(); quantui.plan(sys.argv[1]); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code, tiny_model()], text=True).strip() == "False"
