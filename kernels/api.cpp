@@ -95,5 +95,9 @@ bool quantui_decode(Engine* engine, const Network* network, const Cache* cache, 
   return guarded([&] { decode(*engine, *network, *cache, position, tokens, count, logits, outputs); });
 }
 
+bool quantui_sweep(Engine* engine, const Sweep* sweep) {
+  return guarded([&] { engine->path.sweep(*sweep); });
+}
+
 }  // extern "C"
 #pragma GCC visibility pop

@@ -37,6 +37,18 @@ struct Attention {
   int window;
 };
 
+// One group of columns to round with GPTQ's feedback, on several grids. A lane is one row of the weight.
+struct Sweep {
+  const float* targets;  // [size][lanes]
+  const float* lower;    // [size][size]
+  const float* pivots;   // [size]
+  const float* scales;   // [grids][lanes]
+  const float* zeros;    // [grids][lanes]
+  float* steps;          // [lanes][size]: code - zero, on the best grid.
+  int64_t* best;         // [lanes]
+  int size, lanes, grids, max_code;
+};
+
 struct Path {
   void (*quantize)(const Inputs&, int token);
   void (*multiply)(const Matrix&, const Inputs&, const Outputs&, int first_panel, int end_panel);
@@ -49,6 +61,7 @@ struct Path {
   float (*dot)(const Table&, int64_t first, int count, const float* values);
   // Rounds a group to signed codes, and returns their scale, which float16 holds exactly.
   float (*round_group)(const float* values, int count, int bits, int8_t* codes);
+  void (*sweep)(const Sweep&);
 };
 
 extern const Path kAvx2Path, kAvx512Path;

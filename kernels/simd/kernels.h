@@ -9,10 +9,12 @@
 #include "integer_linear.h"
 #include "attention.h"
 #include "rows.h"
+#include "sweep.h"
 // clang-format on
 
 void multiply(const Matrix& matrix, const Inputs& inputs, const Outputs& outputs, int first_panel, int end_panel) {
   (is_integer(matrix) ? multiply_integers : multiply_floats)(matrix, inputs, outputs, first_panel, end_panel);
 }
 
-constexpr Path kPath = {quantize, multiply, remember, attend, kFloatTile, normalize, gate, widen, dot, round_group};
+constexpr Path kPath = {quantize, multiply, remember, attend,      kFloatTile, normalize,
+                        gate,     widen,    dot,      round_group, sweep};

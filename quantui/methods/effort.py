@@ -20,8 +20,8 @@ class Effort:
 
 
 EFFORTS = {
-    "fast": Effort(grids=4, exponents=2, correct_drift=False, sensitivity_tokens=512, row_passes=4),
-    "balanced": Effort(grids=8, exponents=4, correct_drift=True, sensitivity_tokens=1024, row_passes=4),
+    "fast": Effort(grids=8, exponents=2, correct_drift=False, sensitivity_tokens=512, row_passes=4),
+    "balanced": Effort(grids=16, exponents=4, correct_drift=True, sensitivity_tokens=1024, row_passes=4),
     "best": Effort(grids=32, exponents=13, correct_drift=True, sensitivity_tokens=None, row_passes=16),
 }
 _ALLOCATION_TOKENS = 4096

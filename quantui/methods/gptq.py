@@ -9,6 +9,7 @@ from torch import Tensor
 
 from quantui.methods.grid import Grid, candidate_grids
 from quantui.methods.hessian import Factor
+from quantui.runtime.sweep import native_sweep, sweep_engine
 from quantui.scheme import Scheme
 from quantui.weights import QuantizedWeight
 
@@ -39,9 +40,19 @@ def gptq(weight: Tensor, factor: Factor, scheme: Scheme, candidates: int) -> Qua
 
 
 def _round_group(wanted: Tensor, lower: Tensor, pivots: Tensor, scheme: Scheme, count: int) -> tuple[Tensor, Grid]:
-    size, lanes = wanted.shape
     grids = candidate_grids(wanted, scheme, count)
-    targets = ((lower.T @ wanted)[:, None] / grids.scales).flatten(1)
+    targets = lower.T @ wanted
+    if wanted.is_cpu and (engine := sweep_engine()):
+        steps, best = native_sweep(engine, targets, lower, pivots, *grids, scheme.max_code)
+    else:
+        steps, best = sweep(targets, lower, pivots, grids, scheme)
+    return steps, grids.pick(best)
+
+
+def sweep(targets: Tensor, lower: Tensor, pivots: Tensor, grids: Grid, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """The column loop for any device, and the native one's reference. Gives each lane's steps and best grid."""
+    (size, lanes), count = targets.shape, len(grids.scales)
+    targets = (targets[:, None] / grids.scales).flatten(1)
     steps = torch.empty_like(targets)
     zeros = grids.zeros.flatten()
     limits = (-scheme.mid_code, scheme.mid_code - 1) if scheme.symmetric else (-zeros, scheme.max_code - zeros)
@@ -53,4 +64,4 @@ def _round_group(wanted: Tensor, lower: Tensor, pivots: Tensor, scheme: Scheme, 
             torch.round(target, out=steps[column]).clamp_(*limits)
     losses = (pivots @ targets.sub_(steps).square_()).view(count, lanes) * grids.scales.square()
     best = losses.argmin(0)
-    return steps[:, best * lanes + torch.arange(lanes, device=best.device)], grids.pick(best)
+    return steps[:, best * lanes + torch.arange(lanes, device=best.device)], best

@@ -18,7 +18,7 @@ from quantui.pipeline.method import Quantized, Rounding, Setting, install
 from quantui.pipeline.sensitivity import Sensitivities, Sensitivity
 from quantui.pipeline.statistics import Emphasis, Statistics, Streams, observe, observe_writer
 
-# At full strength the correction fits the calibration text's noise, and other text suffers.
+# Short of full strength, since part of what the correction finds is the calibration text's noise.
 CORRECTION = 0.8
 
 

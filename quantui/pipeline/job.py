@@ -95,10 +95,9 @@ def run_job(
         fetch(source, tracker.steps(DOWNLOADING, "bytes"))
 
         uniform = dict.fromkeys(architecture.linear_shapes(), plan.scheme)
-        setting = Setting(
-            streamed, recipe, uniform, Store(workspace.scratch, prepared.activation_budget, compute), warn
-        )
+        store = Store(workspace.scratch, prepared.activation_budget, compute)
         writer = CheckpointWriter(workspace.result)
+        setting = Setting(streamed, recipe, uniform, store, warn)
         schemes = quantize_blocks(setting, tokens, prepared.linear_budget, writer, tracker)
 
         tracker.steps(SAVING, "steps")(0, 1)

@@ -67,8 +67,10 @@ def observe(branch: LoadedBranch, streams: Streams, emphasis: Emphasis) -> Stati
         mixed = _weigh(mixed, emphasis.writer, number)
         if inner:
             inner.add(mixed)
-        energy += mixed.square_().sum(0)
-    return Statistics(inputs.total(), drift, energy, inner.total() if inner else None)
+        else:
+            energy += mixed.square_().sum(0)
+    hessian = inner.total() if inner else None
+    return Statistics(inputs.total(), drift, energy if hessian is None else hessian.diagonal().clone(), hessian)
 
 
 def observe_writer(

@@ -6,13 +6,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from quantui.checkpoint.destination import PARTIAL, check_destination
 from quantui.errors import QuantUIError
 from quantui.quality.record import RECORD_FILE
 
 # Loaders look for the config and the page for the record, so these two arrive last.
-_LAST = ("config.json", RECORD_FILE)
+_LAST = {"config.json": 1, RECORD_FILE: 2}
 
 
 class Workspace:
@@ -24,7 +25,7 @@ class Workspace:
         self._output = output
 
     def publish(self) -> None:
-        for path in sorted(self.result.iterdir(), key=lambda path: path.name in _LAST and 1 + _LAST.index(path.name)):
+        for path in sorted(self.result.iterdir(), key=lambda path: _LAST.get(path.name, 0)):
             path.rename(self._output / path.name)
 
 
@@ -44,6 +45,11 @@ def open_workspace(output: Path) -> Iterator[Workspace]:
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
         yield workspace
+    except (OSError, SafetensorError) as error:
+        raise QuantUIError(
+            f"The job could not write or read a file ({error}). Check that {output} and the Hub's cache have "
+            "free space and are writable."
+        ) from error
     finally:
         lock.release()
         discard_partial(output, keep_folder=existed)

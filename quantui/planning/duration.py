@@ -19,21 +19,21 @@ _START = 4e11
 _PER_ACTIVATION = 90
 _PER_WEIGHT_READ = 150
 _PER_WEIGHT_ROUNDED = 900
-_PER_WEIGHT_AND_GRID = 500
-_PER_COLUMN = 1e6
-_SHARE_OF_TESTED_RATE = 0.8
-_TEST_SIZE, _TEST_SECONDS = 768, 0.25
+_PER_WEIGHT_AND_GRID = {"gptq": 120, "awq": 400}
+_PER_COLUMN = 5e5
+_SHARE_OF_TESTED_RATE = 0.75
+_TEST_SIZE, _TEST_SECONDS = 768, 0.4
 
 
 @functools.cache
 def multiply_rate() -> float:
-    """float32 multiply-adds a second, on the default number of threads."""
+    """float32 multiply-adds a second, at best, on the default number of threads."""
     matrix = np.ones((_TEST_SIZE, _TEST_SIZE), np.float32)
     times = [time.perf_counter()]
     while times[-1] - times[0] < _TEST_SECONDS:
         matrix @ matrix
         times.append(time.perf_counter())
-    return _TEST_SIZE**3 / float(np.median(np.diff(times)))
+    return _TEST_SIZE**3 / float(np.diff(times).min())
 
 
 def stage_seconds(
@@ -75,7 +75,8 @@ def _block(architecture: Architecture, recipe: Recipe) -> float:
         return work
     forward, shapes = _forward(architecture, recipe.length), architecture.block_shapes()
     work += (
-        weights * (_PER_WEIGHT_ROUNDED + _PER_WEIGHT_AND_GRID * effort.grids) + (tokens + 2 * recipe.length) * forward
+        weights * (_PER_WEIGHT_ROUNDED + _PER_WEIGHT_AND_GRID[recipe.method] * effort.grids)
+        + (tokens + 2 * recipe.length) * forward
     )
     corrected = recipe.method == "gptq" and effort.correct_drift
     work += corrected * tokens * forward

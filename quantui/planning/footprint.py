@@ -13,7 +13,7 @@ _LARGEST_COST_BLOCK = 1024
 _FLOAT = 4
 
 # Measured on Linux with a CPU build of torch.
-_IMPORT_BYTES = 420_000_000
+_IMPORT_BYTES = 480_000_000
 _TOKENIZER_BYTES_PER_ENTRY = 900
 _SOLVER_BYTES = 60_000_000
 # The C library keeps freed blocks of up to this size for reuse, so they linger through the next phase.

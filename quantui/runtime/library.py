@@ -64,7 +64,15 @@ class Cache(Structure):
     _fields_ = (("data", c_void_p), ("capacity", c_int))
 
 
+class Sweep(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("targets", "lower", "pivots", "scales", "zeros", "steps", "best")),
+        *((name, c_int) for name in ("size", "lanes", "grids", "max_code")),
+    )
+
+
 _SIGNATURES = {
+    "quantui_sweep": (c_bool, c_void_p, POINTER(Sweep)),
     "quantui_path_problem": (c_char_p, c_char_p),
     "quantui_open": (c_void_p, c_char_p, c_int),
     "quantui_close": (None, c_void_p),

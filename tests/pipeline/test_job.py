@@ -1,3 +1,4 @@
+import errno
 import itertools
 import json
 import shutil
@@ -199,6 +200,16 @@ def test_an_unfinished_result_never_looks_finished(tiny_model, tmp_path):
         quantui.quantize(tiny_model(), tmp_path / "result", method="rtn", on_progress=interrupt)
     assert not (tmp_path / "result").exists()
     assert read_record(quantui.quantize(tiny_model(), tmp_path / "killed", method="rtn", report=False).output)
+
+
+def test_a_full_disk_is_named_and_its_space_is_given_back(tiny_model, tmp_path, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(job, "copy_side_files", full)
+    with pytest.raises(QuantUIError, match=r"No space left on device.*free space"):
+        quantui.quantize(tiny_model(), tmp_path / "result", method="rtn")
+    assert not (tmp_path / "result").exists()
 
 
 def test_nothing_is_overwritten(tiny_model, tmp_path):
