@@ -20,7 +20,7 @@ class Effort:
 
 
 EFFORTS = {
-    "fast": Effort(grids=8, exponents=2, correct_drift=False, sensitivity_tokens=512, row_passes=4),
+    "fast": Effort(grids=8, exponents=2, correct_drift=False, sensitivity_tokens=512, row_passes=2),
     "balanced": Effort(grids=16, exponents=4, correct_drift=True, sensitivity_tokens=1024, row_passes=4),
     "best": Effort(grids=32, exponents=13, correct_drift=True, sensitivity_tokens=None, row_passes=16),
 }

@@ -21,7 +21,7 @@ def gptq(weight: Tensor, factor: Factor, scheme: Scheme, candidates: int) -> Qua
     """Each group is rounded on `candidates` grids, feedback included, and keeps the one that truly errs least."""
     size, (rows, columns) = scheme.group_size, weight.shape
     # Holds a column's weights until it is rounded, and its error afterwards.
-    work = weight.T[factor.order]
+    work = weight.T.contiguous()[factor.order]
     codes = torch.empty(columns, rows, dtype=torch.uint8, device=weight.device)
     scales, zeros = weight.new_empty(2, columns // size, rows)
     for start in reversed(range(0, columns, size)):
@@ -29,14 +29,14 @@ def gptq(weight: Tensor, factor: Factor, scheme: Scheme, candidates: int) -> Qua
         lower = factor.lower[span, span]
         carried = factor.lower[done, span].T @ work[done]
         wanted = work[span] + torch.linalg.solve_triangular(lower.T, carried, upper=True, unitriangular=True)
-        group = factor.order[start] // size
+        group = int(factor.order[start]) // size
         for first in range(0, rows, max(1, SWEEP_LANES // candidates)):
             lanes = slice(first, first + max(1, SWEEP_LANES // candidates))
             steps, grid = _round_group(wanted[:, lanes], lower, factor.pivots[span], scheme, candidates)
             work[span, lanes] -= steps * grid.scales
-            codes[factor.order[span], lanes] = (steps + grid.zeros).to(torch.uint8)
+            codes[span, lanes] = (steps + grid.zeros).to(torch.uint8)
             scales[group, lanes], zeros[group, lanes] = grid
-    return QuantizedWeight.from_codes(scheme, codes.T, scales.T, zeros.T)
+    return QuantizedWeight.from_codes(scheme, codes[factor.order.argsort()].T, scales.T, zeros.T)
 
 
 def _round_group(wanted: Tensor, lower: Tensor, pivots: Tensor, scheme: Scheme, count: int) -> tuple[Tensor, Grid]:

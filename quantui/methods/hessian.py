@@ -13,7 +13,7 @@ _RETRY_DAMPINGS = (1, 10, 100)
 
 
 class Moments:
-    """Sums `x xᵀ` over tokens. Only the lower triangle is computed, which nearly halves the work."""
+    """Sums `x xᵀ` over tokens. Only one triangle is computed, which nearly halves the work."""
 
     def __init__(self, width: int, device: torch.device) -> None:
         self._sum = torch.zeros(width, width, device=device)
@@ -23,12 +23,12 @@ class Moments:
         tokens = inputs.reshape(-1, len(self._sum))
         for start in range(0, len(self._sum), self._tile):
             end = start + self._tile
-            self._sum[start:end, :end].addmm_(tokens[:, start:end].T, tokens[:, :end])
+            self._sum[:end, start:end].addmm_(tokens[:, :end].T, tokens[:, start:end])
 
     def total(self) -> Tensor:
         for start in range(self._tile, len(self._sum), self._tile):
             end = start + self._tile
-            self._sum[:start, start:end] = self._sum[start:end, :start].T
+            self._sum[start:end, :start] = self._sum[:start, start:end].T
         return self._sum
 
 

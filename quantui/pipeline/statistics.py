@@ -77,16 +77,18 @@ def observe_writer(
     branch: LoadedBranch, quantized: Activations, targets: Activations, emphasis: Emphasis, inputs: Activations
 ) -> tuple[Tensor, Tensor]:
     """The writer's Hessian, and the sum of (original output - quantized output) x (input)ᵀ. Fills `inputs`."""
-    weight = branch.writer.weight
+    weight, bias = branch.writer.weight, branch.writer.bias
     hessian, shortfall = Moments(weight.shape[1], weight.device), torch.zeros_like(weight)
     for number, (hidden, target) in enumerate(zip(quantized, targets, strict=True)):
         mixed = branch.mix(branch.norm(hidden))
         inputs.append(mixed)
-        missed = _weigh((target - hidden).sub_(branch.writer(mixed)), emphasis.writer, number)
+        wanted = target - hidden if bias is None else target - hidden - bias
         mixed = _weigh(mixed, emphasis.writer, number)
         hessian.add(mixed)
-        shortfall.addmm_(missed.T, mixed)
-    return hessian.total(), shortfall
+        shortfall.addmm_(_weigh(wanted, emphasis.writer, number).T, mixed)
+    # What the writer gives as it stands is taken off through the Hessian, which saves running it on every token.
+    total = hessian.total()
+    return total, shortfall.addmm_(weight, total, alpha=-1)
 
 
 def _weigh(batch: Tensor, factors: tuple[Tensor, ...] | None, number: int) -> Tensor:

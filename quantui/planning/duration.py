@@ -19,7 +19,7 @@ _START = 4e11
 _PER_ACTIVATION = 90
 _PER_WEIGHT_READ = 150
 _PER_WEIGHT_ROUNDED = 900
-_PER_WEIGHT_AND_GRID = {"gptq": 120, "awq": 400}
+_PER_WEIGHT_AND_GRID = {"gptq": 120, "awq": 250}
 _PER_COLUMN = 5e5
 _SHARE_OF_TESTED_RATE = 0.75
 _TEST_SIZE, _TEST_SECONDS = 768, 0.4
@@ -91,5 +91,5 @@ def _block(architecture: Architecture, recipe: Recipe) -> float:
             if corrected and linears is branch.readers:
                 work += columns**2 * (tokens + rows + 2 * columns)
             elif corrected:
-                work += 2 * rows * columns * (tokens + columns)
+                work += rows * columns * (tokens + 3 * columns)
     return work
