@@ -51,8 +51,6 @@ def test_a_target_size_takes_the_place_of_bits(app, page, tiny_model):
 def test_a_job_survives_a_reload_and_can_be_cancelled(app, page, tiny_model):
     page.goto(app.url)
     name_model(page, tiny_model(num_hidden_layers=48))
-    open_tab(page, "Method")
-    page.get_by_role("radio", name="Best").check()
     open_tab(page, "Calibration")
     page.get_by_label("Samples", exact=True).fill("128")
     start_job(page)
