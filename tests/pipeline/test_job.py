@@ -26,9 +26,8 @@ def logits_by_transformers(folder):
 
 
 def relative_error(result, source):
-    """Of all but the worst 2% of tokens: where a huge channel crosses zero, any error at all flips the output."""
     expected = logits_by_transformers(source)
-    return float(((logits_by_transformers(result) - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.98))
+    return float((logits_by_transformers(result) - expected).norm() / expected.norm())
 
 
 def tensors(folder):
@@ -167,7 +166,10 @@ def huge_outputs(tensors):
 def test_awkward_weights_still_give_a_faithful_result(model_copy, tmp_path, damage, options):
     source = model_copy(edit=damage)
     result = quantui.quantize(source, tmp_path / "result", bits=8, group_size=32, **options, **QUICK)
-    assert relative_error(result.output, source) < 0.03
+    # Where a huge channel crosses zero, any error at all flips a token's output, so the worst 2% are left out.
+    expected = logits_by_transformers(source)
+    errors = (logits_by_transformers(result.output) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.quantile(0.98) < 0.03
     plainly = [warning for warning in result.warnings if "Rounded plainly" in warning]
     assert len(plainly) == len(result.warnings) == (2 if damage is zero_norms and "method" not in options else 0)
 
