@@ -81,7 +81,3 @@ class QuantizedWeight:
         groups -= self.scheme.mid_code if self.zeros is None else self.zeros[..., None]
         groups *= self.scales[..., None]
         return dense
-
-    def to(self, device: torch.device | str) -> "QuantizedWeight":
-        zeros = None if self.zeros is None else self.zeros.to(device)
-        return QuantizedWeight(self.scheme, self.packed.to(device), self.scales.to(device), zeros)

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
 from quantui.families.architecture import describe
+from quantui.families.layout import EMBEDDING, FINAL_NORM, block_name
 from quantui.progress import OnStep
 from quantui.runtime.decoder import Logits
 from quantui.runtime.engine import Engine
@@ -73,7 +74,7 @@ class _NetworkReader:
         for index in range(shape.blocks):
             layers[index] = self._layer(index)
             on_step(index + 1, shape.blocks + 1)
-        embeddings = read_tensor(self._checkpoint, "model.embed_tokens.weight", (shape.vocab, shape.hidden))
+        embeddings = read_tensor(self._checkpoint, f"{EMBEDDING}.weight", (shape.vocab, shape.hidden))
         network = Network(
             layers=layers,
             blocks=shape.blocks,
@@ -84,7 +85,7 @@ class _NetworkReader:
             norm_epsilon=self._config.rms_norm_eps,
             rope_scale=rotary.attention_scaling,
             rope_frequencies=self._engine.floats(rotary.get_buffer("inv_freq")),
-            final_norm=self._vector("model.norm", shape.hidden),
+            final_norm=self._vector(FINAL_NORM, shape.hidden),
             embeddings=self._engine.table(embeddings),
         )
         self._add_head(network, Element(min(layer.down_proj.element for layer in layers)))
@@ -92,7 +93,7 @@ class _NetworkReader:
         return network
 
     def _layer(self, index: int) -> Layer:
-        prefix, shape = f"model.layers.{index}.", self._shape
+        prefix, shape = f"{block_name(index)}.", self._shape
         layer = Layer(
             attention_norm=self._vector(prefix + "input_layernorm", shape.hidden),
             mlp_norm=self._vector(prefix + "post_attention_layernorm", shape.hidden),

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, DynamicCache, DynamicLayer
 
 from quantui.checkpoint.reader import Checkpoint
+from quantui.families.layout import EMBEDDING
 from quantui.progress import OnStep
 from quantui.runtime.decoder import Logits
 from quantui.runtime.tensors import head_name, read_linear, read_tensor, rotary_embedding
@@ -54,7 +55,7 @@ class TorchDecoder:
         with torch.device("meta"):
             self._body = AutoModelForCausalLM.from_config(config, dtype=torch.float32).model.eval()
         table_shape = (config.vocab_size, config.hidden_size)
-        self._embeddings = read_tensor(checkpoint, "model.embed_tokens.weight", table_shape)
+        self._embeddings = read_tensor(checkpoint, f"{EMBEDDING}.weight", table_shape)
         self._head = _SlabLinear(read_linear(checkpoint, head_name(checkpoint), table_shape), None)
         self._body.embed_tokens = None
         self._body.rotary_emb = rotary_embedding(config)

@@ -8,6 +8,7 @@ from transformers import AutoModel, PreTrainedConfig
 
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
+from quantui.families.layout import EMBEDDING, HEAD
 from quantui.weights import QuantizedWeight
 
 _REMEDY = "Download or quantize the model again."
@@ -28,8 +29,8 @@ def read_linear(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> Quan
 
 
 def head_name(checkpoint: Checkpoint) -> str:
-    stored = any(name.startswith("lm_head.weight") for name in checkpoint.tensors)
-    return "lm_head" if stored or not checkpoint.model_config().tie_word_embeddings else "model.embed_tokens"
+    stored = any(name.startswith(f"{HEAD}.weight") for name in checkpoint.tensors)
+    return HEAD if stored or not checkpoint.model_config().tie_word_embeddings else EMBEDDING
 
 
 def rotary_embedding(config: PreTrainedConfig) -> nn.Module:
