@@ -1,17 +1,19 @@
-"""Runs a command as a user would, and measures the whole process."""
+"""Measures a whole process as a user would run it, and holds figures against their targets."""
 
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 QUANTUI = (sys.executable, "-m", "quantui")
+Rows = dict[str, dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,34 @@ def planned_job(model: object, output: Path, options: Sequence[object]) -> dict[
     }
 
 
-def print_table(rows: dict[str, dict[str, float]]) -> None:
+@dataclass(frozen=True)
+class Target:
+    name: str
+    figure: float
+    least: float = -math.inf
+    most: float = math.inf
+
+
+def plan_targets(rows: Rows) -> Iterator[Target]:
+    for name, row in rows.items():
+        for column, bounds in {"plan/peak": (0.95, 1.2), "plan/size": (0.99, 1.01), "plan/time": (0.65, 1.35)}.items():
+            if column in row:
+                yield Target(f"{name}: {column}", row[column], *bounds)
+
+
+def judge_targets(targets: Iterable[Target]) -> None:
+    """Prints each, and exits with 1 if any is missed."""
+    missed = False
+    for target in targets:
+        met = target.least <= target.figure <= target.most
+        missed |= not met
+        bounds = (("at least", target.least), ("at most", target.most))
+        wanted = ", ".join(f"{words} {bound:g}" for words, bound in bounds if math.isfinite(bound))
+        print(f"{'met   ' if met else 'MISSED'} {target.name}: {target.figure:.4g} ({wanted})")
+    sys.exit(missed)
+
+
+def print_table(rows: Rows) -> None:
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
     print("| |", " | ".join(columns), "|\n|", "--- |" * (len(columns) + 1))
     for name, row in rows.items():

@@ -8,9 +8,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import planned_job, print_table, run
+from measure import Target, judge_targets, plan_targets, planned_job, print_table, run
 
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from quantui.units import parse_size
+
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 # In a process of its own, since a child's peak counts what its parent held when it forked.
 MAKE_MODEL = """
 import sys, torch
@@ -33,7 +35,16 @@ def main() -> None:
             for name, folder in models.items():
                 run([sys.executable, "-c", MAKE_MODEL, SMALL, name.split()[0], folder])
         outputs = (Path(scratch, f"result-{number}") for number in range(len(models)))
-        print_table({name: planned_job(source, next(outputs), options) for name, source in models.items()})
+        rows = {name: planned_job(source, next(outputs), options) for name, source in models.items()}
+    print_table(rows)
+    peaks, targets = [row["peak MB"] for row in rows.values()], list(plan_targets(rows))
+    if model == "depth":
+        targets.append(Target("peak at ten times the depth", peaks[1] / peaks[0], most=1.15))
+    if "--max-memory" in options:
+        targets.append(Target("peak MB", max(peaks), most=parse_size(options[options.index("--max-memory") + 1]) / 1e6))
+    elif model == LARGE:
+        targets.append(Target("peak MB", peaks[0], most=2000))
+    judge_targets(targets)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@
 
 The judge is a scorer that shares no code with QuantUI: `JUDGE FOLDER... --source MODEL --text FILE --windows N`
 prints a JSON line for each folder. The peer does the same job with another tool: `PEER MODEL FOLDER BITS`.
-Run it on an idle machine.
+Run it on an idle machine. It fails if the settings that it ran miss a target.
 """
 
 import argparse
@@ -14,9 +14,11 @@ import json
 import shlex
 import sys
 import tempfile
+from collections.abc import Iterator
+from itertools import pairwise, product
 from pathlib import Path
 
-from measure import QUANTUI, planned_job, print_table, run, weight_bytes
+from measure import QUANTUI, Rows, Target, judge_targets, plan_targets, planned_job, print_table, run, weight_bytes
 
 CHATS = Path(__file__).resolve().parents[1] / "assets" / "calibration" / "chat.jsonl"
 STANDARD_JOB = "--group-size 64 --samples 32 --length 512 --no-report"
@@ -28,17 +30,21 @@ SETTINGS = {
     "best": "--effort best",
     "awq-fast": "--method awq --effort fast",
     "awq-best": "--method awq --effort best",
-    "keep-basis": "--keep-basis",
+    "keep-basis": "--effort fast --keep-basis",
     "3-bit": "--bits 3",
     "target-size": "--target-size",
 }
 PEER_BITS = {"peer": 4, "peer-3-bit": 3}
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# On the standard job: the highest KL, and the most time over the peer's.
+TARGETS = {"fast": (0.115, 0.45), "balanced": (0.088, 0.8), "best": (0.070, 6), "awq": (0.20, 0.8)}
+EFFORT_LADDERS = (("fast", "balanced", "best"), ("awq-fast", "awq", "awq-best"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("settings", nargs="*", default=["peer", *list(SETTINGS)[:5]], help=str([*PEER_BITS, *SETTINGS]))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL)
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--judge", type=Path, required=True)
@@ -63,10 +69,31 @@ def main() -> None:
             scores = run([sys.executable, args.judge, *(folder / name for name in rows), *options]).stdout
             for score in map(json.loads, scores.splitlines()):
                 rows[score["folder"]] |= {column: score["kl"]} | ({"top-1": score["top1"]} if column == "KL" else {})
-        if "balanced" in rows:
-            command = [*QUANTUI, "eval", folder / "balanced", "--text", args.text, "--json"]
-            rows["balanced"]["KL by eval"] = run(command).json()["kl"]
     print_table(rows)
+    judge_targets(targets(rows, args.model))
+
+
+def targets(rows: Rows, model: str) -> Iterator[Target]:
+    def over(name: str, other: str, column: str, most: float) -> Iterator[Target]:
+        if column in rows.get(name, ()) and column in rows.get(other, ()):
+            yield Target(f"{name}: {column} over {other}'s", rows[name][column] / rows[other][column], most=most)
+
+    yield from plan_targets(rows)
+    for ladder in EFFORT_LADDERS:
+        for (lower, higher), column in product(pairwise(ladder), ("KL", "KL code", "KL chat")):
+            yield from over(higher, lower, column, 1)
+    yield from over("3-bit", "peer-3-bit", "KL", 0.5)
+    yield from over("target-size", "balanced", "KL", 1)
+    if {"target-size", "balanced"} <= rows.keys():
+        yield Target("target-size: MB over uniform's", rows["target-size"]["MB"] / rows["balanced"]["MB"], 0.98, 1.001)
+    if model != SMALL:
+        yield from over("balanced", "peer", "KL", 0.5)
+        return
+    for name in TARGETS.keys() & rows.keys():
+        yield Target(f"{name}: KL", rows[name]["KL"], most=TARGETS[name][0])
+        yield from over(name, "peer", "seconds", TARGETS[name][1])
+    for name in EFFORT_LADDERS[0]:
+        yield from over(name, "peer", "KL code", 0.33)
 
 
 def quantize(name: str, args: argparse.Namespace, output: Path) -> dict[str, float]:

@@ -1,6 +1,5 @@
 // The C interface, called from quantui/runtime through ctypes. The caller checks shapes; `false` means out of memory.
 #include <cstdio>
-#include <cstring>
 #include <exception>
 
 #include "engine.h"
@@ -8,28 +7,6 @@
 using namespace quantui;
 
 namespace {
-
-struct Candidate {
-  const char* name;
-  const Path& path;
-  bool (*usable)();  // These checks include the operating system's support.
-  const char* needs;
-};
-
-const Candidate kCandidates[] = {
-    {"avx2", kAvx2Path, []() -> bool { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); },
-     "AVX2 with FMA"},
-    {"avx512", kAvx512Path,
-     []() -> bool { return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"); },
-     "AVX-512 with VNNI"},
-};
-
-const Candidate* find(const char* name) {
-  for (const Candidate& candidate : kCandidates) {
-    if (!strcmp(candidate.name, name)) return &candidate;
-  }
-  return nullptr;
-}
 
 template <class Body>
 bool guarded(Body body) {
@@ -49,23 +26,19 @@ extern "C" {
 // Why the path cannot be used, or an empty string.
 const char* quantui_path_problem(const char* name) {
   static thread_local char reason[160];
-  const Candidate* candidate = find(name);
-  const char* kernel = nullptr;
-  if (!candidate) return "These kernels were built without it.";
-  if (!candidate->usable()) {
-    snprintf(reason, sizeof reason, "This CPU does not offer %s.", candidate->needs);
-    return reason;
-  }
-  if (!guarded([&] { kernel = failing_kernel(candidate->path); })) return "Its self-test ran out of memory.";
+  const char *problem, *kernel = nullptr;
+  const Path* path = find_path(name, &problem);
+  if (!path) return problem;
+  if (!guarded([&] { kernel = failing_kernel(*path); })) return "Its self-test ran out of memory.";
   if (!kernel) return "";
   snprintf(reason, sizeof reason, "Its %s kernel failed the self-test.", kernel);
   return reason;
 }
 
-Engine* quantui_open(const char* name, int threads) {
-  const Candidate* candidate = find(name);
+Engine* quantui_open(const char* name, int threads, Pool::Team team) {
+  const char* problem;
   Engine* engine = nullptr;
-  if (candidate && candidate->usable()) guarded([&] { engine = new Engine(candidate->path, threads); });
+  if (const Path* path = find_path(name, &problem)) guarded([&] { engine = new Engine(*path, threads, team); });
   return engine;
 }
 
@@ -73,30 +46,34 @@ void quantui_close(Engine* engine) { delete engine; }
 
 int64_t quantui_matrix_bytes(const Matrix* matrix) { return matrix_bytes(*matrix); }
 
-int64_t quantui_cache_bytes(const Network* network, int capacity) {
-  return head_cache_bytes(network->head_dim, capacity) * network->kv_heads * network->blocks;
-}
+int64_t quantui_cache_bytes(const Network* network, int capacity) { return cache_bytes(*network, capacity); }
 
-bool quantui_pack_codes(Engine* engine, const Matrix* matrix, const uint8_t* words, int bits, const float* scales,
+bool quantui_pack_codes(Engine* engine, const Matrix* matrix, const uint8_t* words, const float* scales,
                         const uint8_t* zeros) {
-  return guarded([&] { pack_codes(*engine, *matrix, words, bits, scales, zeros); });
+  return guarded([&] { pack_codes(*engine, *matrix, words, scales, zeros); });
 }
 
-bool quantui_pack_floats(Engine* engine, const Matrix* matrix, const Table* table) {
-  return guarded([&] { pack_floats(*engine, *matrix, *table); });
+bool quantui_pack_floats(Engine* engine, const Matrix* matrix, const uint8_t* rows) {
+  return guarded([&] { pack_floats(*engine, *matrix, rows); });
+}
+
+bool quantui_pack_head(Engine* engine, const Head* head) {
+  return guarded([&] { pack_head(*engine, *head); });
 }
 
 bool quantui_linear(Engine* engine, const Matrix* matrix, const float* inputs, int tokens, float* outputs) {
-  return guarded([&] { linear(*engine, *matrix, inputs, tokens, {outputs, false}); });
+  return guarded([&] { linear(*engine, *matrix, inputs, tokens, outputs); });
 }
 
-bool quantui_decode(Engine* engine, const Network* network, const Cache* cache, int position, const int* tokens,
-                    int count, float* logits, int outputs) {
-  return guarded([&] { decode(*engine, *network, *cache, position, tokens, count, logits, outputs); });
+bool quantui_decode(Engine* engine, const Network* network, const Segment* segments, int count, const int* tokens,
+                    float* logits) {
+  return guarded([&] { decode(*engine, *network, segments, count, tokens, logits); });
 }
 
 bool quantui_sweep(Engine* engine, const Sweep* sweep) {
-  return guarded([&] { engine->path.sweep(*sweep); });
+  return guarded([&] {
+    engine->pool.run(sweep->lanes, kPanelRows, [&](int begin, int end) { engine->path.sweep(*sweep, begin, end); });
+  });
 }
 
 }  // extern "C"

@@ -8,40 +8,66 @@
 
 namespace quantui {
 
+// Working memory that only grows. It starts on a cache line, so that threads writing neighbouring panels share none.
+class Buffer {
+ public:
+  float* room(int64_t count) {
+    if (int64_t(floats_.size()) < count + 16) floats_ = std::vector<float>(count + 16);
+    return floats_.data() + -reinterpret_cast<uintptr_t>(floats_.data()) % 64 / sizeof(float);
+  }
+
+ private:
+  std::vector<float> floats_;
+};
+
 // A path, its threads and its working memory. Weights and caches belong to the caller.
 struct Engine {
-  Engine(const Path& path, int threads) : path(path), pool(threads) {}
+  Engine(const Path& path, int threads, Pool::Team team = nullptr) : path(path), pool(threads, team) {}
 
   const Path& path;
   Pool pool;
-  std::vector<uint8_t> blocks;
-  std::vector<float> stream, normed, queries, keys, values, mixed, gates, ups, turns;
+  Buffer blocks, stream, normed, queries, keys, values, mixed, turns, inner, routes, routed;
 };
 
+// paths.cpp
+// The named path, or null and why it cannot run on this CPU.
+const Path* find_path(const char* name, const char** problem);
+
 // pack.cpp. `words` holds each row's codes as a little-endian bit stream; `scales` and `zeros` are [rows][groups].
-void pack_codes(Engine&, const Matrix&, const uint8_t* words, int bits, const float* scales, const uint8_t* zeros);
-// Copies the table into a float matrix of its own type, or rounds it into a symmetric integer one.
-void pack_floats(Engine&, const Matrix&, const Table&);
+void pack_codes(Engine&, const Matrix&, const uint8_t* words, const float* scales, const uint8_t* zeros);
+// Into a float matrix of the same type.
+void pack_floats(Engine&, const Matrix&, const uint8_t* rows);
+// Fills the head's symmetric matrix from its exact rows.
+void pack_head(Engine&, const Head&);
+
+// table.cpp. What cannot be read comes as NaN.
+void read_floats(const Path&, const Table&, int64_t first, int count, float* outputs);
+float table_dot(const Path&, const Table&, int64_t first, int count, const float* values);
 
 // linear.cpp
 struct Product {
-  const Matrix& matrix;
+  const Matrix* matrix;
+  const Inputs* inputs;
   Outputs outputs;
+  const Matrix* gate = nullptr;  // If set, the SiLU of its product multiplies the matrix's.
 };
-// Rounds the activations as `readers` need them. The result lasts until the next call.
-Inputs prepare(Engine&, const float* values, int tokens, std::initializer_list<const Matrix*> readers);
-// The fewest panels worth handing to a thread.
-int panel_grain(const Matrix&, int tokens);
-// Any number of matrices that read the same activations, as one piece of work.
-void multiply(Engine&, const Inputs&, std::initializer_list<Product>);
-void linear(Engine&, const Matrix&, const float* values, int tokens, const Outputs&);
+// Activations as `readers` need them, but not yet rounded.
+Inputs inputs_for(std::initializer_list<const Matrix*> readers, const float* values, int64_t stride, int tokens);
+// Fills in their blocks, which last until the next call.
+void round_inputs(Engine&, Inputs* inputs, int count);
+// Any number of products as one piece of work.
+void multiply(Engine&, const Product* products, int count);
+// Rows of both `values` and `outputs` lie end to end.
+void linear(Engine&, const Matrix&, const float* values, int tokens, float* outputs, Merge = Merge::kReplace);
+
+// feed_forward.cpp. Adds the layer's MLP, or its experts, to the residual stream.
+void feed_forward(Engine&, const Network&, const Layer&, const float* normed, int tokens, float* stream);
 
 // head.cpp
-void score(Engine&, const Network&, const float* states, int tokens, float* logits);
+void score(Engine&, const Head&, const float* states, int tokens, float* logits);
 
-// decoder.cpp. Runs `tokens` from `position` on, and writes the logits of the last `outputs` of them.
-void decode(Engine&, const Network&, const Cache&, int position, const int* tokens, int count, float* logits,
-            int outputs);
+// decoder.cpp. `tokens` and `logits` hold those of one segment after another. No two segments may share a cache.
+void decode(Engine&, const Network&, const Segment* segments, int count, const int* tokens, float* logits);
 
 // selftest.cpp. The first kernel that disagrees with plain code, or null.
 const char* failing_kernel(const Path&);

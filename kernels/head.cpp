@@ -7,8 +7,12 @@ namespace quantui {
 namespace {
 
 // A confident prediction has few tokens within the margin of its best, so it pays for few rows.
-constexpr int kMostRescored = 1024;
-constexpr float kMargin = 14;
+constexpr int kMostRescored = 256;
+constexpr float kMargin = 11;
+
+struct Leaders {
+  int count, indices[2 * kMostRescored];
+};
 
 // Writes the indices of the tokens worth rescoring, and returns how many there are.
 int leading(const float* logits, int vocab, int (&indices)[2 * kMostRescored]) {
@@ -34,18 +38,29 @@ int leading(const float* logits, int vocab, int (&indices)[2 * kMostRescored]) {
 
 }  // namespace
 
-void score(Engine& engine, const Network& network, const float* states, int tokens, float* logits) {
-  linear(engine, network.head, states, tokens, {logits, false});
-  const Table& exact = network.exact_head;
-  if (!exact.data) return;
-  const int64_t vocab = network.head.rows, hidden = network.hidden, row_bytes = hidden * float_bytes(exact.element);
+void score(Engine& engine, const Head& head, const float* states, int tokens, float* logits) {
+  if (!head.centre) return linear(engine, head.matrix, states, tokens, logits);
+  const int64_t vocab = head.matrix.rows, hidden = head.matrix.columns;
+  float* narrowed = engine.mixed.room(tokens * hidden);
+  for (int64_t first = 0; first < tokens * hidden; first += hidden) {
+    for (int i = 0; i < hidden; i++) narrowed[first + i] = states[first + i] / head.spread[i];
+  }
+  linear(engine, head.matrix, narrowed, tokens, logits);
+
+  std::vector<Leaders> leaders(tokens);
+  engine.pool.run(tokens, 1, [&](int begin, int end) {
+    for (int token = begin; token < end; token++) {
+      const float common = engine.path.dot(Element::kFloat32, head.centre, hidden, states + token * hidden);
+      float* row = logits + token * vocab;
+      for (int i = 0; i < vocab; i++) row[i] += common;
+      leaders[token].count = leading(row, vocab, leaders[token].indices);
+    }
+  });
   for (int token = 0; token < tokens; token++, logits += vocab, states += hidden) {
-    int indices[2 * kMostRescored];
-    engine.pool.run(leading(logits, vocab, indices), 16, [&](int begin, int end) {
+    const int* indices = leaders[token].indices;
+    engine.pool.run(leaders[token].count, 8, [&](int begin, int end) {
       for (int i = begin; i < end; i++) {
-        const uint8_t* next = exact.data + indices[lesser(i + 1, end - 1)] * row_bytes;
-        for (int64_t at = 0; at < row_bytes; at += 64) __builtin_prefetch(next + at);
-        logits[indices[i]] = engine.path.dot(exact, indices[i] * hidden, hidden, states);
+        logits[indices[i]] = table_dot(engine.path, head.exact, indices[i] * hidden, hidden, states);
       }
     });
   }

@@ -4,44 +4,82 @@
 #include "engine.h"
 
 namespace quantui {
+namespace {
 
-Inputs prepare(Engine& engine, const float* values, int tokens, std::initializer_list<const Matrix*> readers) {
-  Inputs inputs = {values, tokens, (*readers.begin())->columns, 0, nullptr};
-  for (const Matrix* reader : readers) {
-    if (is_integer(*reader) && inputs.block_columns != 32) inputs.block_columns = std::min(reader->group, 64);
-  }
-  if (!inputs.block_columns) return inputs;
-  const size_t bytes = size_t(tokens) * (inputs.columns / 32) * sizeof(Block<32>);
-  if (engine.blocks.size() < bytes) engine.blocks.resize(bytes);
-  inputs.blocks = engine.blocks.data();
-  engine.pool.run(tokens, 10, [&](int begin, int end) {
-    for (int token = begin; token < end; token++) engine.path.quantize(inputs, token);
-  });
-  return inputs;
-}
+constexpr int kStreamBytes = 32 << 10;  // Shorter streams end before prefetching pays.
+constexpr int kMostStreamedTokens = 16;
+constexpr int kGatedPanels = 4;
 
-int panel_grain(const Matrix& matrix, int tokens) {
-  if (!is_integer(matrix)) return 4;
-  constexpr int kStreamBytes = 32 << 10;  // Shorter streams end before prefetching pays.
-  return tokens > 8 ? 1 : std::max<int>(1, kStreamBytes / panel_bytes(matrix));
-}
-
-void multiply(Engine& engine, const Inputs& inputs, std::initializer_list<Product> products) {
-  int panels = 0;
-  for (const Product& product : products) panels += panel_count(product.matrix);
-  engine.pool.run(panels, panel_grain(products.begin()->matrix, inputs.tokens), [&](int begin, int end) {
-    for (const auto& [matrix, outputs] : products) {
-      const int count = panel_count(matrix);
-      if (begin < count && end > 0)
-        engine.path.multiply(matrix, inputs, outputs, std::max(begin, 0), lesser(end, count));
-      begin -= count;
-      end -= count;
+// Shares out the items of `count` lists as one range, and calls `body(list, first, end)` on each piece.
+template <class Size, class Body>
+void run_lists(Pool& pool, int count, int grain, Size size, Body body) {
+  int total = 0;
+  for (int list = 0; list < count; list++) total += size(list);
+  pool.run(total, grain, [&](int begin, int end) {
+    for (int list = 0; end > 0; list++) {
+      const int items = size(list);
+      if (begin < items) body(list, std::max(begin, 0), lesser(end, items));
+      begin -= items;
+      end -= items;
     }
   });
 }
 
-void linear(Engine& engine, const Matrix& matrix, const float* values, int tokens, const Outputs& outputs) {
-  multiply(engine, prepare(engine, values, tokens, {&matrix}), {{matrix, outputs}});
+// The fewest panels worth handing to a thread.
+int panel_grain(const Matrix& matrix, int tokens) {
+  if (!is_integer(matrix)) return 4;
+  return tokens > kMostStreamedTokens ? 1 : std::max<int>(1, kStreamBytes / panel_bytes(matrix));
+}
+
+int64_t block_floats(const Inputs& inputs) {
+  return inputs.block_columns ? inputs.tokens * (inputs.columns / 32 * sizeof(Block<32>) / sizeof(float)) : 0;
+}
+
+void multiply_panels(const Path& path, const Product& product, int first, int end) {
+  const auto& [matrix, inputs, outputs, gate] = product;
+  if (!gate) return path.multiply(*matrix, *inputs, outputs, first, end);
+  // Many tokens' gates must be used while they are still in the cache.
+  const int step = inputs->tokens > kMostStreamedTokens ? kGatedPanels : end - first;
+  for (; first < end; first += step) {
+    path.multiply(*gate, *inputs, {outputs.values, outputs.stride, Merge::kReplace}, first, lesser(end, first + step));
+    path.multiply(*matrix, *inputs, {outputs.values, outputs.stride, Merge::kGate}, first, lesser(end, first + step));
+  }
+}
+
+}  // namespace
+
+Inputs inputs_for(std::initializer_list<const Matrix*> readers, const float* values, int64_t stride, int tokens) {
+  Inputs inputs = {values, stride, tokens, (*readers.begin())->columns, 0, nullptr};
+  for (const Matrix* reader : readers) {
+    if (is_integer(*reader) && inputs.block_columns != 32) inputs.block_columns = std::min(reader->group, 64);
+  }
+  return inputs;
+}
+
+void round_inputs(Engine& engine, Inputs* inputs, int count) {
+  int64_t size = kBlockPadding / sizeof(float);
+  for (int i = 0; i < count; i++) size += block_floats(inputs[i]);
+  float* blocks = engine.blocks.room(size);
+  for (int i = 0; i < count; blocks += block_floats(inputs[i++])) inputs[i].blocks = blocks;
+  run_lists(
+      engine.pool, count, 5, [&](int i) { return inputs[i].block_columns ? inputs[i].tokens : 0; },
+      [&](int i, int first, int end) {
+        for (int token = first; token < end; token++) engine.path.quantize(inputs[i], token);
+      });
+}
+
+void multiply(Engine& engine, const Product* products, int count) {
+  run_lists(
+      engine.pool, count, panel_grain(*products->matrix, products->inputs->tokens),
+      [&](int i) { return panel_count(*products[i].matrix); },
+      [&](int i, int first, int end) { multiply_panels(engine.path, products[i], first, end); });
+}
+
+void linear(Engine& engine, const Matrix& matrix, const float* values, int tokens, float* outputs, Merge merge) {
+  Inputs inputs = inputs_for({&matrix}, values, matrix.columns, tokens);
+  round_inputs(engine, &inputs, 1);
+  const Product product = {&matrix, &inputs, {outputs, matrix.rows, merge}};
+  multiply(engine, &product, 1);
 }
 
 }  // namespace quantui

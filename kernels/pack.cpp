@@ -23,7 +23,11 @@ uint16_t float16_bits(float value) {
 template <int Bits>
 uint64_t read_eight(const uint8_t* stream) {
   uint64_t codes = 0;
-  memcpy(&codes, stream, Bits);
+  if constexpr (Bits & (Bits - 1)) {  // A copy of an odd size would go through the stack, and stall.
+    for (int i = 0; i < Bits; i++) codes |= uint64_t{stream[i]} << 8 * i;
+  } else {
+    memcpy(&codes, stream, Bits);
+  }
   if constexpr (Bits < 8) {
     constexpr uint64_t kFours = (1 << 4 * Bits) - 1, kTwos = ((1 << 2 * Bits) - 1) * 0x0000000100000001;
     constexpr uint64_t kOnes = ((1 << Bits) - 1) * 0x0001000100010001;
@@ -34,24 +38,34 @@ uint64_t read_eight(const uint8_t* stream) {
   return codes;
 }
 
-// Writes one group of one row. `eight(i)` gives the codes of its columns from 8 * i, one to a byte.
-template <class Eight>
-void write_group(const Matrix matrix, int row, int index, float scale, uint8_t zero, Eight eight) {
-  uint8_t* group = matrix.data + row / kPanelRows * panel_bytes(matrix) + int64_t{index} * group_bytes(matrix);
-  const int lane = row % kPanelRows;
-  uint8_t* to = group + 4 * lane;
-  const auto write = [&](uint32_t four) {
-    memcpy(to, &four, 4);
-    to += 4 * kPanelRows;
-  };
-  for (int i = 0; i < matrix.group / 8; i++) {
-    const uint64_t codes = eight(i);
-    if (matrix.element == Element::kInt4) {
-      write(codes | codes >> 28);
-    } else {
-      write(codes);
-      write(codes >> 32);
+// One row's part of a plane: `Width` bits from bit `From` of each code. `steps` holds four codes each, one to a byte.
+template <int Width, int From>
+uint8_t* write_plane(uint8_t* to, const uint32_t (&steps)[8]) {
+  constexpr uint32_t kMask = ((1 << Width) - 1) * uint32_t(kEveryByte);
+  for (int vector = 0; vector < Width; vector++, to += 4 * kPanelRows) {
+    uint32_t word = 0;
+    for (int field = 0; field < 8 / Width; field++) {
+      word |= (steps[vector * (8 / Width) + field] >> From & kMask) << field * Width;
     }
+    memcpy(to, &word, 4);
+  }
+  return to;
+}
+
+// Writes one group of one row. `eight(i)` gives the codes of its columns from 8 * i, one to a byte.
+template <int Bits, class Eight>
+void write_group(const Matrix& matrix, uint8_t* group, int lane, float scale, uint8_t zero, Eight eight) {
+  constexpr int kRest = Bits - first_plane_bits(Bits);
+  uint8_t* to = group + 4 * lane;
+  for (int strip = 0; strip < matrix.group / kStripColumns; strip++) {
+    uint32_t steps[8];
+    for (int i = 0; i < 4; i++) {
+      const uint64_t codes = eight(4 * strip + i);
+      steps[2 * i] = codes;
+      steps[2 * i + 1] = codes >> 32;
+    }
+    to = write_plane<Bits - kRest, kRest>(to, steps);
+    if constexpr (kRest > 0) to = write_plane<kRest, 0>(to, steps);
   }
   if (matrix.wide_scales) {
     memcpy(group + scales_offset(matrix) + 4 * lane, &scale, 4);
@@ -62,28 +76,37 @@ void write_group(const Matrix matrix, int row, int index, float scale, uint8_t z
   if (matrix.has_zeros) group[zeros_offset(matrix) + lane] = zero;
 }
 
+uint8_t* first_group(const Matrix& matrix, int row) { return matrix.data + row / kPanelRows * panel_bytes(matrix); }
+
+// These take the matrix by value, so that their stores cannot alias it.
 template <int Bits>
-void pack_row(const Matrix& matrix, int row, const uint8_t* words, const float* scales, const uint8_t* zeros) {
-  constexpr int kLift = (Bits <= 4 ? 8 : 128) - (1 << (Bits - 1));  // Moves the middle code to the wider grid's.
-  const int groups = matrix.columns / matrix.group;
-  for (int g = 0; g < groups; g++) {
-    const int64_t index = int64_t{row} * groups + g;
+void pack_row(const Matrix matrix, int row, const uint8_t* words, const float* scales, const uint8_t* zeros) {
+  const int64_t groups = matrix.columns / matrix.group;
+  uint8_t* group = first_group(matrix, row);
+  for (int64_t index = row * groups; index < (row + 1) * groups; index++, group += group_bytes(matrix)) {
     const uint8_t* stream = words + index * (matrix.group / 8 * Bits);
-    write_group(matrix, row, g, scales[index], zeros ? zeros[index] + kLift : 0,
-                [=](int i) { return read_eight<Bits>(stream + i * Bits) + kLift * kEveryByte; });
+    write_group<Bits>(matrix, group, row % kPanelRows, scales[index], zeros ? zeros[index] : 0,
+                      [=](int i) { return read_eight<Bits>(stream + i * Bits); });
   }
 }
 
-void round_row(const Path& path, const Matrix& matrix, int row, const Table& table) {
-  const int bits = code_bits(matrix);
-  const uint64_t mask = ((1 << bits) - 1) * kEveryByte, middle = kEveryByte << (bits - 1);
-  for (int g = 0; g < matrix.columns / matrix.group; g++) {
-    float values[kMaxGroup];
-    int8_t codes[kMaxGroup];
-    path.widen(table, int64_t{row} * matrix.columns + g * matrix.group, matrix.group, values);
-    const float scale = path.round_group(values, matrix.group, bits, codes);
-    write_group(matrix, row, g, scale, 0,
-                [&](int i) { return (read_eight<8>(reinterpret_cast<uint8_t*>(codes) + 8 * i) & mask) ^ middle; });
+template <int Bits>
+void round_row(const Path& path, const Head head, int row) {
+  constexpr uint64_t kMask = ((1 << Bits) - 1) * kEveryByte, kMiddle = kEveryByte << (Bits - 1);
+  constexpr int kPiece = 32 * kMaxGroup;
+  const Matrix& matrix = head.matrix;
+  uint8_t* group = first_group(matrix, row);
+  for (int first = 0; first < matrix.columns; first += kPiece) {
+    float values[kPiece];
+    const int count = lesser(kPiece, matrix.columns - first);
+    read_floats(path, head.exact, int64_t{row} * matrix.columns + first, count, values);
+    for (int i = 0; i < count; i++) values[i] = (values[i] - head.centre[first + i]) * head.spread[first + i];
+    for (int column = 0; column < count; column += matrix.group, group += group_bytes(matrix)) {
+      uint8_t codes[kMaxGroup];
+      const float scale = path.round_group(values + column, matrix.group, Bits, reinterpret_cast<int8_t*>(codes));
+      write_group<Bits>(matrix, group, row % kPanelRows, scale, 0,
+                        [&](int i) { return (read_eight<8>(codes + 8 * i) & kMask) ^ kMiddle; });
+    }
   }
 }
 
@@ -105,25 +128,24 @@ void copy_panel(const Matrix matrix, int panel, const uint8_t* table) {
 
 }  // namespace
 
-void pack_codes(Engine& engine, const Matrix& matrix, const uint8_t* words, int bits, const float* scales,
-                const uint8_t* zeros) {
-  constexpr decltype(&pack_row<8>) kFromTwoBits[] = {pack_row<2>, pack_row<3>, pack_row<4>, pack_row<5>,
-                                                     pack_row<6>, pack_row<7>, pack_row<8>};
-  const auto pack = kFromTwoBits[bits - 2];
+void pack_codes(Engine& engine, const Matrix& matrix, const uint8_t* words, const float* scales, const uint8_t* zeros) {
+  const auto pack = with_bits(matrix.bits, [](auto bits) { return &pack_row<decltype(bits)::value>; });
   engine.pool.run(matrix.rows, kPanelRows, [&](int begin, int end) {
     for (int row = begin; row < end; row++) pack(matrix, row, words, scales, zeros);
   });
 }
 
-void pack_floats(Engine& engine, const Matrix& matrix, const Table& table) {
-  if (is_integer(matrix)) {
-    return engine.pool.run(matrix.rows, kPanelRows, [&](int begin, int end) {
-      for (int row = begin; row < end; row++) round_row(engine.path, matrix, row, table);
-    });
-  }
-  const auto copy = table.element == Element::kFloat32 ? copy_panel<4> : copy_panel<2>;
+void pack_floats(Engine& engine, const Matrix& matrix, const uint8_t* rows) {
+  const auto copy = matrix.element == Element::kFloat32 ? copy_panel<4> : copy_panel<2>;
   engine.pool.run(panel_count(matrix), 1, [&](int begin, int end) {
-    for (int panel = begin; panel < end; panel++) copy(matrix, panel, table.data);
+    for (int panel = begin; panel < end; panel++) copy(matrix, panel, rows);
+  });
+}
+
+void pack_head(Engine& engine, const Head& head) {
+  const auto round = with_bits(head.matrix.bits, [](auto bits) { return &round_row<decltype(bits)::value>; });
+  engine.pool.run(head.matrix.rows, kPanelRows, [&](int begin, int end) {
+    for (int row = begin; row < end; row++) round(engine.path, head, row);
   });
 }
 

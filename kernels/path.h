@@ -15,16 +15,24 @@ struct Block {
   float total;  // The sum of the rounded activations, for zero points.
 };
 
+// A tile unit reads whole tiles, so this many bytes must follow the last block.
+constexpr int kBlockPadding = 16 * sizeof(Block<64>);
+
 struct Inputs {
-  const float* values;  // [tokens][columns]
+  const float* values;  // [tokens][stride]
+  int64_t stride;
   int tokens, columns;
   int block_columns;  // 32 or 64, dividing the group of every matrix that reads them; 0 if those are all float.
   void* blocks;       // Filled by `quantize`, in the path's own order.
 };
 
+// What becomes of the value that an output held before. A gate multiplies the product by that value's SiLU.
+enum class Merge { kReplace, kAdd, kGate };
+
 struct Outputs {
-  float* values;  // [tokens][matrix rows]
-  bool add;       // To what is there.
+  float* values;  // [tokens][stride]
+  int64_t stride;
+  Merge merge;
 };
 
 // The queries that share one key head. Row r is head r % group of token r / group.
@@ -32,6 +40,7 @@ struct Attention {
   const float* queries;
   float* outputs;
   const uint8_t* pages;
+  int64_t page_stride;
   int token_stride, head_dim, group;
   int position;  // Of the first token.
   int window;
@@ -52,18 +61,17 @@ struct Sweep {
 struct Path {
   void (*quantize)(const Inputs&, int token);
   void (*multiply)(const Matrix&, const Inputs&, const Outputs&, int first_panel, int end_panel);
-  void (*remember)(uint8_t* pages, int head_dim, int position, const float* key, const float* value);
+  void (*remember)(uint8_t* page, int head_dim, int slot, const float* key, const float* value);
   void (*attend)(const Attention&, int first_row, int end_row);
   int attention_rows;  // How many rows `attend` takes through the cache together.
   void (*normalize)(const float* values, const float* weights, int count, float epsilon, float* outputs);
-  void (*gate)(float* gates, const float* ups, int count);  // gates = silu(gates) * ups
-  void (*widen)(const Table&, int64_t first, int count, float* outputs);
-  float (*dot)(const Table&, int64_t first, int count, const float* values);
+  void (*widen)(Element, const void* from, int count, float* outputs);
+  float (*dot)(Element, const void* from, int count, const float* values);
   // Rounds a group to signed codes, and returns their scale, which float16 holds exactly.
   float (*round_group)(const float* values, int count, int bits, int8_t* codes);
-  void (*sweep)(const Sweep&);
+  void (*sweep)(const Sweep&, int first_lane, int end_lane);
 };
 
-extern const Path kAvx2Path, kAvx512Path;
+extern const Path kAvx2Path, kAvxVnniPath, kAvx512Path, kAmxPath, kNeonPath;
 
 }  // namespace quantui

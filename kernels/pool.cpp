@@ -14,7 +14,11 @@ template <class Ready>
 bool spin(Ready ready) {
   for (int i = 0; i < 1000; i++) {
     if (ready()) return true;
+#if defined(__x86_64__)
     __builtin_ia32_pause();
+#else
+    asm volatile("isb");
+#endif
   }
   std::this_thread::yield();
   return ready();
@@ -22,7 +26,8 @@ bool spin(Ready ready) {
 
 }  // namespace
 
-Pool::Pool(int threads) : threads_(threads) {
+Pool::Pool(int threads, Team team) : threads_(threads), team_(team) {
+  if (team) return;
   try {
     for (int i = 1; i < threads; i++) workers_.emplace_back([this] { serve(); });
   } catch (...) {
@@ -43,6 +48,7 @@ void Pool::stop() {
 void Pool::share(const Job& job) {
   job_ = job;
   unclaimed_ = unfinished_ = (job.count + job.grain - 1) / job.grain;
+  if (team_) return team_([](void* pool) { static_cast<Pool*>(pool)->drain(); }, this, threads_, 0);
   if (sleepers_ > 0) {
     std::lock_guard lock(mutex_);
     wake_.notify_all();

@@ -14,7 +14,11 @@ namespace quantui {
 // asleep or has no core holds nothing up. Workers stay awake briefly for the next range, and then sleep.
 class Pool {
  public:
-  explicit Pool(int threads);
+  // OpenMP's `GOMP_parallel`. Between torch's operations its threads spin, so a pool that works there borrows them
+  // instead of competing with them.
+  using Team = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
+  Pool(int threads, Team team);
   ~Pool() { stop(); }
 
   int threads() const { return threads_; }
@@ -40,6 +44,7 @@ class Pool {
   void stop();
 
   const int threads_;
+  const Team team_;
   std::vector<std::thread> workers_;
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -20,10 +20,10 @@ bool near(double found, double expected, double tolerance) { return std::fabs(fo
 
 // The activations are ones that int8 holds exactly, so only float rounding is tolerated.
 bool product_matches(Engine& engine, const Matrix& matrix, const std::vector<float>& weights) {
-  for (int tokens : {1, 13}) {
+  for (int tokens : {1, 2, 21}) {
     std::vector<float> inputs = noise(tokens * matrix.columns, tokens), outputs(tokens * matrix.rows);
     for (size_t i = 0; i < inputs.size(); i += 32) inputs[i] = 127 / 64.f;
-    linear(engine, matrix, inputs.data(), tokens, {outputs.data(), false});
+    linear(engine, matrix, inputs.data(), tokens, outputs.data());
     for (int i = 0; i < tokens * matrix.rows; i++) {
       double sum = 0, size = 0;
       for (int column = 0; column < matrix.columns; column++) {
@@ -41,19 +41,19 @@ bool product_matches(Engine& engine, const Matrix& matrix, const std::vector<flo
 constexpr int kRows = 19, kColumns = 256, kWeights = kRows * kColumns;
 
 bool integers_match(Engine& engine, int bits, int group, bool has_zeros) {
-  std::vector<uint8_t> words(kWeights * bits / 8), zeros(kWeights / group);
+  std::vector<uint8_t> words(kWeights * bits / 8 + 1), zeros(kWeights / group);
   std::vector<float> scales = noise(zeros.size(), bits), weights(kWeights);
   for (size_t i = 0; i < zeros.size(); i++) zeros[i] = has_zeros ? scatter(i, 1 << bits) : 1 << (bits - 1);
   for (int i = 0; i < kWeights; i++) {
     const int code = scatter(i + 7, 1 << bits);
     words[i * bits / 8] |= code << i * bits % 8;
+    words[i * bits / 8 + 1] |= code << i * bits % 8 >> 8;
     weights[i] = scales[i / group] * (code - zeros[i / group]);
   }
-  Matrix matrix = {nullptr,   nullptr, bits == 4 ? Element::kInt4 : Element::kInt8, kRows, kColumns, group,
-                   has_zeros, false};
+  Matrix matrix = {nullptr, nullptr, Element::kCodes, kRows, kColumns, bits, group, has_zeros, false};
   std::vector<uint8_t> memory(matrix_bytes(matrix));
   matrix.data = memory.data();
-  pack_codes(engine, matrix, words.data(), bits, scales.data(), has_zeros ? zeros.data() : nullptr);
+  pack_codes(engine, matrix, words.data(), scales.data(), has_zeros ? zeros.data() : nullptr);
   return product_matches(engine, matrix, weights);
 }
 
@@ -61,10 +61,10 @@ bool floats_match(Engine& engine) {
   const std::vector<float> weights = noise(kWeights, 3);
   std::vector<uint8_t> halves(2 * kWeights);
   for (int i = 0; i < kWeights; i++) memcpy(&halves[2 * i], reinterpret_cast<const uint8_t*>(&weights[i]) + 2, 2);
-  Matrix matrix = {nullptr, nullptr, Element::kBfloat16, kRows, kColumns, 0, false, false};
+  Matrix matrix = {nullptr, nullptr, Element::kBfloat16, kRows, kColumns, 0, 0, false, false};
   std::vector<uint8_t> memory(matrix_bytes(matrix));
   matrix.data = memory.data();
-  pack_floats(engine, matrix, {halves.data(), Element::kBfloat16});
+  pack_floats(engine, matrix, halves.data());
   return product_matches(engine, matrix, weights);
 }
 
@@ -72,11 +72,14 @@ bool attention_matches(const Path& path) {
   constexpr int kWidth = 24, kLength = 70, kQueries = 7, kFirst = kLength - kQueries;
   const std::vector<float> queries = noise(kQueries * kWidth, 1), keys = noise(kLength * kWidth, 2),
                            values = noise(kLength * kWidth, 5);
-  std::vector<uint8_t> pages(head_cache_bytes(kWidth, kLength));
+  const int stride = page_layout(kWidth).bytes;
+  std::vector<uint8_t> pages(divide_up(kLength, kPagePositions) * stride);
   std::vector<float> outputs(queries.size());
-  for (int at = 0; at < kLength; at++)
-    path.remember(pages.data(), kWidth, at, &keys[at * kWidth], &values[at * kWidth]);
-  path.attend({queries.data(), outputs.data(), pages.data(), kWidth, kWidth, 1, kFirst, 0}, 0, kQueries);
+  for (int at = 0; at < kLength; at++) {
+    uint8_t* page = &pages[at / kPagePositions * stride];
+    path.remember(page, kWidth, at % kPagePositions, &keys[at * kWidth], &values[at * kWidth]);
+  }
+  path.attend({queries.data(), outputs.data(), pages.data(), stride, kWidth, kWidth, 1, kFirst, 0}, 0, kQueries);
   for (int query = 0; query < kQueries; query++) {
     double mass = 0, mixed[kWidth] = {};
     for (int at = 0; at <= kFirst + query; at++) {
@@ -93,16 +96,14 @@ bool attention_matches(const Path& path) {
   return true;
 }
 
-bool rows_match(const Path& path) {
+bool norm_matches(const Path& path) {
   constexpr int kCount = 37;
   const std::vector<float> values = noise(kCount, 1), weights = noise(kCount, 2);
-  std::vector<float> gated = values, normed(kCount);
-  path.gate(gated.data(), weights.data(), kCount);
+  std::vector<float> normed(kCount);
   path.normalize(values.data(), weights.data(), kCount, 0, normed.data());
   double squares = 0;
   for (float value : values) squares += value * value;
   for (int i = 0; i < kCount; i++) {
-    if (!near(gated[i], values[i] * weights[i] / (1 + std::exp(-values[i])), 1e-5)) return false;
     if (!near(normed[i], values[i] * weights[i] / std::sqrt(squares / kCount), 1e-5)) return false;
   }
   return true;
@@ -112,16 +113,14 @@ bool rows_match(const Path& path) {
 
 const char* failing_kernel(const Path& path) {
   Engine engine(path, 1);
-  for (int bits : {4, 8}) {
+  for (int bits : {2, 3, 4, 5, 6, 8}) {
     for (int group : {32, 128}) {
-      for (bool has_zeros : {false, true}) {
-        if (!integers_match(engine, bits, group, has_zeros)) return "integer matrix product";
-      }
+      if (!integers_match(engine, bits, group, (bits + group / 32) % 2)) return "integer matrix product";
     }
   }
   if (!floats_match(engine)) return "float matrix product";
   if (!attention_matches(path)) return "attention";
-  return rows_match(path) ? nullptr : "norm or gate";
+  return norm_matches(path) ? nullptr : "norm";
 }
 
 }  // namespace quantui

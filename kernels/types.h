@@ -8,58 +8,79 @@
 
 namespace quantui {
 
-enum class Element : int { kInt4, kInt8, kFloat16, kBfloat16, kFloat32 };
+enum class Element : int { kCodes, kFloat16, kBfloat16, kFloat32 };
 
 // A matrix is cut into panels of 16 rows, the last one padded with zeros. A vector lane is always a row, so
 // activations are broadcast and nothing is summed across lanes.
 //
 // A float panel is [column][16 rows].
 //
-// An integer panel is a run of groups, each holding its codes, then 16 scales, then 16 zero points if there are any.
-// 8-bit codes lie as [4 columns][16 rows][4 bytes]. 4-bit codes lie as [8 columns][16 rows][4 bytes], with the first
-// four columns in the low nibbles. Other widths take the next of these two.
+// A panel of codes is a run of groups, each holding its strips, then 16 scales, then 16 zero points if there are any.
+// A strip is 32 columns in 8 steps of 4, and takes `bits` vectors of [16 rows][4 bytes]. A byte holds one column from
+// each of several steps, the earliest lowest. Widths of 3, 5 and 6 do not fill a byte, so their upper 2 or 4 bits come
+// first, and the rest follow as a second plane of the same form.
 constexpr int kPanelRows = 16;
+constexpr int kStripColumns = 32;
 constexpr int kMaxGroup = 128;
 
 struct Matrix {
   uint8_t* data;
   const float* bias;  // May be null.
   Element element;
-  int rows, columns, group;
+  int rows, columns, bits, group;
   bool has_zeros;    // Otherwise every zero point is the middle code.
   bool wide_scales;  // float32 instead of float16.
 };
 
-// Floats in plain row order.
+// Floats in plain row order: in memory, or else in an open file, so that they take up none.
 struct Table {
   const uint8_t* data;
+  int64_t offset;
+  int file;
   Element element;
 };
 
+struct Mlp {
+  Matrix gate, up, down;
+};
+
+// A matrix that a layer lacks has no rows.
 struct Layer {
-  Matrix q, k, v, o, gate, up, down;
+  Matrix q, k, v, o;
+  Mlp mlp;             // Beside experts, the shared one.
+  Matrix shared_gate;  // One row, whose sigmoid weights the shared expert.
+  Matrix router;       // A row for each expert.
+  const Mlp* experts;
   const float *attention_norm, *mlp_norm;
   const float *q_norm, *k_norm;  // May be null.
   int window;                    // 0 attends to everything.
 };
 
+// `matrix` may be a rounded copy of (exact - centre) * spread. If it is the head itself, `centre` is null.
+struct Head {
+  Matrix matrix;
+  Table exact;
+  const float *centre, *spread;
+};
+
 struct Network {
   const Layer* layers;
-  int blocks, hidden, heads, kv_heads, head_dim;
+  int blocks, hidden, heads, kv_heads, head_dim, experts_per_token;
+  bool normalize_shares;  // Whether the chosen experts' shares are made to sum to 1.
   float norm_epsilon, rope_scale;
   const float *rope_frequencies, *final_norm;
   Table embeddings;
-  Table exact_head;  // Null unless `head` is a rounded copy of it.
-  Matrix head;
+  Head head;
 };
 
-// One sequence's keys and values, as [layer][key head][page], zeroed before first use.
+// Consecutive tokens of one sequence, of which the last `outputs` get logits.
 //
-// A page holds 64 positions as float16 panels: the keys with a position per lane, then the values with a channel per
-// lane, then a float32 scale for each key and each value. The scales keep any finite vector within float16's range.
-struct Cache {
-  uint8_t* data;
-  int capacity;
+// Its cache lies as [page][layer][key head], so that it grows at one end, and is zeroed before first use. A page holds
+// 64 positions as float16 panels: the keys with a position per lane, then the values with a channel per lane, then a
+// float32 scale for each key and each value. The scales keep any finite vector within float16's range.
+struct Segment {
+  uint8_t* cache;
+  int position, count, outputs;
 };
 
 constexpr int kPagePositions = 64;
@@ -69,14 +90,31 @@ struct PageLayout {
   int values, key_scales, value_scales, bytes;
 };
 
+template <auto Value>
+struct Constant {
+  static constexpr auto value = Value;
+};
+
+// Calls `body` with a stored width as a constant.
+template <class Body>
+static inline auto with_bits(int bits, Body body) {
+  if (bits == 2) return body(Constant<2>{});
+  if (bits == 3) return body(Constant<3>{});
+  if (bits == 4) return body(Constant<4>{});
+  if (bits == 5) return body(Constant<5>{});
+  if (bits == 6) return body(Constant<6>{});
+  return body(Constant<8>{});
+}
+
+static constexpr int first_plane_bits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
+
 static inline int lesser(int a, int b) { return a < b ? a : b; }
 static inline int divide_up(int a, int b) { return (a + b - 1) / b; }
 
-static inline bool is_integer(const Matrix& m) { return m.element == Element::kInt4 || m.element == Element::kInt8; }
-static inline int code_bits(const Matrix& m) { return m.element == Element::kInt4 ? 4 : 8; }
+static inline bool is_integer(const Matrix& m) { return m.element == Element::kCodes; }
 static inline int float_bytes(Element element) { return element == Element::kFloat32 ? 4 : 2; }
 static inline int panel_count(const Matrix& m) { return divide_up(m.rows, kPanelRows); }
-static inline int scales_offset(const Matrix& m) { return kPanelRows * m.group * code_bits(m) / 8; }
+static inline int scales_offset(const Matrix& m) { return kPanelRows * m.group * m.bits / 8; }
 static inline int zeros_offset(const Matrix& m) { return scales_offset(m) + kPanelRows * (m.wide_scales ? 4 : 2); }
 static inline int group_bytes(const Matrix& m) { return zeros_offset(m) + (m.has_zeros ? kPanelRows : 0); }
 
@@ -93,8 +131,13 @@ static inline PageLayout page_layout(int head_dim) {
   return {values, scales, scales + 4 * kPagePositions, scales + 8 * kPagePositions};
 }
 
-static inline int64_t head_cache_bytes(int head_dim, int capacity) {
-  return int64_t{divide_up(capacity, kPagePositions)} * page_layout(head_dim).bytes;
+// From one page of a key head to its next.
+static inline int64_t page_stride(const Network& n) {
+  return int64_t{n.blocks} * n.kv_heads * page_layout(n.head_dim).bytes;
+}
+
+static inline int64_t cache_bytes(const Network& n, int capacity) {
+  return divide_up(capacity, kPagePositions) * page_stride(n);
 }
 
 }  // namespace quantui

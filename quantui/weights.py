@@ -63,7 +63,7 @@ class QuantizedWeight:
         packed, scales = torch.cat([part.packed for part in parts]), torch.cat([part.scales for part in parts])
         return cls(parts[0].scheme, packed, scales, torch.cat(zeros) if zeros else None)
 
-    def take_rows(self, rows: Tensor) -> "QuantizedWeight":
+    def take_rows(self, rows: Tensor | slice) -> "QuantizedWeight":
         zeros = None if self.zeros is None else self.zeros[rows]
         return QuantizedWeight(self.scheme, self.packed[rows], self.scales[rows], zeros)
 

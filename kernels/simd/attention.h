@@ -3,10 +3,8 @@
 constexpr int kPagePanels = kPagePositions / kPanelRows;
 constexpr int kHalfPanelBytes = 2 * kLanes;  // One column of a float16 panel.
 
-void remember(uint8_t* pages, int head_dim, int position, const float* key, const float* value) {
+void remember(uint8_t* page, int head_dim, int slot, const float* key, const float* value) {
   const PageLayout layout = page_layout(head_dim);
-  uint8_t* page = pages + int64_t{position / kPagePositions} * layout.bytes;
-  const int slot = position % kPagePositions;
   const float key_scale = largest_magnitude(key, head_dim) / 256,
               value_scale = largest_magnitude(value, head_dim) / 256;
   memcpy(page + layout.key_scales + 4 * slot, &key_scale, 4);
@@ -76,11 +74,13 @@ void attend_tile(const Attention& task, int first_row, int count) {
 
   const int end = rows[count - 1].end;
   for (int start = rows[0].first / kPagePositions * kPagePositions; start < end; start += kPagePositions) {
-    const uint8_t* page = task.pages + int64_t{start / kPagePositions} * layout.bytes;
+    const uint8_t* page = task.pages + start / kPagePositions * task.page_stride;
+    // After its last page, a thread is likely to go on to the next key head.
+    const int64_t next = start + kPagePositions < end ? task.page_stride : task.pages + layout.bytes - page;
     // The keys prefetch this page's values, and the values prefetch the next page's keys.
     const FloatPanels keys = {page, head_dim * kHalfPanelBytes, head_dim, layout.values};
     const FloatPanels values = {page + layout.values, kPagePositions * kHalfPanelBytes,
-                                lesser(kPagePositions, end - start), layout.bytes - layout.values};
+                                lesser(kPagePositions, end - start), next - layout.values};
     for (int at = layout.key_scales; at < layout.bytes; at += kCacheLine) prefetch(page, at);
     float_product<Element::kFloat16>(queries, count, head_dim, keys, kPagePanels, sums);
     for (int r = 0; r < count; r++) {

@@ -55,7 +55,7 @@ void multiply_floats(const Matrix& matrix, const Inputs& inputs, const Outputs& 
     const int count = lesser(kPanelsAtOnce, end - panel);
     for (int token = 0; token < inputs.tokens; token += kFloatTile) {
       const int tokens = lesser(kFloatTile, inputs.tokens - token);
-      product(inputs.values + int64_t{token} * inputs.columns, tokens, inputs.columns, panels, count, sums);
+      product(inputs.values + token * inputs.stride, tokens, inputs.stride, panels, count, sums);
       for (int i = 0; i < tokens * count; i++)
         write_panel(matrix, outputs, token + i / count, panel + i % count, sums[i]);
     }

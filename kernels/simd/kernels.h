@@ -6,15 +6,29 @@
 // clang-format off
 #include "vectors.h"
 #include "float_linear.h"
-#include "integer_linear.h"
+#include "integer_blocks.h"
+#include "integer_stream.h"
+#include "integer_tiles.h"
 #include "attention.h"
 #include "rows.h"
 #include "sweep.h"
 // clang-format on
 
+template <template <int> class Tiles>
 void multiply(const Matrix& matrix, const Inputs& inputs, const Outputs& outputs, int first_panel, int end_panel) {
-  (is_integer(matrix) ? multiply_integers : multiply_floats)(matrix, inputs, outputs, first_panel, end_panel);
+  const bool narrow = inputs.block_columns == 32;
+  auto kernel = narrow ? multiply_tiles<32, Tiles<32>> : multiply_tiles<64, Tiles<64>>;
+  if (!is_integer(matrix)) {
+    kernel = multiply_floats;
+  } else if (inputs.tokens == 1) {
+    kernel = with_bits(matrix.bits, [=](auto bits) {
+      return narrow ? stream_panels<decltype(bits)::value, 32> : stream_panels<decltype(bits)::value, 64>;
+    });
+  }
+  kernel(matrix, inputs, outputs, first_panel, end_panel);
 }
 
-constexpr Path kPath = {quantize, multiply, remember, attend,      kFloatTile, normalize,
-                        gate,     widen,    dot,      round_group, sweep};
+template <template <int> class Tiles = VectorTiles>
+constexpr Path make_path() {
+  return {quantize, multiply<Tiles>, remember, attend, kFloatTile, normalize, widen, dot, round_group, sweep};
+}

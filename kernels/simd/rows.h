@@ -10,30 +10,23 @@ void normalize(const float* values, const float* weights, int count, float epsil
   for (int i = 0; i < count; i++) outputs[i] = values[i] * factor * weights[i];
 }
 
-void gate(float* gates, const float* ups, int count) {
-  for (int i = 0; i < count; i += kLanes) {
-    const Floats some = load_some(gates + i, count - i);
-    store_some(gates + i, some / (splat(1) + exponential(splat(0) - some)) * load_some(ups + i, count - i), count - i);
-  }
-}
-
 template <class Body>
-QUANTUI_INLINE void for_each_vector(const Table& table, int64_t first, int count, Body body) {
-  with_float_type(table.element, [&](auto type) {
+QUANTUI_INLINE void for_each_vector(Element element, const void* from, int count, Body body) {
+  with_float_type(element, [&](auto type) {
     constexpr Element kType = decltype(type)::value;
     for (int i = 0; i < count; i += kLanes) {
-      body(i, load_some<kType>(table.data + (first + i) * float_bytes(kType), count - i));
+      body(i, load_some<kType>(static_cast<const uint8_t*>(from) + i * float_bytes(kType), count - i));
     }
   });
 }
 
-void widen(const Table& table, int64_t first, int count, float* outputs) {
-  for_each_vector(table, first, count, [&](int i, Floats some) { store_some(outputs + i, some, count - i); });
+void widen(Element element, const void* from, int count, float* outputs) {
+  for_each_vector(element, from, count, [&](int i, Floats some) { store_some(outputs + i, some, count - i); });
 }
 
-float dot(const Table& table, int64_t first, int count, const float* values) {
+float dot(Element element, const void* from, int count, const float* values) {
   Floats sums = splat(0);
-  for_each_vector(table, first, count,
+  for_each_vector(element, from, count,
                   [&](int i, Floats some) { sums = multiply_add(some, load_some(values + i, count - i), sums); });
   return lane_sum(sums);
 }

@@ -30,9 +30,9 @@ QUANTUI_INLINE void sweep_grids(const Sweep& sweep, int lane, int first, Floats 
   }
 }
 
-void sweep(const Sweep& sweep) {
+void sweep(const Sweep& sweep, int first_lane, int end_lane) {
   Floats steps[kMaxGroup][kSweepTile], losses[kSweepTile];
-  for (int lane = 0; lane < sweep.lanes; lane += kLanes) {
+  for (int lane = first_lane; lane < end_lane; lane += kLanes) {
     float least[kLanes] = {};
     for (int first = 0; first < sweep.grids; first += kSweepTile) {
       const int count = lesser(kSweepTile, sweep.grids - first);

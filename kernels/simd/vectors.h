@@ -7,11 +7,6 @@ constexpr int kLanes = 16;
 constexpr int kCacheLine = 64;
 constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in a float's low bits.
 
-template <auto Value>
-struct Constant {
-  static constexpr auto value = Value;
-};
-
 // Calls `body` with `count`, from 1 to `Most`, as a constant.
 template <int Most, class Body>
 QUANTUI_INLINE void with_count(int count, Body body) {
@@ -81,8 +76,11 @@ QUANTUI_INLINE Floats exponential(Floats x) {
 // Hands one token's results for one panel to the caller.
 QUANTUI_INLINE void write_panel(const Matrix& matrix, const Outputs& outputs, int token, int panel, Floats sums) {
   const int row = panel * kPanelRows, left = matrix.rows - row;
-  float* to = outputs.values + int64_t{token} * matrix.rows + row;
+  float* to = outputs.values + token * outputs.stride + row;
   if (matrix.bias) sums = sums + load_some(matrix.bias + row, left);
-  if (outputs.add) sums = sums + load_some(to, left);
+  if (outputs.merge != Merge::kReplace) {
+    const Floats held = load_some(to, left);
+    sums = outputs.merge == Merge::kAdd ? held + sums : held / (splat(1) + exponential(splat(0) - held)) * sums;
+  }
   store_some(to, sums, left);
 }

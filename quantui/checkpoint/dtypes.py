@@ -1,11 +1,24 @@
-"""safetensors' names for the float types that a source may have."""
+"""safetensors' names for the types of a checkpoint's tensors."""
 
 import torch
 
 from quantui.checkpoint.headers import TensorInfo
 
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 
 
 def stored_dtype(tensor: TensorInfo) -> torch.dtype:
-    return _FLOATS[tensor.dtype]
+    return DTYPES[tensor.dtype]

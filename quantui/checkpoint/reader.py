@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from quantui.checkpoint import compressed_tensors
+from quantui.checkpoint.dtypes import DTYPES
+from quantui.checkpoint.headers import read_header
 from quantui.checkpoint.source import Source, fetch, inspect_source
 from quantui.errors import QuantUIError
 from quantui.progress import OnStep, ignore_steps
@@ -28,6 +29,7 @@ class Checkpoint:
         self.folder = source.folder
         self.config = source.config
         self.tensors = source.tensors
+        self._offsets: dict[str, int] = {}
 
     @classmethod
     def open(cls, model: str | Path, revision: str | None = None, on_step: OnStep = ignore_steps) -> Checkpoint:
@@ -38,14 +40,25 @@ class Checkpoint:
 
     def tensor(self, name: str) -> Tensor:
         """One tensor as stored. Each has its own mapping of the file, so dropping it gives the memory back."""
+        path, offset = self.place(name)
+        info = self.tensors[name]
+        try:
+            # safetensors would parse the whole header again for each tensor, and a shard can hold thousands.
+            mapped = torch.from_file(str(path), shared=False, size=offset + info.nbytes, dtype=torch.uint8)[offset:]
+            dtype = DTYPES[info.dtype]
+            return (mapped.clone() if offset % dtype.itemsize else mapped).view(dtype).view(info.shape)
+        except (KeyError, RuntimeError, TypeError) as error:
+            raise QuantUIError(f"{name} cannot be read from {path} ({error}). Download or copy it again.") from error
+
+    def place(self, name: str) -> tuple[Path, int]:
+        """The file that holds a tensor, and where in it the tensor starts."""
         if name not in self.tensors:
             raise QuantUIError(f"{self.name} lacks the tensor {name}. Download or copy the model again.")
         path = self.folder / self.tensors[name].file
-        try:
-            with safe_open(path, framework="pt") as file:
-                return file.get_tensor(name)
-        except (SafetensorError, OSError) as error:
-            raise QuantUIError(f"{name} cannot be read from {path} ({error}). Download or copy it again.") from error
+        if name not in self._offsets:
+            entries, start = read_header(path)
+            self._offsets |= {key: start + entry["data_offsets"][0] for key, entry in entries.items()}
+        return path, self._offsets[name]
 
     def linear(self, module: str) -> QuantizedWeight | Tensor:
         if f"{module}.weight_packed" not in self.tensors:

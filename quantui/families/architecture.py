@@ -1,11 +1,11 @@
 """A model's sizes, read from its config alone."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from quantui.errors import QuantUIError
-from quantui.families.layout import ATTENTION, MLP, block_name
+from quantui.families.layout import ATTENTION, MLP, Mixture, block_name
 
 # Each family's name, and the defaults of its transformers config class that do not follow from other settings.
 FAMILIES: dict[str, tuple[str, dict[str, int]]] = {
@@ -13,9 +13,32 @@ FAMILIES: dict[str, tuple[str, dict[str, int]]] = {
     "mistral": ("Mistral", {"max_position_embeddings": 131_072, "num_key_value_heads": 8}),
     "qwen2": ("Qwen2", {"max_position_embeddings": 32_768, "num_key_value_heads": 32}),
     "qwen3": ("Qwen3", {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "head_dim": 128}),
+    "mixtral": ("Mixtral", {"max_position_embeddings": 131_072, "num_key_value_heads": 8}),
+    "qwen2_moe": ("Qwen2-MoE", {"max_position_embeddings": 32_768, "num_key_value_heads": 16}),
+    "qwen3_moe": ("Qwen3-MoE", {"max_position_embeddings": 32_768, "num_key_value_heads": 4}),
+}
+_MIXTURES = {
+    "mixtral": Mixture("block_sparse_moe", ("w1", "w3", "w2")),
+    "qwen2_moe": Mixture(),
+    "qwen3_moe": Mixture(),
 }
 _MAX_BLOCKS = 1024
+_MAX_EXPERTS = 1024
 _MAX_SIZE = 1 << 24
+
+
+@dataclass(frozen=True)
+class Experts:
+    names: Mixture
+    blocks: frozenset[int]
+    """The blocks that have experts in place of a plain MLP."""
+    count: int
+    per_token: int
+    width: int
+    shared_width: int
+    """Of the expert that every token takes; 0 if there is none."""
+    normalized: bool
+    """Whether the chosen experts' shares are made to sum to 1."""
 
 
 @dataclass(frozen=True)
@@ -30,18 +53,31 @@ class Architecture:
     vocab: int
     max_positions: int
     tied: bool
+    experts: Experts | None = None
 
     def block_shapes(self) -> dict[str, tuple[int, int]]:
-        """(rows, columns) of each linear in one block."""
+        """(rows, columns) of each linear in one dense block."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         attention = [(queries, self.hidden), (keys, self.hidden), (keys, self.hidden), (self.hidden, queries)]
-        mlp = [(self.intermediate, self.hidden), (self.intermediate, self.hidden), (self.hidden, self.intermediate)]
+        mlp = self._gated_shapes(self.intermediate)
         return dict(zip((*ATTENTION.linears, *MLP.linears), attention + mlp, strict=True))
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
-        """(rows, columns) of every linear in the blocks, by full name."""
-        shapes = self.block_shapes()
-        return {f"{block_name(index)}.{name}": shapes[name] for index in range(self.blocks) for name in shapes}
+        """(rows, columns) of every linear in the blocks, by full name. Routers and their like are left out."""
+        shapes, block, experts = {}, self.block_shapes(), self.experts
+        for index in range(self.blocks):
+            sparse = experts and index in experts.blocks
+            shapes |= {f"{block_name(index)}.{name}": block[name] for name in (ATTENTION.linears if sparse else block)}
+            if experts and sparse:
+                mlps = [(experts.names.expert(index, number), experts.width) for number in range(experts.count)]
+                if experts.shared_width:
+                    mlps.append((experts.names.shared_expert(index), experts.shared_width))
+                for names, width in mlps:
+                    shapes.update(zip(names, self._gated_shapes(width), strict=True))
+        return shapes
+
+    def _gated_shapes(self, width: int) -> list[tuple[int, int]]:
+        return [(width, self.hidden), (width, self.hidden), (self.hidden, width)]
 
 
 def describe(config: Mapping[str, Any]) -> Architecture:
@@ -75,4 +111,21 @@ def describe(config: Mapping[str, Any]) -> Architecture:
         vocab=size("vocab_size"),
         max_positions=size("max_position_embeddings"),
         tied=bool(config.get("tie_word_embeddings")),
+        experts=_experts(model_type, config, size) if model_type in _MIXTURES else None,
+    )
+
+
+def _experts(model_type: str, config: Mapping[str, Any], size: Callable[..., int]) -> Experts:
+    count = size("num_experts" if "num_experts" in config else "num_local_experts", limit=_MAX_EXPERTS)
+    step, dense = size("decoder_sparse_step", 1), config.get("mlp_only_layers") or []
+    if not isinstance(dense, list):
+        raise QuantUIError(f"config.json gives mlp_only_layers as {dense!r}. It must be a list of block numbers.")
+    return Experts(
+        names=_MIXTURES[model_type],
+        blocks=frozenset(index for index in range(step - 1, size("num_hidden_layers"), step) if index not in dense),
+        count=count,
+        per_token=size("num_experts_per_tok", limit=count),
+        width=size("intermediate_size" if model_type == "mixtral" else "moe_intermediate_size"),
+        shared_width=size("shared_expert_intermediate_size") if model_type == "qwen2_moe" else 0,
+        normalized=model_type == "mixtral" or bool(config.get("norm_topk_prob")),
     )

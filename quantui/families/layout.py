@@ -35,3 +35,25 @@ ATTENTION = Branch(
 )
 MLP = Branch("mlp", "post_attention_layernorm", ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
 BRANCHES = (ATTENTION, MLP)
+
+GATED_PARTS = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The names that a mixture of experts has on disk. In memory, transformers fuses its experts."""
+
+    module: str = MLP.module
+    parts: tuple[str, ...] = GATED_PARTS
+
+    def router(self, block: int) -> str:
+        return f"{block_name(block)}.{self.module}.gate"
+
+    def expert(self, block: int, number: int) -> list[str]:
+        return [f"{block_name(block)}.{self.module}.experts.{number}.{part}" for part in self.parts]
+
+    def shared_expert(self, block: int) -> list[str]:
+        return [f"{block_name(block)}.{self.module}.shared_expert.{part}" for part in self.parts]
+
+    def shared_gate(self, block: int) -> str:
+        return f"{block_name(block)}.{self.module}.shared_expert_gate"

@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
 from quantui.families.architecture import describe
-from quantui.families.layout import ATTENTION, EMBEDDING, FINAL_NORM, HEAD, Branch, block_name
+from quantui.families.layout import ATTENTION, EMBEDDING, FINAL_NORM, Branch, block_name
+from quantui.families.tensors import head_name
+from quantui.weights import QuantizedWeight
 
 HEAD_SLICE_ELEMENTS = 1 << 22
 
@@ -99,11 +101,13 @@ class StreamedModel:
 
     def head_slices(self) -> Iterator[tuple[slice, Tensor]]:
         """The output head, some rows at a time: whole, it can outweigh a block many times over."""
-        name = EMBEDDING if f"{HEAD}.weight" not in self.checkpoint.tensors else HEAD
+        name = head_name(self.checkpoint)
         step = max(1, HEAD_SLICE_ELEMENTS // self.architecture.hidden)
         for start in range(0, self.architecture.vocab, step):
             rows = slice(start, start + step)
-            yield rows, self.checkpoint.tensor(f"{name}.weight")[rows].to(self.device, torch.float32)
+            head = self.checkpoint.linear(name)  # Mapped afresh, so that the rows already read leave memory.
+            some = head.take_rows(rows).dequantize() if isinstance(head, QuantizedWeight) else head[rows]
+            yield rows, some.to(self.device, torch.float32)
 
     def logits(self, normed: Tensor) -> Tensor:
         logits = normed.new_empty(len(normed), self.architecture.vocab)

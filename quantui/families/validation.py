@@ -9,6 +9,11 @@ _FLOAT_TYPES = ("BF16", "F16", "F32")
 
 
 def check_tensors(source: Source, architecture: Architecture) -> None:
+    if architecture.experts:
+        raise QuantUIError(
+            f"{source.name} is a mixture of experts, which QuantUI can chat with but cannot quantize or score. "
+            "Choose a dense model."
+        )
     table = (architecture.vocab, architecture.hidden)
     shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, FINAL_NORM: (architecture.hidden,)}
     if not architecture.tied or f"{HEAD}.weight" in source.tensors:

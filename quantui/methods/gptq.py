@@ -9,7 +9,9 @@ from torch import Tensor
 
 from quantui.methods.grid import Grid, candidate_grids
 from quantui.methods.hessian import Factor
-from quantui.runtime.sweep import native_sweep, sweep_engine
+from quantui.runtime.engine import Engine
+from quantui.runtime.in_torch import torch_engine
+from quantui.runtime.sweep import native_sweep
 from quantui.scheme import Scheme
 from quantui.weights import QuantizedWeight
 
@@ -24,6 +26,7 @@ def gptq(weight: Tensor, factor: Factor, scheme: Scheme, candidates: int) -> Qua
     work = weight.T.contiguous()[factor.order]
     codes = torch.empty(columns, rows, dtype=torch.uint8, device=weight.device)
     scales, zeros = weight.new_empty(2, columns // size, rows)
+    engine = torch_engine(weight.device)
     for start in reversed(range(0, columns, size)):
         span, done = slice(start, start + size), slice(start + size, None)
         lower = factor.lower[span, span]
@@ -32,17 +35,19 @@ def gptq(weight: Tensor, factor: Factor, scheme: Scheme, candidates: int) -> Qua
         group = int(factor.order[start]) // size
         for first in range(0, rows, max(1, SWEEP_LANES // candidates)):
             lanes = slice(first, first + max(1, SWEEP_LANES // candidates))
-            steps, grid = _round_group(wanted[:, lanes], lower, factor.pivots[span], scheme, candidates)
+            steps, grid = _round_group(wanted[:, lanes], lower, factor.pivots[span], scheme, candidates, engine)
             work[span, lanes] -= steps * grid.scales
             codes[span, lanes] = (steps + grid.zeros).to(torch.uint8)
             scales[group, lanes], zeros[group, lanes] = grid
     return QuantizedWeight.from_codes(scheme, codes[factor.order.argsort()].T, scales.T, zeros.T)
 
 
-def _round_group(wanted: Tensor, lower: Tensor, pivots: Tensor, scheme: Scheme, count: int) -> tuple[Tensor, Grid]:
+def _round_group(
+    wanted: Tensor, lower: Tensor, pivots: Tensor, scheme: Scheme, count: int, engine: Engine | None
+) -> tuple[Tensor, Grid]:
     grids = candidate_grids(wanted, scheme, count)
     targets = lower.T @ wanted
-    if wanted.is_cpu and (engine := sweep_engine()):
+    if engine:
         steps, best = native_sweep(engine, targets, lower, pivots, *grids, scheme.max_code)
     else:
         steps, best = sweep(targets, lower, pivots, grids, scheme)

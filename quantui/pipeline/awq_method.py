@@ -11,18 +11,18 @@ from quantui.methods.awq import clip_and_round, search_scales
 from quantui.methods.effort import EFFORTS
 from quantui.pipeline.basis import Basis
 from quantui.pipeline.method import Quantized, Rounding, Setting, install
-from quantui.pipeline.statistics import Emphasis, Streams, observe
+from quantui.pipeline.statistics import observe_original
 
 
 class Awq(Rounding):
     def __init__(self, setting: Setting, batches: Sequence[Tensor]) -> None:
         super().__init__(setting)
         self._effort = EFFORTS[setting.recipe.effort]
-        self._streams = Streams(Activations(setting.store, map(setting.model.embed, batches)), None)
+        self._stream = Activations(setting.store, map(setting.model.embed, batches))
 
     def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
-        probe = self._streams.original[0][:1]
-        statistics = observe(branch, self._streams, Emphasis())
+        probe = self._stream[0][:1]
+        statistics = observe_original(branch, self._stream)
         assert statistics.inner is not None
         schemes = [self.setting.schemes[next(iter(linears))] for linears in branch.stages()]
         if not self.setting.recipe.keep_basis:

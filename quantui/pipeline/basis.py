@@ -60,9 +60,5 @@ def rebase(statistics: Statistics, basis: Basis, owners: Tensor) -> None:
     for moments in (statistics.inputs, statistics.drift):
         if moments is not None:
             moments.div_(basis.input_scales).div_(basis.input_scales[:, None])
-    if statistics.inner is None:
-        return
-    if basis.rotations is not None:
-        statistics.inner = rotate_heads(basis.rotations, rotate_heads(basis.rotations, statistics.inner).T)
-    if basis.carrier_scales is not None:
+    if statistics.inner is not None and basis.carrier_scales is not None:
         statistics.inner.div_(basis.carrier_scales[owners]).div_(basis.carrier_scales[owners, None])

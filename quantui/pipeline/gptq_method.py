@@ -16,7 +16,8 @@ from quantui.methods.two_sided import damp_costs, two_sided_gptq
 from quantui.pipeline.basis import Basis
 from quantui.pipeline.method import Quantized, Rounding, Setting, install
 from quantui.pipeline.sensitivity import Sensitivities, Sensitivity
-from quantui.pipeline.statistics import Emphasis, Statistics, Streams, observe, observe_writer
+from quantui.pipeline.statistics import Emphasis, Statistics, finish_branch, observe_readers, observe_writer
+from quantui.runtime.in_torch import on_kernels
 
 # Short of full strength, since part of what the correction finds is the calibration text's noise.
 CORRECTION = 0.8
@@ -33,47 +34,42 @@ class Gptq(Rounding):
         def embedded() -> Activations:
             return Activations(setting.store, map(setting.model.embed, batches))
 
-        self._streams = Streams(embedded(), embedded() if self._effort.correct_drift else None)
+        # The calibration text at the next branch's input: behind the quantized branches, and behind the float ones.
+        self._quantized, self._original = embedded(), embedded() if self._effort.correct_drift else None
 
     def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
         sensitivity = self._sensitivities[index, branch.layout]
         emphasis = Emphasis(self._factors(sensitivity.reader_weights), self._factors(sensitivity.writer_weights))
-        probe = self._streams.original[0][:1]
-        statistics = observe(branch, self._streams, emphasis)
+        statistics = observe_readers(branch, self._quantized, self._original, emphasis)
         if not self.setting.recipe.keep_basis:
-            self._improve_basis(branch, statistics, sensitivity, probe)
-        readers, writers = branch.stages()
-
+            self._improve_basis(branch, statistics, sensitivity, self._quantized[0][:1])
+        readers = branch.stages()[0]
         factor = self._factorize(statistics.inputs, readers)
         if factor and statistics.drift is not None:
             repair = factor.solve(statistics.drift)
             for reader in readers.values():
                 reader.weight.add_(reader.weight @ repair, alpha=CORRECTION)
-        yield self._round(readers, factor, sensitivity)
-
-        quantized, hessian = self._streams.quantized, statistics.inner
+        rounded = self._round(readers, factor, sensitivity)
         del statistics, factor
-        if hessian is not None:
-            factor = self._factorize(hessian, writers)
-            del hessian
-            yield self._round(writers, factor, sensitivity)
-        elif quantized is not None:
-            yield self._correct_writer(branch, quantized, emphasis, sensitivity)
+        yield rounded
+        yield self._quantize_writer(branch, rounded, emphasis, sensitivity)
 
-    def _correct_writer(
-        self, branch: LoadedBranch, quantized: Activations, emphasis: Emphasis, sensitivity: Sensitivity
+    def _quantize_writer(
+        self, branch: LoadedBranch, rounded_readers: Quantized, emphasis: Emphasis, sensitivity: Sensitivity
     ) -> Quantized:
         """Aim the writer at the original's residual stream, round it, and move the quantized stream past it."""
-        writers, inputs = branch.stages()[1], Activations(self.setting.store)
-        hessian, shortfall = observe_writer(branch, quantized, self._streams.original, emphasis, inputs)
+        (readers, writers), inputs = branch.stages(), Activations(self.setting.store)
+        with on_kernels(readers, rounded_readers):
+            hessian, shortfall = observe_writer(branch, self._quantized, self._original, emphasis, inputs)
         factor = self._factorize(hessian, writers)
         del hessian
-        if factor:
+        if factor and shortfall is not None:
             branch.writer.weight.add_(factor.solve(shortfall), alpha=CORRECTION)
         del shortfall
         rounded = self._round(writers, factor, sensitivity)
-        for number, mixed in enumerate(inputs):
-            quantized[number] = branch.writer(mixed).add_(quantized[number])
+        with on_kernels(writers, rounded):
+            for number, mixed in enumerate(inputs):
+                self._quantized[number] = finish_branch(branch, self._quantized[number], mixed)
         inputs.clear()
         return rounded
 
@@ -95,7 +91,7 @@ class Gptq(Rounding):
         if branch.layout is ATTENTION:
             shape = self.setting.model.architecture
             basis.rotations = head_rotations(shape.kv_heads, shape.head_dim, self._generator).to(probe.device)
-        else:
+        elif statistics.inner_energy is not None:
             basis.carrier_scales = gptq_scales([branch.writer.weight], statistics.inner_energy)
         if self.change_basis(branch, basis, statistics, probe) and basis.rotations is not None:
             carrier = f"{branch.name}.{branch.layout.carrier}"

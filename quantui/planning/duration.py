@@ -21,6 +21,7 @@ _PER_WEIGHT_READ = 150
 _PER_WEIGHT_ROUNDED = 900
 _PER_WEIGHT_AND_GRID = {"gptq": 120, "awq": 250}
 _PER_COLUMN = 5e5
+_KERNEL_COST = 0.4  # Of a multiply-add on the integer kernels.
 _SHARE_OF_TESTED_RATE = 0.75
 _TEST_SIZE, _TEST_SECONDS = 768, 0.4
 
@@ -80,6 +81,8 @@ def _block(architecture: Architecture, recipe: Recipe) -> float:
     )
     corrected = recipe.method == "gptq" and effort.correct_drift
     work += corrected * tokens * forward
+    if recipe.method == "gptq" and recipe.bits <= 4:
+        work -= (1 - _KERNEL_COST) * tokens * weights
     for branch in BRANCHES:
         for linears in (branch.readers, (branch.writer,)):
             rows, columns = sum(shapes[name][0] for name in linears), shapes[linears[0]][1]

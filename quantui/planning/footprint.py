@@ -68,9 +68,9 @@ def job_footprint(architecture: Architecture, recipe: Recipe, report: bool) -> F
     logits = _FLOAT * LOGIT_ROWS * architecture.vocab * (3 if report else bool(measured))
     table = 2 * architecture.vocab * hidden
     lingering = 6 * min(_FLOAT * batch * inner, _LARGEST_HEAP_BLOCK) if recipe.calibrates else 0
-    held = _FLOAT * tokens * (2 * hidden + inner if corrected else hidden) if recipe.method != "rtn" else 0
+    held = _FLOAT * tokens * {"gptq": (1 + corrected) * hidden + inner, "awq": hidden, "rtn": 0}[recipe.method]
     if recipe.target_size is not None:
-        held = max(held, _FLOAT * hidden * (tokens + 3 * measured))
+        held = max(held, _FLOAT * (tokens * inner * (recipe.method == "gptq") + hidden * (tokens + 3 * measured)))
     branches = 2 * architecture.blocks
     return Footprint(
         base=_IMPORT_BYTES + _TOKENIZER_BYTES_PER_ENTRY * architecture.vocab,

@@ -15,7 +15,7 @@ from quantui.hardware.memory import available_memory, free_disk
 from quantui.paths import home, typed_path
 from quantui.planning.duration import stage_seconds
 from quantui.planning.footprint import job_footprint
-from quantui.planning.output import Output, plan_output
+from quantui.planning.output import Output, linear_bytes, plan_output
 from quantui.planning.resources import choose_device, device_name
 from quantui.recipe import Recipe, require_range
 from quantui.runtime.footprint import chat_bytes
@@ -25,6 +25,8 @@ from quantui.units import format_duration, format_size, parse_size
 
 _SHARE_OF_FREE_MEMORY = 0.85
 _SHORTEST_CONTEXT = 256
+# Beside a CPU's arithmetic, keeping the rest on disk costs little.
+_USUAL_ACTIVATION_BYTES = 256_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +129,8 @@ def prepare(
     least = footprint.base + footprint.working
     allowed = min(limit or math.inf, ram * _SHARE_OF_FREE_MEMORY)
     held = int(min(footprint.activations, max(0, allowed - least)))
+    if limit is None and not gpu:
+        held = min(held, _USUAL_ACTIVATION_BYTES)
     download = sum(source.missing_shards().values())
     context = min(context, architecture.max_positions)
     chat = _chat_bytes(architecture, planned, context)
@@ -204,14 +208,11 @@ def _disk_problems(source: Source, download: int, destination: Path, written: in
 
 
 def _chat_bytes(architecture: Architecture, output: Output, context: int) -> int:
-    def at(bits: int) -> int:
-        return chat_bytes(architecture, replace(output.scheme, bits=bits), context, "auto")
-
+    held = chat_bytes(architecture, output.scheme, context, "auto")
     if output.linear_budget is None:
-        return at(output.scheme.bits)
-    # The engine holds 5 and 6 bits as 8. At worst, the widths are a mix of 3 and 5.
-    wide_share = min(1.0, max(0.0, (output.scheme.bits - 3) / 2))
-    return round(at(4) + wide_share * (at(8) - at(4)))
+        return held
+    uniform = sum(linear_bytes(shape, output.scheme) for shape in architecture.linear_shapes().values())
+    return held - uniform + output.linear_budget
 
 
 def _chat_problems(architecture: Architecture, output: Output, context: int, ram: int) -> list[str]:

@@ -4,9 +4,10 @@ import functools
 from dataclasses import dataclass
 
 from quantui.errors import QuantUIError
+from quantui.runtime.build import PATHS, own_paths
 from quantui.runtime.library import native_library
 
-NATIVE_BACKENDS = ("avx512", "avx2")
+NATIVE_BACKENDS = tuple(path for paths in PATHS.values() for path in paths)
 _FASTEST_FIRST = ("cuda", *NATIVE_BACKENDS, "torch")
 BACKEND_NAMES = ("auto", *_FASTEST_FIRST)
 """What a `backend` argument may be."""
@@ -36,11 +37,21 @@ def choose_backend(name: str) -> str:
     return name
 
 
+def fastest_native() -> str | None:
+    return next((path for path in NATIVE_BACKENDS if not _problem(path)), None)
+
+
+def why_none_is_native() -> str:
+    return _problem([*NATIVE_BACKENDS[:1], *own_paths()][-1])
+
+
 @functools.cache
 def _problem(name: str) -> str:
     if name == "torch":
         return ""
     if name == "cuda":
         return "QuantUI quantizes on a GPU, but has no CUDA backend for chat."
+    if name not in own_paths():
+        return f"It is for {next(kind for kind in PATHS if name in PATHS[kind])} CPUs."
     library = native_library()
     return library if isinstance(library, str) else library.quantui_path_problem(name.encode()).decode()

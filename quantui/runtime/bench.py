@@ -1,6 +1,7 @@
 """Measures speed as llama-bench does: random tokens, no sampling, and loading timed apart."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -12,18 +13,21 @@ from quantui.families.architecture import describe
 from quantui.hardware.cpu import choose_threads
 from quantui.recipe import require_range
 from quantui.runtime.backends import choose_backend
-from quantui.runtime.decoder import CachedDecoder
+from quantui.runtime.decoder import Decoder, Step
+from quantui.runtime.footprint import PROMPT_CHUNK
 from quantui.runtime.model import open_decoder
-from quantui.runtime.reply import MAX_CONTEXT
+from quantui.runtime.reply import MAX_BATCH, MAX_CONTEXT
 
 
 @dataclass(frozen=True)
 class BenchResult:
     backend: str
     threads: int
+    batch: int
     load_seconds: float
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
+    """Of all the sequences together."""
 
 
 def bench(
@@ -32,13 +36,15 @@ def bench(
     prompt_tokens: int = 512,
     new_tokens: int = 128,
     depth: int = 0,
+    batch: int = 1,
     backend: str = "auto",
     threads: int | None = None,
 ) -> BenchResult:
-    """Time a prompt, then decoding one token at a time. Each starts with `depth` tokens in the cache."""
+    """Time a prompt, then decoding `batch` sequences a token at a time. Each starts after `depth` cached tokens."""
     require_range("number of prompt tokens", prompt_tokens, 1, MAX_CONTEXT)
     require_range("number of new tokens", new_tokens, 1, MAX_CONTEXT)
     require_range("depth", depth, 0, MAX_CONTEXT)
+    require_range("batch size", batch, 1, MAX_BATCH)
     threads = choose_threads(threads)
     choose_backend(backend)
     source = inspect_source(model)
@@ -55,16 +61,36 @@ def bench(
     backend, loaded = open_decoder(Checkpoint.open(folder), backend, context, threads)
     load_seconds = perf_counter() - started
 
-    decoder = CachedDecoder(loaded)
-    tokens = random.Random(0).choices(range(architecture.vocab), k=context)
-    decoder.logits(tokens[: max(depth, 1)])  # Also the warm-up.
+    timer = Timer(loaded, architecture.vocab, depth)
+    decode = timer.decode_rate(new_tokens, batch)
+    return BenchResult(backend, threads, batch, load_seconds, timer.prompt_rate(prompt_tokens), decode)
 
-    def rate(count: int, step: int) -> float:
+
+class Timer:
+    """Tokens a second, after `depth` random tokens that stay in the cache from one test to the next."""
+
+    def __init__(self, decoder: Decoder, vocab: int, depth: int) -> None:
+        self._decoder, self._vocab, self._depth = decoder, vocab, depth
+        self._random = random.Random(0)
+        self._filled: set[int] = set()
+
+    def prompt_rate(self, tokens: int) -> float:
+        return self._rate(1, tokens, PROMPT_CHUNK)
+
+    def decode_rate(self, tokens: int, batch: int = 1) -> float:
+        return self._rate(batch, tokens, 1)
+
+    def _rate(self, batch: int, tokens: int, chunk: int) -> float:
+        for slot in set(range(batch)) - self._filled:
+            self._run([slot], 0, max(self._depth, 1), PROMPT_CHUNK)  # Also the warm-up.
+            self._filled.add(slot)
         started = perf_counter()
-        for end in range(depth + step, depth + count + 1, step):
-            decoder.logits(tokens[:end])
-        return count / (perf_counter() - started)
+        self._run(range(batch), self._depth, self._depth + tokens, chunk)
+        return batch * tokens / (perf_counter() - started)
 
-    decode = rate(new_tokens, step=1)
-    tokens[depth] = (tokens[depth] + 1) % architecture.vocab  # So that none of the prompt is found in the cache.
-    return BenchResult(backend, threads, load_seconds, rate(prompt_tokens, step=prompt_tokens), decode)
+    def _run(self, slots: Sequence[int], start: int, end: int, chunk: int) -> None:
+        for position in range(start, end, chunk):
+            count = min(chunk, end - position)
+            outputs = int(chunk == 1 or position + count == end)
+            steps = [Step(slot, position, self._random.choices(range(self._vocab), k=count), outputs) for slot in slots]
+            self._decoder.forward(steps)

@@ -14,11 +14,19 @@ from pathlib import Path
 
 # Without contraction, a token gets the same bits whichever kernel variant computes it.
 FLAGS = ("-std=c++17", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno")
-# Only these files may hold vector instructions; the rest must run on any x86-64 CPU.
-PATH_FLAGS: Mapping[str, Sequence[str]] = {
-    "avx2.cpp": ("-mavx2", "-mfma", "-mf16c"),
-    "avx512.cpp": ("-mavx512f", "-mavx512bw", "-mavx512vnni", "-mfma", "-mf16c"),
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vnni")
+# By processor, each path's flags, fastest path first. Only a path's own file may hold its instructions.
+PATHS: Mapping[str, Mapping[str, Sequence[str]]] = {
+    "x86-64": {
+        "amx": (*_AVX512, "-mamx-tile", "-mamx-int8"),
+        "avx512": _AVX512,
+        "avx-vnni": (*_AVX2, "-mavxvnni"),
+        "avx2": _AVX2,
+    },
+    "64-bit Arm": {"neon": ("-march=armv8.2-a+dotprod",)},
 }
+_PROCESSORS = {"x86_64": "x86-64", "amd64": "x86-64", "aarch64": "64-bit Arm", "arm64": "64-bit Arm"}
 
 
 class BuildError(Exception):
@@ -29,38 +37,61 @@ def library_name() -> str:
     return "libquantui.dylib" if sys.platform == "darwin" else "libquantui.so"
 
 
-def fingerprint(sources: Path) -> str:
+def own_paths() -> Mapping[str, Sequence[str]]:
+    """The paths for this kind of processor."""
+    return PATHS.get(_PROCESSORS.get(platform.machine().lower(), ""), {})
+
+
+def path_source(sources: Path, path: str) -> Path:
+    return sources / "paths" / f"{path.replace('-', '_')}.cpp"
+
+
+def fingerprint(sources: Path, paths: Sequence[str]) -> str:
     """Changes whenever a build from `sources` would."""
-    digest = hashlib.sha256(repr((FLAGS, PATH_FLAGS, sys.platform, platform.machine(), platform.libc_ver())).encode())
+    recipe = FLAGS, PATHS, list(paths), sys.platform, platform.machine(), platform.libc_ver()
+    digest = hashlib.sha256(repr(recipe).encode())
     for file in sorted([*sources.rglob("*.cpp"), *sources.rglob("*.h")]):
         digest.update(file.name.encode() + file.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def build_library(
-    sources: Path, target: Path, *, flags: Sequence[str] = FLAGS, path_flags: Mapping[str, Sequence[str]] = PATH_FLAGS
-) -> None:
-    """Compile `sources` into `target`, which appears whole or not at all."""
-    if platform.machine().lower() not in ("x86_64", "amd64"):
-        raise BuildError(f"The native kernels need an x86-64 CPU, and this one is {platform.machine()}.")
+def build_library(sources: Path, target: Path, wanted: Sequence[str] | None = None) -> None:
+    """Compile `sources` into `target`: the baseline path, and those wanted (by default all) that the compiler knows."""
+    if not own_paths():
+        raise BuildError(f"The native kernels need an x86-64 or 64-bit Arm CPU, and this one is {platform.machine()}.")
     if sys.platform == "win32":
         raise BuildError("The native kernels do not build on Windows. Run QuantUI under WSL to use them.")
-    command = [*find_compiler(), *flags]
-    files = sorted(sources.glob("*.cpp"))
+    compiler = [*find_compiler(), *FLAGS]
+    files: dict[Path, Sequence[str]] = dict.fromkeys(sorted(sources.glob("*.cpp")), ())
     if not files:
         raise BuildError(f"There are no kernel sources in {sources}. Install QuantUI again.")
+    *newer, baseline = own_paths()
+    newer = [path for path in newer if wanted is None or path in wanted]
+    paths = [*(path for path in newer if _accepts([*compiler, *own_paths()[path]])), baseline]
+    files = {path_source(sources, path): own_paths()[path] for path in paths} | files
+    compile_and_link([*compiler, *map(path_macro, paths)], files, ["-shared"], target)
+
+
+def path_macro(path: str) -> str:
+    return f"-DQUANTUI_WITH_{path.replace('-', '_').upper()}"
+
+
+def compile_and_link(
+    compiler: Sequence[str], files: Mapping[Path, Sequence[str]], link_flags: Sequence[str], target: Path
+) -> None:
+    """Each file is compiled with its own flags. `target` appears whole or not at all."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".build-") as scratch:
 
         def compile_file(file: Path) -> str:
             output = str(Path(scratch, file.stem + ".o"))
-            _run([*command, *path_flags.get(file.name, ()), "-c", str(file), "-o", output])
+            _run([*compiler, *files[file], "-c", str(file), "-o", output])
             return output
 
         with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
             objects = list(pool.map(compile_file, files))
         linked = Path(scratch, target.name)
-        _run([*command, "-shared", *objects, "-o", str(linked)])
+        _run([*compiler, *link_flags, *objects, "-o", str(linked)])
         linked.replace(target)
 
 
@@ -73,6 +104,10 @@ def find_compiler() -> list[str]:
         if shutil.which(name):
             return [name]
     raise BuildError("No C++ compiler was found. Install g++ or clang++, or install QuantUI from a built wheel.")
+
+
+def _accepts(command: Sequence[str]) -> bool:
+    return not subprocess.run([*command, "-E", "-x", "c++", os.devnull], capture_output=True, check=False).returncode
 
 
 def _run(command: list[str]) -> None:

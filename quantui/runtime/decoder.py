@@ -1,8 +1,8 @@
 """What a backend must provide, and the prefix reuse that all of them share."""
 
 import threading
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,31 +12,69 @@ from quantui.runtime.footprint import PROMPT_CHUNK
 Logits = NDArray[np.float32]
 
 
+class Step(NamedTuple):
+    """Run `tokens` after the first `position` that a slot has cached, and give the logits of the last `outputs`."""
+
+    slot: int
+    position: int
+    tokens: Sequence[int]
+    outputs: int
+
+
 class Decoder(Protocol):
-    def forward(self, tokens: Sequence[int], position: int, outputs: int) -> Logits:
-        """Run `tokens` after the first `position` cached ones. Returns the logits of the last `outputs` of them."""
+    """Each slot caches one sequence. It takes memory from its first step until it is released."""
+
+    def forward(self, steps: Sequence[Step]) -> Logits:
+        """The logits of one step after another. No step's depend on the others, and no two steps share a slot."""
+
+    def release(self, slot: int) -> None: ...
 
 
 class CachedDecoder:
-    """Remembers which tokens a decoder's cache holds. Callers pass whole sequences, so they may take turns."""
+    """Remembers which tokens each slot holds. Callers pass whole sequences, so they may take turns."""
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._cached: list[int] = []
+        self._cached: dict[int, list[int]] = {}
         self._lock = threading.Lock()
 
     def logits(self, tokens: list[int], outputs: int = 1) -> Logits:
         """The logits that follow each of the last `outputs` tokens."""
-        first_output = len(tokens) - outputs
+        return self.batch_logits({0: tokens}, outputs)
+
+    def batch_logits(self, sequences: Mapping[int, list[int]], outputs: int = 1) -> Logits:
+        """The same for one sequence after another, each in the slot that is its key."""
+        pieces: list[Logits] = []
         with self._lock:
-            del self._cached[min(_shared_length(self._cached, tokens), first_output) :]
-            pieces = []
-            for position in range(len(self._cached), len(tokens), PROMPT_CHUNK):
-                chunk = tokens[position : position + PROMPT_CHUNK]
-                wanted = min(len(chunk), max(0, position + len(chunk) - first_output))
-                pieces.append(self._decoder.forward(chunk, position, wanted))
-                self._cached += chunk
+            passes: list[list[Step]] = []
+            room = 0
+            for slot, tokens in sequences.items():
+                for step in self._steps(slot, tokens, outputs):
+                    if len(step.tokens) > room:
+                        passes.append([])
+                        room = PROMPT_CHUNK
+                    passes[-1].append(step)
+                    room -= len(step.tokens)
+            for steps in passes:
+                pieces.append(self._decoder.forward(steps))
+                for step in steps:
+                    self._cached[step.slot] += step.tokens
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def release(self, slot: int) -> None:
+        with self._lock:
+            self._cached.pop(slot, None)
+            self._decoder.release(slot)
+
+    def _steps(self, slot: int, tokens: list[int], outputs: int) -> list[Step]:
+        """All but the last fill a whole pass, so no two of them meet in one."""
+        cached, first_output = self._cached.setdefault(slot, []), len(tokens) - outputs
+        del cached[min(_shared_length(cached, tokens), first_output) :]
+        steps = []
+        for position in range(len(cached), len(tokens), PROMPT_CHUNK):
+            chunk = tokens[position : position + PROMPT_CHUNK]
+            steps.append(Step(slot, position, chunk, min(len(chunk), max(0, position + len(chunk) - first_output))))
+        return steps
 
 
 def _shared_length(cached: list[int], tokens: list[int]) -> int:

@@ -1,5 +1,7 @@
 """How much memory a chat process takes, from the architecture alone."""
 
+from dataclasses import replace
+
 from quantui.families.architecture import Architecture
 from quantui.scheme import Scheme
 
@@ -17,17 +19,21 @@ def chat_bytes(architecture: Architecture, scheme: Scheme | None, context: int, 
     cached_vectors = 2 * architecture.blocks * architecture.kv_heads * context
     scratch = PROMPT_CHUNK * 4 * (6 * architecture.hidden + 3 * architecture.intermediate)
     if backend == "torch":
-        stored = weights * _bytes_per_weight(scheme, scale_bytes=4) + 2 * table
+        widened = scheme and replace(scheme, bits=4 if scheme.bits <= 4 else 8)
+        stored = weights * _bytes_per_weight(widened, scale_bytes=4) + 2 * table
         cache = cached_vectors * 4 * architecture.head_dim
         scratch += PROMPT_CHUNK * 4 * architecture.heads * context
     else:
-        # The head's source rows are read whole while it is packed.
-        stored = (weights + table) * _bytes_per_weight(scheme, scale_bytes=2) + 2 * table
+        stored = weights * _bytes_per_weight(scheme, scale_bytes=2)
+        stored += table * _bytes_per_weight(scheme and head_scheme(scheme.bits), scale_bytes=2)
         cache = cached_vectors * (2 * architecture.head_dim + 4)
     return round(IMPORT_BYTES + stored + cache + scratch)
 
 
+def head_scheme(block_bits: int) -> Scheme:
+    """What the engine rounds the output head to, beside blocks of this width."""
+    return Scheme(4 if block_bits <= 4 else 8, 32)
+
+
 def _bytes_per_weight(scheme: Scheme | None, scale_bytes: int) -> float:
-    if scheme is None:
-        return 2
-    return (0.5 if scheme.bits <= 4 else 1) + (scale_bytes + (not scheme.symmetric)) / scheme.group_size
+    return 2 if scheme is None else scheme.bits / 8 + (scale_bytes + (not scheme.symmetric)) / scheme.group_size

@@ -11,57 +11,71 @@ from pathlib import Path
 from filelock import FileLock
 
 from quantui import paths
+from quantui.hardware.cpu import probe_cpu
 from quantui.runtime.build import BuildError, build_library, fingerprint, library_name
 
 log = logging.getLogger(__name__)
 
+_PATH_FEATURES = {"amx": "amx", "avx512": "avx512_vnni", "avx-vnni": "avx_vnni"}
+
 
 class Element(IntEnum):
-    INT4 = 0
-    INT8 = 1
-    FLOAT16 = 2
-    BFLOAT16 = 3
-    FLOAT32 = 4
+    CODES = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+    FLOAT32 = 3
 
 
 class Matrix(Structure):
     _fields_ = (
         ("data", c_void_p),
         ("bias", c_void_p),
-        *((name, c_int) for name in ("element", "rows", "columns", "group")),
+        *((name, c_int) for name in ("element", "rows", "columns", "bits", "group")),
         ("has_zeros", c_bool),
         ("wide_scales", c_bool),
     )
 
 
 class Table(Structure):
-    _fields_ = (("data", c_void_p), ("element", c_int))
+    _fields_ = (("data", c_void_p), ("offset", c_int64), ("file", c_int), ("element", c_int))
+
+
+class Mlp(Structure):
+    _fields_ = tuple((name, Matrix) for name in ("gate", "up", "down"))
 
 
 class Layer(Structure):
     _fields_ = (
-        *((name, Matrix) for name in ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")),
+        *((name, Matrix) for name in ("q", "k", "v", "o")),
+        ("mlp", Mlp),
+        ("shared_gate", Matrix),
+        ("router", Matrix),
+        ("experts", POINTER(Mlp)),
         *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "q_norm", "k_norm")),
         ("window", c_int),
     )
 
 
+class Head(Structure):
+    _fields_ = (("matrix", Matrix), ("exact", Table), ("centre", c_void_p), ("spread", c_void_p))
+
+
 class Network(Structure):
     _fields_ = (
         ("layers", POINTER(Layer)),
-        *((name, c_int) for name in ("blocks", "hidden", "heads", "kv_heads", "head_dim")),
+        *((name, c_int) for name in ("blocks", "hidden", "heads", "kv_heads", "head_dim", "experts_per_token")),
+        ("normalize_shares", c_bool),
         ("norm_epsilon", c_float),
         ("rope_scale", c_float),
         ("rope_frequencies", c_void_p),
         ("final_norm", c_void_p),
         ("embeddings", Table),
-        ("exact_head", Table),
-        ("head", Matrix),
+        ("head", Head),
     )
 
 
-class Cache(Structure):
-    _fields_ = (("data", c_void_p), ("capacity", c_int))
+class Segment(Structure):
+    _fields_ = (("cache", c_void_p), *((name, c_int) for name in ("position", "count", "outputs")))
 
 
 class Sweep(Structure):
@@ -74,14 +88,15 @@ class Sweep(Structure):
 _SIGNATURES = {
     "quantui_sweep": (c_bool, c_void_p, POINTER(Sweep)),
     "quantui_path_problem": (c_char_p, c_char_p),
-    "quantui_open": (c_void_p, c_char_p, c_int),
+    "quantui_open": (c_void_p, c_char_p, c_int, c_void_p),
     "quantui_close": (None, c_void_p),
     "quantui_matrix_bytes": (c_int64, POINTER(Matrix)),
     "quantui_cache_bytes": (c_int64, POINTER(Network), c_int),
-    "quantui_pack_codes": (c_bool, c_void_p, POINTER(Matrix), c_void_p, c_int, c_void_p, c_void_p),
-    "quantui_pack_floats": (c_bool, c_void_p, POINTER(Matrix), POINTER(Table)),
+    "quantui_pack_codes": (c_bool, c_void_p, POINTER(Matrix), c_void_p, c_void_p, c_void_p),
+    "quantui_pack_floats": (c_bool, c_void_p, POINTER(Matrix), c_void_p),
+    "quantui_pack_head": (c_bool, c_void_p, POINTER(Head)),
     "quantui_linear": (c_bool, c_void_p, POINTER(Matrix), c_void_p, c_int, c_void_p),
-    "quantui_decode": (c_bool, c_void_p, POINTER(Network), POINTER(Cache), c_int, c_void_p, c_int, c_void_p, c_int),
+    "quantui_decode": (c_bool, c_void_p, POINTER(Network), POINTER(Segment), c_int, c_void_p, c_void_p),
 }
 
 
@@ -109,11 +124,14 @@ def _library_file() -> Path:
     if (prebuilt := sources / library_name()).is_file():
         return prebuilt
     cache = paths.typed_path(os.environ.get("QUANTUI_KERNEL_CACHE") or paths.home() / "kernels").resolve()
-    file = cache / fingerprint(sources) / library_name()
+    # The others would triple the wait, and could never run here.
+    features = probe_cpu().features
+    wanted = [path for path, feature in _PATH_FEATURES.items() if features[feature].present]
+    file = cache / fingerprint(sources, wanted) / library_name()
     if not file.is_file():
         file.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(file.with_name("build.lock")):  # The app's threads and its chat processes may all ask at once.
             if not file.is_file():
                 log.info("Building the native kernels. This happens once.")
-                build_library(sources, file)
+                build_library(sources, file, wanted)
     return file

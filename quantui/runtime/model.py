@@ -18,13 +18,12 @@ from quantui.hardware.cpu import choose_threads
 from quantui.progress import OnStep, ignore_steps
 from quantui.recipe import require_range
 from quantui.runtime import reply
-from quantui.runtime.backends import choose_backend, list_backends
+from quantui.runtime.backends import choose_backend, why_none_is_native
 from quantui.runtime.decoder import CachedDecoder, Decoder
+from quantui.runtime.generation import Generation, generate_together
 from quantui.runtime.native import NativeDecoder, native_obstacle
-from quantui.runtime.reference import TorchDecoder
-from quantui.runtime.reply import FinishReason, Messages, Reply, Sampling
-from quantui.runtime.sampler import Sampler
-from quantui.runtime.text import TextStream, encode_prompt, stop_tokens
+from quantui.runtime.reply import Messages, Reply, Sampling
+from quantui.runtime.text import encode_prompt, stop_tokens
 
 log = logging.getLogger(__name__)
 
@@ -60,17 +59,21 @@ class Model:
             repetition_penalty=repetition_penalty,
             seed=seed,
         )
-        prompt, left_out = encode_prompt(self._tokenizer, messages, self.context, max_tokens)
-        self._check_tokens(prompt)
-        notice = ""
-        if left_out:
-            notice = f"The chat outgrew the context of {self.context:,} tokens. Early messages left out: {left_out}."
-            log.warning(notice)
-        return self._generate(prompt, settings, notice)
+        return self._generate(self._begin(messages, settings))
 
     def chat(self, messages: Messages, **settings: Any) -> Reply:
         """The whole reply. Takes the settings of `stream`."""
         return deque(self.stream(messages, **settings), maxlen=1)[0]
+
+    def chat_many(
+        self, conversations: Sequence[Messages], *, batch: int = reply.DEFAULT_BATCH, **settings: Any
+    ) -> list[Reply]:
+        """The reply that `chat` would give to each, in less time. Up to `batch` run at once, each with a cache."""
+        require_range("batch size", batch, 1, reply.MAX_BATCH)
+        if isinstance(conversations, str):
+            raise QuantUIError("chat_many takes a list of prompts or conversations. Use chat for a single one.")
+        generations = [self._begin(messages, Sampling(**settings)) for messages in conversations]
+        return generate_together(self._decoder, generations, batch)
 
     def logits(self, tokens: Sequence[int]) -> Tensor:
         """The logits that chat would sample from after each token, as [len(tokens), vocabulary]."""
@@ -85,39 +88,19 @@ class Model:
                 f"A token lies outside the model's vocabulary of {self._vocab:,}. Use the model's own tokenizer."
             )
 
-    def _generate(self, prompt: list[int], settings: Sampling, notice: str) -> Generator[Reply, None, None]:
-        sampler, pieces = Sampler(settings), TextStream(self._tokenizer)
-        limit = min(settings.max_tokens, self.context - len(prompt))
-        sequence, text = list(prompt), ""
-        first_seconds = later_seconds = 0.0
-        for step in range(limit):
+    def _begin(self, messages: Messages, settings: Sampling) -> Generation:
+        prompt, left_out = encode_prompt(self._tokenizer, messages, self.context, settings.max_tokens)
+        self._check_tokens(prompt)
+        notice = ""
+        if left_out:
+            notice = f"The chat outgrew the context of {self.context:,} tokens. Early messages left out: {left_out}."
+            log.warning(notice)
+        return Generation(prompt, settings, self.context, self._tokenizer, self._stop_tokens, self.backend, notice)
+
+    def _generate(self, generation: Generation) -> Generator[Reply, None, None]:
+        while not generation.finish_reason:
             started = perf_counter()
-            token = sampler.draw(self._decoder.logits(sequence)[0], sequence)
-            finish: FinishReason | None = "length" if step == limit - 1 else None
-            if token in self._stop_tokens:
-                finish = "stop"
-            else:
-                sequence.append(token)
-            tokens = sequence[len(prompt) :]
-            delta = pieces.advance(tokens, last=finish is not None)
-            text += delta
-            if step:
-                later_seconds += perf_counter() - started
-            else:
-                first_seconds = perf_counter() - started
-            yield Reply(
-                text=text,
-                delta=delta,
-                tokens=tokens,
-                finish_reason=finish,
-                backend=self.backend,
-                tokens_per_second=step / later_seconds if step else 1 / first_seconds,
-                time_to_first_token=first_seconds,
-                prompt_tokens=len(prompt),
-                notice=notice,
-            )
-            if finish:
-                return
+            yield generation.advance(self._decoder.logits(generation.sequence)[0], started)
 
 
 def load(
@@ -153,5 +136,7 @@ def open_decoder(
             raise QuantUIError(f"The {chosen} backend cannot run this model. {obstacle} Choose auto or torch.")
         log.warning("Using the slow torch backend. %s", obstacle)
     elif backend == "auto":
-        log.warning("Using the slow torch backend. %s", list_backends()[-2].reason)
-    return "torch", TorchDecoder(checkpoint, threads, on_step)
+        log.warning("Using the slow torch backend. %s", why_none_is_native())
+    from quantui.runtime.reference import TorchDecoder  # It imports seconds' worth of transformers.
+
+    return "torch", TorchDecoder(checkpoint, context, threads, on_step)

@@ -13,7 +13,9 @@ DEFAULT_TEMPERATURE = 0.7
 DEFAULT_TOP_P = 0.95
 DEFAULT_TOP_K = 0
 DEFAULT_REPETITION_PENALTY = 1.0
+DEFAULT_BATCH = 8
 MAX_CONTEXT = 1 << 24
+MAX_BATCH = 128
 
 Messages = str | list[dict[str, str]]
 FinishReason = Literal["stop", "length"]

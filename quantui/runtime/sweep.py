@@ -1,21 +1,11 @@
 """GPTQ's column loop on the native kernels. In torch, its many small operations take a fifth of a quick job."""
 
-import functools
-
 import torch
 from torch import Tensor
 
-from quantui.runtime.backends import NATIVE_BACKENDS, choose_backend
 from quantui.runtime.engine import Engine
-from quantui.runtime.library import Sweep, native_library
+from quantui.runtime.library import Sweep
 from quantui.scheme import GROUP_SIZES
-
-
-@functools.cache
-def sweep_engine() -> Engine | None:
-    """With a single thread, so that it never competes with torch's between one product and the next."""
-    library, path = native_library(), choose_backend("auto")
-    return None if isinstance(library, str) or path not in NATIVE_BACKENDS else Engine(library, path, 1)
 
 
 def native_sweep(

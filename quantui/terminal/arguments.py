@@ -64,6 +64,7 @@ def build_parser() -> ArgumentParser:
     bench.add_argument("--prompt-tokens", type=int, metavar="N", help="length of the prompt (default: 512)")
     bench.add_argument("--new-tokens", type=int, metavar="N", help="tokens to decode (default: 128)")
     bench.add_argument("--depth", type=int, metavar="N", help="tokens already in the cache (default: 0)")
+    bench.add_argument("--batch", type=int, metavar="N", help="sequences to decode at once (default: 1)")
     for runs in (chat, bench):
         runs.add_argument("--backend", choices=BACKEND_NAMES, help="default: auto, the fastest available")
     return parser

@@ -82,12 +82,13 @@ def of_result(result: Result) -> str:
 
 
 def of_bench(result: BenchResult) -> str:
+    together = f", over {result.batch} sequences" if result.batch > 1 else ""
     return _table(
         [
             ("Backend", f"{result.backend}, threads: {result.threads}"),
             ("Load", f"{result.load_seconds:.2f} s"),
             ("Prompt", f"{result.prefill_tokens_per_second:.1f} tokens/s"),
-            ("Decoding", f"{result.decode_tokens_per_second:.1f} tokens/s"),
+            ("Decoding", f"{result.decode_tokens_per_second:.1f} tokens/s{together}"),
         ]
     )
 

@@ -1,16 +1,6 @@
-// The primitives of the avx2 path. A 16-lane vector is two registers.
-#include <immintrin.h>
+// The 16-lane vectors of the avx2 and avx-vnni paths, each in two registers.
 
-#include <cstring>
-
-#include "path.h"
-
-namespace quantui {
-namespace {
-
-// The most tokens whose sums fit in the 16 registers.
-constexpr int kIntegerTile = 5;
-constexpr int kFloatTile = 6;
+constexpr int kFloatTile = 6;  // The most rows whose sums fit in the 16 registers.
 
 struct Floats {
   __m256 low, high;
@@ -79,61 +69,13 @@ inline float lane_max(Floats v) {
 }
 
 inline Bytes load_bytes(const uint8_t* from) { return {load256(from), load256(from + 32)}; }
-inline Bytes low_nibbles(Bytes v) {
-  const __m256i mask = _mm256_set1_epi8(15);
-  return {_mm256_and_si256(v.low, mask), _mm256_and_si256(v.high, mask)};
+inline Bytes operator|(Bytes a, Bytes b) { return {_mm256_or_si256(a.low, b.low), _mm256_or_si256(a.high, b.high)}; }
+
+// Each byte shifted left, or right for a negative `shift`, and masked. The mask removes whatever came from a neighbour.
+inline Bytes move_bits(Bytes v, int shift, int mask) {
+  const auto move = [=](__m256i half) {
+    if (shift) half = shift > 0 ? _mm256_slli_epi16(half, shift) : _mm256_srli_epi16(half, -shift);
+    return _mm256_and_si256(half, _mm256_set1_epi8(char(mask)));
+  };
+  return {move(v.low), move(v.high)};
 }
-inline Bytes high_nibbles(Bytes v) { return low_nibbles({_mm256_srli_epi16(v.low, 4), _mm256_srli_epi16(v.high, 4)}); }
-
-// From the sums of a block's activations in the first and second halves of each four columns.
-inline int32_t block_start(int first_halves, int second_halves) {
-  return uint16_t(-8 * first_halves) | uint32_t(-8 * second_halves) << 16;
-}
-
-inline __m256i add_pairs(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
-
-// For each of 16 rows, the sum over a block of (code - middle code) * activation, taken four columns at a time.
-template <int Bits>
-struct Sums;
-
-// Each int16 ends within 32 * 8 * 127, so it may wrap on the way and is widened only once.
-template <>
-struct Sums<4> {
-  __m256i low, high;
-
-  void begin(int32_t start) { low = high = _mm256_set1_epi32(start); }
-  void add(Bytes codes, int32_t four) {
-    const __m256i activations = _mm256_set1_epi32(four);
-    low = _mm256_add_epi16(low, _mm256_maddubs_epi16(codes.low, activations));
-    high = _mm256_add_epi16(high, _mm256_maddubs_epi16(codes.high, activations));
-    asm("" : "+x"(low), "+x"(high));  // Or the compiler regroups the additions and runs out of registers.
-  }
-  Floats finish() const { return {_mm256_cvtepi32_ps(add_pairs(low)), _mm256_cvtepi32_ps(add_pairs(high))}; }
-};
-
-// Two unsigned codes would saturate an int16. With the signs moved to the activations, a pair is within 2 * 128 * 127.
-template <>
-struct Sums<8> {
-  __m256i low, high;
-
-  static __m256i products(__m256i codes, __m256i activations) {
-    const __m256i centred = _mm256_xor_si256(codes, _mm256_set1_epi8(-128));
-    return add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(activations, centred)));
-  }
-  void begin(int32_t) { low = high = _mm256_setzero_si256(); }
-  void add(Bytes codes, int32_t four) {
-    const __m256i activations = _mm256_set1_epi32(four);
-    low = _mm256_add_epi32(low, products(codes.low, activations));
-    high = _mm256_add_epi32(high, products(codes.high, activations));
-    asm("" : "+x"(low), "+x"(high));
-  }
-  Floats finish() const { return {_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)}; }
-};
-
-#include "simd/kernels.h"
-
-}  // namespace
-
-const Path kAvx2Path = kPath;
-
-}  // namespace quantui

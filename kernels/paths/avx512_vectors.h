@@ -1,21 +1,13 @@
-// The primitives of the avx512 path, which needs AVX-512 F, BW and VNNI. avx2.cpp explains each of them.
-#include <immintrin.h>
+// The primitives of the avx512 and amx paths. avx2_vectors.h and avx2.cpp explain each of them.
 
-#include <cstring>
-
-#include "path.h"
-
-namespace quantui {
-namespace {
-
-// Enough independent sums to keep two multipliers busy.
-constexpr int kIntegerTile = 10;
-constexpr int kFloatTile = 10;
+constexpr int kFloatTile = 10;  // Enough independent sums to keep two multipliers busy.
 
 struct Floats {
   __m512 all;
 };
-using Bytes = __m512i;
+struct Bytes {
+  __m512i all;
+};
 
 inline __m256i load256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
 
@@ -51,9 +43,12 @@ inline Floats low_bits_as_exponent(Floats v) {
 inline float lane_sum(Floats v) { return _mm512_reduce_add_ps(v.all); }
 inline float lane_max(Floats v) { return _mm512_reduce_max_ps(v.all); }
 
-inline Bytes load_bytes(const uint8_t* from) { return _mm512_loadu_si512(from); }
-inline Bytes low_nibbles(Bytes v) { return _mm512_and_si512(v, _mm512_set1_epi8(15)); }
-inline Bytes high_nibbles(Bytes v) { return low_nibbles(_mm512_srli_epi16(v, 4)); }
+inline Bytes load_bytes(const uint8_t* from) { return {_mm512_loadu_si512(from)}; }
+inline Bytes operator|(Bytes a, Bytes b) { return {_mm512_or_si512(a.all, b.all)}; }
+inline Bytes move_bits(Bytes v, int shift, int mask) {
+  if (shift) v.all = shift > 0 ? _mm512_slli_epi16(v.all, shift) : _mm512_srli_epi16(v.all, -shift);
+  return {_mm512_and_si512(v.all, _mm512_set1_epi8(char(mask)))};
+}
 
 inline int32_t block_start(int first_halves, int second_halves) { return -8 * (first_halves + second_halves); }
 
@@ -62,14 +57,6 @@ struct Sums {
   __m512i all;
 
   void begin(int32_t start) { all = _mm512_set1_epi32(start * (1 << (Bits - 4))); }
-  void add(Bytes codes, int32_t four) { all = _mm512_dpbusd_epi32(all, codes, _mm512_set1_epi32(four)); }
+  void add(Bytes codes, int32_t four) { all = _mm512_dpbusd_epi32(all, codes.all, _mm512_set1_epi32(four)); }
   Floats finish() const { return {_mm512_cvtepi32_ps(all)}; }
 };
-
-#include "simd/kernels.h"
-
-}  // namespace
-
-const Path kAvx512Path = kPath;
-
-}  // namespace quantui

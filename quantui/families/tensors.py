@@ -1,10 +1,8 @@
-"""What every backend reads from a checkpoint, checked against the shapes that its config promises."""
+"""Tensors read from a checkpoint, checked against the shapes that its config promises."""
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor, nn
-from transformers import AutoModel, PreTrainedConfig
+from torch import Tensor
 
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
@@ -28,16 +26,13 @@ def read_linear(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> Quan
     return weight
 
 
+def read_bias(checkpoint: Checkpoint, module: str, rows: int) -> Tensor | None:
+    return read_tensor(checkpoint, f"{module}.bias", (rows,)) if f"{module}.bias" in checkpoint.tensors else None
+
+
 def head_name(checkpoint: Checkpoint) -> str:
-    stored = any(name.startswith(f"{HEAD}.weight") for name in checkpoint.tensors)
-    return HEAD if stored or not checkpoint.model_config().tie_word_embeddings else EMBEDDING
-
-
-def rotary_embedding(config: PreTrainedConfig) -> nn.Module:
-    """The family's own rotary module, with real frequencies."""
-    with torch.device("meta"):
-        kind = type(AutoModel.from_config(config).rotary_emb)
-    return kind(config)
+    stored = any(name.startswith(f"{HEAD}.") for name in checkpoint.tensors)
+    return HEAD if stored or not checkpoint.config.get("tie_word_embeddings") else EMBEDDING
 
 
 def _require_shape(name: str, found: Sequence[int], expected: Sequence[int]) -> None:

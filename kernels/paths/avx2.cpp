@@ -1,0 +1,67 @@
+// The avx2 path, which also needs FMA and F16C.
+#include <immintrin.h>
+
+#include <cstring>
+
+#include "../path.h"
+
+namespace quantui {
+namespace {
+
+#include "avx2_vectors.h"
+
+constexpr int kIntegerTile = 5;  // The most tokens whose sums fit in the 16 registers.
+
+// From the sums of a block's activations in the first and second halves of each four columns.
+inline int32_t block_start(int first_halves, int second_halves) {
+  return uint16_t(-8 * first_halves) | uint32_t(-8 * second_halves) << 16;
+}
+
+inline __m256i add_pairs(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
+
+// For each of 16 rows, the sum over a block of (code - middle code) * activation, taken four columns at a time.
+// Codes come raised to `Bits`, which is 4 or 8.
+template <int Bits>
+struct Sums;
+
+// Each int16 ends within 32 * 8 * 127, so it may wrap on the way and is widened only once.
+template <>
+struct Sums<4> {
+  __m256i low, high;
+
+  void begin(int32_t start) { low = high = _mm256_set1_epi32(start); }
+  void add(Bytes codes, int32_t four) {
+    const __m256i activations = _mm256_set1_epi32(four);
+    low = _mm256_add_epi16(low, _mm256_maddubs_epi16(codes.low, activations));
+    high = _mm256_add_epi16(high, _mm256_maddubs_epi16(codes.high, activations));
+    asm("" : "+x"(low), "+x"(high));  // Or the compiler regroups the additions and runs out of registers.
+  }
+  Floats finish() const { return {_mm256_cvtepi32_ps(add_pairs(low)), _mm256_cvtepi32_ps(add_pairs(high))}; }
+};
+
+// Two unsigned codes would saturate an int16. With the signs moved to the activations, a pair is within 2 * 128 * 127.
+template <>
+struct Sums<8> {
+  __m256i low, high;
+
+  static __m256i products(__m256i codes, __m256i activations) {
+    const __m256i centred = _mm256_xor_si256(codes, _mm256_set1_epi8(-128));
+    return add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(activations, centred)));
+  }
+  void begin(int32_t) { low = high = _mm256_setzero_si256(); }
+  void add(Bytes codes, int32_t four) {
+    const __m256i activations = _mm256_set1_epi32(four);
+    low = _mm256_add_epi32(low, products(codes.low, activations));
+    high = _mm256_add_epi32(high, products(codes.high, activations));
+    asm("" : "+x"(low), "+x"(high));
+  }
+  Floats finish() const { return {_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)}; }
+};
+
+#include "../simd/kernels.h"
+
+}  // namespace
+
+const Path kAvx2Path = make_path();
+
+}  // namespace quantui

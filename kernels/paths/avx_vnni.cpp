@@ -1,0 +1,36 @@
+// The avx-vnni path: AVX2 with a dot product of bytes. avx2.cpp explains each primitive.
+#include <immintrin.h>
+
+#include <cstring>
+
+#include "../path.h"
+
+namespace quantui {
+namespace {
+
+#include "avx2_vectors.h"
+
+constexpr int kIntegerTile = 6;
+
+inline int32_t block_start(int first_halves, int second_halves) { return -8 * (first_halves + second_halves); }
+
+template <int Bits>
+struct Sums {
+  __m256i low, high;
+
+  void begin(int32_t start) { low = high = _mm256_set1_epi32(start * (1 << (Bits - 4))); }
+  void add(Bytes codes, int32_t four) {
+    const __m256i activations = _mm256_set1_epi32(four);
+    low = _mm256_dpbusd_avx_epi32(low, codes.low, activations);
+    high = _mm256_dpbusd_avx_epi32(high, codes.high, activations);
+  }
+  Floats finish() const { return {_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)}; }
+};
+
+#include "../simd/kernels.h"
+
+}  // namespace
+
+const Path kAvxVnniPath = make_path();
+
+}  // namespace quantui

@@ -1,0 +1,124 @@
+"""Weights in the kernels' layout, and the memory that holds them."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import weakref
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from quantui.errors import QuantUIError
+from quantui.runtime.engine import OUT_OF_MEMORY, Engine
+from quantui.runtime.library import Element, Head, Matrix, Table
+from quantui.scheme import GROUP_SIZES, STORED_WIDTHS, Scheme
+from quantui.weights import QuantizedWeight
+
+_ELEMENTS = {torch.float16: Element.FLOAT16, torch.bfloat16: Element.BFLOAT16, torch.float32: Element.FLOAT32}
+_ARENA_BYTES = 256 << 20
+_HUGE_PAGE = 2 << 20
+
+
+class Pages:
+    """Zero bytes at `address`, which take up memory only once they are written."""
+
+    def __init__(self, size: int) -> None:
+        try:
+            self._memory = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise QuantUIError(OUT_OF_MEMORY) from error
+        with contextlib.suppress(AttributeError, OSError):  # Only some Linux kernels have them.
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self.address = start + -start % _HUGE_PAGE
+
+
+class Packer:
+    """Checks every size before native code sees it. What it makes lasts as long as it does."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._kept: list[object] = []
+        self._next = self._free = 0
+
+    def floats(self, vector: Tensor) -> int:
+        """The address of a float32 copy of `vector`."""
+        copy = vector.to(torch.float32, copy=True).contiguous()
+        self._kept.append(copy)
+        return copy.data_ptr()
+
+    def table(self, rows: Tensor, place: tuple[Path, int] | None = None) -> Table:
+        """Given the file and offset that `rows` came from, the engine reads them from there as it needs them."""
+        if place is None or rows.dtype not in _ELEMENTS:
+            rows = _plain(rows)
+            self._kept.append(rows)
+            return Table(data=rows.data_ptr(), element=_ELEMENTS[rows.dtype])
+        file = os.open(place[0], os.O_RDONLY)
+        weakref.finalize(self, os.close, file).atexit = False
+        return Table(offset=place[1], file=file, element=_ELEMENTS[rows.dtype])
+
+    def matrix(self, weight: QuantizedWeight | Tensor, bias: Tensor | None = None) -> Matrix:
+        """With every value kept exactly."""
+        rows, columns = weight.shape
+        if bias is not None and bias.shape != (rows,):
+            raise ValueError(f"A bias of shape {list(bias.shape)} does not suit {rows} rows.")
+        matrix = Matrix(rows=rows, columns=columns, bias=None if bias is None else self.floats(bias))
+        if isinstance(weight, QuantizedWeight):
+            self._pack_codes(matrix, weight)
+        else:
+            weight = _plain(weight)
+            matrix.element = _ELEMENTS[weight.dtype]
+            self._engine.call("pack_floats", self._place(matrix), weight.data_ptr())
+        return matrix
+
+    def rounded_head(self, exact: Table, rows: int, scheme: Scheme, centre: Tensor, spread: Tensor) -> Head:
+        """`(exact - centre) * spread` on a symmetric grid, with the exact rows for rescoring."""
+        if len(centre) % scheme.group_size or centre.shape != spread.shape:
+            raise ValueError(f"Groups of {scheme.group_size} do not suit {len(centre)} and {len(spread)} columns.")
+        matrix = self._place(_with_scheme(Matrix(rows=rows, columns=len(centre)), scheme))
+        head = Head(matrix, exact, self.floats(centre), self.floats(spread))
+        self._engine.call("pack_head", head)
+        return head
+
+    def _pack_codes(self, matrix: Matrix, weight: QuantizedWeight) -> None:
+        _require_consistent(weight)
+        words, scales = weight.packed.contiguous(), weight.scales.float().contiguous()
+        zeros = None if weight.zeros is None else weight.zeros.contiguous()
+        matrix.has_zeros = zeros is not None
+        matrix.wide_scales = not torch.equal(scales.half().float(), scales)
+        self._place(_with_scheme(matrix, weight.scheme))
+        zeros_address = None if zeros is None else zeros.data_ptr()
+        self._engine.call("pack_codes", matrix, words.data_ptr(), scales.data_ptr(), zeros_address)
+
+    def _place(self, matrix: Matrix) -> Matrix:
+        """Matrices lie end to end, so that they share huge pages and each one's prefetching runs into the next."""
+        size = self._engine.library.quantui_matrix_bytes(matrix)
+        if size > self._free:
+            self._free = max(size, _ARENA_BYTES)
+            self._kept.append(arena := Pages(self._free))
+            self._next = arena.address
+        matrix.data = self._next
+        self._next += size
+        self._free -= size
+        return matrix
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return (tensor if tensor.dtype in _ELEMENTS else tensor.float()).contiguous()
+
+
+def _with_scheme(matrix: Matrix, scheme: Scheme) -> Matrix:
+    if scheme.bits not in STORED_WIDTHS or scheme.group_size not in GROUP_SIZES:
+        raise QuantUIError(f"The native kernels cannot run weights that are {scheme}. Choose the torch backend.")
+    matrix.element, matrix.bits, matrix.group = Element.CODES, scheme.bits, scheme.group_size
+    return matrix
+
+
+def _require_consistent(weight: QuantizedWeight) -> None:
+    rows, columns = weight.shape
+    codes_fit = (weight.packed.dtype, weight.packed.shape) == (torch.int32, (rows, columns * weight.scheme.bits // 32))
+    zeros_fit = weight.zeros is None or (weight.zeros.dtype, weight.zeros.shape) == (torch.uint8, weight.scales.shape)
+    if not (codes_fit and zeros_fit):
+        raise QuantUIError("A layer's codes, scales and zero points differ in shape. Quantize the model again.")
