@@ -105,7 +105,7 @@ class Pass {
     multiply(engine_, products, 3);
     engine_.pool.run(network_.kv_heads * count_, 8, [&](int begin, int end) {
       for (int task = begin; task < end; task++) {
-        const int key_head = task / count_, token = task % count_;
+        const int token = task / network_.kv_heads, key_head = task % network_.kv_heads;
         for (int head = key_head * group_; head < (key_head + 1) * group_; head++) {
           place_head(queries_ + token * query_width_ + head * head_dim_, layer.q_norm, token);
         }

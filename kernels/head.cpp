@@ -7,8 +7,9 @@ namespace quantui {
 namespace {
 
 // A confident prediction has few tokens within the margin of its best, so it pays for few rows.
-constexpr int kMostRescored = 256;
+constexpr int kMostRescored = 160;
 constexpr float kMargin = 11;
+constexpr int kScanned = 32;  // Logits dismissed at once, in a loop that the compiler vectorizes.
 
 struct Leaders {
   int count, indices[2 * kMostRescored];
@@ -26,11 +27,16 @@ int leading(const float* logits, int vocab, int (&indices)[2 * kMostRescored]) {
     floor = logits[indices[kMostRescored - 1]];
     count = kMostRescored;
   };
-  for (int token = 0; token < vocab; token++) {
-    if (!(logits[token] > floor)) continue;
-    floor = std::max(floor, logits[token] - kMargin);
-    indices[count++] = token;
-    if (count == 2 * kMostRescored) prune();
+  for (int first = 0; first < vocab; first += kScanned) {
+    const int end = lesser(vocab, first + kScanned);
+    int above = 0;
+    for (int token = first; token < end; token++) above += logits[token] > floor;
+    for (int token = first; above && token < end; token++) {
+      if (!(logits[token] > floor)) continue;
+      floor = std::max(floor, logits[token] - kMargin);
+      indices[count++] = token;
+      if (count == 2 * kMostRescored) prune();
+    }
   }
   prune();
   return count;

@@ -27,7 +27,7 @@ void run_lists(Pool& pool, int count, int grain, Size size, Body body) {
 
 // The fewest panels worth handing to a thread.
 int panel_grain(const Matrix& matrix, int tokens) {
-  if (!is_integer(matrix)) return 4;
+  if (!is_integer(matrix) || tokens == 1) return 4;  // These kernels read four panels side by side.
   return tokens > kMostStreamedTokens ? 1 : std::max<int>(1, kStreamBytes / panel_bytes(matrix));
 }
 
@@ -62,7 +62,7 @@ void round_inputs(Engine& engine, Inputs* inputs, int count) {
   float* blocks = engine.blocks.room(size);
   for (int i = 0; i < count; blocks += block_floats(inputs[i++])) inputs[i].blocks = blocks;
   run_lists(
-      engine.pool, count, 5, [&](int i) { return inputs[i].block_columns ? inputs[i].tokens : 0; },
+      engine.pool, count, 4, [&](int i) { return inputs[i].block_columns ? inputs[i].tokens : 0; },
       [&](int i, int first, int end) {
         for (int token = first; token < end; token++) engine.path.quantize(inputs[i], token);
       });

@@ -7,11 +7,16 @@ import pytest
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_kernel_cache(tmp_path_factory):
     """Every test has its own home, but the kernels are built once."""
-    os.environ.setdefault("QUANTUI_KERNEL_CACHE", str(tmp_path_factory.mktemp("kernels")))
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ.setdefault("QUANTUI_KERNEL_CACHE", str(shared / "kernels"))
     os.environ["QUANTUI_HOME"] = str(tmp_path_factory.mktemp("session-home"))
 
 

@@ -95,7 +95,10 @@ def test_the_wheel_holds_what_the_app_needs_and_no_more(wheel, native_backends):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_installed_command_does_the_whole_job(origin, wheel, repository, tiny_model, native_backends, tmp_path):
+def test_the_installed_command_does_the_whole_job(
+    origin, wheel, repository, tiny_model, native_backends, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CXXFLAGS", "-O0")  # The wheel has the real build, and a second would only take time.
     quantui = install(wheel if origin == "wheel" else f"git+{repository.as_uri()}", tmp_path)
     result = quantui("quantize", tiny_model(), "-o", "small", "--effort", "fast", "--samples", "8", "--length", "64")
     assert result["calibration_tokens"] == 8 * 64

@@ -14,8 +14,6 @@ constexpr int kIntegerTile = 16;
 
 #include "../simd/kernels.h"
 
-constexpr int kMostVectorTokens = 3;  // Too few to pay for a whole tile.
-
 // The operand of LDTILECFG.
 struct alignas(64) TileConfig {
   uint8_t palette, start_row, reserved[14];
@@ -31,6 +29,8 @@ QUANTUI_INLINE void publish(const void* memory) { asm volatile("" : : "r"(memory
 template <int Columns>
 class MatrixTiles {
  public:
+  static constexpr int kMostUnpackingTokens = 3;  // Too few to pay for a whole tile, so they stay on the vector unit.
+
   // Each thread has its own configuration, and torch may have changed it since the last product.
   MatrixTiles() {
     TileConfig config = {1, 0, {}, {}, {}};
@@ -47,7 +47,7 @@ class MatrixTiles {
 
   template <int Bits>
   void multiply(Slab<Columns>& slab, const Block<Columns>* inputs, int tokens, Floats* totals) const {
-    if (tokens <= kMostVectorTokens) return vector_tile<Bits, kMostVectorTokens>(slab, inputs, tokens, totals);
+    if (tokens <= kMostUnpackingTokens) return vector_tile<Bits, kMostUnpackingTokens>(slab, inputs, tokens, totals);
     __m512i sums[2][kIntegerTile];
     publish(slab.weights);
     for (int b = 0; b <= slab.blocks; b++) {
@@ -61,7 +61,7 @@ class MatrixTiles {
         centred.begin(block.start);
         centred.all = _mm512_add_epi32(centred.all, sums[(b - 1) % 2][t]);
         totals[t] = multiply_add(centred.finish(), weights.scales * splat(block.scale), totals[t]);
-        if (slab.has_zeros) totals[t] = multiply_add(weights.shifts, splat(block.total), totals[t]);
+        if (slab.matrix->has_zeros) totals[t] = multiply_add(weights.shifts, splat(block.total), totals[t]);
       }
     }
   }

@@ -69,6 +69,10 @@ inline float lane_max(Floats v) {
 }
 
 inline Bytes load_bytes(const uint8_t* from) { return {load256(from), load256(from + 32)}; }
+inline void store_bytes(Bytes* to, Bytes v) {
+  _mm256_store_si256(&to->low, v.low);
+  _mm256_store_si256(&to->high, v.high);
+}
 inline Bytes operator|(Bytes a, Bytes b) { return {_mm256_or_si256(a.low, b.low), _mm256_or_si256(a.high, b.high)}; }
 
 // Each byte shifted left, or right for a negative `shift`, and masked. The mask removes whatever came from a neighbour.

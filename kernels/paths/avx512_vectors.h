@@ -44,6 +44,7 @@ inline float lane_sum(Floats v) { return _mm512_reduce_add_ps(v.all); }
 inline float lane_max(Floats v) { return _mm512_reduce_max_ps(v.all); }
 
 inline Bytes load_bytes(const uint8_t* from) { return {_mm512_loadu_si512(from)}; }
+inline void store_bytes(Bytes* to, Bytes v) { to->all = v.all; }
 inline Bytes operator|(Bytes a, Bytes b) { return {_mm512_or_si512(a.all, b.all)}; }
 inline Bytes move_bits(Bytes v, int shift, int mask) {
   if (shift) v.all = shift > 0 ? _mm512_slli_epi16(v.all, shift) : _mm512_srli_epi16(v.all, -shift);

@@ -92,6 +92,9 @@ inline float lane_max(Floats v) {
 inline Bytes load_bytes(const uint8_t* from) {
   return by_parts<Bytes>([=](int i) { return vld1q_u8(from + 16 * i); });
 }
+inline void store_bytes(Bytes* to, Bytes v) {
+  for (int i = 0; i < 4; i++) to->parts[i] = v.parts[i];
+}
 inline Bytes operator|(Bytes a, Bytes b) {
   return by_parts<Bytes>([&](int i) { return vorrq_u8(a.parts[i], b.parts[i]); });
 }

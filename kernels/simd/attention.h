@@ -69,6 +69,10 @@ void attend_tile(const Attention& task, int first_row, int count) {
     row.mass = splat(0);
     for (int p = 0; p < value_panels; p++) row.mixed[p] = splat(0);
     const float* query = task.queries + offset(r);
+    for (int i = 0; i < head_dim; i += kLanes) {
+      prefetch_to_write(task.outputs + offset(r) + i);
+      prefetch(task.queries, (offset(r + count) + i) * sizeof(float));  // For the tile that is likely to come next.
+    }
     for (int i = 0; i < head_dim; i++) queries[r * head_dim + i] = query[i] * temper;
   }
 

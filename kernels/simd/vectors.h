@@ -26,6 +26,8 @@ QUANTUI_INLINE void prefetch(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
 }
 
+QUANTUI_INLINE void prefetch_to_write(void* address) { __builtin_prefetch(address, 1); }
+
 template <Element Type>
 QUANTUI_INLINE Floats load_as(const uint8_t* from) {
   if constexpr (Type == Element::kFloat16) return load_float16(from);

@@ -14,7 +14,7 @@ from pathlib import Path
 
 # Without contraction, a token gets the same bits whichever kernel variant computes it.
 FLAGS = ("-std=c++17", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno")
-_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mprfchw")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vnni")
 # By processor, each path's flags, fastest path first. Only a path's own file may hold its instructions.
 PATHS: Mapping[str, Mapping[str, Sequence[str]]] = {
@@ -48,7 +48,7 @@ def path_source(sources: Path, path: str) -> Path:
 
 def fingerprint(sources: Path, paths: Sequence[str]) -> str:
     """Changes whenever a build from `sources` would."""
-    recipe = FLAGS, PATHS, list(paths), sys.platform, platform.machine(), platform.libc_ver()
+    recipe = _flags(), PATHS, list(paths), sys.platform, platform.machine(), platform.libc_ver()
     digest = hashlib.sha256(repr(recipe).encode())
     for file in sorted([*sources.rglob("*.cpp"), *sources.rglob("*.h")]):
         digest.update(file.name.encode() + file.read_bytes())
@@ -61,7 +61,7 @@ def build_library(sources: Path, target: Path, wanted: Sequence[str] | None = No
         raise BuildError(f"The native kernels need an x86-64 or 64-bit Arm CPU, and this one is {platform.machine()}.")
     if sys.platform == "win32":
         raise BuildError("The native kernels do not build on Windows. Run QuantUI under WSL to use them.")
-    compiler = [*find_compiler(), *FLAGS]
+    compiler = [*find_compiler(), *_flags()]
     files: dict[Path, Sequence[str]] = dict.fromkeys(sorted(sources.glob("*.cpp")), ())
     if not files:
         raise BuildError(f"There are no kernel sources in {sources}. Install QuantUI again.")
@@ -104,6 +104,10 @@ def find_compiler() -> list[str]:
         if shutil.which(name):
             return [name]
     raise BuildError("No C++ compiler was found. Install g++ or clang++, or install QuantUI from a built wheel.")
+
+
+def _flags() -> list[str]:
+    return [*FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
 
 
 def _accepts(command: Sequence[str]) -> bool:

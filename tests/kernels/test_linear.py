@@ -5,20 +5,25 @@ import pytest
 import torch
 
 from quantui.errors import QuantUIError
-from quantui.runtime.backends import NATIVE_BACKENDS
 from quantui.runtime.engine import Engine
-from quantui.scheme import GROUP_SIZES, Scheme
+from quantui.runtime.packing import Packer
+from quantui.scheme import GROUP_SIZES, STORED_WIDTHS, Scheme
 from quantui.weights import QuantizedWeight
-from tests.kernels.paths import library_for
+from tests.kernels.paths import TESTED_PATHS, library_for
 
 # (tokens, rows, columns): around the edges of a tile, a panel, a slab and a batch.
-SHAPES = [(1, 1, 128), (1, 77, 1152), (2, 16, 128), (7, 33, 384), (13, 17, 1152), (9, 50, 256), (184, 5, 128)]
+SHAPES = [(1, 1, 128), (1, 77, 1152), (2, 16, 128), (7, 33, 384), (19, 17, 1152), (9, 50, 256), (184, 5, 128)]
 
 
-@pytest.fixture(params=NATIVE_BACKENDS)
+@pytest.fixture(params=TESTED_PATHS)
 def engine(request):
     torch.manual_seed(0)
     return Engine(library_for(request.param), request.param, threads=3)
+
+
+@pytest.fixture
+def packer(engine):
+    return Packer(engine)
 
 
 def random_weight(scheme, rows, columns, scale_type=torch.float16):
@@ -41,54 +46,54 @@ def assert_product(found, inputs, weight, bias, bound):
     assert (error <= 2e-6 * (inputs.abs() @ bound.double().T + abs(bias))).all()
 
 
-@pytest.mark.parametrize("path", NATIVE_BACKENDS)
+@pytest.mark.parametrize("path", TESTED_PATHS)
 def test_self_test_passes(path):
     assert library_for(path).quantui_path_problem(path.encode()) == b""
 
 
 @pytest.mark.parametrize(
-    ("bits", "group", "symmetric"), list(itertools.product(range(2, 9), GROUP_SIZES, [True, False]))
+    ("bits", "group", "symmetric"), list(itertools.product(STORED_WIDTHS, GROUP_SIZES, [True, False]))
 )
-def test_integer_weights_match_float_maths(engine, bits, group, symmetric):
+def test_integer_weights_match_float_maths(engine, packer, bits, group, symmetric):
     for index, (tokens, rows, columns) in enumerate(SHAPES):
         scale_type = torch.float32 if index % 3 == 1 else torch.float16
         weight = random_weight(Scheme(bits, group, symmetric), rows, columns, scale_type)
         bias = torch.randn(rows) if index % 2 else None
         inputs = torch.randn(tokens, columns)
         inputs[:, 5] *= 1e4
-        found = engine.linear(engine.pack(weight, bias), inputs)
+        found = engine.linear(packer.matrix(weight, bias), inputs)
         bound = weight.scales.abs().repeat_interleave(group, 1) * 2 ** (bits - 1)
         rounded = rounded_to_int8(inputs, min(group, 64))
         assert_product(found, rounded, weight.dequantize(), 0.0 if bias is None else bias, bound)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-def test_float_weights_match_float_maths(engine, dtype):
+def test_float_weights_match_float_maths(engine, packer, dtype):
     for tokens, rows, columns in [*SHAPES, (3, 70, 1), (1, 130, 201)]:
         weight, bias, inputs = torch.randn(rows, columns).to(dtype), torch.randn(rows), torch.randn(tokens, columns)
-        assert_product(engine.linear(engine.pack(weight, bias), inputs), inputs, weight, bias, weight.abs())
+        assert_product(engine.linear(packer.matrix(weight, bias), inputs), inputs, weight, bias, weight.abs())
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", STORED_WIDTHS)
 @pytest.mark.parametrize("symmetric", [True, False])
-def test_extreme_codes_and_activations_do_not_saturate(engine, bits, symmetric):
+def test_extreme_codes_and_activations_do_not_saturate(engine, packer, bits, symmetric):
     scheme = Scheme(bits, 128, symmetric)
     codes = torch.tensor([[0], [scheme.max_code]]).expand(2, 128)
     weight = QuantizedWeight.from_codes(scheme, codes, torch.ones(2, 1), scheme.max_code - codes[:, :1])
-    matrix, inputs = engine.pack(weight), torch.tensor([[127.0], [-127.0]]).expand(2, 128)
+    matrix, inputs = packer.matrix(weight), torch.tensor([[127.0], [-127.0]]).expand(2, 128)
     for some in (inputs, inputs[:1], inputs[1:]):
         assert torch.equal(engine.linear(matrix, some), some @ weight.dequantize().T)
 
 
-def test_a_token_does_not_depend_on_its_neighbours(engine):
-    inputs = torch.randn(13, 1152)
+def test_a_token_does_not_depend_on_its_neighbours(engine, packer):
+    inputs = torch.randn(19, 1152)
     for weight in (random_weight(Scheme(4, 64, False), 70, 1152), torch.randn(70, 1152).bfloat16()):
-        matrix = engine.pack(weight)
+        matrix = packer.matrix(weight)
         assert torch.equal(engine.linear(matrix, inputs), torch.cat([engine.linear(matrix, x[None]) for x in inputs]))
 
 
-def test_zero_tiny_and_invalid_activations(engine):
-    matrix = engine.pack(random_weight(Scheme(4, 32), 20, 64))
+def test_zero_tiny_and_invalid_activations(engine, packer):
+    matrix = packer.matrix(random_weight(Scheme(4, 32), 20, 64))
     found = engine.linear(matrix, torch.tensor([[0.0], [1e-42], [torch.nan], [torch.inf]]).expand(4, 64))
     assert (found[:2] == 0).all()
     assert found[2:].isnan().all()
@@ -96,10 +101,11 @@ def test_zero_tiny_and_invalid_activations(engine):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_rounding_stays_within_a_step(engine, bits):
+def test_rounding_stays_within_a_step(engine, packer, bits):
     weight = torch.randn(21, 64).bfloat16()
     weight[3] = 0
-    found = engine.linear(engine.pack_rounded(weight, Scheme(bits, 32)), torch.eye(64)).T
+    head = packer.rounded_head(packer.table(weight), 21, Scheme(bits, 32), torch.zeros(64), torch.ones(64))
+    found = engine.linear(head.matrix, torch.eye(64)).T
     groups = weight.float().unflatten(1, (-1, 32))
     steps = groups.abs().amax(-1, keepdim=True) / 2 ** (bits - 1)
     errors = (found.unflatten(1, (-1, 32)) - groups).abs()
@@ -107,14 +113,27 @@ def test_rounding_stays_within_a_step(engine, bits):
     assert errors.mean() < 0.3 * steps.mean()
 
 
-def test_wrong_shapes_never_reach_native_code(engine):
+def test_wrong_shapes_never_reach_native_code(engine, packer):
     weight = random_weight(Scheme(4, 32, False), 16, 64)
     for damaged in (replace(weight, packed=weight.packed[:8]), replace(weight, zeros=weight.zeros[:, :1])):
         with pytest.raises(QuantUIError, match="differ in shape"):
-            engine.pack(damaged)
+            packer.matrix(damaged)
     with pytest.raises(QuantUIError, match="groups of 16"):
-        engine.pack(random_weight(Scheme(4, 16), 16, 64))
+        packer.matrix(random_weight(Scheme(4, 16), 16, 64))
     with pytest.raises(ValueError, match="bias"):
-        engine.pack(weight, torch.zeros(15))
+        packer.matrix(weight, torch.zeros(15))
     with pytest.raises(ValueError, match="64 columns"):
-        engine.linear(engine.pack(weight), torch.zeros(1, 32))
+        engine.linear(packer.matrix(weight), torch.zeros(1, 32))
+
+
+@pytest.mark.parametrize("bits", STORED_WIDTHS)
+def test_codes_take_their_own_width_in_memory(engine, packer, bits):
+    weight = random_weight(Scheme(bits, 64), 32, 256)
+    size = engine.library.quantui_matrix_bytes(packer.matrix(weight))
+    assert size == weight.packed.nbytes + 2 * weight.scales.numel()
+
+
+def test_borrowed_threads_give_the_same_product(engine, packer, request):
+    borrowing = Engine(engine.library, request.node.callspec.params["engine"], threads=3, borrow_threads=True)
+    matrix, inputs = packer.matrix(random_weight(Scheme(4, 64), 200, 128)), torch.randn(2, 20, 128)
+    assert torch.equal(borrowing.linear(matrix, inputs), engine.linear(matrix, inputs))

@@ -1,38 +1,67 @@
+"""Every path outside Python: under sanitizers, built for Arm, and as the object files that a release holds."""
+
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from quantui import paths
 from quantui.runtime import build
-from tests.kernels.paths import HERE, library_for
+from tests.kernels.paths import (
+    HERE,
+    SOURCES,
+    X86_PATHS,
+    built,
+    emulating_compiler,
+    emulating_flags,
+    library_for,
+    program,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Uses the GNU toolchain.")
-SOURCES = paths.bundled("kernels")
+MAIN = [HERE / "awkward_main.cpp"]
+
+
+def logits_of(*command):
+    result = subprocess.run(command, capture_output=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
+    assert (result.stderr.decode(), result.returncode) == ("", 0)
+    logits = np.frombuffer(result.stdout, np.float32)
+    assert logits.std() > 0.5
+    return logits
 
 
 @pytest.fixture
-def compiler():
+def sanitized():
     library_for("avx2")
-    return [*build.find_compiler(), *build.FLAGS, "-O0"]
+    compiler = [*emulating_compiler(), "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    return built("sanitized", compiler, {path: emulating_flags(path) for path in X86_PATHS}, MAIN)
 
 
-def test_decoding_is_clean_under_sanitizers(compiler, tmp_path):
-    # One translation unit compiles several times faster than nine.
-    files = [file for file in SOURCES.glob("*.cpp") if file.stem not in ("api", "avx512")]
-    unit = "".join(f'#include "{file}"\n' for file in [*files, HERE / "sanitized_main.cpp"])
-    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", *build.PATH_FLAGS["avx2.cpp"], f"-I{SOURCES}"]
-    subprocess.run([*compiler, *flags, "-x", "c++", "-", "-o", tmp_path / "main"], input=unit.encode(), check=True)
-    result = subprocess.run([tmp_path / "main"], capture_output=True, text=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
-    assert (result.stdout, result.stderr) == ("passed\n", "")
+def test_x86_paths_are_clean_under_sanitizers_and_agree_to_the_bit(sanitized):
+    first, *others = logits_of(sanitized, *X86_PATHS).reshape(len(X86_PATHS), -1)
+    np.testing.assert_array_equal(others, [first] * len(others))
 
 
-@pytest.mark.parametrize("name", build.PATH_FLAGS)
-def test_a_path_shares_no_code_with_other_files(compiler, tmp_path, name):
+def test_neon_under_qemu_agrees_with_avx2(sanitized):
+    compiler = [program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu"), *build.FLAGS, "-O1"]
+    neon = built("neon", compiler, build.PATHS["64-bit Arm"], MAIN, ["-static"])
+    qemu = program("qemu-aarch64", "qemu-user")
+    np.testing.assert_allclose(
+        logits_of(qemu, "-cpu", "neoverse-n1", neon, "neon"), logits_of(sanitized, "avx2"), atol=1e-4
+    )
+    older = subprocess.run([qemu, "-cpu", "cortex-a72", neon, "neon"], capture_output=True, text=True)
+    assert "does not offer NEON with dot products" in older.stderr
+
+
+@pytest.mark.parametrize("path", build.own_paths())
+def test_a_path_shares_no_code_with_other_files(tmp_path, path):
     """A shared function or a start-up initializer would run this path's instructions on CPUs that lack them."""
-    subprocess.run([*compiler, *build.PATH_FLAGS[name], "-c", SOURCES / name, "-o", tmp_path / "path.o"], check=True)
+    library_for(path)
+    compiler = [*build.find_compiler(), *build.FLAGS, "-O0", *build.own_paths()[path]]
+    subprocess.run([*compiler, "-c", build.path_source(SOURCES, path), "-o", tmp_path / "path.o"], check=True)
     symbols = [
         line.split()[-2:] for line in subprocess.check_output(["nm", tmp_path / "path.o"], text=True).splitlines()
     ]
     assert any("Path" in symbol for _, symbol in symbols)
-    assert [symbol for kind, symbol in symbols if kind in "TW" or "_GLOBAL__sub_I" in symbol] == []
+    shared = [symbol for kind, symbol in symbols if kind in "TW" or "_GLOBAL__sub_I" in symbol]
+    assert shared == []

@@ -6,18 +6,17 @@ import torch
 from quantui.methods.gptq import sweep
 from quantui.methods.grid import candidate_grids
 from quantui.methods.hessian import factorize
-from quantui.runtime.backends import NATIVE_BACKENDS
 from quantui.runtime.engine import Engine
 from quantui.runtime.sweep import native_sweep
 from quantui.scheme import GROUP_SIZES, Scheme
-from tests.kernels.paths import library_for
+from tests.kernels.paths import BASELINE, TESTED_PATHS, library_for
 
 
-@pytest.mark.parametrize("path", NATIVE_BACKENDS)
+@pytest.mark.parametrize("path", TESTED_PATHS)
 @pytest.mark.parametrize("size", GROUP_SIZES)
 def test_the_native_column_loop_rounds_as_torch_does(path, size):
     torch.manual_seed(0)
-    engine, inputs = Engine(library_for(path), path, threads=1), torch.randn(300, size).cumsum(1)
+    engine, inputs = Engine(library_for(path), path, threads=2), torch.randn(300, size).cumsum(1)
     factor, same = factorize(inputs.T @ inputs, size), []
     for bits, symmetric, (lanes, count) in itertools.product((2, 4, 6), (True, False), [(1, 1), (16, 4), (37, 7)]):
         scheme, wanted = Scheme(bits, size, symmetric), torch.randn(size, lanes)
@@ -31,6 +30,6 @@ def test_the_native_column_loop_rounds_as_torch_does(path, size):
 
 
 def test_shapes_are_checked_before_native_code_sees_them():
-    engine, ones = Engine(library_for("avx2"), "avx2", threads=1), torch.ones
+    engine, ones = Engine(library_for(BASELINE), BASELINE, threads=1), torch.ones
     with pytest.raises(ValueError, match="do not make a sweep"):
         native_sweep(engine, ones(32, 5), ones(32, 32), ones(32), ones(2, 5), ones(2, 4), 15)

@@ -8,17 +8,18 @@ import pytest
 
 from quantui import paths
 from quantui.errors import QuantUIError
+from quantui.hardware.cpu import probe_cpu
 from quantui.runtime import backends, build, library
 from quantui.runtime.library import open_library
 from quantui.runtime.model import load
-from tests.kernels.paths import library_for
+from tests.kernels.paths import BASELINE, X86_PATHS, built, library_for
 
 
 def test_without_a_compiler_torch_runs_and_the_others_say_why(tmp_path):
-    library_for("avx2")
+    library_for(BASELINE)
     code = (
         "import sys; from quantui.runtime import backends, footprint, reply;"
-        "print(backends.choose_backend('auto'), 'torch' in sys.modules, backends.list_backends()[2].reason)"
+        "print(backends.choose_backend('auto'), 'torch' in sys.modules, backends.why_none_is_native())"
     )
     environment = os.environ | {"PATH": str(tmp_path), "CXX": "", "QUANTUI_KERNEL_CACHE": str(tmp_path)}
     output = subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=paths.bundled("kernels").parent)
@@ -35,9 +36,9 @@ def test_a_miscompiled_path_fails_its_self_test(tmp_path, monkeypatch):
     library_for("avx2")
     fault = tmp_path / "fault.h"
     fault.write_text("#include <immintrin.h>\n#define _mm256_abs_epi8(v) (v)\n")
-    flags = {**build.PATH_FLAGS, "avx2.cpp": (*build.PATH_FLAGS["avx2.cpp"], "-include", str(fault))}
-    build.build_library(paths.bundled("kernels"), tmp_path / "faulty", flags=(*build.FLAGS, "-O0"), path_flags=flags)
-    monkeypatch.setattr(backends, "native_library", lambda: open_library(tmp_path / "faulty"))
+    flags = {"avx2": (*X86_PATHS["avx2"], "-include", str(fault))}
+    faulty = built("faulty.so", [*build.find_compiler(), *build.FLAGS, "-O0"], flags, link_flags=["-shared"])
+    monkeypatch.setattr(backends, "native_library", lambda: open_library(faulty))
     monkeypatch.setattr(backends, "_problem", backends._problem.__wrapped__)
     assert backends.choose_backend("auto") != "avx2"
     with pytest.raises(QuantUIError, match="integer matrix product kernel failed the self-test"):
@@ -45,31 +46,56 @@ def test_a_miscompiled_path_fails_its_self_test(tmp_path, monkeypatch):
 
 
 def test_another_processor_gets_a_reason(tmp_path, monkeypatch):
-    monkeypatch.setattr("platform.machine", lambda: "arm64")
-    with pytest.raises(build.BuildError, match="this one is arm64"):
+    monkeypatch.setattr("platform.machine", lambda: "riscv64")
+    with pytest.raises(build.BuildError, match="this one is riscv64"):
         build.build_library(tmp_path, tmp_path / "library")
 
 
 def test_builds_may_race_and_leave_nothing_partial(tmp_path):
-    library_for("avx2")
+    library_for(BASELINE)
     source, target = tmp_path / "one.cpp", tmp_path / "built" / "library"
+
+    def make(_=None):
+        build.compile_and_link([*build.find_compiler(), "-fPIC"], {source: ()}, ["-shared"], target)
+
     source.write_text("int broken(")
-    before = build.fingerprint(tmp_path)
+    before = build.fingerprint(tmp_path, [])
     with pytest.raises(build.BuildError, match="error"):
-        build.build_library(tmp_path, target)
+        make()
     assert list(target.parent.iterdir()) == []
     source.write_text("int mended;")
-    assert build.fingerprint(tmp_path) != before
+    assert before != build.fingerprint(tmp_path, []) != build.fingerprint(tmp_path, ["amx"])
     with ThreadPoolExecutor() as pool:
-        list(pool.map(build.build_library, [tmp_path] * 2, [target] * 2))
+        list(pool.map(make, range(2)))
     assert list(target.parent.iterdir()) == [target]
 
 
-def test_callers_that_arrive_together_share_one_build(tmp_path, monkeypatch):
-    built = []
+def test_a_compiler_too_old_for_a_path_builds_the_others(tmp_path, monkeypatch):
+    library_for("avx2")
+    old = tmp_path / "old-compiler"
+    old.write_text('#!/bin/sh\ncase "$*" in *-mamx*) exit 1;; esac\n')
+    old.chmod(0o755)
+    monkeypatch.setenv("CXX", str(old))
+    compiled = []
+    monkeypatch.setattr(build, "compile_and_link", lambda compiler, files, *rest: compiled.extend(files))
+    build.build_library(paths.bundled("kernels"), tmp_path / "library")
+    assert [file.stem for file in compiled if file.parent.name == "paths"] == ["avx512", "avx_vnni", "avx2"]
 
-    def slow_build(sources, target):
-        built.append(target)
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lists every instruction set.")
+def test_the_kernels_find_the_instruction_sets_that_linux_lists():
+    library_for("avx2")
+    features, found = probe_cpu().features, {each.name: each.available for each in backends.list_backends()}
+    for path, feature in {"amx": "amx", "avx512": "avx512_vnni", "avx-vnni": "avx_vnni", "avx2": "avx2"}.items():
+        assert found[path] == features[feature].permitted
+    assert not found["neon"]
+
+
+def test_callers_that_arrive_together_share_one_build(tmp_path, monkeypatch):
+    targets = []
+
+    def slow_build(sources, target, wanted):
+        targets.append(target)
         time.sleep(0.2)
         target.touch()
 
@@ -77,4 +103,4 @@ def test_callers_that_arrive_together_share_one_build(tmp_path, monkeypatch):
     monkeypatch.setattr(library, "build_library", slow_build)
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(lambda _: library._library_file(), range(3)))
-    assert found == built * 3
+    assert found == targets * 3

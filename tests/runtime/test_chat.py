@@ -32,7 +32,9 @@ def passes(model, monkeypatch):
     """The number of tokens in each forward pass."""
     decoder, counts = model._decoder._decoder, []
     forward = decoder.forward
-    monkeypatch.setattr(decoder, "forward", lambda tokens, *rest: counts.append(len(tokens)) or forward(tokens, *rest))
+    monkeypatch.setattr(
+        decoder, "forward", lambda steps: counts.append(sum(len(step.tokens) for step in steps)) or forward(steps)
+    )
     monkeypatch.setattr(model, "_decoder", CachedDecoder(decoder))
     return counts
 
@@ -75,6 +77,27 @@ def test_closing_stops_and_the_next_turn_reuses_the_prefix(model, passes):
     assert passes[1:] == [second.prompt_tokens - first.prompt_tokens]
 
 
+@pytest.mark.parametrize("batch", [1, 3, 8])
+def test_a_batch_says_what_each_would_say_alone(model, passes, batch):
+    prompts = ["One", "Two " * 25, "你好", [{"role": "user", "content": "x" * 102}], "One"]
+    alone = [model.chat(prompt, max_tokens=12, seed=1) for prompt in prompts]
+    assert len({len(reply.tokens) for reply in alone}) > 1
+    passes.clear()
+    together = model.chat_many(prompts, batch=batch, max_tokens=12, seed=1)
+    assert [(reply.tokens, reply.text, reply.finish_reason) for reply in together] == [
+        (reply.tokens, reply.text, reply.finish_reason) for reply in alone
+    ]
+    assert len(passes) <= 14 * -(-len(prompts) // batch)
+
+
+def test_a_batch_is_checked_before_any_work(model, passes):
+    assert model.chat_many([]) == []
+    for prompts, options, cause in (("Hi", {}, "a list"), (["Hi", " "], {}, "empty"), (["Hi"], {"batch": 0}, "batch")):
+        with pytest.raises(QuantUIError, match=cause):
+            model.chat_many(prompts, **options)
+    assert passes == []
+
+
 def test_speeds_leave_out_the_consumer(model, monkeypatch):
     clock = [0.0]
 
@@ -83,6 +106,7 @@ def test_speeds_leave_out_the_consumer(model, monkeypatch):
         return clock[0]
 
     monkeypatch.setattr("quantui.runtime.model.perf_counter", tick)
+    monkeypatch.setattr("quantui.runtime.generation.perf_counter", tick)
     for reply in model.stream("Hi", max_tokens=4, temperature=0):
         clock[0] += 100
         assert (reply.tokens_per_second, reply.time_to_first_token) == (2, 0.5)
@@ -174,9 +198,9 @@ def test_bench_computes_every_token_that_it_counts(tiny_model, monkeypatch):
     passes = []
     monkeypatch.setattr(
         "quantui.runtime.reference.TorchDecoder.forward",
-        lambda _, tokens, at, outputs: passes.append((at, len(tokens))),
+        lambda _, steps: passes.append([(step.position, len(step.tokens)) for step in steps]),
     )
-    bench(tiny_model(), prompt_tokens=20, new_tokens=2, depth=7, backend="torch")
-    assert passes == [(0, 7), (7, 1), (8, 1), (7, 20)]
+    bench(tiny_model(), prompt_tokens=20, new_tokens=2, depth=7, batch=2, backend="torch")
+    assert passes == [[(0, 7)], [(0, 7)], [(7, 1)] * 2, [(8, 1)] * 2, [(7, 20)]]
     with pytest.raises(QuantUIError, match="Lower the depth"):
         bench(tiny_model(), depth=4096)

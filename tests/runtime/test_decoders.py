@@ -1,26 +1,32 @@
 """Every backend's logits against transformers."""
 
+import itertools
 import json
+import re
 import shutil
 import time
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
-from quantui.runtime import backends, native
-from quantui.runtime.engine import Engine
-from quantui.runtime.model import load
-from quantui.scheme import Scheme
+from quantui.methods.grid import round_to_nearest
+from quantui.runtime import backends, native, network
+from quantui.runtime.decoder import Step
+from quantui.runtime.model import load, open_decoder
+from quantui.scheme import STORED_WIDTHS, Scheme
 from quantui.weights import QuantizedWeight
-from tests.kernels.paths import library_for
+from tests.kernels.paths import BASELINE, TESTED_PATHS, library_for
 from tests.tiny_models import FAMILIES
 
 TOKENS = torch.randint(259, (200,), generator=torch.Generator().manual_seed(0)).tolist()
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 STRETCHED = {"rope_theta": 1e4, "original_max_position_embeddings": 64}
+LONGROPE = {"rope_type": "longrope", "factor": 64.0, "short_factor": [1.0] * 16, "long_factor": [1.0, 3.0] * 8}
+EXPERTS = {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 VARIANTS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3 | STRETCHED}),
     "mistral": ("mistral", {"sliding_window": 70, "num_key_value_heads": 1, "dtype": torch.float16}),
@@ -30,10 +36,18 @@ VARIANTS = {
         {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "yarn", "factor": 64.0} | STRETCHED},
     ),
     "odd": ("llama", {"hidden_size": 84, "intermediate_size": 50, "head_dim": 22, "dtype": torch.float32}),
+    "dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+    "longrope": ("llama", {"rope_parameters": LONGROPE | STRETCHED}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 64, "sliding_window": 30}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        EXPERTS | {"shared_expert_intermediate_size": 96, "use_sliding_window": True, "sliding_window": 7},
+    ),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
 }
 
 
-@pytest.fixture(params=["avx2", "avx512", "torch"])
+@pytest.fixture(params=[*TESTED_PATHS, "torch"])
 def backend(request, monkeypatch):
     if request.param != "torch":
         library = library_for(request.param)
@@ -66,8 +80,9 @@ def relative_error(found, expected):
 def test_float_models(tiny_model, backend, variant):
     family, overrides = VARIANTS[variant]
     folder = tiny_model(family, **overrides)
-    found = load(folder, backend=backend, threads=2).logits(TOKENS)
-    assert relative_error(found, transformers_logits(folder, TOKENS)) < (1e-4 if backend == "torch" else 2e-3)
+    tokens = TOKENS if backend in (BASELINE, "torch") else TOKENS[:72]  # Emulation is slow.
+    found = load(folder, backend=backend, threads=2).logits(tokens)
+    assert relative_error(found, transformers_logits(folder, tokens)) < (1e-4 if backend == "torch" else 2e-3)
 
 
 @pytest.mark.parametrize(
@@ -82,12 +97,12 @@ def test_quantized_models(tiny_model, tiny_quantized, backend, family, scheme):
 
 
 def test_the_likeliest_tokens_are_scored_from_exact_rows(tiny_quantized, monkeypatch):
-    library_for("avx2")
+    library_for(BASELINE)
     folder = tiny_quantized(vocab_size=5000)
-    found = load(folder, backend="avx2").logits(TOKENS[:9])
-    monkeypatch.setattr(Engine, "pack_rounded", lambda engine, weight, scheme: engine.pack(weight))
-    exact = load(folder, backend="avx2").logits(TOKENS[:9])
-    leaders = exact.topk(200).indices
+    found = load(folder, backend=BASELINE).logits(TOKENS[:9])
+    monkeypatch.setattr(network, "head_scheme", lambda bits: None)
+    exact = load(folder, backend=BASELINE).logits(TOKENS[:9])
+    leaders = exact.topk(50).indices
     torch.testing.assert_close(found.gather(1, leaders), exact.gather(1, leaders), rtol=0, atol=1e-4)
     assert 0.01 < relative_error(found, exact) < 0.1
 
@@ -137,18 +152,79 @@ def test_a_config_that_contradicts_the_tensors_is_refused(tiny_model, backend, t
         load(file.parent, backend=backend)
 
 
-def test_rope_that_changes_with_length_goes_to_torch(tiny_model, caplog):
-    library_for("avx2")
-    folder = tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+def test_an_activation_that_the_engine_lacks_goes_to_torch(tiny_model, caplog):
+    library_for(BASELINE)
+    folder = tiny_model(hidden_act="gelu")
     assert load(folder).backend == "torch"
-    assert "dynamic RoPE" in caplog.text
-    with pytest.raises(QuantUIError, match="dynamic RoPE"):
-        load(folder, backend="avx2")
+    assert "gelu activation" in caplog.text
+    with pytest.raises(QuantUIError, match="gelu activation"):
+        load(folder, backend=BASELINE)
+
+
+@pytest.fixture
+def rounded_experts(tiny_model, monkeypatch):
+    """A Qwen2-MoE whose experts are read as quantized, each at its own width."""
+    stored = Checkpoint.linear
+
+    def rounded(checkpoint, name):
+        number = re.search(r"experts\.(\d+)", name)
+        weight = stored(checkpoint, name)
+        return round_to_nearest(weight.float(), Scheme(STORED_WIDTHS[int(number[1]) % 6], 32)) if number else weight
+
+    monkeypatch.setattr(Checkpoint, "linear", rounded)
+    return tiny_model("qwen2_moe", **VARIANTS["qwen2_moe"][1])
+
+
+def test_quantized_experts(rounded_experts, backend):
+    model, checkpoint = (
+        AutoModelForCausalLM.from_pretrained(rounded_experts, dtype=torch.float32),
+        Checkpoint.open(rounded_experts),
+    )
+    with torch.no_grad():
+        unrounded = model(torch.tensor([TOKENS[:24]])).logits[0]
+        for index, number in itertools.product(range(2), range(9)):
+            name = f"model.layers.{index}.mlp.experts"
+            gate, up, down = (checkpoint.dense(f"{name}.{number}.{part}_proj") for part in ("gate", "up", "down"))
+            experts = model.get_submodule(name)
+            experts.gate_up_proj[number], experts.down_proj[number] = torch.cat([gate, up]), down
+        expected = model(torch.tensor([TOKENS[:24]])).logits[0]
+    found = load(rounded_experts, backend=backend).logits(TOKENS[:24])
+    assert relative_error(found, expected) < 0.3 * relative_error(unrounded, expected)
+
+
+def test_sequences_in_one_pass_get_the_bits_that_they_get_alone(rounded_experts, backend):
+    decoder = open_decoder(Checkpoint.open(rounded_experts), backend, context=64, threads=3)[1]
+    prompts = [Step(0, 0, TOKENS[:21], 2), Step(1, 0, TOKENS[30:31], 1), Step(2, 0, TOKENS[40:45], 0)]
+    replies = [Step(slot, len(tokens), [7 + slot], 1) for slot, _, tokens, _ in reversed(prompts)]
+    together = np.concatenate([decoder.forward(prompts), decoder.forward(replies)])
+    alone = np.concatenate([decoder.forward([step._replace(slot=step.slot + 3)]) for step in prompts + replies])
+    np.testing.assert_array_equal(together, alone)
+
+
+@pytest.mark.parametrize(
+    "steps", [[Step(0, 63, [1, 1], 1)], [Step(0, 0, [259], 1)], [Step(0, 0, [1], 2)], [Step(1, 0, [1], 1)] * 2]
+)
+def test_impossible_steps_never_reach_native_code(tiny_model, steps):
+    library_for(BASELINE)
+    with pytest.raises(ValueError, match=r"fit|vocabulary|slot"):
+        open_decoder(Checkpoint.open(tiny_model()), BASELINE, context=64, threads=1)[1].forward(steps)
+
+
+def test_a_model_outlives_its_folder_and_reports_a_file_cut_short(tiny_quantized, tmp_path):
+    library_for(BASELINE)
+    folders = [shutil.copytree(tiny_quantized(), tmp_path / name) for name in ("deleted", "cut")]
+    deleted, cut = (load(folder, backend=BASELINE) for folder in folders)
+    expected = cut.logits(TOKENS[:5])
+    shutil.rmtree(folders[0])
+    assert torch.equal(deleted.logits(TOKENS[:5]), expected)
+    (folders[1] / "model.safetensors").write_bytes(b"")
+    with pytest.raises(QuantUIError, match="not a number"):
+        cut.chat("Hi")
 
 
 def test_many_threads_agree_with_one_and_then_sleep(tiny_quantized):
-    library_for("avx2")
-    one, many = (load(tiny_quantized(), backend="avx2", threads=threads) for threads in (1, 24))
+    library_for(BASELINE)
+    one, many = (load(tiny_quantized(), backend=BASELINE, threads=threads) for threads in (1, 24))
     assert torch.equal(one.logits(TOKENS), many.logits(TOKENS))
     time.sleep(0.3)
     before = time.process_time()

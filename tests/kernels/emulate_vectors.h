@@ -1,4 +1,4 @@
-// Forced ahead of avx512.cpp, so that its unchanged source runs on an AVX2 CPU through SIMDe.
+// Forced ahead of a path that uses AVX-512 or VNNI, so that its unchanged source runs on an AVX2 CPU through SIMDe.
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <immintrin.h>
 #include <simde/x86/avx512.h>
@@ -36,6 +36,8 @@ static inline float reduce(simde__m512 v, Combine combine) {
 #define BY_HALVES(Whole, Half, convert, v) \
   emulated::join<Whole>(convert(emulated::part<Half>(v, 0)), convert(emulated::part<Half>(v, 1)))
 
+#undef _mm256_dpbusd_avx_epi32
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #undef _mm512_cvtph_ps
 #define _mm512_cvtph_ps(v) BY_HALVES(simde__m512, __m128i, _mm256_cvtph_ps, v)
 #undef _mm512_cvtepu16_epi32

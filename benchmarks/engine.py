@@ -1,0 +1,141 @@
+"""The engine's speed beside llama.cpp and ik_llama.cpp, and its accuracy, load time and memory.
+
+    python benchmarks/engine.py FOLDER --gguf Q4_0.gguf --llama-cpp LLAMA_BENCH --ik-llama-cpp LLAMA_BENCH
+
+FOLDER is a 4-bit result, and the GGUF file is the same model as `llama-quantize` makes it. Build both peers for this
+CPU. Each is given its better attention setting in each test. Run it on an idle Linux machine. It fails if a target is
+missed.
+"""
+
+import argparse
+import gc
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import psutil
+from measure import QUANTUI, Rows, Target, judge_targets, print_table, run
+from transformers import AutoConfig
+
+from quantui.checkpoint.reader import Checkpoint
+from quantui.families.architecture import describe
+from quantui.runtime.backends import choose_backend
+from quantui.runtime.bench import Timer
+from quantui.runtime.build import find_compiler
+from quantui.runtime.footprint import head_scheme
+from quantui.runtime.model import open_decoder
+
+PROMPT, NEW, DEPTH, NEW_AT_DEPTH, BATCH = 512, 128, 4096, 32, 8
+
+
+def limits(threads: int) -> tuple[float, float]:
+    """Bytes read and int8 operations, each a second."""
+    with tempfile.TemporaryDirectory() as scratch:
+        program, source = Path(scratch, "limits"), Path(__file__).with_name("limits.cpp")
+        run([*find_compiler(), "-std=c++17", "-O2", "-march=native", "-pthread", source, "-o", program])
+        bandwidth, operations = map(float, run([program, threads]).stdout.split())
+    return bandwidth, operations
+
+
+def work_per_token(checkpoint: Checkpoint) -> tuple[int, float, int]:
+    """Operations in the blocks' linears, bytes of packed weights, and bytes of 16-bit keys and values."""
+    shape, head = describe(checkpoint.config), head_scheme(4)
+    operations, packed = 0, shape.vocab * shape.hidden * (head.bits / 8 + 2 / head.group_size)
+    for name, (rows, columns) in shape.linear_shapes().items():
+        weight = checkpoint.linear(name)
+        operations += 2 * rows * columns
+        packed += weight.packed.nbytes + weight.scales.numel() * (2 if weight.zeros is None else 3)
+    return operations, packed, 4 * shape.blocks * shape.kv_heads * shape.head_dim
+
+
+def peer_rates(program: Path, args: argparse.Namespace, *options: object) -> dict[str, float]:
+    rates: dict[str, float] = {}
+    command = [program, "-m", args.gguf, "-t", args.threads, "-r", args.repeats, "-fa", "0,1", "-o", "json"]
+    for row in run([*command, *options]).json():
+        test = "deep" if row.get("n_depth") else "prompt" if row["n_prompt"] else "decode"
+        rates[test] = max(rates.get(test, 0), median(row["samples_ts"]))
+    print(program, rates, file=sys.stderr, flush=True)
+    return rates
+
+
+def measure(args: argparse.Namespace) -> Rows:
+    """Our own tests run before, between and after the peers', so that a drift in the machine's speed evens out."""
+    choose_backend("auto")
+    AutoConfig.from_pretrained(args.folder)  # The last of the imports.
+    gc.collect()
+    process = psutil.Process()
+    before, started = process.memory_info().rss, perf_counter()
+    checkpoint = Checkpoint.open(args.folder)
+    decoder = open_decoder(checkpoint, "auto", DEPTH + NEW, args.threads)[1]
+    ours = {"load s": perf_counter() - started}
+    timer = Timer(decoder, describe(checkpoint.config).vocab, 0)
+    samples: dict[str, list[float]] = {"prompt": [], "decode": []}
+
+    def sample() -> None:
+        for _ in range(args.repeats):
+            samples["prompt"].append(timer.prompt_rate(PROMPT))
+            samples["decode"].append(timer.decode_rate(NEW))
+        print(samples, file=sys.stderr, flush=True)
+
+    sample()
+    ours["resident MB"] = (process.memory_info().rss - before) / 1e6
+    rows = {"QuantUI": ours, "llama.cpp": peer_rates(args.llama_cpp, args, "-p", PROMPT, "-n", NEW)}
+    rows["ik_llama.cpp"] = peer_rates(args.ik_llama_cpp, args, "-p", PROMPT, "-n", NEW, "-rtr", 1)
+    sample()
+    ours |= {test: median(rates) for test, rates in samples.items()} | {"batch": timer.decode_rate(NEW, BATCH)}
+    deep = Timer(decoder, describe(checkpoint.config).vocab, DEPTH)
+    ours["deep"] = median(deep.decode_rate(NEW_AT_DEPTH) for _ in range(args.repeats))
+    rows["llama.cpp"] |= peer_rates(args.llama_cpp, args, "-p", 0, "-n", NEW_AT_DEPTH, "-d", DEPTH)
+    return rows
+
+
+def targets(rows: Rows, bandwidth: float, packed: float, cached: int) -> Iterator[Target]:
+    ours, llama, ik = rows.values()
+    yield Target("prompt over llama.cpp's", ours["prompt"] / llama["prompt"], least=2.2)
+    if ours["decode"] >= 1.5 * llama["decode"]:
+        yield Target("decoding over llama.cpp's", ours["decode"] / llama["decode"], least=1.5)
+    else:
+        yield Target("decoding's share of the bandwidth", ours["GB/s"] * 1e9 / bandwidth, least=0.85)
+    yield Target("prompt over ik_llama.cpp's", ours["prompt"] / ik["prompt"], least=1.4)
+    yield Target("decoding over ik_llama.cpp's", ours["decode"] / ik["decode"], least=1.2)
+    yield Target(f"decoding at a depth of {DEPTH} over llama.cpp's", ours["deep"] / llama["deep"], least=1.3)
+    if ours["batch"] >= 5 * ours["decode"]:
+        yield Target(f"{BATCH} sequences over one", ours["batch"] / ours["decode"], least=5)
+    else:
+        yield Target(f"{BATCH} sequences over the prompt rate", ours["batch"] / ours["prompt"], least=0.7)
+    yield Target("load in seconds", ours["load s"], most=2)
+    yield Target("memory over weights and cache", ours["resident MB"] * 1e6 / (packed + PROMPT * cached), most=1.15)
+    if "KL" in ours:
+        yield Target("KL added", ours["KL"], most=0.01)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    for name in ("--gguf", "--llama-cpp", "--ik-llama-cpp"):
+        parser.add_argument(name, type=Path, required=True)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--windows", type=int, default=4, help="windows of 512 tokens for the KL; 0 skips it")
+    args = parser.parse_args()
+
+    for shard in args.folder.glob("*.safetensors"):
+        run(["cksum", shard])  # Brings it into the page cache.
+    rows = measure(args)
+    ours, (bandwidth, most_operations) = rows["QuantUI"], limits(args.threads)
+    operations, packed, cached = work_per_token(Checkpoint.open(args.folder))
+    ours["GB/s"] = ours["decode"] * (packed + NEW / 2 * cached) / 1e9
+    ours["GOP/s"] = ours["prompt"] * operations / 1e9
+    if args.windows:
+        options = ["--source", args.folder, "--backend", "auto", "--windows", args.windows, "--json"]
+        ours["KL"] = run([*QUANTUI, "eval", args.folder, *options]).json()["kl"]
+    print(f"{choose_backend('auto')} on {args.threads} threads. Rates are in tokens a second.")
+    print_table(rows | {"measured limit": {"GB/s": bandwidth / 1e9, "GOP/s": most_operations / 1e9}})
+    judge_targets(targets(rows, bandwidth, packed, cached))
+
+
+if __name__ == "__main__":
+    main()

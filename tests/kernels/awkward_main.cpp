@@ -1,0 +1,169 @@
+// Runs each path named on the command line where Python cannot: under a sanitizer, or built for another processor.
+//
+// Awkward shapes are crossed with every width and checked against plain sums. Then odd little networks are decoded, and
+// their logits written to standard output. Every buffer has its exact size, so that a sanitizer sees any step outside.
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <random>
+
+#include "engine.h"
+
+using namespace quantui;
+
+namespace {
+
+void require(bool condition, const char* fault, int detail = 0) {
+  if (condition) return;
+  fprintf(stderr, "%s (%d)\n", fault, detail);
+  exit(1);
+}
+
+// Makes the same weights on every processor, and keeps them.
+class Maker {
+ public:
+  explicit Maker(Engine& engine) : engine_(engine) {}
+
+  // Multiples of `step`, up to 127 of them either way.
+  float* floats(int count, float step) {
+    std::vector<float>& values = floats_.emplace_back(count);
+    for (float& value : values) value = (int(random_() % 255) - 127) * step;
+    return values.data();
+  }
+
+  Table table(int count) { return {reinterpret_cast<uint8_t*>(floats(count, 0x1p-8f)), 0, 0, Element::kFloat32}; }
+
+  // Float32 when `bits` is 0. `weights` then holds its values.
+  Matrix matrix(int rows, int columns, int bits, int group, bool has_zeros) {
+    const float* bias = floats(rows, 0x1p-10f);
+    Matrix made = {nullptr,   bias,         bits ? Element::kCodes : Element::kFloat32, rows, columns, bits, group,
+                   has_zeros, rows % 2 == 1};
+    made.data = bytes_.emplace_back(matrix_bytes(made)).data();
+    weights = floats(rows * columns, 0x1p-10f);
+    if (!bits) return pack_floats(engine_, made, reinterpret_cast<uint8_t*>(weights)), made;
+    const float* scales = floats(rows * columns / group, 0x1p-10f / (1 << bits));
+    std::vector<uint8_t> words(rows * columns * bits / 8), zeros(rows * columns / group);
+    for (uint8_t& zero : zeros) zero = has_zeros ? random_() % (1 << bits) : 1 << (bits - 1);
+    for (int i = 0; i < rows * columns; i++) {
+      const int code = random_() % (1 << bits);
+      for (int bit = 0; bit < bits; bit++) words[(i * bits + bit) / 8] |= (code >> bit & 1) << (i * bits + bit) % 8;
+      weights[i] = scales[i / group] * (code - zeros[i / group]);
+    }
+    pack_codes(engine_, made, words.data(), scales, has_zeros ? zeros.data() : nullptr);
+    return made;
+  }
+
+  float* weights;
+
+ private:
+  Engine& engine_;
+  std::mt19937 random_;
+  std::deque<std::vector<float>> floats_;
+  std::deque<std::vector<uint8_t>> bytes_;
+};
+
+void check_product(const Path& path, int tokens, int rows, int columns, int bits, int group, bool has_zeros) {
+  Engine engine(path, 2);
+  Maker make(engine);
+  const Matrix matrix = make.matrix(rows, columns, bits, group, has_zeros);
+  float *inputs = make.floats(tokens * columns, 1), *outputs = make.floats(tokens * rows, 0);
+  for (int i = 0; i < tokens * columns; i += 32) inputs[i] = -127;  // Then int8 holds them all exactly.
+  linear(engine, matrix, inputs, tokens, outputs);
+  for (int i = 0; i < tokens * rows; i++) {
+    double sum = matrix.bias[i % rows];
+    for (int k = 0; k < columns; k++) sum += inputs[i / rows * columns + k] * make.weights[i % rows * columns + k];
+    require(std::fabs(outputs[i] - sum) < 1e-5 * columns, "A product is wrong at this width", bits);
+  }
+}
+
+void print_logits(const Path& path, int bits, int hidden, int head_dim, int inner) {
+  constexpr int kVocab = 601, kHeads = 4, kContext = 70, kExperts = 3;
+  Engine engine(path, 3);
+  Maker make(engine);
+  const auto matrix = [&](int rows, int columns) {
+    return make.matrix(rows, columns, bits, columns % 64 ? 32 : 64, rows % 3 == 0);
+  };
+  const auto mlp = [&](int width) { return Mlp{matrix(width, hidden), matrix(width, hidden), matrix(hidden, width)}; };
+  const auto norm = [&](int size) { return make.floats(size, 0x1p-7f); };
+  const int queries = kHeads * head_dim;
+  const Mlp experts[kExperts] = {mlp(inner), mlp(inner), mlp(inner)};
+  const Layer dense = {matrix(queries, hidden),
+                       matrix(head_dim, hidden),
+                       matrix(head_dim, hidden),
+                       matrix(hidden, queries),
+                       mlp(inner),
+                       {},
+                       {},
+                       nullptr,
+                       norm(hidden),
+                       norm(hidden),
+                       norm(head_dim),
+                       norm(head_dim),
+                       9};
+  Layer layers[] = {dense, dense};
+  layers[1].window = 0;
+  layers[1].experts = experts;
+  layers[1].router = make.matrix(kExperts, hidden, 0, 0, false);
+  layers[1].shared_gate = make.matrix(1, hidden, 0, 0, false);
+  Network network = {layers,
+                     2,
+                     hidden,
+                     kHeads,
+                     1,
+                     head_dim,
+                     2,
+                     true,
+                     1e-5f,
+                     1,
+                     norm(head_dim / 2),
+                     norm(hidden),
+                     make.table(kVocab * hidden),
+                     {}};
+  network.head.matrix = make.matrix(kVocab, hidden, bits, 32, false);
+  const std::vector<float> spread(hidden, 0.5f);
+  if (bits)
+    pack_head(engine,
+              network.head = {network.head.matrix, network.embeddings, make.floats(hidden, 0x1p-12f), spread.data()});
+
+  std::vector<uint8_t> first(cache_bytes(network, kContext)), second(first.size());
+  const std::vector<Segment> passes[] = {{{first.data(), 0, 1, 1}},
+                                         {{first.data(), 1, 64, 0}},
+                                         {{second.data(), 0, 18, 2}, {first.data(), 65, 4, 3}},
+                                         {{first.data(), 69, 1, 1}, {second.data(), 18, 1, 0}}};
+  for (const std::vector<Segment>& segments : passes) {
+    std::vector<int> tokens;
+    std::vector<float> logits;
+    for (const Segment& segment : segments) {
+      for (int i = 0; i < segment.count; i++) tokens.push_back(kVocab - 1 - 9 * i);
+      logits.resize(logits.size() + segment.outputs * kVocab, NAN);
+    }
+    decode(engine, network, segments.data(), segments.size(), tokens.data(), logits.data());
+    if (!logits.empty()) fwrite(logits.data(), sizeof(float), logits.size(), stdout);
+  }
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  for (char** name = arguments + 1; name < arguments + count; name++) {
+    const char* problem;
+    const Path* path = find_path(*name, &problem);
+    require(path, problem);
+    problem = failing_kernel(*path);
+    require(!problem, problem);
+    // Tokens, rows and columns around the edges of a tile, a panel, a slab and a batch.
+    constexpr int kShapes[][3] = {{1, 1, 128},   {1, 33, 1152}, {3, 16, 128},
+                                  {7, 17, 1152}, {17, 33, 256}, {184, 5, 128}};
+    for (int bits : {0, 2, 3, 4, 5, 6, 8}) {
+      int turn = bits;
+      for (const auto& [tokens, rows, columns] : kShapes) {
+        for (bool has_zeros : {false, true})
+          check_product(*path, tokens, rows, columns, bits, 32 << turn++ % 3, has_zeros);
+      }
+    }
+    print_logits(*path, 4, 96, 24, 160);
+    print_logits(*path, 8, 32, kMaxHeadDim, 64);
+    print_logits(*path, 0, 37, 10, 53);
+  }
+}
