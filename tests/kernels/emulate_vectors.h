@@ -1,5 +1,6 @@
 // Forced ahead of a path that uses AVX-512 or VNNI, so that its unchanged source runs on an AVX2 CPU through SIMDe.
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_INLINE  // Several times quicker to compile.
 #include <immintrin.h>
 #include <simde/x86/avx512.h>
 

@@ -56,6 +56,12 @@ def backend(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def exact_head(monkeypatch):
+    """A random model's logits are all alike, so a rounded head's unlikely ones would hide the blocks' errors."""
+    monkeypatch.setattr(network, "head_scheme", lambda bits: None)
+
+
 @torch.no_grad()
 def transformers_logits(source, tokens, quantized=None):
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
@@ -89,7 +95,7 @@ def test_float_models(tiny_model, backend, variant):
     ("family", "scheme"),
     list(zip(FAMILIES, [(4, 32, False), (8, 64, True), (3, 128, True), (4, 64, False)], strict=True)),
 )
-def test_quantized_models(tiny_model, tiny_quantized, backend, family, scheme):
+def test_quantized_models(tiny_model, tiny_quantized, backend, exact_head, family, scheme):
     folder = tiny_quantized(family, *scheme)
     found = load(folder, backend=backend).logits(TOKENS[:40])
     expected = transformers_logits(tiny_model(family), TOKENS[:40], folder)
@@ -107,7 +113,7 @@ def test_the_likeliest_tokens_are_scored_from_exact_rows(tiny_quantized, monkeyp
     assert 0.01 < relative_error(found, exact) < 0.1
 
 
-def test_each_linear_may_have_its_own_scheme(tiny_model, backend, monkeypatch):
+def test_each_linear_may_have_its_own_scheme(tiny_model, backend, exact_head, monkeypatch):
     schemes = {"q": Scheme(4, 128), "k": Scheme(8, 32, False), "up": Scheme(2, 64, False), "down": Scheme(8, 128)}
     stored = Checkpoint.linear
 
@@ -175,7 +181,7 @@ def rounded_experts(tiny_model, monkeypatch):
     return tiny_model("qwen2_moe", **VARIANTS["qwen2_moe"][1])
 
 
-def test_quantized_experts(rounded_experts, backend):
+def test_quantized_experts(rounded_experts, backend, exact_head):
     model, checkpoint = (
         AutoModelForCausalLM.from_pretrained(rounded_experts, dtype=torch.float32),
         Checkpoint.open(rounded_experts),
