@@ -1,7 +1,8 @@
 """A model that is never in memory whole: transformers' own modules, filled from disk a branch at a time."""
 
 import copy
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from quantui.checkpoint.reader import Checkpoint
+from quantui.devices import moved
 from quantui.errors import QuantUIError
 from quantui.families.architecture import describe
+from quantui.families.gpu_attention import GPU_ATTENTION
 from quantui.families.layout import ATTENTION, EMBEDDING, FINAL_NORM, Branch, block_name
 from quantui.families.tensors import head_name
 from quantui.weights import QuantizedWeight
@@ -69,10 +72,13 @@ class StreamedModel:
         self.checkpoint = checkpoint
         self.architecture = describe(checkpoint.config)
         self.device = device
-        config = checkpoint.model_config()
+        self.with_room: Callable[..., Any] = operator.call
+        """Runs each load. Whoever keeps other things on the GPU sets it, to make way if it must."""
+        self._head: QuantizedWeight | Tensor | None = None
+        config, attention = checkpoint.model_config(), "sdpa" if device.type == "cpu" else GPU_ATTENTION
         try:
             with torch.device("meta"):
-                model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
+                model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention)
         except (KeyError, ValueError) as error:
             raise QuantUIError(
                 f"transformers cannot build {checkpoint.name} from its config ({error!r}). "
@@ -88,9 +94,14 @@ class StreamedModel:
                 f"The tokenizer gives token {int(tokens.max())}, but {self.checkpoint.name} has only "
                 f"{self.architecture.vocab}. Put the model's own tokenizer files beside its weights."
             )
-        return self.checkpoint.tensor(f"{EMBEDDING}.weight")[tokens].to(self.device, torch.float32)
+        rows = self.checkpoint.tensor(f"{EMBEDDING}.weight")[tokens]
+        return self.with_room(lambda: rows.to(self.device).float())
 
     def branch(self, index: int, layout: Branch) -> LoadedBranch:
+        self._head = None
+        return self.with_room(lambda: self._load_branch(index, layout))
+
+    def _load_branch(self, index: int, layout: Branch) -> LoadedBranch:
         block = copy.deepcopy(self._blocks[index])
         for part in (layout.norm, layout.module):
             self._fill(block.get_submodule(part), f"{block_name(index)}.{part}")
@@ -103,11 +114,15 @@ class StreamedModel:
         """The output head, some rows at a time: whole, it can outweigh a block many times over."""
         name = head_name(self.checkpoint)
         step = max(1, HEAD_SLICE_ELEMENTS // self.architecture.hidden)
+        if self.device.type != "cpu" and self._head is None:
+            # It takes a branch's place on the GPU, or it would cross the bus again for every few tokens.
+            self._head = self.with_room(lambda: moved(self.checkpoint.linear(name), self.device))
         for start in range(0, self.architecture.vocab, step):
             rows = slice(start, start + step)
-            head = self.checkpoint.linear(name)  # Mapped afresh, so that the rows already read leave memory.
+            # Mapped afresh, so that the rows already read leave memory.
+            head = self.checkpoint.linear(name) if self._head is None else self._head
             some = head.take_rows(rows).dequantize() if isinstance(head, QuantizedWeight) else head[rows]
-            yield rows, some.to(self.device, torch.float32)
+            yield rows, some.float()
 
     def logits(self, normed: Tensor) -> Tensor:
         logits = normed.new_empty(len(normed), self.architecture.vocab)
@@ -120,7 +135,7 @@ class StreamedModel:
         for name, empty in module.named_parameters():
             owner, _, leaf = f"{prefix}.{name}".rpartition(".")
             if leaf == "weight":
-                tensor = self.checkpoint.dense(owner)
+                tensor = self._dense(owner)
             else:
                 tensor = self.checkpoint.tensor(f"{owner}.{leaf}").to(torch.float32, copy=True)
             if tensor.shape != empty.shape or not tensor.sum().isfinite():
@@ -129,6 +144,12 @@ class StreamedModel:
             state[name] = tensor.to(self.device)
         module.load_state_dict(state, assign=True)
         return module
+
+    def _dense(self, module: str) -> Tensor:
+        if self.device.type == "cpu":
+            return self.checkpoint.dense(module)
+        weight = moved(self.checkpoint.linear(module), self.device)
+        return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.float()
 
 
 class _Recorder(nn.Module):

@@ -11,6 +11,11 @@ from pathlib import Path
 
 from quantui.hardware import nvidia_driver
 
+CONTEXT_BYTES = 800_000_000
+"""An allowance for what CUDA and its libraries take on each GPU that a process uses."""
+HOST_BYTES = 1_500_000_000
+"""The same for RAM."""
+GPU_CHUNK_ELEMENTS = 1 << 24
 _DRIVER_TIMEOUT_SECONDS = 20
 _CUDA_ERROR_NO_DEVICE = 100
 
@@ -22,6 +27,11 @@ class Gpu:
     name: str
     total_bytes: int
     free_bytes: int
+    capability: tuple[int, int] = (8, 0)
+
+    @property
+    def device(self) -> str:
+        return f"cuda:{self.index}"
 
 
 def probe_gpus() -> tuple[list[Gpu], str]:
@@ -32,7 +42,7 @@ def probe_gpus() -> tuple[list[Gpu], str]:
     except subprocess.SubprocessError:
         return [], "The NVIDIA driver did not answer. Check it with nvidia-smi."
     driver = json.loads(answer.stdout)
-    gpus = [Gpu(**device) for device in driver["devices"]]
+    gpus = [Gpu(**device | {"capability": tuple(device["capability"])}) for device in driver["devices"]]
     if not gpus:
         return [], _why_none(driver["status"])
 

@@ -4,6 +4,7 @@ import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -18,6 +19,11 @@ class Memory:
     """Free RAM plus file cache that the system would give up."""
     disk_free_bytes: int
     """On the disk that holds QUANTUI_HOME."""
+
+
+class Budget(NamedTuple):
+    ram_bytes: int
+    vram_bytes: int
 
 
 def probe_memory(root: Path = Path("/")) -> Memory:

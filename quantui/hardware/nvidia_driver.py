@@ -11,6 +11,7 @@ import uuid
 from typing import Any
 
 _CUDA, _NVML = ("nvcuda.dll", "nvml.dll") if os.name == "nt" else ("libcuda.so.1", "libnvidia-ml.so.1")
+_COMPUTE_CAPABILITY = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
 
 
 def describe_driver() -> dict[str, Any]:
@@ -36,7 +37,19 @@ def _describe_device(cuda: ctypes.CDLL, index: int) -> dict[str, Any]:
     free = _free_by_nvml(uuid.UUID(bytes=identifier.raw))
     if free is None:
         free = _free_by_context(cuda, device)
-    return {"index": index, "name": name.value.decode(), "total_bytes": total.value, "free_bytes": free}
+    return {
+        "index": index,
+        "name": name.value.decode(),
+        "total_bytes": total.value,
+        "free_bytes": free,
+        "capability": [_attribute(cuda, device, part) for part in _COMPUTE_CAPABILITY],
+    }
+
+
+def _attribute(cuda: ctypes.CDLL, device: ctypes.c_int, attribute: int) -> int:
+    value = ctypes.c_int()
+    cuda.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
+    return value.value
 
 
 def _free_by_nvml(identifier: uuid.UUID) -> int | None:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from quantui.devices import chunk_elements
 from quantui.methods.folds import balancing_scales, column_spread
-from quantui.methods.grid import CHUNK_ELEMENTS, Grid, candidate_grids, round_to_nearest
+from quantui.methods.grid import Grid, candidate_grids, round_to_nearest
 from quantui.scheme import Scheme
 from quantui.weights import QuantizedWeight
 
@@ -39,7 +40,7 @@ def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, candidates: 
     size, (rows, columns) = scheme.group_size, weight.shape
     codes = torch.empty(columns, rows, dtype=torch.uint8, device=weight.device)
     scales, zeros = weight.new_empty(2, columns // size, rows)
-    lanes_at_once = max(1, CHUNK_ELEMENTS // (size * candidates))
+    lanes_at_once = max(1, chunk_elements(weight.device) // (size * candidates))
     for group in range(columns // size):
         span = slice(group * size, (group + 1) * size)
         for first in range(0, rows, lanes_at_once):

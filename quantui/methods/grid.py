@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quantui.devices import chunk_elements
 from quantui.scheme import Scheme
 from quantui.weights import QuantizedWeight
 
 SMALLEST_SCALE, LARGEST_SCALE = 2.0**-14, 65_024.0  # fp16's normal range, at 7 significant bits.
-CHUNK_ELEMENTS = 1 << 20
 
 # The narrowest and widest share of a group's range that is worth trying. Fewer levels favour more clipping.
 _CLIP_RANGES = {2: (0.45, 1.0), 3: (0.65, 1.05), 4: (0.85, 1.15), 5: (0.93, 1.15), 6: (0.97, 1.17), 8: (0.99, 1.2)}
@@ -52,7 +52,7 @@ def candidate_grids(groups: Tensor, scheme: Scheme, count: int) -> Grid:
 
 def round_to_nearest(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     pieces = []
-    for rows in weight.split(max(1, CHUNK_ELEMENTS // weight.shape[1])):
+    for rows in weight.split(max(1, chunk_elements(weight.device) // weight.shape[1])):
         groups = rows.reshape(-1, scheme.group_size).T
         grid = candidate_grids(groups, scheme, 1)
         codes = (grid.steps(groups, scheme) + grid.zeros).to(torch.uint8).T

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_TILE = 192
+_TILE, _GPU_TILE = 192, 2048
 # Damping is a share of each column's own energy plus a share of the median's. The usual share of the mean would
 # be set by a few huge channels. It is heavy because light damping fits the calibration text at other text's expense.
 _OWN_DAMPING, _MEDIAN_DAMPING, _MEAN_DAMPING = 0.06, 0.3, 1e-4
@@ -17,7 +17,7 @@ class Moments:
 
     def __init__(self, width: int, device: torch.device) -> None:
         self._sum = torch.zeros(width, width, device=device)
-        self._tile = max(_TILE, width // 16)
+        self._tile = max(_TILE, width // 16) if device.type == "cpu" else _GPU_TILE
 
     def add(self, inputs: Tensor) -> None:
         tokens = inputs.reshape(-1, len(self._sum))

@@ -1,6 +1,7 @@
 """AWQ on one branch after another."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from quantui.families.streamed import LoadedBranch
 from quantui.methods.awq import clip_and_round, search_scales
 from quantui.methods.effort import EFFORTS
 from quantui.pipeline.basis import Basis
-from quantui.pipeline.method import Quantized, Rounding, Setting, install
+from quantui.pipeline.method import Quantized, Rounding, Setting
 from quantui.pipeline.statistics import observe_original
 
 
@@ -21,21 +22,21 @@ class Awq(Rounding):
         self._stream = Activations(setting.store, map(setting.model.embed, batches))
 
     def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
-        probe = self._stream[0][:1]
+        probe = self.with_room(lambda: self._stream[0][:1])
         statistics = observe_original(branch, self._stream)
         assert statistics.inner is not None
         schemes = [self.setting.schemes[next(iter(linears))] for linears in branch.stages()]
         if not self.setting.recipe.keep_basis:
             readers, exponents = [reader.weight for reader in branch.readers], self._effort.exponents
-            unshared = torch.arange(len(statistics.inputs), device=probe.device)
+            writers, unshared = [branch.writer.weight], torch.arange(len(statistics.inputs), device=probe.device)
             basis = Basis(
-                search_scales(readers, statistics.inputs, schemes[0], exponents, unshared),
-                search_scales([branch.writer.weight], statistics.inner, schemes[1], exponents, branch.owners),
+                self.with_room(partial(search_scales, readers, statistics.inputs, schemes[0], exponents, unshared)),
+                self.with_room(partial(search_scales, writers, statistics.inner, schemes[1], exponents, branch.owners)),
             )
             self.change_basis(branch, basis, statistics, probe)
         hessians = statistics.inputs, statistics.inner
         for linears, hessian, scheme in zip(branch.stages(), hessians, schemes, strict=True):
             yield {
-                name: install(linear, clip_and_round(linear.weight, hessian, scheme, self._effort.grids))
+                name: self.install(linear, partial(clip_and_round, linear.weight, hessian, scheme, self._effort.grids))
                 for name, linear in linears.items()
             }

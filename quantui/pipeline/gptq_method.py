@@ -1,6 +1,7 @@
 """GPTQ on one branch after another, with the folds and corrections around it."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +15,11 @@ from quantui.methods.gptq import gptq
 from quantui.methods.hessian import Factor, factorize
 from quantui.methods.two_sided import damp_costs, two_sided_gptq
 from quantui.pipeline.basis import Basis
-from quantui.pipeline.method import Quantized, Rounding, Setting, install
+from quantui.pipeline.method import Quantized, Rounding, Setting
 from quantui.pipeline.sensitivity import Sensitivities, Sensitivity
-from quantui.pipeline.statistics import Emphasis, Statistics, finish_branch, observe_readers, observe_writer
+from quantui.pipeline.statistics import Emphasis, Statistics, advance, observe_readers, observe_writer
 from quantui.runtime.in_torch import on_kernels
+from quantui.weights import QuantizedWeight
 
 # Short of full strength, since part of what the correction finds is the calibration text's noise.
 CORRECTION = 0.8
@@ -38,17 +40,17 @@ class Gptq(Rounding):
         self._quantized, self._original = embedded(), embedded() if self._effort.correct_drift else None
 
     def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
-        sensitivity = self._sensitivities[index, branch.layout]
+        sensitivity = self.with_room(lambda: self._sensitivities[index, branch.layout])
         emphasis = Emphasis(self._factors(sensitivity.reader_weights), self._factors(sensitivity.writer_weights))
         statistics = observe_readers(branch, self._quantized, self._original, emphasis)
         if not self.setting.recipe.keep_basis:
-            self._improve_basis(branch, statistics, sensitivity, self._quantized[0][:1])
+            self._improve_basis(branch, statistics, sensitivity, self.with_room(lambda: self._quantized[0][:1]))
         readers = branch.stages()[0]
         factor = self._factorize(statistics.inputs, readers)
         if factor and statistics.drift is not None:
-            repair = factor.solve(statistics.drift)
+            repair = self.with_room(partial(factor.solve, statistics.drift))
             for reader in readers.values():
-                reader.weight.add_(reader.weight @ repair, alpha=CORRECTION)
+                reader.weight.add_(self.with_room(partial(torch.matmul, reader.weight, repair)), alpha=CORRECTION)
         rounded = self._round(readers, factor, sensitivity)
         del statistics, factor
         yield rounded
@@ -58,19 +60,21 @@ class Gptq(Rounding):
         self, branch: LoadedBranch, rounded_readers: Quantized, emphasis: Emphasis, sensitivity: Sensitivity
     ) -> Quantized:
         """Aim the writer at the original's residual stream, round it, and move the quantized stream past it."""
-        (readers, writers), inputs = branch.stages(), Activations(self.setting.store)
+        readers, writers = branch.stages()
+        # A GPU works the writer's inputs out again in less time than it would take to store and fetch them.
+        inputs = Activations(self.setting.store) if self.setting.store.device.type == "cpu" else None
         with on_kernels(readers, rounded_readers):
             hessian, shortfall = observe_writer(branch, self._quantized, self._original, emphasis, inputs)
         factor = self._factorize(hessian, writers)
         del hessian
         if factor and shortfall is not None:
-            branch.writer.weight.add_(factor.solve(shortfall), alpha=CORRECTION)
+            branch.writer.weight.add_(self.with_room(partial(factor.solve, shortfall)), alpha=CORRECTION)
         del shortfall
         rounded = self._round(writers, factor, sensitivity)
         with on_kernels(writers, rounded):
-            for number, mixed in enumerate(inputs):
-                self._quantized[number] = finish_branch(branch, self._quantized[number], mixed)
-        inputs.clear()
+            advance(branch, self._quantized, inputs)
+        if inputs is not None:
+            inputs.clear()
         return rounded
 
     def _factors(self, weights: Tensor) -> tuple[Tensor, ...]:
@@ -87,18 +91,19 @@ class Gptq(Rounding):
     def _improve_basis(
         self, branch: LoadedBranch, statistics: Statistics, sensitivity: Sensitivity, probe: Tensor
     ) -> None:
-        basis = Basis(gptq_scales([reader.weight for reader in branch.readers], statistics.inputs.diagonal()))
+        readers = [reader.weight for reader in branch.readers]
+        basis = Basis(self.with_room(partial(gptq_scales, readers, statistics.inputs.diagonal())))
         if branch.layout is ATTENTION:
             shape = self.setting.model.architecture
             basis.rotations = head_rotations(shape.kv_heads, shape.head_dim, self._generator).to(probe.device)
         elif statistics.inner_energy is not None:
-            basis.carrier_scales = gptq_scales([branch.writer.weight], statistics.inner_energy)
+            basis.carrier_scales = self.with_room(partial(gptq_scales, [branch.writer.weight], statistics.inner_energy))
         if self.change_basis(branch, basis, statistics, probe) and basis.rotations is not None:
             carrier = f"{branch.name}.{branch.layout.carrier}"
             sensitivity.costs[carrier] = basis.rotations @ sensitivity.costs[carrier] @ basis.rotations.mT
 
     def _factorize(self, hessian: Tensor, linears: dict[str, nn.Linear]) -> Factor | None:
-        factor = factorize(hessian, self.setting.schemes[next(iter(linears))].group_size)
+        factor = self.with_room(partial(factorize, hessian, self.setting.schemes[next(iter(linears))].group_size))
         if factor is None:
             self.setting.warn(f"Rounded plainly, since calibration gave no usable inputs: {', '.join(linears)}.")
         return factor
@@ -109,15 +114,21 @@ class Gptq(Rounding):
         effort, scheme = self._effort, self.setting.schemes[next(iter(linears))]
         if not sensitivity.costs.keys() >= linears.keys():
             return {
-                name: install(linear, gptq(linear.weight, factor, scheme, effort.grids))
+                name: self.install(linear, partial(gptq, linear.weight, factor, scheme, effort.grids))
                 for name, linear in linears.items()
             }
-        # Together, since the column loop costs much the same for any number of rows.
-        stacked = torch.cat([linear.weight for linear in linears.values()])
-        costs = damp_costs(torch.cat([sensitivity.costs[name] for name in linears]), sensitivity.writer_weights.numel())
-        rounded = two_sided_gptq(stacked, factor, costs, scheme, effort.grids, effort.row_passes)
-        rows = torch.arange(len(stacked), device=stacked.device).split([len(each.weight) for each in linears.values()])
+
+        def round_together() -> QuantizedWeight:
+            """Since the column loop costs much the same for any number of rows."""
+            stacked = torch.cat([linear.weight for linear in linears.values()])
+            costs = torch.cat([sensitivity.costs[name] for name in linears])
+            costs = damp_costs(costs, sensitivity.writer_weights.numel())
+            return two_sided_gptq(stacked, factor, costs, scheme, effort.grids, effort.row_passes)
+
+        rounded = self.with_room(round_together)
+        rows = torch.arange(rounded.shape[0], device=factor.order.device)
+        owned = rows.split([len(linear.weight) for linear in linears.values()])
         return {
-            name: install(linear, rounded.take_rows(own))
-            for (name, linear), own in zip(linears.items(), rows, strict=True)
+            name: self.install(linear, partial(rounded.take_rows, own))
+            for (name, linear), own in zip(linears.items(), owned, strict=True)
         }

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from quantui.activations import Store
@@ -32,6 +33,7 @@ class Rounding:
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
+        self.with_room = setting.model.with_room = setting.store.with_room
 
     def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
         """Yields the readers, then the writer. By then the branch holds their quantized values."""
@@ -39,21 +41,33 @@ class Rounding:
             yield {name: self.round_plainly(name, linear) for name, linear in linears.items()}
 
     def round_plainly(self, name: str, linear: nn.Linear) -> QuantizedWeight:
-        return install(linear, round_to_nearest(linear.weight, self.setting.schemes[name]))
+        return self.install(linear, lambda: round_to_nearest(linear.weight, self.setting.schemes[name]))
+
+    def install(self, linear: nn.Linear, make: Callable[[], QuantizedWeight]) -> QuantizedWeight:
+        """Give the linear the values of the weight that `make` returns."""
+        weight = self.with_room(make)
+        self.with_room(lambda: weight.dequantize(out=linear.weight.data))
+        return weight
 
     def change_basis(self, branch: LoadedBranch, basis: Basis, statistics: Statistics, probe: Tensor) -> bool:
         """Fold `basis` into the branch and its statistics, unless that changes what the branch computes."""
         model = self.setting.model
         norm_dtype = stored_dtype(model.checkpoint.tensors[f"{branch.name}.{branch.layout.norm}.weight"])
-        if fold(branch, basis, norm_dtype, probe):
+
+        def restore() -> None:
+            for name, tensor in branch.parameters().items():
+                tensor.copy_(model.checkpoint.tensor(name))
+
+        def attempt() -> bool:
+            try:
+                return fold(branch, basis, norm_dtype, probe)
+            except torch.OutOfMemoryError:
+                restore()
+                raise
+
+        if self.with_room(attempt):
             rebase(statistics, basis, branch.owners)
             return True
-        for name, tensor in branch.parameters().items():
-            tensor.copy_(model.checkpoint.tensor(name))
+        restore()
         self.setting.warn(f"{branch.name}.{branch.layout.module} keeps its own basis: a fold failed its check.")
         return False
-
-
-def install(linear: nn.Linear, weight: QuantizedWeight) -> QuantizedWeight:
-    weight.dequantize(out=linear.weight.data)
-    return weight

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from quantui.activations import Activations, Store
+from quantui.devices import explaining_full_gpu, fast_products
 from quantui.families.layout import ATTENTION, BRANCHES, Branch
 from quantui.families.streamed import LoadedBranch, StreamedModel
 from quantui.planning.footprint import LOGIT_ROWS, cost_block_size
@@ -39,6 +40,8 @@ class Sensitivities:
         costs = {name: tensor.to(self._device, copy=True) for name, tensor in load_file(self._path(*place)).items()}
         return Sensitivity(costs, costs.pop("readers"), costs.pop("writer"))
 
+    @explaining_full_gpu()
+    @fast_products()
     def measure(self, model: StreamedModel, windows: Tensor, seed: int, step: Callable[[], None]) -> None:
         """Calls `step` twice a block: on the way up, and on the way down."""
         places = [(index, layout) for index in range(model.architecture.blocks) for layout in BRANCHES]
@@ -48,7 +51,7 @@ class Sensitivities:
             if layout is BRANCHES[-1]:
                 step()
 
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator(model.device).manual_seed(seed)
         gradients = streams.pop()
         for number, hidden in enumerate(gradients):
             gradients[number] = _head_gradient(model, hidden, generator)
@@ -76,7 +79,7 @@ def _head_gradient(model: StreamedModel, hidden: Tensor, generator: torch.Genera
         for row in noise:
             chances = row.softmax(0)
             # Random signs have the covariance of sampled labels, without the outliers that rare labels bring.
-            signs = torch.empty(len(row)).bernoulli_(generator=generator).mul_(2).sub_(1).to(row.device)
+            signs = torch.empty_like(row).bernoulli_(generator=generator).mul_(2).sub_(1)
             signs *= chances.sqrt()
             row.copy_(signs - chances * signs.sum())
         pieces.append(torch.zeros_like(rows))

@@ -1,11 +1,13 @@
 """Passes of the calibration activations through one branch, and the sums that they leave."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from quantui.activations import Activations
+from quantui.activations import Activations, Piece
+from quantui.devices import fast_products
 from quantui.errors import QuantUIError
 from quantui.families.layout import MLP
 from quantui.families.streamed import LoadedBranch
@@ -37,13 +39,17 @@ class Statistics:
 def observe_original(branch: LoadedBranch, stream: Activations) -> Statistics:
     """Both Hessians of the float branch. Moves the stream past it."""
     weight = branch.writer.weight
-    inputs, inner = (Moments(width, weight.device) for width in weight.shape)
-    for number, hidden in enumerate(stream):
+    inputs, inner = stream.store.with_room(lambda: [Moments(width, weight.device) for width in weight.shape])
+
+    def observe(piece: Piece) -> None:
+        hidden = stream[piece]
         normed = branch.norm(hidden)
         mixed = branch.mix(normed)
-        stream[number] = finish_branch(branch, hidden, mixed)
+        stream[piece] = finish_branch(branch, hidden, mixed)
         inputs.add(normed)
         inner.add(mixed)
+
+    _run_pass(branch, stream, observe)
     return Statistics(inputs.total(), inner=inner.total())
 
 
@@ -51,45 +57,70 @@ def observe_readers(
     branch: LoadedBranch, quantized: Activations, original: Activations | None, emphasis: Emphasis
 ) -> Statistics:
     """What the readers will see, behind the branches quantized so far. Moves `original` past the float branch."""
-    weight = branch.writer.weight
+    weight, with_room = branch.writer.weight, quantized.store.with_room
     rows, columns = weight.shape
-    inputs, energy = Moments(rows, weight.device), weight.new_zeros(columns)
-    drift = None if original is None else weight.new_zeros(rows, rows)
-    for number, hidden in enumerate(quantized):
-        normed = branch.norm(hidden)
-        seen = _weigh(normed, emphasis.readers, number)
-        inputs.add(seen)
+    inputs, energy = with_room(lambda: (Moments(rows, weight.device), weight.new_zeros(columns)))
+    drift = None if original is None else with_room(lambda: weight.new_zeros(rows, rows))
+
+    def observe(piece: Piece) -> None:
+        normed = branch.norm(quantized[piece])
+        seen = _weigh(normed, emphasis.readers, piece)
         if original is not None and drift is not None:
-            hidden = original[number]
+            hidden = original[piece]
             normed = branch.norm(hidden)
             mixed = branch.mix(normed)
-            original[number] = finish_branch(branch, hidden, mixed)
-            drift.addmm_(_weigh(normed, emphasis.readers, number).sub_(seen).T, seen)
-        elif branch.layout is MLP and number % _ENERGY_STRIDE == 0:
-            mixed = branch.mix(normed)  # Only its channel scales need the float branch, and a sample serves them.
-        else:
-            continue
-        energy += _weigh(mixed, emphasis.writer, number).square_().sum(0)
+            squares = _weigh(mixed, emphasis.writer, piece).square_().sum(0)
+            lost = _weigh(normed, emphasis.readers, piece).sub_(seen)
+            original[piece] = finish_branch(branch, hidden, mixed)
+            drift.addmm_(lost.T, seen)
+            energy.add_(squares)
+        elif branch.layout is MLP and piece.number % _ENERGY_STRIDE == 0:
+            # Only its channel scales need the float branch, and a sample serves them.
+            energy.add_(_weigh(branch.mix(normed), emphasis.writer, piece).square_().sum(0))
+        inputs.add(seen)
+
+    _run_pass(branch, quantized, observe)
     return Statistics(inputs.total(), drift, energy)
 
 
 def observe_writer(
-    branch: LoadedBranch, quantized: Activations, targets: Activations | None, emphasis: Emphasis, inputs: Activations
+    branch: LoadedBranch,
+    quantized: Activations,
+    targets: Activations | None,
+    emphasis: Emphasis,
+    inputs: Activations | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The writer's Hessian, and the sum of (target - quantized output) x (input)ᵀ. Fills `inputs`."""
-    weight, bias = branch.writer.weight, branch.writer.bias
-    hessian, shortfall = Moments(weight.shape[1], weight.device), None if targets is None else torch.zeros_like(weight)
-    for number, hidden in enumerate(quantized):
+    """The writer's Hessian, and the sum of (target - quantized output) x (input)ᵀ. Fills any `inputs`."""
+    weight, bias, with_room = branch.writer.weight, branch.writer.bias, quantized.store.with_room
+    hessian = with_room(lambda: Moments(weight.shape[1], weight.device))
+    shortfall = None if targets is None else with_room(lambda: torch.zeros_like(weight))
+
+    def observe(piece: Piece) -> None:
+        hidden = quantized[piece]
         mixed = branch.mix(branch.norm(hidden))
-        inputs.append(mixed)
-        mixed = _weigh(mixed, emphasis.writer, number)
-        hessian.add(mixed)
+        if inputs is not None:
+            inputs.append(mixed)
+        mixed = _weigh(mixed, emphasis.writer, piece)
         if targets is not None and shortfall is not None:
-            wanted = targets[number] - hidden if bias is None else targets[number] - hidden - bias
-            shortfall.addmm_(_weigh(wanted, emphasis.writer, number).T, mixed)
+            wanted = targets[piece] - hidden if bias is None else targets[piece] - hidden - bias
+            shortfall.addmm_(_weigh(wanted, emphasis.writer, piece).T, mixed)
+        hessian.add(mixed)
+
+    _run_pass(branch, quantized, observe)
     # What the writer gives as it stands is taken off through the Hessian, which saves running it on every token.
     total = hessian.total()
     return total, None if shortfall is None else shortfall.addmm_(weight, total, alpha=-1)
+
+
+def advance(branch: LoadedBranch, stream: Activations, inputs: Activations | None) -> None:
+    """Move the stream past the branch. `inputs` are the writer's, if they were kept."""
+
+    def step(piece: Piece) -> None:
+        hidden = stream[piece]
+        mixed = branch.mix(branch.norm(hidden)) if inputs is None else inputs[piece]
+        stream[piece] = finish_branch(branch, hidden, mixed)
+
+    _run_pass(branch, stream, step)
 
 
 def finish_branch(branch: LoadedBranch, hidden: Tensor, mixed: Tensor) -> Tensor:
@@ -102,5 +133,11 @@ def finish_branch(branch: LoadedBranch, hidden: Tensor, mixed: Tensor) -> Tensor
     return output
 
 
-def _weigh(batch: Tensor, factors: tuple[Tensor, ...], number: int) -> Tensor:
-    return (batch * factors[number]).flatten(0, 1)
+def _run_pass(branch: LoadedBranch, stream: Activations, work: Callable[[Piece], None]) -> None:
+    """`work` is tried again if the GPU runs out, so it must add to its sums only after its last allocation."""
+    with fast_products():
+        stream.visit(work, cut_windows=branch.layout is MLP)
+
+
+def _weigh(batch: Tensor, factors: tuple[Tensor, ...], piece: Piece) -> Tensor:
+    return (batch * piece.of(factors[piece.number])).flatten(0, 1)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from quantui.families.architecture import Architecture
+from quantui.hardware.gpu import CONTEXT_BYTES, GPU_CHUNK_ELEMENTS, HOST_BYTES
 from quantui.methods.effort import EFFORTS, sensitivity_windows
 from quantui.recipe import Recipe
 
@@ -18,6 +19,7 @@ _TOKENIZER_BYTES_PER_ENTRY = 900
 _SOLVER_BYTES = 60_000_000
 # The C library keeps freed blocks of up to this size for reuse, so they linger through the next phase.
 _LARGEST_HEAP_BLOCK = 32 << 20
+_FRAGMENTATION = 1.15  # An allowance for the gaps in torch's pool of VRAM.
 
 
 def windows_per_batch(length: int) -> int:
@@ -32,7 +34,7 @@ def cost_block_size(rows: int) -> int:
 @dataclass(frozen=True)
 class Footprint:
     base: int
-    """The process before it does any work."""
+    """RAM: the process before it does any work, and what passes through it to a GPU."""
     working: int
     """The most that any phase holds at once, on the device that computes."""
     activations: int
@@ -41,7 +43,7 @@ class Footprint:
     """What is always on disk."""
 
 
-def job_footprint(architecture: Architecture, recipe: Recipe, report: bool) -> Footprint:
+def job_footprint(architecture: Architecture, recipe: Recipe, report: bool, on_gpu: bool = False) -> Footprint:
     hidden = architecture.hidden
     inner = max(architecture.intermediate, architecture.heads * architecture.head_dim)
     matrix, tokens = hidden * inner, recipe.samples * recipe.length
@@ -68,13 +70,22 @@ def job_footprint(architecture: Architecture, recipe: Recipe, report: bool) -> F
     logits = _FLOAT * LOGIT_ROWS * architecture.vocab * (3 if report else bool(measured))
     table = 2 * architecture.vocab * hidden
     lingering = 6 * min(_FLOAT * batch * inner, _LARGEST_HEAP_BLOCK) if recipe.calibrates else 0
-    held = _FLOAT * tokens * {"gptq": (1 + corrected) * hidden + inner, "awq": hidden, "rtn": 0}[recipe.method]
+    kept = 0 if on_gpu else inner  # The writer's inputs.
+    held = _FLOAT * tokens * {"gptq": (1 + corrected) * hidden + kept, "awq": hidden, "rtn": 0}[recipe.method]
     if recipe.target_size is not None:
-        held = max(held, _FLOAT * (tokens * inner * (recipe.method == "gptq") + hidden * (tokens + 3 * measured)))
+        held = max(held, _FLOAT * (tokens * kept * (recipe.method == "gptq") + hidden * (tokens + 3 * measured)))
     branches = 2 * architecture.blocks
+    base = _IMPORT_BYTES + _TOKENIZER_BYTES_PER_ENTRY * architecture.vocab
+    if on_gpu:
+        # The output head takes a branch's place. In scoring, the source's is there throughout.
+        scoring = table + max(table + logits, _FLOAT * (4 * matrix + forward(_BATCH_TOKENS)))
+        arrays = max(working, (table + logits) * bool(measured), scoring * report) + 3 * _FLOAT * GPU_CHUNK_ELEMENTS
+        base, working = base + HOST_BYTES + max(table, _FLOAT * matrix), round(_FRAGMENTATION * arrays) + CONTEXT_BYTES
+    else:
+        working = max(working, logits, table) + _SOLVER_BYTES + lingering
     return Footprint(
-        base=_IMPORT_BYTES + _TOKENIZER_BYTES_PER_ENTRY * architecture.vocab,
-        working=max(working, logits, table) + _SOLVER_BYTES + lingering,
+        base=base,
+        working=working,
         activations=max(held, 2 * _FLOAT * REPORT_WINDOWS * REPORT_LENGTH * hidden * report),
         scratch=_FLOAT * hidden * (branches + 1) * (measured + cost_block_size(hidden)) if measured else 0,
     )

@@ -1,7 +1,7 @@
 """Whether a job fits this machine, from the config and tensor headers alone."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from quantui.calibration.sources import check_sources
@@ -11,20 +11,21 @@ from quantui.errors import QuantUIError
 from quantui.families.architecture import Architecture, describe
 from quantui.families.validation import check_tensors
 from quantui.hardware.cpu import choose_threads
-from quantui.hardware.memory import available_memory, free_disk
+from quantui.hardware.memory import Budget, available_memory, free_disk
 from quantui.paths import home, typed_path
+from quantui.planning.chat import plan_chat
 from quantui.planning.duration import stage_seconds
 from quantui.planning.footprint import job_footprint
-from quantui.planning.output import Output, linear_bytes, plan_output
+from quantui.planning.output import plan_output
 from quantui.planning.resources import choose_device, device_name
 from quantui.recipe import Recipe, require_range
-from quantui.runtime.footprint import chat_bytes
+from quantui.runtime.cuda.support import NOT_RUN_ON_HARDWARE
+from quantui.runtime.placement import Share
 from quantui.runtime.reply import DEFAULT_CONTEXT, MAX_CONTEXT
 from quantui.scheme import Scheme
 from quantui.units import format_duration, format_size, parse_size
 
 _SHARE_OF_FREE_MEMORY = 0.85
-_SHORTEST_CONTEXT = 256
 # Beside a CPU's arithmetic, keeping the rest on disk costs little.
 _USUAL_ACTIVATION_BYTES = 256_000_000
 
@@ -45,8 +46,11 @@ class Plan:
     quantize_vram_bytes: int
     chat_peak_bytes: int
     chat_vram_bytes: int
+    """Of all the GPUs together."""
+    chat_placement: list[Share]
     available_ram_bytes: int
     available_vram_bytes: int
+    """On the GPU that quantizes."""
     available_disk_bytes: int
     seconds: float
     can_quantize: bool
@@ -70,7 +74,7 @@ class Preparation:
     plan: Plan
     source: Source
     architecture: Architecture
-    activation_budget: int
+    activation_budget: Budget
     linear_budget: int | None
     stage_seconds: dict[str, float]
     obstacles: list[str]
@@ -123,17 +127,20 @@ def prepare(
             "Lower the sample length."
         )
 
-    footprint = job_footprint(architecture, recipe, report)
-    gpu = choose_device(device, footprint.working)
+    vram = job_footprint(architecture, recipe, report, on_gpu=True).working
+    gpu = choose_device(device, vram)
+    footprint = job_footprint(architecture, recipe, report, on_gpu=gpu is not None)
+    resident = int(min(footprint.activations, max(0, gpu.free_bytes * _SHARE_OF_FREE_MEMORY - vram))) if gpu else 0
     ram, disk = available_memory(), free_disk(destination)
-    least = footprint.base + footprint.working
+    least = footprint.base + (0 if gpu else footprint.working)
     allowed = min(limit or math.inf, ram * _SHARE_OF_FREE_MEMORY)
-    held = int(min(footprint.activations, max(0, allowed - least)))
+    room = int(max(0, allowed - least))
+    held = min(footprint.activations - resident, room)
     if limit is None and not gpu:
         held = min(held, _USUAL_ACTIVATION_BYTES)
     download = sum(source.missing_shards().values())
     context = min(context, architecture.max_positions)
-    chat = _chat_bytes(architecture, planned, context)
+    chat = plan_chat(source, architecture, planned, context, ram)
     seconds = stage_seconds(architecture, recipe, threads, planned.linear_budget is not None, report)
 
     obstacles, notes = [], []
@@ -148,12 +155,12 @@ def prepare(
             f"Quantizing needs at least {format_size(least)} of memory, and {format_size(ram)} is free. "
             f"Close other programs, choose a smaller model{lighter}."
         )
-    if gpu and footprint.working > gpu.free_bytes:
+    if gpu and vram > gpu.free_bytes:
         obstacles.append(
-            f"Quantizing needs {format_size(footprint.working)} on the GPU, and {format_size(gpu.free_bytes)} is free. "
+            f"Quantizing needs {format_size(vram)} on the GPU, and {format_size(gpu.free_bytes)} is free. "
             "Choose the cpu device."
         )
-    spilled = footprint.activations - held
+    spilled = footprint.activations - resident - held
     # While shards are joined, one of them is on disk twice.
     obstacles += _disk_problems(
         source, download, destination, size + max(spilled + footprint.scratch, min(size, SHARD_BYTES))
@@ -163,8 +170,10 @@ def prepare(
     if recipe.target_size is not None and planned.linear_budget is None:
         notes.append("The target has room for 8 bits everywhere, which is the most, so the result will be smaller.")
     if gpu:
-        notes.append("The time is the CPU's. Quantizing on a GPU should be faster, but has not been run on one.")
-    problems = obstacles + _chat_problems(architecture, planned, context, ram)
+        notes.append("The time is what the CPU would take.")
+    chat_vram = sum(share.vram_bytes for share in chat.placement)
+    notes += chat.notes + [NOT_RUN_ON_HARDWARE] * bool(gpu or chat_vram)
+    problems = obstacles + chat.problems
 
     result = Plan(
         model=source.name,
@@ -177,9 +186,10 @@ def prepare(
         download_bytes=download,
         output_bytes=size,
         quantize_peak_bytes=least + held,
-        quantize_vram_bytes=footprint.working if gpu else 0,
-        chat_peak_bytes=chat,
-        chat_vram_bytes=0,
+        quantize_vram_bytes=vram + resident if gpu else 0,
+        chat_peak_bytes=chat.ram_bytes,
+        chat_vram_bytes=chat_vram,
+        chat_placement=chat.placement,
         available_ram_bytes=ram,
         available_vram_bytes=gpu.free_bytes if gpu else 0,
         available_disk_bytes=disk,
@@ -189,7 +199,9 @@ def prepare(
         problems=problems,
         notes=notes,
     )
-    return Preparation(result, source, architecture, held, planned.linear_budget, seconds, obstacles)
+    # Should the GPU run out after all, what it held may go to RAM.
+    budget = Budget(min(held + resident, room), resident)
+    return Preparation(result, source, architecture, budget, planned.linear_budget, seconds, obstacles)
 
 
 def _disk_problems(source: Source, download: int, destination: Path, written: int) -> list[str]:
@@ -204,29 +216,4 @@ def _disk_problems(source: Source, download: int, destination: Path, written: in
         f"The job needs {format_size(needed)} of disk at {path}, and {format_size(free_disk(path))} is free. {remedy}"
         for path, needed, remedy in needs
         if needed > free_disk(path)
-    ]
-
-
-def _chat_bytes(architecture: Architecture, output: Output, context: int) -> int:
-    held = chat_bytes(architecture, output.scheme, context, "auto")
-    if output.linear_budget is None:
-        return held
-    uniform = sum(linear_bytes(shape, output.scheme) for shape in architecture.linear_shapes().values())
-    return held - uniform + output.linear_budget
-
-
-def _chat_problems(architecture: Architecture, output: Output, context: int, ram: int) -> list[str]:
-    needed = _chat_bytes(architecture, output, context)
-    if needed <= ram:
-        return []
-    shorter = (context >> halvings for halvings in range(1, (context // _SHORTEST_CONTEXT).bit_length()))
-    if length := next((length for length in shorter if _chat_bytes(architecture, output, length) <= ram), None):
-        remedy = f"A context of {length:,} tokens fits."
-    elif chat_bytes(architecture, replace(output.scheme, bits=4), context, "auto") <= ram:
-        remedy = "It fits at 4 bits."
-    else:
-        remedy = "Choose a smaller model, or run the result on a machine with more memory."
-    return [
-        f"Chatting with a context of {context:,} tokens needs {format_size(needed)} of memory, "
-        f"and {format_size(ram)} is free. {remedy}"
     ]

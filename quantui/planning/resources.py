@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from quantui.errors import QuantUIError
 from quantui.hardware.gpu import Gpu, probe_gpus
+from quantui.runtime.cuda.support import machine_obstacle, usable_gpus
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +30,13 @@ def choose_device(device: str, needed_bytes: int = 0) -> Gpu | None:
 
 
 def device_name(gpu: Gpu | None) -> str:
-    return f"cuda:{gpu.index}" if gpu else "cpu"
+    return gpu.device if gpu else "cpu"
+
+
+def chat_gpus() -> list[Gpu]:
+    """Those that the `cuda` backend could use."""
+    gpus, why_none = probe_gpus()
+    return [] if machine_obstacle(gpus, why_none) else usable_gpus(gpus)
 
 
 def torch_device(name: str, threads: int) -> "torch.device":

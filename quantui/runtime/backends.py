@@ -4,7 +4,9 @@ import functools
 from dataclasses import dataclass
 
 from quantui.errors import QuantUIError
+from quantui.hardware.gpu import probe_gpus
 from quantui.runtime.build import PATHS, own_paths
+from quantui.runtime.cuda.support import NOT_RUN_ON_HARDWARE, machine_obstacle, self_test_problem
 from quantui.runtime.library import native_library
 
 NATIVE_BACKENDS = tuple(path for paths in PATHS.values() for path in paths)
@@ -19,15 +21,18 @@ class BackendStatus:
     available: bool
     reason: str
     """Why it is not available; empty when it is."""
+    note: str = ""
 
 
 def list_backends() -> list[BackendStatus]:
     """Every backend, fastest first. In a checkout, the first call ever builds the kernels."""
-    return [BackendStatus(name, not _problem(name), _problem(name)) for name in _FASTEST_FIRST]
+    cuda = _problem("cuda") or self_test_problem()
+    others = (BackendStatus(name, not _problem(name), _problem(name)) for name in _FASTEST_FIRST[1:])
+    return [BackendStatus("cuda", not cuda, cuda, NOT_RUN_ON_HARDWARE), *others]
 
 
 def choose_backend(name: str) -> str:
-    """The backend that `name` stands for. Refuses one that cannot run here."""
+    """The backend that `name` stands for. Refuses one that cannot run here. `cuda` has its self-test at loading."""
     if name not in BACKEND_NAMES:
         raise QuantUIError(f"There is no backend named {name!r}. Choose one of {', '.join(BACKEND_NAMES)}.")
     if name == "auto":
@@ -50,7 +55,7 @@ def _problem(name: str) -> str:
     if name == "torch":
         return ""
     if name == "cuda":
-        return "QuantUI quantizes on a GPU, but has no CUDA backend for chat."
+        return machine_obstacle(*probe_gpus())
     if name not in own_paths():
         return f"It is for {next(kind for kind in PATHS if name in PATHS[kind])} CPUs."
     library = native_library()

@@ -18,7 +18,7 @@ from quantui.hardware.cpu import choose_threads
 from quantui.progress import OnStep, ignore_steps
 from quantui.recipe import require_range
 from quantui.runtime import reply
-from quantui.runtime.backends import choose_backend, why_none_is_native
+from quantui.runtime.backends import choose_backend, fastest_native, why_none_is_native
 from quantui.runtime.decoder import CachedDecoder, Decoder
 from quantui.runtime.generation import Generation, generate_together
 from quantui.runtime.native import NativeDecoder, native_obstacle
@@ -128,6 +128,16 @@ def open_decoder(
 ) -> tuple[str, Decoder]:
     """The backend that will run this model, and its decoder."""
     chosen = choose_backend(backend)
+    if chosen == "cuda":
+        from quantui.runtime.cuda.decoder import open_cuda  # It imports Triton, which may be absent.
+
+        opened = open_cuda(checkpoint, context, threads, on_step)
+        if not isinstance(opened, str):
+            return chosen, opened
+        if backend != "auto":
+            raise QuantUIError(f"The cuda backend cannot run this model. {opened} Choose auto to run it on the CPU.")
+        log.warning("Using the CPU, since the cuda backend cannot run this model. %s", opened)
+        chosen = fastest_native() or "torch"
     if chosen != "torch":
         obstacle = native_obstacle(checkpoint.model_config())
         if not obstacle:

@@ -21,7 +21,7 @@ from quantui.weights import QuantizedWeight
 _SLAB_WEIGHTS = 1 << 19  # Widened at a time: few enough to stay in the CPU's cache.
 
 
-class _SlabLinear(nn.Module):
+class SlabLinear(nn.Module):
     def __init__(self, weight: QuantizedWeight | Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self._rows, columns = weight.shape
@@ -55,7 +55,7 @@ class _Codes:
 class _Experts(nn.Module):
     """Stands in for transformers' fused experts, and reads each from its own linears."""
 
-    def __init__(self, experts: list[list[_SlabLinear]], activation: nn.Module) -> None:
+    def __init__(self, experts: list[list[SlabLinear]], activation: nn.Module) -> None:
         super().__init__()
         self._experts, self._activation = experts, activation
 
@@ -86,12 +86,12 @@ class TorchDecoder:
             self._body = AutoModelForCausalLM.from_config(config, dtype=torch.float32).model.eval()
         table_shape = (config.vocab_size, config.hidden_size)
         self._embeddings = read_tensor(checkpoint, f"{EMBEDDING}.weight", table_shape)
-        self._head = _SlabLinear(read_linear(checkpoint, head_name(checkpoint), table_shape), None)
+        self._head = SlabLinear(read_linear(checkpoint, head_name(checkpoint), table_shape), None)
         self._body.embed_tokens = None
         self._body.rotary_emb = _Rotary(*rope_frequencies(config, shape.head_dim, context))
 
-        def linear(name: str, size: Sequence[int]) -> _SlabLinear:
-            return _SlabLinear(read_linear(checkpoint, name, size), read_bias(checkpoint, name, size[0]))
+        def linear(name: str, size: Sequence[int]) -> SlabLinear:
+            return SlabLinear(read_linear(checkpoint, name, size), read_bias(checkpoint, name, size[0]))
 
         shapes, experts = shape.linear_shapes(), shape.experts
         for index, block in enumerate(self._body.layers):

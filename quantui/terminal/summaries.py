@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from quantui.pipeline.job import Result
     from quantui.planning.plan import Plan
     from quantui.quality.record import Report
+    from quantui.runtime.backends import BackendStatus
     from quantui.runtime.bench import BenchResult
+    from quantui.runtime.placement import Share
     from quantui.runtime.reply import Reply
 
 
@@ -36,12 +38,15 @@ def of_probe(probe: Probe) -> str:
             ("Memory", f"{format_size(memory.available_bytes)} free of {format_size(memory.total_bytes)}"),
             ("Disk", f"{format_size(memory.disk_free_bytes)} free"),
             *(("GPU", gpu) for gpu in gpus or [probe.gpu_note]),
-            *(
-                (f"Backend {backend.name}", "available" if backend.available else f"not available. {backend.reason}")
-                for backend in probe.backends
-            ),
+            *((f"Backend {backend.name}", _availability(backend)) for backend in probe.backends),
         ]
     )
+
+
+def _availability(backend: BackendStatus) -> str:
+    state = "available" if backend.available else "not available"
+    details = f"{backend.reason} {backend.note}".strip()
+    return f"{state}. {details}" if details else state
 
 
 def of_plan(plan: Plan) -> str:
@@ -56,9 +61,15 @@ def of_plan(plan: Plan) -> str:
         ("Time", f"about {format_duration(plan.seconds)} on {plan.device}"),
         ("To quantize", memory(plan.quantize_peak_bytes, plan.quantize_vram_bytes)),
         ("To chat", f"{memory(plan.chat_peak_bytes, plan.chat_vram_bytes)}, with {plan.context:,} tokens of context"),
+        *(("Chat runs", _placed(share)) for share in plan.chat_placement if plan.chat_vram_bytes),
         ("Free now", memory(plan.available_ram_bytes, plan.available_vram_bytes)),
     ]
     return "\n".join([_table(rows), "", plan.verdict, *(f"- {line}" for line in (*plan.problems, *plan.notes))])
+
+
+def _placed(share: Share) -> str:
+    vram = f", in {format_size(share.vram_bytes)} of the {format_size(share.free_vram_bytes)} free"
+    return f"{share}{vram if share.vram_bytes else ''}"
 
 
 def of_report(report: Report) -> str:

@@ -22,6 +22,9 @@ int cuDeviceGetCount(int* count) { return *count = visible.size(), 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = visible[ordinal], 0; }
 int cuDeviceGetName(char* name, int size, int device) { return snprintf(name, size, "Card %d", device), 0; }
 int cuDeviceTotalMem_v2(size_t* bytes, int device) { return *bytes = (device ? 80 : 24) * GIB, 0; }
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  return *value = attribute == 75 ? 8 + device : attribute == 76 && !device ? 9 : 0, 0;
+}
 int cuDeviceGetUuid_v2(char* uuid, int device) { return memset(uuid, 0xa0 + device, 16), 0; }
 int cuDevicePrimaryCtxRetain(void**, int) { return getenv("MOCK_FULL") ? 2 : 0; }
 int cuDevicePrimaryCtxRelease_v2(int) { return 0; }

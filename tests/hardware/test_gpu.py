@@ -39,16 +39,16 @@ def probe(mock_libraries, monkeypatch):
 
 
 def test_each_gpu_has_its_own_free_memory(probe):
-    assert probe() == ([Gpu(0, "Card 0", 24 * GIB, 20 * GIB), Gpu(1, "Card 1", 80 * GIB, 70 * GIB)], "")
+    assert probe() == ([Gpu(0, "Card 0", 24 * GIB, 20 * GIB, (8, 9)), Gpu(1, "Card 1", 80 * GIB, 70 * GIB, (9, 0))], "")
 
 
 def test_the_drivers_order_is_kept(probe):
     gpus, _ = probe(CUDA_VISIBLE_DEVICES="1,0")
-    assert gpus == [Gpu(0, "Card 1", 80 * GIB, 70 * GIB), Gpu(1, "Card 0", 24 * GIB, 20 * GIB)]
+    assert gpus == [Gpu(0, "Card 1", 80 * GIB, 70 * GIB, (9, 0)), Gpu(1, "Card 0", 24 * GIB, 20 * GIB, (8, 9))]
 
 
 def test_a_gpu_with_no_room_for_a_context_has_nothing_free(probe):
-    assert probe(CUDA_VISIBLE_DEVICES="1", MOCK_FULL="1")[0] == [Gpu(0, "Card 1", 80 * GIB, 0)]
+    assert probe(CUDA_VISIBLE_DEVICES="1", MOCK_FULL="1")[0] == [Gpu(0, "Card 1", 80 * GIB, 0, (9, 0))]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,66 @@
+"""Where a job's result would run in chat, and the memory that it would take there."""
+
+from dataclasses import dataclass, replace
+
+from quantui.checkpoint.source import Source
+from quantui.families.architecture import Architecture
+from quantui.hardware.gpu import HOST_BYTES, Gpu
+from quantui.planning.output import Output, linear_bytes
+from quantui.planning.resources import chat_gpus
+from quantui.runtime.cuda.support import model_obstacle
+from quantui.runtime.footprint import chat_bytes
+from quantui.runtime.placement import CPU, Share, demand, place
+from quantui.units import format_size
+
+_SHORTEST_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class ChatPlan:
+    ram_bytes: int
+    placement: list[Share]
+    problems: list[str]
+    notes: list[str]
+
+
+def plan_chat(source: Source, architecture: Architecture, output: Output, context: int, ram: int) -> ChatPlan:
+    gpus, notes = chat_gpus(), []
+    if gpus and (obstacle := model_obstacle(architecture, source.config)):
+        gpus, notes = [], [f"Chat will use the CPU, since the cuda backend cannot run this model. {obstacle}"]
+    needed, shares = _needs(architecture, output, context, gpus)
+    if gpus and shares[0].device == CPU:
+        notes.append(f"VRAM is short, so chat will run {shares[0].blocks} of {architecture.blocks} blocks on the CPU.")
+    if shares[-1].device != CPU and output.linear_budget is not None:
+        notes.append(
+            "With a size target, the VRAM for chat is a rough guide. Loading places blocks by their real sizes."
+        )
+    if needed <= ram:
+        return ChatPlan(needed, shares, [], notes)
+
+    shorter = (context >> halvings for halvings in range(1, (context // _SHORTEST_CONTEXT).bit_length()))
+    narrower = replace(output, scheme=replace(output.scheme, bits=4), linear_budget=None)
+    if length := next((length for length in shorter if _needs(architecture, output, length, gpus)[0] <= ram), None):
+        remedy = f"A context of {length:,} tokens fits."
+    elif _needs(architecture, narrower, context, gpus)[0] <= ram:
+        remedy = "It fits at 4 bits."
+    else:
+        remedy = "Choose a smaller model, or run the result on a machine with more memory."
+    problem = (
+        f"Chatting with a context of {context:,} tokens needs {format_size(needed)} of memory, "
+        f"and {format_size(ram)} is free. {remedy}"
+    )
+    return ChatPlan(needed, shares, [problem], notes)
+
+
+def _needs(architecture: Architecture, output: Output, context: int, gpus: list[Gpu]) -> tuple[int, list[Share]]:
+    shapes = architecture.linear_shapes()
+    shares = place(demand(architecture, dict.fromkeys(shapes, output.scheme), context), gpus)
+    if shares[-1].device != CPU:
+        # The embeddings stay in their file. Blocks on the CPU keep a cache in float32, which is twice the usual size.
+        on_cpu = replace(architecture, blocks=sum(share.blocks for share in shares if share.device == CPU), vocab=0)
+        empty, full = (chat_bytes(on_cpu, output.scheme, length, "auto") for length in (0, context))
+        return HOST_BYTES + empty + 2 * (full - empty), shares
+    held = chat_bytes(architecture, output.scheme, context, "auto")
+    if output.linear_budget is not None:
+        held += output.linear_budget - sum(linear_bytes(shape, output.scheme) for shape in shapes.values())
+    return held, shares

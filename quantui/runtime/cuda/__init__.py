@@ -1,0 +1,1 @@
+"""The `cuda` backend, and the Triton kernels that it shares with quantizing."""

@@ -1,0 +1,110 @@
+"""The `cuda` backend: a model's blocks in stages, each on the device that the placement gives it."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from quantui.checkpoint.reader import Checkpoint
+from quantui.devices import describe_failure
+from quantui.errors import QuantUIError
+from quantui.families.architecture import describe
+from quantui.hardware.gpu import probe_gpus
+from quantui.progress import OnStep
+from quantui.runtime.cuda.blocks import Block, BlockReader
+from quantui.runtime.cuda.cpu_stage import CpuStage, fastest_linears
+from quantui.runtime.cuda.gpu_stage import GpuStage
+from quantui.runtime.cuda.graphs import Recorder
+from quantui.runtime.cuda.int4 import KernelChooser
+from quantui.runtime.cuda.linear import TOKENS_FOR_EACH_KERNEL, Norm, TritonLinear
+from quantui.runtime.cuda.selftest import kernel_problem
+from quantui.runtime.cuda.support import NOT_RUN_ON_HARDWARE, model_obstacle, usable_gpus
+from quantui.runtime.decoder import Logits, Step
+from quantui.runtime.placement import CPU, Share, place
+from quantui.units import format_size
+
+log = logging.getLogger(__name__)
+
+
+class CudaDecoder:
+    def __init__(self, reader: BlockReader, shares: Sequence[Share], on_step: OnStep) -> None:
+        geometry, total = reader.geometry(), reader.shape.blocks
+        indices = iter(range(total))
+
+        def blocks(share: Share) -> Iterator[Block]:
+            for _, index in zip(range(share.blocks), indices, strict=False):
+                yield reader.block(index)
+                on_step(index + 1, total + 1)
+
+        self._device = torch.device(shares[-1].device)
+        self._norm = Norm(reader.final_norm().to(self._device), geometry.epsilon)
+        self._head = TritonLinear(reader.head(), self._device)
+        self._embeddings, self._context = reader.embeddings(), len(geometry.rotations)
+        self.stages: list[CpuStage | GpuStage] = []
+        for share in shares:
+            device = torch.device(share.device)
+            if share.device == CPU:
+                self.stages.append(CpuStage(blocks(share), geometry, fastest_linears()))
+            else:
+                self.stages.append(GpuStage(blocks(share), geometry, device, KernelChooser(Recorder(device))))
+        # Compiles the kernels and takes the cache now, while a failure can still be answered with another backend.
+        for tokens in sorted({min(count, self._context) for count in TOKENS_FOR_EACH_KERNEL}):
+            self.forward([Step(0, 0, [0] * tokens, 1)])
+        on_step(total + 1, total + 1)
+
+    @torch.no_grad()
+    def forward(self, steps: Sequence[Step]) -> Logits:
+        self._check(steps)
+        ends = np.cumsum([len(step.tokens) for step in steps])
+        rows = [row for step, end in zip(steps, ends, strict=True) for row in range(end - step.outputs, end)]
+        hidden = self._embeddings[[token for step in steps for token in step.tokens]].float()
+        try:
+            for stage in self.stages:
+                # By way of the host, since on some boards a copy between two GPUs silently gives nonsense.
+                hidden = stage.run(hidden.cpu(), steps)
+            with torch.cuda.device(self._device):
+                hidden = (hidden if len(rows) == len(hidden) else hidden[rows]).to(self._device)
+                return self._head.read(hidden, self._norm).cpu().numpy()
+        except torch.OutOfMemoryError:
+            raise QuantUIError(
+                "The GPU ran out of memory. Close other programs that use it, or lower the context or the batch size."
+            ) from None
+
+    def release(self, slot: int) -> None:
+        for stage in self.stages:
+            stage.release(slot)
+
+    def _check(self, steps: Sequence[Step]) -> None:
+        """The kernels trust every position."""
+        if len({step.slot for step in steps}) < len(steps):
+            raise ValueError("Two steps share a slot.")
+        for _, position, tokens, outputs in steps:
+            if not (0 <= position <= self._context - len(tokens) and 0 <= outputs <= len(tokens)):
+                raise ValueError(f"{len(tokens)} tokens and {outputs} outputs at position {position} do not fit.")
+            if min(tokens) < 0 or max(tokens) >= len(self._embeddings):
+                raise ValueError("A token lies outside the vocabulary.")
+
+
+def open_cuda(checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> CudaDecoder | str:
+    """The decoder, or why this machine's GPUs cannot run this model."""
+    if obstacle := model_obstacle(describe(checkpoint.config), checkpoint.config):
+        return obstacle
+    torch.set_num_threads(threads)
+    torch.cuda.empty_cache()  # The driver counts what torch keeps for reuse as taken.
+    reader = BlockReader(checkpoint, context)
+    needs = reader.demand()
+    shares = place(needs, usable_gpus(probe_gpus()[0]))
+    if shares[-1].device == CPU:
+        return f"No GPU has the {format_size(needs.least)} free that one block and the output head take."
+    for share in shares:
+        if share.device != CPU and (problem := kernel_problem(torch.device(share.device))):
+            return problem
+    log.log(logging.WARNING if shares[0].device == CPU else logging.INFO, "Placed %s.", ", ".join(map(str, shares)))
+    log.info(NOT_RUN_ON_HARDWARE)
+    try:
+        return CudaDecoder(reader, shares, on_step)
+    except Exception as error:  # Triton, its C compiler and the driver each fail in their own way.
+        problem = f"Loading onto the GPU failed. {describe_failure(error)}"
+    torch.cuda.empty_cache()
+    return problem

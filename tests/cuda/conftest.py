@@ -1,0 +1,29 @@
+import contextlib
+import sys
+
+import pytest
+
+collect_ignore_glob = [] if sys.platform == "linux" else ["*"]  # Triton is for Linux.
+
+
+@pytest.fixture
+def gpus():
+    """Makes a context with a GPU: this machine's if it has one, or else two pretend ones."""
+    import torch
+
+    if torch.cuda.is_available():
+        return lambda **options: contextlib.nullcontext()
+    from tests.cuda.pretend import PretendGpus
+
+    return lambda **options: PretendGpus(80 * 10**9, 40 * 10**9, **options)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_untested():
+    import torch
+
+    from quantui.methods.gptq import fused_kernel
+
+    torch.manual_seed(0)
+    yield
+    fused_kernel.cache_clear()

@@ -1,0 +1,91 @@
+"""The whole `cuda` backend against the `torch` one, on a real GPU if there is one and on pretend ones if not."""
+
+import numpy as np
+import pytest
+import torch
+
+from quantui.errors import QuantUIError
+from quantui.runtime.cuda import decoder, int4, linear
+from quantui.runtime.cuda.decoder import CudaDecoder
+from quantui.runtime.cuda.gpu_stage import GpuStage
+from quantui.runtime.cuda.graphs import Recorder
+from quantui.runtime.model import load
+from quantui.runtime.placement import Share
+
+TOKENS = torch.randint(259, (60,), generator=torch.Generator().manual_seed(0)).tolist()
+YARN = {"rope_type": "yarn", "factor": 64.0, "rope_theta": 1e4, "original_max_position_embeddings": 64}
+BF16_ERROR = 0.03
+
+
+def conversation(model):
+    """A prompt, two steps, a step in another slot, and two slots together after one of them goes back."""
+    cached = model._decoder
+    found = [cached.logits(TOKENS[:20], outputs=20), cached.logits(TOKENS[:21]), cached.logits(TOKENS[:22])]
+    found += [cached.batch_logits({1: TOKENS[30:31]}), cached.batch_logits({1: TOKENS[30:32], 0: [*TOKENS[:9], 7]})]
+    return np.concatenate(found)
+
+
+def run_both(gpus, folder):
+    expected = conversation(load(folder, backend="torch", context=128))
+    with gpus():
+        model = load(folder, backend="cuda", context=128)
+        found = conversation(model)
+    backend = model._decoder._decoder
+    assert isinstance(backend, CudaDecoder)
+    assert all(stage.graph_problem == "" for stage in backend.stages if isinstance(stage, GpuStage))
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected), backend
+
+
+@pytest.fixture
+def only_triton(monkeypatch):
+    monkeypatch.setattr(int4.Int4Linear, "suits", lambda source: False)
+
+
+def test_a_4_bit_model_gives_the_torch_backends_logits(gpus, tiny_quantized, caplog):
+    assert run_both(gpus, tiny_quantized("qwen2", 4, 128, False))[0] < BF16_ERROR
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+def test_a_float_original_with_a_window(gpus, tiny_model):
+    assert run_both(gpus, tiny_model("mistral", sliding_window=7, dtype=torch.float16))[0] < BF16_ERROR
+
+
+def test_in_float32_nothing_but_rounding_is_left(gpus, tiny_quantized, monkeypatch, only_triton):
+    folder = tiny_quantized("qwen3", 3, 64, True, tie_word_embeddings=True, rope_parameters=YARN)
+    monkeypatch.setattr(linear, "ACTIVATIONS", torch.float32)
+    monkeypatch.setattr(decoder, "kernel_problem", lambda device: "")
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    assert run_both(gpus, folder)[0] < 1e-4
+
+
+def test_blocks_over_the_cpu_and_two_gpus(gpus, tiny_quantized, monkeypatch, only_triton):
+    second = "cuda:0" if torch.cuda.device_count() == 1 else "cuda:1"
+    monkeypatch.setattr(decoder, "place", lambda *_: [Share("cpu", 1), Share(second, 1), Share("cuda:0", 1)])
+    error, backend = run_both(gpus, tiny_quantized("llama", 8, 32, True, num_hidden_layers=3, attention_bias=True))
+    assert [type(stage).__name__ for stage in backend.stages] == ["CpuStage", "GpuStage", "GpuStage"]
+    assert error < BF16_ERROR
+
+
+def test_torchs_int4_kernel_is_taken_where_it_is_faster(gpus, tiny_quantized, monkeypatch):
+    def seconds(recorder, call):
+        torch_kernel, writing = isinstance(call.func.__self__, int4.Int4Linear), call.func.__name__ == "write"
+        return 1 if torch_kernel != writing else 2
+
+    monkeypatch.setattr(Recorder, "seconds", seconds)
+    error, backend = run_both(gpus, tiny_quantized("qwen2", 4, 128, False))
+    [block, _] = backend.stages[0]._blocks
+    kinds = [type(layer).__name__ for layer in (block.qkv, block.output, block.gate_up, block.down)]
+    assert kinds == ["Int4Linear", "TritonLinear"] * 2
+    assert error < BF16_ERROR
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"), [({"hidden_act": "gelu"}, "gelu activation"), ({"intermediate_size": 50}, "of 32, not 50")]
+)
+def test_a_model_that_it_cannot_run_goes_to_the_cpu_or_is_refused(gpus, tiny_model, caplog, overrides, reason):
+    folder = tiny_model(**overrides)
+    with gpus():
+        with pytest.raises(QuantUIError, match=reason):
+            load(folder, backend="cuda")
+        assert load(folder).backend != "cuda"
+    assert reason in caplog.text

@@ -1,0 +1,143 @@
+"""Each Triton kernel against plain torch, on a real GPU if there is one and in the interpreter if not."""
+
+import pytest
+import torch
+from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+
+from quantui.methods.gptq import sweep
+from quantui.methods.grid import candidate_grids
+from quantui.methods.hessian import factorize
+from quantui.runtime.cuda.attention import Attention
+from quantui.runtime.cuda.blocks import Geometry, Stack
+from quantui.runtime.cuda.int4 import Int4Linear
+from quantui.runtime.cuda.linear import Norm, TritonLinear
+from quantui.runtime.cuda.sweep import fused_sweep
+from quantui.runtime.decoder import Step
+from quantui.scheme import Scheme
+from quantui.weights import QuantizedWeight
+
+GPU = torch.device("cuda:0")
+EXACT, BF16 = 2e-5, 6e-3
+
+
+def random_weight(scheme, rows, columns, scale_dtype=torch.bfloat16):
+    if not isinstance(scheme, Scheme):
+        return torch.randn(rows, columns).to(scheme)
+    groups = rows, columns // scheme.group_size
+    codes, zeros = (torch.randint(scheme.max_code + 1, size) for size in ((rows, columns), groups))
+    return QuantizedWeight.from_codes(scheme, codes, torch.randn(groups).to(scale_dtype), zeros)
+
+
+def dense(stack):
+    parts = [part.dequantize() if isinstance(part, QuantizedWeight) else part for part in stack.parts]
+    return torch.cat([part.double() for part in parts])
+
+
+def error(found, expected):
+    return float(((found.cpu().double() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+@pytest.mark.parametrize(
+    ("scheme", "columns"),
+    [
+        (Scheme(2, 64, False), 192),
+        (Scheme(3, 32), 96),
+        (Scheme(4, 128), 4096 + 128),  # Two turns of the loop, the second nearly empty.
+        (Scheme(4, 32, False), 32),
+        (Scheme(5, 128, False), 256),
+        (Scheme(6, 32), 160),
+        (Scheme(8, 64, False), 128),
+        (torch.bfloat16, 96),
+    ],
+    ids=str,
+)
+def test_products_are_exact_at_every_width(gpus, scheme, columns):
+    stack = Stack([random_weight(scheme, 13, columns, torch.float32)], [torch.randn(13)])
+    for tokens in (1, 7):
+        inputs, hidden = torch.randn(tokens, columns).bfloat16(), torch.randn(tokens + 1, 13)
+        with gpus(true_tiles=True):
+            found = hidden.to(GPU)
+            TritonLinear(stack, GPU).write(inputs.to(GPU), found[:-1])
+            assert error(found[:-1], hidden[:-1] + inputs.double() @ dense(stack).T + stack.biases[0]) < EXACT
+            assert torch.equal(found[-1].cpu(), hidden[-1])
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e15])
+def test_the_denormal_product_holds_for_tiny_and_huge_inputs(gpus, size):
+    stack, inputs = Stack([random_weight(Scheme(4, 128), 8, 128)], [None]), (size * torch.randn(1, 128)).bfloat16()
+    with gpus():
+        found = torch.zeros(1, 8, device=GPU)
+        TritonLinear(stack, GPU).write(inputs.to(GPU), found)
+        assert error(found, inputs.double() @ dense(stack).T) < EXACT
+
+
+@pytest.mark.parametrize(
+    ("kind", "schemes", "gated"),
+    [
+        (TritonLinear, [Scheme(4, 128), Scheme(4, 128)], True),
+        (TritonLinear, [Scheme(3, 128), Scheme(8, 32, False), Scheme(4, 64)], False),
+        (TritonLinear, [torch.float16, Scheme(4, 64)], True),
+        (TritonLinear, [torch.float16], False),
+        (Int4Linear, [Scheme(4, 128), Scheme(4, 128)], True),
+        (Int4Linear, [Scheme(3, 32), Scheme(4, 64, False)], False),
+    ],
+)
+def test_readers_take_the_norm_and_the_gate_with_them(gpus, kind, schemes, gated):
+    parts = [random_weight(scheme, 40, 256) for scheme in schemes]
+    stack, weight = Stack(parts, [torch.randn(40), *[None] * (len(parts) - 1)], gated), torch.rand(256) / 16
+    for tokens in (0, 2, 70):
+        hidden = 1e5 * torch.randn(tokens, 256)
+        expected = rms_norm(hidden, (256,), weight, 1e-5).double() @ dense(stack).T
+        expected[:, :40] += stack.biases[0]
+        expected = silu(expected[:, :40]) * expected[:, 40:] if gated else expected
+        with gpus():
+            linear = TritonLinear(stack, GPU)
+            if kind is Int4Linear and tokens:
+                assert Int4Linear.suits(linear)
+                linear = Int4Linear(linear)
+            found = linear.read(hidden.to(GPU), Norm(weight.to(GPU), 1e-5))
+            assert found.shape == expected.shape
+            assert not tokens or error(found, expected) < 4 * BF16
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "window"), [(7, 1, 24, 200), (2, 2, 128, 50)])
+def test_attention_over_prompts_and_then_a_batch(gpus, heads, kv_heads, head_dim, window):
+    angles = 6 * torch.rand(200, head_dim // 2)
+    geometry = Geometry(heads, kv_heads, head_dim, 1e-6, torch.cat([angles.cos(), angles.sin()], dim=1))
+    lengths, sequences = {3: 75, 0: 2}, torch.randn(4, 200, heads + 2 * kv_heads, head_dim)
+
+    def expected(slot, position, tokens, outputs):
+        end = position + len(tokens)
+        turned = torch.complex(*sequences[slot].chunk(2, dim=-1)) * torch.exp(1j * angles)[:, None]
+        queries, keys, _ = torch.cat([turned.real, turned.imag], -1).transpose(0, 1).split([heads, kv_heads, kv_heads])
+        values, visible = sequences[slot].transpose(0, 1)[-kv_heads:], torch.ones(200, 200).tril().triu(1 - window) > 0
+        mixed = scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+        return mixed.transpose(0, 1)[position:end].flatten(1)
+
+    prompts = [Step(slot, 0, range(length), 0) for slot, length in lengths.items()]
+    with gpus():
+        attention, shape = Attention(geometry, GPU), geometry.cache_shape(2)
+        caches = {slot: torch.full(shape, torch.nan, dtype=torch.bfloat16, device=GPU) for slot in lengths}
+        for steps in (prompts, [Step(slot, length, [0], 0) for slot, length in lengths.items()]):
+            projected = torch.cat([sequences[step.slot, step.position :][: len(step.tokens)] for step in steps])
+            found = attention(projected.flatten(1).to(GPU), attention.tiles(steps, caches).to(GPU), 1, None, window)
+            assert error(found, torch.cat([expected(*step) for step in steps])) < 2 * BF16
+        for slot, length in lengths.items():
+            assert caches[slot][0].isnan().all() and caches[slot][1, :, :, length + 1 :].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "lanes", "count"),
+    [(Scheme(4, 128), 2, 8), (Scheme(2, 32, False), 19, 3), (Scheme(8, 64), 17, 1)],
+    ids=str,
+)
+def test_the_fused_column_loop_rounds_as_torch_does(gpus, scheme, lanes, count):
+    inputs, wanted = torch.randn(300, scheme.group_size).cumsum(1), torch.randn(scheme.group_size, lanes)
+    wanted[:, 0] = 0
+    factor, grids = factorize(inputs.T @ inputs, scheme.group_size), candidate_grids(wanted, scheme, count)
+    problem = factor.lower.T @ wanted, factor.lower, factor.pivots
+    expected_steps, expected_best = sweep(*problem, grids, scheme)
+    with gpus(true_tiles=True):
+        steps, best = (each.cpu() for each in fused_sweep(*(t.to(GPU) for t in (*problem, *grids)), scheme.max_code))
+    # Sums in another order can tip a value that lies on a tie, and the rest of its lane with it.
+    assert ((steps == expected_steps).all(0) & (best == expected_best)).float().mean() > 0.9

@@ -1,0 +1,117 @@
+"""Plans on described machines, and the arrays that real sizes really allocate on hollow GPUs."""
+
+import pytest
+import torch
+
+import quantui
+from quantui.activations import Store
+from quantui.checkpoint.reader import Checkpoint
+from quantui.families.architecture import describe
+from quantui.families.layout import BRANCHES
+from quantui.families.streamed import StreamedModel
+from quantui.hardware.gpu import CONTEXT_BYTES
+from quantui.hardware.memory import Budget
+from quantui.pipeline.gptq_method import Gptq
+from quantui.pipeline.method import Setting
+from quantui.pipeline.sensitivity import Sensitivities
+from quantui.planning import plan as planner
+from quantui.planning.footprint import job_footprint
+from quantui.recipe import Recipe
+from quantui.runtime.cuda import decoder, sweep
+from quantui.runtime.decoder import Step
+from quantui.runtime.model import open_decoder
+from quantui.scheme import Scheme
+from quantui.terminal.summaries import of_plan
+from tests.cuda.pretend import PretendGpus
+from tests.cuda.shapes import LLAMA_8B, QWEN_72B, save_hollow_model
+
+GB, GPU = 10**9, torch.device("cuda:0")
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    monkeypatch.setattr(planner, "free_disk", lambda path: 1000 * GB)
+
+    def make(settings, *gpus, ram=64, **options):
+        monkeypatch.setattr(planner, "available_memory", lambda: ram * GB)
+        with PretendGpus(*(int(size * GB) for size in gpus)):
+            result = quantui.plan(save_hollow_model(tmp_path, settings), **options)
+        assert sum(share.blocks for share in result.chat_placement) == settings["num_hidden_layers"]
+        assert all(share.vram_bytes <= share.free_vram_bytes for share in result.chat_placement)
+        return result
+
+    return make
+
+
+def placed(plan):
+    return {share.device: share.blocks for share in plan.chat_placement}
+
+
+def test_a_model_that_fits_one_gpu_takes_the_emptiest(plan):
+    result = plan(LLAMA_8B, 10, 24, 12)
+    assert placed(result) == {"cuda:1": 32}
+    assert result.output_bytes < result.chat_vram_bytes < result.output_bytes + GB
+    assert result.chat_peak_bytes < 3 * GB
+    assert "has not run on hardware" in of_plan(result)
+
+
+@pytest.mark.parametrize(("options", "count"), [({}, 2), ({"bits": 8}, 4), ({"context": 32_768}, 3)])
+def test_eight_gpus_of_24_gb_share_a_large_model_evenly_among_the_fewest(plan, options, count):
+    result = plan(QWEN_72B, *[24] * 8, ram=16, **options)
+    sizes = [share.vram_bytes for share in result.chat_placement]
+    assert result.fits
+    assert len(sizes) == count
+    assert max(sizes) - min(sizes) < 3 * GB
+    assert of_plan(result).count("Chat runs") == count
+
+
+def test_gpus_that_are_too_small_leave_blocks_to_the_cpu(plan):
+    result = plan(QWEN_72B, 8, 0.5, 6)
+    assert list(placed(result)) == ["cpu", "cuda:2", "cuda:0"]
+    assert (result.device, result.fits) == ("cpu", True)
+    assert f"{placed(result)['cpu']} of 80 blocks on the CPU" in of_plan(result)
+    assert "Choose a smaller model" in plan(QWEN_72B, 8, 6, ram=24).problems[-1]
+    alone = plan(QWEN_72B, 2, 2)
+    assert (placed(alone), alone.chat_vram_bytes) == ({"cpu": 80}, 0)
+    assert result.chat_peak_bytes < alone.chat_peak_bytes - 5 * GB
+
+
+@pytest.mark.parametrize(
+    "options", [{"effort": "fast"}, {"effort": "best"}, {"method": "awq"}, {"target_size": "36GB"}]
+)
+def test_qwen2_72b_is_quantized_within_24_gb(plan, options):
+    result = plan(QWEN_72B, 24, ram=16, samples=128, length=2048, **options)
+    assert (result.device, result.can_quantize) == ("cuda:0", True)
+    assert result.quantize_vram_bytes < 24 * GB
+
+
+@torch.no_grad()
+def test_quantizing_a_block_of_qwen2_72b_allocates_what_was_planned(tmp_path, monkeypatch):
+    settings, recipe = QWEN_72B | {"num_hidden_layers": 1}, Recipe(samples=2, length=256)
+    checkpoint, windows = Checkpoint.open(save_hollow_model(tmp_path, settings)), torch.zeros(2, 256, dtype=torch.int64)
+    monkeypatch.setattr("quantui.methods.gptq.fused_kernel", lambda *arguments: sweep.fused_sweep)
+    with PretendGpus(hollow=True) as gpus:
+        model, sensitivities = StreamedModel(checkpoint, 256, GPU), Sensitivities(tmp_path, GPU, keep_gradients=False)
+        sensitivities.measure(model, windows[:1], 0, lambda: None)
+        schemes = dict.fromkeys(model.architecture.linear_shapes(), Scheme(4, 128))
+        setting = Setting(model, recipe, schemes, Store(tmp_path, Budget(0, GB), GPU), pytest.fail)
+        method, gpus.bytes_moved = Gptq(setting, [windows], sensitivities), 0
+        for layout in BRANCHES:
+            list(method.quantize(0, model.branch(0, layout)))
+    planned = job_footprint(describe(settings), recipe, report=False, on_gpu=True).working - CONTEXT_BYTES
+    assert 1.1 < planned / gpus.peak[GPU] < 1.3
+    # The weights cross the bus once, as they are stored, and the activations never do.
+    assert gpus.bytes_moved < 1.05 * 2 * sum(
+        rows * columns for rows, columns in model.architecture.block_shapes().values()
+    )
+
+
+def test_chat_allocates_what_was_planned(tmp_path, monkeypatch):
+    settings = LLAMA_8B | {"num_hidden_layers": 3}
+    checkpoint = Checkpoint.open(save_hollow_model(tmp_path, settings, Scheme(4, 128)))
+    monkeypatch.setattr(decoder, "kernel_problem", lambda device: "")
+    needs = decoder.BlockReader(checkpoint, 4096).demand()
+    with PretendGpus(hollow=True) as gpus:
+        open_decoder(checkpoint, "cuda", 4096, 1)[1].forward([Step(0, 0, [0] * 180, 180)])
+    planned = needs.overhead + needs.head + sum(needs.blocks) - CONTEXT_BYTES
+    assert 1 < planned / gpus.peak[GPU] < 1.15

@@ -1,0 +1,55 @@
+"""Jobs on a GPU against the same jobs on the CPU. The GPU is real if there is one, and pretend if not."""
+
+import pytest
+import torch
+
+import quantui
+from quantui.families.streamed import LoadedBranch
+
+QUICK = {"samples": 4, "length": 64, "effort": "fast"}
+
+
+@pytest.fixture
+def job(tiny_model, tmp_path_factory):
+    source = tiny_model("qwen2", num_hidden_layers=1, use_sliding_window=True, sliding_window=40, max_window_layers=0)
+    text = tmp_path_factory.mktemp("text") / "text.txt"
+    text.write_text(" ".join(str(number**3) for number in range(60)))
+
+    def run(device, **options):
+        output = tmp_path_factory.mktemp("result")
+        return quantui.quantize(source, output, device=device, report_text=text, **QUICK | options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"group_size": 128}, {"method": "awq", "asymmetric": True}, {"method": "rtn", "target_size": "220kB"}],
+    ids=["gptq", "awq", "rtn to a size"],
+)
+def test_a_gpu_quantizes_as_well_as_the_cpu(gpus, job, caplog, options):
+    expected = job("cpu", **options)
+    with gpus():
+        found = job("cuda", **options)
+    assert found.report.kl == pytest.approx(expected.report.kl, rel=0.3)
+    assert found.report.source_ppl == pytest.approx(expected.report.source_ppl, rel=1e-4)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+def test_running_out_of_vram_shrinks_the_batch_and_carries_on(gpus, job, monkeypatch, caplog):
+    mix, options = LoadedBranch.mix, {"method": "awq", "samples": 8}
+
+    def hungry(branch, normed):
+        if normed.shape[:2].numel() > 128:
+            torch.empty(1 << 40, dtype=torch.uint8, device=normed.device)
+        return mix(branch, normed)
+
+    expected = job("cpu", **options)
+    monkeypatch.setattr(LoadedBranch, "mix", hungry)
+    with gpus():
+        found = job("cuda", **options, report=False)
+    monkeypatch.undo()
+    assert "activations now wait in RAM" in caplog.text
+    assert "batches shrink to 128 tokens" in caplog.text
+    scores = [quantui.evaluate(each.output, windows=2, length=64).kl for each in (found, expected)]
+    assert scores[0] == pytest.approx(scores[1], rel=0.1)
