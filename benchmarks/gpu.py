@@ -119,7 +119,9 @@ def kernel_shares(folder: Path) -> dict[str, dict[str, float]]:
         least = sum(linear.words.nbytes + linear.scales.nbytes for linear in ours) / bandwidth
         rows[name] = least, seconds(ours, inputs), seconds(list(map(Int4Linear, ours)), inputs)
     rows["block"] = tuple(map(sum, zip(*rows.values(), strict=True)))
-    return {name: {"Triton": least / ours, "torch int4": least / theirs} for name, (least, ours, theirs) in rows.items()}
+    return {
+        name: {"Triton": least / ours, "torch int4": least / theirs} for name, (least, ours, theirs) in rows.items()
+    }
 
 
 def peak_vram(work):
@@ -142,7 +144,13 @@ def measure(scratch: Path, size: Size, tests: subprocess.Popen) -> list[Target]:
 
     tokens, passage = size.samples * size.length, held_out_text()
     text.write_text(passage * (2 * tokens // len(passage) + 1), encoding="utf-8")
-    options = {"effort": "fast", "samples": size.samples, "length": size.length, "calibration": text, "device": str(GPU)}
+    options = {
+        "effort": "fast",
+        "samples": size.samples,
+        "length": size.length,
+        "calibration": text,
+        "device": str(GPU),
+    }
     plan = quantui.plan(source, **options)
     job, job_vram = peak_vram(partial(quantui.quantize, source, result, **options))
     print(f"quantizing and scoring: {job.seconds:.0f} s, KL {job.report.kl:.4f}", flush=True)

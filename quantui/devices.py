@@ -43,11 +43,14 @@ def fast_products() -> Iterator[None]:
 
 
 @contextmanager
-def explaining_full_gpu() -> Iterator[None]:
+def using_gpu() -> Iterator[None]:
+    """Explains running out of VRAM, and afterwards gives back what torch kept, which a plan would count as taken."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise QuantUIError(FULL_GPU) from error
+    finally:
+        torch.cuda.empty_cache()
 
 
 def describe_failure(error: Exception) -> str:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from quantui.activations import Activations, Store
-from quantui.devices import explaining_full_gpu, fast_products
+from quantui.devices import fast_products, using_gpu
 from quantui.families.layout import ATTENTION, BRANCHES, Branch
 from quantui.families.streamed import LoadedBranch, StreamedModel
 from quantui.planning.footprint import LOGIT_ROWS, cost_block_size
@@ -40,7 +40,7 @@ class Sensitivities:
         costs = {name: tensor.to(self._device, copy=True) for name, tensor in load_file(self._path(*place)).items()}
         return Sensitivity(costs, costs.pop("readers"), costs.pop("writer"))
 
-    @explaining_full_gpu()
+    @using_gpu()
     @fast_products()
     def measure(self, model: StreamedModel, windows: Tensor, seed: int, step: Callable[[], None]) -> None:
         """Calls `step` twice a block: on the way up, and on the way down."""

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from torch import Tensor
 
 from quantui.activations import Activations
-from quantui.devices import explaining_full_gpu
+from quantui.devices import using_gpu
 from quantui.families.layout import BRANCHES
 from quantui.pipeline.method import Rounding
 from quantui.pipeline.sensitivity import Sensitivities
 
 
-@explaining_full_gpu()
+@using_gpu()
 def measure_losses(
     trial: Rounding, windows: Tensor, sensitivities: Sensitivities, step: Callable[[], None]
 ) -> dict[tuple[str, ...], float]:

@@ -129,9 +129,7 @@ def open_decoder(
     """The backend that will run this model, and its decoder."""
     chosen = choose_backend(backend)
     if chosen == "cuda":
-        from quantui.runtime.cuda.decoder import open_cuda  # It imports Triton, which may be absent.
-
-        opened = open_cuda(checkpoint, context, threads, on_step)
+        opened = _open_cuda(checkpoint, context, threads, on_step)
         if not isinstance(opened, str):
             return chosen, opened
         if backend != "auto":
@@ -150,3 +148,11 @@ def open_decoder(
     from quantui.runtime.reference import TorchDecoder  # It imports seconds' worth of transformers.
 
     return "torch", TorchDecoder(checkpoint, context, threads, on_step)
+
+
+def _open_cuda(checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> Decoder | str:
+    try:
+        from quantui.runtime.cuda.decoder import open_cuda
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})."
+    return open_cuda(checkpoint, context, threads, on_step)

@@ -7,6 +7,7 @@ interpreter runs the kernels. It says nothing of speed, of races or of the drive
 
 import contextlib
 import functools
+import math
 import weakref
 from collections import Counter
 from types import SimpleNamespace
@@ -17,7 +18,6 @@ import triton.language as tl
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -91,13 +91,14 @@ class PretendGpus:
         yield torch, "_weight_int4pack_mm", _int4_product
         yield JITFunction, "run", lambda kernel, *arguments, **options: self._launch(kernel, arguments, options)
         if not self.true_tiles:
-            yield linear, "_VECTOR_ROWS", 128
+            yield linear, "_VECTOR_ROWS", 512
+            yield linear, "_matrix_tile", lambda tokens: (512, 128, 4)
             yield sweep, "_TILE_ELEMENTS", 1 << 19
         if not self.hollow:
             yield from [(graphs, "_TIMINGS", 1), (graphs, "FLUSH_BYTES", 4), (int4, "PROMPT_CHUNK", 6)]
 
     def _launch(self, kernel, arguments, options):
-        tensors = [each for each in arguments if isinstance(each, Tensor)]
+        tensors = list(_tensors(*arguments))
         assert {self.home(each) for each in tensors} == {self.current}, f"{kernel} is launched on the wrong device."
         assert all(each.is_contiguous() for each in tensors)
         self.launches[kernel.fn.__name__] += 1
@@ -118,7 +119,7 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         gpus, options = self.gpus, dict(options or {})
-        homes = (gpus.home(each) for each in tree_leaves((arguments, options)) if isinstance(each, Tensor))
+        homes = map(gpus.home, _tensors(*arguments, *options.values()))
         home = next(filter(None, homes), None)
         if function == Tensor.device.__get__:
             return home or function(*arguments)
@@ -128,7 +129,8 @@ class _Functions(TorchFunctionMode):
         if home and function is Tensor.tolist:
             return self._move(Tensor.cpu, home, *arguments).tolist()
         if home and function is torch.nn.functional.scaled_dot_product_attention:
-            assert not options.get("enable_gqa"), "In float32, this would store every attention score."
+            shared_in_float32 = options.get("enable_gqa") and arguments[0].dtype == torch.float32
+            assert not shared_in_float32, "On a GPU, this would store every attention score."
             if gpus.hollow:
                 return aten._scaled_dot_product_flash_attention_for_cpu(*arguments)[0]
         if (asked := options.get("device")) is not None and torch.device(asked).type == "cuda":
@@ -165,7 +167,7 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         gpus, options, kind = self.gpus, options or {}, operator.overloadpacket
-        tensors = [each for each in tree_leaves((arguments, options)) if isinstance(each, Tensor)]
+        tensors = list(_tensors(*arguments, *options.values()))
         homes = [gpus.home(each) for each in tensors]
         home = next(filter(None, homes), None) if tensors else gpus.ambient
         if home is None:
@@ -181,8 +183,10 @@ class _Operators(TorchDispatchMode):
             gpus.wait()
         if kind in WAITING and gpus.hollow:
             return True if kind is aten.equal or tensors[0].dtype == torch.bool else 0
+        if kind is aten.empty and math.prod(arguments[0]) > gpus.limit:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
         result = operator(*arguments, **options)
-        made = [each for each in tree_leaves(result) if isinstance(each, Tensor) and gpus.home(each) is None]
+        made = [each for each in _tensors(result) if gpus.home(each) is None]
         for each in made:
             gpus.settle(each, home)
         if gpus.capture:
@@ -218,6 +222,14 @@ class _Generator(torch.Generator):
         return super().__new__(cls)
 
 
+def _tensors(*values):
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(*value)
+
+
 def _int4_pack(pairs, inner_tiles):
     """With `_int4_product`, the contract of aten/src/ATen/native/cuda/int4mm.cu."""
     assert pairs.dtype == torch.uint8 and pairs.is_contiguous() and 2 * pairs.shape[1] % (16 * inner_tiles) == 0
@@ -227,6 +239,8 @@ def _int4_pack(pairs, inner_tiles):
 def _int4_product(inputs, pairs, group_size, grids):
     assert inputs.dtype == grids.dtype == torch.bfloat16 and inputs.is_contiguous() and grids.is_contiguous()
     assert grids.shape == (inputs.shape[1] // group_size, len(pairs), 2)
+    if inputs.is_meta:
+        return inputs.new_empty(len(inputs), len(pairs))
     codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).view(len(pairs), -1, group_size)
     scales, offsets = grids.permute(2, 1, 0)[..., None].float()
     return (inputs.float() @ ((codes - 8.0) * scales + offsets).bfloat16().float().flatten(1).T).bfloat16()

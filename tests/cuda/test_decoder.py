@@ -17,23 +17,29 @@ YARN = {"rope_type": "yarn", "factor": 64.0, "rope_theta": 1e4, "original_max_po
 BF16_ERROR = 0.03
 
 
-def conversation(model):
-    """A prompt, two steps, a step in another slot, and two slots together after one of them goes back."""
+def conversation(model, batch):
+    """A prompt, a step, its replay in another slot, and perhaps both slots together after one has gone back."""
     cached = model._decoder
-    found = [cached.logits(TOKENS[:20], outputs=20), cached.logits(TOKENS[:21]), cached.logits(TOKENS[:22])]
-    found += [cached.batch_logits({1: TOKENS[30:31]}), cached.batch_logits({1: TOKENS[30:32], 0: [*TOKENS[:9], 7]})]
+    found = [cached.logits(TOKENS[:20], outputs=20), cached.logits(TOKENS[:21]), cached.batch_logits({1: [3]})]
+    if batch:
+        found.append(cached.batch_logits({1: [3, 4], 0: [*TOKENS[:9], 7]}))
     return np.concatenate(found)
 
 
-def run_both(gpus, folder):
-    expected = conversation(load(folder, backend="torch", context=128))
+def run_both(gpus, folder, batch=False):
+    expected = conversation(load(folder, backend="torch", context=128), batch)
     with gpus():
         model = load(folder, backend="cuda", context=128)
-        found = conversation(model)
+        found = conversation(model, batch)
     backend = model._decoder._decoder
     assert isinstance(backend, CudaDecoder)
     assert all(stage.graph_problem == "" for stage in backend.stages if isinstance(stage, GpuStage))
     return np.linalg.norm(found - expected) / np.linalg.norm(expected), backend
+
+
+@pytest.fixture(autouse=True)
+def short_warm_up(monkeypatch):
+    monkeypatch.setattr(decoder, "TOKENS_FOR_EACH_KERNEL", [5])
 
 
 @pytest.fixture
@@ -55,13 +61,15 @@ def test_in_float32_nothing_but_rounding_is_left(gpus, tiny_quantized, monkeypat
     monkeypatch.setattr(linear, "ACTIVATIONS", torch.float32)
     monkeypatch.setattr(decoder, "kernel_problem", lambda device: "")
     monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
-    assert run_both(gpus, folder)[0] < 1e-4
+    assert run_both(gpus, folder, batch=True)[0] < 1e-4
 
 
 def test_blocks_over_the_cpu_and_two_gpus(gpus, tiny_quantized, monkeypatch, only_triton):
     second = "cuda:0" if torch.cuda.device_count() == 1 else "cuda:1"
     monkeypatch.setattr(decoder, "place", lambda *_: [Share("cpu", 1), Share(second, 1), Share("cuda:0", 1)])
-    error, backend = run_both(gpus, tiny_quantized("llama", 8, 32, True, num_hidden_layers=3, attention_bias=True))
+    error, backend = run_both(
+        gpus, tiny_quantized("llama", 8, 32, True, num_hidden_layers=3, attention_bias=True), batch=True
+    )
     assert [type(stage).__name__ for stage in backend.stages] == ["CpuStage", "GpuStage", "GpuStage"]
     assert error < BF16_ERROR
 

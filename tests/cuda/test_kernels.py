@@ -90,7 +90,7 @@ def test_readers_take_the_norm_and_the_gate_with_them(gpus, kind, schemes, gated
         expected = rms_norm(hidden, (256,), weight, 1e-5).double() @ dense(stack).T
         expected[:, :40] += stack.biases[0]
         expected = silu(expected[:, :40]) * expected[:, 40:] if gated else expected
-        with gpus():
+        with gpus(true_tiles=tokens > 2):
             linear = TritonLinear(stack, GPU)
             if kind is Int4Linear and tokens:
                 assert Int4Linear.suits(linear)

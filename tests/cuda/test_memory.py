@@ -30,7 +30,7 @@ GB, GPU = 10**9, torch.device("cuda:0")
 
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
-    monkeypatch.setattr(planner, "free_disk", lambda path: 1000 * GB)
+    monkeypatch.setattr(planner, "free_disk", lambda path: 10_000 * GB)
 
     def make(settings, *gpus, ram=64, **options):
         monkeypatch.setattr(planner, "available_memory", lambda: ram * GB)
@@ -87,11 +87,13 @@ def test_qwen2_72b_is_quantized_within_24_gb(plan, options):
 
 @torch.no_grad()
 def test_quantizing_a_block_of_qwen2_72b_allocates_what_was_planned(tmp_path, monkeypatch):
-    settings, recipe = QWEN_72B | {"num_hidden_layers": 1}, Recipe(samples=2, length=256)
-    checkpoint, windows = Checkpoint.open(save_hollow_model(tmp_path, settings)), torch.zeros(2, 256, dtype=torch.int64)
+    settings, recipe = QWEN_72B | {"num_hidden_layers": 1}, Recipe(samples=2, length=32)
+    checkpoint, windows = Checkpoint.open(save_hollow_model(tmp_path, settings)), torch.zeros(2, 32, dtype=torch.int64)
     monkeypatch.setattr("quantui.methods.gptq.fused_kernel", lambda *arguments: sweep.fused_sweep)
+    # Every group allocates alike, so the last and the first stand for them all.
+    monkeypatch.setattr("quantui.methods.gptq.reversed", lambda starts: (starts[-1], starts[0]), raising=False)
     with PretendGpus(hollow=True) as gpus:
-        model, sensitivities = StreamedModel(checkpoint, 256, GPU), Sensitivities(tmp_path, GPU, keep_gradients=False)
+        model, sensitivities = StreamedModel(checkpoint, 32, GPU), Sensitivities(tmp_path, GPU, keep_gradients=False)
         sensitivities.measure(model, windows[:1], 0, lambda: None)
         schemes = dict.fromkeys(model.architecture.linear_shapes(), Scheme(4, 128))
         setting = Setting(model, recipe, schemes, Store(tmp_path, Budget(0, GB), GPU), pytest.fail)

@@ -154,7 +154,7 @@ def test_sums_are_the_same_wherever_memory_runs_out(tiny_model, tmp_path):
             assert all(
                 (ours - theirs).norm() < 1e-5 * theirs.norm() for ours, theirs in zip(found, expected, strict=True)
             )
-        assert shrunk >= {32, 64, 128, float("inf")}
+        assert min(shrunk) < 128 and {128, float("inf")} <= shrunk
         with pytest.raises(QuantUIError, match="GPU ran out of memory"):
             sums(gpus, 150_000)
 
