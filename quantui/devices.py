@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,14 +15,13 @@ FULL_GPU = (
     "The GPU ran out of memory. Close other programs that use it, lower the sample length, or choose the cpu device."
 )
 
-_Weight = TypeVar("_Weight", bound=QuantizedWeight | Tensor)
 
-
-def moved(weight: _Weight, device: torch.device) -> _Weight:
+def moved(weight: QuantizedWeight | Tensor, device: torch.device) -> QuantizedWeight | Tensor:
     """As it is stored, since widening it first would send several times the bytes."""
     if isinstance(weight, Tensor):
         return weight.to(device)
-    return replace(weight, **{name: part.to(device) for name, part in vars(weight).items() if isinstance(part, Tensor)})
+    zeros = None if weight.zeros is None else weight.zeros.to(device)
+    return replace(weight, packed=weight.packed.to(device), scales=weight.scales.to(device), zeros=zeros)
 
 
 def chunk_elements(device: torch.device) -> int:

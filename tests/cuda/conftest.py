@@ -19,7 +19,7 @@ def gpus():
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_untested():
+def fresh_state():
     import torch
 
     from quantui.methods.gptq import fused_kernel

@@ -22,6 +22,8 @@ from quantui.runtime.decoder import Step
 from quantui.runtime.model import open_decoder
 from quantui.scheme import Scheme
 from quantui.terminal.summaries import of_plan
+from quantui.web.parts import render
+from quantui.web.quantize_tab import Order
 from tests.cuda.pretend import PretendGpus
 from tests.cuda.shapes import LLAMA_8B, QWEN_72B, save_hollow_model
 
@@ -63,6 +65,8 @@ def test_eight_gpus_of_24_gb_share_a_large_model_evenly_among_the_fewest(plan, o
     assert len(sizes) == count
     assert max(sizes) - min(sizes) < 3 * GB
     assert of_plan(result).count("Chat runs") == count
+    html = render("plan", plan=result, order=Order("model", Recipe()))
+    assert all(f"VRAM to chat, {share.blocks} blocks on {share.device}" in html for share in result.chat_placement)
 
 
 def test_gpus_that_are_too_small_leave_blocks_to_the_cpu(plan):

@@ -1,5 +1,6 @@
 """What happens when the hardware lets the CUDA path down, on pretend GPUs."""
 
+import runpy
 import subprocess
 from unittest import mock
 
@@ -182,3 +183,11 @@ def test_without_a_usable_gpu_cuda_is_refused_before_the_model_is_looked_for(tmp
         gpus.gpus = [Gpu(0, "Tesla T4", 16 * 10**9, 16 * 10**9, (7, 5))]
         with pytest.raises(QuantUIError, match=r"Tesla T4 has compute capability 7.5"):
             load(tmp_path / "absent", backend="cuda")
+
+
+def test_the_self_test_runs_as_a_module(monkeypatch, capsys):
+    monkeypatch.setattr(TritonLinear, "write", fail)
+    with PretendGpus(10**9, 2 * 10**9) as gpus:
+        monkeypatch.setattr("quantui.hardware.gpu.probe_gpus", lambda: (gpus.gpus, ""))
+        runpy.run_path(selftest.__file__, run_name="__main__")
+    assert capsys.readouterr().out == "The Triton kernels could not run on cuda:1. RuntimeError: It broke.\n"

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped,import-not-found"
 """Attention on a GPU: how a pass is cut into tiles, and the launches for one block."""
 
 from collections.abc import Mapping, Sequence

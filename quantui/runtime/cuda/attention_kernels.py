@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped,import-not-found,no-untyped-def"
 """Triton kernels for rotary positions and attention over a static cache.
 
 A pass is described by a table of tiles, each a run of one sequence's tokens. Since the kernels read positions and

@@ -71,7 +71,7 @@ class BlockReader:
 
     def demand(self) -> Demand:
         """By the widths that the linears really have, which a size target makes differ."""
-        schemes = {}
+        schemes: dict[str, Scheme | None] = {}
         for block in map(block_name, range(self.shape.blocks)):
             for names in (names for branch in BRANCHES for names in (branch.readers, (branch.writer,))):
                 scheme = shared_scheme([scheme_of(self._checkpoint.linear(f"{block}.{name}")) for name in names])

@@ -74,12 +74,13 @@ class KernelChooser:
         return Int4Linear(linear) if self._torch_wins[kind] else linear
 
     def _race(self, ours: TritonLinear, norm: Norm | None) -> bool:
-        theirs, seconds = Int4Linear(ours), [0.0, 0.0]
+        rivals: list[Linear] = [ours, Int4Linear(ours)]
+        seconds = [0.0, 0.0]
         for tokens in (1, PROMPT_CHUNK):
             inputs = torch.randn(tokens, ours.columns, generator=torch.Generator().manual_seed(0)).to(ours.words.device)
             inputs = inputs if norm else inputs.bfloat16()
             results = []
-            for number, linear in enumerate((ours, theirs)):
+            for number, linear in enumerate(rivals):
                 hidden = inputs.new_zeros(tokens, ours.rows, dtype=torch.float32)
                 call = partial(linear.read, inputs, norm) if norm else partial(linear.write, inputs, hidden)
                 outputs = call()

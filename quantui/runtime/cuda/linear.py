@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped,import-not-found"
 """Linear layers on a GPU: their layout, and which kernel runs them. Callers make the layer's device current."""
 
 from collections.abc import Sequence

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped,import-not-found,no-untyped-def"
 """Triton kernels for a linear layer, with the norm before it and the gate or residual sum after it.
 
 A row of codes is a run of int32 words. Each group's columns are cut into `PLANES` equal runs, and word w of the

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped,import-not-found,no-untyped-def"
 """GPTQ's column loop as one Triton launch for a whole group, the choice among its grids included."""
 
 import torch
@@ -65,7 +66,6 @@ def fused_sweep(
     tile_lanes = max(1, _TILE_ELEMENTS // (size * tile_grids))
     with torch.cuda.device(targets.device):
         launch = sweep_columns[triton.cdiv(lanes, tile_lanes),]
-        launch(
-            *inputs, steps, best, lanes, grids, max_code, size, tile_lanes, tile_grids, num_warps=1
-        )  # So no turn has a barrier.
+        # With one warp, no turn needs a barrier.
+        launch(*inputs, steps, best, lanes, grids, max_code, size, tile_lanes, tile_grids, num_warps=1)
     return steps.T, best
