@@ -4,7 +4,6 @@ import json
 import math
 import struct
 
-from quantui.checkpoint.compressed_tensors import to_config
 from quantui.families.architecture import describe
 
 
@@ -43,6 +42,10 @@ def save_hollow_model(folder, settings, scheme=None):
     with (folder / "model.safetensors").open("wb") as file:
         file.write(struct.pack("<Q", len(encoded)) + encoded)
         file.truncate(file.tell() + end)
-    quantization = {"quantization_config": to_config(dict.fromkeys(model.linear_shapes(), scheme))} if scheme else {}
-    (folder / "config.json").write_text(json.dumps(settings | quantization))
+    if scheme:
+        weights = {"num_bits": scheme.bits, "group_size": scheme.group_size, "strategy": "group", "symmetric": True}
+        groups = {"all": {"targets": ["Linear"], "weights": weights}}
+        kind = {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"]}
+        settings = settings | {"quantization_config": kind | {"config_groups": groups}}
+    (folder / "config.json").write_text(json.dumps(settings))
     return folder
