@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from quantui.errors import QuantUIError
+from quantui.formats import DEFAULT_FORMAT
 from quantui.progress import OnProgress, Progress
 from quantui.recipe import Recipe
 from quantui.runtime.reply import DEFAULT_CONTEXT
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from quantui.hardware.cpu import Cpu
     from quantui.hardware.gpu import Gpu
     from quantui.hardware.memory import Memory
+    from quantui.pipeline.conversion import Conversion
     from quantui.pipeline.job import Result
     from quantui.planning.plan import Plan
     from quantui.quality.record import Report
@@ -37,6 +39,7 @@ class RecipeOptions(TypedDict, total=False):
     samples: int
     length: int
     seed: int
+    format: str
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,21 @@ def quantize(
         report_text=report_text,
         on_progress=on_progress,
     )
+
+
+def convert(
+    model: str | Path,
+    output: str | Path,
+    *,
+    format: str = DEFAULT_FORMAT,
+    threads: int | None = None,
+    revision: str | None = None,
+    on_progress: OnProgress | None = None,
+) -> Conversion:
+    """Save a model in another format with its quantized layers unchanged, or refuse with the reason."""
+    from quantui.pipeline.conversion import convert
+
+    return convert(model, output, format, revision=revision, threads=threads, on_progress=on_progress)
 
 
 def evaluate(

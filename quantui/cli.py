@@ -14,6 +14,7 @@ from quantui.terminal import summaries
 from quantui.terminal.arguments import build_parser
 from quantui.terminal.bars import progress_bars
 from quantui.terminal.chat import converse, printable, stream_reply
+from quantui.units import format_size
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -59,6 +60,12 @@ def _quantize(as_json: bool, **options: Any) -> None:
     _show(as_json, result, summaries.of_result)
 
 
+def _convert(as_json: bool, **options: Any) -> None:
+    with progress_bars() as on_progress:
+        result = quantui.convert(**options, on_progress=on_progress)
+    _show(as_json, result, lambda done: f"Saved {format_size(done.size_bytes)} to {done.output}")
+
+
 def _eval(as_json: bool, **options: Any) -> None:
     with progress_bars() as on_progress:
         report = quantui.evaluate(**options, on_progress=on_progress)
@@ -92,6 +99,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "probe": _probe,
     "plan": _plan,
     "quantize": _quantize,
+    "convert": _convert,
     "eval": _eval,
     "chat": _chat,
     "bench": _bench,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from quantui.errors import QuantUIError
+from quantui.formats import DEFAULT_FORMAT, FORMATS
 from quantui.scheme import BIT_WIDTHS, GROUP_SIZES
 
 METHODS = ("gptq", "awq", "rtn")
@@ -27,13 +28,15 @@ class Recipe:
     samples: int = 32
     length: int = 512
     seed: int = 0
+    format: str = DEFAULT_FORMAT
 
     def __post_init__(self) -> None:
-        _require_choice("method", self.method, METHODS)
-        _require_choice("effort", self.effort, EFFORTS)
-        _require_choice("bit width", self.bits, BIT_WIDTHS)
+        require_choice("method", self.method, METHODS)
+        require_choice("effort", self.effort, EFFORTS)
+        require_choice("format", self.format, FORMATS)
+        require_choice("bit width", self.bits, BIT_WIDTHS)
         if self.group_size is not None:
-            _require_choice("group size", self.group_size, GROUP_SIZES)
+            require_choice("group size", self.group_size, GROUP_SIZES)
         if self.target_size is not None:
             require_range("target size", self.target_size, 1, 2**63)
         require_range("number of samples", self.samples, 1, MAX_SAMPLES)
@@ -44,8 +47,13 @@ class Recipe:
     def calibrates(self) -> bool:
         return self.method != "rtn" or self.target_size is not None
 
+    @property
+    def rounds(self) -> bool:
+        """AWQ in the float format stops once its scales are folded in."""
+        return (self.method, self.format) != ("awq", "float")
 
-def _require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+
+def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices or type(value) is not type(choices[0]):
         raise QuantUIError(f"The {name} {value!r} is not supported. Choose one of {', '.join(map(str, choices))}.")
 

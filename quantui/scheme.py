@@ -26,5 +26,9 @@ class Scheme:
         """The zero point of a symmetric grid."""
         return 1 << (self.bits - 1)
 
+    def holds(self, other: "Scheme") -> bool:
+        """Whether weights on the other grid lie on this one too, with the same codes."""
+        return self.bits == other.bits and other.group_size % self.group_size == 0 and other.symmetric >= self.symmetric
+
     def __str__(self) -> str:
         return f"{self.bits}-bit {'symmetric' if self.symmetric else 'asymmetric'}, groups of {self.group_size}"

@@ -71,6 +71,20 @@ class QuantizedWeight:
     def shape(self) -> tuple[int, int]:
         return self.scales.shape[0], self.scales.shape[1] * self.scheme.group_size
 
+    def zero_points(self) -> Tensor:
+        """uint8 [rows, groups], for a symmetric weight too."""
+        if self.zeros is None:
+            return torch.full_like(self.scales, self.scheme.mid_code, dtype=torch.uint8)
+        return self.zeros
+
+    def recast(self, scheme: Scheme) -> "QuantizedWeight":
+        """The same codes and values under a scheme that holds this one."""
+        if not scheme.holds(self.scheme):
+            raise ValueError(f"Weights that are {self.scheme} cannot become {scheme}.")
+        repeats = self.scheme.group_size // scheme.group_size
+        zeros = None if scheme.symmetric else self.zero_points().repeat_interleave(repeats, 1)
+        return QuantizedWeight(scheme, self.packed, self.scales.repeat_interleave(repeats, 1), zeros)
+
     def codes(self) -> Tensor:
         return unpack_codes(self.packed, self.scheme.bits, self.shape[1])
 

@@ -33,6 +33,9 @@ def test_every_command_prints_one_json_object_with_its_promised_keys(capsys, tin
     assert scores.keys() >= {"kl", "top1", "ppl", "source_ppl"}
     assert scores["kl"] == pytest.approx(job["report"]["kl"], rel=0.01)
 
+    converted = answer(capsys, "convert", tmp_path, "-o", tmp_path / "gptq", "--format", "GPTQ")
+    assert converted["output"] == str(tmp_path.resolve() / "gptq")
+
     reply = answer(capsys, "chat", tmp_path, "--prompt", "Hi", "--max-tokens", 5, "--temperature", 0)
     assert (len(reply["tokens"]), reply["finish_reason"]) == (5, "length")
     assert reply.keys() >= {"text", "backend", "tokens_per_second"}
@@ -76,6 +79,8 @@ def test_an_interactive_chat_goes_on_after_a_refusal(capsys, monkeypatch, tiny_q
         (["plan", "--length", "8192"], "at most 4,096 tokens"),
         (["plan", "--max-memory", "lots"], "such as 900MB"),
         (["plan", "--target-size", "1MB", "--bits", "4"], "one or the other"),
+        (["plan", "--format", "awq", "--bits", "8"], "Use 4 bits"),
+        (["convert", "-o", "unwritten"], "Use `quantui quantize`"),
         (["plan", "--device", "tpu"], "Choose auto, cpu, cuda"),
         (["plan", "--device", "cuda:99"], "cuda:99 is not available"),
         (["plan", "--threads", "0"], "number of threads"),

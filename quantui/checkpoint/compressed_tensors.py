@@ -1,26 +1,78 @@
-"""The compressed-tensors `pack-quantized` format."""
+"""The compressed-tensors format. We write its `pack-quantized` layout, and also read its 8-bit ones."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from quantui.checkpoint.fp8 import scale_blocks
+from quantui.checkpoint.parts import Parts, narrowest_exact, words
 from quantui.errors import QuantUIError
 from quantui.scheme import GROUP_SIZES, STORED_WIDTHS, Scheme
 from quantui.weights import QuantizedWeight, pack_codes, unpack_codes
 
-_READABLE = (
-    "QuantUI reads compressed-tensors checkpoints with integer weights of 2 to 6 or 8 bits in contiguous groups "
-    "of 32, 64 or 128. Quantize the float original instead."
-)
+
+class Decoder:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        try:
+            self._targets = {
+                target: dict(group.get("weights") or {})
+                for group in (settings.get("config_groups") or {}).values()
+                for target in group.get("targets", ())
+            }
+            self._patterns = {name: re.compile(name[3:]) for name in sorted(self._targets) if name.startswith("re:")}
+        except (AttributeError, TypeError, ValueError, re.error) as error:
+            raise QuantUIError(f"The config_groups in config.json are malformed ({error}). Mend them.") from error
+
+    def __call__(self, parts: Parts) -> QuantizedWeight | Tensor:
+        own = self._settings_of(parts.module)
+        bits, size = own.get("num_bits"), own.get("group_size") or -1
+        if own.get("type") == "float" and bits == 8 and size == -1:
+            return scale_blocks(parts, "weight_scale", own.get("block_structure"))
+        if own.get("type", "int") != "int" or type(bits) is not int or not 0 < bits <= 8 or type(size) is not int:
+            raise QuantUIError(
+                f"{parts.module} has a scheme that cannot be read. QuantUI reads compressed-tensors weights that are "
+                "integers of up to 8 bits, or FP8. Quantize the float original instead."
+            )
+        packed = parts.matrix("weight_packed", torch.int32) if "weight_packed" in parts else _pack(parts, bits)
+        scales = parts["weight_scale"].float()
+        scales = scales.view(1, 1).expand(len(packed), 1) if scales.numel() == 1 else scales
+        parts.require(scales.ndim == 2)
+        zeros = None if own.get("symmetric", True) else _zeros(parts, bits, scales)
+        rows, groups = scales.shape
+        if "weight_g_idx" in parts:
+            return parts.weight(bits, packed, scales, zeros, parts["weight_g_idx"].long().flatten())
+        if bits in STORED_WIDTHS and size in GROUP_SIZES and packed.shape == (rows, groups * size * bits // 32):
+            return QuantizedWeight(Scheme(bits, size, zeros is None), packed, scales, zeros)
+        shape = parts["weight_shape"].tolist() if "weight_packed" in parts else list(parts["weight"].shape)
+        parts.require(isinstance(shape, list) and len(shape) == 2 and words(shape[1], bits) == packed.shape[1])
+        return parts.weight(bits, packed, scales, zeros, parts.contiguous_groups(shape[1], groups, [size]))
+
+    def _settings_of(self, module: str) -> dict[str, Any]:
+        """A name beats a pattern, which beats the class name."""
+        matching = (name for name, pattern in self._patterns.items() if pattern.match(module))
+        return self._targets.get(module) or self._targets.get(next(matching, "Linear"), {})
 
 
-def to_tensors(module: str, weight: QuantizedWeight, scale_dtype: torch.dtype) -> dict[str, Tensor]:
+def _pack(parts: Parts, bits: int) -> Tensor:
+    return pack_codes(parts.matrix("weight", torch.int8).view(torch.uint8) + (1 << (bits - 1)), bits)
+
+
+def _zeros(parts: Parts, bits: int, scales: Tensor) -> Tensor:
+    zeros, (rows, groups) = parts["weight_zero_point"], scales.shape
+    if zeros.dtype == torch.int8:  # Signed and unpacked.
+        parts.require(zeros.numel() == 1 or zeros.shape == scales.shape)
+        return zeros.view(torch.uint8).expand(rows, groups) + (1 << (bits - 1))
+    parts.require(zeros.dtype == torch.int32 and zeros.shape == (words(rows, bits), groups))
+    return unpack_codes(zeros.T, bits, rows).T.contiguous()
+
+
+def to_tensors(module: str, weight: QuantizedWeight, dtype: torch.dtype) -> dict[str, Tensor]:
     tensors = {
         f"{module}.weight_packed": weight.packed,
-        f"{module}.weight_scale": weight.scales.to(scale_dtype),
+        f"{module}.weight_scale": narrowest_exact(weight.scales, dtype),
         f"{module}.weight_shape": torch.tensor(weight.shape),
     }
     if weight.zeros is not None:
@@ -28,24 +80,8 @@ def to_tensors(module: str, weight: QuantizedWeight, scale_dtype: torch.dtype) -
     return tensors
 
 
-def from_tensors(module: str, scheme: Scheme, read: Callable[[str], Tensor]) -> QuantizedWeight:
-    packed, scales = read(f"{module}.weight_packed"), read(f"{module}.weight_scale").float()
-    mismatch = QuantUIError(f"{module} is not stored as its config says ({scheme}). Quantize the original again.")
-    if scales.ndim != 2 or packed.dtype != torch.int32:
-        raise mismatch
-    rows, groups = scales.shape
-    if packed.shape != (rows, groups * scheme.group_size * scheme.bits // 32):
-        raise mismatch
-    if scheme.symmetric:
-        return QuantizedWeight(scheme, packed, scales)
-    zeros = read(f"{module}.weight_zero_point")
-    if zeros.dtype != torch.int32 or zeros.shape != (-(-rows * scheme.bits // 32), groups):
-        raise mismatch
-    return QuantizedWeight(scheme, packed, scales, unpack_codes(zeros.T, scheme.bits, rows).T.contiguous())
-
-
-def to_config(schemes: Mapping[str, Scheme]) -> dict[str, Any]:
-    """The `quantization_config` of a model in which every linear but the head has a scheme."""
+def to_config(schemes: Mapping[str, Scheme], floats: list[str]) -> dict[str, Any]:
+    """The `quantization_config`. `floats` are the linears in the blocks that are not quantized."""
     distinct = list(dict.fromkeys(schemes.values()))
     groups = {
         f"group_{index}": {
@@ -65,30 +101,5 @@ def to_config(schemes: Mapping[str, Scheme]) -> dict[str, Any]:
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": ["lm_head"],
+        "ignore": ["lm_head", *floats],
     }
-
-
-def check_config(config: Mapping[str, Any]) -> None:
-    kind = config.get("quant_method"), config.get("format")
-    if kind != ("compressed-tensors", "pack-quantized") or config.get("transform_config"):
-        raise QuantUIError(f"This model is quantized as {kind[0]!r}, in a layout that cannot be read. {_READABLE}")
-
-
-def scheme_of(module: str, config: Mapping[str, Any]) -> Scheme:
-    """The scheme that a `quantization_config` gives a module. A name or pattern beats the class name."""
-    targets = {
-        target: group.get("weights") or {}
-        for group in config.get("config_groups", {}).values()
-        for target in group.get("targets", ())
-    }
-    patterns = (target for target in targets if target.startswith("re:") and re.match(target[3:], module))
-    weights = targets.get(module) or targets.get(next(patterns, "Linear"), {})
-    if (
-        weights.get("num_bits") not in STORED_WIDTHS
-        or weights.get("group_size") not in GROUP_SIZES
-        or weights.get("type", "int") != "int"
-        or weights.get("actorder") in ("group", "dynamic", True)
-    ):
-        raise QuantUIError(f"{module} has a scheme that cannot be read. {_READABLE}")
-    return Scheme(weights["num_bits"], weights["group_size"], weights.get("symmetric", True))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from quantui.checkpoint import compressed_tensors
+from quantui.checkpoint import awq, compressed_tensors, fp8, gptq
 from quantui.checkpoint.dtypes import DTYPES
+from quantui.checkpoint.encoding import encoded_modules, encoding_of, float_type, plain_tensors
 from quantui.checkpoint.headers import read_header
+from quantui.checkpoint.parts import Parts
 from quantui.checkpoint.source import Source, fetch, inspect_source
 from quantui.errors import QuantUIError
 from quantui.progress import OnStep, ignore_steps
@@ -19,12 +22,23 @@ from quantui.weights import QuantizedWeight
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+Decoder = Callable[[Parts], QuantizedWeight | Tensor]
+_DECODERS: dict[str, Callable[..., Decoder]] = {
+    "compressed-tensors": compressed_tensors.Decoder,
+    "gptq": gptq.Decoder,
+    "awq": awq.Decoder,
+    "fp8": fp8.Decoder,
+}
+
 
 class Checkpoint:
     def __init__(self, source: Source) -> None:
         """A view of the source's folder. Tensors can be read once `fetch` has run."""
-        if source.quantized:
-            compressed_tensors.check_config(source.config["quantization_config"])
+        encoding, settings = encoding_of(source)
+        self._decode = _DECODERS[encoding](settings) if encoding in _DECODERS else None
+        self._encoded = encoded_modules(source.tensors)
+        self.source = source
+        self.dtype = DTYPES[float_type(source)]
         self.name = source.name
         self.folder = source.folder
         self.config = source.config
@@ -38,9 +52,21 @@ class Checkpoint:
         fetch(source, on_step)
         return checkpoint
 
+    def float_names(self) -> list[str]:
+        """The names of the same model's tensors in floats."""
+        return [*plain_tensors(self.tensors), *(f"{module}.weight" for module in sorted(self._encoded))]
+
+    def encodes(self, name: str) -> bool:
+        """Whether this tensor of the float model is stored in a quantized format."""
+        return name.endswith(".weight") and name.removesuffix(".weight") in self._encoded
+
     def tensor(self, name: str) -> Tensor:
-        """One tensor as stored. Each has its own mapping of the file, so dropping it gives the memory back."""
-        path, offset = self.place(name)
+        """One tensor as stored, or in float32 if it is encoded."""
+        return self.dense(name.removesuffix(".weight")) if self.encodes(name) else self._stored(name)
+
+    def _stored(self, name: str) -> Tensor:
+        """Each tensor has its own mapping of the file, so dropping it gives the memory back."""
+        path, offset = self._locate(name)
         info = self.tensors[name]
         try:
             # safetensors would parse the whole header again for each tensor, and a shard can hold thousands.
@@ -50,8 +76,11 @@ class Checkpoint:
         except (KeyError, RuntimeError, TypeError) as error:
             raise QuantUIError(f"{name} cannot be read from {path} ({error}). Download or copy it again.") from error
 
-    def place(self, name: str) -> tuple[Path, int]:
-        """The file that holds a tensor, and where in it the tensor starts."""
+    def place(self, name: str) -> tuple[Path, int] | None:
+        """The file that holds a tensor and where in it the tensor starts, unless it is encoded."""
+        return None if self.encodes(name) else self._locate(name)
+
+    def _locate(self, name: str) -> tuple[Path, int]:
         if name not in self.tensors:
             raise QuantUIError(f"{self.name} lacks the tensor {name}. Download or copy the model again.")
         path = self.folder / self.tensors[name].file
@@ -61,23 +90,29 @@ class Checkpoint:
         return path, self._offsets[name]
 
     def linear(self, module: str) -> QuantizedWeight | Tensor:
-        if f"{module}.weight_packed" not in self.tensors:
-            return self.tensor(f"{module}.weight")
-        scheme = compressed_tensors.scheme_of(module, self.config.get("quantization_config") or {})
-        return compressed_tensors.from_tensors(module, scheme, self.tensor)
+        """Dense if it is stored as floats, or if no `Scheme` describes it."""
+        if module not in self._encoded:
+            return self._stored(f"{module}.weight")
+        if self._decode is None:
+            raise QuantUIError(
+                f"{module} is quantized, but the config of {self.name} has no quantization_config to say how. "
+                "Put that back in config.json: it may be in quantize_config.json."
+            )
+        return self._decode(Parts(module, self.tensors, self._stored))
 
     def dense(self, module: str) -> Tensor:
         """A module's weight in float32, which the caller may change."""
         weight = self.linear(module)
-        return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.to(torch.float32, copy=True)
+        if isinstance(weight, QuantizedWeight):
+            return weight.dequantize()
+        return weight.to(torch.float32, copy=module not in self._encoded)
 
     def model_config(self) -> PreTrainedConfig:
         """The config of the same model in floats."""
         from transformers import AutoConfig
 
-        settings = {key: value for key, value in self.config.items() if key != "quantization_config"}
         try:
-            return AutoConfig.for_model(**settings)
+            return AutoConfig.for_model(**self.source.float_config())
         except Exception as error:  # Each config class validates in its own way.
             raise QuantUIError(f"transformers refuses the config of {self.name}: {error} Mend config.json.") from error
 

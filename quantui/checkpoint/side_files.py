@@ -5,6 +5,8 @@ from pathlib import Path, PurePosixPath
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot"}
 _WRITTEN_ANEW = {"config.json", "README.md", "quantui.json"}
+# Loaders trust these, so those of a quantized source must not pass to a result in another format.
+_OF_ONE_FORMAT = {"quantize_config.json", "quant_config.json", "quantization_config.json", "recipe.yaml"}
 _TEMPLATES = "additional_chat_templates"
 
 
@@ -13,7 +15,7 @@ def is_side_file(name: str) -> bool:
     return (
         path.parts[:-1] in ((), (_TEMPLATES,))
         and not path.name.startswith(".")
-        and name not in _WRITTEN_ANEW
+        and name not in _WRITTEN_ANEW | _OF_ONE_FORMAT
         and path.suffix not in _WEIGHT_SUFFIXES
         and not name.endswith(".index.json")
     )

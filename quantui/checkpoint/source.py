@@ -35,6 +35,10 @@ class Source:
     def quantized(self) -> bool:
         return bool(self.config.get("quantization_config"))
 
+    def float_config(self) -> dict[str, Any]:
+        """The config of the same model in floats."""
+        return {key: value for key, value in self.config.items() if key != "quantization_config"}
+
     @property
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())

@@ -21,6 +21,11 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
 
 
+def require_finite(name: str, tensor: Tensor) -> None:
+    if tensor.is_floating_point() and tensor.numel() and not all(end.isfinite() for end in tensor.aminmax()):
+        raise QuantUIError(f"{name} holds NaN or infinite values. The source is damaged: download it again.")
+
+
 class CheckpointWriter:
     def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
         self._folder = folder
@@ -31,8 +36,7 @@ class CheckpointWriter:
 
     def add(self, tensors: dict[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            if tensor.is_floating_point() and tensor.numel() and not all(end.isfinite() for end in tensor.aminmax()):
-                raise QuantUIError(f"{name} holds NaN or infinite values. The source is damaged: download it again.")
+            require_finite(name, tensor)
         self._parts.append(self._parts_folder / f"{len(self._parts)}.safetensors")
         save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, self._parts[-1])
 

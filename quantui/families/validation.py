@@ -1,11 +1,10 @@
 """Checks a checkpoint's headers against its config, so that a mismatch is found before any work."""
 
+from quantui.checkpoint.encoding import FLOAT_TYPES, encoded_modules, encoding_of
 from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import Architecture
 from quantui.families.layout import BRANCHES, EMBEDDING, FINAL_NORM, HEAD, block_name
-
-_FLOAT_TYPES = ("BF16", "F16", "F32")
 
 
 def check_tensors(source: Source, architecture: Architecture) -> None:
@@ -14,17 +13,24 @@ def check_tensors(source: Source, architecture: Architecture) -> None:
             f"{source.name} is a mixture of experts, which QuantUI can chat with but cannot quantize or score. "
             "Choose a dense model."
         )
+    check_stored(source, architecture)
+
+
+def check_stored(source: Source, architecture: Architecture) -> None:
+    """The shapes of encoded weights are checked as they are read."""
+    encoded = set() if encoding_of(source)[0] == "float" else encoded_modules(source.tensors)
     table = (architecture.vocab, architecture.hidden)
     shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, FINAL_NORM: (architecture.hidden,)}
     if not architecture.tied or f"{HEAD}.weight" in source.tensors:
         shapes[HEAD] = table
     for index in range(architecture.blocks):
         shapes |= {f"{block_name(index)}.{branch.norm}": (architecture.hidden,) for branch in BRANCHES}
-    if not source.quantized:
-        shapes |= architecture.linear_shapes()
+    shapes |= architecture.linear_shapes()
 
     remedy = "Download the model again, or choose another copy of it."
     for module, shape in shapes.items():
+        if module in encoded:
+            continue
         tensor = source.tensors.get(f"{module}.weight")
         if tensor is None:
             raise QuantUIError(f"{source.name} lacks the tensor {module}.weight. {remedy}")
@@ -32,7 +38,7 @@ def check_tensors(source: Source, architecture: Architecture) -> None:
             raise QuantUIError(
                 f"In {source.name}, {module}.weight is {list(tensor.shape)} but the config says {list(shape)}. {remedy}"
             )
-        if tensor.dtype not in _FLOAT_TYPES:
+        if tensor.dtype not in FLOAT_TYPES.values():
             raise QuantUIError(
                 f"In {source.name}, {module}.weight is stored as {tensor.dtype}. Choose a bf16, fp16 or float32 copy."
             )

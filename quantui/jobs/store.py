@@ -18,13 +18,14 @@ from filelock import FileLock
 
 from quantui import paths
 from quantui.errors import QuantUIError
+from quantui.formats import DEFAULT_FORMAT
 from quantui.progress import Progress
 from quantui.recipe import Recipe
 from quantui.units import format_size
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 is the same without `recipe.format`.
 LOCAL_OWNER = "local"
 _LOG_TAIL_BYTES = 32_000
 _MAX_STEM = 60
@@ -149,7 +150,7 @@ def _read_job(file: Path) -> Job | None:
     try:
         with _file_lock(file.parent):
             fields = json.loads(file.read_bytes())
-        if fields.pop("version") != FORMAT_VERSION:
+        if fields.pop("version") not in (1, FORMAT_VERSION):
             raise ValueError("written by another version of QuantUI")
         recipe = fields["order"].pop("recipe")
         fields["order"] = Order(
@@ -185,6 +186,8 @@ def _free_name(order: Order) -> str:
     target = order.recipe.target_size
     size = format_size(target).replace(".0 ", "").replace(" ", "") if target else f"{order.recipe.bits}bit"
     base = f"{stem}-{order.recipe.method}-{size}"
+    if order.recipe.format != DEFAULT_FORMAT:
+        base += f"-{order.recipe.format}"
     # Some file systems ignore letter case.
     taken = {job.name.casefold() for job in list_jobs(None)} | {p.name.casefold() for p in models_folder().glob("*")}
     names = (base if number == 1 else f"{base}-{number}" for number in count(1))

@@ -4,30 +4,30 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from quantui.checkpoint import compressed_tensors
 from quantui.checkpoint.dtypes import stored_dtype
-from quantui.checkpoint.writer import CheckpointWriter
 from quantui.families.layout import BRANCHES, Branch
 from quantui.methods.effort import sensitivity_windows
 from quantui.pipeline.awq_method import Awq
 from quantui.pipeline.gptq_method import Gptq
 from quantui.pipeline.method import Rounding, Setting
+from quantui.pipeline.saving import ModelWriter, carry_over
+from quantui.pipeline.scaling_method import AwqScaling
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.widths import measure_losses
 from quantui.planning.allocation import allocate
 from quantui.planning.footprint import windows_per_batch
-from quantui.planning.output import linear_bytes
+from quantui.planning.output import linear_bytes, usable_widths
 from quantui.scheme import Scheme
 from quantui.tracker import ALLOCATING, QUANTIZING, WEIGHING, Tracker
+from quantui.weights import QuantizedWeight
 
 logger = logging.getLogger(__name__)
 
 
 def quantize_blocks(
-    setting: Setting, windows: Tensor, linear_budget: int | None, writer: CheckpointWriter, tracker: Tracker
+    setting: Setting, windows: Tensor, linear_budget: int | None, writer: ModelWriter, tracker: Tracker
 ) -> dict[str, Scheme]:
     """Write every tensor of the result. With a `linear_budget` in bytes, widths are chosen to fill it."""
     model, recipe = setting.model, setting.recipe
@@ -51,9 +51,7 @@ def quantize_blocks(
         logger.info("Block %d of %d is done", index + 1, blocks)
         step()
     del method
-    for name in model.checkpoint.tensors:
-        if name not in written:
-            writer.add({name: model.checkpoint.tensor(name)})
+    carry_over(model.checkpoint, writer, written)
     return dict(setting.schemes)
 
 
@@ -65,6 +63,8 @@ def _method(setting: Setting, windows: Tensor, sensitivities: Sensitivities) -> 
     if setting.recipe.method == "rtn":
         return Rounding(setting)
     batches = windows.split(windows_per_batch(windows.shape[1]))
+    if not setting.recipe.rounds:
+        return AwqScaling(setting, batches)
     return Awq(setting, batches) if setting.recipe.method == "awq" else Gptq(setting, batches, sensitivities)
 
 
@@ -81,24 +81,27 @@ def _choose_schemes(
     shapes, schemes = setting.model.architecture.linear_shapes(), setting.schemes
 
     def size(linears: tuple[str, ...], bits: int) -> int:
-        return sum(linear_bytes(shapes[name], replace(schemes[name], bits=bits)) for name in linears)
+        return sum(
+            linear_bytes(shapes[name], replace(schemes[name], bits=bits), setting.recipe.format) for name in linears
+        )
 
-    return {name: replace(schemes[name], bits=bits) for name, bits in allocate(losses, size, budget).items()}
+    widths = allocate(losses, size, budget, usable_widths(setting.recipe))
+    return {name: replace(schemes[name], bits=bits) for name, bits in widths.items()}
 
 
-def _write_branch(method: Rounding, index: int, layout: Branch, writer: CheckpointWriter) -> set[str]:
+def _write_branch(method: Rounding, index: int, layout: Branch, writer: ModelWriter) -> set[str]:
     """Returns the names of the source's tensors that it replaces."""
     model = method.setting.model
     branch = model.branch(index, layout)
     quantized = {name: weight for stage in method.quantize(index, branch) for name, weight in stage.items()}
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, QuantizedWeight | Tensor] = {}
     for name, tensor in branch.parameters().items():
-        module, dtype = name.removesuffix(".weight"), stored_dtype(model.checkpoint.tensors[name])
-        if module in quantized:
-            # Both 16-bit types hold the scales exactly.
-            scale_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
-            tensors |= compressed_tensors.to_tensors(module, quantized[module], scale_dtype)
+        if (module := name.removesuffix(".weight")) in quantized:
+            tensors[name] = quantized[module]
         else:
-            tensors[name] = tensor.to(dtype)
+            linear = module in method.setting.schemes
+            tensors[name] = tensor.to(
+                model.checkpoint.dtype if linear else stored_dtype(model.checkpoint.tensors[name])
+            )
     writer.add(tensors)
     return set(branch.parameters())

@@ -9,17 +9,17 @@ import torch
 
 from quantui.activations import Store
 from quantui.calibration.windows import calibration_windows
-from quantui.checkpoint import compressed_tensors
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.side_files import copy_side_files
 from quantui.checkpoint.source import fetch, fetch_side_files
-from quantui.checkpoint.writer import CheckpointWriter, write_json
 from quantui.errors import QuantUIError
 from quantui.families.streamed import StreamedModel
+from quantui.formats import runtimes_for
 from quantui.hardware.cpu import choose_threads
 from quantui.paths import typed_path
 from quantui.pipeline.blocks import quantize_blocks
 from quantui.pipeline.method import Setting
+from quantui.pipeline.saving import open_writer, weight_bytes
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
 from quantui.planning.plan import prepare
@@ -92,19 +92,17 @@ def run_job(
         length = min(REPORT_LENGTH, architecture.max_positions)
         passage = scoring_text(tokenizer, report_text, REPORT_WINDOWS, length) if report else None
         streamed = StreamedModel(checkpoint, tokens.shape[1], compute)
+        writer = open_writer(workspace.result, recipe.format, checkpoint, warn)
         fetch(source, tracker.steps(DOWNLOADING, "bytes"))
 
         uniform = dict.fromkeys(architecture.linear_shapes(), plan.scheme)
         store = Store(workspace.scratch, prepared.activation_budget, compute)
-        writer = CheckpointWriter(workspace.result)
         setting = Setting(streamed, recipe, uniform, store, warn)
         schemes = quantize_blocks(setting, tokens, prepared.linear_budget, writer, tracker)
 
         tracker.steps(SAVING, "steps")(0, 1)
         writer.finish()
         copy_side_files(source.folder, workspace.result)
-        config = {**source.config, "quantization_config": compressed_tensors.to_config(schemes)}
-        write_json(workspace.result / "config.json", config)
         written = Checkpoint.open(workspace.result)
 
         scores = None
@@ -120,13 +118,13 @@ def run_job(
             scheme=plan.scheme,
             calibration_tokens=tokens.numel(),
             seconds=round(time.monotonic() - started, 1),
-            size_bytes=sum(shard.stat().st_size for shard in workspace.result.glob("*.safetensors")),
+            size_bytes=weight_bytes(workspace.result),
             source_bytes=source.weight_bytes,
             created=time.time(),
             warnings=warnings,
             report=scores,
         )
         write_record(workspace.result, record)
-        write_card(workspace.result, record)
+        write_card(workspace.result, record, runtimes_for(recipe.format, schemes.values()))
         workspace.publish()
     return Result(output, tokens.numel(), record.seconds, record.size_bytes, record.source_bytes, warnings, scores)

@@ -1,16 +1,22 @@
 """The scheme and the size of a job's result."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from quantui.checkpoint.encoding import encoded_modules, float_type, plain_tensors
 from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import Architecture
+from quantui.families.layout import EMBEDDING, HEAD
+from quantui.formats import DEFAULT_FORMAT, list_widths, loadable_widths
 from quantui.recipe import Recipe
-from quantui.scheme import GROUP_SIZES, STORED_WIDTHS, Scheme
+from quantui.scheme import BIT_WIDTHS, GROUP_SIZES, Scheme
 from quantui.units import format_size
 
 # An upper bound on a tensor's entry in the header, so that a size target is never passed.
 _HEADER_ENTRY_BYTES = 140
+_SHORT_ENTRY_BYTES = 120  # The same for GPTQ's and AWQ's shorter names.
+_PACKED_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -24,38 +30,90 @@ class Output:
 
 
 def plan_output(source: Source, architecture: Architecture, recipe: Recipe) -> Output:
+    widths, shapes = usable_widths(recipe), architecture.linear_shapes()
+    check_rows(recipe.format, shapes)
     scheme = Scheme(recipe.bits, _group_size(architecture, recipe.group_size), not recipe.asymmetric)
-    shapes = architecture.linear_shapes()
-    kept = sum(
-        tensor.nbytes + _HEADER_ENTRY_BYTES
-        for name, tensor in source.tensors.items()
-        if name.removesuffix(".weight") not in shapes
-    )
+    kept = _kept_bytes(source, architecture)
+    if not recipe.rounds:
+        weights = sum(rows * columns for rows, columns in shapes.values())
+        size = (4 if float_type(source) == "F32" else 2) * weights + _HEADER_ENTRY_BYTES * len(shapes)
+        return Output(scheme, kept + size, None)
     sizes = {
-        bits: kept + sum(linear_bytes(shape, replace(scheme, bits=bits)) for shape in shapes.values())
-        for bits in STORED_WIDTHS
+        bits: kept + sum(linear_bytes(shape, replace(scheme, bits=bits), recipe.format) for shape in shapes.values())
+        for bits in widths
     }
     target = recipe.target_size
     if target is None:
         return Output(scheme, sizes[recipe.bits], None)
     smallest, largest = min(sizes.values()), max(sizes.values())
     if target < smallest:
+        other = "" if recipe.format == DEFAULT_FORMAT else f" The {DEFAULT_FORMAT} format has narrower widths."
         raise QuantUIError(
-            f"{source.name} takes {format_size(smallest)} ({smallest:,} bytes) even at {STORED_WIDTHS[0]} bits, which "
-            f"is over the target of {format_size(target)}. Raise the target, or choose a smaller model."
+            f"{source.name} takes {format_size(smallest)} ({smallest:,} bytes) even at {widths[0]} bits, which "
+            f"is over the target of {format_size(target)}. Raise the target, or choose a smaller model.{other}"
         )
     nearest = min(sizes, key=lambda bits: abs(sizes[bits] - target))
     return Output(replace(scheme, bits=nearest), min(target, largest), target - kept if target < largest else None)
 
 
-def linear_bytes(shape: tuple[int, int], scheme: Scheme) -> int:
-    """One quantized linear on disk: its codes, 16-bit scales, shape and any zero points."""
+def usable_widths(recipe: Recipe) -> tuple[int, ...]:
+    """The widths that the recipe's format offers it. Refuses a recipe that no runtime would load."""
+    format, mixed = recipe.format, recipe.target_size is not None
+    if not recipe.rounds and recipe.keep_basis:
+        raise QuantUIError(
+            "AWQ in the float format only folds scales into the weights, which keeping the basis forbids. "
+            "Let it change the basis, or choose another format."
+        )
+    widths = loadable_widths(format, not recipe.asymmetric, mixed)
+    if len(widths) > 1 if mixed else recipe.bits in widths:
+        return widths
+    symmetric = loadable_widths(format, True, mixed)
+    if mixed:
+        wanted, remedy = "mixed widths", "Use symmetric weights" if symmetric else "Give bits in place of a target size"
+    else:
+        wanted, remedy = f"{recipe.bits}-bit weights", f"Use {list_widths({*widths} & {*BIT_WIDTHS})}"
+    kind = "asymmetric " if recipe.asymmetric and widths != symmetric else ""
+    raise QuantUIError(
+        f"The {format} format and its runtimes do not take {kind}{wanted}. {remedy}, or the {DEFAULT_FORMAT} format."
+    )
+
+
+def check_rows(format: str, shapes: Mapping[str, tuple[int, int]]) -> None:
+    """GPTQ and AWQ pack along the rows too."""
+    for module, (rows, _) in shapes.items():
+        if format in ("gptq", "awq") and rows % _PACKED_ROWS:
+            raise QuantUIError(
+                f"The {format} format needs a multiple of {_PACKED_ROWS} outputs from each linear, and {module} has "
+                f"{rows}. Choose the {DEFAULT_FORMAT} format."
+            )
+
+
+def linear_bytes(shape: tuple[int, int], scheme: Scheme, format: str = DEFAULT_FORMAT) -> int:
+    """One quantized linear on disk."""
     rows, columns = shape
     groups = columns // scheme.group_size
-    parts = [rows * columns * scheme.bits // 8, 2 * rows * groups, 16]
-    if not scheme.symmetric:
-        parts.append(4 * groups * -(-rows * scheme.bits // 32))
-    return sum(parts) + len(parts) * _HEADER_ENTRY_BYTES
+    codes, scales, zeros = (
+        rows * columns * scheme.bits // 8,
+        2 * rows * groups,
+        4 * groups * -(-rows * scheme.bits // 32),
+    )
+    parts = {
+        DEFAULT_FORMAT: [codes, scales, 16] if scheme.symmetric else [codes, scales, 16, zeros],
+        "gptq": [codes, scales, zeros, 4 * columns],
+        "awq": [codes, scales, zeros],
+        # fp16 has room for a scale's 7 significant bits and a code's 4.
+        "float": [rows * columns * (2 if scheme.bits <= 4 else 4)],
+    }[format]
+    return sum(parts) + len(parts) * (_SHORT_ENTRY_BYTES if format in ("gptq", "awq") else _HEADER_ENTRY_BYTES)
+
+
+def _kept_bytes(source: Source, architecture: Architecture) -> int:
+    """Everything but the linears in the blocks."""
+    linears = architecture.linear_shapes()
+    plain = plain_tensors(source.tensors)
+    sizes = [tensor.nbytes for name, tensor in plain.items() if name.removesuffix(".weight") not in linears]
+    sizes += [4 * architecture.vocab * architecture.hidden] * len(encoded_modules(source.tensors) & {EMBEDDING, HEAD})
+    return sum(sizes) + len(sizes) * _HEADER_ENTRY_BYTES
 
 
 def _group_size(architecture: Architecture, asked: int | None) -> int:

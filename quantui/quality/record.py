@@ -10,7 +10,7 @@ from quantui.recipe import Recipe
 from quantui.scheme import Scheme
 
 RECORD_FILE = "quantui.json"
-_VERSION = 1
+_VERSION = 2  # Version 1 is the same without `recipe.format`.
 
 _VERDICTS = (
     (0.02, "Practically the same as the original"),
@@ -65,7 +65,7 @@ def read_record(folder: Path) -> Record:
     if not path.is_file():
         raise QuantUIError(f"{folder} is not a finished QuantUI result: it has no {RECORD_FILE}.")
     stored = read_json_object(path)
-    if stored.pop("version", None) != _VERSION:
+    if stored.pop("version", None) not in (1, _VERSION):
         raise QuantUIError(f"{path} was written by another version of QuantUI. Upgrade QuantUI to read it.")
     try:
         stored["recipe"] = Recipe(**{**stored["recipe"], "calibration": tuple(stored["recipe"]["calibration"])})

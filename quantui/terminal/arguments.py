@@ -2,6 +2,7 @@
 
 from argparse import SUPPRESS, ArgumentParser
 
+from quantui.formats import DEFAULT_FORMAT, FORMATS
 from quantui.recipe import EFFORTS, METHODS, Recipe
 from quantui.runtime import reply
 from quantui.runtime.backends import BACKEND_NAMES
@@ -38,6 +39,10 @@ def build_parser() -> ArgumentParser:
 
     _add_job_options(command("quantize", "Quantize a model, and report what it cost."), needs_output=True)
 
+    convert = command("convert", "Save a quantized model in another format, exactly.")
+    _add_output(convert, required=True)
+    _add_revision(convert)
+
     score = command("eval", "Score a quantized model against its original.")
     score.add_argument("--source", metavar="MODEL", help="the original (default: the one that the result records)")
     score.add_argument("--text", metavar="FILE", help="text to score on (default: the built-in held-out text)")
@@ -72,7 +77,7 @@ def build_parser() -> ArgumentParser:
 
 def _add_job_options(parser: ArgumentParser, needs_output: bool) -> None:
     default, add = Recipe(), parser.add_argument
-    add("-o", "--output", metavar="DIR", required=needs_output, help="a new or empty folder for the result")
+    _add_output(parser, needs_output)
     add("--method", type=str.lower, choices=METHODS, help=f"rtn is plain rounding (default: {default.method})")
     add("--effort", type=str.lower, choices=EFFORTS, help=f"how long to search (default: {default.effort})")
     add("--bits", type=int, choices=BIT_WIDTHS, help=f"bits per weight (default: {default.bits})")
@@ -95,6 +100,11 @@ def _add_job_options(parser: ArgumentParser, needs_output: bool) -> None:
     report = parser.add_mutually_exclusive_group()
     report.add_argument("--no-report", dest="report", action="store_false", help="skip the closing quality report")
     report.add_argument("--report-text", metavar="FILE", help="text for that report (default: built-in held-out text)")
+
+
+def _add_output(parser: ArgumentParser, required: bool) -> None:
+    parser.add_argument("-o", "--output", metavar="DIR", required=required, help="a new or empty folder for the result")
+    parser.add_argument("--format", type=str.lower, choices=FORMATS, help=f"default: {DEFAULT_FORMAT}")
 
 
 def _add_context(parser: ArgumentParser) -> None:

@@ -15,7 +15,22 @@ def test_a_job_reads_back_as_it_was_added():
     order = Order("owner/模型", Recipe(method="awq", calibration=("a,column=b",)), "cpu", "scoring.txt")
     job = add_job(order)
     assert list_jobs() == [job]
-    assert json.loads((job.folder / "job.json").read_text())["version"] == 1
+    assert json.loads((job.folder / "job.json").read_text())["version"] == 2
+
+
+def test_a_job_of_version_1_still_opens():
+    recipe = {"method": "awq", "effort": "fast", "bits": 4, "target_size": None, "group_size": 64, "asymmetric": False}
+    recipe |= {"keep_basis": False, "calibration": [], "samples": 32, "length": 512, "seed": 0}
+    order = {"model": "owner/Model", "recipe": recipe, "device": "auto", "report_text": None, "revision": None}
+    stored = {"version": 1, "id": "a", "owner": "local", "name": "Model", "order": order, "created": 1.0}
+    file = add_job(ORDER).folder / "job.json"
+    file.write_text(json.dumps(stored | {"state": "finished", "progress": None, "error": ""}))
+    assert list_jobs()[0].order.recipe == Recipe(method="awq", effort="fast", group_size=64)
+
+
+def test_another_format_names_the_folder_and_reads_back():
+    job = add_job(Order("owner/Model", Recipe(format="awq")))
+    assert (job.name, list_jobs()) == ("Model-gptq-4bit-awq", [job])
 
 
 def test_jobs_added_at_once_get_different_folders():
@@ -70,7 +85,7 @@ def test_a_job_keeps_its_uploads(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda text: text[:40], lambda text: "[]", lambda text: text.replace('"version": 1', '"version": 2')]
+    "damage", [lambda text: text[:40], lambda text: "[]", lambda text: text.replace('"version": 2', '"version": 99')]
 )
 def test_an_unreadable_job_is_named_and_hides_no_other(damage, caplog):
     good, file = add_job(ORDER), add_job(ORDER).folder / "job.json"

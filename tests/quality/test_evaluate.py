@@ -71,7 +71,14 @@ def test_the_source_must_be_known_and_must_match(tiny_model, tiny_quantized):
         quantui.evaluate(tiny_quantized(), tiny_model(vocab_size=300))
 
 
-@pytest.mark.parametrize(("change", "message"), [({"version": 2}, "Upgrade QuantUI"), ({"scheme": 4}, "is damaged")])
+def test_a_record_of_version_1_still_opens(tiny_quantized, tmp_path):
+    stored = json.loads((tiny_quantized() / "quantui.json").read_text())
+    del stored["recipe"]["format"]
+    (tmp_path / "quantui.json").write_text(json.dumps(stored | {"version": 1}))
+    assert read_record(tmp_path) == read_record(tiny_quantized())
+
+
+@pytest.mark.parametrize(("change", "message"), [({"version": 99}, "Upgrade QuantUI"), ({"scheme": 4}, "is damaged")])
 def test_a_record_that_cannot_be_read_says_why(tiny_quantized, tmp_path, change, message):
     stored = json.loads((tiny_quantized() / "quantui.json").read_text())
     (tmp_path / "quantui.json").write_text(json.dumps(stored | change))

@@ -1,0 +1,87 @@
+"""How a checkpoint's weights are encoded, from its config and headers alone."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from quantui.checkpoint import auto_round
+from quantui.checkpoint.headers import TensorInfo
+from quantui.checkpoint.source import Source
+from quantui.errors import QuantUIError
+
+FLOAT_TYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+_MARKS = {"weight_packed", "qweight", "weight_scale", "weight_scale_inv"}
+_LAYOUTS = {
+    "compressed-tensors": (
+        "pack-quantized",
+        "mixed-precision",
+        "float-quantized",
+        "int-quantized",
+        "naive-quantized",
+    ),
+    "gptq": ("gptq", "gptq_v2"),
+    "awq": ("gemm",),
+    "fp8": ("e4m3",),
+}
+_UNSUPPORTED_KEYS = ("transform_config", "rotation_config", "hadamard_config", "adapter")
+
+
+def encoding_of(source: Source) -> tuple[str, Mapping[str, Any]]:
+    """The format's name and its settings. Refuses a format that cannot be read."""
+    settings = source.config.get("quantization_config")
+    if not settings:
+        return "float", {}
+    if not isinstance(settings, dict):
+        raise QuantUIError(f"The quantization_config of {source.name} is not a JSON object. Mend config.json.")
+    if "auto-round" in str(settings.get("quant_method")):
+        settings = auto_round.as_plain_settings(settings)
+    method = str(settings.get("quant_method")).lower()
+    layout = stored_layout(settings)
+    extras = [key for key in _UNSUPPORTED_KEYS if settings.get(key)]
+    if method not in _LAYOUTS or layout not in (None, *_LAYOUTS[method]) or extras:
+        kind = ", ".join(filter(None, (method, layout, *extras)))
+        raise QuantUIError(
+            f"{source.name} is quantized in a way that cannot be read ({kind}). Choose its float original, "
+            "or a compressed-tensors, GPTQ, AWQ (gemm), auto-round or FP8 copy."
+        )
+    return method, settings
+
+
+def stored_layout(settings: Mapping[str, Any]) -> str | None:
+    """Tools differ in the key that names it."""
+    keys = ("version", "format") if settings.get("quant_method") == "awq" else ("checkpoint_format", "format", "fmt")
+    return next((str(settings[key]).lower() for key in keys if settings.get(key)), None)
+
+
+def named_numbers(settings: object, *keys: str) -> set[int]:
+    """Every value that the settings give one of these keys, for the whole model or for any part of it."""
+
+    def walk(node: object) -> Iterator[int]:
+        for key, value in node.items() if isinstance(node, dict) else ():
+            if key in keys and type(value) is int:
+                yield value
+            elif not key.endswith("_activations"):
+                yield from walk(value)
+
+    return set(walk(settings))
+
+
+def encoded_modules(tensors: Mapping[str, TensorInfo]) -> set[str]:
+    """The modules whose weight is not simply a float tensor."""
+    parts = (name.rpartition(".") for name in tensors)
+    return {module for module, _, leaf in parts if leaf in _MARKS}
+
+
+def plain_tensors(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """Every tensor that is no part of an encoded weight."""
+    encoded = encoded_modules(tensors)
+    return {
+        name: info for name, info in tensors.items() if name.rpartition(".")[0] not in encoded or name.endswith(".bias")
+    }
+
+
+def float_type(source: Source) -> str:
+    """The type that loaders will give the model's floats."""
+    named = FLOAT_TYPES.get(str(source.config.get("dtype") or source.config.get("torch_dtype")))
+    stored = Counter(info.dtype for info in source.tensors.values() if info.dtype in FLOAT_TYPES.values())
+    return named or max(stored, key=stored.__getitem__, default="F32")

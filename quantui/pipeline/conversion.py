@@ -1,0 +1,159 @@
+"""Saves a model in another format, with every quantized weight keeping its value."""
+
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from quantui.checkpoint.destination import check_destination
+from quantui.checkpoint.encoding import encoding_of, named_numbers
+from quantui.checkpoint.reader import Checkpoint
+from quantui.checkpoint.side_files import copy_side_files
+from quantui.checkpoint.source import Source, fetch, fetch_side_files, inspect_source
+from quantui.errors import QuantUIError
+from quantui.families.architecture import describe
+from quantui.families.tensors import require_shape
+from quantui.families.validation import check_stored
+from quantui.formats import DEFAULT_FORMAT, FORMATS, list_widths, loadable_widths, runtimes_for
+from quantui.hardware.cpu import choose_threads
+from quantui.paths import typed_path
+from quantui.pipeline.saving import ModelWriter, carry_over, open_writer, weight_bytes
+from quantui.pipeline.workspace import open_workspace
+from quantui.planning.output import check_rows
+from quantui.progress import OnProgress
+from quantui.quality.card import write_card, write_conversion_card
+from quantui.quality.record import read_record, write_record
+from quantui.recipe import require_choice
+from quantui.scheme import Scheme
+from quantui.tracker import DOWNLOADING, SAVING, Tracker
+from quantui.weights import QuantizedWeight
+
+logger = logging.getLogger(__name__)
+
+Schemes = Mapping[str, Scheme | None]
+"""Of each linear in the blocks; None where it is dense."""
+_HOLDS_ANYTHING = ("float",)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    output: Path
+    size_bytes: int
+    warnings: list[str]
+
+
+def convert(
+    model: str | Path,
+    output: str | Path,
+    format: str,
+    *,
+    revision: str | None,
+    threads: int | None,
+    on_progress: OnProgress | None,
+) -> Conversion:
+    require_choice("format", format, FORMATS)
+    torch.set_num_threads(choose_threads(threads))
+    output = typed_path(output).resolve()
+    check_destination(output)
+    source = inspect_source(model, revision)
+    architecture = describe(source.config)
+    check_stored(source, architecture)
+    if format not in _HOLDS_ANYTHING:
+        _check_config(source, format)
+    tracker, warnings = Tracker({SAVING: 1.0}, on_progress), []
+
+    def warn(message: str) -> None:
+        logger.warning("%s", message)
+        warnings.append(message)
+
+    with open_workspace(output) as workspace:
+        fetch_side_files(source)
+        checkpoint = Checkpoint(source)
+        writer = open_writer(workspace.result, format, checkpoint, warn)
+        fetch(source, tracker.steps(DOWNLOADING, "bytes"))
+        schemes = stored_schemes(checkpoint)
+        if format not in _HOLDS_ANYTHING:
+            schemes = _schemes_in(format, checkpoint, schemes)
+        copy_model(checkpoint, schemes, writer, tracker)
+        writer.finish()
+        copy_side_files(source.folder, workspace.result)
+        size = weight_bytes(workspace.result)
+        runtimes = runtimes_for(format, () if format in _HOLDS_ANYTHING else schemes.values())
+        if format == DEFAULT_FORMAT and _narrows_scales(Checkpoint.open(workspace.result)):
+            warn("The scales are saved exactly, but a loader rounds them unless it runs the model in their own type.")
+
+        write_conversion_card(workspace.result, source, format, runtimes)
+        with suppress(QuantUIError):  # Another tool's checkpoint has no record.
+            record = read_record(source.folder)
+            record = replace(record, recipe=replace(record.recipe, format=format), size_bytes=size, created=time.time())
+            write_record(workspace.result, record)
+            write_card(workspace.result, record, runtimes)
+        workspace.publish()
+    return Conversion(output, size, warnings)
+
+
+def stored_schemes(checkpoint: Checkpoint) -> Schemes:
+    schemes = {}
+    for module, shape in describe(checkpoint.config).linear_shapes().items():
+        weight = checkpoint.linear(module)
+        require_shape(module, weight.shape, shape)
+        schemes[module] = weight.scheme if isinstance(weight, QuantizedWeight) else None
+    return schemes
+
+
+def copy_model(checkpoint: Checkpoint, schemes: Schemes, writer: ModelWriter, tracker: Tracker) -> None:
+    """Each linear's scheme must be able to hold it."""
+    packed = {f"{module}.weight": (module, scheme) for module, scheme in schemes.items() if scheme}
+    step = tracker.counter(SAVING, "steps", len(packed) + 1)
+    for name, (module, scheme) in packed.items():
+        weight = checkpoint.linear(module)
+        assert isinstance(weight, QuantizedWeight)
+        writer.add({name: weight.recast(scheme)})
+        step()
+    carry_over(checkpoint, writer, packed)
+    step()
+
+
+def _check_config(source: Source, format: str) -> None:
+    """What can be refused before any weights are downloaded."""
+    encoding, settings = encoding_of(source)
+    if encoding in ("float", "fp8"):
+        raise QuantUIError(f"{source.name} has no integer weights to save as {format}. Use `quantui quantize`.")
+    named, widths = named_numbers(settings, "bits", "num_bits"), loadable_widths(format, symmetric=True, mixed=False)
+    if named and named.isdisjoint(widths):
+        raise QuantUIError(
+            f"{source.name} has weights of {list_widths(named)}, and the {format} format takes {list_widths(widths)}. "
+            f"Choose the {DEFAULT_FORMAT} or float format, or quantize the original."
+        )
+
+
+def _schemes_in(format: str, checkpoint: Checkpoint, stored: Schemes) -> Schemes:
+    """The same widths, with one group size and one kind of zero point for the whole model, as loaders expect."""
+    dense = [module for module, scheme in stored.items() if scheme is None and checkpoint.encodes(f"{module}.weight")]
+    packed = {scheme for scheme in stored.values() if scheme}
+    if dense or not packed:
+        raise QuantUIError(
+            f"{next(iter(dense or stored))} is not made of integers in runs of 32 adjacent columns, as happens with "
+            f"activation order or FP8, so {format} cannot hold it exactly. Choose the float format."
+        )
+    size, symmetric = min(each.group_size for each in packed), all(each.symmetric for each in packed)
+    schemes = {module: scheme and Scheme(scheme.bits, size, symmetric) for module, scheme in stored.items()}
+    # AWQ can leave linears out, though it cannot mix widths.
+    if not runtimes_for(format, [each for each in schemes.values() if each or format != "awq"]):
+        found = "; ".join(sorted({str(scheme or "float") for scheme in schemes.values()}))
+        raise QuantUIError(
+            f"No other runtime would load these linears ({found}) in the {format} format. "
+            f"Choose the {DEFAULT_FORMAT} or float format, or quantize the original."
+        )
+    shapes = describe(checkpoint.config).linear_shapes()
+    check_rows(format, {module: shapes[module] for module, scheme in schemes.items() if scheme})
+    return schemes
+
+
+def _narrows_scales(written: Checkpoint) -> bool:
+    scales = (written.tensor(name) for name in written.tensors if name.endswith(".weight_scale"))
+    return any(not torch.equal(each.to(written.dtype).float(), each.float()) for each in scales)

@@ -1,0 +1,38 @@
+"""Where a job's tensors go, whatever the format."""
+
+from collections.abc import Callable, Container, Mapping
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
+
+from quantui.checkpoint.parts import narrowest_exact
+from quantui.checkpoint.reader import Checkpoint
+from quantui.checkpoint.safetensors_model import SafetensorsModel
+from quantui.families.layout import block_name
+from quantui.weights import QuantizedWeight
+
+
+class ModelWriter(Protocol):
+    def add(self, tensors: Mapping[str, QuantizedWeight | Tensor]) -> None:
+        """Takes tensors under the names that the float model gives them."""
+
+    def finish(self) -> None:
+        """Completes the weights and config.json."""
+
+
+def open_writer(folder: Path, format: str, checkpoint: Checkpoint, warn: Callable[[str], None]) -> ModelWriter:
+    """Needs the checkpoint's side files, but not yet its weights."""
+    return SafetensorsModel(folder, format, checkpoint.source, block_name(0).removesuffix("0"))
+
+
+def carry_over(checkpoint: Checkpoint, writer: ModelWriter, written: Container[str]) -> None:
+    """Add every other tensor of the source, with its values unchanged."""
+    for name in checkpoint.float_names():
+        if name not in written:
+            tensor = checkpoint.tensor(name)
+            writer.add({name: narrowest_exact(tensor, checkpoint.dtype) if checkpoint.encodes(name) else tensor})
+
+
+def weight_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.iterdir() if file.suffix == ".safetensors")
