@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from quantui.scheme import BIT_WIDTHS, STORED_WIDTHS, Scheme
 
 DEFAULT_FORMAT = "compressed-tensors"
-FORMATS = (DEFAULT_FORMAT, "gptq", "awq", "float")
+FORMATS = (DEFAULT_FORMAT, "gptq", "awq", "gguf", "float")
+GGUF_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,13 @@ class Support:
 _ANY = Support(STORED_WIDTHS, STORED_WIDTHS, mixed=True)
 _UNIFORM = Support(BIT_WIDTHS, BIT_WIDTHS)
 _AWQ = Support((4,), (4,))
+_GGUF = Support((4, 5, 8), (4,), mixed=True)
 
 RUNTIMES = {
-    "transformers": {DEFAULT_FORMAT: _ANY, "gptq": _UNIFORM, "awq": _AWQ, "float": _UNIFORM},
+    "transformers": {DEFAULT_FORMAT: _ANY, "gptq": _UNIFORM, "awq": _AWQ, "gguf": _GGUF, "float": _UNIFORM},
     "vLLM": {DEFAULT_FORMAT: _ANY, "gptq": Support((4, 8), (), mixed=True), "awq": _AWQ, "float": _UNIFORM},
+    "llama.cpp": {"gguf": _GGUF},
+    "Ollama": {"gguf": _GGUF},
 }
 """QuantUI itself loads all of these."""
 

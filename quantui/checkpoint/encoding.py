@@ -29,8 +29,8 @@ _UNSUPPORTED_KEYS = ("transform_config", "rotation_config", "hadamard_config", "
 def encoding_of(source: Source) -> tuple[str, Mapping[str, Any]]:
     """The format's name and its settings. Refuses a format that cannot be read."""
     settings = source.config.get("quantization_config")
-    if not settings:
-        return "float", {}
+    if source.gguf or not settings:
+        return "gguf" if source.quantized else "float", {}
     if not isinstance(settings, dict):
         raise QuantUIError(f"The quantization_config of {source.name} is not a JSON object. Mend config.json.")
     if "auto-round" in str(settings.get("quant_method")):
@@ -68,8 +68,8 @@ def named_numbers(settings: object, *keys: str) -> set[int]:
 
 def encoded_modules(tensors: Mapping[str, TensorInfo]) -> set[str]:
     """The modules whose weight is not simply a float tensor."""
-    parts = (name.rpartition(".") for name in tensors)
-    return {module for module, _, leaf in parts if leaf in _MARKS}
+    names = (name for name, info in tensors.items() if info.in_blocks or name.rpartition(".")[2] in _MARKS)
+    return {name.rpartition(".")[0] for name in names}
 
 
 def plain_tensors(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:

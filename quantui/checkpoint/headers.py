@@ -20,6 +20,11 @@ class TensorInfo:
     nbytes: int
     file: str
 
+    @property
+    def in_blocks(self) -> bool:
+        """Whether it is one of GGUF's quantized types, which keep scales and codes in one tensor."""
+        return self.file.endswith(".gguf") and self.dtype not in ("BF16", "F16", "F32")
+
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:

@@ -1,11 +1,12 @@
 """What the formats share: the stored tensors of one module, and how they become a weight."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from quantui.checkpoint.headers import TensorInfo
 from quantui.errors import QuantUIError
 from quantui.scheme import GROUP_SIZES, STORED_WIDTHS, Scheme
 from quantui.weights import QuantizedWeight, unpack_codes
@@ -14,11 +15,11 @@ from quantui.weights import QuantizedWeight, unpack_codes
 @dataclass(frozen=True)
 class Parts:
     module: str
-    names: Container[str]
+    tensors: Mapping[str, TensorInfo]
     read: Callable[[str], Tensor]
 
     def __contains__(self, leaf: str) -> bool:
-        return f"{self.module}.{leaf}" in self.names
+        return f"{self.module}.{leaf}" in self.tensors
 
     def __getitem__(self, leaf: str) -> Tensor:
         return self.read(f"{self.module}.{leaf}")

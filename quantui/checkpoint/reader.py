@@ -12,6 +12,9 @@ from torch import Tensor
 from quantui.checkpoint import awq, compressed_tensors, fp8, gptq
 from quantui.checkpoint.dtypes import DTYPES
 from quantui.checkpoint.encoding import encoded_modules, encoding_of, float_type, plain_tensors
+from quantui.checkpoint.gguf import blocks
+from quantui.checkpoint.gguf.header import read_gguf_header
+from quantui.checkpoint.gguf.names import is_interleaved
 from quantui.checkpoint.headers import read_header
 from quantui.checkpoint.parts import Parts
 from quantui.checkpoint.source import Source, fetch, inspect_source
@@ -28,6 +31,7 @@ _DECODERS: dict[str, Callable[..., Decoder]] = {
     "gptq": gptq.Decoder,
     "awq": awq.Decoder,
     "fp8": fp8.Decoder,
+    "gguf": blocks.Decoder,
 }
 
 
@@ -43,7 +47,9 @@ class Checkpoint:
         self.folder = source.folder
         self.config = source.config
         self.tensors = source.tensors
-        self._offsets: dict[str, int] = {}
+        self._gguf = read_gguf_header(source.gguf) if source.gguf else None
+        self._offsets = self._gguf.offsets if self._gguf else {}
+        self._latest: tuple[str, QuantizedWeight] | None = None
 
     @classmethod
     def open(cls, model: str | Path, revision: str | None = None, on_step: OnStep = ignore_steps) -> Checkpoint:
@@ -71,8 +77,11 @@ class Checkpoint:
         try:
             # safetensors would parse the whole header again for each tensor, and a shard can hold thousands.
             mapped = torch.from_file(str(path), shared=False, size=offset + info.nbytes, dtype=torch.uint8)[offset:]
-            dtype = DTYPES[info.dtype]
-            return (mapped.clone() if offset % dtype.itemsize else mapped).view(dtype).view(info.shape)
+            dtype, shape = (torch.uint8, (info.shape[0], -1)) if info.in_blocks else (DTYPES[info.dtype], info.shape)
+            tensor = (mapped.clone() if offset % dtype.itemsize else mapped).view(dtype).view(shape)
+            if self._gguf and is_interleaved(name, self._gguf.architecture):
+                return blocks.deinterleave(tensor, self._gguf.head_size)
+            return tensor
         except (KeyError, RuntimeError, TypeError) as error:
             raise QuantUIError(f"{name} cannot be read from {path} ({error}). Download or copy it again.") from error
 
@@ -98,7 +107,14 @@ class Checkpoint:
                 f"{module} is quantized, but the config of {self.name} has no quantization_config to say how. "
                 "Put that back in config.json: it may be in quantize_config.json."
             )
-        return self._decode(Parts(module, self.tensors, self._stored))
+        # Scoring asks for the head once for each slice of its rows.
+        if self._latest and self._latest[0] == module:
+            return self._latest[1]
+        self._latest = None
+        weight = self._decode(Parts(module, self.tensors, self._stored))
+        if isinstance(weight, QuantizedWeight):
+            self._latest = module, weight
+        return weight
 
     def dense(self, module: str) -> Tensor:
         """A module's weight in float32, which the caller may change."""

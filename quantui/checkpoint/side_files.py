@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot"}
 _WRITTEN_ANEW = {"config.json", "README.md", "quantui.json"}
 # Loaders trust these, so those of a quantized source must not pass to a result in another format.
-_OF_ONE_FORMAT = {"quantize_config.json", "quant_config.json", "quantization_config.json", "recipe.yaml"}
+_OF_ONE_FORMAT = {"quantize_config.json", "quant_config.json", "quantization_config.json", "recipe.yaml", "Modelfile"}
 _TEMPLATES = "additional_chat_templates"
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantui.checkpoint import hub
+from quantui.checkpoint.gguf.header import SUFFIX, read_gguf_header
 from quantui.checkpoint.headers import INDEX_FILE, TensorInfo, read_headers, read_json_object, shard_names
 from quantui.checkpoint.side_files import is_side_file
 from quantui.errors import QuantUIError
@@ -30,9 +31,13 @@ class Source:
     """Where the files are, or will be after `fetch`."""
     config: dict[str, Any]
     tensors: dict[str, TensorInfo]
+    gguf: Path | None = None
+    """The file that holds the weights, if they are not safetensors."""
 
     @property
     def quantized(self) -> bool:
+        if self.gguf:
+            return any(tensor.in_blocks for tensor in self.tensors.values())
         return bool(self.config.get("quantization_config"))
 
     def float_config(self) -> dict[str, Any]:
@@ -59,6 +64,8 @@ def inspect_source(model: str | Path, revision: str | None = None) -> Source:
     on_hub = _HUB_NAME.fullmatch(typed) if isinstance(model, str) else None
     if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it never raises on an impossible name.
         source = _inspect_folder(path.resolve(), revision)
+    elif os.path.isfile(path) and path.suffix == SUFFIX:  # noqa: PTH113
+        source = _inspect_folder(path.parent.resolve(), revision, path.name)
     elif os.path.isfile(path):  # noqa: PTH113
         raise QuantUIError(f"{path} is a file. Give the folder that holds the model's config.json and weights.")
     elif on_hub:
@@ -73,12 +80,21 @@ def inspect_source(model: str | Path, revision: str | None = None) -> Source:
     return source
 
 
-def _inspect_folder(folder: Path, revision: str | None) -> Source:
+def _inspect_folder(folder: Path, revision: str | None, gguf: str | None = None) -> Source:
     if revision:
         raise QuantUIError(f"{folder} is a folder, which has no revisions. Leave the revision out.")
+    files = [folder / gguf] if gguf else [] if shard_names(folder) else sorted(folder.glob(f"[!.]*{SUFFIX}"))
     if not (folder / "config.json").exists():
-        raise QuantUIError(f"{folder} has no config.json. Give the folder that holds the model's config and weights.")
-    return Source(str(folder), None, folder, read_json_object(folder / "config.json"), read_headers(folder))
+        remedy = "Give the folder that holds the model's config and weights."
+        if files:
+            remedy = "QuantUI reads a GGUF file in the folder that it wrote it to, with the config and tokenizer."
+        raise QuantUIError(f"{folder} has no config.json. {remedy}")
+    config = read_json_object(folder / "config.json")
+    if not files:
+        return Source(str(folder), None, folder, config, read_headers(folder))
+    if len(files) > 1:
+        raise QuantUIError(f"{folder} holds {len(files)} GGUF files. Name one of them, such as {files[0]}.")
+    return Source(str(files[0] if gguf else folder), None, folder, config, read_gguf_header(files[0]).tensors, files[0])
 
 
 def _inspect_hub(name: str, revision: str | None) -> Source:
@@ -104,9 +120,9 @@ def fetch_side_files(source: Source) -> None:
 
 
 def fetch(source: Source, on_step: OnStep = ignore_steps) -> Path:
-    """Download whatever is missing, reporting bytes, and return the model's folder."""
+    """Download whatever is missing, reporting bytes, and return the model's folder or GGUF file."""
     fetch_side_files(source)
     missing = source.missing_shards()
     if missing and source.revision:
         hub.download(source.name, source.revision, sorted(missing), sum(missing.values()), on_step)
-    return source.folder
+    return source.gguf or source.folder

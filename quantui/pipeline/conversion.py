@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 Schemes = Mapping[str, Scheme | None]
 """Of each linear in the blocks; None where it is dense."""
-_HOLDS_ANYTHING = ("float",)
+_TAKE_ANY_WIDTH = ("float", "gguf")
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def convert(
     source = inspect_source(model, revision)
     architecture = describe(source.config)
     check_stored(source, architecture)
-    if format not in _HOLDS_ANYTHING:
+    if format not in _TAKE_ANY_WIDTH:
         _check_config(source, format)
     tracker, warnings = Tracker({SAVING: 1.0}, on_progress), []
 
@@ -76,13 +76,15 @@ def convert(
         writer = open_writer(workspace.result, format, checkpoint, warn)
         fetch(source, tracker.steps(DOWNLOADING, "bytes"))
         schemes = stored_schemes(checkpoint)
-        if format not in _HOLDS_ANYTHING:
+        if format != "float":
+            _require_integers(format, checkpoint, schemes)
+        if format not in _TAKE_ANY_WIDTH:
             schemes = _schemes_in(format, checkpoint, schemes)
         copy_model(checkpoint, schemes, writer, tracker)
         writer.finish()
         copy_side_files(source.folder, workspace.result)
         size = weight_bytes(workspace.result)
-        runtimes = runtimes_for(format, () if format in _HOLDS_ANYTHING else schemes.values())
+        runtimes = runtimes_for(format, () if format in _TAKE_ANY_WIDTH else schemes.values())
         if format == DEFAULT_FORMAT and _narrows_scales(Checkpoint.open(workspace.result)):
             warn("The scales are saved exactly, but a loader rounds them unless it runs the model in their own type.")
 
@@ -90,6 +92,8 @@ def convert(
         with suppress(QuantUIError):  # Another tool's checkpoint has no record.
             record = read_record(source.folder)
             record = replace(record, recipe=replace(record.recipe, format=format), size_bytes=size, created=time.time())
+            if format == "gguf":  # Its tables are rounded, so the scores no longer hold.
+                record = replace(record, report=None)
             write_record(workspace.result, record)
             write_card(workspace.result, record, runtimes)
         workspace.publish()
@@ -122,7 +126,7 @@ def _check_config(source: Source, format: str) -> None:
     """What can be refused before any weights are downloaded."""
     encoding, settings = encoding_of(source)
     if encoding in ("float", "fp8"):
-        raise QuantUIError(f"{source.name} has no integer weights to save as {format}. Use `quantui quantize`.")
+        raise _nothing_packed(source.name, format)
     named, widths = named_numbers(settings, "bits", "num_bits"), loadable_widths(format, symmetric=True, mixed=False)
     if named and named.isdisjoint(widths):
         raise QuantUIError(
@@ -131,15 +135,20 @@ def _check_config(source: Source, format: str) -> None:
         )
 
 
+def _require_integers(format: str, checkpoint: Checkpoint, stored: Schemes) -> None:
+    for module, scheme in stored.items():
+        if scheme is None and checkpoint.encodes(f"{module}.weight"):
+            raise QuantUIError(
+                f"{module} is not made of integers in runs of 32 adjacent columns, as happens with activation order "
+                f"or FP8, so {format} cannot hold it exactly. Choose the float format, or quantize it anew."
+            )
+
+
 def _schemes_in(format: str, checkpoint: Checkpoint, stored: Schemes) -> Schemes:
     """The same widths, with one group size and one kind of zero point for the whole model, as loaders expect."""
-    dense = [module for module, scheme in stored.items() if scheme is None and checkpoint.encodes(f"{module}.weight")]
     packed = {scheme for scheme in stored.values() if scheme}
-    if dense or not packed:
-        raise QuantUIError(
-            f"{next(iter(dense or stored))} is not made of integers in runs of 32 adjacent columns, as happens with "
-            f"activation order or FP8, so {format} cannot hold it exactly. Choose the float format."
-        )
+    if not packed:
+        raise _nothing_packed(checkpoint.name, format)
     size, symmetric = min(each.group_size for each in packed), all(each.symmetric for each in packed)
     schemes = {module: scheme and Scheme(scheme.bits, size, symmetric) for module, scheme in stored.items()}
     # AWQ can leave linears out, though it cannot mix widths.
@@ -152,6 +161,10 @@ def _schemes_in(format: str, checkpoint: Checkpoint, stored: Schemes) -> Schemes
     shapes = describe(checkpoint.config).linear_shapes()
     check_rows(format, {module: shapes[module] for module, scheme in schemes.items() if scheme})
     return schemes
+
+
+def _nothing_packed(name: str, format: str) -> QuantUIError:
+    return QuantUIError(f"{name} has no integer weights to save as {format}. Use `quantui quantize`.")
 
 
 def _narrows_scales(written: Checkpoint) -> bool:

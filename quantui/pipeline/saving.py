@@ -6,9 +6,12 @@ from typing import Protocol
 
 from torch import Tensor
 
+from quantui.checkpoint.gguf.header import SUFFIX
 from quantui.checkpoint.parts import narrowest_exact
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.safetensors_model import SafetensorsModel
+from quantui.families.architecture import describe
+from quantui.families.in_gguf import describe_for_gguf
 from quantui.families.layout import block_name
 from quantui.weights import QuantizedWeight
 
@@ -23,6 +26,10 @@ class ModelWriter(Protocol):
 
 def open_writer(folder: Path, format: str, checkpoint: Checkpoint, warn: Callable[[str], None]) -> ModelWriter:
     """Needs the checkpoint's side files, but not yet its weights."""
+    if format == "gguf":
+        from quantui.checkpoint.gguf.writer import GgufModel  # Spares other formats the `gguf` package's import.
+
+        return GgufModel(folder, checkpoint, describe_for_gguf(checkpoint.source, describe(checkpoint.config)), warn)
     return SafetensorsModel(folder, format, checkpoint.source, block_name(0).removesuffix("0"))
 
 
@@ -35,4 +42,4 @@ def carry_over(checkpoint: Checkpoint, writer: ModelWriter, written: Container[s
 
 
 def weight_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.iterdir() if file.suffix == ".safetensors")
+    return sum(file.stat().st_size for file in folder.iterdir() if file.suffix in (".safetensors", SUFFIX))

@@ -1,14 +1,17 @@
 """The scheme and the size of a job's result."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from quantui.checkpoint.encoding import encoded_modules, float_type, plain_tensors
+from quantui.checkpoint.gguf.description import tensor_bytes
 from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import Architecture
+from quantui.families.in_gguf import describe_for_gguf
 from quantui.families.layout import EMBEDDING, HEAD
-from quantui.formats import DEFAULT_FORMAT, list_widths, loadable_widths
+from quantui.formats import DEFAULT_FORMAT, GGUF_BLOCK, list_widths, loadable_widths
 from quantui.recipe import Recipe
 from quantui.scheme import BIT_WIDTHS, GROUP_SIZES, Scheme
 from quantui.units import format_size
@@ -32,8 +35,10 @@ class Output:
 def plan_output(source: Source, architecture: Architecture, recipe: Recipe) -> Output:
     widths, shapes = usable_widths(recipe), architecture.linear_shapes()
     check_rows(recipe.format, shapes)
-    scheme = Scheme(recipe.bits, _group_size(architecture, recipe.group_size), not recipe.asymmetric)
-    kept = _kept_bytes(source, architecture)
+    # GGUF stores a scale for each block anyway.
+    asked = recipe.group_size or (GGUF_BLOCK if recipe.format == "gguf" else None)
+    scheme = Scheme(recipe.bits, _group_size(architecture, asked), not recipe.asymmetric)
+    kept = (_kept_in_gguf if recipe.format == "gguf" else _kept_bytes)(source, architecture)
     if not recipe.rounds:
         weights = sum(rows * columns for rows, columns in shapes.values())
         size = (4 if float_type(source) == "F32" else 2) * weights + _HEADER_ENTRY_BYTES * len(shapes)
@@ -69,7 +74,10 @@ def usable_widths(recipe: Recipe) -> tuple[int, ...]:
         return widths
     symmetric = loadable_widths(format, True, mixed)
     if mixed:
-        wanted, remedy = "mixed widths", "Use symmetric weights" if symmetric else "Give bits in place of a target size"
+        wanted, remedy = (
+            "mixed widths",
+            "Use symmetric weights" if len(symmetric) > 1 else "Give bits in place of a target size",
+        )
     else:
         wanted, remedy = f"{recipe.bits}-bit weights", f"Use {list_widths({*widths} & {*BIT_WIDTHS})}"
     kind = "asymmetric " if recipe.asymmetric and widths != symmetric else ""
@@ -91,6 +99,8 @@ def check_rows(format: str, shapes: Mapping[str, tuple[int, int]]) -> None:
 def linear_bytes(shape: tuple[int, int], scheme: Scheme, format: str = DEFAULT_FORMAT) -> int:
     """One quantized linear on disk."""
     rows, columns = shape
+    if format == "gguf":
+        return tensor_bytes(rows * columns // GGUF_BLOCK * (4 * scheme.bits + (2 if scheme.symmetric else 4)))
     groups = columns // scheme.group_size
     codes, scales, zeros = (
         rows * columns * scheme.bits // 8,
@@ -114,6 +124,15 @@ def _kept_bytes(source: Source, architecture: Architecture) -> int:
     sizes = [tensor.nbytes for name, tensor in plain.items() if name.removesuffix(".weight") not in linears]
     sizes += [4 * architecture.vocab * architecture.hidden] * len(encoded_modules(source.tensors) & {EMBEDDING, HEAD})
     return sum(sizes) + len(sizes) * _HEADER_ENTRY_BYTES
+
+
+def _kept_in_gguf(source: Source, architecture: Architecture) -> int:
+    description = describe_for_gguf(source, architecture)
+    tables = {name.rpartition(".")[0] for name in source.tensors} & {EMBEDDING, HEAD}
+    table = linear_bytes((architecture.vocab, architecture.hidden), Scheme(8, GGUF_BLOCK), "gguf")
+    shapes = (tensor.shape for name, tensor in source.tensors.items() if name in description.tensors)
+    vectors = sum(tensor_bytes(4 * math.prod(shape)) for shape in shapes if len(shape) == 1)
+    return description.nbytes + len(tables) * table + vectors
 
 
 def _group_size(architecture: Architecture, asked: int | None) -> int:

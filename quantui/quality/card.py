@@ -50,7 +50,7 @@ def write_conversion_card(folder: Path, source: Source, format: str, runtimes: l
 
 
 def _opening(source: str, revision: str | None, format: str, runtimes: list[str]) -> list[str]:
-    lines = ["---", "library_name: transformers", f"tags: [quantui, {format}]"]
+    lines = ["---", f"library_name: {'gguf' if format == 'gguf' else 'transformers'}", f"tags: [quantui, {format}]"]
     if revision:
         lines += [f'base_model: "{source}"', "base_model_relation: quantized"]
     # A folder's full path means nothing to a reader, and may name its owner.
