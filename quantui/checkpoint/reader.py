@@ -123,6 +123,13 @@ class Checkpoint:
             return weight.dequantize()
         return weight.to(torch.float32, copy=module not in self._encoded)
 
+    def rows(self, module: str, rows: Tensor) -> Tensor:
+        """Some rows of a table in float32, for indices of any shape. The others stay packed."""
+        table = self.linear(module)
+        if isinstance(table, QuantizedWeight):
+            return table.take_rows(rows.flatten()).dequantize().unflatten(0, rows.shape)
+        return table[rows].float()
+
     def model_config(self) -> PreTrainedConfig:
         """The config of the same model in floats."""
         from transformers import AutoConfig

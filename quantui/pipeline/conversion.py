@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 
 import torch
@@ -27,7 +28,7 @@ from quantui.planning.output import check_rows
 from quantui.progress import OnProgress
 from quantui.quality.card import write_card, write_conversion_card
 from quantui.quality.record import read_record, write_record
-from quantui.recipe import require_choice
+from quantui.recipe import Recipe, require_choice
 from quantui.scheme import Scheme
 from quantui.tracker import DOWNLOADING, SAVING, Tracker
 from quantui.weights import QuantizedWeight
@@ -80,7 +81,7 @@ def convert(
             _require_integers(format, checkpoint, schemes)
         if format not in _TAKE_ANY_WIDTH:
             schemes = _schemes_in(format, checkpoint, schemes)
-        copy_model(checkpoint, schemes, writer, tracker)
+        copy_model(checkpoint, schemes, writer, tracker.counter(SAVING, "steps", sum(map(bool, schemes.values())) + 1))
         writer.finish()
         copy_side_files(source.folder, workspace.result)
         size = weight_bytes(workspace.result)
@@ -109,10 +110,22 @@ def stored_schemes(checkpoint: Checkpoint) -> Schemes:
     return schemes
 
 
-def copy_model(checkpoint: Checkpoint, schemes: Schemes, writer: ModelWriter, tracker: Tracker) -> None:
-    """Each linear's scheme must be able to hold it."""
+def only_format_differs(checkpoint: Checkpoint, recipe: Recipe, scheme: Scheme) -> bool:
+    """Whether every linear is already what a job would make it."""
+
+    def fits(module: str, shape: tuple[int, int]) -> bool:
+        weight = checkpoint.linear(module)
+        if not isinstance(weight, QuantizedWeight) or weight.shape != shape or not scheme.holds(weight.scheme):
+            return False
+        return recipe.format in (DEFAULT_FORMAT, "float") or torch.equal(weight.scales.half().float(), weight.scales)
+
+    shapes = describe(checkpoint.config).linear_shapes()
+    return recipe.rounds and recipe.target_size is None and all(starmap(fits, shapes.items()))
+
+
+def copy_model(checkpoint: Checkpoint, schemes: Schemes, writer: ModelWriter, step: Callable[[], None]) -> None:
+    """Each linear's scheme must hold it. Calls `step` after each that has one, and after the rest."""
     packed = {f"{module}.weight": (module, scheme) for module, scheme in schemes.items() if scheme}
-    step = tracker.counter(SAVING, "steps", len(packed) + 1)
     for name, (module, scheme) in packed.items():
         weight = checkpoint.linear(module)
         assert isinstance(weight, QuantizedWeight)

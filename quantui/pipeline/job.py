@@ -18,6 +18,7 @@ from quantui.formats import runtimes_for
 from quantui.hardware.cpu import choose_threads
 from quantui.paths import typed_path
 from quantui.pipeline.blocks import quantize_blocks
+from quantui.pipeline.conversion import copy_model, only_format_differs
 from quantui.pipeline.method import Setting
 from quantui.pipeline.saving import open_writer, weight_bytes
 from quantui.pipeline.workspace import open_workspace
@@ -25,12 +26,12 @@ from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
 from quantui.planning.plan import prepare
 from quantui.planning.resources import torch_device
 from quantui.progress import OnProgress
-from quantui.quality.card import write_card
+from quantui.quality.card import write_card, write_conversion_card
 from quantui.quality.record import Record, Report, write_record
 from quantui.quality.score import score, scoring_text
 from quantui.recipe import Recipe
 from quantui.runtime.reply import DEFAULT_CONTEXT
-from quantui.tracker import DOWNLOADING, PREPARING, SAVING, Tracker
+from quantui.tracker import DOWNLOADING, PREPARING, QUANTIZING, SAVING, Tracker
 
 logger = logging.getLogger(__name__)
 
@@ -96,9 +97,21 @@ def run_job(
         fetch(source, tracker.steps(DOWNLOADING, "bytes"))
 
         uniform = dict.fromkeys(architecture.linear_shapes(), plan.scheme)
-        store = Store(workspace.scratch, prepared.activation_budget, compute)
-        setting = Setting(streamed, recipe, uniform, store, warn)
-        schemes = quantize_blocks(setting, tokens, prepared.linear_budget, writer, tracker)
+        converts = source.quantized and only_format_differs(checkpoint, recipe, plan.scheme)
+        if converts:
+            warn(f"{source.name} is already {plan.scheme}, so it is converted exactly, with no calibration or report.")
+            copy_model(checkpoint, uniform, writer, tracker.counter(QUANTIZING, "steps", len(uniform) + 1))
+            schemes, tokens, passage = uniform, tokens[:0], None
+        else:
+            if source.quantized:
+                warn(
+                    f"{source.name} is already quantized, in another way, so it is rounded a second time and any "
+                    "report compares with it. Its float original would give a better result."
+                )
+            setting = Setting(
+                streamed, recipe, uniform, Store(workspace.scratch, prepared.activation_budget, compute), warn
+            )
+            schemes = quantize_blocks(setting, tokens, prepared.linear_budget, writer, tracker)
 
         tracker.steps(SAVING, "steps")(0, 1)
         writer.finish()
@@ -125,6 +138,10 @@ def run_job(
             report=scores,
         )
         write_record(workspace.result, record)
-        write_card(workspace.result, record, runtimes_for(recipe.format, schemes.values()))
+        runtimes = runtimes_for(recipe.format, schemes.values())
+        if converts:
+            write_conversion_card(workspace.result, source, recipe.format, runtimes)
+        else:
+            write_card(workspace.result, record, runtimes)
         workspace.publish()
     return Result(output, tokens.numel(), record.seconds, record.size_bytes, record.source_bytes, warnings, scores)

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from quantui.checkpoint.encoding import encoded_modules, float_type, plain_tensors
+from quantui.checkpoint.encoding import encoded_modules, encoding_of, float_type, named_numbers, plain_tensors
 from quantui.checkpoint.gguf.description import tensor_bytes
 from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import Architecture
 from quantui.families.in_gguf import describe_for_gguf
 from quantui.families.layout import EMBEDDING, HEAD
-from quantui.formats import DEFAULT_FORMAT, GGUF_BLOCK, list_widths, loadable_widths
+from quantui.formats import DEFAULT_FORMAT, GGUF_BLOCK, list_widths, loadable_widths, runtimes_for
 from quantui.recipe import Recipe
 from quantui.scheme import BIT_WIDTHS, GROUP_SIZES, Scheme
 from quantui.units import format_size
@@ -35,9 +35,8 @@ class Output:
 def plan_output(source: Source, architecture: Architecture, recipe: Recipe) -> Output:
     widths, shapes = usable_widths(recipe), architecture.linear_shapes()
     check_rows(recipe.format, shapes)
-    # GGUF stores a scale for each block anyway.
-    asked = recipe.group_size or (GGUF_BLOCK if recipe.format == "gguf" else None)
-    scheme = Scheme(recipe.bits, _group_size(architecture, asked), not recipe.asymmetric)
+    size = _group_size(architecture, recipe.group_size, _preferred_groups(source, recipe))
+    scheme = Scheme(recipe.bits, size, not recipe.asymmetric)
     kept = (_kept_in_gguf if recipe.format == "gguf" else _kept_bytes)(source, architecture)
     if not recipe.rounds:
         weights = sum(rows * columns for rows, columns in shapes.values())
@@ -59,6 +58,28 @@ def plan_output(source: Source, architecture: Architecture, recipe: Recipe) -> O
         )
     nearest = min(sizes, key=lambda bits: abs(sizes[bits] - target))
     return Output(replace(scheme, bits=nearest), min(target, largest), target - kept if target < largest else None)
+
+
+def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
+    """What a plan should say about the source and the format."""
+    notes = []
+    if source.quantized:
+        notes.append(
+            "The source is already quantized. If it has this scheme it is converted exactly, in much less time. "
+            "Otherwise it is rounded a second time, and its float original would give a better result."
+        )
+    if recipe.format != DEFAULT_FORMAT:
+        widths = usable_widths(recipe) if recipe.target_size else [scheme.bits]
+        runtimes = runtimes_for(recipe.format, [replace(scheme, bits=bits) for bits in widths])
+        notes.append(f"The result is in the {recipe.format} format, for {', '.join(['QuantUI', *runtimes])}.")
+    return notes
+
+
+def parameter_count(source: Source, architecture: Architecture) -> int:
+    """A packed tensor's shape counts words, so the config gives the size of each encoded weight."""
+    shapes = architecture.linear_shapes() | dict.fromkeys((EMBEDDING, HEAD), (architecture.vocab, architecture.hidden))
+    encoded = (shapes[module] for module in encoded_modules(source.tensors) & shapes.keys())
+    return sum(map(math.prod, (*encoded, *(tensor.shape for tensor in plain_tensors(source.tensors).values()))))
 
 
 def usable_widths(recipe: Recipe) -> tuple[int, ...]:
@@ -135,10 +156,16 @@ def _kept_in_gguf(source: Source, architecture: Architecture) -> int:
     return description.nbytes + len(tables) * table + vectors
 
 
-def _group_size(architecture: Architecture, asked: int | None) -> int:
+def _preferred_groups(source: Source, recipe: Recipe) -> set[int]:
+    """GGUF stores a scale for each block anyway, and a quantized source can be kept exactly only in its own groups."""
+    encoding, settings = encoding_of(source)
+    return {GGUF_BLOCK} if "gguf" in (recipe.format, encoding) else named_numbers(settings, "group_size")
+
+
+def _group_size(architecture: Architecture, asked: int | None, preferred: set[int]) -> int:
     widths = {name: columns for name, (_, columns) in architecture.block_shapes().items()}
     usable = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths.values())]
-    size = asked or max(usable, default=min(GROUP_SIZES))
+    size = asked or min(preferred & {*usable}, default=max(usable, default=min(GROUP_SIZES)))
     if size not in usable:
         layers = ", ".join(f"{name.rpartition('.')[2]} ({width})" for name, width in widths.items() if width % size)
         remedy = f"Use groups of {' or '.join(map(str, usable))}." if usable else "Choose another model: no size does."

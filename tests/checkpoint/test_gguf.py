@@ -95,6 +95,8 @@ def test_a_result_is_scored_chatted_with_and_converted_back(tiny_model, tmp_path
     assert 0 < result.report.kl < 1e-3
     assert quantui.evaluate(gguf_file(result.output), windows=8).kl == pytest.approx(result.report.kl)
     assert len(quantui.load(result.output).chat("Hi", max_tokens=3, temperature=0).tokens) == 3
+    checkpoint, rows = Checkpoint.open(result.output), TOKENS.view(4, -1)
+    assert torch.equal(checkpoint.rows("model.embed_tokens", rows), checkpoint.dense("model.embed_tokens")[rows])
     back = quantui.convert(result.output, tmp_path / "back").output
     assert not (back / "Modelfile").exists()
     assert quantui.evaluate(back, windows=8).kl == pytest.approx(result.report.kl)
