@@ -39,9 +39,9 @@ RUNTIMES = {
 """QuantUI itself loads all of these."""
 
 
-def loadable_widths(format: str, symmetric: bool, mixed: bool) -> tuple[int, ...]:
-    """The widths that some other runtime loads. Nothing else is written."""
-    supports = (formats[format] for formats in RUNTIMES.values() if format in formats)
+def loadable_widths(format: str, symmetric: bool, mixed: bool, runtime: str | None = None) -> tuple[int, ...]:
+    """The widths that this runtime loads, or by default that any other than QuantUI does. Nothing else is written."""
+    supports = (own[format] for name, own in RUNTIMES.items() if format in own and runtime in (None, name))
     return tuple(sorted({bits for support in supports for bits in support.widths(symmetric, mixed)}))
 
 

@@ -13,6 +13,7 @@ from quantui.paths import typed_path, unquote
 from quantui.recipe import EFFORTS, METHODS, Recipe
 from quantui.scheme import BIT_WIDTHS, GROUP_SIZES
 from quantui.units import parse_size
+from quantui.web.format_fields import FormatFields
 from quantui.web.parts import METHOD_NAMES, SUGGESTED_MODEL, context_field, heading, notice, on, render, view
 
 _DEFAULT = Recipe()
@@ -45,7 +46,7 @@ class QuantizeTab:
         form = {
             *(self.model, self.method, self.effort, self.bits, self.group, self.asymmetric, self.keep_basis),
             *(self.device, self.source, self.upload, self.path, self.dataset, self.samples, self.length),
-            *(self.target, self.scoring, self.context),
+            *(self.target, self.scoring, self.context, self.saving.runtime, self.saving.format),
         }
         on(page.load, _device_choices, outputs=self.device)
         on(
@@ -75,7 +76,8 @@ class QuantizeTab:
             self._go("Review", "review", primary=True)
 
     def _method_step(self) -> None:
-        heading("How should it be rounded?", "The choices already made suit most models.")
+        heading("Where will it run, and how should it be rounded?", "The choices already made suit most models.")
+        self.saving = FormatFields()
         self.method = gr.Radio(
             [(METHOD_NAMES[method], method) for method in METHODS],
             value=_DEFAULT.method,
@@ -121,6 +123,7 @@ class QuantizeTab:
                     label="Keep the basis",
                     info="Folds nothing into the weights, so that adapters made for the original still fit.",
                 )
+        self.saving.govern(self.bits, self.asymmetric, self.target)
         with gr.Row(elem_classes="actions"):
             self._go("Back", "model")
             self._go("Next", "calibration", primary=True)
@@ -206,6 +209,7 @@ class QuantizeTab:
             calibration=self._calibration(form),
             samples=form[self.samples],
             length=form[self.length],
+            format=form[self.saving.format],
         )
         scoring = form[self.scoring]
         return Order(form[self.model], recipe, form[self.device], str(scoring) if scoring else None)

@@ -48,6 +48,37 @@ def test_a_target_size_takes_the_place_of_bits(app, page, tiny_model):
     expect(page.locator("#plan .tags")).to_contain_text("8-bit")
 
 
+def test_only_what_the_runtime_loads_is_offered(app, page, tiny_model):
+    def radio(name):
+        return page.get_by_role("radio", name=name, exact=True)
+
+    page.goto(app.url)
+    name_model(page, tiny_model())
+    open_tab(page, "Method")
+    page.get_by_role("button", name="Expert settings").click()
+    radio("3").check()
+    page.get_by_label("Asymmetric").check()
+    radio("vLLM").check()
+    expect(radio("GGUF")).to_have_count(0)
+    expect(radio("3")).to_be_checked()
+    radio("GPTQ format").check()
+    expect(radio("3")).to_have_count(0)
+    expect(page.get_by_label("Asymmetric")).to_be_disabled()
+    expect(page.get_by_label("Asymmetric")).not_to_be_checked()
+    radio("AWQ format").check()
+    expect(page.get_by_label("Target size")).to_be_disabled()
+    expect(radio("8")).to_have_count(0)
+
+    radio("Ollama").check()
+    expect(radio("GGUF")).to_be_checked()
+    expect(radio("compressed-tensors")).to_have_count(0)
+    radio("8").check()
+    radio("Plain rounding").check()
+    start_job(page)
+    expect(page.locator(".job .pill").first).to_have_text("Finished")
+    assert len(list(app.home.glob("models/*-rtn-8bit-gguf/*-Q8_0.gguf"))) == 1
+
+
 def test_a_job_survives_a_reload_and_can_be_cancelled(app, page, tiny_model):
     page.goto(app.url)
     name_model(page, tiny_model(num_hidden_layers=48))
