@@ -25,7 +25,8 @@ class Decoder:
         parts.require(8 * codes.shape[1] == 8 * zeros.shape[1] == rows and columns % 8 == 0)
         # A word holds its rows in the order 0, 2, 4, 6, 1, 3, 5, 7.
         zeros = unpack_codes(zeros, _BITS, rows).unflatten(1, (-1, 2, 4)).mT.flatten(1)
-        packed = _transpose_nibbles(codes.clone()).view(columns // 8, 2, 4, -1).permute(3, 2, 1, 0).reshape(rows, -1)
+        packed = _transpose_nibbles(codes.clone()).T.contiguous()  # Alone, since torch is quick at a plain transpose.
+        packed = packed.view(rows // 8, -1, 2, 4).permute(0, 3, 2, 1).reshape(rows, -1)
         groups = parts.contiguous_groups(columns, scales.shape[1], self._group_sizes)
         return parts.weight(_BITS, packed, scales, zeros.T, groups)
 

@@ -28,15 +28,15 @@ class FormatFields:
     def govern(self, bits: gr.Radio, asymmetric: gr.Checkbox, target: gr.Textbox) -> None:
         fields = [self.format, bits, asymmetric, target]
         changes = [self.runtime.input, self.format.input, asymmetric.input]
-        on(changes, _narrow, [self.runtime, *fields], fields, trigger_mode="always_last", preprocess=False)
+        on(changes, _narrow, [self.runtime, *fields[:-1]], fields, trigger_mode="always_last", preprocess=False)
 
 
 def _choices(runtime: str) -> list[tuple[str, str]]:
     return [(_NAMES.get(format, format), format) for format in RUNTIMES.get(runtime, FORMATS)]
 
 
-def _narrow(runtime: str, format: str, bits: int, asymmetric: bool, target: str) -> list[Any]:
-    """Each field keeps its value if that still loads."""
+def _narrow(runtime: str, format: str, bits: int, asymmetric: bool) -> list[Any]:
+    """A value that still loads is left alone, since the user may have changed it meanwhile."""
     offered = list(RUNTIMES.get(runtime, FORMATS))
     format = format if format in offered else offered[0]
 
@@ -49,7 +49,7 @@ def _narrow(runtime: str, format: str, bits: int, asymmetric: bool, target: str)
     mixes = len(widths(not asymmetric, mixed=True)) > 1
     return [
         gr.update(choices=_choices(runtime), value=format),
-        gr.update(choices=uniform, value=bits if bits in uniform else Recipe().bits),
+        gr.update(choices=uniform, **({} if bits in uniform else {"value": Recipe().bits})),
         gr.update(interactive=has_zeros, value=asymmetric),
-        gr.update(interactive=mixes, value=target if mixes else ""),
+        gr.update(interactive=mixes, **({} if mixes else {"value": ""})),
     ]

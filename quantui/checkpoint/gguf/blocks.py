@@ -72,10 +72,12 @@ def _stream(codes: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return codes ^ -0x7F80  # The top bit of each byte.
     if bits == 4:
-        # A field holds codes j, j + 16, j + 1 and j + 17, from its lowest nibble up.
-        shifted = codes >> 4
-        halves = codes & 15 | shifted & 0xF0, shifted & 15 | codes >> 8 & 0xF0
-        return torch.cat([half.to(torch.uint8) for half in halves], -1)
+        # A field holds codes j, j + 16, j + 1 and j + 17, from its lowest nibble up. The middle two swap.
+        fields = codes.clone(memory_format=torch.contiguous_format)
+        crossed = (fields >> 4).bitwise_xor_(fields).bitwise_and_(0xF0)
+        fields.bitwise_xor_(crossed).bitwise_xor_(crossed.bitwise_left_shift_(4))
+        halves = fields.to(torch.uint8), fields.bitwise_right_shift_(8).to(torch.uint8)
+        return torch.cat([half.view(torch.int64) for half in halves], -1)
     fifth_bits = unpack_codes(codes[..., :2].contiguous(), 1, GGUF_BLOCK)
     nibbles = codes[..., 2:].contiguous().view(torch.uint8)
     return pack_codes(torch.cat([nibbles & 15, nibbles >> 4], -1) | fifth_bits << 4, bits)
