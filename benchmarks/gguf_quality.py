@@ -41,7 +41,6 @@ def main() -> None:
 
         def score(file: Path, *settings: object) -> str:
             text = ["-f", options.text, "--chunks", options.chunks, "--kl-divergence-base", scratch / "logits"]
-            # Some of its builds print the figures on stdout, and some on stderr.
             log = scratch / "log"
             run([options.llama / "llama-perplexity", "-m", file, *text, *shared, "--log-file", log, *settings])
             return log.read_text(encoding="utf-8", errors="replace")
