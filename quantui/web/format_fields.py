@@ -49,7 +49,7 @@ def _narrow(runtime: str, format: str, bits: int, asymmetric: bool) -> list[Any]
     mixes = len(widths(not asymmetric, mixed=True)) > 1
     return [
         gr.update(choices=_choices(runtime), value=format),
-        gr.update(choices=uniform, **({} if bits in uniform else {"value": Recipe().bits})),
+        gr.update(choices=uniform) | ({} if bits in uniform else {"value": Recipe().bits}),
         gr.update(interactive=has_zeros, value=asymmetric),
-        gr.update(interactive=mixes, **({} if mixes else {"value": ""})),
+        gr.update(interactive=mixes) | ({} if mixes else {"value": ""}),
     ]
