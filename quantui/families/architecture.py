@@ -64,7 +64,8 @@ class Architecture:
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """(rows, columns) of every linear in the blocks, by full name. Routers and their like are left out."""
-        shapes, block, experts = {}, self.block_shapes(), self.experts
+        shapes: dict[str, tuple[int, int]] = {}
+        block, experts = self.block_shapes(), self.experts
         for index in range(self.blocks):
             sparse = experts and index in experts.blocks
             shapes |= {f"{block_name(index)}.{name}": block[name] for name in (ATTENTION.linears if sparse else block)}

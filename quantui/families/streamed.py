@@ -94,7 +94,7 @@ class StreamedModel:
                 f"The tokenizer gives token {int(tokens.max())}, but {self.checkpoint.name} has only "
                 f"{self.architecture.vocab}. Put the model's own tokenizer files beside its weights."
             )
-        rows = self.checkpoint.tensor(f"{EMBEDDING}.weight")[tokens]
+        rows = self.checkpoint.rows(EMBEDDING, tokens)
         return self.with_room(lambda: rows.to(self.device).float())
 
     def branch(self, index: int, layout: Branch) -> LoadedBranch:

@@ -22,6 +22,7 @@ class Awq(Rounding):
         self._stream = Activations(setting.store, map(setting.model.embed, batches))
 
     def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
+        """For the float format it yields nothing, and leaves the branch scaled for a tool that will round it."""
         probe = self.with_room(lambda: self._stream[0][:1])
         statistics = observe_original(branch, self._stream)
         assert statistics.inner is not None
@@ -34,6 +35,8 @@ class Awq(Rounding):
                 self.with_room(partial(search_scales, writers, statistics.inner, schemes[1], exponents, branch.owners)),
             )
             self.change_basis(branch, basis, statistics, probe)
+        if not self.setting.recipe.rounds:
+            return
         hessians = statistics.inputs, statistics.inner
         for linears, hessian, scheme in zip(branch.stages(), hessians, schemes, strict=True):
             yield {

@@ -13,7 +13,6 @@ from quantui.pipeline.awq_method import Awq
 from quantui.pipeline.gptq_method import Gptq
 from quantui.pipeline.method import Rounding, Setting
 from quantui.pipeline.saving import ModelWriter, carry_over
-from quantui.pipeline.scaling_method import AwqScaling
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.widths import measure_losses
 from quantui.planning.allocation import allocate
@@ -63,8 +62,6 @@ def _method(setting: Setting, windows: Tensor, sensitivities: Sensitivities) -> 
     if setting.recipe.method == "rtn":
         return Rounding(setting)
     batches = windows.split(windows_per_batch(windows.shape[1]))
-    if not setting.recipe.rounds:
-        return AwqScaling(setting, batches)
     return Awq(setting, batches) if setting.recipe.method == "awq" else Gptq(setting, batches, sensitivities)
 
 

@@ -12,6 +12,7 @@ from quantui.calibration.windows import calibration_windows
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.side_files import copy_side_files
 from quantui.checkpoint.source import fetch, fetch_side_files
+from quantui.devices import using_gpu
 from quantui.errors import QuantUIError
 from quantui.families.streamed import StreamedModel
 from quantui.formats import runtimes_for
@@ -47,6 +48,7 @@ class Result:
     report: Report | None
 
 
+@using_gpu()
 @torch.no_grad()
 def run_job(
     model: str | Path,

@@ -21,20 +21,20 @@ _PER_WEIGHT_READ = 150
 _PER_WEIGHT_ROUNDED = 900
 _PER_WEIGHT_AND_GRID = {"gptq": 120, "awq": 250}
 _PER_COLUMN = 5e5
-_KERNEL_COST = 0.4  # Of a multiply-add on the integer kernels.
+_KERNEL_COST = 0.6  # Of a multiply-add on the integer kernels.
 _SHARE_OF_TESTED_RATE = 0.75
 _TEST_SIZE, _TEST_SECONDS = 768, 0.4
 
 
 @functools.cache
 def multiply_rate() -> float:
-    """float32 multiply-adds a second, at best, on the default number of threads."""
+    """float32 multiply-adds a second, on the default number of threads."""
     matrix = np.ones((_TEST_SIZE, _TEST_SIZE), np.float32)
     times = [time.perf_counter()]
     while times[-1] - times[0] < _TEST_SECONDS:
         matrix @ matrix
         times.append(time.perf_counter())
-    return _TEST_SIZE**3 / float(np.diff(times).min())
+    return _TEST_SIZE**3 / float(np.median(np.diff(times)))
 
 
 def stage_seconds(

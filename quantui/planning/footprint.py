@@ -1,6 +1,7 @@
 """The memory and scratch disk that a job takes, from the sizes of the arrays that it allocates."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from quantui.families.architecture import Architecture
 from quantui.hardware.gpu import CONTEXT_BYTES, GPU_CHUNK_ELEMENTS, HOST_BYTES
@@ -14,7 +15,7 @@ _LARGEST_COST_BLOCK = 1024
 _FLOAT = 4
 
 # Measured on Linux with a CPU build of torch.
-_IMPORT_BYTES = 480_000_000
+_IMPORT_BYTES = 480_000_000 + 74_000_000 * bool(find_spec("triton"))  # torch loads it if it is there.
 _TOKENIZER_BYTES_PER_ENTRY = 900
 _SOLVER_BYTES = 60_000_000
 # The C library keeps freed blocks of up to this size for reuse, so they linger through the next phase.
@@ -82,7 +83,7 @@ def job_footprint(architecture: Architecture, recipe: Recipe, report: bool, on_g
         arrays = max(working, (table + logits) * bool(measured), scoring * report) + 3 * _FLOAT * GPU_CHUNK_ELEMENTS
         base, working = base + HOST_BYTES + max(table, _FLOAT * matrix), round(_FRAGMENTATION * arrays) + CONTEXT_BYTES
     else:
-        working = max(working, logits, table) + _SOLVER_BYTES + lingering
+        working = max(working, logits, table) + _SOLVER_BYTES * bool(measured or report) + lingering
     return Footprint(
         base=base,
         working=working,

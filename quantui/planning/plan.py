@@ -16,7 +16,7 @@ from quantui.paths import home, typed_path
 from quantui.planning.chat import plan_chat
 from quantui.planning.duration import stage_seconds
 from quantui.planning.footprint import job_footprint
-from quantui.planning.output import plan_output
+from quantui.planning.output import output_notes, parameter_count, plan_output
 from quantui.planning.resources import choose_device, device_name
 from quantui.recipe import Recipe, require_range
 from quantui.runtime.cuda.support import NOT_RUN_ON_HARDWARE
@@ -26,6 +26,7 @@ from quantui.scheme import Scheme
 from quantui.units import format_duration, format_size, parse_size
 
 _SHARE_OF_FREE_MEMORY = 0.85
+_SHARE_OF_LIMIT = 0.95  # The estimate may be this far under the real peak.
 # Beside a CPU's arithmetic, keeping the rest on disk costs little.
 _USUAL_ACTIVATION_BYTES = 256_000_000
 
@@ -116,8 +117,6 @@ def prepare(
 
     source = inspect_source(model, revision)
     architecture = describe(source.config)
-    if source.quantized:
-        raise QuantUIError(f"{source.name} is already quantized. Start from its float original.")
     check_tensors(source, architecture)
     planned = plan_output(source, architecture, recipe)
     scheme, size = planned.scheme, planned.size
@@ -133,7 +132,7 @@ def prepare(
     resident = int(min(footprint.activations, max(0, gpu.free_bytes * _SHARE_OF_FREE_MEMORY - vram))) if gpu else 0
     ram, disk = available_memory(), free_disk(destination)
     least = footprint.base + (0 if gpu else footprint.working)
-    allowed = min(limit or math.inf, ram * _SHARE_OF_FREE_MEMORY)
+    allowed = min((limit or math.inf) * _SHARE_OF_LIMIT, ram * _SHARE_OF_FREE_MEMORY)
     room = int(max(0, allowed - least))
     held = min(footprint.activations - resident, room)
     if limit is None and not gpu:
@@ -145,10 +144,10 @@ def prepare(
 
     obstacles, notes = [], []
     lighter = "" if recipe.method == "rtn" else ", or use plain rounding, which needs less"
-    if limit is not None and least > limit:
+    if limit is not None and least > limit * _SHARE_OF_LIMIT:
         obstacles.append(
-            f"Quantizing needs at least {format_size(least)} of memory, over the limit of {format_size(limit)}. "
-            f"Raise the limit{lighter}."
+            f"Quantizing needs at least {format_size(math.ceil(least / _SHARE_OF_LIMIT))} of memory, "
+            f"over the limit of {format_size(limit)}. Raise the limit{lighter}."
         )
     elif least > ram:
         obstacles.append(
@@ -173,11 +172,12 @@ def prepare(
         notes.append("The time is what the CPU would take.")
     chat_vram = sum(share.vram_bytes for share in chat.placement)
     notes += chat.notes + [NOT_RUN_ON_HARDWARE] * bool(gpu or chat_vram)
+    notes += output_notes(source, recipe, scheme)
     problems = obstacles + chat.problems
 
     result = Plan(
         model=source.name,
-        parameters=sum(math.prod(tensor.shape) for tensor in source.tensors.values()),
+        parameters=parameter_count(source, architecture),
         blocks=architecture.blocks,
         scheme=scheme,
         device=device_name(gpu),

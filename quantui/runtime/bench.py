@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
+from quantui.checkpoint.encoding import encoding_of
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.source import fetch, inspect_source
 from quantui.errors import QuantUIError
@@ -48,6 +49,7 @@ def bench(
     threads = choose_threads(threads)
     choose_backend(backend)
     source = inspect_source(model)
+    encoding_of(source)
     architecture = describe(source.config)
     context = depth + max(prompt_tokens, new_tokens)
     if context > architecture.max_positions:

@@ -50,7 +50,7 @@ def test_a_download_reports_its_bytes_and_then_works_offline(hub, tiny_model, mo
         ("owner/tiny", {}, {"revision": "v9"}, "no such revision"),
         ("owner/tiny", {"model_type": "mamba"}, {}, "'mamba' is not supported.*Llama, Mistral, Qwen2, Qwen3"),
         ("owner/tiny", {}, {"group_size": 128}, r"down_proj \(320\). Use groups of 32 or 64"),
-        ("owner/tiny", {"quantization_config": {"quant_method": "awq"}}, {}, "already quantized"),
+        ("owner/tiny", {"quantization_config": {"quant_method": "hqq"}}, {}, "cannot be read"),
         ("owner/tiny", {"hidden_act": "unheard_of"}, {}, "cannot build"),
         ("owner/tiny", {}, {"calibration": "missing.txt"}, "no calibration file"),
         ("owner/tiny", {}, {"report_text": "missing.txt"}, "Cannot read missing.txt"),

@@ -44,7 +44,7 @@ def test_x86_paths_are_clean_under_sanitizers_and_agree_to_the_bit(sanitized):
 
 def test_neon_under_qemu_agrees_with_avx2(sanitized):
     compiler = [program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu"), *build.FLAGS, "-O1"]
-    neon = built("neon", compiler, build.PATHS["64-bit Arm"], MAIN, ["-static"])
+    neon = built("for_arm", compiler, build.PATHS["64-bit Arm"], MAIN, ["-static"])
     qemu = program("qemu-aarch64", "qemu-user")
     np.testing.assert_allclose(
         logits_of(qemu, "-cpu", "neoverse-n1", neon, "neon"), logits_of(sanitized, "avx2"), atol=1e-4

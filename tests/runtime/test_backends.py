@@ -26,7 +26,7 @@ def test_without_a_compiler_torch_runs_and_the_others_say_why(tmp_path):
     assert output.startswith(b"torch False No C++ compiler")
 
 
-@pytest.mark.parametrize(("name", "cause"), [("cuda", "no CUDA backend"), ("fast", "Choose one of auto")])
+@pytest.mark.parametrize(("name", "cause"), [("cuda", "cuda backend is not available"), ("fast", "Choose one of auto")])
 def test_an_unusable_backend_is_refused_before_the_model_is_looked_for(tmp_path, name, cause):
     with pytest.raises(QuantUIError, match=cause):
         load(tmp_path / "absent", backend=name)
