@@ -17,7 +17,7 @@ def test_every_command_prints_one_json_object_with_its_promised_keys(capsys, tin
     source = tiny_model()
     probe = answer(capsys, "probe")
     assert probe.keys() >= {"cpu", "memory", "gpus", "backends"}
-    assert {"name": "torch", "available": True, "reason": ""} in probe["backends"]
+    assert {"name": "torch", "available": True, "reason": "", "note": ""} in probe["backends"]
     assert all(backend["available"] or backend["reason"] for backend in probe["backends"])
 
     options = ["--method", "AWQ", "--bits", 8, "--group-size", 32, "--asymmetric", "--samples", 2, "--length", 64]
