@@ -116,15 +116,7 @@ def run_checks(pytest_arguments: list[str]) -> int:
         "ruff format": [PYTHON, "-m", "ruff", "format", "--check"],
         "clang-format": [str(SCRIPTS / "clang-format"), "--dry-run", "--Werror", *sources],
         "mypy": [PYTHON, "-m", "mypy"],
-        "pytest": [
-            PYTHON,
-            "-m",
-            "pytest",
-            "--numprocesses=auto",
-            "--maxprocesses=4",
-            "--dist=loadfile",
-            *pytest_arguments,
-        ],
+        "pytest": [PYTHON, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", *pytest_arguments],
     }
     failed = []
     for name, command in checks.items():

@@ -10,6 +10,13 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+LONGEST_FILES = ("test_smollm.py", "test_whole_path.py", "test_install.py", "test_safety.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no worker is left to finish one alone."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_kernel_cache(tmp_path_factory):
