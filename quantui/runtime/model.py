@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantui.checkpoint.encoding import encoding_of
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.source import fetch, inspect_source
 from quantui.errors import QuantUIError
@@ -119,8 +118,8 @@ def load(
     choose_backend(backend)
     source = inspect_source(model, revision)
     context = min(context, describe(source.config).max_positions)
-    encoding_of(source)  # An unreadable format is refused before it is downloaded.
-    checkpoint = Checkpoint.open(fetch(source, on_step=on_step))
+    checkpoint = Checkpoint(source)  # Refuses an unreadable format before it is downloaded.
+    fetch(source, on_step=on_step)
     chosen, decoder = open_decoder(checkpoint, backend, context, threads, on_step)
     return Model(checkpoint, decoder, chosen, context)
 

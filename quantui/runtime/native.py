@@ -10,7 +10,7 @@ from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
 from quantui.families.architecture import describe
 from quantui.progress import OnStep
-from quantui.runtime.decoder import Logits, Step
+from quantui.runtime.decoder import Logits, Step, check_steps
 from quantui.runtime.engine import Engine
 from quantui.runtime.library import Segment, native_library
 from quantui.runtime.network import NetworkReader
@@ -41,11 +41,8 @@ class NativeDecoder:
 
     def forward(self, steps: Sequence[Step]) -> Logits:
         vocab = self._network.head.matrix.rows
+        check_steps(steps, self._context, vocab)
         tokens = [token for step in steps for token in step.tokens]
-        if min(tokens) < 0 or max(tokens) >= vocab:
-            raise ValueError("A token lies outside the vocabulary.")
-        if len({step.slot for step in steps}) < len(steps):
-            raise ValueError("Two steps share a slot.")
         segments = (Segment * len(steps))(*map(self._segment, steps))
         logits = np.empty((sum(step.outputs for step in steps), vocab), np.float32)
         ids = (ctypes.c_int * len(tokens))(*tokens)
@@ -57,8 +54,6 @@ class NativeDecoder:
 
     def _segment(self, step: Step) -> Segment:
         slot, position, tokens, outputs = step
-        if not (0 <= position <= self._context - len(tokens) and 0 <= outputs <= len(tokens)):
-            raise ValueError(f"{len(tokens)} tokens and {outputs} outputs at position {position} do not fit.")
         if slot not in self._caches:
             self._caches[slot] = Pages(self._cache_bytes)
         return Segment(self._caches[slot].address, position, len(tokens), outputs)

@@ -20,7 +20,7 @@ from quantui.runtime.cuda.int4 import KernelChooser
 from quantui.runtime.cuda.linear import TOKENS_FOR_EACH_KERNEL, Norm, TritonLinear
 from quantui.runtime.cuda.selftest import kernel_problem
 from quantui.runtime.cuda.support import NOT_RUN_ON_HARDWARE, model_obstacle, usable_gpus
-from quantui.runtime.decoder import Logits, Step
+from quantui.runtime.decoder import Logits, Step, check_steps
 from quantui.runtime.placement import CPU, Share, place
 from quantui.units import format_size
 
@@ -55,7 +55,7 @@ class CudaDecoder:
 
     @torch.no_grad()
     def forward(self, steps: Sequence[Step]) -> Logits:
-        self._check(steps)
+        check_steps(steps, self._context, len(self._embeddings))
         ends = np.cumsum([len(step.tokens) for step in steps])
         rows = [row for step, end in zip(steps, ends, strict=True) for row in range(end - step.outputs, end)]
         hidden = self._embeddings[[token for step in steps for token in step.tokens]].float()
@@ -74,16 +74,6 @@ class CudaDecoder:
     def release(self, slot: int) -> None:
         for stage in self.stages:
             stage.release(slot)
-
-    def _check(self, steps: Sequence[Step]) -> None:
-        """The kernels trust every position."""
-        if len({step.slot for step in steps}) < len(steps):
-            raise ValueError("Two steps share a slot.")
-        for _, position, tokens, outputs in steps:
-            if not (0 <= position <= self._context - len(tokens) and 0 <= outputs <= len(tokens)):
-                raise ValueError(f"{len(tokens)} tokens and {outputs} outputs at position {position} do not fit.")
-            if min(tokens) < 0 or max(tokens) >= len(self._embeddings):
-                raise ValueError("A token lies outside the vocabulary.")
 
 
 def open_cuda(checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> CudaDecoder | str:
