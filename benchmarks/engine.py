@@ -26,7 +26,7 @@ from quantui.runtime.backends import choose_backend
 from quantui.runtime.bench import Timer
 from quantui.runtime.build import find_compiler
 from quantui.runtime.footprint import head_scheme
-from quantui.runtime.model import open_decoder
+from quantui.runtime.opening import open_decoder
 
 PROMPT, NEW, DEPTH, NEW_AT_DEPTH, BATCH = 512, 128, 4096, 32, 8
 

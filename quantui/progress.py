@@ -14,6 +14,10 @@ class Progress:
     unit: str
     fraction: float
     seconds_left: float | None
+    block_errors: tuple[float, ...] = ()
+    """For each block so far, the error that quantizing added to its output, as a share of what the block adds."""
+    memory_bytes: int | None = None
+    """The RAM that the job holds now."""
 
 
 OnProgress = Callable[[Progress], None]

@@ -9,6 +9,7 @@ from quantui.scheme import BIT_WIDTHS, GROUP_SIZES
 METHODS = ("gptq", "awq", "rtn")
 EFFORTS = ("fast", "balanced", "best")
 MAX_SAMPLES = 16_384
+MAX_TENSOR_PARALLEL = 64
 MIN_LENGTH, MAX_LENGTH = 8, 32_768
 
 
@@ -29,6 +30,8 @@ class Recipe:
     length: int = 512
     seed: int = 0
     format: str = DEFAULT_FORMAT
+    tensor_parallel: int = 1
+    """The MLP is padded so that this many GPUs can split the result."""
 
     def __post_init__(self) -> None:
         require_choice("method", self.method, METHODS)
@@ -42,6 +45,7 @@ class Recipe:
         require_range("number of samples", self.samples, 1, MAX_SAMPLES)
         require_range("sample length", self.length, MIN_LENGTH, MAX_LENGTH)
         require_range("seed", self.seed, 0, 2**32 - 1)
+        require_range("tensor-parallel size", self.tensor_parallel, 1, MAX_TENSOR_PARALLEL)
 
     @property
     def calibrates(self) -> bool:

@@ -33,6 +33,8 @@ class Source:
     tensors: dict[str, TensorInfo]
     gguf: Path | None = None
     """The file that holds the weights, if they are not safetensors."""
+    trust_remote_code: bool = False
+    """Whether the model's own Python files may run, where transformers has no class for it."""
 
     @property
     def quantized(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
 from quantui.families.layout import ATTENTION, MLP, Mixture, block_name
 
@@ -55,6 +56,11 @@ class Architecture:
     tied: bool
     experts: Experts | None = None
 
+    @property
+    def in_branches(self) -> bool:
+        """Whether each block is Llama's two branches, which the backward pass and the rotations rely on."""
+        return self.experts is None
+
     def block_shapes(self) -> dict[str, tuple[int, int]]:
         """(rows, columns) of each linear in one dense block."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -79,6 +85,10 @@ class Architecture:
 
     def _gated_shapes(self, width: int) -> list[tuple[int, int]]:
         return [(width, self.hidden), (width, self.hidden), (self.hidden, width)]
+
+
+def architecture_of(source: Source) -> Architecture:
+    return describe(source.config)
 
 
 def describe(config: Mapping[str, Any]) -> Architecture:

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 from quantui.checkpoint.reader import Checkpoint
 from quantui.devices import moved
 from quantui.errors import QuantUIError
-from quantui.families.architecture import describe
+from quantui.families.architecture import architecture_of
 from quantui.families.gpu_attention import GPU_ATTENTION
-from quantui.families.layout import ATTENTION, EMBEDDING, FINAL_NORM, Branch, block_name
+from quantui.families.layout import ATTENTION, BRANCHES, EMBEDDING, FINAL_NORM, Branch, block_name
 from quantui.families.tensors import head_name
 from quantui.weights import QuantizedWeight
 
@@ -70,7 +70,7 @@ class StreamedModel:
     def __init__(self, checkpoint: Checkpoint, length: int, device: torch.device) -> None:
         """Ready to run windows of `length` tokens. No weights are read yet."""
         self.checkpoint = checkpoint
-        self.architecture = describe(checkpoint.config)
+        self.architecture = architecture_of(checkpoint.source)
         self.device = device
         self.with_room: Callable[..., Any] = operator.call
         """Runs each load. Whoever keeps other things on the GPU sets it, to make way if it must."""
@@ -96,6 +96,10 @@ class StreamedModel:
             )
         rows = self.checkpoint.rows(EMBEDDING, tokens)
         return self.with_room(lambda: rows.to(self.device).float())
+
+    def layouts(self, index: int) -> tuple[Branch, ...]:
+        """The parts of a block that are loaded one after another."""
+        return BRANCHES
 
     def branch(self, index: int, layout: Branch) -> LoadedBranch:
         self._head = None

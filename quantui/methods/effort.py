@@ -27,9 +27,9 @@ EFFORTS = {
 _ALLOCATION_TOKENS = 4096
 
 
-def sensitivity_windows(recipe: Recipe, available: int) -> int:
+def sensitivity_windows(recipe: Recipe, available: int, in_branches: bool = True) -> int:
     """How many of the calibration windows the backward pass takes."""
-    tokens = EFFORTS[recipe.effort].sensitivity_tokens if recipe.method == "gptq" else 0
+    tokens = EFFORTS[recipe.effort].sensitivity_tokens if recipe.method == "gptq" and in_branches else 0
     if tokens is None:
         return available
     if recipe.target_size is not None:

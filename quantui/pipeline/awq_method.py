@@ -19,7 +19,7 @@ class Awq(Rounding):
     def __init__(self, setting: Setting, batches: Sequence[Tensor]) -> None:
         super().__init__(setting)
         self._effort = EFFORTS[setting.recipe.effort]
-        self._stream = Activations(setting.store, map(setting.model.embed, batches))
+        self._stream = self.streams["original"] = Activations(setting.store, map(setting.model.embed, batches))
 
     def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
         """For the float format it yields nothing, and leaves the branch scaled for a tool that will round it."""

@@ -7,20 +7,17 @@ from dataclasses import replace
 from torch import Tensor
 
 from quantui.checkpoint.dtypes import stored_dtype
-from quantui.families.layout import BRANCHES, Branch
+from quantui.families.layout import Branch
 from quantui.methods.effort import sensitivity_windows
-from quantui.pipeline.awq_method import Awq
-from quantui.pipeline.gptq_method import Gptq
+from quantui.pipeline.executor import make_method
 from quantui.pipeline.method import Rounding, Setting
 from quantui.pipeline.saving import ModelWriter, carry_over
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.widths import measure_losses
 from quantui.planning.allocation import allocate
-from quantui.planning.footprint import windows_per_batch
 from quantui.planning.output import linear_bytes, usable_widths
 from quantui.scheme import Scheme
 from quantui.tracker import ALLOCATING, QUANTIZING, WEIGHING, Tracker
-from quantui.weights import QuantizedWeight
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +29,7 @@ def quantize_blocks(
     model, recipe = setting.model, setting.recipe
     blocks = model.architecture.blocks
     sensitivities = Sensitivities(setting.store.folder, model.device, keep_gradients=linear_budget is not None)
-    measured = _spread(windows, sensitivity_windows(recipe, len(windows)))
+    measured = _spread(windows, sensitivity_windows(recipe, len(windows), model.architecture.in_branches))
     if len(measured):
         sensitivities.measure(model, measured, recipe.seed, tracker.counter(WEIGHING, "steps", 2 * blocks))
     if linear_budget is not None:
@@ -42,10 +39,10 @@ def quantize_blocks(
         )
 
     step = tracker.counter(QUANTIZING, "blocks", blocks)
-    method = _method(setting, windows, sensitivities)
+    method = make_method(setting, windows, sensitivities)
     written: set[str] = set()
     for index in range(blocks):
-        for layout in BRANCHES:
+        for layout in model.layouts(index):
             written |= _write_branch(method, index, layout, writer)
         logger.info("Block %d of %d is done", index + 1, blocks)
         step()
@@ -58,13 +55,6 @@ def _spread(windows: Tensor, count: int) -> Tensor:
     return windows[[(2 * number + 1) * len(windows) // (2 * count) for number in range(count)]]
 
 
-def _method(setting: Setting, windows: Tensor, sensitivities: Sensitivities) -> Rounding:
-    if setting.recipe.method == "rtn":
-        return Rounding(setting)
-    batches = windows.split(windows_per_batch(windows.shape[1]))
-    return Awq(setting, batches) if setting.recipe.method == "awq" else Gptq(setting, batches, sensitivities)
-
-
 def _choose_schemes(
     setting: Setting,
     windows: Tensor,
@@ -74,7 +64,7 @@ def _choose_schemes(
     step: Callable[[], None],
 ) -> dict[str, Scheme]:
     trial = replace(setting, recipe=replace(setting.recipe, effort="fast"), warn=logger.debug)
-    losses = measure_losses(_method(trial, windows, sensitivities), measured, sensitivities, step)
+    losses = measure_losses(make_method(trial, windows, sensitivities), measured, sensitivities, step)
     shapes, schemes = setting.model.architecture.linear_shapes(), setting.schemes
 
     def size(linears: tuple[str, ...], bits: int) -> int:
@@ -88,17 +78,15 @@ def _choose_schemes(
 
 def _write_branch(method: Rounding, index: int, layout: Branch, writer: ModelWriter) -> set[str]:
     """Returns the names of the source's tensors that it replaces."""
-    model = method.setting.model
+    model, written = method.setting.model, set[str]()
     branch = model.branch(index, layout)
-    quantized = {name: weight for stage in method.quantize(index, branch) for name, weight in stage.items()}
-    tensors: dict[str, QuantizedWeight | Tensor] = {}
-    for name, tensor in branch.parameters().items():
-        if (module := name.removesuffix(".weight")) in quantized:
-            tensors[name] = quantized[module]
-        else:
-            linear = module in method.setting.schemes
-            tensors[name] = tensor.to(
-                model.checkpoint.dtype if linear else stored_dtype(model.checkpoint.tensors[name])
-            )
-    writer.add(tensors)
-    return set(branch.parameters())
+    for stage in method.quantize(index, branch):  # Written as they come: a block's experts may not fit together.
+        weights = {f"{module}.weight": weight for module, weight in stage.items()}
+        writer.add(weights)
+        written |= weights.keys()
+    floats = {name: tensor for name, tensor in branch.parameters().items() if name not in written}
+    for name, tensor in floats.items():
+        linear = name.removesuffix(".weight") in method.setting.schemes
+        floats[name] = tensor.to(model.checkpoint.dtype if linear else stored_dtype(model.checkpoint.tensors[name]))
+    writer.add(floats)
+    return written | floats.keys()

@@ -16,7 +16,7 @@ from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.side_files import copy_side_files
 from quantui.checkpoint.source import Source, fetch, fetch_side_files, inspect_source
 from quantui.errors import QuantUIError
-from quantui.families.architecture import describe
+from quantui.families.architecture import architecture_of
 from quantui.families.tensors import require_shape
 from quantui.families.validation import check_stored
 from quantui.formats import DEFAULT_FORMAT, FORMATS, list_widths, loadable_widths, runtimes_for
@@ -61,7 +61,7 @@ def convert(
     output = typed_path(output).resolve()
     check_destination(output)
     source = inspect_source(model, revision)
-    architecture = describe(source.config)
+    architecture = architecture_of(source)
     check_stored(source, architecture)
     if format not in _TAKE_ANY_WIDTH:
         _check_config(source, format)
@@ -103,7 +103,7 @@ def convert(
 
 def stored_schemes(checkpoint: Checkpoint) -> Schemes:
     schemes = {}
-    for module, shape in describe(checkpoint.config).linear_shapes().items():
+    for module, shape in architecture_of(checkpoint.source).linear_shapes().items():
         weight = checkpoint.linear(module)
         require_shape(module, weight.shape, shape)
         schemes[module] = weight.scheme if isinstance(weight, QuantizedWeight) else None
@@ -119,7 +119,7 @@ def only_format_differs(checkpoint: Checkpoint, recipe: Recipe, scheme: Scheme) 
             return False
         return recipe.format in (DEFAULT_FORMAT, "float") or torch.equal(weight.scales.half().float(), weight.scales)
 
-    shapes = describe(checkpoint.config).linear_shapes()
+    shapes = architecture_of(checkpoint.source).linear_shapes()
     return recipe.rounds and recipe.target_size is None and all(starmap(fits, shapes.items()))
 
 
@@ -171,7 +171,7 @@ def _schemes_in(format: str, checkpoint: Checkpoint, stored: Schemes) -> Schemes
             f"No other runtime would load these linears ({found}) in the {format} format. "
             f"Choose the {DEFAULT_FORMAT} or float format, or quantize the original."
         )
-    shapes = describe(checkpoint.config).linear_shapes()
+    shapes = architecture_of(checkpoint.source).linear_shapes()
     check_rows(format, {module: shapes[module] for module, scheme in schemes.items() if scheme})
     return schemes
 

@@ -31,20 +31,22 @@ class Gptq(Rounding):
         self._effort = EFFORTS[setting.recipe.effort]
         self._sensitivities = sensitivities
         self._batch_sizes = [len(batch) for batch in batches]
-        self._generator = torch.Generator().manual_seed(setting.recipe.seed)
 
         def embedded() -> Activations:
             return Activations(setting.store, map(setting.model.embed, batches))
 
         # The calibration text at the next branch's input: behind the quantized branches, and behind the float ones.
         self._quantized, self._original = embedded(), embedded() if self._effort.correct_drift else None
+        self.streams["quantized"] = self._quantized
+        if self._original is not None:
+            self.streams["original"] = self._original
 
     def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
         sensitivity = self.with_room(lambda: self._sensitivities[index, branch.layout])
         emphasis = Emphasis(self._factors(sensitivity.reader_weights), self._factors(sensitivity.writer_weights))
         statistics = observe_readers(branch, self._quantized, self._original, emphasis)
         if not self.setting.recipe.keep_basis:
-            self._improve_basis(branch, statistics, sensitivity, self.with_room(lambda: self._quantized[0][:1]))
+            self._improve_basis(index, branch, statistics, sensitivity, self.with_room(lambda: self._quantized[0][:1]))
         readers = branch.stages()[0]
         factor = self._factorize(statistics.inputs, readers)
         if factor and statistics.drift is not None:
@@ -89,13 +91,15 @@ class Gptq(Rounding):
         return weights.sqrt()[..., None].split(self._batch_sizes)
 
     def _improve_basis(
-        self, branch: LoadedBranch, statistics: Statistics, sensitivity: Sensitivity, probe: Tensor
+        self, index: int, branch: LoadedBranch, statistics: Statistics, sensitivity: Sensitivity, probe: Tensor
     ) -> None:
         readers = [reader.weight for reader in branch.readers]
         basis = Basis(self.with_room(partial(gptq_scales, readers, statistics.inputs.diagonal())))
         if branch.layout is ATTENTION:
             shape = self.setting.model.architecture
-            basis.rotations = head_rotations(shape.kv_heads, shape.head_dim, self._generator).to(probe.device)
+            # Seeded by block, so that a resumed job draws what an unbroken one would.
+            generator = torch.Generator().manual_seed(self.setting.recipe.seed + index)
+            basis.rotations = head_rotations(shape.kv_heads, shape.head_dim, generator).to(probe.device)
         elif statistics.inner_energy is not None:
             basis.carrier_scales = self.with_room(partial(gptq_scales, [branch.writer.weight], statistics.inner_energy))
         if self.change_basis(branch, basis, statistics, probe) and basis.rotations is not None:

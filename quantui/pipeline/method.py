@@ -1,17 +1,18 @@
 """What the methods share: a branch goes in as floats, and comes out a set of linears at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from quantui.activations import Store
+from quantui.activations import Activations, Store
 from quantui.checkpoint.dtypes import stored_dtype
 from quantui.families.streamed import LoadedBranch, StreamedModel
 from quantui.methods.grid import round_to_nearest
 from quantui.pipeline.basis import Basis, fold, rebase
 from quantui.pipeline.statistics import Statistics
+from quantui.pipeline.team import Team
 from quantui.recipe import Recipe
 from quantui.scheme import Scheme
 from quantui.weights import QuantizedWeight
@@ -26,6 +27,9 @@ class Setting:
     schemes: Mapping[str, Scheme]
     store: Store
     warn: Callable[[str], None]
+    team: Team = field(default_factory=Team)
+    ray: str | None = None
+    """The cluster to spread the method over: `local`, or an address."""
 
 
 class Rounding:
@@ -34,6 +38,8 @@ class Rounding:
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
         self.with_room = setting.model.with_room = setting.store.with_room
+        self.streams: dict[str, Activations] = {}
+        """All that the method carries from one block to the next."""
 
     def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
         """Yields the readers, then the writer. By then the branch holds their quantized values."""

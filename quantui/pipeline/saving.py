@@ -10,7 +10,7 @@ from quantui.checkpoint.gguf.header import SUFFIX
 from quantui.checkpoint.parts import narrowest_exact
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.safetensors_model import SafetensorsModel
-from quantui.families.architecture import describe
+from quantui.families.architecture import architecture_of
 from quantui.families.in_gguf import describe_for_gguf
 from quantui.families.layout import block_name
 from quantui.weights import QuantizedWeight
@@ -29,7 +29,9 @@ def open_writer(folder: Path, format: str, checkpoint: Checkpoint, warn: Callabl
     if format == "gguf":
         from quantui.checkpoint.gguf.writer import GgufModel  # Spares other formats the `gguf` package's import.
 
-        return GgufModel(folder, checkpoint, describe_for_gguf(checkpoint.source, describe(checkpoint.config)), warn)
+        return GgufModel(
+            folder, checkpoint, describe_for_gguf(checkpoint.source, architecture_of(checkpoint.source)), warn
+        )
     return SafetensorsModel(folder, format, checkpoint.source, block_name(0).removesuffix("0"))
 
 

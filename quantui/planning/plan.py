@@ -8,7 +8,7 @@ from quantui.calibration.sources import check_sources
 from quantui.checkpoint.destination import SHARD_BYTES, check_destination
 from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
-from quantui.families.architecture import Architecture, describe
+from quantui.families.architecture import Architecture, architecture_of
 from quantui.families.validation import check_tensors
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.memory import Budget, available_memory, free_disk
@@ -116,7 +116,7 @@ def prepare(
     check_sources(recipe.calibration)
 
     source = inspect_source(model, revision)
-    architecture = describe(source.config)
+    architecture = architecture_of(source)
     check_tensors(source, architecture)
     planned = plan_output(source, architecture, recipe)
     scheme, size = planned.scheme, planned.size

@@ -10,7 +10,7 @@ from quantui.activations import Store
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.source import Source, fetch, fetch_side_files, inspect_source
 from quantui.errors import QuantUIError
-from quantui.families.architecture import describe
+from quantui.families.architecture import architecture_of
 from quantui.families.streamed import StreamedModel
 from quantui.families.validation import check_tensors
 from quantui.hardware.cpu import choose_threads
@@ -45,12 +45,12 @@ def evaluate(
     scored = inspect_source(model)
     original = inspect_source(source) if source is not None else _recorded_source(scored.folder)
     for each in (scored, original):
-        check_tensors(each, describe(each.config))
-    if describe(scored.config).vocab != describe(original.config).vocab:
+        check_tensors(each, architecture_of(each))
+    if architecture_of(scored).vocab != architecture_of(original).vocab:
         raise QuantUIError(
             f"{scored.name} and {original.name} have different vocabularies. Name the model's own source."
         )
-    length = min(length, describe(original.config).max_positions)
+    length = min(length, architecture_of(original).max_positions)
     fetch_side_files(original)
     passage = scoring_text(Checkpoint(original).tokenizer(), text, windows, length)
     length = passage.windows.shape[1]

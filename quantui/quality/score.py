@@ -12,7 +12,6 @@ from transformers import PreTrainedTokenizerBase
 from quantui.activations import Activations, Store
 from quantui.calibration.text import held_out_text, read_text
 from quantui.errors import QuantUIError
-from quantui.families.layout import BRANCHES
 from quantui.families.streamed import StreamedModel
 from quantui.paths import typed_path
 from quantui.planning.footprint import LOGIT_ROWS, windows_per_batch
@@ -44,7 +43,7 @@ def streamed_logits(model: StreamedModel, windows: Tensor, store: Store, step: C
     """The logits for every position but each window's last, some rows at a time. Calls `step` after each block."""
     hidden = Activations(store, map(model.embed, windows.split(windows_per_batch(windows.shape[1]))))
     for index in range(model.architecture.blocks):
-        for layout in BRANCHES:
+        for layout in model.layouts(index):
             branch = model.branch(index, layout)
             for number, batch in enumerate(hidden):
                 hidden[number] = branch(batch)

@@ -10,13 +10,13 @@ from quantui.checkpoint.encoding import encoding_of
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.source import fetch, inspect_source
 from quantui.errors import QuantUIError
-from quantui.families.architecture import describe
+from quantui.families.architecture import architecture_of
 from quantui.hardware.cpu import choose_threads
 from quantui.recipe import require_range
 from quantui.runtime.backends import choose_backend
 from quantui.runtime.decoder import Decoder, Step
 from quantui.runtime.footprint import PROMPT_CHUNK
-from quantui.runtime.model import open_decoder
+from quantui.runtime.opening import open_decoder
 from quantui.runtime.reply import MAX_BATCH, MAX_CONTEXT
 
 
@@ -50,7 +50,7 @@ def bench(
     choose_backend(backend)
     source = inspect_source(model)
     encoding_of(source)
-    architecture = describe(source.config)
+    architecture = architecture_of(source)
     context = depth + max(prompt_tokens, new_tokens)
     if context > architecture.max_positions:
         raise QuantUIError(

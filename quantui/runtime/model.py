@@ -13,15 +13,15 @@ from torch import Tensor
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.source import fetch, inspect_source
 from quantui.errors import QuantUIError
-from quantui.families.architecture import describe
+from quantui.families.architecture import architecture_of
 from quantui.hardware.cpu import choose_threads
 from quantui.progress import OnStep, ignore_steps
 from quantui.recipe import require_range
 from quantui.runtime import reply
-from quantui.runtime.backends import choose_backend, fastest_native, why_none_is_native
+from quantui.runtime.backends import choose_backend
 from quantui.runtime.decoder import CachedDecoder, Decoder
 from quantui.runtime.generation import Generation, generate_together
-from quantui.runtime.native import NativeDecoder, native_obstacle
+from quantui.runtime.opening import open_decoder
 from quantui.runtime.reply import Messages, Reply, Sampling
 from quantui.runtime.text import encode_prompt, stop_tokens
 
@@ -35,7 +35,7 @@ class Model:
         self.backend = backend
         self.context = context
         self._decoder = CachedDecoder(decoder)
-        self._vocab = describe(checkpoint.config).vocab
+        self._vocab = architecture_of(checkpoint.source).vocab
         self._tokenizer = checkpoint.tokenizer()
         self._stop_tokens = stop_tokens(checkpoint.folder, checkpoint.config, self._tokenizer)
 
@@ -117,43 +117,8 @@ def load(
     threads = choose_threads(threads)
     choose_backend(backend)
     source = inspect_source(model, revision)
-    context = min(context, describe(source.config).max_positions)
+    context = min(context, architecture_of(source).max_positions)
     checkpoint = Checkpoint(source)  # Refuses an unreadable format before it is downloaded.
     fetch(source, on_step=on_step)
     chosen, decoder = open_decoder(checkpoint, backend, context, threads, on_step)
     return Model(checkpoint, decoder, chosen, context)
-
-
-def open_decoder(
-    checkpoint: Checkpoint, backend: str, context: int, threads: int, on_step: OnStep = ignore_steps
-) -> tuple[str, Decoder]:
-    """The backend that will run this model, and its decoder."""
-    chosen = choose_backend(backend)
-    if chosen == "cuda":
-        opened = _open_cuda(checkpoint, context, threads, on_step)
-        if not isinstance(opened, str):
-            return chosen, opened
-        if backend != "auto":
-            raise QuantUIError(f"The cuda backend cannot run this model. {opened} Choose auto to run it on the CPU.")
-        log.warning("Using the CPU, since the cuda backend cannot run this model. %s", opened)
-        chosen = fastest_native() or "torch"
-    if chosen != "torch":
-        obstacle = native_obstacle(checkpoint.model_config())
-        if not obstacle:
-            return chosen, NativeDecoder(checkpoint, chosen, context, threads, on_step)
-        if backend != "auto":
-            raise QuantUIError(f"The {chosen} backend cannot run this model. {obstacle} Choose auto or torch.")
-        log.warning("Using the slow torch backend. %s", obstacle)
-    elif backend == "auto":
-        log.warning("Using the slow torch backend. %s", why_none_is_native())
-    from quantui.runtime.reference import TorchDecoder  # It imports seconds' worth of transformers.
-
-    return "torch", TorchDecoder(checkpoint, context, threads, on_step)
-
-
-def _open_cuda(checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> Decoder | str:
-    try:
-        from quantui.runtime.cuda.decoder import open_cuda
-    except ImportError as error:
-        return f"Triton cannot be imported ({error})."
-    return open_cuda(checkpoint, context, threads, on_step)

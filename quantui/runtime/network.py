@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantui.checkpoint.reader import Checkpoint
-from quantui.families.architecture import Experts, describe
+from quantui.families.architecture import Experts, architecture_of
 from quantui.families.layout import ATTENTION, EMBEDDING, FINAL_NORM, MLP, block_name
 from quantui.families.tensors import head_name, read_bias, read_linear, read_tensor
 from quantui.progress import OnStep
@@ -25,7 +25,7 @@ class NetworkReader:
     def __init__(self, checkpoint: Checkpoint, packer: Packer) -> None:
         self._checkpoint, self._packer = checkpoint, packer
         self._config = checkpoint.model_config()
-        self._shape = describe(checkpoint.config)
+        self._shape = architecture_of(checkpoint.source)
         self._linear_shapes = self._shape.linear_shapes()
         self._weights_by_bits = Counter[int]()
 

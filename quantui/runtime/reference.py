@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, DynamicCache, DynamicLayer
 
 from quantui.checkpoint.reader import Checkpoint
-from quantui.families.architecture import describe
+from quantui.families.architecture import architecture_of
 from quantui.families.layout import EMBEDDING, block_name
 from quantui.families.tensors import head_name, read_bias, read_linear, read_tensor
 from quantui.progress import OnStep
@@ -81,7 +81,7 @@ class _Rotary(nn.Module):
 class TorchDecoder:
     def __init__(self, checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> None:
         torch.set_num_threads(threads)
-        config, shape = checkpoint.model_config(), describe(checkpoint.config)
+        config, shape = checkpoint.model_config(), architecture_of(checkpoint.source)
         with torch.device("meta"):
             self._body = AutoModelForCausalLM.from_config(config, dtype=torch.float32).model.eval()
         table_shape = (config.vocab_size, config.hidden_size)

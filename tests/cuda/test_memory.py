@@ -19,7 +19,7 @@ from quantui.planning.footprint import job_footprint
 from quantui.recipe import Recipe
 from quantui.runtime.cuda import decoder, sweep
 from quantui.runtime.decoder import Step
-from quantui.runtime.model import open_decoder
+from quantui.runtime.opening import open_decoder
 from quantui.scheme import Scheme
 from quantui.terminal.summaries import of_plan
 from quantui.web.parts import render

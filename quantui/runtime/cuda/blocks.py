@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantui.checkpoint.reader import Checkpoint
-from quantui.families.architecture import describe
+from quantui.families.architecture import architecture_of
 from quantui.families.layout import ATTENTION, BRANCHES, EMBEDDING, FINAL_NORM, MLP, block_name
 from quantui.families.tensors import head_name, read_bias, read_linear, read_tensor
 from quantui.runtime.placement import Demand, demand, shared_scheme
@@ -60,7 +60,7 @@ def scheme_of(weight: QuantizedWeight | Tensor) -> Scheme | None:
 class BlockReader:
     def __init__(self, checkpoint: Checkpoint, context: int) -> None:
         self._checkpoint, self._context, self._config = checkpoint, context, checkpoint.model_config()
-        self.shape = describe(checkpoint.config)
+        self.shape = architecture_of(checkpoint.source)
 
     def geometry(self) -> Geometry:
         shape = self.shape

@@ -9,7 +9,7 @@ import torch
 from quantui.checkpoint.reader import Checkpoint
 from quantui.devices import describe_failure
 from quantui.errors import QuantUIError
-from quantui.families.architecture import describe
+from quantui.families.architecture import architecture_of
 from quantui.hardware.gpu import probe_gpus
 from quantui.progress import OnStep
 from quantui.runtime.cuda.blocks import Block, BlockReader
@@ -78,7 +78,7 @@ class CudaDecoder:
 
 def open_cuda(checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> CudaDecoder | str:
     """The decoder, or why this machine's GPUs cannot run this model."""
-    if obstacle := model_obstacle(describe(checkpoint.config), checkpoint.config):
+    if obstacle := model_obstacle(architecture_of(checkpoint.source), checkpoint.config):
         return obstacle
     torch.set_num_threads(threads)
     torch.cuda.empty_cache()  # The driver counts what torch keeps for reuse as taken.

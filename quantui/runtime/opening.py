@@ -1,0 +1,47 @@
+"""Chooses the decoder that will run a model."""
+
+import logging
+
+from quantui.checkpoint.reader import Checkpoint
+from quantui.errors import QuantUIError
+from quantui.progress import OnStep, ignore_steps
+from quantui.runtime.backends import choose_backend, fastest_native, why_none_is_native
+from quantui.runtime.decoder import Decoder
+from quantui.runtime.native import NativeDecoder, native_obstacle
+
+log = logging.getLogger(__name__)
+
+
+def open_decoder(
+    checkpoint: Checkpoint, backend: str, context: int, threads: int, on_step: OnStep = ignore_steps
+) -> tuple[str, Decoder]:
+    """The backend that will run this model, and its decoder."""
+    chosen = choose_backend(backend)
+    if chosen == "cuda":
+        opened = _open_cuda(checkpoint, context, threads, on_step)
+        if not isinstance(opened, str):
+            return chosen, opened
+        if backend != "auto":
+            raise QuantUIError(f"The cuda backend cannot run this model. {opened} Choose auto to run it on the CPU.")
+        log.warning("Using the CPU, since the cuda backend cannot run this model. %s", opened)
+        chosen = fastest_native() or "torch"
+    if chosen != "torch":
+        obstacle = native_obstacle(checkpoint.model_config())
+        if not obstacle:
+            return chosen, NativeDecoder(checkpoint, chosen, context, threads, on_step)
+        if backend != "auto":
+            raise QuantUIError(f"The {chosen} backend cannot run this model. {obstacle} Choose auto or torch.")
+        log.warning("Using the slow torch backend. %s", obstacle)
+    elif backend == "auto":
+        log.warning("Using the slow torch backend. %s", why_none_is_native())
+    from quantui.runtime.reference import TorchDecoder  # It imports seconds' worth of transformers.
+
+    return "torch", TorchDecoder(checkpoint, context, threads, on_step)
+
+
+def _open_cuda(checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> Decoder | str:
+    try:
+        from quantui.runtime.cuda.decoder import open_cuda
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})."
+    return open_cuda(checkpoint, context, threads, on_step)
