@@ -56,4 +56,5 @@ def test_every_kernel_compiles_to_the_code_that_was_meant(tmp_path, monkeypatch,
     assert instructions["LDG.E.EF.128"] == 8
     assert resources["STACK"] == 0 and resources["REG"] <= 128
     assert not [name for name in instructions if name.startswith(("I2F", "FFMA.FTZ", "FMUL.FTZ"))]
+    assert machine_code(compiler.kernels[1], tmp_path)[1]["STACK"] == 0  # Nor does the 8-bit one spill.
     assert compiler.kernels[-1].metadata.shared == 0

@@ -22,6 +22,7 @@ _VECTOR_TOKENS = 4
 _SMALL_BATCH = 16
 TOKENS_FOR_EACH_KERNEL = (1, _VECTOR_TOKENS + 1, _SMALL_BATCH + 1)
 _VECTOR_ROWS, _VECTOR_WARPS = 8, 4
+_VECTOR_REGISTERS = 128  # So that four programs fit a multiprocessor. Unasked, some compilers take a few more.
 _SLAB_WEIGHTS = 1 << 25
 
 
@@ -100,7 +101,8 @@ class TritonLinear:
         elif tokens:
             warps = min(_VECTOR_WARPS, triton.next_power_of_2(triton.cdiv(self.words.shape[1], 4 * 32)))
             launch = vector_product[tokens, triton.cdiv(self.rows, _VECTOR_ROWS)]
-            launch(inputs, *(norm or (None, 0.0)), *tensors, *layout, _VECTOR_ROWS, 32 * warps, num_warps=warps)
+            arguments = inputs, *(norm or (None, 0.0)), *tensors, *layout, _VECTOR_ROWS, 32 * warps
+            launch(*arguments, num_warps=warps, maxnreg=_VECTOR_REGISTERS)
 
     def _fill(self, rows: slice, weight: QuantizedWeight | Tensor) -> None:
         if self.scales is None or isinstance(weight, Tensor):
