@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from quantui.calibration.rows import Row
+from quantui.checkpoint.hub import current_token
 from quantui.errors import QuantUIError
 
 _HUB_TIMEOUT_SECONDS = 20
@@ -13,7 +14,7 @@ def require_on_hub(name: str) -> None:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
-    api = HfApi()
+    api = HfApi(token=current_token())
     not_here = f"There is no calibration file or folder at {Path(name).absolute()}"
     try:
         if api.dataset_info(name, timeout=_HUB_TIMEOUT_SECONDS, expand=["gated"]).gated:
@@ -38,7 +39,7 @@ def stream_rows(name: str, config: str | None, split: str | None) -> Iterator[tu
     import datasets
 
     try:
-        splits = datasets.load_dataset(name, config, streaming=True)
+        splits = datasets.load_dataset(name, config, streaming=True, token=current_token())
         split = split or (next(iter(splits)) if len(splits) == 1 else "train")
         if split not in splits:
             raise QuantUIError(

@@ -1,7 +1,10 @@
 """The Hugging Face Hub: headers without weights, downloads with progress, and its errors in plain words."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +13,65 @@ from huggingface_hub.utils import httpx, tqdm
 
 from quantui.checkpoint.headers import TensorInfo
 from quantui.errors import QuantUIError
+from quantui.paths import unquote
 from quantui.progress import OnStep
 
 _UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+_TIMEOUT_SECONDS = 20
+_TOKEN: ContextVar[str | bool | None] = ContextVar("hub_token", default=None)
 
 
 class HubUnreachableError(QuantUIError):
     """Told apart because a model that is already downloaded can do without the Hub."""
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    downloads: int
+    parameters: int | None
+    gated: bool
+
+
+@contextmanager
+def using_token(token: str | None) -> Iterator[None]:
+    """Within this block and this thread, the Hub is asked with `token`.
+
+    An empty one asks anonymously, and None as whoever is logged in on this machine.
+    """
+    typed = None if token is None else unquote(token)
+    # The HTTP client would quote a malformed header in its error.
+    if typed and not re.fullmatch(r"[!-~]{1,4096}", typed):
+        raise QuantUIError("That is not a Hub token. Copy one from https://huggingface.co/settings/tokens.")
+    previous = _TOKEN.set(False if typed == "" else typed)
+    try:
+        yield
+    finally:
+        _TOKEN.reset(previous)
+
+
+def current_token() -> str | bool | None:
+    """As the `token` argument of the Hub client and of `datasets`."""
+    return _TOKEN.get()
+
+
+def search_models(query: str, limit: int = 12) -> list[Found]:
+    """The most downloaded text generators whose names hold the query."""
+    try:
+        models = HfApi(token=current_token()).list_models(
+            search=unquote(query),
+            pipeline_tag="text-generation",
+            sort="downloads",
+            limit=limit,
+            expand=["downloads", "gated", "safetensors"],
+        )
+        return [
+            Found(each.id, each.downloads or 0, each.safetensors.total if each.safetensors else None, bool(each.gated))
+            for each in models
+        ]
+    except (errors.HfHubHTTPError, *_UNREACHABLE) as error:
+        raise HubUnreachableError("The Hub cannot be searched. Type the model's whole name, or a folder.") from error
 
 
 @contextmanager
@@ -56,13 +110,18 @@ def _explained(name: str) -> Iterator[None]:
 def download_config(name: str, revision: str | None) -> Path:
     """Fetch config.json alone. Returns its folder in the cache, which is named after the commit."""
     with _explained(name):
-        return Path(hf_hub_download(name, "config.json", revision=revision, tqdm_class=_quiet_bar())).parent
+        token = current_token()
+        if token is not None:  # The cache is shared, and would answer for a model that only another token may read.
+            HfApi(token=token).auth_check(name)
+        return Path(
+            hf_hub_download(name, "config.json", revision=revision, token=token, tqdm_class=_quiet_bar())
+        ).parent
 
 
 def remote_headers(name: str, commit: str) -> dict[str, TensorInfo]:
     with _explained(name):
         try:
-            shards = HfApi().get_safetensors_metadata(name, revision=commit).files_metadata
+            shards = HfApi(token=current_token()).get_safetensors_metadata(name, revision=commit).files_metadata
         except errors.NotASafetensorsRepoError:
             return {}
     return {
@@ -74,7 +133,8 @@ def remote_headers(name: str, commit: str) -> dict[str, TensorInfo]:
 
 def list_files(name: str, commit: str) -> list[str]:
     with _explained(name):
-        return [file.rfilename for file in HfApi().model_info(name, revision=commit).siblings or []]
+        info = HfApi(token=current_token()).model_info(name, revision=commit, timeout=_TIMEOUT_SECONDS)
+    return [file.rfilename for file in info.siblings or []]
 
 
 def download(name: str, commit: str, files: list[str], total_bytes: int, on_step: OnStep) -> None:
@@ -87,7 +147,7 @@ def download(name: str, commit: str, files: list[str], total_bytes: int, on_step
 
     with _explained(name):
         for file in files:
-            hf_hub_download(name, file, revision=commit, tqdm_class=_quiet_bar(advance))
+            hf_hub_download(name, file, revision=commit, token=current_token(), tqdm_class=_quiet_bar(advance))
 
 
 def _quiet_bar(advance: Callable[[int], None] = lambda count: None) -> type[tqdm]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from quantui.checkpoint import awq, compressed_tensors, fp8, gptq
+from quantui.checkpoint import awq, compressed_tensors, fp8, gptq, model_classes
 from quantui.checkpoint.dtypes import DTYPES
 from quantui.checkpoint.encoding import encoded_modules, encoding_of, float_type, plain_tensors
 from quantui.checkpoint.gguf import blocks
@@ -52,8 +52,15 @@ class Checkpoint:
         self._latest: tuple[str, QuantizedWeight] | None = None
 
     @classmethod
-    def open(cls, model: str | Path, revision: str | None = None, on_step: OnStep = ignore_steps) -> Checkpoint:
-        source = inspect_source(model, revision)
+    def open(
+        cls,
+        model: str | Path,
+        revision: str | None = None,
+        on_step: OnStep = ignore_steps,
+        *,
+        trust_remote_code: bool = False,
+    ) -> Checkpoint:
+        source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
         checkpoint = cls(source)
         fetch(source, on_step)
         return checkpoint
@@ -132,20 +139,7 @@ class Checkpoint:
 
     def model_config(self) -> PreTrainedConfig:
         """The config of the same model in floats."""
-        from transformers import AutoConfig
-
-        try:
-            return AutoConfig.for_model(**self.source.float_config())
-        except Exception as error:  # Each config class validates in its own way.
-            raise QuantUIError(f"transformers refuses the config of {self.name}: {error} Mend config.json.") from error
+        return model_classes.model_config(self.source)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        from transformers import AutoTokenizer
-
-        remedy = "Put the original model's tokenizer files beside its weights."
-        if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise QuantUIError(f"{self.name} has no tokenizer. {remedy}")
-        try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except Exception as error:  # The tokenizers library raises bare Exceptions.
-            raise QuantUIError(f"The tokenizer of {self.name} cannot be loaded: {error} {remedy}") from error
+        return model_classes.tokenizer(self.source)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,7 @@ class Source:
         return {file: size for file, size in sizes.items() if not (self.folder / file).exists()}
 
 
-def inspect_source(model: str | Path, revision: str | None = None) -> Source:
+def inspect_source(model: str | Path, revision: str | None = None, *, trust_remote_code: bool = False) -> Source:
     typed = unquote(str(model))
     if not typed:
         raise QuantUIError("No model was named. Give a Hub name, such as owner/model, or a folder.")
@@ -79,7 +79,7 @@ def inspect_source(model: str | Path, revision: str | None = None) -> Source:
             f"{source.name} has no safetensors weights. Choose a copy that has, "
             "or load it in transformers and save it again with `save_pretrained`."
         )
-    return source
+    return replace(source, trust_remote_code=trust_remote_code)
 
 
 def _inspect_folder(folder: Path, revision: str | None, gguf: str | None = None) -> Source:

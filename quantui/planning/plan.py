@@ -92,8 +92,11 @@ def plan(
     revision: str | None = None,
     output: str | Path | None = None,
     report: bool = True,
+    trust_remote_code: bool = False,
 ) -> Plan:
-    return prepare(model, recipe, context, device, max_memory, threads, revision, output, report).plan
+    return prepare(
+        model, recipe, context, device, max_memory, threads, revision, output, report, trust_remote_code
+    ).plan
 
 
 def prepare(
@@ -106,6 +109,7 @@ def prepare(
     revision: str | None,
     output: str | Path | None,
     report: bool,
+    trust_remote_code: bool = False,
 ) -> Preparation:
     require_range("context length", context, 1, MAX_CONTEXT)
     threads = choose_threads(threads)
@@ -115,7 +119,7 @@ def prepare(
         check_destination(destination)
     check_sources(recipe.calibration)
 
-    source = inspect_source(model, revision)
+    source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
     architecture = architecture_of(source)
     check_tensors(source, architecture)
     planned = plan_output(source, architecture, recipe)
