@@ -3,6 +3,7 @@
 import gradio as gr
 
 from quantui.jobs.chat import ChatRoom
+from quantui.jobs.preflight import Limits
 from quantui.web.chat_tab import ChatTab
 from quantui.web.hardware_tab import hardware_tab
 from quantui.web.jobs_tab import JobsTab
@@ -21,11 +22,20 @@ _REMEMBER_TAB = """() => {
     history.replaceState(null, "", url);
 }"""
 
+# A <button data-go="chat" value="x"> anywhere hands x to that tab's `arrival`, then opens the tab.
+_FOLLOW_LINKS = """
+const links = ["to_quantize", "to_jobs", "to_models", "to_chat"];
+document.addEventListener("click", (event) => {
+    const button = event.target.closest("button[data-go]");
+    if (button) trigger("to_" + button.dataset.go, { value: button.value });
+});
+"""
 
-def build_page() -> gr.Blocks:
+
+def build_page(limits: Limits | None) -> gr.Blocks:
     room = ChatRoom()
     with gr.Blocks(title="QuantUI", analytics_enabled=False, delete_cache=(_DAY_SECONDS, _DAY_SECONDS)) as page:
-        view(render("masthead"))
+        links = view(render("masthead"), script=_FOLLOW_LINKS)
         with gr.Tabs(selected=_FIRST_TAB, elem_id="tabs", overflow_behavior="wrap") as tabs:
             panes = {name: gr.Tab(name.title(), id=name, elem_id=name, render_children=True) for name in _TABS}
             with panes["hardware"]:
@@ -47,6 +57,9 @@ def build_page() -> gr.Blocks:
             on(results.quantize, lambda: gr.Tabs(selected="quantize"), outputs=tabs)
             paired = on(results.chat, chat.open_result, chat.turns, chat.pairing)
             on(paired.then, lambda: gr.Tabs(selected="chat"), outputs=tabs)
+        for name, tab in {"quantize": quantize, "jobs": jobs, "models": models, "chat": chat}.items():
+            arrived = on(getattr(links, f"to_{name}"), *getattr(tab, "arrival", [lambda: None]))
+            on(arrived.then, lambda name=name: gr.Tabs(selected=name), outputs=tabs)
     return page
 
 

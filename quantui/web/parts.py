@@ -1,7 +1,8 @@
 """What every tab is built from: escaped HTML views, and event handlers that are not an API."""
 
+import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ _TEMPLATES.filters.update(
 # A <button data-event="chat" value="x"> in a view fires that view's `chat` event, carrying x. Gradio learns a view's
 # events from the quoted names in its script.
 _FORWARD_BUTTONS = """
-const events = ["open", "cancel", "chat", "quantize", "confirm", "remove"];
+const events = %s;
 element.addEventListener("click", (event) => {
     const button = event.target.closest("button[data-event]");
     if (events.includes(button?.dataset.event)) trigger(button.dataset.event, { value: button.value });
@@ -66,8 +67,14 @@ def heading(title: str, text: str) -> None:
     view(render("heading", title=title, text=text))
 
 
-def view(html: str = "", elem_id: str | None = None) -> gr.HTML:
-    return gr.HTML(html, elem_id=elem_id, elem_classes="view", apply_default_css=False, js_on_load=_FORWARD_BUTTONS)
+def view(
+    html: str = "",
+    elem_id: str | None = None,
+    events: Sequence[str] = ("open", "cancel", "chat", "quantize", "confirm", "remove"),
+    script: str = "",
+) -> gr.HTML:
+    script = _FORWARD_BUTTONS % json.dumps(events) + script
+    return gr.HTML(html, elem_id=elem_id, elem_classes="view", apply_default_css=False, js_on_load=script)
 
 
 def on(events: Any, handler: Callable[..., Any] | None, inputs: Any = None, outputs: Any = None, **options: Any) -> Any:

@@ -2,43 +2,55 @@
 
 import errno
 import ipaddress
+import os
 import socket
 import threading
 
 from quantui.errors import QuantUIError
+from quantui.jobs.preflight import Limits
 from quantui.jobs.queue import JobQueue
 from quantui.paths import bundled
 from quantui.recipe import require_range
 from quantui.runtime.backends import list_backends
 
-MAX_UPLOAD = "500mb"
+MAX_UPLOAD_BYTES = 500_000_000
 
 
-def serve(host: str = "127.0.0.1", port: int | None = None, auth: tuple[str, str] | None = None) -> None:
+def serve(
+    host: str = "127.0.0.1", port: int | None = None, auth: tuple[str, str] | None = None, public: bool = False
+) -> None:
     """Run the app until Ctrl-C. With no `port`, it takes the first free one from 7860."""
+    if os.environ.get("SYSTEM") == "spaces":
+        host, public = "0.0.0.0", True
     host = host.strip().strip("[]")
     if auth is not None and not all(auth):
         raise QuantUIError("The user name or password is empty. Give both, as --auth USER:PASSWORD.")
-    if auth is None and not _is_loopback(host):
+    if auth is None and not public and not _is_loopback(host):
         raise QuantUIError(
             f"Listening on {host!r} would let anyone on the network read this machine's files and run jobs. "
-            "Add --auth USER:PASSWORD, or leave out --host."
+            "Add --auth USER:PASSWORD or --public, or leave out --host."
         )
     _check_address(host, port)
 
     # Importing gradio takes seconds, which a refusal should not wait for.
+    from starlette.middleware import Middleware
+
+    from quantui.web.gate import Gate
     from quantui.web.page import build_page
     from quantui.web.theme import THEME
+    from quantui.web.visitor import Visitors
 
+    limits = Limits() if public else None
     with JobQueue():
-        page = build_page()
+        page = build_page(limits)
         _, url, _ = page.launch(
             server_name=f"[{host}]" if ":" in host else host,
             server_port=port,
             auth=auth,
             theme=THEME,
-            css_paths=[bundled("assets") / "app.css"],
-            max_file_size=MAX_UPLOAD,
+            css_paths=sorted(bundled("assets").glob("*.css")),
+            max_file_size=limits.upload_bytes if limits else MAX_UPLOAD_BYTES,
+            app_kwargs={"middleware": [Middleware(Gate, Visitors(limits))]},
             footer_links=[],
             share=False,
             ssr_mode=False,

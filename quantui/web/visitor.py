@@ -1,0 +1,68 @@
+"""Who is asking: whose jobs and results they see, their Hub token, and the limits that they are held to."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass, field
+
+import gradio as gr
+from starlette.requests import Request
+from starlette.responses import Response
+
+from quantui.jobs.preflight import Limits
+from quantui.jobs.store import LOCAL_OWNER
+
+_COOKIE = "quantui-visitor"
+_COOKIE_SECONDS = 30 * 86_400
+
+
+@dataclass(frozen=True)
+class Visitor:
+    owner: str
+    token: str | None = field(default=None, repr=False)
+    """The Hub token that they gave the page."""
+    limits: Limits | None = None
+    """None unless the app is public."""
+
+    @property
+    def public(self) -> bool:
+        return self.limits is not None
+
+
+@dataclass(frozen=True)
+class Visitors:
+    """One app's visitors. Their tokens are kept here, in memory, and nowhere else."""
+
+    limits: Limits | None
+    tokens: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+def visitor_of(request: gr.Request | Request) -> Visitor:
+    """Unless the app is public, everyone who gets in is the machine's own user, with or without a login."""
+    http = request if isinstance(request, Request) else request.request
+    assert http is not None
+    visitors: Visitors = http.app.state.visitors
+    owner = LOCAL_OWNER
+    if visitors.limits:
+        # A browser that refuses the cookie is known only until it reloads.
+        secret = http.cookies.get(_COOKIE) or getattr(request, "session_hash", None) or secrets.token_urlsafe()
+        owner = "visitor-" + hashlib.sha256(secret.encode()).hexdigest()[:32]  # Job files hold this, not the secret.
+    return Visitor(owner, visitors.tokens.get(owner), visitors.limits)
+
+
+def keep_token(request: gr.Request, token: str) -> None:
+    """An empty one forgets it."""
+    assert request.request is not None
+    tokens, owner = request.request.app.state.visitors.tokens, visitor_of(request).owner
+    tokens.pop(owner, None)
+    if token:
+        tokens[owner] = token
+
+
+def introduce(request: Request, response: Response) -> None:
+    """Give a new browser the secret that it will be known by."""
+    if _COOKIE not in request.cookies:
+        # In another site's frame, as on a Space's page, browsers keep only partitioned cookies.
+        framed = request.headers.get("sec-fetch-dest") == "iframe"
+        scope = "SameSite=None; Secure; Partitioned" if framed else "SameSite=Lax"
+        cookie = f"{_COOKIE}={secrets.token_urlsafe()}; Max-Age={_COOKIE_SECONDS}; Path=/; HttpOnly; {scope}"
+        response.headers.append("set-cookie", cookie)
