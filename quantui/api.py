@@ -40,6 +40,7 @@ class RecipeOptions(TypedDict, total=False):
     length: int
     seed: int
     format: str
+    tensor_parallel: int
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ def plan(
     threads: int | None = None,
     max_memory: str | int | None = None,
     revision: str | None = None,
+    trust_remote_code: bool = False,
     report: bool = True,
     **options: Unpack[RecipeOptions],
 ) -> Plan:
@@ -78,7 +80,7 @@ def plan(
 
     return plan(
         model,
-        _recipe(calibration, options),
+        recipe_from(calibration, options),
         context=context,
         device=device,
         max_memory=max_memory,
@@ -86,6 +88,7 @@ def plan(
         revision=revision,
         output=output,
         report=report,
+        trust_remote_code=trust_remote_code,
     )
 
 
@@ -97,14 +100,16 @@ def quantize(
     device: str = "auto",
     threads: int | None = None,
     max_memory: str | int | None = None,
+    ray: str | None = None,
     revision: str | None = None,
+    trust_remote_code: bool = False,
     report: bool = True,
     report_text: str | Path | None = None,
     on_progress: OnProgress | None = None,
     **options: Unpack[RecipeOptions],
 ) -> Result:
-    """Quantize a Hub model or a folder into the new or empty folder `output`."""
-    recipe = _recipe(calibration, options)
+    """Quantize a Hub model or a folder into the new or empty folder `output`, or resume the job that is there."""
+    recipe = recipe_from(calibration, options)
     from quantui.pipeline.job import run_job
 
     return run_job(
@@ -114,7 +119,9 @@ def quantize(
         device=device,
         threads=threads,
         max_memory=max_memory,
+        ray=ray,
         revision=revision,
+        trust_remote_code=trust_remote_code,
         report=report,
         report_text=report_text,
         on_progress=on_progress,
@@ -181,7 +188,7 @@ def load(
     return load(model, backend=backend, context=context, threads=threads, revision=revision, on_step=on_step)
 
 
-def _recipe(calibration: str | Path | Sequence[str | Path], options: RecipeOptions) -> Recipe:
+def recipe_from(calibration: str | Path | Sequence[str | Path], options: RecipeOptions) -> Recipe:
     sources = [calibration] if isinstance(calibration, str | Path) else calibration
     settings: dict[str, Any] = dict(options)
     if (target := options.get("target_size")) is not None:

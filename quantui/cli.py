@@ -8,7 +8,9 @@ from dataclasses import asdict
 from typing import Any
 
 import quantui
+from quantui.api import RecipeOptions, recipe_from
 from quantui.errors import QuantUIError
+from quantui.paths import typed_path, unquote
 from quantui.runtime.reply import Sampling
 from quantui.terminal import summaries
 from quantui.terminal.arguments import build_parser
@@ -18,12 +20,16 @@ from quantui.units import format_size
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(build_parser().parse_args(arguments))
-    command, host, port, auth = (options.pop(key) for key in ("command", "host", "port", "auth"))
-    logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING)
+    parser = build_parser()
+    options = vars(parser.parse_args(arguments))
+    command = options.pop("command")
+    misplaced = options.keys() & ({"auth", "public"} if command == "serve" else {"auth", "public", "host", "port"})
+    if command and misplaced:
+        parser.error(f"--{min(misplaced)} is for the app, which starts when no command is given")
+    logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING, handlers=[_warnings_on_stderr()])
     try:
         if command is None:
-            _serve(host, port, auth)
+            _app(**options)
         else:
             _COMMANDS[command](options.pop("json"), **options)
     except QuantUIError as error:
@@ -35,11 +41,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _serve(host: str, port: int | None, auth: str | None) -> None:
+def _warnings_on_stderr() -> logging.Handler:
+    handler = logging.StreamHandler()
+    handler.setLevel(logging.WARNING)  # A job's log takes more.
+    return handler
+
+
+def _app(auth: str | None = None, **options: Any) -> None:
     from quantui.web.server import serve
 
     user, _, password = (auth or "").partition(":")
-    serve(host, port, None if auth is None else (user, password))
+    serve(auth=None if auth is None else (user, password), **options)
 
 
 def _show(as_json: bool, result: Any, summary: Callable[[Any], str]) -> None:
@@ -50,13 +62,18 @@ def _probe(as_json: bool) -> None:
     _show(as_json, quantui.probe(), summaries.of_probe)
 
 
-def _plan(as_json: bool, report_text: str | None = None, **options: Any) -> None:
+def _plan(as_json: bool, report_text: str | None = None, ray: str | None = None, **options: Any) -> None:
     _show(as_json, quantui.plan(**options), summaries.of_plan)
 
 
-def _quantize(as_json: bool, **options: Any) -> None:
+def _quantize(as_json: bool, model: str, output: str, **options: Any) -> None:
+    from quantui.jobs.foreground import run_in_foreground
+    from quantui.jobs.store import Order
+
+    settings: Any = {key: options.pop(key) for key in RecipeOptions.__annotations__ if key in options}
+    recipe = recipe_from(options.pop("calibration", ()), settings)
     with progress_bars() as on_progress:
-        result = quantui.quantize(**options, on_progress=on_progress)
+        result = run_in_foreground(Order(model, recipe, **options), typed_path(output).resolve(), on_progress)
     _show(as_json, result, summaries.of_result)
 
 
@@ -95,6 +112,35 @@ def _bench(as_json: bool, **options: Any) -> None:
     _show(as_json, bench(**options), summaries.of_bench)
 
 
+def _serve(as_json: bool, **options: Any) -> None:
+    from quantui.serving.server import serve
+
+    serve(**options)
+
+
+def _jobs(as_json: bool, cancel: str | None = None, resume: str | None = None) -> None:
+    from quantui.jobs.foreground import cancel_and_wait, current_jobs, resume_in_foreground
+
+    if cancel is not None:
+        cancel_and_wait(unquote(cancel))
+    if resume is not None:
+        with progress_bars() as on_progress:
+            result = resume_in_foreground(unquote(resume), on_progress)
+        if not as_json:
+            print(printable(summaries.of_result(result)))
+            return
+    jobs = current_jobs()
+    listed = [asdict(job) | {"output": str(job.output), "resumable": job.resumable} for job in jobs]
+    print(json.dumps({"jobs": listed}) if as_json else printable(summaries.of_jobs(jobs)))
+
+
+def _publish(as_json: bool, **options: Any) -> None:
+    from quantui.quality.publish import publish
+
+    url = publish(**options)
+    print(json.dumps({"url": url}) if as_json else printable(f"Published at {url}"))
+
+
 _COMMANDS: dict[str, Callable[..., None]] = {
     "probe": _probe,
     "plan": _plan,
@@ -103,4 +149,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "eval": _eval,
     "chat": _chat,
     "bench": _bench,
+    "serve": _serve,
+    "jobs": _jobs,
+    "publish": _publish,
 }

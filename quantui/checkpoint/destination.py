@@ -6,8 +6,14 @@ from pathlib import Path
 from quantui.errors import QuantUIError
 
 PARTIAL = ".quantui-partial"
+COMMIT_FILE = "commit.json"
 SHARD_BYTES = 4_000_000_000
 _LITTER = {PARTIAL, ".DS_Store", "lost+found"}
+
+
+def holds_commit(output: Path) -> bool:
+    """Whether a job left work in this folder that another attempt can go on from."""
+    return os.path.isfile(output / PARTIAL / COMMIT_FILE)  # noqa: PTH113 - it never raises.
 
 
 def check_destination(output: Path) -> None:

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 # Forking would copy the web server's threads and sockets. Spawning also hands over sys.path, so the child finds
 # this package wherever the parent did.
 _CONTEXT = multiprocessing.get_context("spawn")
+LOG_FORMAT = "%(asctime)s  %(message)s", "%H:%M:%S"
 _SIGKILL = 9
 _EXIT_SECONDS = 10
 _STARTING = threading.Lock()
@@ -75,15 +76,20 @@ class Child:
 
 def report_failure(connection: Connection, error: Exception, memory_remedy: str) -> None:
     """In a child: make the parent's next `receive` raise, with a message for the user."""
+    if not isinstance(error, QuantUIError):
+        logger.error("Unexpected error", exc_info=error)
+    message, foreseen = explain(error, memory_remedy)
+    connection.send(_Failure(message if foreseen else f"{message} The log has the details."))
+
+
+def explain(error: Exception, memory_remedy: str) -> tuple[str, bool]:
+    """A message for the user, and whether it is all that they need."""
     if isinstance(error, QuantUIError):
-        connection.send(_Failure(str(error)))
-        return
-    logger.error("Unexpected error", exc_info=error)
+        return str(error), True
     # torch reports a failed allocation as a RuntimeError, worded by device.
     if isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory")):
-        connection.send(_Failure(f"Memory ran out. {memory_remedy}"))
-    else:
-        connection.send(_Failure(f"Unexpected {type(error).__name__}: {error}. The log has the details."))
+        return f"Memory ran out. {memory_remedy}", True
+    return f"Unexpected {type(error).__name__}: {error}.", False
 
 
 @contextmanager
@@ -105,7 +111,7 @@ def _main(
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     if log:
         _send_output_to(log)
-    logging.basicConfig(format="%(asctime)s  %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(format=LOG_FORMAT[0], datefmt=LOG_FORMAT[1])
     logging.getLogger("quantui").setLevel(logging.INFO if log else logging.WARNING)
     faulthandler.enable()
     try:

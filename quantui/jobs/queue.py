@@ -1,27 +1,28 @@
 """The background thread that runs queued jobs, oldest first, each in a child process."""
 
 import logging
+import os
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
 
+from quantui.checkpoint.hub import using_token
 from quantui.errors import QuantUIError
 from quantui.jobs.child import Child
-from quantui.jobs.results import find_result
-from quantui.jobs.store import Job, Order, State, jobs_folder, list_jobs, save_job
-from quantui.pipeline.workspace import discard_partial
+from quantui.jobs.running import POLL_SECONDS, run_order, settle, settle_abandoned
+from quantui.jobs.store import Job, State, claim, find_job, jobs_folder, list_jobs, save_job, token_of
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.25
 _RETRY_SECONDS = 10
-_MEMORY_REMEDY = "Close other programs, unload the chat models, or use fewer or shorter calibration samples."
-_INTERRUPTED = "The app stopped while this job was running. Start the job again."
+_TIDY_SECONDS = 2
+_MEMORY_REMEDY = "Set a lower memory limit (--max-memory), close other programs or unload the chat models."
+_INTERRUPTED = "The app stopped while this job was running."
 _DONE = "done"
 
 
@@ -36,7 +37,8 @@ class JobQueue:
     def __enter__(self) -> Self:
         try:
             jobs_folder().mkdir(parents=True, exist_ok=True)
-            self._take_turn(run=False)
+            jobs_folder().joinpath("queue.lock").touch()
+            settle_abandoned()
         except OSError as error:
             raise QuantUIError(
                 f"Cannot write to {jobs_folder()} ({error.strerror}). Set QUANTUI_HOME to a writable folder."
@@ -49,83 +51,61 @@ class JobQueue:
         self._thread.join()
 
     def _serve(self) -> None:
-        while not self._closing.wait(2 * _POLL_SECONDS):
+        while not self._closing.wait(2 * POLL_SECONDS):
             try:
-                self._take_turn(run=True)
+                self._take_turn()
             except Exception:  # A full disk, say, must not end the queue for good.
                 logger.exception("The job queue will try again in %d s", _RETRY_SECONDS)
                 self._closing.wait(_RETRY_SECONDS)
 
-    def _take_turn(self, *, run: bool) -> None:
-        try:
-            self._turn.acquire()
-        except Timeout:
-            return
-        try:
-            jobs = list_jobs(None)
-            for job in jobs:
-                if job.state is State.RUNNING:  # Its runner would still hold the lock if it were alive.
-                    _settle(job, State.INTERRUPTED, _INTERRUPTED)
-            queued = [job for job in jobs if job.state is State.QUEUED]
-            if run and queued:
-                self._run(replace(queued[-1], state=State.RUNNING))
-        finally:
-            self._turn.release()
+    def _take_turn(self) -> None:
+        settle_abandoned()
+        queued = [job for job in list_jobs(None) if job.state is State.QUEUED]
+        if queued:
+            with suppress(Timeout), self._turn, claim(queued[-1]):
+                job = find_job(queued[-1].id, None)
+                if job.state is State.QUEUED:
+                    self._run(replace(job, state=State.RUNNING))
 
     def _run(self, job: Job) -> None:
-        if job.output.exists():
-            error = f"The folder {job.output} appeared while this job waited. Start the job again for a new name."
-            save_job(replace(job, state=State.FAILED, error=error))
-            return
+        self._running, error = job, ""
         save_job(job)
         try:
-            child = Child(_quantize, job.order, job.output, memory_remedy=_MEMORY_REMEDY, log=job.log)
+            child = Child(_quantize, job, token_of(job), memory_remedy=_MEMORY_REMEDY, log=job.log)
             try:
-                state = self._follow(job, child)
+                state = self._follow(child)
             finally:
                 child.kill()
-        except QuantUIError as error:
-            _settle(job, State.FAILED, str(error))
-        except OSError as error:
-            _settle(job, State.FAILED, f"The job could not go on ({error.strerror}). Free some disk space or memory.")
-        else:
-            _settle(job, state, _INTERRUPTED if state is State.INTERRUPTED else "")
+        except QuantUIError as failure:
+            state, error = State.FAILED, str(failure)
+        except OSError as failure:
+            state, error = State.FAILED, f"The job could not go on ({failure.strerror}). Free disk space or memory."
+        settle(self._running, state, _INTERRUPTED if state is State.INTERRUPTED else error)
 
-    def _follow(self, job: Job, child: Child) -> State:
-        unsaved, saved_at = None, 0.0
-        while not job.cancel_requested:
+    def _follow(self, child: Child) -> State:
+        saved, saved_at, tidied_at = self._running, 0.0, time.monotonic()
+        while not self._running.cancel_requested:
             if self._closing.is_set():
                 return State.INTERRUPTED
-            message = child.receive(_POLL_SECONDS)
+            message = child.receive(POLL_SECONDS)
             if message == _DONE:
                 return State.FINISHED
-            unsaved = message or unsaved
-            if unsaved and time.monotonic() - saved_at >= _POLL_SECONDS:
-                save_job(replace(job, progress=unsaved))
-                unsaved, saved_at = None, time.monotonic()
+            if message:
+                self._running = replace(self._running, progress=message)
+            if self._running is not saved and time.monotonic() - saved_at >= POLL_SECONDS:
+                saved, saved_at = self._running, time.monotonic()
+                save_job(saved)
+            if time.monotonic() - tidied_at >= _TIDY_SECONDS:  # A job in a terminal may die meanwhile.
+                tidied_at = time.monotonic()
+                settle_abandoned()
         return State.CANCELLED
 
 
-def _settle(job: Job, state: State, error: str) -> None:
-    discard_partial(job.output)
-    if find_result(job.name, job.owner):  # It only appears whole, so the work was done before the end came.
-        state, error = State.FINISHED, ""
-    save_job(replace(job, state=state, error=error, progress=None))
-    with job.log.open("a", encoding="utf-8", errors="replace") as log:
-        print(f"{time.strftime('%H:%M:%S')}  {state.capitalize()}. {error}".rstrip(), file=log)
-
-
-def _quantize(connection: Connection, order: Order, output: Path) -> None:
-    logger.info("Quantizing %s into %s", order.model, output.name)
-    from quantui.pipeline.job import run_job  # Brings in torch, which only the child may do.
-
-    run_job(
-        order.model,
-        output,
-        order.recipe,
-        device=order.device,
-        revision=order.revision,
-        report_text=order.report_text,
-        on_progress=connection.send,
-    )
+def _quantize(connection: Connection, job: Job, token: str | None) -> None:
+    logger.info("Quantizing %s into %s", job.order.model, job.name)
+    if job.directory:
+        with suppress(OSError):  # Only a relative path needs it, and that gets its own message.
+            os.chdir(job.directory)
+    with using_token(token):
+        run_order(job.order, job.output, connection.send)
     connection.send(_DONE)

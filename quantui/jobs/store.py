@@ -2,33 +2,34 @@
 
 import json
 import logging
-import os
-import re
 import secrets
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from functools import cache
-from itertools import count
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from quantui import paths
+from quantui.checkpoint.destination import holds_commit
+from quantui.durable import flush
 from quantui.errors import QuantUIError
-from quantui.formats import DEFAULT_FORMAT
+from quantui.jobs.naming import free_name
+from quantui.pipeline.workspace import discard_partial
 from quantui.progress import Progress
 from quantui.recipe import Recipe
-from quantui.units import format_size
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  # Version 1 is the same without `recipe.format`.
+FORMAT_VERSION = 3  # Each version only added fields, which have defaults.
 LOCAL_OWNER = "local"
 _LOG_TAIL_BYTES = 32_000
-_MAX_STEM = 60
+_CLAIM_SECONDS = 1
+_tokens: dict[str, str] = {}
 
 
 class State(StrEnum):
@@ -51,6 +52,11 @@ class Order:
     """The path of a text to score the result on, in place of the built-in one."""
     revision: str | None = None
     """The Hub commit; None for a folder."""
+    max_memory: str | int | None = None
+    threads: int | None = None
+    ray: str | None = None
+    trust_remote_code: bool = False
+    report: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,11 +69,23 @@ class Job:
     created: float
     state: State = State.QUEUED
     progress: Progress | None = None
+    """The latest, which a job keeps when it ends."""
     error: str = ""
+    destination: str | None = None
+    """For a job from a terminal, where its result goes."""
+    directory: str | None = None
+    """For a job from a terminal, the folder that its relative paths start from."""
+    machine_login: bool = True
+    """Whether it may ask the Hub as whoever is logged in on this machine."""
 
     @property
     def active(self) -> bool:
         return self.state in (State.QUEUED, State.RUNNING)
+
+    @property
+    def resumable(self) -> bool:
+        """Whether it stopped early and has work on disk to go on from."""
+        return not self.active and self.state is not State.FINISHED and holds_commit(self.output)
 
     @property
     def folder(self) -> Path:
@@ -75,7 +93,7 @@ class Job:
 
     @property
     def output(self) -> Path:
-        return models_folder() / self.name
+        return Path(self.destination) if self.destination else models_folder() / self.name
 
     @property
     def log(self) -> Path:
@@ -99,18 +117,22 @@ def models_folder() -> Path:
     return paths.home() / "models"
 
 
-def add_job(order: Order, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER) -> Job:
-    """Queue a job under a result name that no other job or folder has. It keeps its own copy of `uploads`."""
-    job_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-    folder = jobs_folder() / job_id
+def add_job(order: Order, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER, token: str | None = None) -> Job:
+    """Queue a job under a result name that no other job or folder has. It keeps its own copy of `uploads`.
+
+    `token` is for the Hub, and stays in this process's memory: empty for none, or None for this machine's login.
+    """
+    job = replace(new_job(order), owner=owner, machine_login=token is None)
     try:
-        folder.mkdir(parents=True)
-        order = _with_copies(order, uploads, folder)
+        job.folder.mkdir(parents=True)
+        order = _with_copies(order, uploads, job.folder)
         with FileLock(jobs_folder() / "names.lock"):
-            job = Job(id=job_id, owner=owner, name=_free_name(order), order=order, created=time.time())
+            taken = (each.name for each in (*list_jobs(None), *models_folder().glob("*")))
+            job = replace(job, order=order, name=free_name(order.model, order.recipe, taken), created=time.time())
+            _tokens[job.id] = token or ""
             save_job(job)
     except OSError as error:
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(job.folder, ignore_errors=True)
         raise QuantUIError(
             f"The job could not be saved in {jobs_folder()} ({error.strerror}). "
             "Free some disk space, or set QUANTUI_HOME to a folder that you can write to."
@@ -118,11 +140,87 @@ def add_job(order: Order, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER)
     return job
 
 
-def cancel_job(job_id: str, owner: str = LOCAL_OWNER) -> None:
-    """Leave a mark for whichever process runs the queue, which is the only one that rewrites a job."""
+def new_job(order: Order) -> Job:
+    """Not saved yet, and with no name."""
+    job_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    return Job(id=job_id, owner=LOCAL_OWNER, name="", order=order, created=time.time())
+
+
+def token_of(job: Job) -> str | None:
+    return None if job.machine_login else _tokens.get(job.id, "")
+
+
+def find_job(job_id: str, owner: str | None = LOCAL_OWNER) -> Job:
+    """Ids come from the page, so they are matched against the list and never joined to a path."""
+    job = next((job for job in list_jobs(owner) if job.id == job_id), None)
+    if job is None:
+        raise QuantUIError(f"There is no job {job_id!r}. Choose one from the list of jobs.")
+    return job
+
+
+def cancel_job(job_id: str, owner: str | None = LOCAL_OWNER) -> None:
+    """Leave a mark for whichever process runs the job, which is the only one that may rewrite it."""
     for job in list_jobs(owner):
         if job.id == job_id and job.active:
             (job.folder / "cancel").touch()
+
+
+def resume_job(job_id: str, owner: str = LOCAL_OWNER, token: str | None = None) -> Job:
+    """Queue a stopped job again, to go on from its last finished block. A `token` replaces the one that it had."""
+    with _stopped(job_id, owner) as job:
+        return _queue_again(job, token)
+
+
+def retry_job(job_id: str, owner: str = LOCAL_OWNER, token: str | None = None) -> Job:
+    """Queue a stopped job again, from its start."""
+    with _stopped(job_id, owner) as job:
+        discard_work(job)
+        return _queue_again(replace(job, progress=None), token)
+
+
+def delete_job(job_id: str, owner: str = LOCAL_OWNER) -> None:
+    """Forget a job that has ended, with its log, uploads and unfinished work. A finished result stays."""
+    with _stopped(job_id, owner, may_be_finished=True) as job:
+        if job.state is not State.FINISHED:
+            discard_work(job)
+        (job.folder / "job.json").unlink()
+    _tokens.pop(job.id, None)
+    shutil.rmtree(job.folder, ignore_errors=True)
+
+
+def discard_work(job: Job) -> None:
+    discard_partial(job.output, keep_folder=job.destination is not None)
+
+
+def claim(job: Job, wait_seconds: float = _CLAIM_SECONDS) -> FileLock:
+    """The lock that a job's runner holds. The system frees it when that process dies."""
+    return FileLock(job.folder / "runner.lock", timeout=wait_seconds, thread_local=False)
+
+
+@contextmanager
+def _stopped(job_id: str, owner: str, may_be_finished: bool = False) -> Iterator[Job]:
+    busy = QuantUIError("That job is still queued or running. Cancel it first.")
+    try:
+        with claim(find_job(job_id, owner)):
+            job = find_job(job_id, owner)
+            if job.active:
+                raise busy
+            if job.state is State.FINISHED and not may_be_finished:
+                raise QuantUIError("That job is finished. Start a new one for another result.")
+            yield job
+    except Timeout:
+        raise busy from None
+    except OSError as error:
+        raise QuantUIError(f"The job could not be changed ({error.strerror}). Free some disk space.") from error
+
+
+def _queue_again(job: Job, token: str | None) -> Job:
+    job = replace(job, state=State.QUEUED, error="", machine_login=job.machine_login and token is None)
+    if token:
+        _tokens[job.id] = token
+    save_job(job)
+    (job.folder / "cancel").unlink(missing_ok=True)
+    return job
 
 
 def list_jobs(owner: str | None = LOCAL_OWNER) -> list[Job]:
@@ -133,10 +231,8 @@ def list_jobs(owner: str | None = LOCAL_OWNER) -> list[Job]:
 
 def save_job(job: Job) -> None:
     draft = job.folder / "job.json.new"
-    with draft.open("w", encoding="utf-8") as file:
-        json.dump({"version": FORMAT_VERSION, **asdict(job)}, file, indent=1)
-        file.flush()
-        os.fsync(file.fileno())
+    draft.write_text(json.dumps({"version": FORMAT_VERSION, **asdict(job)}, indent=1), encoding="utf-8")
+    flush(draft)
     with _file_lock(job.folder):
         draft.replace(job.folder / "job.json")
 
@@ -150,13 +246,14 @@ def _read_job(file: Path) -> Job | None:
     try:
         with _file_lock(file.parent):
             fields = json.loads(file.read_bytes())
-        if fields.pop("version") not in (1, FORMAT_VERSION):
+        if fields.pop("version") not in range(1, FORMAT_VERSION + 1):
             raise ValueError("written by another version of QuantUI")
         recipe = fields["order"].pop("recipe")
         fields["order"] = Order(
             recipe=Recipe(**recipe | {"calibration": tuple(recipe["calibration"])}), **fields["order"]
         )
-        fields["progress"] = fields["progress"] and Progress(**fields["progress"])
+        if progress := fields["progress"]:
+            fields["progress"] = Progress(**progress | {"block_errors": tuple(progress.get("block_errors", ()))})
         job = Job(**fields | {"id": file.parent.name, "state": State(fields["state"])})
     except (OSError, ValueError, LookupError, TypeError, AttributeError, QuantUIError) as error:
         _warn_unreadable(file, repr(error))
@@ -178,17 +275,3 @@ def _with_copies(order: Order, uploads: Sequence[str], folder: Path) -> Order:
     calibration = tuple(copies.get(source, source) for source in order.recipe.calibration)
     report_text = order.report_text and copies.get(order.report_text, order.report_text)
     return replace(order, recipe=replace(order.recipe, calibration=calibration), report_text=report_text)
-
-
-def _free_name(order: Order) -> str:
-    source = re.split(r"[/\\]", order.model.rstrip("/\\"))[-1]
-    stem = re.sub(r"[^\w.-]+", "-", source)[:_MAX_STEM].strip(".-") or "model"
-    target = order.recipe.target_size
-    size = format_size(target).replace(".0 ", "").replace(" ", "") if target else f"{order.recipe.bits}bit"
-    base = f"{stem}-{order.recipe.method}-{size}"
-    if order.recipe.format != DEFAULT_FORMAT:
-        base += f"-{order.recipe.format}"
-    # Some file systems ignore letter case.
-    taken = {job.name.casefold() for job in list_jobs(None)} | {p.name.casefold() for p in models_folder().glob("*")}
-    names = (base if number == 1 else f"{base}-{number}" for number in count(1))
-    return next(name for name in names if name.casefold() not in taken)

@@ -58,13 +58,15 @@ def run_job(
     device: str = "auto",
     threads: int | None = None,
     max_memory: str | int | None = None,
+    ray: str | None = None,
     revision: str | None = None,
+    trust_remote_code: bool = False,
     report: bool = True,
     report_text: str | Path | None = None,
     on_progress: OnProgress | None = None,
 ) -> Result:
     started = time.monotonic()
-    prepared = prepare(model, recipe, DEFAULT_CONTEXT, device, max_memory, threads, revision, output, report)
+    prepared = prepare(model, recipe, DEFAULT_CONTEXT, device, max_memory, threads, revision, output, report, trust_remote_code)
     if prepared.obstacles:
         raise QuantUIError(" ".join(prepared.obstacles))
     source, architecture, plan = prepared.source, prepared.architecture, prepared.plan
@@ -111,14 +113,14 @@ def run_job(
                     "report compares with it. Its float original would give a better result."
                 )
             setting = Setting(
-                streamed, recipe, uniform, Store(workspace.scratch, prepared.activation_budget, compute), warn
+                streamed, recipe, uniform, Store(workspace.scratch, prepared.activation_budget, compute), warn, ray=ray
             )
             schemes = quantize_blocks(setting, tokens, prepared.linear_budget, writer, tracker)
 
         tracker.steps(SAVING, "steps")(0, 1)
         writer.finish()
         copy_side_files(source.folder, workspace.result)
-        written = Checkpoint.open(workspace.result)
+        written = Checkpoint.open(workspace.result, trust_remote_code=trust_remote_code)
 
         scores = None
         if passage:

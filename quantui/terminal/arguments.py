@@ -13,12 +13,15 @@ def build_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="quantui",
         description="Quantize a language model, see what it cost, and chat with it. With no command, starts the app.",
+        argument_default=SUPPRESS,
         allow_abbrev=False,
     )
-    parser.add_argument("--host", default="127.0.0.1", help="address for the app (default: %(default)s)")
+    parser.add_argument("--host", help="address for the app (default: 127.0.0.1)")
     parser.add_argument("--port", type=int, help="port for the app (default: the first free one from 7860)")
     parser.add_argument("--auth", metavar="USER:PASSWORD", help="ask for a login; required beyond loopback")
+    parser.add_argument("--public", action="store_true", help="instead of a login: keep visitors apart, within limits")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    parser.set_defaults(command=None)
 
     def command(name: str, summary: str, takes_model: bool = True) -> ArgumentParser:
         # Abbreviations would stop working as soon as a later option shared their prefix.
@@ -29,6 +32,7 @@ def build_parser() -> ArgumentParser:
         if takes_model:
             added.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
             added.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: the physical cores)")
+            added.add_argument("--trust-remote-code", action="store_true", help="let the model's own Python files run")
         return added
 
     command("probe", "Show this machine's CPU, memory, GPUs and backends.", takes_model=False)
@@ -37,7 +41,8 @@ def build_parser() -> ArgumentParser:
     _add_job_options(plan, needs_output=False)
     _add_context(plan)
 
-    _add_job_options(command("quantize", "Quantize a model, and report what it cost."), needs_output=True)
+    quantize = command("quantize", "Quantize a model, and report what it cost. Run it again to resume.")
+    _add_job_options(quantize, needs_output=True)
 
     convert = command("convert", "Save a quantized model in another format, exactly.")
     _add_output(convert, required=True)
@@ -70,8 +75,24 @@ def build_parser() -> ArgumentParser:
     bench.add_argument("--new-tokens", type=int, metavar="N", help="tokens to decode (default: 128)")
     bench.add_argument("--depth", type=int, metavar="N", help="tokens already in the cache (default: 0)")
     bench.add_argument("--batch", type=int, metavar="N", help="sequences to decode at once (default: 1)")
-    for runs in (chat, bench):
+
+    serve = command("serve", "Answer OpenAI-style requests with one model.")
+    serve.add_argument("--host", help="address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", type=int, help="port to listen on (default: 8000)")
+    serve.add_argument("--api-key", metavar="KEY", help="ask callers for this key; required beyond loopback")
+    _add_context(serve)
+    _add_revision(serve)
+    for runs in (chat, bench, serve):
         runs.add_argument("--backend", choices=BACKEND_NAMES, help="default: auto, the fastest available")
+
+    action = command("jobs", "List the jobs of the app and of terminals.", takes_model=False).add_mutually_exclusive_group()
+    action.add_argument("--cancel", metavar="ID", help="stop this job, keeping its finished blocks")
+    action.add_argument("--resume", metavar="ID", help="go on with this job, here in the terminal")
+
+    publish = command("publish", "Upload a result to the Hugging Face Hub.", takes_model=False)
+    publish.add_argument("folder", metavar="DIR", help="a finished result")
+    publish.add_argument("repo", metavar="REPO", help="the repository, as owner/name")
+    publish.add_argument("--private", action="store_true", help="make a new repository private")
     return parser
 
 
@@ -85,17 +106,19 @@ def _add_job_options(parser: ArgumentParser, needs_output: bool) -> None:
     add("--group-size", type=int, choices=GROUP_SIZES, help="weights per scale (default: the largest that fits)")
     add("--asymmetric", action="store_true", help="store a zero point for each group")
     add("--keep-basis", action="store_true", help="fold nothing into the weights, so that adapters still fit")
+    add("--tensor-parallel", type=int, metavar="N", help="pad the MLP so that this many GPUs can split the result")
     add(
         "--calibration",
         action="append",
         metavar="SOURCE",
-        help="a text or JSONL file, or a Hub dataset; repeat to mix several (default: the built-in text)",
+        help="a file, a folder or a Hub dataset; repeat to mix several (default: the built-in text)",
     )
     add("--samples", type=int, metavar="N", help=f"calibration windows (default: {default.samples})")
     add("--length", type=int, metavar="N", help=f"tokens in a window (default: {default.length})")
     add("--seed", type=int, metavar="N", help=f"for every random choice (default: {default.seed})")
     add("--max-memory", metavar="SIZE", help="a limit on the job's RAM, such as 2GB")
     add("--device", help="auto, cpu, cuda or cuda:N (default: auto)")
+    add("--ray", metavar="ADDRESS", help="spread the job over a Ray cluster: its address, or local")
     _add_revision(parser)
     report = parser.add_mutually_exclusive_group()
     report.add_argument("--no-report", dest="report", action="store_false", help="skip the closing quality report")

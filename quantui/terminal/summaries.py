@@ -8,6 +8,7 @@ from quantui.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from quantui.api import Probe
+    from quantui.jobs.store import Job
     from quantui.pipeline.job import Result
     from quantui.planning.plan import Plan
     from quantui.quality.record import Report
@@ -90,6 +91,18 @@ def of_result(result: Result) -> str:
         ("Calibrated on", f"{result.calibration_tokens:,} tokens" if result.calibration_tokens else ""),
     ]
     return _table(rows) + (f"\n{of_report(result.report)}" if result.report else "")
+
+
+def of_jobs(jobs: list[Job]) -> str:
+    lines = []
+    for job in jobs:
+        unfinished = job.progress if job.state != "finished" else None
+        lines.append(f"{job.id}  {job.state:<11}  {f'{unfinished.fraction:.0%}' if unfinished else '':>4}  {job.output}")
+        if job.error:
+            lines.append(f"    {job.error}")
+        if job.resumable:
+            lines.append(f"    To go on: quantui jobs --resume {job.id}")
+    return "\n".join(lines) or "No jobs yet."
 
 
 def of_bench(result: BenchResult) -> str:

@@ -115,7 +115,7 @@ def test_closing_the_queue_interrupts_its_job(slow):
 
 
 def test_a_result_that_was_whole_when_the_app_died_counts_as_finished(quick, tiny_quantized):
-    job = add_job(quick)
+    job = add_job(replace(quick, recipe=Recipe(method="rtn", group_size=32)))
     save_job(replace(job, state=State.RUNNING))
     shutil.copytree(tiny_quantized(), job.output)
     with JobQueue():
@@ -127,7 +127,7 @@ def test_a_folder_that_appeared_meanwhile_is_left_alone(quick):
     job.output.mkdir(parents=True)
     (job.output / "notes.txt").write_text("mine")
     with JobQueue():
-        assert "appeared" in ended(job).error
+        assert "is not empty" in ended(job).error
     assert [path.name for path in job.output.iterdir()] == ["notes.txt"]
 
 
@@ -143,5 +143,5 @@ def test_the_revision_in_a_pasted_address_reaches_the_job(hub, tiny_model, monke
     hub.models["owner/tiny"] = tiny_model()
     job = current(submit(Order(f"https://huggingface.co/owner/tiny/tree/{COMMIT}", Recipe()), 512))
     monkeypatch.setattr("quantui.pipeline.job.run_job", run_job := Mock())
-    _quantize(Mock(), job.order, job.output)
+    _quantize(Mock(), job, None)
     assert (run_job.call_args.args[0], run_job.call_args.kwargs["revision"]) == ("owner/tiny", COMMIT)

@@ -1,0 +1,144 @@
+"""A job that runs in the terminal's own process, yet is listed with the app's and can be cancelled from there."""
+
+from __future__ import annotations
+
+import _thread
+import logging
+import os
+import sys
+import threading
+import time
+from contextlib import ExitStack, chdir, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import Timeout
+
+from quantui.errors import QuantUIError
+from quantui.jobs.child import LOG_FORMAT, explain
+from quantui.jobs.running import POLL_SECONDS, run_order, settle, settle_abandoned
+from quantui.jobs.store import Job, Order, State, cancel_job, claim, find_job, jobs_folder, list_jobs, new_job, save_job
+from quantui.progress import OnProgress, Progress
+
+if TYPE_CHECKING:
+    from quantui.pipeline.job import Result
+
+logger = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 1
+_CANCEL_SECONDS = 10
+_MEMORY_REMEDY = "Set a lower --max-memory or close other programs, then run the command again."
+
+
+def current_jobs() -> list[Job]:
+    """Everyone's: whoever has a terminal here can read their files anyway."""
+    settle_abandoned()
+    return list_jobs(None)
+
+
+def cancel_and_wait(job_id: str) -> None:
+    settle_abandoned()
+    if not (job := find_job(job_id, None)).active:
+        raise QuantUIError(f"That job is already {job.state}. Only a queued or running job can be cancelled.")
+    cancel_job(job_id, None)
+    deadline = time.monotonic() + _CANCEL_SECONDS
+    while find_job(job_id, None).active and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS / 4)
+
+
+def resume_in_foreground(job_id: str, on_progress: OnProgress) -> Result:
+    settle_abandoned()
+    job = find_job(job_id, None)
+    if job.state in (State.RUNNING, State.FINISHED):
+        raise QuantUIError(f"That job is {job.state}. Only one that stopped early can be resumed.")
+    with chdir(job.directory if job.directory and Path(job.directory).is_dir() else "."):
+        return run_in_foreground(job.order, job.output, on_progress)
+
+
+def run_in_foreground(order: Order, output: Path, on_progress: OnProgress) -> Result:
+    listing = _Listing(order, output)
+
+    def report(progress: Progress) -> None:
+        listing.update(progress)
+        on_progress(progress)
+
+    try:
+        result = run_order(order, output, report)
+    except KeyboardInterrupt:
+        listing.end(State.CANCELLED)
+        raise
+    except Exception as error:
+        message, foreseen = explain(error, _MEMORY_REMEDY)
+        listing.end(State.FAILED, message)
+        if foreseen:
+            raise QuantUIError(message) from error
+        raise
+    listing.end(State.FINISHED)
+    return result
+
+
+class _Listing:
+    """Begins with the first progress, so a command that is refused at once leaves no entry."""
+
+    def __init__(self, order: Order, output: Path) -> None:
+        self._order, self._output = order, output
+        self._progress: Progress | None = None
+        self._job: Job | None = None
+        self._held, self._saving, self._ended = ExitStack(), threading.RLock(), threading.Event()
+
+    def update(self, progress: Progress) -> None:
+        first, self._progress = self._progress is None, progress
+        if first:
+            try:
+                self._begin()
+            except Timeout:
+                raise QuantUIError(f"The app is starting a job in {self._output}. Follow it there.") from None
+            except OSError as error:
+                logger.warning("This job will not be listed: %s cannot be written (%s).", jobs_folder(), error.strerror)
+
+    def end(self, state: State, error: str = "") -> None:
+        with self._saving, self._held, suppress(OSError):
+            self._ended.set()
+            job, self._job = self._job, None
+            if job:
+                settle(replace(job, progress=self._progress), state, error)
+
+    def _begin(self) -> None:
+        earlier = (job for job in list_jobs(None) if job.output == self._output and job.state is not State.FINISHED)
+        job = next(earlier, None) or replace(new_job(self._order), name=self._output.name, destination=str(self._output))
+        job = replace(job, order=self._order, directory=str(Path.cwd()), state=State.RUNNING, error="")
+        job.folder.mkdir(parents=True, exist_ok=True)
+        self._held.enter_context(claim(job))
+        (job.folder / "cancel").unlink(missing_ok=True)
+        self._copy_log_to(job.log)
+        save_job(replace(job, progress=self._progress))
+        self._job = job
+        threading.Thread(target=self._watch, args=(job,), name="job listing", daemon=True).start()
+
+    def _copy_log_to(self, path: Path) -> None:
+        ours, handler = logging.getLogger("quantui"), logging.FileHandler(path, encoding="utf-8", errors="replace")
+        handler.setFormatter(logging.Formatter(*LOG_FORMAT))
+        self._held.callback(handler.close)
+        self._held.callback(ours.removeHandler, handler)
+        self._held.callback(ours.setLevel, ours.level)
+        ours.addHandler(handler)
+        ours.setLevel(logging.INFO)
+
+    def _watch(self, job: Job) -> None:
+        saved = None
+        while not self._ended.wait(POLL_SECONDS):
+            with self._saving, suppress(OSError):  # The job itself will say so, if its disk is full too.
+                if self._ended.is_set():
+                    return
+                if job.cancel_requested:
+                    _thread.interrupt_main()
+                    break
+                if saved is not self._progress:
+                    saved = self._progress
+                    save_job(replace(job, progress=saved))
+        # Python hears an interrupt only between tensor operations, and one of those can take a minute.
+        if not self._ended.wait(_GRACE_SECONDS):
+            self.end(State.CANCELLED)
+            print("\033[?25h\nStopped." if sys.stderr.isatty() else "Stopped.", file=sys.stderr, flush=True)
+            os._exit(130)
