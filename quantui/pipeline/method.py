@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +46,18 @@ class Rounding:
         """Yields the readers, then the writer. By then the branch holds their quantized values."""
         for linears in branch.stages():
             yield {name: self.round_plainly(name, linear) for name, linear in linears.items()}
+
+    def export_streams(self) -> Iterator[tuple[str, int, Tensor]]:
+        """Each stream's name, a batch's number, and the batch. No number depends on how many workers there are."""
+        for name, stream in self.streams.items():
+            for number, batch in enumerate(stream):
+                yield name, number, batch
+
+    def restore_streams(self, read: Callable[[str, int], Tensor]) -> None:
+        """Go back to what `export_streams` gave at the end of some block."""
+        for name, stream in self.streams.items():
+            for number in range(len(stream)):
+                stream[number] = self.with_room(partial(read(name, number).to, self.setting.store.device))
 
     def round_plainly(self, name: str, linear: nn.Linear) -> QuantizedWeight:
         return self.install(linear, lambda: round_to_nearest(linear.weight, self.setting.schemes[name]))
