@@ -106,7 +106,9 @@ class _Listing:
 
     def _begin(self) -> None:
         earlier = (job for job in list_jobs(None) if job.output == self._output and job.state is not State.FINISHED)
-        job = next(earlier, None) or replace(new_job(self._order), name=self._output.name, destination=str(self._output))
+        job = next(earlier, None) or replace(
+            new_job(self._order), name=self._output.name, destination=str(self._output)
+        )
         job = replace(job, order=self._order, directory=str(Path.cwd()), state=State.RUNNING, error="")
         job.folder.mkdir(parents=True, exist_ok=True)
         self._held.enter_context(claim(job))

@@ -66,7 +66,9 @@ def run_job(
     on_progress: OnProgress | None = None,
 ) -> Result:
     started = time.monotonic()
-    prepared = prepare(model, recipe, DEFAULT_CONTEXT, device, max_memory, threads, revision, output, report, trust_remote_code)
+    prepared = prepare(
+        model, recipe, DEFAULT_CONTEXT, device, max_memory, threads, revision, output, report, trust_remote_code
+    )
     if prepared.obstacles:
         raise QuantUIError(" ".join(prepared.obstacles))
     source, architecture, plan = prepared.source, prepared.architecture, prepared.plan

@@ -85,7 +85,9 @@ def build_parser() -> ArgumentParser:
     for runs in (chat, bench, serve):
         runs.add_argument("--backend", choices=BACKEND_NAMES, help="default: auto, the fastest available")
 
-    action = command("jobs", "List the jobs of the app and of terminals.", takes_model=False).add_mutually_exclusive_group()
+    action = command(
+        "jobs", "List the jobs of the app and of terminals.", takes_model=False
+    ).add_mutually_exclusive_group()
     action.add_argument("--cancel", metavar="ID", help="stop this job, keeping its finished blocks")
     action.add_argument("--resume", metavar="ID", help="go on with this job, here in the terminal")
 

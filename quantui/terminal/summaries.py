@@ -97,7 +97,9 @@ def of_jobs(jobs: list[Job]) -> str:
     lines = []
     for job in jobs:
         unfinished = job.progress if job.state != "finished" else None
-        lines.append(f"{job.id}  {job.state:<11}  {f'{unfinished.fraction:.0%}' if unfinished else '':>4}  {job.output}")
+        lines.append(
+            f"{job.id}  {job.state:<11}  {f'{unfinished.fraction:.0%}' if unfinished else '':>4}  {job.output}"
+        )
         if job.error:
             lines.append(f"    {job.error}")
         if job.resumable:
