@@ -57,6 +57,11 @@ class Architecture:
     experts: Experts | None = None
 
     @property
+    def unfused(self) -> Mapping[str, str]:
+        """Each tensor that holds many experts, and the first of the weights that a result has in its place."""
+        return {}
+
+    @property
     def in_branches(self) -> bool:
         """Whether each block is Llama's two branches, which the backward pass and the rotations rely on."""
         return self.experts is None

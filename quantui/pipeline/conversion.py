@@ -55,12 +55,13 @@ def convert(
     revision: str | None,
     threads: int | None,
     on_progress: OnProgress | None,
+    trust_remote_code: bool = False,
 ) -> Conversion:
     require_choice("format", format, FORMATS)
     torch.set_num_threads(choose_threads(threads))
     output = typed_path(output).resolve()
     check_destination(output)
-    source = inspect_source(model, revision)
+    source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
     architecture = architecture_of(source)
     check_stored(source, architecture)
     if format not in _TAKE_ANY_WIDTH:

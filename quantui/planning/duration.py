@@ -34,7 +34,7 @@ def multiply_rate() -> float:
     while times[-1] - times[0] < _TEST_SECONDS:
         matrix @ matrix
         times.append(time.perf_counter())
-    return _TEST_SIZE**3 / float(np.median(np.diff(times)))
+    return _TEST_SIZE**3 * (len(times) - 1) / (times[-1] - times[0])  # A CPU quota shows only in the total.
 
 
 def stage_seconds(
