@@ -1,0 +1,173 @@
+"""Streams any surveyed model a block at a time, and a mixture's experts one at a time."""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from quantui.checkpoint.reader import Checkpoint
+from quantui.errors import QuantUIError
+from quantui.families.dry_checks import LENGTH, finish_logits
+from quantui.families.dry_run import DryRun, handovers
+from quantui.families.experts import Expert, mix, muted
+from quantui.families.loading import Loader
+from quantui.families.replay import Call, Handover, Replay, Slot, call_of
+from quantui.families.skeleton import build, override, place, plain_linears
+from quantui.families.structure import Stage, Stored, Structure
+from quantui.scheme import Scheme
+from quantui.weights import QuantizedWeight
+
+
+class LoadedBlock:
+    """One block in float32. Its experts stay on disk."""
+
+    def __init__(self, loader: Loader, replay: Replay, index: int) -> None:
+        structure = loader.structure
+        self._loader, self._replay, self._index = loader, replay, index
+        self.name = f"{structure.blocks}.{index}"
+        self.stages: Sequence[Stage] = structure.stages[index]
+        paths = [path for stage in self.stages for path in stage.paths]
+        self.stored = {path: structure.linears[at] for path in paths if (at := f"{self.name}.{path}") in structure.linears}
+        self.experts = {path: structure.experts[f"{self.name}.{path}"] for path in paths if path not in self.stored}
+        self._rounded: dict[str, Path] = {}
+        self.module = _copied(loader.blocks[index])
+        self.reload()
+
+    def reload(self) -> None:
+        self._loader.fill_block(self.module, self._index)
+        for path, stored in self.stored.items():
+            place(self.module, f"{path}.weight", self._loader.dense(stored))
+        for path in self.experts:
+            override(self.module.get_submodule(path), self._mixer(path))
+
+    def copy(self) -> "LoadedBlock":
+        for path in self.experts:
+            override(self.module.get_submodule(path), None)
+        twin = copy.copy(self)
+        twin.module, twin._rounded = _copied(self.module), {}
+        for block in (self, twin):
+            for path in self.experts:
+                override(block.module.get_submodule(path), block._mixer(path))
+        return twin
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        output = torch.stack([self._replay.advance(self._index, self.module, window) for window in batch])
+        if not output.sum().isfinite():
+            raise QuantUIError(f"{self.name} overflows even in float32. The source is damaged: download it again.")
+        return output
+
+    def call_of(self, path: str, window: Tensor) -> Call:
+        """What one of its modules is given. The block runs no further."""
+        call = self._replay.call(self._index, window)
+        return call_of(self.module.get_submodule(path), lambda: self.module(*call.arguments, **call.options))
+
+    def linears(self, stage: Stage | None = None) -> dict[str, Any]:
+        """By their names on disk."""
+        paths = self.stored if stage is None else stage.paths
+        return {self.stored[path].module: self.module.get_submodule(path) for path in paths}
+
+    def parameters(self) -> dict[str, Tensor]:
+        """Those that are stored as they are used, laid out as on disk. A fold changes no others."""
+        found = {}
+        for path, stored in self.stored.items():
+            weight = self.module.get_parameter(f"{path}.weight")
+            found[f"{stored.module}.weight"] = weight.T if stored.transposed else weight
+        for path, parameter in self.module.named_parameters():
+            if parameter.ndim == 1 and (name := self.name_on_disk(path)):
+                found[name] = parameter
+        return found
+
+    def name_on_disk(self, path: str) -> str | None:
+        origin = self._loader.structure.tensors.get(f"{self.name}.{path}")
+        return origin if isinstance(origin, str) and not self._loader.checkpoint.encodes(origin) else None
+
+    def expert(self, path: str, number: int) -> Expert:
+        linears = [self._linear(stored) for stored in self.experts[path][number]]
+        return Expert(self.module.get_submodule(path), number, linears)
+
+    def install(self, name: str, weight: QuantizedWeight, folder: Path) -> None:
+        """Give a linear its quantized values. An expert's wait in `folder`, over those of the block before."""
+        if (linear := self.linears().get(name)) is not None:
+            weight.dequantize(out=linear.weight.data)
+            return
+        self._rounded[name] = file = folder / f"{len(self._rounded)}.expert"
+        torch.save([weight.scheme.bits, weight.scheme.group_size, weight.packed, weight.scales, weight.zeros], file)
+
+    @contextmanager
+    def experts_as(self, forwards: dict[str, Callable[..., Tensor]]) -> Iterator[None]:
+        for path, forward in forwards.items():
+            override(self.module.get_submodule(path), forward)
+        try:
+            yield
+        finally:
+            for path in forwards:
+                override(self.module.get_submodule(path), self._mixer(path))
+
+    def without_experts(self) -> AbstractContextManager[None]:
+        return self.experts_as(dict.fromkeys(self.experts, muted))
+
+    def _mixer(self, path: str) -> Callable[..., Tensor]:
+        # Weakly, or the block would hold itself and outlive its last user.
+        return functools.partial(mix, functools.partial(LoadedBlock.expert, weakref.proxy(self), path))
+
+    def _linear(self, stored: Stored) -> nn.Linear:
+        if file := self._rounded.get(stored.module):
+            bits, group_size, packed, scales, zeros = torch.load(file, self._loader.device, weights_only=True)
+            weight = QuantizedWeight(Scheme(bits, group_size, zeros is None), packed, scales, zeros).dequantize()
+        else:
+            weight = self._loader.dense(stored)
+        linear = nn.Linear(1, 1, bias=False, device="meta")
+        place(linear, "weight", weight)
+        return linear
+
+
+class WholeBlocks:
+    def __init__(self, checkpoint: Checkpoint, structure: Structure, device: torch.device) -> None:
+        self._loader = loader = Loader(checkpoint, structure, device)
+        self._replay = Replay(loader.model, loader.blocks, functools.cache(functools.partial(_handovers, loader)))
+        self.head_module = loader.head_module
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return torch.stack([self._replay.start(window.to(self._loader.device)) for window in tokens])
+
+    def load(self, index: int) -> LoadedBlock:
+        return LoadedBlock(self._loader, self._replay, index)
+
+    def before_head(self, batch: Tensor) -> Tensor:
+        loader = self._loader
+        return torch.cat([self._replay.call(len(loader.blocks), window, loader.head).first for window in batch])
+
+    def after_head(self, raw: Tensor) -> Tensor:
+        structure, bias = self._loader.structure, self._loader.head.bias
+        raw = raw if bias is None else raw.add_(bias[: raw.shape[-1]])
+        return finish_logits(raw, structure.logit_scale, structure.logit_cap)
+
+
+def _handovers(loader: Loader, length: int) -> Sequence[Handover]:
+    """A dry run of its own, since shapes follow the length in ways that only the model knows."""
+    model = build(loader.checkpoint.source)
+    plain_linears(model)
+    run, structure = DryRun(model), loader.structure
+    found = handovers(run.trace(run.tokens(length if structure.carries_more else LENGTH), structure.blocks), structure.blocks)
+    if structure.carries_more:
+        return found
+
+    def resized(leaf: Any) -> Any:
+        if not isinstance(leaf, Slot):
+            return leaf
+        return leaf._replace(shape=tuple(length if size == LENGTH else size for size in leaf.shape))
+
+    return [each._replace(leaves=list(map(resized, each.leaves))) for each in found]
+
+
+def _copied(block: nn.Module) -> nn.Module:
+    """Configs are shared: they are large, and transformers compares some by identity."""
+    values = (value for module in block.modules() for value in vars(module).values())
+    return copy.deepcopy(block, {id(value): value for value in values if isinstance(value, PreTrainedConfig)})
