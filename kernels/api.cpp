@@ -1,4 +1,5 @@
-// The C interface, called from quantui/runtime through ctypes. The caller checks shapes; `false` means out of memory.
+// The C interface, called from quantui/runtime through ctypes. The caller checks shapes. `false` means out of memory,
+// or that `load_expert` failed.
 #include <cstdio>
 #include <exception>
 
@@ -66,8 +67,17 @@ bool quantui_linear(Engine* engine, const Matrix* matrix, const float* inputs, i
 }
 
 bool quantui_decode(Engine* engine, const Network* network, const Segment* segments, int count, const int* tokens,
-                    float* logits) {
-  return guarded([&] { decode(*engine, *network, segments, count, tokens, logits); });
+                    float* states) {
+  return guarded([&] { decode(*engine, *network, segments, count, tokens, states); });
+}
+
+bool quantui_score(Engine* engine, const Head* head, const float* states, int tokens, float* logits) {
+  return guarded([&] { score(*engine, *head, states, tokens, logits); });
+}
+
+bool quantui_rescore(Engine* engine, const Head* head, const float* state, const int* tokens, int count,
+                     float* logits) {
+  return guarded([&] { rescore(*engine, *head, state, tokens, count, logits); });
 }
 
 bool quantui_sweep(Engine* engine, const Sweep* sweep) {

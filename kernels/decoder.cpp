@@ -31,17 +31,17 @@ class Pass {
     });
   }
 
-  void run(float* logits) {
+  void run(float* states) {
     for (int index = 0; index < network_.blocks; index++) {
       const Layer& layer = network_.layers[index];
       project(index);
-      // Past the last layer's keys and values, only the tokens whose logits are wanted matter.
+      // Past the last layer's keys and values, only the tokens whose states are wanted matter.
       if (index == network_.blocks - 1) keep_outputs();
       if (!count_) return;
       attend(index);
       feed_forward(engine_, network_, layer, normalized(layer.mlp_norm), count_, stream_);
     }
-    score(engine_, network_.head, normalized(network_.final_norm), count_, logits);
+    std::copy_n(normalized(network_.final_norm), count_ * hidden_, states);
   }
 
  private:
@@ -166,8 +166,8 @@ class Pass {
 }  // namespace
 
 void decode(Engine& engine, const Network& network, const Segment* segments, int count, const int* tokens,
-            float* logits) {
-  Pass(engine, network, segments, count, tokens).run(logits);
+            float* states) {
+  Pass(engine, network, segments, count, tokens).run(states);
 }
 
 }  // namespace quantui

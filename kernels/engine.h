@@ -65,9 +65,11 @@ void feed_forward(Engine&, const Network&, const Layer&, const float* normed, in
 
 // head.cpp
 void score(Engine&, const Head&, const float* states, int tokens, float* logits);
+// One state's logits for some tokens, from the exact rows.
+void rescore(Engine&, const Head&, const float* state, const int* tokens, int count, float* logits);
 
-// decoder.cpp. `tokens` and `logits` hold those of one segment after another. No two segments may share a cache.
-void decode(Engine&, const Network&, const Segment* segments, int count, const int* tokens, float* logits);
+// decoder.cpp. `tokens` and `states` hold those of one segment after another. No two segments may share a cache.
+void decode(Engine&, const Network&, const Segment* segments, int count, const int* tokens, float* states);
 
 // selftest.cpp. The first kernel that disagrees with plain code, or null.
 const char* failing_kernel(const Path&);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <stdexcept>
 
 #include "engine.h"
 
@@ -75,6 +76,13 @@ std::vector<Route> route(Engine& engine, const Network& network, const Layer& la
   return routes;
 }
 
+const Mlp* loaded_expert(const Network& network, const Layer& layer, int expert) {
+  const Mlp* mlp = &layer.experts[expert];
+  if (!mlp->down.rows) network.load_expert(&layer - network.layers, expert);
+  if (!mlp->down.rows) throw std::runtime_error("An expert could not be loaded.");
+  return mlp;
+}
+
 void mix_experts(Engine& engine, const Network& network, const Layer& layer, const float* normed, int tokens,
                  float* stream) {
   const std::vector<Route> routes = route(engine, network, layer, normed, tokens);
@@ -89,7 +97,8 @@ void mix_experts(Engine& engine, const Network& network, const Layer& layer, con
   for (int expert = 0; expert <= experts; expert++) {
     float* own = routed + starts[expert] * hidden;
     const int count = starts[expert + 1] - starts[expert];
-    if (count) works.push_back({expert < experts ? &layer.experts[expert] : &layer.mlp, own, count, own});
+    if (count)
+      works.push_back({expert < experts ? loaded_expert(network, layer, expert) : &layer.mlp, own, count, own});
   }
   for (size_t i = 0; i < routes.size(); i++) rows[i] = starts[routes[i].expert]++;
   engine.pool.run(routes.size(), 32, [&](int begin, int end) {

@@ -44,6 +44,13 @@ int leading(const float* logits, int vocab, int (&indices)[2 * kMostRescored]) {
 
 }  // namespace
 
+void rescore(Engine& engine, const Head& head, const float* state, const int* tokens, int count, float* logits) {
+  const int64_t hidden = head.matrix.columns;
+  engine.pool.run(count, 8, [&](int begin, int end) {
+    for (int i = begin; i < end; i++) logits[i] = table_dot(engine.path, head.exact, tokens[i] * hidden, hidden, state);
+  });
+}
+
 void score(Engine& engine, const Head& head, const float* states, int tokens, float* logits) {
   if (!head.centre) return linear(engine, head.matrix, states, tokens, logits);
   const int64_t vocab = head.matrix.rows, hidden = head.matrix.columns;
@@ -63,12 +70,10 @@ void score(Engine& engine, const Head& head, const float* states, int tokens, fl
     }
   });
   for (int token = 0; token < tokens; token++, logits += vocab, states += hidden) {
-    const int* indices = leaders[token].indices;
-    engine.pool.run(leaders[token].count, 8, [&](int begin, int end) {
-      for (int i = begin; i < end; i++) {
-        logits[indices[i]] = table_dot(engine.path, head.exact, indices[i] * hidden, hidden, states);
-      }
-    });
+    const auto& [count, indices] = leaders[token];
+    float exact[kMostRescored];
+    rescore(engine, head, states, indices, count, exact);
+    for (int i = 0; i < count; i++) logits[indices[i]] = exact[i];
   }
 }
 

@@ -70,10 +70,10 @@ struct Network {
   float norm_epsilon, rope_scale;
   const float *rope_frequencies, *final_norm;
   Table embeddings;
-  Head head;
+  void (*load_expert)(int layer, int expert);  // Fills in one that has no rows yet, on the caller's thread.
 };
 
-// Consecutive tokens of one sequence, of which the last `outputs` get logits.
+// Consecutive tokens of one sequence, of which the last `outputs` get final states.
 //
 // Its cache lies as [page][layer][key head], so that it grows at one end, and is zeroed before first use. A page holds
 // 64 positions as float16 panels: the keys with a position per lane, then the values with a channel per lane, then a

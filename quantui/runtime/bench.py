@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
-from quantui.checkpoint.encoding import encoding_of
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.source import fetch, inspect_source
 from quantui.errors import QuantUIError
@@ -49,7 +48,7 @@ def bench(
     threads = choose_threads(threads)
     choose_backend(backend)
     source = inspect_source(model)
-    encoding_of(source)
+    checkpoint = Checkpoint(source)  # Refuses an unreadable format before it is downloaded.
     architecture = architecture_of(source)
     context = depth + max(prompt_tokens, new_tokens)
     if context > architecture.max_positions:
@@ -57,10 +56,10 @@ def bench(
             f"The test needs a context of {context:,} tokens, and the model has {architecture.max_positions:,}. "
             "Lower the depth or the number of tokens."
         )
-    folder = fetch(source)
+    fetch(source)
 
     started = perf_counter()
-    backend, loaded = open_decoder(Checkpoint.open(folder), backend, context, threads)
+    backend, loaded = open_decoder(checkpoint, backend, context, threads)
     load_seconds = perf_counter() - started
 
     timer = Timer(loaded, architecture.vocab, depth)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,14 @@ class Decoder(Protocol):
         """The logits of one step after another. No step's depend on the others, and no two steps share a slot."""
 
     def release(self, slot: int) -> None: ...
+
+
+@runtime_checkable
+class Rescoring(Protocol):
+    """A decoder whose logits are exact only for the likeliest tokens."""
+
+    def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
+        """The exact logits of `tokens`, in one row of those that the last `forward` gave."""
 
 
 def check_steps(steps: Sequence[Step], context: int, vocab: int) -> None:

@@ -17,7 +17,7 @@ class Engine:
     """For one caller at a time. One that works between torch's operations should borrow torch's threads."""
 
     def __init__(self, library: ctypes.CDLL, path: str, threads: int, *, borrow_threads: bool = False) -> None:
-        self.library = library
+        self.library, self.path = library, path
         self._handle = library.quantui_open(path.encode(), threads, _torch_team() if borrow_threads else None)
         if not self._handle:
             raise QuantUIError(f"The {path} backend could not start {threads} threads. Use fewer threads.")

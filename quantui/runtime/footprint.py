@@ -9,6 +9,12 @@ IMPORT_BYTES = 480_000_000
 """Python, torch, transformers and a tokenizer."""
 PROMPT_CHUNK = 180
 """Prompt tokens in one forward pass."""
+_SHARE_OF_MEMORY = 0.9
+
+
+def weights_fit(weight_bytes: int, free_bytes: int) -> bool:
+    """Whether they can all stay in memory. If not, experts are packed on first use and read from disk as needed."""
+    return weight_bytes <= _SHARE_OF_MEMORY * free_bytes
 
 
 def chat_bytes(architecture: Architecture, scheme: Scheme | None, context: int, backend: str) -> int:

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import logging
 import os
-from ctypes import POINTER, Structure, c_bool, c_char_p, c_float, c_int, c_int64, c_void_p
+from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_char_p, c_float, c_int, c_int64, c_void_p
 from enum import IntEnum
 from pathlib import Path
 
@@ -60,6 +60,9 @@ class Head(Structure):
     _fields_ = (("matrix", Matrix), ("exact", Table), ("centre", c_void_p), ("spread", c_void_p))
 
 
+LoadExpert = CFUNCTYPE(None, c_int, c_int)
+
+
 class Network(Structure):
     _fields_ = (
         ("layers", POINTER(Layer)),
@@ -70,7 +73,7 @@ class Network(Structure):
         ("rope_frequencies", c_void_p),
         ("final_norm", c_void_p),
         ("embeddings", Table),
-        ("head", Head),
+        ("load_expert", LoadExpert),
     )
 
 
@@ -97,6 +100,8 @@ _SIGNATURES = {
     "quantui_pack_head": (c_bool, c_void_p, POINTER(Head)),
     "quantui_linear": (c_bool, c_void_p, POINTER(Matrix), c_void_p, c_int, c_void_p),
     "quantui_decode": (c_bool, c_void_p, POINTER(Network), POINTER(Segment), c_int, c_void_p, c_void_p),
+    "quantui_score": (c_bool, c_void_p, POINTER(Head), c_void_p, c_int, c_void_p),
+    "quantui_rescore": (c_bool, c_void_p, POINTER(Head), c_void_p, c_void_p, c_int, c_void_p),
 }
 
 

@@ -10,11 +10,12 @@ from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
 from quantui.families.architecture import describe
 from quantui.progress import OnStep
+from quantui.runtime.cached_packing import CachedPacker
 from quantui.runtime.decoder import Logits, Step, check_steps
 from quantui.runtime.engine import Engine
 from quantui.runtime.library import Segment, native_library
 from quantui.runtime.network import NetworkReader
-from quantui.runtime.packing import Packer, Pages
+from quantui.runtime.packing import Pages
 
 _MAX_HEAD_DIM = 256  # kMaxHeadDim in kernels/types.h.
 
@@ -33,21 +34,30 @@ class NativeDecoder:
         library = native_library()
         if isinstance(library, str):
             raise QuantUIError(library)
-        self._packer = Packer(Engine(library, path, threads, borrow_threads=True))
-        self._network = NetworkReader(checkpoint, self._packer).read(context, on_step)
         self._engine, self._context = Engine(library, path, threads), context
+        packer = CachedPacker(checkpoint, Engine(library, path, threads, borrow_threads=True))
+        self._reader = NetworkReader(checkpoint, packer)
+        self._network, self._head = self._reader.read(context, self._engine, on_step)
         self._cache_bytes = library.quantui_cache_bytes(self._network, context)
         self._caches = {0: Pages(self._cache_bytes)}
 
     def forward(self, steps: Sequence[Step]) -> Logits:
-        vocab = self._network.head.matrix.rows
-        check_steps(steps, self._context, vocab)
+        check_steps(steps, self._context, self._head.vocab)
         tokens = [token for step in steps for token in step.tokens]
         segments = (Segment * len(steps))(*map(self._segment, steps))
-        logits = np.empty((sum(step.outputs for step in steps), vocab), np.float32)
+        states = np.empty((sum(step.outputs for step in steps), self._network.hidden), np.float32)
         ids = (ctypes.c_int * len(tokens))(*tokens)
-        self._engine.call("decode", self._network, segments, len(segments), ids, logits.ctypes.data)
-        return logits
+        try:
+            self._engine.call("decode", self._network, segments, len(segments), ids, states.ctypes.data)
+        except QuantUIError:
+            failure, self._reader.failure = self._reader.failure, None
+            if failure:
+                raise failure from None
+            raise
+        return self._head.logits(states)
+
+    def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
+        return self._head.rescore(row, tokens)
 
     def release(self, slot: int) -> None:
         self._caches.pop(slot, None)

@@ -2,40 +2,40 @@
 
 from collections import Counter
 from collections.abc import Iterable
-
-import torch
-from torch import Tensor
+from ctypes import Array
 
 from quantui.checkpoint.reader import Checkpoint
 from quantui.families.architecture import Experts, architecture_of
 from quantui.families.layout import ATTENTION, EMBEDDING, FINAL_NORM, MLP, block_name
 from quantui.families.tensors import head_name, read_bias, read_linear, read_tensor
 from quantui.progress import OnStep
-from quantui.runtime.footprint import head_scheme
-from quantui.runtime.library import Head, Layer, Matrix, Mlp, Network, Table
-from quantui.runtime.packing import Packer
+from quantui.runtime.cached_packing import CachedPacker
+from quantui.runtime.engine import Engine
+from quantui.runtime.head import OutputHead, read_table
+from quantui.runtime.library import Layer, LoadExpert, Matrix, Mlp, Network
 from quantui.runtime.positions import attention_window, rope_frequencies
-from quantui.weights import QuantizedWeight
-
-_SAMPLE_RUNS, _SAMPLE_ROWS = 8, 64
-_LARGEST_SPREAD = 4.0
 
 
 class NetworkReader:
-    def __init__(self, checkpoint: Checkpoint, packer: Packer) -> None:
+    """A network keeps its reader, which loads any expert that was left for its first use."""
+
+    def __init__(self, checkpoint: Checkpoint, packer: CachedPacker) -> None:
+        self.failure: BaseException | None = None
         self._checkpoint, self._packer = checkpoint, packer
         self._config = checkpoint.model_config()
         self._shape = architecture_of(checkpoint.source)
         self._linear_shapes = self._shape.linear_shapes()
         self._weights_by_bits = Counter[int]()
+        self._experts: dict[int, Array[Mlp]] = {}
 
-    def read(self, context: int, on_step: OnStep) -> Network:
+    def read(self, context: int, engine: Engine, on_step: OnStep) -> tuple[Network, OutputHead]:
         shape, experts = self._shape, self._shape.experts
         frequencies, rope_scale = rope_frequencies(self._config, shape.head_dim, context)
         layers = (Layer * shape.blocks)()
         for index in range(shape.blocks):
             layers[index] = self._layer(index)
             on_step(index + 1, shape.blocks + 1)
+        table = shape.vocab, shape.hidden
         network = Network(
             layers=layers,
             blocks=shape.blocks,
@@ -49,11 +49,14 @@ class NetworkReader:
             rope_scale=rope_scale,
             rope_frequencies=self._packer.floats(frequencies),
             final_norm=self._norm(FINAL_NORM, shape.hidden),
-            embeddings=self._table(EMBEDDING),
-            head=self._head(),
+            embeddings=read_table(self._checkpoint, self._packer, EMBEDDING, table),
+            load_expert=LoadExpert(self._load_in_pass),
         )
+        bits = self._weights_by_bits.most_common(1)[0][0] if self._weights_by_bits else None
+        norm = read_tensor(self._checkpoint, f"{FINAL_NORM}.weight", (shape.hidden,))
+        head = OutputHead(self._checkpoint, self._packer, engine, head_name(self._checkpoint), table, bits, norm)
         on_step(shape.blocks + 1, shape.blocks + 1)
-        return network
+        return network, head
 
     def _layer(self, index: int) -> Layer:
         block, shape = block_name(index), self._shape
@@ -70,48 +73,43 @@ class NetworkReader:
             self._add_experts(layer, index, shape.experts)
         else:
             layer.mlp = self._mlp(f"{block}.{name}" for name in MLP.linears)
+        for matrix in (layer.q, layer.k, layer.v, layer.o, layer.mlp.gate, layer.mlp.up, layer.mlp.down):
+            self._count(matrix)
         return layer
 
     def _add_experts(self, layer: Layer, index: int, experts: Experts) -> None:
         names, hidden = experts.names, self._shape.hidden
         layer.router = self._linear(names.router(index), (experts.count, hidden))
-        layer.experts = (Mlp * experts.count)(*(self._mlp(names.expert(index, each)) for each in range(experts.count)))
+        layer.experts = self._experts[index] = (Mlp * experts.count)()
+        for number in range(experts.count if self._packer.fits else 1):
+            self._load_expert(index, number)
+        self._count(self._experts[index][0].up, 3 * experts.count)
         if experts.shared_width:
             layer.mlp = self._mlp(names.shared_expert(index))
             layer.shared_gate = self._linear(names.shared_gate(index), (1, hidden))
+
+    def _load_expert(self, index: int, number: int) -> None:
+        assert self._shape.experts
+        self._experts[index][number] = self._mlp(self._shape.experts.names.expert(index, number))
+
+    def _load_in_pass(self, index: int, number: int) -> None:
+        try:
+            self._load_expert(index, number)
+        except BaseException as error:  # It cannot cross native code, which gives up the pass instead.
+            self.failure = error
 
     def _mlp(self, names: Iterable[str]) -> Mlp:
         return Mlp(*map(self._linear, names))
 
     def _linear(self, name: str, shape: tuple[int, int] | None = None) -> Matrix:
-        rows, columns = shape or self._linear_shapes[name]
-        weight = read_linear(self._checkpoint, name, (rows, columns))
-        if isinstance(weight, QuantizedWeight):
-            self._weights_by_bits[weight.scheme.bits] += rows * columns
-        return self._packer.matrix(weight, read_bias(self._checkpoint, name, rows))
+        checkpoint, size = self._checkpoint, shape or self._linear_shapes[name]
+        return self._packer.named(
+            name, size, lambda: (read_linear(checkpoint, name, size), read_bias(checkpoint, name, size[0]))
+        )
 
-    def _head(self) -> Head:
-        """A quantized model gets a rounded head, and keeps the exact rows for rescoring."""
-        shape, name = self._shape, head_name(self._checkpoint)
-        head = read_linear(self._checkpoint, name, (shape.vocab, shape.hidden))
-        scheme = head_scheme(self._weights_by_bits.most_common(1)[0][0]) if self._weights_by_bits else None
-        if isinstance(head, QuantizedWeight) or scheme is None or shape.hidden % scheme.group_size:
-            return Head(self._packer.matrix(head))
-        norm = read_tensor(self._checkpoint, f"{FINAL_NORM}.weight", (shape.hidden,))
-        return self._packer.rounded_head(self._table(name), shape.vocab, scheme, *_head_basis(head, norm))
-
-    def _table(self, module: str) -> Table:
-        rows = read_tensor(self._checkpoint, f"{module}.weight", (self._shape.vocab, self._shape.hidden))
-        return self._packer.table(rows, self._checkpoint.place(f"{module}.weight"))
+    def _count(self, matrix: Matrix, copies: int = 1) -> None:
+        if matrix.bits:
+            self._weights_by_bits[matrix.bits] += copies * matrix.rows * matrix.columns
 
     def _norm(self, module: str, size: int) -> int:
         return self._packer.floats(read_tensor(self._checkpoint, f"{module}.weight", (size,)))
-
-
-def _head_basis(head: Tensor, final_norm: Tensor) -> tuple[Tensor, Tensor]:
-    """What all rows share, and column scales that give finer steps to the channels that the final norm amplifies."""
-    runs = head.tensor_split(_SAMPLE_RUNS)  # Scattered rows would bring most of a mapped file into memory.
-    sample = torch.cat([run[len(run) // 2 :][:_SAMPLE_ROWS] for run in runs]).float()
-    centre = sample.mean(0)
-    spread = (final_norm.float().abs() / (sample - centre).square().mean(0).sqrt()).sqrt()
-    return centre, (spread / spread.nanmedian()).nan_to_num(1.0).clamp(1 / _LARGEST_SPREAD, _LARGEST_SPREAD)

@@ -5,7 +5,9 @@ import ctypes
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +21,10 @@ from quantui.weights import QuantizedWeight
 _ELEMENTS = {torch.float16: Element.FLOAT16, torch.bfloat16: Element.BFLOAT16, torch.float32: Element.FLOAT32}
 _ARENA_BYTES = 256 << 20
 _HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+
+Room = Callable[[int], int]
+"""Gives the address of so many zero bytes."""
 
 
 class Pages:
@@ -32,7 +38,27 @@ class Pages:
         with contextlib.suppress(AttributeError, OSError):  # Only some Linux kernels have them.
             self._memory.madvise(mmap.MADV_HUGEPAGE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self.address = start + -start % _HUGE_PAGE
+        self.address, self.size = start + -start % _HUGE_PAGE, size
+
+
+class Packed(NamedTuple):
+    """A matrix, followed in memory by some float32: its bias, or a rounded head's centre and spread."""
+
+    matrix: Matrix
+    matrix_bytes: int
+    floats: int
+
+    @property
+    def size(self) -> int:
+        return self.matrix_bytes + 4 * self.floats
+
+    def linear(self) -> Matrix:
+        self.matrix.bias = self.matrix.data + self.matrix_bytes if self.floats else None
+        return self.matrix
+
+    def head(self, exact: Table) -> Head:
+        centre = self.matrix.data + self.matrix_bytes
+        return Head(self.matrix, exact, centre, centre + 4 * self.matrix.columns)
 
 
 class Packer:
@@ -61,48 +87,54 @@ class Packer:
 
     def matrix(self, weight: QuantizedWeight | Tensor, bias: Tensor | None = None) -> Matrix:
         """With every value kept exactly."""
+        return self._pack_matrix(weight, bias, self._take).linear()
+
+    def _pack_matrix(self, weight: QuantizedWeight | Tensor, bias: Tensor | None, room: Room) -> Packed:
         rows, columns = weight.shape
         if bias is not None and bias.shape != (rows,):
             raise ValueError(f"A bias of shape {list(bias.shape)} does not suit {rows} rows.")
-        matrix = Matrix(rows=rows, columns=columns, bias=None if bias is None else self.floats(bias))
+        matrix = Matrix(rows=rows, columns=columns)
         if isinstance(weight, QuantizedWeight):
-            self._pack_codes(matrix, weight)
+            _require_consistent(weight)
+            words, scales = weight.packed.contiguous(), weight.scales.float().contiguous()
+            zeros = None if weight.zeros is None else weight.zeros.contiguous()
+            matrix.has_zeros = zeros is not None
+            matrix.wide_scales = not torch.equal(scales.half().float(), scales)
+            packed = self._place(_with_scheme(matrix, weight.scheme), bias, room)
+            zeros_address = None if zeros is None else zeros.data_ptr()
+            self._engine.call("pack_codes", matrix, words.data_ptr(), scales.data_ptr(), zeros_address)
         else:
             weight = _plain(weight)
             matrix.element = _ELEMENTS[weight.dtype]
-            self._engine.call("pack_floats", self._place(matrix), weight.data_ptr())
-        return matrix
+            packed = self._place(matrix, bias, room)
+            self._engine.call("pack_floats", matrix, weight.data_ptr())
+        return packed
 
-    def rounded_head(self, exact: Table, rows: int, scheme: Scheme, centre: Tensor, spread: Tensor) -> Head:
-        """`(exact - centre) * spread` on a symmetric grid, with the exact rows for rescoring."""
+    def _pack_head(self, exact: Table, rows: int, scheme: Scheme, centre: Tensor, spread: Tensor, room: Room) -> Packed:
         if len(centre) % scheme.group_size or centre.shape != spread.shape:
             raise ValueError(f"Groups of {scheme.group_size} do not suit {len(centre)} and {len(spread)} columns.")
-        matrix = self._place(_with_scheme(Matrix(rows=rows, columns=len(centre)), scheme))
-        head = Head(matrix, exact, self.floats(centre), self.floats(spread))
-        self._engine.call("pack_head", head)
-        return head
+        matrix = _with_scheme(Matrix(rows=rows, columns=len(centre)), scheme)
+        packed = self._place(matrix, torch.cat([centre, spread]), room)
+        self._engine.call("pack_head", packed.head(exact))
+        return packed
 
-    def _pack_codes(self, matrix: Matrix, weight: QuantizedWeight) -> None:
-        _require_consistent(weight)
-        words, scales = weight.packed.contiguous(), weight.scales.float().contiguous()
-        zeros = None if weight.zeros is None else weight.zeros.contiguous()
-        matrix.has_zeros = zeros is not None
-        matrix.wide_scales = not torch.equal(scales.half().float(), scales)
-        self._place(_with_scheme(matrix, weight.scheme))
-        zeros_address = None if zeros is None else zeros.data_ptr()
-        self._engine.call("pack_codes", matrix, words.data_ptr(), scales.data_ptr(), zeros_address)
+    def _place(self, matrix: Matrix, floats: Tensor | None, room: Room) -> Packed:
+        floats = torch.empty(0) if floats is None else floats.float().contiguous()
+        packed = Packed(matrix, self._engine.library.quantui_matrix_bytes(matrix), len(floats))
+        matrix.data = room(packed.size)
+        ctypes.memmove(matrix.data + packed.matrix_bytes, floats.data_ptr(), floats.nbytes)
+        return packed
 
-    def _place(self, matrix: Matrix) -> Matrix:
+    def _take(self, size: int) -> int:
         """Matrices lie end to end, so that they share huge pages and each one's prefetching runs into the next."""
-        size = self._engine.library.quantui_matrix_bytes(matrix)
+        size += -size % _CACHE_LINE
         if size > self._free:
             self._free = max(size, _ARENA_BYTES)
             self._kept.append(arena := Pages(self._free))
             self._next = arena.address
-        matrix.data = self._next
         self._next += size
         self._free -= size
-        return matrix
+        return self._next - size
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -119,12 +119,10 @@ void print_logits(const Path& path, int bits, int hidden, int head_dim, int inne
                      norm(head_dim / 2),
                      norm(hidden),
                      make.table(kVocab * hidden),
-                     {}};
-  network.head.matrix = make.matrix(kVocab, hidden, bits, 32, false);
+                     nullptr};
+  Head head = {make.matrix(kVocab, hidden, bits, 32, false), {}, nullptr, nullptr};
   const std::vector<float> spread(hidden, 0.5f);
-  if (bits)
-    pack_head(engine,
-              network.head = {network.head.matrix, network.embeddings, make.floats(hidden, 0x1p-12f), spread.data()});
+  if (bits) pack_head(engine, head = {head.matrix, network.embeddings, make.floats(hidden, 0x1p-12f), spread.data()});
 
   std::vector<uint8_t> first(cache_bytes(network, kContext)), second(first.size());
   const std::vector<Segment> passes[] = {{{first.data(), 0, 1, 1}},
@@ -133,13 +131,16 @@ void print_logits(const Path& path, int bits, int hidden, int head_dim, int inne
                                          {{first.data(), 69, 1, 1}, {second.data(), 18, 1, 0}}};
   for (const std::vector<Segment>& segments : passes) {
     std::vector<int> tokens;
-    std::vector<float> logits;
+    int outputs = 0;
     for (const Segment& segment : segments) {
       for (int i = 0; i < segment.count; i++) tokens.push_back(kVocab - 1 - 9 * i);
-      logits.resize(logits.size() + segment.outputs * kVocab, NAN);
+      outputs += segment.outputs;
     }
-    decode(engine, network, segments.data(), segments.size(), tokens.data(), logits.data());
-    if (!logits.empty()) fwrite(logits.data(), sizeof(float), logits.size(), stdout);
+    std::vector<float> states(outputs * hidden, NAN), logits(outputs * kVocab, NAN);
+    decode(engine, network, segments.data(), segments.size(), tokens.data(), states.data());
+    if (!outputs) continue;
+    score(engine, head, states.data(), outputs, logits.data());
+    fwrite(logits.data(), sizeof(float), logits.size(), stdout);
   }
 }
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
 from quantui.methods.grid import round_to_nearest
-from quantui.runtime import backends, native, network
+from quantui.runtime import backends, head, native
 from quantui.runtime.decoder import Step
 from quantui.runtime.model import load, open_decoder
 from quantui.scheme import STORED_WIDTHS, Scheme
@@ -59,7 +59,7 @@ def backend(request, monkeypatch):
 @pytest.fixture
 def exact_head(monkeypatch):
     """A random model's logits are all alike, so a rounded head's unlikely ones would hide the blocks' errors."""
-    monkeypatch.setattr(network, "head_scheme", lambda bits: None)
+    monkeypatch.setattr(head, "head_scheme", lambda bits: None)
 
 
 @torch.no_grad()
@@ -106,7 +106,7 @@ def test_the_likeliest_tokens_are_scored_from_exact_rows(tiny_quantized, monkeyp
     library_for(BASELINE)
     folder = tiny_quantized(vocab_size=5000)
     found = load(folder, backend=BASELINE).logits(TOKENS[:9])
-    monkeypatch.setattr(network, "head_scheme", lambda bits: None)
+    monkeypatch.setattr(head, "head_scheme", lambda bits: None)
     exact = load(folder, backend=BASELINE).logits(TOKENS[:9])
     leaders = exact.topk(50).indices
     torch.testing.assert_close(found.gather(1, leaders), exact.gather(1, leaders), rtol=0, atol=1e-4)

@@ -1,0 +1,136 @@
+"""Named runs of bytes in a file that only grows, mapped read-only and shared between processes.
+
+`weights` holds the runs end to end. `index` holds a record for each, written after its bytes. A run counts only if it
+matches its record's checksum, so one that a crash or the disk has spoiled is simply written again.
+"""
+
+import ctypes
+import errno
+import functools
+import mmap
+import os
+import struct
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from quantui.hardware.memory import free_disk
+from quantui.runtime.cache_folder import SPARED_DISK
+
+if sys.platform != "win32":  # The native backends do not run there.
+    import fcntl
+
+VERSION = 1
+_RECORD = struct.Struct("<16s24sQQQ")
+_ALIGNMENT = 64
+# A mapping for each run would soon pass the system's limit on mappings. These may reach past the end of the file.
+_WINDOW = 1 << 30
+
+
+class Run(NamedTuple):
+    label: bytes
+    """24 bytes that describe it."""
+    address: int
+    size: int
+
+
+class _Record(NamedTuple):
+    key: bytes
+    label: bytes
+    offset: int
+    size: int
+    checksum: int
+
+
+class CacheFile:
+    """For one caller at a time. Its addresses last as long as it does. Failures are OSErrors."""
+
+    def __init__(self, folder: Path, state: bytes) -> None:
+        self._folder, self._state = folder, state
+        self._weights, self._index = self._open("weights"), self._open("index")
+        self._records: dict[bytes, _Record] = {}
+        self._indexed = 0
+        self._windows: dict[tuple[int, int], int] = {}
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Needed to `add`. `find` then knows what other processes have added."""
+        fcntl.flock(self._index, fcntl.LOCK_EX)
+        try:
+            unread = max(0, os.fstat(self._index).st_size - self._indexed)
+            content = os.pread(self._index, unread - unread % _RECORD.size, self._indexed)
+            self._records |= {fields[0]: _Record(*fields) for fields in _RECORD.iter_unpack(content)}
+            self._indexed += len(content)
+            yield
+        finally:
+            fcntl.flock(self._index, fcntl.LOCK_UN)
+
+    def find(self, name: str) -> Run | None:
+        """Reads every byte of the run, to check it."""
+        record = self._records.pop(self._key(name), None)
+        if not record or record.offset % _ALIGNMENT or record.offset + record.size > os.fstat(self._weights).st_size:
+            return None
+        run = Run(record.label, self._address(record.offset, record.size), record.size)
+        return run if _checksum(record.key, run) == record.checksum else None
+
+    def add(self, name: str, run: Run) -> Run:
+        """The file's own copy of `run`."""
+        end = os.fstat(self._weights).st_size
+        if free_disk(self._folder) < run.size + SPARED_DISK:
+            raise OSError(errno.ENOSPC, "The disk is nearly full")
+        key, offset = self._key(name), end + -end % _ALIGNMENT
+        _write(self._weights, _view(run), offset)
+        record = _RECORD.pack(key, run.label, offset, run.size, _checksum(key, run))
+        _write(self._index, memoryview(record), self._indexed)
+        self._indexed += len(record)
+        return run._replace(address=self._address(offset, run.size))
+
+    def _open(self, name: str) -> int:
+        descriptor = os.open(self._folder / name, os.O_RDWR | os.O_CREAT, 0o600)
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        return descriptor
+
+    def _key(self, name: str) -> bytes:
+        return xxhash.xxh3_128_digest(self._state + name.encode())
+
+    def _address(self, offset: int, size: int) -> int:
+        start, end = offset - offset % _WINDOW, offset + size + -(offset + size) % _WINDOW
+        if (start, end) not in self._windows:
+            libc = _libc()
+            address = libc.mmap(None, end - start, mmap.PROT_READ, mmap.MAP_SHARED, self._weights, start)
+            if address == ctypes.c_void_p(-1).value:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            weakref.finalize(self, libc.munmap, address, end - start).atexit = False
+            if sys.platform == "linux":  # Faults then read whole huge pages, where the file system has them.
+                libc.madvise(address, end - start, mmap.MADV_HUGEPAGE)
+            self._windows[start, end] = address
+        return self._windows[start, end] + offset - start
+
+
+def _view(run: Run) -> memoryview:
+    return memoryview((ctypes.c_char * run.size).from_address(run.address))
+
+
+def _checksum(key: bytes, run: Run) -> int:
+    return xxhash.xxh3_64_intdigest(_view(run), seed=xxhash.xxh3_64_intdigest(key + run.label))
+
+
+def _write(descriptor: int, content: memoryview, offset: int) -> None:
+    done = 0
+    while done < len(content):
+        done += os.pwrite(descriptor, content[done : done + _WINDOW], offset + done)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    """Python's own mmap neither reaches past the end of a file nor gives a read-only mapping's address."""
+    libc, region = ctypes.CDLL(None, use_errno=True), (ctypes.c_void_p, ctypes.c_size_t)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = (*region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+    libc.munmap.argtypes, libc.madvise.argtypes = region, (*region, ctypes.c_int)
+    return libc
