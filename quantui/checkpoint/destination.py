@@ -1,14 +1,26 @@
-"""Whether a result may be written to a folder."""
+"""Whether a result may be written to a folder, and what an unfinished job keeps there."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from quantui.errors import QuantUIError
 
 PARTIAL = ".quantui-partial"
 COMMIT_FILE = "commit.json"
+MOVING_FILE = "moving.json"
 SHARD_BYTES = 4_000_000_000
+START_OVER = "To start over, delete the folder {}, or choose Retry in the app."
 _LITTER = {PARTIAL, ".DS_Store", "lost+found"}
+
+
+class DamagedWorkError(QuantUIError):
+    """Takes the path of a file that this job wrote."""
+
+    def __str__(self) -> str:
+        path = Path(self.args[0])
+        partial = next((folder for folder in path.parents if folder.name == PARTIAL), path.parent)
+        return f"{path} does not read back as it was written. Check the disk. {START_OVER.format(partial)}"
 
 
 def holds_commit(output: Path) -> bool:
@@ -16,13 +28,27 @@ def holds_commit(output: Path) -> bool:
     return os.path.isfile(output / PARTIAL / COMMIT_FILE)  # noqa: PTH113 - it never raises.
 
 
+def held_bytes(output: Path) -> int:
+    """The disk that an earlier attempt takes here, all of which the next one uses or frees."""
+    total = 0
+    for folder, _, names in os.walk(output / PARTIAL):
+        for name in names:
+            with suppress(OSError):
+                total += Path(folder, name).stat().st_size
+    return total
+
+
 def check_destination(output: Path) -> None:
-    """Refuse a folder that holds anything, so that nothing is ever overwritten."""
+    """Refuse a folder that holds anything but an unfinished job, so that nothing is ever overwritten."""
     try:
         nearest = next(path for path in (output, *output.parents) if path.exists())
         if not nearest.is_dir():
             raise QuantUIError(f"{nearest} is a file, so the result cannot go to {output}. Choose another folder.")
-        if nearest == output and any(path.name not in _LITTER for path in output.iterdir()):
+        if (output / "quantui.json").exists():
+            raise QuantUIError(f"{output} is not empty: it holds a finished result. Use that, or choose a new folder.")
+        begun = holds_commit(output) or (output / PARTIAL / MOVING_FILE).exists()
+        others = nearest == output and any(path.name not in _LITTER for path in output.iterdir())
+        if (others and not begun) or (output / PARTIAL).is_symlink():
             raise QuantUIError(f"{output} is not empty. Choose a new folder, or delete that one first.")
     except OSError as error:
         raise QuantUIError(f"{output} cannot be used ({error.strerror}). Choose another folder.") from error

@@ -4,14 +4,19 @@ import json
 import math
 import shutil
 import struct
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from quantui.checkpoint.destination import SHARD_BYTES
+from quantui.checkpoint.destination import SHARD_BYTES, DamagedWorkError
 from quantui.checkpoint.headers import INDEX_FILE, SINGLE_FILE, read_header
+from quantui.durable import flush, replacing
 from quantui.errors import QuantUIError
 
 _COPY_BYTES = 1 << 22
@@ -26,49 +31,117 @@ def require_finite(name: str, tensor: Tensor) -> None:
         raise QuantUIError(f"{name} holds NaN or infinite values. The source is damaged: download it again.")
 
 
+def read_range(path: Path, start: int, size: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(start)
+        for done in range(0, size, _COPY_BYTES):
+            yield file.read(min(_COPY_BYTES, size - done))
+
+
+def checksum_of(path: Path, start: int, size: int) -> int:
+    checksum = 0
+    for chunk in read_range(path, start, size):
+        checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+class PartFiles:
+    """Numbered files that wait to be joined. One that a commit does not list is simply written over."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder / "parts"
+        self.folder.mkdir(exist_ok=True)
+        self.sizes: list[int] = []
+        self._flushed = 0
+
+    def path(self, number: int) -> Path:
+        return self.folder / f"{number}.part"
+
+    @property
+    def next(self) -> Path:
+        return self.path(len(self.sizes))
+
+    def take_next(self) -> None:
+        self.sizes.append(self.next.stat().st_size)
+
+    def commit(self) -> list[int]:
+        for number in range(self._flushed, len(self.sizes)):
+            flush(self.path(number))
+        flush(self.folder)
+        flush(self.folder.parent)
+        self._flushed = len(self.sizes)
+        return list(self.sizes)
+
+    def rewind(self, sizes: Sequence[int], joining: bool) -> None:
+        """Once `joining` has begun, parts may be gone because they are in the result."""
+        self.sizes, self._flushed = list(sizes), len(sizes)
+        for number, size in enumerate(sizes):
+            path = self.path(number)
+            if path.stat().st_size != size if path.exists() else not joining:
+                raise DamagedWorkError(path)
+
+
 class CheckpointWriter:
     def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
         self._folder = folder
         self._shard_bytes = shard_bytes
-        self._parts_folder = folder / "parts"
-        self._parts_folder.mkdir()
-        self._parts: list[Path] = []
+        self._parts = PartFiles(folder)
 
     def add(self, tensors: dict[str, Tensor]) -> None:
         for name, tensor in tensors.items():
             require_finite(name, tensor)
-        self._parts.append(self._parts_folder / f"{len(self._parts)}.safetensors")
-        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, self._parts[-1])
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        checksums = {name: str(zlib.crc32(_bytes_of(tensor))) for name, tensor in tensors.items()}
+        save_file(tensors, self._parts.next, checksums)
+        self._parts.take_next()
+
+    def commit(self) -> list[int]:
+        """Puts all that was added on the disk. Returns what `rewind` needs to come back here, in any process."""
+        return self._parts.commit()
+
+    def rewind(self, state: Sequence[int]) -> None:
+        self._parts.rewind(state, joining=any(self._folder.glob("model*.safetensors")))
 
     def finish(self) -> None:
+        """After a commit, it may be cut short and run again: a shard's parts go only when it has read back whole."""
         shards: list[list[Path]] = []
         room = 0
-        for part in self._parts:
-            size = part.stat().st_size
+        for number, size in enumerate(self._parts.sizes):
             if size > room:
                 shards.append([])
                 room = self._shard_bytes
-            shards[-1].append(part)
+            shards[-1].append(self._parts.path(number))
             room -= size
 
         weight_map, total = {}, 0
         for number, parts in enumerate(shards, 1):
             shard = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-            for name, size in _join(parts, self._folder / shard).items():
-                weight_map[name] = shard
-                total += size
+            if not (self._folder / shard).exists():
+                _join(parts, self._folder / shard)
             for part in parts:
-                part.unlink()
+                part.unlink(missing_ok=True)
+            for name, entry in read_header(self._folder / shard)[0].items():
+                weight_map[name] = shard
+                total += entry["data_offsets"][1] - entry["data_offsets"][0]
         if len(shards) > 1:
             write_json(self._folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
-        shutil.rmtree(self._parts_folder)
+        shutil.rmtree(self._parts.folder)
 
 
-def _join(parts: list[Path], target: Path) -> dict[str, int]:
-    """Copy the parts' tensors into one safetensors file. Returns each tensor's size."""
-    pieces = []
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+
+
+def _join(parts: list[Path], target: Path) -> None:
+    """Copy the parts' tensors into one safetensors file, and check each against what it was in memory."""
+    pieces, checksums = [], {}
     for part in parts:
-        entries, data_start = read_header(part)
+        try:
+            entries, data_start = read_header(part)
+            with safe_open(part, "pt") as file:
+                checksums |= file.metadata() or {}
+        except (QuantUIError, SafetensorError) as error:
+            raise DamagedWorkError(part) from error
         for name, entry in entries.items():
             start, end = entry["data_offsets"]
             pieces.append((name, entry, part, data_start + start, end - start))
@@ -83,11 +156,10 @@ def _join(parts: list[Path], target: Path) -> dict[str, int]:
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
 
-    with target.open("wb") as output:
+    with replacing(target) as output:
         output.write(struct.pack("<Q", len(encoded)) + encoded)
-        for _, _, part, start, size in pieces:
-            with part.open("rb") as file:
-                file.seek(start)
-                for copied in range(0, size, _COPY_BYTES):
-                    output.write(file.read(min(_COPY_BYTES, size - copied)))
-    return {name: size for name, _, _, _, size in pieces}
+        for name, _, part, start, size in pieces:
+            output.writelines(read_range(part, start, size))
+            output.flush()
+            if str(checksum_of(Path(output.name), output.tell() - size, size)) != checksums.get(name):
+                raise DamagedWorkError(part)

@@ -1,15 +1,20 @@
 """Writes a GGUF file. Its header must come first, so tensors wait on disk until all of them are known."""
 
+import os
 import re
+import shutil
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 import torch
 from torch import Tensor
 
+from quantui.checkpoint.destination import DamagedWorkError
 from quantui.checkpoint.dtypes import DTYPES
 from quantui.checkpoint.gguf import blocks
 from quantui.checkpoint.gguf.description import Description
@@ -17,12 +22,20 @@ from quantui.checkpoint.gguf.header import SUFFIX
 from quantui.checkpoint.gguf.modelfile import MODELFILE, go_template, modelfile
 from quantui.checkpoint.gguf.names import is_interleaved, to_gguf_name
 from quantui.checkpoint.reader import Checkpoint
-from quantui.checkpoint.writer import require_finite, write_json
+from quantui.checkpoint.writer import PartFiles, checksum_of, read_range, require_finite, write_json
+from quantui.durable import flush
 from quantui.weights import QuantizedWeight
 
 _CHUNK_ELEMENTS = 1 << 22
 _TABLES = ("token_embd.weight", "output.weight")
 _FLOAT_KINDS = {DTYPES[kind]: kind for kind in ("BF16", "F16", "F32")}
+
+
+class _Spooled(NamedTuple):
+    name: str
+    kind: str
+    byte_shape: tuple[int, ...]
+    checksum: int
 
 
 class GgufModel:
@@ -34,15 +47,15 @@ class GgufModel:
         self._template = go_template(tokenizer, adds_bos) if tokenizer.chat_template else None
         if tokenizer.chat_template and not self._template:
             warn(f"The chat template has no simple form for Ollama, so the {MODELFILE} may need a TEMPLATE from you.")
-        self._writer = gguf.GGUFWriter(None, description.architecture)
-        self._parts: list[Path] = []
+        self._parts = PartFiles(folder)
+        self._spooled: list[_Spooled] = []
         self._linear_kinds = Counter[str]()
         self._widenings: set[str] = set()
-        if description.rope_factors:
-            self._spool("rope_freqs.weight", "F32", [torch.tensor(description.rope_factors)])
 
     def add(self, tensors: Mapping[str, QuantizedWeight | Tensor]) -> None:
         """The linears must come before the tables, which are rounded only beside quantized linears."""
+        if self._description.rope_factors and not self._spooled:
+            self._spool("rope_freqs.weight", "F32", [torch.tensor(self._description.rope_factors)])
         for name, tensor in tensors.items():
             stored = to_gguf_name(name)
             if stored is None or name not in self._description.tensors:
@@ -60,31 +73,71 @@ class GgufModel:
                 if len(tensor.shape) == 2 and stored not in _TABLES:
                     self._linear_kinds[kind] += 1
 
+    def commit(self) -> dict[str, Any]:
+        return {
+            "parts": self._parts.commit(),
+            "tensors": list(self._spooled),
+            "kinds": dict(self._linear_kinds),
+            "widenings": sorted(self._widenings),
+        }
+
+    def rewind(self, state: Mapping[str, Any]) -> None:
+        self._parts.rewind(state["parts"], joining=any(self._folder.glob(f"*{SUFFIX}")))
+        self._spooled = [_Spooled(*tensor) for tensor in state["tensors"]]
+        self._linear_kinds, self._widenings = Counter(state["kinds"]), set(state["widenings"])
+
     def finish(self) -> None:
-        writer, kind = self._writer, self._linear_kinds.most_common(1)[0][0]
+        """After a commit, it may be cut short and run again: a part goes only when its place has read back whole."""
+        kind = self._linear_kinds.most_common(1)[0][0]
         stem = re.sub(r"[^\w.-]+", "-", Path(self._source.name).name.removesuffix(SUFFIX))[:60].strip(".-") or "model"
-        path = self._folder / f"{stem}-{kind}{SUFFIX}"
-        writer.add_name(stem)
+        path = next(self._folder.glob(f"*{SUFFIX}"), self._folder / f"{stem}-{kind}{SUFFIX}")
+        if not path.exists():
+            self._write_header(path, stem, kind)
+        self._write_tensors(path)
+        shutil.rmtree(self._parts.folder)
+        text = modelfile(path.name, self._template, self._description.keys)
+        (self._folder / MODELFILE).write_text(text, encoding="utf-8")
+        write_json(self._folder / "config.json", self._source.float_config())
+        if self._widenings:
+            self._warn(f"To keep them exact, GGUF takes more room for weights of {'; '.join(sorted(self._widenings))}.")
+
+    def _write_header(self, path: Path, name: str, kind: str) -> None:
+        writer, draft = gguf.GGUFWriter(None, self._description.architecture), self._parts.folder / "header"
+        writer.add_name(name)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in self._description.keys.items():
             writer.add_key_value(
                 key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             )
+        for tensor, size in zip(self._spooled, self._parts.sizes, strict=True):
+            dtype = gguf.GGMLQuantizationType[tensor.kind]
+            writer.add_tensor_info(tensor.name, tensor.byte_shape, np.dtype(np.uint8), size, dtype)
         try:
-            writer.write_header_to_file(path)
+            writer.write_header_to_file(draft)
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            for part in self._parts:
-                writer.write_tensor_data(np.memmap(part, mode="r"))
-                part.unlink()
         finally:
             writer.close()
-        text = modelfile(path.name, self._template, self._description.keys)
-        (self._folder / MODELFILE).write_text(text, encoding="utf-8")
-        write_json(self._folder / "config.json", self._source.float_config())
-        if self._widenings:
-            self._warn(f"To keep them exact, GGUF takes more room for weights of {'; '.join(sorted(self._widenings))}.")
+        # The file gets its whole length now, with holes where the tensors go, so their places follow from its end.
+        os.truncate(draft, _padded(draft.stat().st_size) + sum(map(_padded, self._parts.sizes)))
+        flush(draft)
+        draft.replace(path)
+        flush(self._folder)
+
+    def _write_tensors(self, path: Path) -> None:
+        start = path.stat().st_size - sum(map(_padded, self._parts.sizes))
+        for number, (tensor, size) in enumerate(zip(self._spooled, self._parts.sizes, strict=True)):
+            part = self._parts.path(number)
+            if part.exists():
+                with path.open("r+b") as file:
+                    file.seek(start)
+                    file.writelines(read_range(part, 0, size))
+                flush(path)
+            if checksum_of(path, start, size) != tensor.checksum:
+                raise DamagedWorkError(part)
+            part.unlink(missing_ok=True)
+            start += _padded(size)
 
     def _encode(self, name: str, tensor: QuantizedWeight | Tensor) -> tuple[str, Tensor]:
         if isinstance(tensor, QuantizedWeight):
@@ -98,15 +151,18 @@ class GgufModel:
         return _FLOAT_KINDS[tensor.dtype], tensor
 
     def _spool(self, name: str, kind: str, chunks: Iterable[Tensor]) -> None:
-        part, rows = self._folder / f"{len(self._parts)}.part", 0
-        with part.open("wb") as file:
+        rows = checksum = 0
+        with self._parts.next.open("wb") as file:
             for chunk in chunks:
                 data = chunk.cpu().contiguous().view(torch.uint8).numpy()
                 file.write(data.data)
-                rows += len(data)
-        shape, dtype = (rows, *data.shape[1:]), gguf.GGMLQuantizationType[kind]
-        self._writer.add_tensor_info(name, shape, data.dtype, part.stat().st_size, dtype)
-        self._parts.append(part)
+                rows, checksum = rows + len(data), zlib.crc32(data.data, checksum)
+        self._parts.take_next()
+        self._spooled.append(_Spooled(name, kind, (rows, *data.shape[1:]), checksum))
+
+
+def _padded(size: int) -> int:
+    return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT
 
 
 def _round_rows(name: str, rows: Tensor) -> Tensor:
