@@ -39,6 +39,7 @@ def bench(
     batch: int = 1,
     backend: str = "auto",
     threads: int | None = None,
+    trust_remote_code: bool = False,
 ) -> BenchResult:
     """Time a prompt, then decoding `batch` sequences a token at a time. Each starts after `depth` cached tokens."""
     require_range("number of prompt tokens", prompt_tokens, 1, MAX_CONTEXT)
@@ -47,7 +48,7 @@ def bench(
     require_range("batch size", batch, 1, MAX_BATCH)
     threads = choose_threads(threads)
     choose_backend(backend)
-    source = inspect_source(model)
+    source = inspect_source(model, trust_remote_code=trust_remote_code)
     checkpoint = Checkpoint(source)  # Refuses an unreadable format before it is downloaded.
     architecture = architecture_of(source)
     context = depth + max(prompt_tokens, new_tokens)

@@ -1,4 +1,4 @@
-"""Named runs of bytes in a file that only grows, mapped read-only and shared between processes.
+"""Named runs of bytes in a file that only grows, shared between processes.
 
 `weights` holds the runs end to end. `index` holds a record for each, written after its bytes. A run counts only if it
 matches its record's checksum, so one that a crash or the disk has spoiled is simply written again.
@@ -6,8 +6,6 @@ matches its record's checksum, so one that a crash or the disk has spoiled is si
 
 import ctypes
 import errno
-import functools
-import mmap
 import os
 import struct
 import sys
@@ -21,6 +19,7 @@ import xxhash
 
 from quantui.hardware.memory import free_disk
 from quantui.runtime.cache_folder import SPARED_DISK
+from quantui.runtime.pages import Mapping, Room
 
 if sys.platform != "win32":  # The native backends do not run there.
     import fcntl
@@ -50,12 +49,13 @@ class _Record(NamedTuple):
 class CacheFile:
     """For one caller at a time. Its addresses last as long as it does. Failures are OSErrors."""
 
-    def __init__(self, folder: Path, state: bytes) -> None:
-        self._folder, self._state = folder, state
+    def __init__(self, folder: Path, state: bytes, room: Room | None) -> None:
+        """Given `room`, runs are read into it instead of being mapped."""
+        self._folder, self._state, self._room = folder, state, room
         self._weights, self._index = self._open("weights"), self._open("index")
         self._records: dict[bytes, _Record] = {}
         self._indexed = 0
-        self._windows: dict[tuple[int, int], int] = {}
+        self._windows: dict[tuple[int, int], Mapping] = {}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -84,7 +84,7 @@ class CacheFile:
         if free_disk(self._folder) < run.size + SPARED_DISK:
             raise OSError(errno.ENOSPC, "The disk is nearly full")
         key, offset = self._key(name), end + -end % _ALIGNMENT
-        _write(self._weights, _view(run), offset)
+        _write(self._weights, _view(run.address, run.size), offset)
         record = _RECORD.pack(key, run.label, offset, run.size, _checksum(key, run))
         _write(self._index, memoryview(record), self._indexed)
         self._indexed += len(record)
@@ -99,38 +99,26 @@ class CacheFile:
         return xxhash.xxh3_128_digest(self._state + name.encode())
 
     def _address(self, offset: int, size: int) -> int:
+        if self._room:
+            target = _view(address := self._room(size), size)
+            for done in range(0, size, _WINDOW):
+                os.preadv(self._weights, [target[done : done + _WINDOW]], offset + done)
+            return address
         start, end = offset - offset % _WINDOW, offset + size + -(offset + size) % _WINDOW
         if (start, end) not in self._windows:
-            libc = _libc()
-            address = libc.mmap(None, end - start, mmap.PROT_READ, mmap.MAP_SHARED, self._weights, start)
-            if address == ctypes.c_void_p(-1).value:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-            weakref.finalize(self, libc.munmap, address, end - start).atexit = False
-            if sys.platform == "linux":  # Faults then read whole huge pages, where the file system has them.
-                libc.madvise(address, end - start, mmap.MADV_HUGEPAGE)
-            self._windows[start, end] = address
-        return self._windows[start, end] + offset - start
+            self._windows[start, end] = Mapping(self._weights, start, end - start)
+        return self._windows[start, end].address + offset - start
 
 
-def _view(run: Run) -> memoryview:
-    return memoryview((ctypes.c_char * run.size).from_address(run.address))
+def _view(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address))
 
 
 def _checksum(key: bytes, run: Run) -> int:
-    return xxhash.xxh3_64_intdigest(_view(run), seed=xxhash.xxh3_64_intdigest(key + run.label))
+    return xxhash.xxh3_64_intdigest(_view(run.address, run.size), seed=xxhash.xxh3_64_intdigest(key + run.label))
 
 
 def _write(descriptor: int, content: memoryview, offset: int) -> None:
     done = 0
     while done < len(content):
         done += os.pwrite(descriptor, content[done : done + _WINDOW], offset + done)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    """Python's own mmap neither reaches past the end of a file nor gives a read-only mapping's address."""
-    libc, region = ctypes.CDLL(None, use_errno=True), (ctypes.c_void_p, ctypes.c_size_t)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = (*region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
-    libc.munmap.argtypes, libc.madvise.argtypes = region, (*region, ctypes.c_int)
-    return libc

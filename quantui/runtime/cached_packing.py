@@ -21,7 +21,8 @@ from quantui.runtime.cache_folder import cache_folder, cache_limit, claim_entry
 from quantui.runtime.engine import Engine
 from quantui.runtime.footprint import weights_fit
 from quantui.runtime.library import Element, Head, Matrix, Table
-from quantui.runtime.packing import Packed, Packer, Pages, Room
+from quantui.runtime.packing import Packed, Packer
+from quantui.runtime.pages import Pages, Room, mapping_is_slower
 from quantui.scheme import GROUP_SIZES, STORED_WIDTHS, Scheme
 from quantui.weights import QuantizedWeight
 
@@ -53,7 +54,7 @@ class CachedPacker(Packer):
         state = xxhash.xxh3_128_digest(described.encode() + _code_digest(engine.library._name))
         try:
             entry = claim_entry(source.gguf or source.folder, engine.path, state, source.weight_bytes)
-            self._file = CacheFile(entry, state)
+            self._file = CacheFile(entry, state, self._take if self.fits and mapping_is_slower(entry) else None)
         except OSError as error:
             self._stop_writing(error)
 

@@ -110,13 +110,14 @@ def load(
     context: int = reply.DEFAULT_CONTEXT,
     threads: int | None = None,
     revision: str | None = None,
+    trust_remote_code: bool = False,
     on_step: OnStep = ignore_steps,
 ) -> Model:
     """Load a quantized model or a float original, from a folder or the Hub. `context` is capped at the model's own."""
     require_range("context length", context, 2, reply.MAX_CONTEXT)
     threads = choose_threads(threads)
     choose_backend(backend)
-    source = inspect_source(model, revision)
+    source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
     context = min(context, architecture_of(source).max_positions)
     checkpoint = Checkpoint(source)  # Refuses an unreadable format before it is downloaded.
     fetch(source, on_step=on_step)

@@ -15,7 +15,7 @@ from quantui.runtime.decoder import Logits, Step, check_steps
 from quantui.runtime.engine import Engine
 from quantui.runtime.library import Segment, native_library
 from quantui.runtime.network import NetworkReader
-from quantui.runtime.packing import Pages
+from quantui.runtime.pages import Pages
 
 _MAX_HEAD_DIM = 256  # kMaxHeadDim in kernels/types.h.
 

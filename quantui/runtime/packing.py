@@ -1,11 +1,8 @@
-"""Weights in the kernels' layout, and the memory that holds them."""
+"""Weights in the kernels' layout."""
 
-import contextlib
 import ctypes
-import mmap
 import os
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,32 +10,13 @@ import torch
 from torch import Tensor
 
 from quantui.errors import QuantUIError
-from quantui.runtime.engine import OUT_OF_MEMORY, Engine
+from quantui.runtime.engine import Engine
 from quantui.runtime.library import Element, Head, Matrix, Table
+from quantui.runtime.pages import Arena, Room
 from quantui.scheme import GROUP_SIZES, STORED_WIDTHS, Scheme
 from quantui.weights import QuantizedWeight
 
 _ELEMENTS = {torch.float16: Element.FLOAT16, torch.bfloat16: Element.BFLOAT16, torch.float32: Element.FLOAT32}
-_ARENA_BYTES = 256 << 20
-_HUGE_PAGE = 2 << 20
-_CACHE_LINE = 64
-
-Room = Callable[[int], int]
-"""Gives the address of so many zero bytes."""
-
-
-class Pages:
-    """Zero bytes at `address`, which take up memory only once they are written."""
-
-    def __init__(self, size: int) -> None:
-        try:
-            self._memory = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
-        except OSError as error:
-            raise QuantUIError(OUT_OF_MEMORY) from error
-        with contextlib.suppress(AttributeError, OSError):  # Only some Linux kernels have them.
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self.address, self.size = start + -start % _HUGE_PAGE, size
 
 
 class Packed(NamedTuple):
@@ -67,7 +45,7 @@ class Packer:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._kept: list[object] = []
-        self._next = self._free = 0
+        self._take = Arena().take
 
     def floats(self, vector: Tensor) -> int:
         """The address of a float32 copy of `vector`."""
@@ -124,17 +102,6 @@ class Packer:
         matrix.data = room(packed.size)
         ctypes.memmove(matrix.data + packed.matrix_bytes, floats.data_ptr(), floats.nbytes)
         return packed
-
-    def _take(self, size: int) -> int:
-        """Matrices lie end to end, so that they share huge pages and each one's prefetching runs into the next."""
-        size += -size % _CACHE_LINE
-        if size > self._free:
-            self._free = max(size, _ARENA_BYTES)
-            self._kept.append(arena := Pages(self._free))
-            self._next = arena.address
-        self._next += size
-        self._free -= size
-        return self._next - size
 
 
 def _plain(tensor: Tensor) -> Tensor:

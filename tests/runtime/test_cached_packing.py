@@ -31,6 +31,11 @@ def engine():
     return Engine(library_for(BASELINE), BASELINE, threads=1)
 
 
+@pytest.fixture(params=["mapped", "read in"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(cached_packing, "mapping_is_slower", lambda folder: request.param == "read in")
+
+
 @pytest.fixture
 def folder(tiny_quantized, tmp_path):
     return shutil.copytree(tiny_quantized("qwen2"), tmp_path / "model")
@@ -63,7 +68,7 @@ def entries():
     return [file.parent for file in cache_folder().glob("*/weights")]
 
 
-def test_a_second_load_reads_no_linear_and_gives_the_same_bits(folder, reads):
+def test_a_second_load_reads_no_linear_and_gives_the_same_bits(folder, reads, either_way):
     expected = uncached_logits(folder)
     assert not entries()
     np.testing.assert_array_equal(logits(folder), expected)
@@ -94,7 +99,7 @@ def test_other_kernels_pack_again(folder, reads, monkeypatch):
 
 @pytest.mark.parametrize("name", ["weights", "index"])
 @pytest.mark.parametrize("damage", ["flipped", "cut", "emptied", "noise", "deleted"])
-def test_a_damaged_entry_is_mended(folder, reads, name, damage):
+def test_a_damaged_entry_is_mended(folder, reads, either_way, name, damage):
     expected = logits(folder)
     file = entries()[0] / name
     content = np.fromfile(file, np.uint8)
@@ -127,7 +132,7 @@ def test_an_impossible_description_is_refused_whatever_its_checksum(folder, engi
     assert torch.equal(found, engine.linear(matrix, inputs))
 
 
-def test_matrices_may_straddle_two_mappings(folder, engine, monkeypatch):
+def test_matrices_may_straddle_two_mappings(folder, engine, either_way, monkeypatch):
     monkeypatch.setattr(cache_file, "_WINDOW", 1 << 16)
     cached, plain = CachedPacker(Checkpoint.open(folder), engine), Packer(engine)
     for rows in (100, 333, 17, 1000):
@@ -194,7 +199,7 @@ def test_the_least_recently_used_and_the_deleted_go(folder, tmp_path, monkeypatc
     assert cached() == {"c"}
 
 
-def test_a_dropped_decoder_lets_go_of_the_file_at_once(folder):
+def test_a_dropped_decoder_lets_go_of_the_file_at_once(folder, either_way):
     gc.collect()
     gc.disable()
     try:
