@@ -1,54 +1,171 @@
-"""The finished models in the home folder."""
+"""The finished models: those in the home folder, and checkpoints elsewhere that were added to the list."""
 
+import re
 import secrets
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
+from typing import Any
 
+from quantui.checkpoint.encoding import encoding_of, named_numbers
+from quantui.checkpoint.source import inspect_source
 from quantui.errors import QuantUIError
+from quantui.jobs.listings import Listing, Score, changing_listings, drop_listing, read_listings, save_listing
 from quantui.jobs.store import LOCAL_OWNER, list_jobs, models_folder
-from quantui.quality.record import Record, read_record
+from quantui.paths import typed_path
+from quantui.quality.record import RECORD_FILE, Record, Report, read_record, write_record
+
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf")
+_MAX_STEM = 60
 
 
 @dataclass(frozen=True)
 class Result:
+    name: str
     folder: Path
     owner: str
-    record: Record
+    record: Record | None
+    """None for another tool's checkpoint."""
+    listing: Listing
+    size_bytes: int
+    created: float
 
     @property
-    def name(self) -> str:
-        return self.folder.name
+    def elsewhere(self) -> bool:
+        return bool(self.listing.folder)
+
+    @property
+    def format(self) -> str:
+        return self.record.recipe.format if self.record else self.listing.format
+
+    @property
+    def source(self) -> str:
+        """The original's Hub name or folder; empty if it is not known."""
+        return self._origin.source if self._origin else ""
+
+    @property
+    def revision(self) -> str | None:
+        return self._origin.revision if self._origin else None
+
+    @property
+    def source_bytes(self) -> int:
+        return self._origin.source_bytes if self._origin else 0
+
+    @property
+    def report(self) -> Report | None:
+        return self._origin.report if self._origin else None
+
+    @property
+    def _origin(self) -> Score | Record | None:
+        return self.listing.score or self.record
 
 
 def list_results(owner: str = LOCAL_OWNER) -> list[Result]:
     """Newest first. A result belongs to its job's owner, or to the local user if it came from a terminal."""
-    owners = {job.name: job.owner for job in list_jobs(None)}
-    results = []
-    for folder in models_folder().glob("[!.]*"):
-        if owners.get(folder.name, LOCAL_OWNER) == owner:
-            with suppress(QuantUIError, OSError):  # Not one of ours, or one that we may not enter, like lost+found.
-                results.append(Result(folder, owner, read_record(folder)))
-    return sorted(results, key=lambda result: result.record.created, reverse=True)
+    return sorted(_results(owner), key=lambda result: result.created, reverse=True)
 
 
 def find_result(name: str, owner: str = LOCAL_OWNER) -> Result | None:
     """Names come from the page, so they are matched against the list and never joined to a path."""
-    return next((result for result in list_results(owner) if result.name == name), None)
+    return next(_results(owner, name), None)
+
+
+def require_result(name: str, owner: str = LOCAL_OWNER) -> Result:
+    if result := find_result(name, owner):
+        return result
+    raise QuantUIError(f"There is no result named {name!r:.200}. It may have been deleted or moved.")
+
+
+def add_result(folder: str | Path, owner: str = LOCAL_OWNER) -> Result:
+    """List a checkpoint, ours or another tool's, where it is. Adding it again changes nothing."""
+    if not str(folder).strip():
+        raise QuantUIError("No folder was named. Give the one that holds the checkpoint's config.json and weights.")
+    source = inspect_source(typed_path(folder))
+    format, settings = encoding_of(source)
+    widths = ", ".join(map(str, sorted(named_numbers(settings, "bits", "num_bits"))))
+    with changing_listings():
+        listed = next((result for result in _results(owner) if result.folder.resolve() == source.folder), None)
+        if listed:  # Saved all the same, so that its owner is known after its job is forgotten.
+            name, listing = listed.name, listed.listing
+        else:
+            name = _free_name(source.folder.name)
+            listing = Listing(owner=owner, folder=str(source.folder), format=format, widths=widths)
+            _read(name, source.folder, listing)  # Refuses a damaged record.
+        save_listing(name, listing)
+    return require_result(name, owner)
+
+
+def reserve_result(stem: str, format: str, owner: str) -> Path:
+    """A new folder in the home folder, for a result that no job makes. `release_result` gives it up."""
+    with changing_listings():
+        name = _free_name(stem)
+        save_listing(name, Listing(owner=owner, format=format))
+    return models_folder() / name
+
+
+def release_result(folder: Path) -> None:
+    _remove(folder)
+    drop_listing(folder.name)
+
+
+def note_result(name: str, owner: str, **facts: Any) -> None:
+    """Keep fields of a `Listing`. A score of our own result goes into its record, so that it travels with it."""
+    with changing_listings():
+        result = require_result(name, owner)
+        if result.record and not result.elsewhere and not result.folder.is_symlink() and "score" in facts:
+            write_record(result.folder, replace(result.record, **vars(facts.pop("score"))))
+        save_listing(name, replace(result.listing, **facts))
 
 
 def delete_result(name: str, owner: str = LOCAL_OWNER) -> None:
-    result = find_result(name, owner)
-    if result is None:
-        raise QuantUIError(f"There is no result named {name!r}. It may have been deleted already.")
-    if result.folder.is_symlink():
-        result.folder.unlink()
-        return
+    """Of a checkpoint that lives elsewhere, only the listing goes."""
+    result = require_result(name, owner)
     try:
-        # Hidden first, so that a half-deleted result never looks whole.
-        shutil.rmtree(result.folder.rename(result.folder.with_name(f".deleted-{secrets.token_hex(4)}")))
+        if not result.elsewhere:
+            _remove(result.folder)
+        drop_listing(name)
     except OSError as error:
         raise QuantUIError(
             f"{name} could not be deleted ({error.strerror}). Close any program that is using it, then try again."
         ) from error
+
+
+def _remove(folder: Path) -> None:
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():  # Hidden first, so that a half-deleted result never looks whole.
+        shutil.rmtree(folder.rename(folder.with_name(f".deleted-{secrets.token_hex(4)}")))
+
+
+def _results(owner: str, only: str | None = None) -> Iterator[Result]:
+    listings, home = read_listings(), models_folder()
+    owners = {job.output: job.owner for job in list_jobs(None)}
+    folders = {folder.name: folder for folder in home.glob("[!.]*")}
+    folders |= {name: Path(listing.folder) for name, listing in listings.items() if listing.folder}
+    for name, folder in folders.items():
+        listing = listings.get(name) or Listing(owner=owners.get(folder, LOCAL_OWNER))
+        if only in (None, name) and listing.owner == owner:
+            with suppress(QuantUIError, OSError):  # Not one of ours, or one that we may not enter, like lost+found.
+                yield _read(name, folder, listing)
+
+
+def _read(name: str, folder: Path, listing: Listing) -> Result:
+    record = read_record(folder) if not listing.format or (folder / RECORD_FILE).exists() else None
+    files = [file.stat() for file in folder.iterdir() if file.suffix in _WEIGHT_SUFFIXES]
+    size, changed = sum(file.st_size for file in files), max((file.st_mtime_ns for file in files), default=0)
+    if listing.weights != (weights := f"{size} {changed}"):
+        listing = replace(listing, weights=weights, score=None, speed=None, published="")
+    if record:
+        return Result(name, folder, listing.owner, record, listing, record.size_bytes, record.created)
+    return Result(name, folder, listing.owner, None, listing, size, (folder / "config.json").stat().st_mtime)
+
+
+def _free_name(wanted: str) -> str:
+    stem = re.sub(r"[^\w.-]+", "-", wanted)[:_MAX_STEM].strip(".-") or "model"
+    taken = [*read_listings(), *(job.name for job in list_jobs(None)), *(p.name for p in models_folder().glob("*"))]
+    folded = {name.casefold() for name in taken}  # Some file systems ignore letter case.
+    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    return next(name for name in names if name.casefold() not in folded)

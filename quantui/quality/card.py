@@ -1,37 +1,66 @@
 """The model card that goes with a result."""
 
 import html
-from pathlib import Path
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+
+import yaml
+from huggingface_hub import metadata_load, try_to_load_from_cache
 
 from quantui.checkpoint.source import Source
 from quantui.formats import DEFAULT_FORMAT
-from quantui.quality.record import Record
+from quantui.quality.record import BUILT_IN_TEXT, Record
 from quantui.units import format_size
 
+CARD_FILE = "README.md"
 _METHODS = {"gptq": "GPTQ", "awq": "AWQ", "rtn": "plain rounding"}
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_HUB_DATASET = re.compile(r"\w[\w.-]*/[\w-]+(\.\d[\w.-]*)?(,.*)?", re.ASCII)
+
+Licence = dict[str, str]
+"""The keys of a card's front matter that name its licence."""
 
 
 def write_card(folder: Path, record: Record, runtimes: list[str]) -> None:
+    text = card_text(record, runtimes, known_licence(record.source, record.revision))
+    (folder / CARD_FILE).write_text(text, encoding="utf-8")
+
+
+def write_conversion_card(folder: Path, source: Source, format: str, runtimes: list[str]) -> None:
+    name = source.name if source.revision else _leaf(source.name)
+    licence = licence_in(source.folder / CARD_FILE)
+    lines = _opening(name, source.revision, format, runtimes, licence)
+    lines += ["", f"Converted with QuantUI, which kept the linear layers' values. {_terms(licence)}"]
+    (folder / CARD_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def card_text(record: Record, runtimes: list[str], licence: Licence) -> str:
+    record = shareable(record)
     recipe, report = record.recipe, record.report
-    scheme = record.scheme if recipe.target_size is None else "a width for each layer"
     lines = [
-        *_opening(record.source, record.revision, recipe.format, runtimes),
+        *_opening(record.source, record.revision, recipe.format, runtimes, licence),
         "",
-        f"Made with QuantUI by {_METHODS[recipe.method]}: {scheme}. The weights take "
-        f"{format_size(record.size_bytes)}, and the original's {format_size(record.source_bytes)}. "
-        "The original's licence applies, and `quantui.json` holds the whole recipe.",
+        f"Made with QuantUI. The weights take {format_size(record.size_bytes)}, "
+        f"and the original's {format_size(record.source_bytes)}. {_terms(licence)}",
     ]
     if not recipe.rounds:
         lines += ["", "The weights are floats, for another tool to round or read as they are."]
+    lines += ["", "## Quality", ""]
     if report:
         lines += [
-            "",
             f"{report.verdict} On {report.tokens:,} tokens ({_as_text(report.text)}):",
             "",
             "| KL from the original | top-1 agreement | perplexity | original's perplexity |",
             "| --- | --- | --- | --- |",
             f"| {report.kl:.4f} | {report.top1:.1%} | {report.ppl:.2f} | {report.source_ppl:.2f} |",
         ]
+    else:
+        lines += ["It has not been measured."]
+    lines += ["", "## Recipe", "", "| setting | value |", "| --- | --- |"]
+    lines += [f"| {name} | {_as_text(value)} |" for name, value in _recipe_rows(record).items()]
+    lines += ["", "`quantui.json` holds the whole recipe."]
     if recipe.method != "rtn" and not recipe.keep_basis:
         lines += [
             "",
@@ -40,23 +69,71 @@ def write_card(folder: Path, record: Record, runtimes: list[str]) -> None:
         ]
     if recipe.target_size is not None and recipe.format == DEFAULT_FORMAT:
         lines += ["", "Do not load it with `dequantize=True`, which makes transformers give every layer one width."]
-    (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return "\n".join(lines) + "\n"
 
 
-def write_conversion_card(folder: Path, source: Source, format: str, runtimes: list[str]) -> None:
-    lines = _opening(source.name, source.revision, format, runtimes)
-    lines += ["", "Converted with QuantUI, which kept the linear layers' values. The original's licence applies."]
-    (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+def shareable(record: Record) -> Record:
+    """Without paths, which may name their owner; warnings, which quote paths; and passages of a private text."""
+    calibration = (each if _HUB_DATASET.fullmatch(each) else _leaf(each) for each in record.recipe.calibration)
+    report = record.report
+    if report and report.text != BUILT_IN_TEXT:
+        report = replace(report, passages=())
+    return replace(
+        record,
+        source=record.source if record.revision else _leaf(record.source),
+        recipe=replace(record.recipe, calibration=tuple(calibration)),
+        warnings=[],
+        report=report,
+    )
 
 
-def _opening(source: str, revision: str | None, format: str, runtimes: list[str]) -> list[str]:
-    lines = ["---", f"library_name: {'gguf' if format == 'gguf' else 'transformers'}", f"tags: [quantui, {format}]"]
+def known_licence(source: str, revision: str | None) -> Licence:
+    """From the original's card, if that is on this machine."""
+    card = try_to_load_from_cache(source, CARD_FILE, revision=revision) if revision else str(Path(source, CARD_FILE))
+    return licence_in(Path(card)) if isinstance(card, str) else {}
+
+
+def licence_in(card: Path) -> Licence:
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        matter = metadata_load(card) or {}
+        return {key: matter[key] for key in _LICENCE_KEYS if isinstance(matter.get(key), str)}
+    return {}
+
+
+def _recipe_rows(record: Record) -> dict[str, str]:
+    recipe = record.recipe
+    rows = {"original": f"{record.source}, commit {record.revision}" if record.revision else record.source}
+    rows["method"] = _METHODS[recipe.method] + ("" if recipe.method == "rtn" else f", {recipe.effort} effort")
+    rows["weights"] = str(record.scheme)
+    if recipe.target_size is not None:
+        rows["weights"] = f"a width for each layer, to fill {format_size(recipe.target_size)}"
+    if record.calibration_tokens:
+        texts = "; ".join(recipe.calibration) or "the built-in text"
+        rows["calibration"] = f"{record.calibration_tokens:,} tokens of {texts}, seed {recipe.seed}"
+    return rows
+
+
+def _opening(source: str, revision: str | None, format: str, runtimes: list[str], licence: Licence) -> list[str]:
+    matter = {"library_name": "gguf" if format == "gguf" else "transformers", "tags": ["quantui", format], **licence}
     if revision:
-        lines += [f'base_model: "{source}"', "base_model_relation: quantized"]
-    # A folder's full path means nothing to a reader, and may name its owner.
-    title = f"# {_as_text(source if revision else Path(source).name)}, in the {format} format"
-    return [*lines, "---", "", title, "", f"For {', '.join(['QuantUI', *runtimes])}."]
+        matter |= {"base_model": source, "base_model_relation": "quantized"}
+    return [
+        f"---\n{yaml.safe_dump(matter, sort_keys=False, allow_unicode=True)}---",
+        "",
+        f"# {_as_text(source)}, in the {format} format",
+        "",
+        f"For {', '.join(['QuantUI', *runtimes])}.",
+    ]
+
+
+def _terms(licence: Licence) -> str:
+    name = licence.get("license_name") or licence.get("license")
+    return f"The original's licence{f', {_as_text(name)},' if name else ''} applies."
+
+
+def _leaf(path: str) -> str:
+    return PureWindowsPath(path).name  # It splits at either kind of slash.
 
 
 def _as_text(name: str) -> str:
-    return html.escape(" ".join(name.split())).replace("[", "&#91;")
+    return re.sub(r"[\[|`*\\]", lambda mark: f"&#{ord(mark[0])};", html.escape(" ".join(name.split())))

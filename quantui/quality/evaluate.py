@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantui.activations import Store
 from quantui.checkpoint.reader import Checkpoint
-from quantui.checkpoint.source import Source, fetch, fetch_side_files, inspect_source
+from quantui.checkpoint.source import fetch, fetch_side_files, inspect_source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import architecture_of
 from quantui.families.streamed import StreamedModel
@@ -36,14 +36,17 @@ def evaluate(
     backend: str | None,
     threads: int | None,
     on_progress: OnProgress | None,
+    trust_remote_code: bool = False,
+    source_revision: str | None = None,
 ) -> Report:
     require_range("number of windows", windows, 1, MAX_SAMPLES)
     require_range("window length", length, 2, MAX_LENGTH)
     if backend is not None:
         choose_backend(backend)
     device = torch_device("cpu", choose_threads(threads))
-    scored = inspect_source(model)
-    original = inspect_source(source) if source is not None else _recorded_source(scored.folder)
+    scored = inspect_source(model, trust_remote_code=trust_remote_code)
+    named = _recorded_source(scored.folder) if source is None else (source, source_revision)
+    original = inspect_source(*named, trust_remote_code=trust_remote_code)
     for each in (scored, original):
         check_tensors(each, architecture_of(each))
     if architecture_of(scored).vocab != architecture_of(original).vocab:
@@ -70,9 +73,9 @@ def evaluate(
         return score(streamed, quantized, passage, store, tracker)
 
 
-def _recorded_source(folder: Path) -> Source:
+def _recorded_source(folder: Path) -> tuple[str, str | None]:
     try:
         record = read_record(folder)
     except QuantUIError as error:
         raise QuantUIError(f"{error} Name its original with --source.") from error
-    return inspect_source(record.source, record.revision)
+    return record.source, record.revision

@@ -15,10 +15,10 @@ from quantui.errors import QuantUIError
 from quantui.families.streamed import StreamedModel
 from quantui.paths import typed_path
 from quantui.planning.footprint import LOGIT_ROWS, windows_per_batch
-from quantui.quality.record import Report
+from quantui.quality.passages import Positions, worst_passages
+from quantui.quality.record import BUILT_IN_TEXT, LayerError, Passage, Report
 from quantui.tracker import SCORING, Tracker
 
-BUILT_IN_TEXT = "built-in held-out text"
 _ROWS_AT_ONCE = 16
 
 
@@ -26,6 +26,7 @@ _ROWS_AT_ONCE = 16
 class ScoringText:
     name: str
     windows: Tensor
+    tokenizer: PreTrainedTokenizerBase
 
 
 def scoring_text(tokenizer: PreTrainedTokenizerBase, path: str | Path | None, count: int, length: int) -> ScoringText:
@@ -36,24 +37,49 @@ def scoring_text(tokenizer: PreTrainedTokenizerBase, path: str | Path | None, co
         raise QuantUIError(f"{name} is too short to score. Give a text of a few thousand words.")
     length = min(length, len(tokens))
     windows = tokens[: len(tokens) // length * length].view(-1, length)
-    return ScoringText(name, windows[:: max(1, len(windows) // count)][:count].clone())
+    return ScoringText(name, windows[:: max(1, len(windows) // count)][:count].clone(), tokenizer)
 
 
-def streamed_logits(model: StreamedModel, windows: Tensor, store: Store, step: Callable[[], None]) -> Iterator[Tensor]:
-    """The logits for every position but each window's last, some rows at a time. Calls `step` after each block."""
-    hidden = Activations(store, map(model.embed, windows.split(windows_per_batch(windows.shape[1]))))
-    for index in range(model.architecture.blocks):
-        for layout in model.layouts(index):
-            branch = model.branch(index, layout)
-            for number, batch in enumerate(hidden):
-                hidden[number] = branch(batch)
+class _Pass:
+    """The scoring windows on their way through one model."""
+
+    def __init__(self, model: StreamedModel, windows: Tensor, store: Store, step: Callable[[], None]) -> None:
+        self.model, self._step = model, step
+        self.hidden = Activations(store, map(model.embed, windows.split(windows_per_batch(windows.shape[1]))))
+
+    def run_block(self, index: int, *probes: Tensor) -> list[Tensor]:
+        """Returns the block's output for each of `probes`, which go through it while its weights are loaded."""
+        outputs = list(probes)
+        for layout in self.model.layouts(index):
+            branch = self.model.branch(index, layout)
+            for number, batch in enumerate(self.hidden):
+                self.hidden[number] = branch(batch)
+            outputs = list(map(branch, outputs))
             del branch
-        step()
-    norm = model.final_norm()
-    for batch in hidden:
-        for window in norm(batch):
-            yield from map(model.logits, window[:-1].split(LOGIT_ROWS))
-    hidden.clear()
+        self._step()
+        return outputs
+
+    def run_alone(self) -> None:
+        for index in range(self.model.architecture.blocks):
+            self.run_block(index)
+
+    def run_beside(self, source: "_Pass") -> tuple[LayerError, ...]:
+        """Both take each block before either goes on, so no earlier output is kept. Errors are the first batch's."""
+        errors = []
+        for index in range(self.model.architecture.blocks):
+            given = source.hidden[0]
+            source.run_block(index)
+            [alone] = self.run_block(index, given)
+            wanted = source.hidden[0]
+            errors.append(LayerError(_share(alone - wanted, wanted - given), _share(self.hidden[0] - wanted, wanted)))
+        return tuple(errors)
+
+    def logits(self) -> Iterator[Tensor]:
+        """For every position but each window's last, some rows at a time."""
+        norm = self.model.final_norm()
+        for batch in self.hidden:
+            for window in norm(batch):
+                yield from map(self.model.logits, window[:-1].split(LOGIT_ROWS))
 
 
 @torch.no_grad()
@@ -65,40 +91,57 @@ def score(
     tracker: Tracker,
 ) -> Report:
     """`quantized` is streamed in float32 like the source, or is a loaded model's logits function."""
-    streamed = 1 + isinstance(quantized, StreamedModel)
-    step = tracker.counter(SCORING, "steps", streamed * source.architecture.blocks + len(text.windows))
-    wanted = streamed_logits(source, text.windows, store, step)
+    blocks = sum(model.architecture.blocks for model in (source, quantized) if isinstance(model, StreamedModel))
+    step = tracker.counter(SCORING, "steps", blocks + len(text.windows))
+    original = _Pass(source, text.windows, store, step)
+    passes, layers = [original], tuple[LayerError, ...]()
     if isinstance(quantized, StreamedModel):
-        given = streamed_logits(quantized, text.windows, store, step)
+        passes.append(result := _Pass(quantized, text.windows, store, step))
+        if blocks == 2 * source.architecture.blocks and original.hidden[0].shape == result.hidden[0].shape:
+            layers = result.run_beside(original)
+        else:
+            original.run_alone()
+            result.run_alone()
+        given = result.logits()
     else:
+        original.run_alone()
         given = (rows for window in text.windows for rows in quantized(window.tolist())[:-1].split(LOGIT_ROWS))
 
-    sums = torch.zeros(4, dtype=torch.float64)
+    wanted, sums, passages = original.logits(), torch.zeros(4, dtype=torch.float64), tuple[Passage, ...]()
     for window in text.windows:
-        for targets in window[1:].split(LOGIT_ROWS):
-            sums += _compare(next(wanted), next(given).to(source.device), targets.to(source.device))
+        pieces = window[1:].to(source.device).split(LOGIT_ROWS)
+        found = _joined([_compare(next(wanted), next(given).to(source.device), targets) for targets in pieces])
+        totals = (found.kl, found.source_choice == found.choice, found.source_loss, found.loss)
+        sums += torch.stack([each.double().sum() for each in totals])
+        passages = worst_passages(passages, window.tolist(), found, text.tokenizer)
         step()
-    positions = text.windows[:, 1:].numel()
-    kl, top1, source_loss, loss = (sums / positions).tolist()
+    for each in passes:
+        each.hidden.clear()
+    kl, top1, source_loss, loss = (sums / text.windows[:, 1:].numel()).tolist()
     if not all(map(math.isfinite, (kl, source_loss, loss))):
         raise QuantUIError("The models' outputs on this text are not finite. Check that the source model works.")
-    return Report(max(kl, 0.0), top1, _perplexity(loss), _perplexity(source_loss), text.windows.numel(), text.name)
+    perplexities = _perplexity(loss), _perplexity(source_loss)
+    return Report(max(kl, 0.0), top1, *perplexities, text.windows.numel(), text.name, layers, passages)
 
 
-def _compare(wanted: Tensor, given: Tensor, targets: Tensor) -> Tensor:
-    """The sums of KL, of agreements, and of each model's loss."""
-    sums = torch.zeros(4, dtype=torch.float64)
+def _share(error: Tensor, whole: Tensor) -> float:
+    """Token by token, or the first token's huge activations would hide all the others."""
+    errors, sizes = error.norm(dim=-1), whole.norm(dim=-1)
+    return float((errors / sizes)[sizes > 0].mean().nan_to_num())
+
+
+def _compare(wanted: Tensor, given: Tensor, targets: Tensor) -> Positions:
+    parts = []
     for first in range(0, len(targets), _ROWS_AT_ONCE):
         rows = slice(first, first + _ROWS_AT_ONCE)
         want, got, target = wanted[rows].log_softmax(-1), given[rows].log_softmax(-1), targets[rows, None]
-        parts = (
-            want.exp() * (want - got),
-            want.argmax(-1) == got.argmax(-1),
-            -want.gather(1, target),
-            -got.gather(1, target),
-        )
-        sums += torch.stack([part.sum().double() for part in parts]).cpu()
-    return sums
+        losses = (-each.gather(1, target)[:, 0] for each in (want, got))
+        parts.append(Positions((want.exp() * (want - got)).sum(-1), *losses, *want.max(-1), *got.max(-1)))
+    return _joined(parts)
+
+
+def _joined(parts: list[Positions]) -> Positions:
+    return Positions(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
 
 
 def _perplexity(loss: float) -> float:

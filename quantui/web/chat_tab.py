@@ -151,12 +151,12 @@ def _side(name: str) -> _Side:
 
 
 def _pair(result: Result | None) -> tuple[str, str]:
-    return (result.name, result.record.source) if result else (SUGGESTED_MODEL, "")
+    return (result.name, result.source) if result else (SUGGESTED_MODEL, "")
 
 
 def _model_choices(chosen: bool, turns: list[Turn]) -> list[Any]:
     results = list_results()
-    names = [*(result.name for result in results), *(result.record.source for result in results), SUGGESTED_MODEL]
+    names = [*(result.name for result in results), *(result.source for result in results), SUGGESTED_MODEL]
     choices = [*((name, name) for name in dict.fromkeys(names)), ("No model", "")]
     if chosen or turns:
         return [gr.update(choices=choices), gr.update(choices=choices)]

@@ -27,7 +27,7 @@ class ModelsTab:
 
 
 def _shelf(confirming: str = "") -> str:
-    if results := list_results():
+    if results := [result for result in list_results() if result.record]:
         return render("models", results=results, confirming=confirming)
     return render(
         "empty", title="No models yet", text="Each finished job leaves its model here, with what it cost in quality."

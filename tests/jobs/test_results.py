@@ -3,10 +3,13 @@ import shutil
 import pytest
 
 from quantui.errors import QuantUIError
-from quantui.jobs.results import delete_result, list_results
+from quantui.jobs.listings import Score, Speed
+from quantui.jobs.results import add_result, delete_result, list_results, note_result
 from quantui.jobs.store import Order, add_job, models_folder
-from quantui.quality.record import read_record
+from quantui.quality.record import Report, read_record
 from quantui.recipe import Recipe
+
+SCORE = Score("owner/base", "abc", 300, Report(0.1, 0.8, 21.0, 20.0, 4096, "a text"))
 
 
 def test_a_result_is_listed_and_deleted_only_by_its_owner(tiny_quantized):
@@ -50,3 +53,61 @@ def test_a_folder_that_may_not_be_entered_hides_no_result(tiny_quantized, monkey
 
     monkeypatch.setattr("quantui.jobs.results.read_record", read)
     assert [result.name for result in list_results()] == ["result"]
+
+
+def files_in(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_an_added_checkpoint_is_never_changed_or_deleted(tiny_quantized, tmp_path, ours):
+    folder = shutil.copytree(tiny_quantized(), tmp_path / "my 模型")
+    if not ours:
+        (folder / "quantui.json").unlink()
+    before = files_in(folder)
+    name = add_result(f' "{folder}" ').name
+    note_result(name, "local", score=SCORE, speed=Speed(10.0, "avx2"))
+    assert add_result(folder).name == name == "my-模型"
+    [result] = list_results()
+    assert (result.format, result.listing.widths, bool(result.record)) == ("compressed-tensors", "4", ours)
+    assert (result.source, result.report, result.listing.speed) == ("owner/base", SCORE.report, Speed(10.0, "avx2"))
+    assert list_results("ada") == []
+    delete_result(name)
+    assert list_results() == []
+    assert files_in(folder) == before
+
+
+def test_another_tools_folder_in_our_own_is_not_deleted_either(tiny_model):
+    foreign = shutil.copytree(tiny_model(), models_folder() / "foreign")
+    delete_result(add_result(foreign).name)
+    assert files_in(foreign) == files_in(tiny_model())
+
+
+def test_figures_go_when_the_weights_change(tiny_quantized, tmp_path):
+    folder = shutil.copytree(tiny_quantized(), tmp_path / "model")
+    note_result(add_result(folder).name, "local", score=SCORE, speed=Speed(10.0, "avx2"))
+    shutil.copy(tiny_quantized(bits=8) / "model.safetensors", folder)
+    [result] = list_results()
+    assert (result.report, result.listing.speed) == (None, None)
+
+
+def test_a_result_keeps_its_owner_once_its_job_is_gone_and_a_score_goes_into_its_record(tiny_quantized):
+    job = add_job(Order("model", Recipe()), owner="ada")
+    shutil.copytree(tiny_quantized(), job.output)
+    assert not add_result(job.output, "ada").elsewhere
+    shutil.rmtree(job.folder)
+    assert list_results() == []
+    note_result(job.name, "ada", score=SCORE)
+    assert read_record(job.output).report == SCORE.report
+
+
+def test_two_folders_of_one_name_are_told_apart(tiny_model, tmp_path):
+    names = [add_result(shutil.copytree(tiny_model(), tmp_path / parent / "out")).name for parent in "ab"]
+    assert names == ["out", "out-2"]
+
+
+@pytest.mark.parametrize(("typed", "cause"), [("  ", "No folder"), ("owner/model", "folder"), (".", "no config.json")])
+def test_what_is_no_checkpoint_is_not_added(typed, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(QuantUIError, match=cause):
+        add_result(typed)

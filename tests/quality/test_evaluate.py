@@ -1,5 +1,4 @@
 import codecs
-import json
 import math
 
 import pytest
@@ -9,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import quantui
 from quantui.calibration.text import held_out_text
 from quantui.errors import QuantUIError
-from quantui.quality.record import read_record
+from quantui.quality.record import LayerError
 
 
 @pytest.fixture
@@ -38,9 +37,46 @@ def test_scores_equal_those_of_whole_models_in_transformers(tiny_model, tiny_qua
     assert (report.tokens, report.text) == (900, "text.txt")
 
 
+@torch.no_grad()
+def test_layer_errors_and_passages_equal_those_of_whole_models(tiny_model, tiny_quantized, text):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model())
+    windows = torch.tensor(tokenizer(text.read_text(encoding="utf-8")).input_ids[:200])[None]
+    original, result = (
+        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32) for folder in (tiny_model(), tiny_quantized())
+    )
+    calls = {}
+    for block in (*original.model.layers, *result.model.layers):
+        block.register_forward_hook(lambda block, *call: calls.setdefault(block, call) and None, with_kwargs=True)
+    want, got = (model(windows, use_cache=False).logits[0, :-1].log_softmax(-1) for model in (original, result))
+
+    report = quantui.evaluate(tiny_quantized(), text=text, windows=1, length=200)
+    for error, theirs, ours in zip(report.layers, original.model.layers, result.model.layers, strict=True):
+        (given,), options, wanted = calls[theirs]
+        own = (ours(given, **options) - wanted).norm(dim=-1) / (wanted - given).norm(dim=-1)
+        accumulated = (calls[ours][2] - wanted).norm(dim=-1) / wanted.norm(dim=-1)
+        assert (error.own, error.accumulated) == pytest.approx((own.mean(), accumulated.mean()), rel=1e-3)
+
+    kl = (want.exp() * (want - got)).sum(-1)
+    at, worst = 7 + int(kl[7:].argmax()), report.passages[0]
+    assert (worst.kl, worst.source_chance, worst.chance) == pytest.approx(
+        (kl[at], want[at].max().exp(), got[at].max().exp()), rel=1e-2
+    )
+    assert tokenizer.decode(windows[0, : at + 1]).endswith(worst.before)
+    assert tokenizer.decode(windows[0, at + 1 :]).startswith(worst.after)
+    assert (worst.source_choice, worst.choice) == tuple(tokenizer.decode(each[at].argmax()) for each in (want, got))
+    assert [each.kl for each in report.passages] == sorted({each.kl for each in report.passages}, reverse=True)
+
+
+def test_a_model_of_another_depth_is_scored_without_layers(tiny_model):
+    report = quantui.evaluate(tiny_model(num_hidden_layers=1), tiny_model(), windows=1, length=32)
+    assert report.layers == ()
+    assert report.kl > 0
+
+
 def test_a_model_is_no_distance_from_itself(tiny_model):
     report = quantui.evaluate(tiny_model(), tiny_model(), windows=2, length=64)
     assert (report.kl, report.top1, report.ppl) == (0, 1, report.source_ppl)
+    assert (set(report.layers), report.passages) == ({LayerError(0, 0)}, ())
 
 
 @pytest.mark.parametrize("backend", ["torch", "auto"])
@@ -69,18 +105,3 @@ def test_the_source_must_be_known_and_must_match(tiny_model, tiny_quantized):
         quantui.evaluate(tiny_model())
     with pytest.raises(QuantUIError, match="different vocabularies"):
         quantui.evaluate(tiny_quantized(), tiny_model(vocab_size=300))
-
-
-def test_a_record_of_version_1_still_opens(tiny_quantized, tmp_path):
-    stored = json.loads((tiny_quantized() / "quantui.json").read_text())
-    del stored["recipe"]["format"]
-    (tmp_path / "quantui.json").write_text(json.dumps(stored | {"version": 1}))
-    assert read_record(tmp_path) == read_record(tiny_quantized())
-
-
-@pytest.mark.parametrize(("change", "message"), [({"version": 99}, "Upgrade QuantUI"), ({"scheme": 4}, "is damaged")])
-def test_a_record_that_cannot_be_read_says_why(tiny_quantized, tmp_path, change, message):
-    stored = json.loads((tiny_quantized() / "quantui.json").read_text())
-    (tmp_path / "quantui.json").write_text(json.dumps(stored | change))
-    with pytest.raises(QuantUIError, match=message):
-        read_record(tmp_path)

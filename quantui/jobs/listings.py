@@ -1,0 +1,88 @@
+"""What the app knows of a result beyond its own folder: whose it is, where it lives, and what was measured later."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from quantui import paths
+from quantui.errors import QuantUIError
+from quantui.quality.record import Report, checked, stored_report
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Speed:
+    tokens_per_second: float
+    backend: str
+    prompt_tokens_per_second: float | None = None
+    """Only the speed test measures it; the other figure may come from a chat."""
+
+
+@dataclass(frozen=True)
+class Score:
+    source: str
+    revision: str | None
+    source_bytes: int
+    report: Report
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    owner: str
+    weights: str = ""
+    """Changes when the weights do, and what was measured then no longer holds."""
+    folder: str = ""
+    """Of a checkpoint that lives elsewhere, and is never changed or deleted."""
+    format: str = ""
+    widths: str = ""
+    """With `format`, all that is known of how another tool made it."""
+    score: Score | None = None
+    speed: Speed | None = None
+    published: str = ""
+
+
+def read_listings() -> dict[str, Listing]:
+    """By name. One that cannot be read is left out."""
+    listings = {}
+    for file in _folder().glob("*.json"):
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            stored = json.loads(file.read_bytes())
+            if stored.pop("version") == _VERSION:
+                if score := stored["score"]:
+                    stored["score"] = checked(Score, score | {"report": stored_report(score["report"])})
+                stored["speed"] = stored["speed"] and checked(Speed, stored["speed"])
+                listings[file.stem] = checked(Listing, stored)
+    return listings
+
+
+@contextmanager
+def changing_listings() -> Iterator[None]:
+    """Hold this from reading a listing to saving it."""
+    try:
+        _folder().mkdir(parents=True, exist_ok=True)
+        with FileLock(_folder() / "listings.lock"):
+            yield
+    except OSError as error:
+        raise QuantUIError(
+            f"The list of models cannot be saved ({error.strerror}). "
+            "Free some disk space, or set QUANTUI_HOME to a folder that you can write to."
+        ) from error
+
+
+def save_listing(name: str, listing: Listing) -> None:
+    draft = _folder() / f"{name}.new"
+    draft.write_text(json.dumps({"version": _VERSION, **asdict(listing)}, indent=1), encoding="utf-8")
+    draft.replace(_folder() / f"{name}.json")
+
+
+def drop_listing(name: str) -> None:
+    (_folder() / f"{name}.json").unlink(missing_ok=True)
+
+
+def _folder() -> Path:
+    return paths.home() / "listings"

@@ -1,0 +1,104 @@
+"""A loopback server that answers the Hub routes of an upload: repositories, Git LFS and commits."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "ab" * 20
+TOKEN, USER = "hf_write", "ada"
+
+
+@dataclass
+class Repository:
+    private: bool = False
+    files: dict = field(default_factory=lambda: {".gitattributes": b""})
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        if route := re.match(r"/api/models/([^/]+/[^/?]+)", self.path):
+            if not (repository := self.server.repositories.get(route[1])):
+                return self.answer({}, 404, {"X-Error-Code": "RepoNotFound"})
+            siblings = [{"rfilename": name} for name in repository.files]
+            return self.answer({"id": route[1], "private": repository.private, "sha": COMMIT, "siblings": siblings})
+        name, file = re.match(r"/([^/]+/[^/]+)/resolve/\w+/(.*)", self.path).groups()
+        content = self.server.repositories.get(name, Repository()).files.get(file)
+        if content is None:
+            return self.answer({}, 404, {"X-Error-Code": "EntryNotFound"})
+        return self.answer(content, headers={"ETag": f'"{hashlib.sha256(content).hexdigest()}"'})
+
+    do_HEAD = do_GET
+
+    def do_PUT(self):
+        content = self.body()
+        self.server.large_files[hashlib.sha256(content).hexdigest()] = content
+        self.answer({}, self.server.upload_status)
+
+    def do_POST(self):
+        body, url = self.body(), self.server.url
+        if self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            self.answer({"error": "Invalid credentials"}, 401)
+        elif self.path == "/api/repos/create":
+            self.create(json.loads(body))
+        elif "/preupload/" in self.path:
+            modes = {file["path"]: file["path"].endswith(".safetensors") for file in json.loads(body)["files"]}
+            files = [{"path": path, "uploadMode": "lfs" if large else "regular"} for path, large in modes.items()]
+            self.answer({"files": [file | {"shouldIgnore": False} for file in files]})
+        elif self.path.endswith("/objects/batch"):
+            upload = {"actions": {"upload": {"href": f"{url}/large"}}}
+            self.answer({"objects": [each | upload for each in json.loads(body)["objects"]]})
+        elif route := re.match(r"/api/models/(.*)/commit/", self.path):
+            self.commit(self.server.repositories[route[1]].files, map(json.loads, body.splitlines()))
+            self.answer({"commitUrl": f"{url}/{route[1]}/commit/{COMMIT}", "commitOid": COMMIT})
+        else:
+            assert self.path == "/api/validate-yaml"
+            self.answer({})
+
+    def create(self, asked):
+        name, repositories = f"{asked['organization'] or USER}/{asked['name']}", self.server.repositories
+        if not name.startswith(f"{USER}/"):
+            return self.answer({"error": "No rights"}, 403)
+        status = 409 if name in repositories else 200
+        repositories.setdefault(name, Repository(asked.get("visibility") == "private"))
+        return self.answer({"url": f"{self.server.url}/{name}"}, status)
+
+    def commit(self, files, lines):
+        for line in lines:
+            kind, value = line["key"], line["value"]
+            if kind == "file":
+                files[value["path"]] = base64.b64decode(value["content"])
+            elif kind == "lfsFile":
+                files[value["path"]] = self.server.large_files[value["oid"]]
+            elif kind == "deletedFile":
+                del files[value["path"]]
+
+    def body(self):
+        return self.rfile.read(int(self.headers["Content-Length"]))
+
+    def answer(self, content, status=200, headers=None):
+        body = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for key, value in {**(headers or {}), "X-Repo-Commit": COMMIT, "Content-Length": len(body)}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@contextmanager
+def serve_uploads():
+    """`repositories` maps names to `Repository`. Only `TOKEN` may write, and only under `USER`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.repositories, server.large_files, server.upload_status = {}, {}, 200
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
