@@ -54,12 +54,12 @@ def test_layer_errors_and_passages_equal_those_of_whole_models(tiny_model, tiny_
         (given,), options, wanted = calls[theirs]
         own = (ours(given, **options) - wanted).norm(dim=-1) / (wanted - given).norm(dim=-1)
         accumulated = (calls[ours][2] - wanted).norm(dim=-1) / wanted.norm(dim=-1)
-        assert (error.own, error.accumulated) == pytest.approx((own.mean(), accumulated.mean()), rel=1e-3)
+        assert (error.own, error.accumulated) == pytest.approx((own.mean().item(), accumulated.mean().item()), rel=1e-3)
 
     kl = (want.exp() * (want - got)).sum(-1)
     at, worst = 7 + int(kl[7:].argmax()), report.passages[0]
     assert (worst.kl, worst.source_chance, worst.chance) == pytest.approx(
-        (kl[at], want[at].max().exp(), got[at].max().exp()), rel=1e-2
+        (kl[at].item(), math.exp(want[at].max()), math.exp(got[at].max())), rel=1e-2
     )
     assert tokenizer.decode(windows[0, : at + 1]).endswith(worst.before)
     assert tokenizer.decode(windows[0, at + 1 :]).startswith(worst.after)
