@@ -1,5 +1,7 @@
-"""A model's sizes, read from its config alone."""
+"""A model's sizes, read from its config alone for the families that the engine knows, and surveyed for the others."""
 
+import functools
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +9,8 @@ from typing import Any
 from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
 from quantui.families.layout import ATTENTION, MLP, Mixture, block_name
+from quantui.families.structure import Structure
+from quantui.families.surveys import surveyed
 
 # Each family's name, and the defaults of its transformers config class that do not follow from other settings.
 FAMILIES: dict[str, tuple[str, dict[str, int]]] = {
@@ -26,6 +30,8 @@ _MIXTURES = {
 _MAX_BLOCKS = 1024
 _MAX_EXPERTS = 1024
 _MAX_SIZE = 1 << 24
+_COUNT = re.compile(r"^(n|num|encoder|decoder)_\w*(layers?|experts|blocks)$|^depth$")
+_SIZE = re.compile(r"^(hidden_size|d_model|n_embd|intermediate_size|vocab_size|head_dim|\w+_heads?)$")
 
 
 @dataclass(frozen=True)
@@ -55,16 +61,24 @@ class Architecture:
     max_positions: int
     tied: bool
     experts: Experts | None = None
+    """Of a family that the engine knows."""
+    structure: Structure | None = None
+    """Of any other."""
 
-    @property
+    @functools.cached_property
     def unfused(self) -> Mapping[str, str]:
         """Each tensor that holds many experts, and the first of the weights that a result has in its place."""
-        return {}
+        linears = self.structure.all_linears() if self.structure else ()
+        return {own.fused.tensor: f"{own.module}.weight" for own in linears if own.fused and own.fused.number == 0}
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(self.experts or (self.structure and self.structure.experts))
 
     @property
     def in_branches(self) -> bool:
         """Whether each block is Llama's two branches, which the backward pass and the rotations rely on."""
-        return self.experts is None
+        return self.experts is None and self.structure is None
 
     def block_shapes(self) -> dict[str, tuple[int, int]]:
         """(rows, columns) of each linear in one dense block."""
@@ -75,6 +89,8 @@ class Architecture:
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """(rows, columns) of every linear in the blocks, by full name. Routers and their like are left out."""
+        if self.structure:
+            return {stored.module: stored.shape for stored in self.structure.all_linears()}
         shapes: dict[str, tuple[int, int]] = {}
         block, experts = self.block_shapes(), self.experts
         for index in range(self.blocks):
@@ -93,7 +109,27 @@ class Architecture:
 
 
 def architecture_of(source: Source) -> Architecture:
-    return describe(source.config)
+    """For a family that the engine does not know, this takes some seconds the first time."""
+    if str(source.config.get("model_type")) in FAMILIES:
+        return describe(source.config)
+    _check_counts(source.config)
+    return surveyed(source)
+
+
+def structure_of(source: Source) -> Structure:
+    structure = architecture_of(source).structure or surveyed(source).structure
+    assert structure is not None
+    return structure
+
+
+def _check_counts(settings: Mapping[str, Any]) -> None:
+    """transformers would spend hours building what a damaged config asks for."""
+    for key, value in settings.items():
+        limit = _MAX_BLOCKS if _COUNT.search(key) else _MAX_SIZE if _SIZE.search(key) else None
+        if isinstance(value, dict):
+            _check_counts(value)
+        elif limit and type(value) is int and value > limit:
+            raise QuantUIError(f"config.json gives {key} as {value:,}. It must be at most {limit:,}.")
 
 
 def describe(config: Mapping[str, Any]) -> Architecture:

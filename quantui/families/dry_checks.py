@@ -39,7 +39,8 @@ def logit_transform(run: DryRun, head: str, tokens: Tensor) -> tuple[float, floa
 
 
 def finish_logits(raw: Tensor, scale: float, cap: float | None) -> Tensor:
-    return raw * scale if cap is None else (raw * (scale / cap)).tanh_().mul_(cap)
+    """In place."""
+    return raw.mul_(scale) if cap is None else raw.mul_(scale / cap).tanh_().mul_(cap)
 
 
 def replays(run: DryRun, blocks: str, carried: Sequence[Handover], head: str, tokens: Tensor, wanted: Tensor) -> bool:

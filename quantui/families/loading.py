@@ -1,6 +1,6 @@
 """Reads a surveyed model's tensors from its checkpoint."""
 
-from collections.abc import Container
+from collections import Counter
 from typing import Any
 
 import torch
@@ -25,24 +25,23 @@ class Loader:
         unfilled(self.model, device)
         self.blocks: list[nn.Module] = list(self.model.get_submodule(structure.blocks))[: len(structure.stages)]
         self.head = self.model.get_submodule(structure.head)
-        self._head_weight = structure.tensors[f"{structure.head}.weight"]
-        skipped = {f"{structure.head}.weight"}
-        for path in structure.tables:
-            skipped |= self._leave_on_disk(path)
+        self._users = Counter(structure.tensors.values())
+        self._on_disk = {f"{structure.head}.weight"}.union(*map(self._leave_on_disk, structure.tables))
         for path in structure.tensors:
-            if not path.startswith(f"{structure.blocks}.") and path not in skipped:
+            if not path.startswith(f"{structure.blocks}.") and path not in self._on_disk:
                 place(self.model, path, self._tensor(path))
 
-    @property
-    def head_module(self) -> str:
-        """The head's name on disk."""
-        return str(self._head_weight).removesuffix(".weight")
+    def own_name(self, path: str) -> str | None:
+        """A tensor's name on disk, if it is stored there as it is used, and for this use alone."""
+        origin = self.structure.tensors.get(path)
+        alone = isinstance(origin, str) and self._users[origin] == 1 and not self.checkpoint.encodes(origin)
+        return str(origin) if alone else None
 
-    def fill_block(self, block: nn.Module, index: int, skipped: Container[str] = ()) -> None:
+    def fill_block(self, block: nn.Module, index: int) -> None:
         """Everything but its quantized linears and experts."""
         prefix = f"{self.structure.blocks}.{index}."
         for path in self.structure.tensors:
-            if path.startswith(prefix) and path not in skipped:
+            if path.startswith(prefix) and path not in self._on_disk:
                 place(block, path.removeprefix(prefix), self._tensor(path))
 
     def linear(self, stored: Stored) -> QuantizedWeight | Tensor:

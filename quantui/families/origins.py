@@ -49,17 +49,14 @@ class Origins:
             elif path in self._state:
                 matched[path].append((name, pattern))
         for path, sources in matched.items():
-            number = next(at for at, each in enumerate(self._converters) if each.rename_source_key(
-                self._renamed(sources[0][0]))[1])  # fmt: skip
+            renamed = rename_source_key(sources[0][0], self._renamings, [])[0]
+            number = next(at for at, each in enumerate(self._converters) if each.rename_source_key(renamed)[1])
             recipe = self._converted[path] = Converted(number, path, tuple(sources))
             if len(self._converters[number].target_patterns) > 1 and self._is_plain(recipe):
                 self._converted |= dict.fromkeys(convert(self._model, recipe, self._hollow), recipe)
 
     def _rename(self, name: str) -> tuple[str, str | None]:
         return rename_source_key(name, self._renamings, self._converters, self._model.base_model_prefix, self._state)
-
-    def _renamed(self, name: str) -> str:
-        return rename_source_key(name, self._renamings, [])[0]
 
     def _is_plain(self, recipe: Converted) -> bool:
         return all(self._shapes[name] is not None for name, _ in recipe.sources)
@@ -93,7 +90,7 @@ class Origins:
                 f"In {self._source.name}, {name} is {list(found)} but the config says {list(shape)}. {_REMEDY}"
             )
         dtype = self._source.tensors[name].dtype
-        if name.endswith(".weight") and dtype not in FLOAT_TYPES.values():
+        if len(shape) > 1 and (name.endswith(".weight") or len(shape) == 3) and dtype not in FLOAT_TYPES.values():
             raise QuantUIError(
                 f"In {self._source.name}, {name} is stored as {dtype}. Choose a bf16, fp16 or float32 copy."
             )

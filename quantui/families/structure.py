@@ -67,6 +67,8 @@ class Structure:
     """Where every parameter and buffer that text needs comes from, by path."""
     tables: tuple[str, ...]
     """Embeddings, which are read a row at a time."""
+    whole_tables: tuple[str, ...]
+    """Those of them that the model also reads whole."""
     head: str
     logit_scale: float
     logit_cap: float | None
@@ -83,6 +85,11 @@ class Structure:
     unquantized: tuple[str, ...]
     """Those of them in the blocks that are neither routers nor small."""
     transformers_reads_experts: bool
+
+    @property
+    def head_module(self) -> str:
+        """The head's name on disk."""
+        return str(self.tensors[f"{self.head}.weight"]).removesuffix(".weight")
 
     def block_linears(self, index: int) -> list[list[Stored]]:
         """For each stage that is not of experts."""

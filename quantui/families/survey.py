@@ -100,6 +100,8 @@ class _Survey:
             raise self._refuse("its predictions depend on later tokens")
         if len(trace.calls.get(self._head, ())) != 1:
             raise self._refuse("its output head is not one plain linear")
+        if not _plain(self._origins.require(f"{self._head}.weight", tuple(run.modules[self._head].weight.shape))):
+            raise self._refuse("its output head is stored in a layout of its own")
         if (transform := logit_transform(run, self._head, self._tokens)) is None:
             raise self._refuse("it changes its logits by more than a scale and a cap")
         carried = handovers(trace, blocks)
@@ -132,6 +134,7 @@ class _Survey:
             experts_per_token=max((routing(*trace.calls[path][0][0])[1].shape[-1] for path in experts), default=0),
             tensors=tensors,
             tables=tables,
+            whole_tables=tuple(path for path in tables if id(run.modules[path].weight) in run.watch.seen),
             head=self._head,
             logit_scale=transform[0],
             logit_cap=transform[1],

@@ -18,16 +18,16 @@ def read_tensor(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> Tens
         raise QuantUIError(f"The model has no tensor {name}. {_REMEDY}")
     tensor = checkpoint.tensor(name)
     require_shape(name, tensor.shape, shape)
-    return _to_run(tensor, checkpoint.encodes(name))
+    return to_run(tensor, checkpoint.encodes(name))
 
 
 def read_linear(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> QuantizedWeight | Tensor:
     weight = checkpoint.linear(name)
     require_shape(name, weight.shape, shape)
-    return weight if isinstance(weight, QuantizedWeight) else _to_run(weight, checkpoint.encodes(f"{name}.weight"))
+    return weight if isinstance(weight, QuantizedWeight) else to_run(weight, checkpoint.encodes(f"{name}.weight"))
 
 
-def _to_run(tensor: Tensor, decoded: bool) -> Tensor:
+def to_run(tensor: Tensor, decoded: bool) -> Tensor:
     """What had to be made dense is held in fp16, as these formats' own kernels compute it, unless it would overflow."""
     return tensor.half() if decoded and max(map(abs, tensor.aminmax())) <= _LARGEST_HALF else tensor
 

@@ -8,16 +8,9 @@ from quantui.families.layout import BRANCHES, EMBEDDING, FINAL_NORM, HEAD, block
 
 
 def check_tensors(source: Source, architecture: Architecture) -> None:
-    if architecture.experts:
-        raise QuantUIError(
-            f"{source.name} is a mixture of experts, which QuantUI can chat with but cannot quantize or score. "
-            "Choose a dense model."
-        )
-    check_stored(source, architecture)
-
-
-def check_stored(source: Source, architecture: Architecture) -> None:
-    """The shapes of encoded weights are checked as they are read."""
+    """The shapes of encoded weights are checked as they are read. A survey has made its own checks."""
+    if architecture.structure:
+        return
     encoded = set() if encoding_of(source)[0] == "float" else encoded_modules(source.tensors)
     table = (architecture.vocab, architecture.hidden)
     shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, FINAL_NORM: (architecture.hidden,)}

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from quantui.checkpoint.reader import Checkpoint
+from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
 from quantui.families.dry_checks import LENGTH, finish_logits
 from quantui.families.dry_run import DryRun, handovers
@@ -58,10 +59,13 @@ class LoadedBlock:
         return twin
 
     def __call__(self, batch: Tensor) -> Tensor:
-        output = torch.stack([self._replay.advance(self._index, self.module, window) for window in batch])
+        output = self.unchecked(batch)
         if not output.sum().isfinite():
             raise QuantUIError(f"{self.name} overflows even in float32. The source is damaged: download it again.")
         return output
+
+    def unchecked(self, batch: Tensor) -> Tensor:
+        return torch.stack([self._replay.advance(self._index, self.module, window) for window in batch])
 
     def call_of(self, path: str, window: Tensor) -> Call:
         """What one of its modules is given. The block runs no further."""
@@ -85,12 +89,13 @@ class LoadedBlock:
         return found
 
     def name_on_disk(self, path: str) -> str | None:
-        origin = self._loader.structure.tensors.get(f"{self.name}.{path}")
-        return origin if isinstance(origin, str) and not self._loader.checkpoint.encodes(origin) else None
+        return self._loader.own_name(f"{self.name}.{path}")
 
     def expert(self, path: str, number: int) -> Expert:
-        linears = [self._linear(stored) for stored in self.experts[path][number]]
-        return Expert(self.module.get_submodule(path), number, linears)
+        return Expert(self.module.get_submodule(path), number, list(self.expert_linears(path, number).values()))
+
+    def expert_linears(self, path: str, number: int) -> dict[str, nn.Linear]:
+        return {stored.module: self._linear(stored) for stored in self.experts[path][number]}
 
     def install(self, name: str, weight: QuantizedWeight, folder: Path) -> None:
         """Give a linear its quantized values. An expert's wait in `folder`, over those of the block before."""
@@ -130,39 +135,47 @@ class LoadedBlock:
 
 class WholeBlocks:
     def __init__(self, checkpoint: Checkpoint, structure: Structure, device: torch.device) -> None:
-        self._loader = loader = Loader(checkpoint, structure, device)
-        self._replay = Replay(loader.model, loader.blocks, functools.cache(functools.partial(_handovers, loader)))
-        self.head_module = loader.head_module
+        self._checkpoint, self._structure, self._device = checkpoint, structure, device
+        self.head_module = structure.head_module
+
+    @functools.cached_property
+    def _loader(self) -> Loader:
+        """Made at first use, when the weights have been downloaded."""
+        return Loader(self._checkpoint, self._structure, self._device)
+
+    @functools.cached_property
+    def _replay(self) -> Replay:
+        known = functools.cache(functools.partial(_handovers, self._checkpoint.source, self._structure))
+        return Replay(self._loader.model, self._loader.blocks, known)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return torch.stack([self._replay.start(window.to(self._loader.device)) for window in tokens])
+        return torch.stack([self._replay.start(window.to(self._device)) for window in tokens])
 
-    def load(self, index: int) -> LoadedBlock:
+    def load(self, index: int, layout: object) -> LoadedBlock:
         return LoadedBlock(self._loader, self._replay, index)
 
-    def before_head(self, batch: Tensor) -> Tensor:
-        loader = self._loader
-        return torch.cat([self._replay.call(len(loader.blocks), window, loader.head).first for window in batch])
+    def final_norm(self) -> Callable[[Tensor], Tensor]:
+        replay, blocks, head = self._replay, len(self._loader.blocks), self._loader.head
+        return lambda batch: torch.cat([replay.call(blocks, window, head).first for window in batch])
 
     def after_head(self, raw: Tensor) -> Tensor:
-        structure, bias = self._loader.structure, self._loader.head.bias
+        bias = self._loader.head.bias
         raw = raw if bias is None else raw.add_(bias[: raw.shape[-1]])
-        return finish_logits(raw, structure.logit_scale, structure.logit_cap)
+        return finish_logits(raw, self._structure.logit_scale, self._structure.logit_cap)
 
 
-def _handovers(loader: Loader, length: int) -> Sequence[Handover]:
-    """A dry run of its own, since shapes follow the length in ways that only the model knows."""
-    model = build(loader.checkpoint.source)
+def _handovers(source: Source, structure: Structure, length: int) -> Sequence[Handover]:
+    """From a dry run of their own, since shapes may follow the length in ways that only the model knows."""
+    model = build(source)
     plain_linears(model)
-    run, structure = DryRun(model), loader.structure
-    found = handovers(run.trace(run.tokens(length if structure.carries_more else LENGTH), structure.blocks), structure.blocks)
-    if structure.carries_more:
-        return found
+    run = DryRun(model)
+    tokens = run.tokens(length if structure.carries_more else LENGTH)
+    found = handovers(run.trace(tokens, only=structure.blocks), structure.blocks)
 
     def resized(leaf: Any) -> Any:
         if not isinstance(leaf, Slot):
             return leaf
-        return leaf._replace(shape=tuple(length if size == LENGTH else size for size in leaf.shape))
+        return leaf._replace(shape=tuple(length if size == len(tokens) else size for size in leaf.shape))
 
     return [each._replace(leaves=list(map(resized, each.leaves))) for each in found]
 

@@ -29,10 +29,10 @@ def balancing_scales(energy: Tensor, spread: Tensor, owners: Tensor, activation:
     return (logs - logs.mean()).exp().clamp_(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
 
 
-def gptq_scales(weights: Sequence[Tensor], energy: Tensor) -> Tensor:
+def gptq_scales(weights: Sequence[Tensor], energy: Tensor, owners: Tensor | None = None) -> Tensor:
     """Channel scales that even out the weights within a group, and give finer steps to busier inputs."""
-    unshared = torch.arange(len(energy), device=energy.device)
-    return balancing_scales(energy, column_spread(weights), unshared, activation=0.25, weight=0.5)
+    owners = torch.arange(len(energy), device=energy.device) if owners is None else owners
+    return balancing_scales(energy, column_spread(weights), owners, activation=0.25, weight=0.5)
 
 
 def head_rotations(key_heads: int, head_size: int, generator: torch.Generator) -> Tensor:

@@ -50,7 +50,10 @@ def fold(branch: LoadedBranch, basis: Basis, norm_dtype: torch.dtype, probe: Ten
             tensor.div_(basis.carrier_scales[:, None])
         writer.mul_(basis.carrier_scales[branch.owners])
 
-    after = branch.writer(branch.mix(branch.norm(probe)))
+    return holds(before, branch.writer(branch.mix(branch.norm(probe))))
+
+
+def holds(before: Tensor, after: Tensor) -> bool:
     # Token by token, or the first token's huge activations would hide an error in all the others.
     sizes = before.norm(dim=-1)
     return bool(((after - before).norm(dim=-1) <= TOLERANCE * sizes.clamp(min=sizes.median())).all())

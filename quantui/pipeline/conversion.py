@@ -18,7 +18,7 @@ from quantui.checkpoint.source import Source, fetch, fetch_side_files, inspect_s
 from quantui.errors import QuantUIError
 from quantui.families.architecture import architecture_of
 from quantui.families.tensors import require_shape
-from quantui.families.validation import check_stored
+from quantui.families.validation import check_tensors
 from quantui.formats import DEFAULT_FORMAT, FORMATS, list_widths, loadable_widths, runtimes_for
 from quantui.hardware.cpu import choose_threads
 from quantui.paths import typed_path
@@ -63,7 +63,7 @@ def convert(
     check_destination(output)
     source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
     architecture = architecture_of(source)
-    check_stored(source, architecture)
+    check_tensors(source, architecture)
     if format not in _TAKE_ANY_WIDTH:
         _check_config(source, format)
     tracker, warnings = Tracker({SAVING: 1.0}, on_progress), []
@@ -105,9 +105,11 @@ def convert(
 def stored_schemes(checkpoint: Checkpoint) -> Schemes:
     schemes = {}
     for module, shape in architecture_of(checkpoint.source).linear_shapes().items():
-        weight = checkpoint.linear(module)
-        require_shape(module, weight.shape, shape)
-        schemes[module] = weight.scheme if isinstance(weight, QuantizedWeight) else None
+        schemes[module] = None
+        if checkpoint.encodes(f"{module}.weight"):
+            weight = checkpoint.linear(module)
+            require_shape(module, weight.shape, shape)
+            schemes[module] = weight.scheme if isinstance(weight, QuantizedWeight) else None
     return schemes
 
 
@@ -115,7 +117,7 @@ def only_format_differs(checkpoint: Checkpoint, recipe: Recipe, scheme: Scheme) 
     """Whether every linear is already what a job would make it."""
 
     def fits(module: str, shape: tuple[int, int]) -> bool:
-        weight = checkpoint.linear(module)
+        weight = checkpoint.linear(module) if checkpoint.encodes(f"{module}.weight") else None
         if not isinstance(weight, QuantizedWeight) or weight.shape != shape or not scheme.holds(weight.scheme):
             return False
         return recipe.format in (DEFAULT_FORMAT, "float") or torch.equal(weight.scales.half().float(), weight.scales)

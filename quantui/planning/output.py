@@ -163,11 +163,11 @@ def _preferred_groups(source: Source, recipe: Recipe) -> set[int]:
 
 
 def _group_size(architecture: Architecture, asked: int | None, preferred: set[int]) -> int:
-    widths = {name: columns for name, (_, columns) in architecture.block_shapes().items()}
+    widths = {name: columns for name, (_, columns) in architecture.linear_shapes().items()}
     usable = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths.values())]
     size = asked or min(preferred & {*usable}, default=max(usable, default=min(GROUP_SIZES)))
     if size not in usable:
-        layers = ", ".join(f"{name.rpartition('.')[2]} ({width})" for name, width in widths.items() if width % size)
+        layers = ", ".join({f"{name.rpartition('.')[2]} ({width})": 0 for name, width in widths.items() if width % size})
         remedy = f"Use groups of {' or '.join(map(str, usable))}." if usable else "Choose another model: no size does."
         raise QuantUIError(f"Groups of {size} do not divide the input width of {layers}. {remedy}")
     return size
