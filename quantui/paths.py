@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
+_INVISIBLE = "\u200b\u200e\u200f\u202a\u202c\ufeff"
 
 
 def home() -> Path:
@@ -18,9 +19,16 @@ def bundled(folder: str) -> Path:
 
 
 def typed_path(text: str | Path) -> Path:
-    """A path as a person types or pastes it: with `~`, and perhaps stray spaces or quotes."""
-    return Path(os.path.expanduser(unquote(text) if isinstance(text, str) else text))  # noqa: PTH111
+    """A path as a person types or pastes it: with `~` or `file://`, and perhaps stray spaces or quotes."""
+    if isinstance(text, str):
+        text = unquote(text)
+        if text.startswith("file:///"):
+            from urllib.request import url2pathname
+
+            text = url2pathname(text.removeprefix("file://"))
+    return Path(text if "\0" in str(text) else os.path.expanduser(text))  # noqa: PTH111
 
 
 def unquote(text: str) -> str:
-    return text.strip().strip("\"'“”‘’").strip()
+    """Without the spaces, quotes and invisible marks that copying brings along."""
+    return text.strip().strip(_INVISIBLE).strip("\"'`“”‘’「」").strip().strip(_INVISIBLE)

@@ -1,8 +1,10 @@
 """Sizes and durations, as people write and read them."""
 
 import re
+import unicodedata
 
 from quantui.errors import QuantUIError
+from quantui.paths import unquote
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*([kmgt])(i?)b?", re.IGNORECASE)
 
@@ -10,7 +12,7 @@ _SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*([kmgt])(i?)b?", re.IGNORECASE
 def parse_size(size: str | int) -> int:
     """Bytes in `900MB`, `2gb` or `2 GiB`. An integer is already bytes."""
     count = size if isinstance(size, int) else 0
-    if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
+    if isinstance(size, str) and (match := _SIZE.fullmatch(unquote(unicodedata.normalize("NFKC", size)))):
         number, prefix, binary = match.groups()
         count = round(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
     if count <= 0:

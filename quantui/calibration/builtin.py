@@ -5,7 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
-from quantui.calibration import rows
+from quantui.calibration import files, rows
 from quantui.calibration.encoder import Encoder
 from quantui.calibration.text import read_text
 from quantui.paths import bundled
@@ -17,7 +17,7 @@ _DOCUMENT_BREAK = re.compile(r"^%%$", re.MULTILINE)
 def builtin_documents() -> dict[str, list[rows.Document]]:
     folder = bundled("assets") / "calibration"
     chat = folder / "chat.jsonl"
-    kinds = {"chat": list(rows.documents(rows.jsonl_rows(chat), "messages", str(chat)))}
+    kinds = {"chat": list(rows.documents(files.jsonl_rows(chat), "messages", str(chat)))}
     for kind in _TEXT_KINDS:
         parts = _DOCUMENT_BREAK.split(read_text(folder / f"{kind}.txt"))
         kinds[kind] = [part.strip("\n") for part in parts if part.strip()]

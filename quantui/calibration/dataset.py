@@ -1,13 +1,14 @@
 """Datasets on the Hub or in a folder, streamed so that only the rows used are read."""
 
-from collections.abc import Iterator
+import re
 from pathlib import Path
 
-from quantui.calibration.rows import Row
+from quantui.calibration.rows import Rows
 from quantui.checkpoint.hub import current_token
 from quantui.errors import QuantUIError
 
 _HUB_TIMEOUT_SECONDS = 20
+_PLAIN_PATH = re.compile(r"(?!.*\.\.)[^/\\:][^\\:]*")
 
 
 def require_on_hub(name: str) -> None:
@@ -34,12 +35,14 @@ def require_on_hub(name: str) -> None:
         ) from error
 
 
-def stream_rows(name: str, config: str | None, split: str | None) -> Iterator[tuple[str, Row]]:
-    """Each row, after the words that say where it is."""
+def stream_rows(name: str, config: str | None, split: str | None, file: str | None, on_hub: bool) -> Rows:
     import datasets
 
     try:
-        splits = datasets.load_dataset(name, config, streaming=True, token=current_token())
+        address = f"hf://datasets/{name}" if on_hub else name  # Or a folder of that name would be read.
+        if file and not _PLAIN_PATH.fullmatch(file):
+            raise QuantUIError(f"{file!r:.200} is not a file inside the dataset {name}. Give its path in there.")
+        splits = datasets.load_dataset(address, config, data_files=file, streaming=True, token=current_token())
         split = split or (next(iter(splits)) if len(splits) == 1 else "train")
         if split not in splits:
             raise QuantUIError(
@@ -53,7 +56,7 @@ def stream_rows(name: str, config: str | None, split: str | None) -> Iterator[tu
     except Exception as error:  # datasets passes on the errors of every format's reader and of the network
         raise QuantUIError(
             f"The dataset {name} cannot be read: {_brief(error)}. "
-            "Check its files and the connection; to choose a config, add ,config=NAME after the source."
+            "Check its files and the connection; to choose a part of it, add ,config=NAME or ,file=PATH after its name."
         ) from error
 
 

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, cast
 
-from jinja2 import TemplateError
-
-from quantui.calibration.rows import Conversation, Document
+from quantui.calibration.conversations import Conversation, as_paragraphs
+from quantui.calibration.rows import Document
 from quantui.calibration.text import CHUNK_CHARACTERS
 
 if TYPE_CHECKING:
@@ -65,8 +64,8 @@ class Encoder:
         if self._tokenizer.chat_template:
             try:
                 text = cast(str, self._tokenizer.apply_chat_template(conversation, tokenize=False))
-            except (TemplateError, TypeError) as error:
+            except Exception as error:  # A template is a program, and can fail in any way.
                 self.template_refusals.append(str(error))
             else:
                 return text.removeprefix(str(self._tokenizer.bos_token)) if self.opening else text
-        return "".join(f"{turn['role'].capitalize()}: {turn['content']}{_SEPARATOR}" for turn in conversation)
+        return as_paragraphs(conversation)

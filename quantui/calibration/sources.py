@@ -1,30 +1,39 @@
 """What a calibration source names, and a cheap check that it can be read."""
 
+import math
 import os
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+from urllib.parse import unquote as unquote_url
 
-from quantui.calibration import dataset, rows
+from quantui.calibration import dataset, files, folders, rows
+from quantui.calibration.conversations import as_paragraphs
+from quantui.calibration.delimited import delimited_rows
 from quantui.calibration.text import read_chunks
 from quantui.errors import QuantUIError
 from quantui.paths import typed_path, unquote
 
-Kind = Literal["text", "jsonl", "folder", "hub"]
+Kind = folders.FileKind | Literal["folder", "hub"]
 
-_SETTINGS = ("config", "split", "column")
-_SETTINGS_OF: dict[Kind, tuple[str, ...]] = {"text": (), "jsonl": ("column",), "folder": _SETTINGS, "hub": _SETTINGS}
+MAX_SOURCES = 64
+_DATASET_SETTINGS = ("config", "split", "column", "weight")
+_SETTINGS_OF = {"text": ("weight",), "folder": _DATASET_SETTINGS, "hub": (*_DATASET_SETTINGS, "file")}
 _LAST_SETTING = re.compile(r"(.*),\s*(\w+)\s*=([^,]*)", re.DOTALL)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_HUB_PAGE = re.compile(rf"(?:https?://)?(?:huggingface|hf)\.co/datasets/({_HUB_NAME.pattern})/?", re.ASCII)
-_JSONL_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-_TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".arrow"}
-_FILE_SUFFIXES = {".txt", ".text", ".md", ".raw", ".gz", ".zip"} | _JSONL_SUFFIXES | _TABLE_SUFFIXES
+_HUB_PAGE = re.compile(
+    rf"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)datasets/(?P<name>{_HUB_NAME.pattern})"
+    r"(?:/viewer/(?P<config>[^/?#]+)(?:/(?P<split>[^/?#]+))?|/(?:blob|resolve)/main/(?P<file>[^?#]+)|/viewer|/tree/main)?"
+    r"/?(?:[?#].*)?",
+    re.ASCII | re.IGNORECASE,
+)
+_MAX_TYPED = 8_192
 _PREFLIGHT_CHUNKS, _PREFLIGHT_ROWS = 64, 2_000
+_FILE_CHUNKS = 256  # A text file in a folder is one document, cut after 16 million characters.
 
 
 @dataclass(frozen=True)
@@ -35,28 +44,86 @@ class Source:
     config: str | None = None
     split: str | None = None
     column: str | None = None
+    file: str | None = None
+    weight: float = 1.0
+
+    @property
+    def needs_datasets(self) -> bool:
+        """Whether the `datasets` library reads it, which takes seconds to import and imports torch."""
+        return self.kind == "hub" or (self.kind == "folder" and bool(self.config or folders.has_configs(self.path)))
+
+    @property
+    def path(self) -> Path:
+        return Path(self.name)
 
     def documents(self) -> Iterator[rows.Document]:
-        """For every kind but plain text, which is one long document."""
-        if self.kind == "jsonl":
-            return rows.documents(rows.jsonl_rows(Path(self.name)), self.column, self.name)
-        return rows.documents(dataset.stream_rows(self.name, self.config, self.split), self.column, self.name)
+        if self.needs_datasets:
+            found = dataset.stream_rows(self.name, self.config, self.split, self.file, on_hub=self.kind == "hub")
+            return rows.documents(found, self.column, self.name)
+        paths = folders.data_files(self.path, self.split)[0] if self.kind == "folder" else [self.path]
+        return chain.from_iterable(_file_documents(path, self.column) for path in paths)
+
+    def left_out(self) -> list[Path]:
+        """The files of a folder that are not read."""
+        return folders.data_files(self.path, self.split)[1] if self.kind == "folder" and not self.needs_datasets else []
+
+
+def _file_documents(path: Path, column: str | None) -> Iterator[rows.Document]:
+    kind = folders.KINDS.get(folders.data_suffix(path), "text")
+    if kind == "text":
+        chunks = read_chunks(path)
+        return iter(lambda: "".join(islice(chunks, _FILE_CHUNKS)), "")
+    readers = {"jsonl": files.jsonl_rows, "json": files.json_rows, "arrow": files.arrow_rows}
+    found = delimited_rows(path, column) if kind == "csv" else readers[kind](path)
+    return rows.documents(found, column, str(path))
 
 
 def check_sources(sources: Sequence[str]) -> None:
     """Reads the start of each file and asks the Hub about each dataset, without importing torch or datasets."""
+    if len(sources) > MAX_SOURCES:
+        raise QuantUIError(f"{len(sources):,} calibration sources are over the limit of {MAX_SOURCES}. Use a folder.")
     for source in map(parse_source, sources):
         if source.kind == "text":
-            deque(islice(read_chunks(Path(source.name)), _PREFLIGHT_CHUNKS), maxlen=0)
-        elif source.kind == "jsonl":
-            deque(islice(source.documents(), _PREFLIGHT_ROWS), maxlen=0)
+            deque(islice(read_chunks(source.path), _PREFLIGHT_CHUNKS), maxlen=0)
         elif source.kind == "hub":
             dataset.require_on_hub(source.name)
+        elif not source.needs_datasets:
+            deque(islice(source.documents(), _PREFLIGHT_ROWS), maxlen=0)
+
+
+def read_passage(typed: str | Path, characters: int) -> str:
+    """At least this many characters from the start of any source, if it has them, as one text to score on."""
+    source = parse_source(str(typed))
+    if source.kind == "text":
+        pieces = read_chunks(source.path)
+    else:
+        check_sources([str(typed)])
+        pieces = (
+            f"{each.rstrip(chr(10))}\n\n" if isinstance(each, str) else as_paragraphs(each)
+            for each in source.documents()
+        )
+    taken = []
+    while characters > 0 and (piece := next(pieces, "")):
+        taken.append(piece)
+        characters -= len(piece)
+    return "".join(taken)
+
+
+def hub_dataset_only(typed: str) -> str:
+    """The same source, spelled so that it can only be a Hub dataset. Looks at no path."""
+    name, comma, settings = unquote(typed).partition(",")
+    name = unquote(name)
+    if not (_HUB_NAME.fullmatch(name) or _HUB_PAGE.fullmatch(name)):
+        raise QuantUIError(f"{name!r:.200} is not a Hub dataset. Write owner/name, or upload a file.")
+    return f"{'hf://datasets/' * bool(_HUB_NAME.fullmatch(name))}{name}{comma}{settings}"
 
 
 def parse_source(typed: str) -> Source:
-    """`PATH` or `owner/name`, then any of `,config=...`, `,split=...` and `,column=...`."""
-    name, settings = unquote(typed), {}
+    """`PATH` or `owner/name`, then any settings, such as `,split=train,weight=2`."""
+    if len(typed) > _MAX_TYPED:
+        raise QuantUIError("That calibration source is too long to be a name. Save the text to a file, and give that.")
+    name = unquote(typed)
+    settings: dict[str, Any] = {}
     while not _exists(name) and (match := _LAST_SETTING.fullmatch(name)):  # a file's name may hold commas too
         name, key = unquote(match[1]), match[2].lower()
         if key in settings:
@@ -65,28 +132,50 @@ def parse_source(typed: str) -> Source:
     if not name:
         raise QuantUIError("A calibration source is blank. Give a file or a Hub dataset, or leave the source out.")
 
-    kind, name = _locate(name, names_dataset="config" in settings or "split" in settings)
+    kind: Kind = "hub"
+    if page := _HUB_PAGE.fullmatch(name):
+        settings = {
+            key: unquote_url(value) for key, value in page.groupdict().items() if value and key != "name"
+        } | settings
+        name = page["name"]
+    else:
+        kind, name = _locate(name, names_dataset=not settings.keys().isdisjoint(("config", "split", "file")))
+    allowed = _SETTINGS_OF.get(kind, ("column", "weight"))
     for key in settings:
-        if key not in _SETTINGS_OF[kind]:
-            remedy = f"It takes {', '.join(_SETTINGS_OF[kind])}." if _SETTINGS_OF[kind] else "Remove it."
-            raise QuantUIError(f"The setting {key!r} does not apply to the calibration source {name}. {remedy}")
-    return Source(kind, name, **{key: value or None for key, value in settings.items()})
+        if key not in allowed:
+            raise QuantUIError(
+                f"The setting {key!r} does not apply to the calibration source {name}. It takes {', '.join(allowed)}."
+            )
+    weight = _weight(settings.pop("weight", "1"), name)
+    return Source(kind, name, **{key: value or None for key, value in settings.items()}, weight=weight)
+
+
+def _weight(typed: str, name: str) -> float:
+    try:
+        weight = float(typed.removesuffix("%"))
+    except ValueError:
+        weight = math.nan
+    if not 1e-6 <= weight <= 1e6:
+        raise QuantUIError(f"The weight of {name} cannot be {typed!r}. Give a number above 0, such as 2 or 0.5.")
+    return weight
 
 
 def _locate(name: str, names_dataset: bool) -> tuple[Kind, str]:
+    if "://" in name and not name.startswith("file:"):
+        raise QuantUIError(
+            f"{name!r:.200} is not the address of a Hub dataset's main branch. Write owner/name, or download the file."
+        )
     path = typed_path(name)
-    suffix = path.suffix.lower()
+    suffix = folders.data_suffix(path)
     if _exists(name):
         if path.is_dir():
             return "folder", str(path.resolve())  # absolute, or datasets takes "text" and "json" for its builders
         if not path.is_file():
             raise QuantUIError(f"{path} is a pipe or a device, which cannot be read twice. Save the text to a file.")
-        if suffix in _TABLE_SUFFIXES:
-            raise QuantUIError(f"{path} is a table, not text or JSONL. Put it in a folder of its own and give that.")
-        return "jsonl" if suffix in _JSONL_SUFFIXES else "text", str(path)
-    if page := _HUB_PAGE.fullmatch(name):
-        return "hub", page[1]
-    looks_like_file = suffix in _FILE_SUFFIXES or _exists(str(path.parent))
+        if suffix in folders.UNREAD_SUFFIXES:
+            raise QuantUIError(f"{path} is a {suffix} file, which is not read. Unpack it, or export it as text or CSV.")
+        return folders.KINDS.get(suffix, "text"), str(path)
+    looks_like_file = suffix in {*folders.KINDS, *folders.UNREAD_SUFFIXES} or _exists(str(path.parent))
     if _HUB_NAME.fullmatch(name) and (names_dataset or not looks_like_file):
         return "hub", name
     hint = " A Hub dataset is written owner/name." if not suffix and len(path.parts) == 1 else ""

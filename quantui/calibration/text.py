@@ -1,18 +1,22 @@
 """UTF-8 files, read with or without a byte-order mark and with any line ends."""
 
+import gzip
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from quantui.errors import QuantUIError
 from quantui.paths import bundled, typed_path
 
 CHUNK_CHARACTERS = 65_536
+MAX_ROW_CHARACTERS = 100_000_000
 
 # Undecodable bytes arrive as surrogates. NULs decode, but only UTF-16 and binary files have them.
-NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def read_text(path: str | Path) -> str:
@@ -37,24 +41,41 @@ def read_chunks(path: Path) -> Iterator[str]:
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number."""
+    """Each line, with its number."""
     with _open(path) as file:
-        for number, line in enumerate(file, start=1):
+        for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), start=1):
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise too_long(path, number)
             _require_text(line, path, number)
-            if not line.isspace():
-                yield number, line
+            yield number, line.removeprefix("\ufeff") or "\n"  # Files that were joined keep their marks.
+
+
+def too_long(path: Path, line: int) -> QuantUIError:
+    return QuantUIError(
+        f"{path}, line {line}, starts a row of over {MAX_ROW_CHARACTERS:,} characters. "
+        "Save the rows as JSONL, one on each line."
+    )
+
+
+def clean_text(text: str, where: str) -> str:
+    """A cell's text, with the line ends that a file's would have."""
+    if fault := _NOT_TEXT.search(text):
+        raise QuantUIError(f"{where} holds {fault.group()!a}, which is not a character of text. Remove it.")
+    return text.replace("\r\n", "\n")
 
 
 @contextmanager
 def _open(path: Path) -> Iterator[TextIO]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             yield file
-    except OSError as error:
-        raise QuantUIError(f"Cannot read {path}: {error.strerror}. Give the path of a readable text file.") from error
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise QuantUIError(f"Cannot read {path}: {cause}. Give the path of a readable text file.") from error
 
 
 def _require_text(text: str, path: Path, first_line: int) -> None:
-    if fault := NOT_TEXT.search(text):
+    if fault := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, fault.start())
-        raise QuantUIError(f"{path}, line {line}, is not UTF-8 text. Save the file as plain text in UTF-8.")
+        raise QuantUIError(f"{path}, line {line}, is not UTF-8 text. Save the file in UTF-8 (in Excel, CSV UTF-8).")

@@ -13,6 +13,7 @@ import pytest
 
 from quantui.calibration.sources import check_sources, parse_source
 from quantui.calibration.windows import calibration_windows
+from quantui.checkpoint.hub import using_token
 from quantui.errors import QuantUIError
 
 CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
@@ -36,6 +37,7 @@ class StandInHub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append((self.command, path))
+        self.server.tokens.add(self.headers.get("Authorization"))
         name = path.rpartition("/")[2]
         if path.endswith("/gated/auth-check"):
             self.answer(403, "", error="GatedRepo")
@@ -72,7 +74,7 @@ class StandInHub(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def hub(tokenizer, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), StandInHub)
-    server.requests = []
+    server.requests, server.tokens = [], set()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     for module, settings in {
@@ -116,6 +118,26 @@ def name(request, save, tmp_path):
 )
 def test_config_and_split_choose_the_rows(name, settings, first):
     assert next(parse_source(f"{name},{settings}").documents()) == first
+
+
+def test_one_file_of_a_dataset():
+    assert list(parse_source("org/set,file=dogs.jsonl").documents()) == ["A dog ran."]
+
+
+def test_a_hub_dataset_cannot_read_this_machines_files(save, monkeypatch):
+    private = save("private.jsonl", [{"text": "secret"}])
+    card = f"---\nconfigs:\n- {{config_name: default, data_files: '{private}'}}\n---\n"
+    monkeypatch.setitem(FILES, "README.md", card)
+    for source, words in (("org/set", "belong to org/set"), (f"org/set,file={private}", "not a file inside")):
+        with pytest.raises(QuantUIError, match=words):
+            next(parse_source(source).documents())
+
+
+def test_a_visitors_token_reaches_every_request(hub):
+    with using_token("visitor"):
+        check_sources(["org/set"])
+        next(parse_source("org/set,config=pets").documents())
+    assert hub.tokens == {"Bearer visitor"}
 
 
 def test_only_the_files_needed_are_fetched(tokenizer, hub):
@@ -162,5 +184,5 @@ def test_a_folder_of_parquet_named_like_a_builder(tmp_path, monkeypatch):
 
 def test_a_folder_with_no_data(tmp_path):
     (tmp_path / "empty").mkdir()
-    with pytest.raises(QuantUIError, match="empty cannot be read"):
+    with pytest.raises(QuantUIError, match="empty holds no text"):
         next(parse_source(str(tmp_path / "empty")).documents())

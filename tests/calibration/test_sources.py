@@ -1,10 +1,12 @@
+import gzip
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from quantui.calibration.sources import Source, check_sources, parse_source
+from quantui.calibration.sources import Source, check_sources, hub_dataset_only, parse_source
 from quantui.calibration.text import read_text
 from quantui.calibration.windows import calibration_windows
 from quantui.errors import QuantUIError
@@ -55,6 +57,15 @@ def test_jsonl_as_saved_gives_the_same_documents(save, change):
     [
         {"prompt": "Hello there", "Messages": CHAT},
         {"id": 1, "dialogue": CHAT},
+        CHAT,
+        {"instruction": "Hello there", "input": "", "output": "Hi", "text": "### Instruction: ..."},
+        {"Instruction": "", "Input": "Hello there", "Output": "Hi"},
+        {"prompt": "Hello there", "completion": "Hi"},
+        {"prompt": CHAT[:1], "completion": CHAT[1:]},
+        {"id": "x", "conversations": [{"from": "human", "value": "Hello there"}, {"from": "gpt", "value": "Hi"}]},
+        {"conversation": [{"human": "Hello there", "assistant": "Hi"}]},
+        {"messages": json.dumps(CHAT)},
+        {"messages": str(CHAT)},
         {"text": None, "messages": [turn | {"tool_calls": None} for turn in CHAT]},
         {"messages": [{"Role": turn["role"].title(), "Content": turn["content"]} for turn in CHAT]},
         {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]},
@@ -62,6 +73,22 @@ def test_jsonl_as_saved_gives_the_same_documents(save, change):
 )
 def test_spellings_of_a_conversation(save, row):
     assert documents(save("chat.jsonl", [row])) == [CHAT]
+
+
+def test_an_alpaca_row_keeps_every_part(save):
+    row = {
+        "system": "Be brief.",
+        "history": [["Hello there", "Hi"]],
+        "instruction": "Add.",
+        "input": "2, 2",
+        "output": 4,
+    }
+    last = [{"role": "user", "content": "Add.\n\n2, 2"}, {"role": "assistant", "content": "4"}]
+    assert documents(save("a.jsonl", [row])) == [[{"role": "system", "content": "Be brief."}, *CHAT, *last]]
+
+
+def test_two_named_columns_make_a_chat(save):
+    assert documents(save("a.csv", "Q;A\nHello there;Hi\n") + ",column=q+a") == [CHAT]
 
 
 def test_a_named_column_wins(save):
@@ -77,21 +104,32 @@ def test_a_named_column_wins(save):
         pytest.param("a.txt", b"fine\n" * 40_000 + b"\xff", "line 40001, is not UTF-8", id="late-byte"),
         ("a.txt", "hello".encode("utf-16"), "line 1, is not UTF-8"),
         ("a.txt", "hello".encode("utf-16-le"), "line 1, is not UTF-8"),
-        ("a.csv", "text\nhello\n", "is a table"),
+        ("a.xlsx", "PK", "export it as text or CSV"),
+        ("a.txt.gz", gzip.compress(b"some text")[:-6], "Cannot read"),
+        ("a.parquet", "PAR1", "cannot be read as a table"),
+        ("a.csv", " \n,,\n", "is empty"),
+        ("a.csv", "Just a sentence.\nAnd another.\n", "not a row of column names"),
+        ("a.csv", "title;body\nA;B\n", "columns are 'title', 'body'"),
+        ("a.csv", "id,text,text\n1,a,b\n", "two columns named 'text'"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,one, two\n', "line 4, has 3 cells under 2"),
+        ("a.csv", 'id,text\n1,"open\n2,b\n', "line 2, has a quote that does not close"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "never closed"),
+        ("a.json", '[{"text": "a"},\n{"text":\n b}]', "line 3, is not valid JSON"),
+        ("a.jsonl", [{"instruction": "a", "output": "b", "history": ["c"]}], "history that is not a list"),
         ("a.jsonl", "\n\n", "is empty"),
         ("a.jsonl", [{"text": ""}], "is empty"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2, is not UTF-8"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "cut', "line 3, is not valid JSON"),
         pytest.param("a.jsonl", "[" * 200_000, "line 1, is not valid JSON", id="deep"),
-        ("a.json", '[{"text": "a"}]', "line 1, is not a JSON object"),
+        ("a.json", "[7]", "line 1, is not a JSON object"),
         ("a.jsonl", [{"question": "a", "answer": "b"}], "columns are 'question', 'answer'"),
         ("a.jsonl", [{"id": "a", "body": None}], "columns are 'id', 'body'"),
         ("a.jsonl", [{"id": "a", "turns": CHAT}], "columns are 'id', 'turns'"),
         ("a.jsonl", [{"text": "a"}, {"body": "b"}], "line 2, has no column 'text'"),
-        ("a.jsonl", [{"messages": [{"role": "human", "content": "a"}]}], "the role 'human'. Use one of"),
+        ("a.jsonl", [{"messages": [{"role": "chef", "content": "a"}]}], "the role 'chef'. Use one of"),
         ("a.jsonl", [{"text": 7}], "line 1, holds 7 where text"),
         ("a.jsonl", [{"text": "half \ud83d"}], "line 1, holds '\\ud83d'"),
-        ("a.jsonl", [{"messages": [{"from": "human", "value": "a"}]}], "keys are 'from', 'value'"),
+        ("a.jsonl", [{"messages": [{"who": "human", "said": "a"}]}], "keys are 'who', 'said'"),
         ("a.jsonl", [{"messages": [{"role": "user", "content": [{"image_url": "x"}]}]}], "text content"),
     ],
 )
@@ -110,7 +148,20 @@ def test_names_as_typed(save, tmp_path, monkeypatch):
     assert parse_source(' "~/我的 notes,split=2.txt" ') == Source("text", odd)
     assert parse_source(f"'{rows}',column=body") == Source("jsonl", rows, column="body")
     assert parse_source("org/set, config=v1.0,split=test") == Source("hub", "org/set", "v1.0", "test")
-    assert parse_source("https://huggingface.co/datasets/org/set/") == Source("hub", "org/set")
+    assert parse_source(f"\u202a{Path(rows).as_uri()},weight=0.5") == Source("jsonl", rows, weight=0.5)
+    page = "https://huggingface.co/datasets/org/set"
+    assert parse_source(f"{page}/") == parse_source(f"{page}/tree/main") == Source("hub", "org/set")
+    assert parse_source(f"{page}/viewer/zh/test?row=3,split=dev") == Source("hub", "org/set", "zh", "dev")
+    assert parse_source(f"{page}/blob/main/a%20b.json") == Source("hub", "org/set", file="a b.json")
+
+
+def test_a_visitors_source_is_never_a_path(save, tmp_path, monkeypatch):
+    save("org/set/a.txt", "private")
+    monkeypatch.chdir(tmp_path)
+    assert parse_source(hub_dataset_only(" org/set,weight=2")) == Source("hub", "org/set", weight=2)
+    for typed in (str(tmp_path), "org/set/a.txt", "../x", "~/x"):
+        with pytest.raises(QuantUIError, match="is not a Hub dataset"):
+            hub_dataset_only(typed)
 
 
 @pytest.mark.parametrize(
@@ -129,6 +180,8 @@ def test_a_mistyped_path_is_not_taken_for_a_dataset(tmp_path, monkeypatch, typed
     [
         (" ", "is blank"),
         ("org/set,colum=x", "'colum' does not apply .* config, split, column"),
+        *((f"org/set,weight={weight}", "Give a number above 0") for weight in ("0", "-1", "nan", "inf", "two", "")),
+        ("https://example.com/a.txt", "download the file"),
         ("org/set,split=a,split=b", "sets split twice"),
         (f"{__file__},column=x", "'column' does not apply"),
     ],
@@ -143,5 +196,6 @@ def test_the_preflight_stays_light(save):
         "import sys; from quantui.calibration.sources import check_sources; check_sources(sys.argv[1:]);"
         "print(sorted({'torch', 'datasets', 'transformers'} & set(sys.modules)))"
     )
-    sources = [save("a.txt", "a"), save("a.jsonl", [{"text": "a"}])]
+    sources = [save("a.txt", "a"), save("a.jsonl", [{"text": "a"}]), save("a.csv", "text\na")]
+    sources.append(str(Path(sources[0]).parent))
     assert subprocess.check_output([sys.executable, "-c", script, *sources], text=True).strip() == "[]"

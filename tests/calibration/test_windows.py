@@ -136,3 +136,25 @@ def test_a_source_left_out_is_named(tokenizer, save):
     sources = [save("cat.txt", " cat" * 99), save("dog.txt", " dog" * 99)]
     (warning,) = calibration_windows(tokenizer, sources, 1, 16, 0).warnings
     assert warning.startswith(f"{sources[1]} was not used")
+
+
+def test_sources_mix_by_weight_and_say_what_they_gave(tokenizer, save):
+    cats, dogs = save("cat.txt", " cat" * 5000), save("dog.jsonl", [{"text": " dog" * 9}] * 99)
+    row = len(ids(tokenizer, " dog" * 9 + "\n\n"))
+    windows = calibration_windows(tokenizer, [f"{cats},weight=1.5", f"{dogs},weight=0.5"], 8, 16, 0)
+    assert sum("cat" in text for text in tokenizer.batch_decode(windows.tokens)) == 6
+    assert list(map(str, windows.used)) == [f"96 tokens from {cats}", f"32 tokens from {-(-32 // row)} rows of {dogs}"]
+
+
+@pytest.mark.parametrize("counts", [(5, 500), (40, 9), (3, 4)])
+def test_the_tokens_reported_add_up_to_those_used(bos_tokenizer, save, counts):
+    sources = [save(f"{count}.txt", " the" * count) for count in counts]
+    windows = calibration_windows(bos_tokenizer, sources, 6, 16, 0)
+    assert sum(use.tokens for use in windows.used) == windows.tokens.numel()
+
+
+def test_files_left_out_of_a_folder_are_counted(tokenizer, save, tmp_path):
+    for name in ("train.txt", "test.txt", "scan.pdf", "README.md", ".DS_Store"):
+        save(f"data/{name}", " cat" * 99)
+    (warning,) = calibration_windows(tokenizer, [str(tmp_path / "data")], 1, 16, 0).warnings
+    assert "left out 2 of the files" in warning

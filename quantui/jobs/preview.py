@@ -1,0 +1,54 @@
+"""The calibration text as the model will see it, worked out in a child process so that the caller needs no torch."""
+
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from quantui.calibration.sources import check_sources
+from quantui.calibration.usage import Use
+from quantui.checkpoint.hub import current_token, using_token
+from quantui.errors import QuantUIError
+from quantui.jobs.child import Child
+from quantui.recipe import Recipe
+
+_TIMEOUT_SECONDS = 180
+_WINDOWS_SHOWN = 4
+_TOKENS_SHOWN = 512
+
+
+@dataclass(frozen=True)
+class Preview:
+    used: list[Use]
+    samples: list[str]
+    """The first windows, decoded with their special tokens."""
+    warnings: list[str]
+
+
+def preview(model: str, recipe: Recipe, revision: str | None = None, *, trust_remote_code: bool = False) -> Preview:
+    """Takes some seconds, and downloads the tokenizer but no weights. Uses the caller's Hub token."""
+    check_sources(recipe.calibration)
+    token = current_token()
+    arguments = model, recipe, revision, trust_remote_code, "" if token is False else token
+    child = Child(_make, *arguments, memory_remedy="Ask for fewer samples.")
+    try:
+        found: Preview | None = child.receive(_TIMEOUT_SECONDS)
+    finally:
+        child.kill()
+    if found is None:
+        raise QuantUIError("The preview took too long. Ask for fewer samples, or start the job without it.")
+    return found
+
+
+def _make(
+    connection: Connection, model: str, recipe: Recipe, revision: str | None, trusted: bool, token: str | None
+) -> None:
+    from quantui.calibration.windows import calibration_windows
+    from quantui.checkpoint import model_classes
+    from quantui.checkpoint.source import fetch_side_files, inspect_source
+
+    with using_token(token):
+        source = inspect_source(model, revision, trust_remote_code=trusted)
+        fetch_side_files(source)
+        tokenizer = model_classes.tokenizer(source)
+        windows = calibration_windows(tokenizer, recipe.calibration, recipe.samples, recipe.length, recipe.seed)
+    shown = windows.tokens[:_WINDOWS_SHOWN, :_TOKENS_SHOWN].tolist()
+    connection.send(Preview(windows.used, [str(tokenizer.decode(window)) for window in shown], windows.warnings))
