@@ -25,6 +25,11 @@ class Moments:
             end = start + self._tile
             self._sum[:end, start:end].addmm_(tokens[:, :end].T, tokens[:, start:end])
 
+    def panels(self) -> list[Tensor]:
+        """Views of all that `add` fills."""
+        starts = range(0, len(self._sum), self._tile)
+        return [self._sum[: start + self._tile, start : start + self._tile] for start in starts]
+
     def total(self) -> Tensor:
         for start in range(self._tile, len(self._sum), self._tile):
             end = start + self._tile

@@ -5,19 +5,18 @@ keys vary. With those costs as a matrix G, the loss is trace(errorᵀ G error H)
 passes, and the rows of later passes steer the errors of earlier ones into directions that cost little.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from quantui.methods.gptq import gptq
-from quantui.methods.hessian import Factor
-from quantui.scheme import Scheme
 from quantui.weights import QuantizedWeight
 
 
 def two_sided_gptq(
-    weight: Tensor, factor: Factor, costs: Tensor, scheme: Scheme, candidates: int, passes: int
+    weight: Tensor, costs: Tensor, passes: int, gptq: Callable[[Tensor], QuantizedWeight]
 ) -> QuantizedWeight:
-    """`costs` is G's diagonal blocks, [blocks, size, size], and positive definite."""
+    """`costs` is G's diagonal blocks, [blocks, size, size], and positive definite. `gptq` rounds a pass's rows."""
     blocks, size, _ = costs.shape
     order = costs.diagonal(dim1=1, dim2=2).argsort(dim=1, stable=True)
     each = torch.arange(blocks, device=costs.device)[:, None]
@@ -31,7 +30,7 @@ def two_sided_gptq(
         span, done = slice(start, start + step), slice(start + step, None)
         carried = lower[:, done, span].mT @ work[:, done]
         wanted = work[:, span] + torch.linalg.solve_triangular(lower[:, span, span].mT, carried, upper=True)
-        parts.append(gptq(wanted.flatten(0, 1), factor, scheme, candidates))
+        parts.append(gptq(wanted.flatten(0, 1)))
         placed.append(rows[:, span].flatten())
         work[:, span] -= parts[-1].dequantize().view_as(wanted)
     return QuantizedWeight.stack_rows(parts).take_rows(torch.cat(placed).argsort())

@@ -24,22 +24,24 @@ class Awq(Rounding):
     def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
         """For the float format it yields nothing, and leaves the branch scaled for a tool that will round it."""
         probe = self.with_room(lambda: self._stream[0][:1])
-        statistics = observe_original(branch, self._stream)
+        statistics = observe_original(branch, self._stream, self.setting.team)
         assert statistics.inner is not None
         schemes = [self.setting.schemes[next(iter(linears))] for linears in branch.stages()]
         if not self.setting.recipe.keep_basis:
             readers, exponents = [reader.weight for reader in branch.readers], self._effort.exponents
             writers, unshared = [branch.writer.weight], torch.arange(len(statistics.inputs), device=probe.device)
-            basis = Basis(
-                self.with_room(partial(search_scales, readers, statistics.inputs, schemes[0], exponents, unshared)),
-                self.with_room(partial(search_scales, writers, statistics.inner, schemes[1], exponents, branch.owners)),
-            )
+            searches = [
+                partial(search_scales, readers, statistics.inputs, schemes[0], exponents, unshared),
+                partial(search_scales, writers, statistics.inner, schemes[1], exponents, branch.owners),
+            ]
+            basis = Basis(*self.with_room(partial(self.setting.team.divide, searches)))
             self.change_basis(branch, basis, statistics, probe)
         if not self.setting.recipe.rounds:
             return
         hessians = statistics.inputs, statistics.inner
         for linears, hessian, scheme in zip(branch.stages(), hessians, schemes, strict=True):
+            solve = partial(clip_and_round, hessian=hessian, scheme=scheme, candidates=self._effort.grids)
             yield {
-                name: self.install(linear, partial(clip_and_round, linear.weight, hessian, scheme, self._effort.grids))
+                name: self.install(linear, partial(self.round_rows, solve, linear.weight))
                 for name, linear in linears.items()
             }

@@ -40,8 +40,18 @@ class Executor:
 @contextmanager
 def open_executor(request: Request | None) -> Iterator[Executor]:
     """Workers start in the background, and are freed on the way out."""
-    yield Executor()
+    if request is None:
+        yield Executor()
+        return
+    from quantui.pipeline.cluster.spread import open_cluster  # Brings in Ray, which is optional.
+
+    with open_cluster(request) as executor:
+        yield executor
+
+
+def in_batches(windows: Tensor) -> tuple[Tensor, ...]:
+    return windows.split(windows_per_batch(windows.shape[1]))
 
 
 def make_method(setting: Setting, windows: Tensor, sensitivities: Sensitivities) -> Rounding:
-    return choose_method(setting, windows.split(windows_per_batch(windows.shape[1])), sensitivities)
+    return choose_method(setting, in_batches(windows), sensitivities)

@@ -1,6 +1,6 @@
 """GPTQ on one branch after another, with the folds and corrections around it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -30,7 +30,10 @@ class Gptq(Rounding):
         super().__init__(setting)
         self._effort = EFFORTS[setting.recipe.effort]
         self._sensitivities = sensitivities
-        self._batch_sizes = [len(batch) for batch in batches]
+        self._team = team = setting.team
+        shares = team.gather([len(batch) for batch in batches])
+        self._batch_sizes = [shares[number % team.size][number // team.size] for number in range(sum(map(len, shares)))]
+        """Of the whole team's batches."""
 
         def embedded() -> Activations:
             return Activations(setting.store, map(setting.model.embed, batches))
@@ -44,15 +47,15 @@ class Gptq(Rounding):
     def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
         sensitivity = self.with_room(lambda: self._sensitivities[index, branch.layout])
         emphasis = Emphasis(self._factors(sensitivity.reader_weights), self._factors(sensitivity.writer_weights))
-        statistics = observe_readers(branch, self._quantized, self._original, emphasis)
+        statistics = observe_readers(branch, self._quantized, self._original, emphasis, self._team)
         if not self.setting.recipe.keep_basis:
             self._improve_basis(index, branch, statistics, sensitivity, self.with_room(lambda: self._quantized[0][:1]))
         readers = branch.stages()[0]
         factor = self._factorize(statistics.inputs, readers)
         if factor and statistics.drift is not None:
-            repair = self.with_room(partial(factor.solve, statistics.drift))
+            repair = self._by_rows(factor.solve, statistics.drift)
             for reader in readers.values():
-                reader.weight.add_(self.with_room(partial(torch.matmul, reader.weight, repair)), alpha=CORRECTION)
+                reader.weight.add_(self._by_rows(partial(torch.matmul, other=repair), reader.weight), alpha=CORRECTION)
         rounded = self._round(readers, factor, sensitivity)
         del statistics, factor
         yield rounded
@@ -66,11 +69,11 @@ class Gptq(Rounding):
         # A GPU works the writer's inputs out again in less time than it would take to store and fetch them.
         inputs = Activations(self.setting.store) if self.setting.store.device.type == "cpu" else None
         with on_kernels(readers, rounded_readers):
-            hessian, shortfall = observe_writer(branch, self._quantized, self._original, emphasis, inputs)
+            hessian, shortfall = observe_writer(branch, self._quantized, self._original, emphasis, inputs, self._team)
         factor = self._factorize(hessian, writers)
         del hessian
         if factor and shortfall is not None:
-            branch.writer.weight.add_(self.with_room(partial(factor.solve, shortfall)), alpha=CORRECTION)
+            branch.writer.weight.add_(self._by_rows(factor.solve, shortfall), alpha=CORRECTION)
         del shortfall
         rounded = self._round(writers, factor, sensitivity)
         with on_kernels(writers, rounded):
@@ -79,8 +82,11 @@ class Gptq(Rounding):
             inputs.clear()
         return rounded
 
+    def _by_rows(self, solve: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        return self.with_room(partial(self._team.by_rows, solve, torch.cat, rows))
+
     def _factors(self, weights: Tensor) -> tuple[Tensor, ...]:
-        """Square roots of the weight that each token gets in a Hessian."""
+        """Square roots of the weight that each token of this member's batches gets in a Hessian."""
         # The root, since each token's gradient is a single noisy draw.
         weights = (weights / weights.mean()).nan_to_num(1.0).sqrt()
         windows = sum(self._batch_sizes)
@@ -88,46 +94,48 @@ class Gptq(Rounding):
             # Of what a few windows show, only the first token's weight holds for the others: attention rests on it.
             first, rest = weights[:, 0].mean(), weights[:, 1:].mean()
             weights = torch.cat([first.expand(windows, 1), rest.expand(windows, weights.shape[1] - 1)], dim=1)
-        return weights.sqrt()[..., None].split(self._batch_sizes)
+        return tuple(self._team.share(weights.sqrt()[..., None].split(self._batch_sizes)))
 
     def _improve_basis(
         self, index: int, branch: LoadedBranch, statistics: Statistics, sensitivity: Sensitivity, probe: Tensor
     ) -> None:
-        readers = [reader.weight for reader in branch.readers]
-        basis = Basis(self.with_room(partial(gptq_scales, readers, statistics.inputs.diagonal())))
-        if branch.layout is ATTENTION:
-            shape = self.setting.model.architecture
-            # Seeded by block, so that a resumed job draws what an unbroken one would.
-            generator = torch.Generator().manual_seed(self.setting.recipe.seed + index)
-            basis.rotations = head_rotations(shape.kv_heads, shape.head_dim, generator).to(probe.device)
-        elif statistics.inner_energy is not None:
-            basis.carrier_scales = self.with_room(partial(gptq_scales, [branch.writer.weight], statistics.inner_energy))
+        basis = self.with_room(partial(self._team.once, partial(self._choose_basis, index, branch, statistics)))
         if self.change_basis(branch, basis, statistics, probe) and basis.rotations is not None:
             carrier = f"{branch.name}.{branch.layout.carrier}"
             sensitivity.costs[carrier] = basis.rotations @ sensitivity.costs[carrier] @ basis.rotations.mT
 
+    def _choose_basis(self, index: int, branch: LoadedBranch, statistics: Statistics) -> Basis:
+        basis = Basis(gptq_scales([reader.weight for reader in branch.readers], statistics.inputs.diagonal()))
+        if branch.layout is ATTENTION:
+            shape = self.setting.model.architecture
+            # Seeded by block, so that a resumed job draws what an unbroken one would.
+            generator = torch.Generator().manual_seed(self.setting.recipe.seed + index)
+            basis.rotations = head_rotations(shape.kv_heads, shape.head_dim, generator).to(statistics.inputs.device)
+        elif statistics.inner_energy is not None:
+            basis.carrier_scales = gptq_scales([branch.writer.weight], statistics.inner_energy)
+        return basis
+
     def _factorize(self, hessian: Tensor, linears: dict[str, nn.Linear]) -> Factor | None:
         factor = self.with_room(partial(factorize, hessian, self.setting.schemes[next(iter(linears))].group_size))
-        if factor is None:
-            self.setting.warn(f"Rounded plainly, since calibration gave no usable inputs: {', '.join(linears)}.")
-        return factor
+        if self._team.agree(factor is not None):
+            return factor
+        self.setting.warn(f"Rounded plainly, since calibration gave no usable inputs: {', '.join(linears)}.")
+        return None
 
     def _round(self, linears: dict[str, nn.Linear], factor: Factor | None, sensitivity: Sensitivity) -> Quantized:
         if factor is None:
             return {name: self.round_plainly(name, linear) for name, linear in linears.items()}
         effort, scheme = self._effort, self.setting.schemes[next(iter(linears))]
+        solve = partial(self.round_rows, partial(gptq, factor=factor, scheme=scheme, candidates=effort.grids))
         if not sensitivity.costs.keys() >= linears.keys():
-            return {
-                name: self.install(linear, partial(gptq, linear.weight, factor, scheme, effort.grids))
-                for name, linear in linears.items()
-            }
+            return {name: self.install(linear, partial(solve, linear.weight)) for name, linear in linears.items()}
 
         def round_together() -> QuantizedWeight:
             """Since the column loop costs much the same for any number of rows."""
             stacked = torch.cat([linear.weight for linear in linears.values()])
             costs = torch.cat([sensitivity.costs[name] for name in linears])
             costs = damp_costs(costs, sensitivity.writer_weights.numel())
-            return two_sided_gptq(stacked, factor, costs, scheme, effort.grids, effort.row_passes)
+            return two_sided_gptq(stacked, costs, effort.row_passes, solve)
 
         rounded = self.with_room(round_together)
         rows = torch.arange(rounded.shape[0], device=factor.order.device)

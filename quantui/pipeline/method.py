@@ -1,8 +1,9 @@
 """What the methods share: a branch goes in as floats, and comes out a set of linears at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from quantui.families.streamed import LoadedBranch, StreamedModel
 from quantui.methods.grid import round_to_nearest
 from quantui.pipeline.basis import Basis, fold, rebase
 from quantui.pipeline.statistics import Statistics
-from quantui.pipeline.team import Team
+from quantui.pipeline.team import ALONE, Team
 from quantui.recipe import Recipe
 from quantui.scheme import Scheme
 from quantui.weights import QuantizedWeight
@@ -28,7 +29,7 @@ class Setting:
     schemes: Mapping[str, Scheme]
     store: Store
     warn: Callable[[str], None]
-    team: Team = field(default_factory=Team)
+    team: Team = ALONE
     ray: str | None = None
     """The cluster to spread the method over: `local`, or an address."""
 
@@ -38,7 +39,8 @@ class Rounding:
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
-        self.with_room = setting.model.with_room = setting.store.with_room
+        setting.model.with_room = setting.store.with_room
+        self.with_room: Callable[..., Any] = partial(setting.team.retried, setting.store.with_room)
         self.streams: dict[str, Activations] = {}
         """All that the method carries from one block to the next."""
 
@@ -68,6 +70,10 @@ class Rounding:
         self.with_room(lambda: weight.dequantize(out=linear.weight.data))
         return weight
 
+    def round_rows(self, solve: Callable[[Tensor], QuantizedWeight], rows: Tensor) -> QuantizedWeight:
+        """Each member of the team takes some of them."""
+        return self.setting.team.by_rows(solve, QuantizedWeight.stack_rows, rows)
+
     def change_basis(self, branch: LoadedBranch, basis: Basis, statistics: Statistics, probe: Tensor) -> bool:
         """Fold `basis` into the branch and its statistics, unless that changes what the branch computes."""
         model = self.setting.model
@@ -84,7 +90,7 @@ class Rounding:
                 restore()
                 raise
 
-        if self.with_room(attempt):
+        if self.setting.team.agree(self.with_room(attempt)):
             rebase(statistics, basis, branch.owners)
             return True
         restore()

@@ -4,7 +4,7 @@ The logits are given a random gradient whose covariance is their Fisher informat
 activation, that gradient's squared product with an error there is, on average, twice the KL that the error adds.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from quantui.activations import Activations, Store
 from quantui.devices import fast_products, using_gpu
 from quantui.families.layout import ATTENTION, BRANCHES, Branch
 from quantui.families.streamed import LoadedBranch, StreamedModel
+from quantui.pipeline.team import ALONE, Team
 from quantui.planning.footprint import LOGIT_ROWS, cost_block_size
 
 
@@ -32,7 +33,7 @@ class Sensitivities:
     """Every branch's sensitivity. They wait on disk, or memory would grow with depth."""
 
     def __init__(self, folder: Path, device: torch.device, keep_gradients: bool) -> None:
-        self._folder, self._device, self._keep_gradients = folder, device, keep_gradients
+        self._folder, self._device, self.keep_gradients = folder, device, keep_gradients
         self._disk = Store(folder, 0, device)
         self.output_gradients: dict[tuple[int, Branch], Activations] = {}
 
@@ -40,26 +41,41 @@ class Sensitivities:
         costs = {name: tensor.to(self._device, copy=True) for name, tensor in load_file(self._path(*place)).items()}
         return Sensitivity(costs, costs.pop("readers"), costs.pop("writer"))
 
+    def export_block(self, index: int) -> dict[str, bytes]:
+        """A block's files, for a machine that does not share this disk."""
+        return {path.name: path.read_bytes() for path in self._folder.glob(f"{index}.*.sensitivity")}
+
+    def import_block(self, files: Mapping[str, bytes]) -> None:
+        for name, content in files.items():
+            (self._folder / name).write_bytes(content)
+
     @using_gpu()
     @fast_products()
-    def measure(self, model: StreamedModel, windows: Tensor, seed: int, step: Callable[[], None]) -> None:
-        """Calls `step` twice a block: on the way up, and on the way down."""
+    def measure(
+        self, model: StreamedModel, windows: Tensor, seed: int, step: Callable[[], None], team: Team = ALONE
+    ) -> None:
+        """Calls `step` twice a block: on the way up, and on the way down. Every member gets the same files."""
+        if not model.architecture.in_branches:
+            return
+        own = own_windows(team, len(windows))
         places = [(index, layout) for index in range(model.architecture.blocks) for layout in BRANCHES]
-        streams = [Activations(self._disk, (model.embed(window[None]) for window in windows))]
+        streams = [Activations(self._disk, (model.embed(windows[number][None]) for number in own))]
         for index, layout in places:
             streams.append(Activations(self._disk, map(model.branch(index, layout), streams[-1])))
             if layout is BRANCHES[-1]:
                 step()
 
-        generator = torch.Generator(model.device).manual_seed(seed)
         gradients = streams.pop()
         for number, hidden in enumerate(gradients):
+            # Seeded by window, so that its draws are the same whoever makes them.
+            generator = torch.Generator(model.device).manual_seed(seed + own[number])
             gradients[number] = _head_gradient(model, hidden, generator)
         for index, layout in reversed(places):
-            if self._keep_gradients:
+            if self.keep_gradients:
                 self.output_gradients[index, layout] = Activations(self._disk, gradients)
             inputs = streams.pop()
             found = _backward(model.branch(index, layout), inputs, gradients, model.architecture.head_dim)
+            _pool(found, own, len(windows), team)
             save_file({name: tensor.cpu() for name, tensor in found.items()}, self._path(index, layout))
             inputs.clear()
             if layout is BRANCHES[0]:
@@ -68,6 +84,22 @@ class Sensitivities:
 
     def _path(self, index: int, layout: Branch) -> Path:
         return self._folder / f"{index}.{layout.module}.sensitivity"
+
+
+def own_windows(team: Team, count: int) -> Sequence[int]:
+    """A member that is left without one keeps in step on the first, and what it finds does not count."""
+    return team.share(range(count)) or [0]
+
+
+def _pool(found: dict[str, Tensor], own: Sequence[int], count: int, team: Team) -> None:
+    for name in ("readers", "writer"):
+        weights = found[name].new_zeros(count, found[name].shape[1])
+        weights[list(own)] = found[name]
+        found[name] = weights
+    if team.rank >= count:
+        for tensor in found.values():
+            tensor.zero_()
+    team.sum(*found.values())
 
 
 def _head_gradient(model: StreamedModel, hidden: Tensor, generator: torch.Generator) -> Tensor:

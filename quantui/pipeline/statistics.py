@@ -1,4 +1,4 @@
-"""Passes of the calibration activations through one branch, and the sums that they leave."""
+"""Passes of the calibration activations through one branch, and the sums that they leave over a whole team."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from quantui.errors import QuantUIError
 from quantui.families.layout import MLP
 from quantui.families.streamed import LoadedBranch
 from quantui.methods.hessian import Moments
+from quantui.pipeline.team import ALONE, Team
 
 _ENERGY_STRIDE = 16
 
@@ -36,7 +37,7 @@ class Statistics:
     """The writer's Hessian. A quantized stream can give it only once the readers are rounded."""
 
 
-def observe_original(branch: LoadedBranch, stream: Activations) -> Statistics:
+def observe_original(branch: LoadedBranch, stream: Activations, team: Team = ALONE) -> Statistics:
     """Both Hessians of the float branch. Moves the stream past it."""
     weight = branch.writer.weight
     inputs, inner = stream.store.with_room(lambda: [Moments(width, weight.device) for width in weight.shape])
@@ -50,11 +51,12 @@ def observe_original(branch: LoadedBranch, stream: Activations) -> Statistics:
         inner.add(mixed)
 
     _run_pass(branch, stream, observe)
+    team.sum(*inputs.panels(), *inner.panels())
     return Statistics(inputs.total(), inner=inner.total())
 
 
 def observe_readers(
-    branch: LoadedBranch, quantized: Activations, original: Activations | None, emphasis: Emphasis
+    branch: LoadedBranch, quantized: Activations, original: Activations | None, emphasis: Emphasis, team: Team = ALONE
 ) -> Statistics:
     """What the readers will see, behind the branches quantized so far. Moves `original` past the float branch."""
     weight, with_room = branch.writer.weight, quantized.store.with_room
@@ -74,12 +76,13 @@ def observe_readers(
             original[piece] = finish_branch(branch, hidden, mixed)
             drift.addmm_(lost.T, seen)
             energy.add_(squares)
-        elif branch.layout is MLP and piece.number % _ENERGY_STRIDE == 0:
+        elif branch.layout is MLP and (team.rank + team.size * piece.number) % _ENERGY_STRIDE == 0:
             # Only its channel scales need the float branch, and a sample serves them.
             energy.add_(_weigh(branch.mix(normed), emphasis.writer, piece).square_().sum(0))
         inputs.add(seen)
 
     _run_pass(branch, quantized, observe)
+    team.sum(*inputs.panels(), energy, *([] if drift is None else [drift]))
     return Statistics(inputs.total(), drift, energy)
 
 
@@ -89,6 +92,7 @@ def observe_writer(
     targets: Activations | None,
     emphasis: Emphasis,
     inputs: Activations | None,
+    team: Team = ALONE,
 ) -> tuple[Tensor, Tensor | None]:
     """The writer's Hessian, and the sum of (target - quantized output) x (input)ᵀ. Fills any `inputs`."""
     weight, bias, with_room = branch.writer.weight, branch.writer.bias, quantized.store.with_room
@@ -107,6 +111,7 @@ def observe_writer(
         hessian.add(mixed)
 
     _run_pass(branch, quantized, observe)
+    team.sum(*hessian.panels(), *([] if shortfall is None else [shortfall]))
     # What the writer gives as it stands is taken off through the Hessian, which saves running it on every token.
     total = hessian.total()
     return total, None if shortfall is None else shortfall.addmm_(weight, total, alpha=-1)

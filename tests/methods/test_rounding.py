@@ -37,7 +37,7 @@ def every_method(weight, hessian, scheme):
         "rtn": round_to_nearest(weight, scheme),
         "awq": clip_and_round(weight, hessian, scheme, 8),
         "gptq": gptq(weight, factor, scheme, 8),
-        "two-sided": two_sided_gptq(weight, factor, costs, scheme, 2, passes=3),
+        "two-sided": two_sided_gptq(weight, costs, 3, lambda rows: gptq(rows, factor, scheme, 2)),
     }
 
 
@@ -114,7 +114,7 @@ def test_feedback_between_rows_lowers_the_weighted_error():
         errors = (quantized.dequantize() - weight).view(2, 64, 64) @ inputs.T
         return float((costs @ errors * errors).sum())
 
-    both = two_sided_gptq(weight, factor, damp_costs(costs, 512), scheme, 4, passes=8)
+    both = two_sided_gptq(weight, damp_costs(costs, 512), 8, lambda rows: gptq(rows, factor, scheme, 4))
     assert loss(both) < 0.8 * loss(gptq(weight, factor, scheme, 4))
 
 

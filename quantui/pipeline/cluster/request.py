@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
+import psutil
+
 from quantui.errors import QuantUIError
 from quantui.paths import unquote
 
@@ -33,9 +35,20 @@ def check_ray(typed: str) -> str:
     if obstacle := ray_obstacle():
         raise QuantUIError(obstacle)
     text = unquote(typed)
-    if text.lower() in (LOCAL, AUTO):
-        return text.lower()
-    host, port = _host_and_port(text)
+    if text.lower() == LOCAL:
+        return LOCAL
+    address = AUTO if text.lower() == AUTO else _answering(*_host_and_port(text))
+    # Ray would look for a minute before it said so.
+    if not any((process.info["name"] or "").startswith("raylet") for process in psutil.process_iter(["name"])):
+        head = "HOST:PORT" if address == AUTO else address
+        raise QuantUIError(
+            f"This machine is in no Ray cluster. Join one with `ray start --address={head}`, "
+            "adding `--num-cpus=0 --num-gpus=0` if it should do none of the work."
+        )
+    return address
+
+
+def _answering(host: str, port: int) -> str:
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     try:
         socket.create_connection((host, port), _CONNECT_SECONDS).close()

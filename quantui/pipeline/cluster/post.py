@@ -1,0 +1,89 @@
+"""What passes between processes, and where it waits."""
+
+import io
+import pickle
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A value with its tensors taken out as arrays, which Ray moves without pickling.
+
+    A pickled tensor would bring the whole of the storage that it views, and the name of its sender's GPU.
+    """
+
+    pickled: bytes
+    arrays: list[np.ndarray]
+
+    @classmethod
+    def of(cls, value: object) -> "Parcel":
+        file, arrays = io.BytesIO(), list[np.ndarray]()
+
+        class Packer(pickle.Pickler):
+            def persistent_id(self, each: object) -> object:
+                if not isinstance(each, Tensor):
+                    return None
+                arrays.append(_bytes_of(each.detach().cpu().contiguous()))
+                return len(arrays) - 1, each.dtype, tuple(each.shape)
+
+        Packer(file).dump(value)
+        return cls(file.getvalue(), arrays)
+
+    def open(self, device: torch.device = CPU) -> Any:
+        arrays = self.arrays
+
+        class Unpacker(pickle.Unpickler):
+            def persistent_load(self, label: Any) -> Tensor:
+                number, dtype, shape = label
+                tensor = torch.empty(shape, dtype=dtype)
+                _bytes_of(tensor)[:] = arrays[number]
+                return tensor.to(device)
+
+        return Unpacker(io.BytesIO(self.pickled)).load()
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    # A tensor of one element counts as contiguous whatever its stride, which a view as bytes would refuse.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+class DisbandedError(Exception):
+    """What was awaited will never come."""
+
+
+class Mailbox:
+    """Parcels may come early and in any order, so each is kept under a label."""
+
+    def __init__(self) -> None:
+        self._parcels: dict[Hashable, Parcel] = {}
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def put(self, label: Hashable, parcel: Parcel) -> None:
+        with self._changed:
+            if self._closed:
+                raise DisbandedError
+            self._parcels[label] = parcel
+            self._changed.notify_all()
+
+    def take(self, label: Hashable) -> Parcel:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or label in self._parcels)
+            if self._closed:
+                raise DisbandedError
+            return self._parcels.pop(label)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._parcels.clear()
+            self._changed.notify_all()

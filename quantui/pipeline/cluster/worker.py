@@ -1,0 +1,130 @@
+"""The Ray actor. It works on one thread, while others take in its mail."""
+
+import gc
+import itertools
+import math
+import shutil
+import uuid
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import ray
+import torch
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from quantui.devices import FULL_GPU
+from quantui.errors import QuantUIError
+from quantui.hardware.cpu import choose_threads
+from quantui.hardware.gpu import probe_gpus
+from quantui.hardware.memory import Budget, available_memory
+from quantui.paths import home
+from quantui.pipeline.cluster.desk import Brief, Desk
+from quantui.pipeline.cluster.member import Member
+from quantui.pipeline.cluster.post import Mailbox, Parcel
+from quantui.pipeline.cluster.request import Request
+from quantui.pipeline.cluster.seats import Seat
+from quantui.pipeline.cluster.sources import code_digest
+from quantui.pipeline.team import ALONE
+from quantui.units import parse_size
+
+MAIL_THREADS = {"mail": 4}
+_SHARE_OF_FREE_MEMORY = 0.85
+_mail = ray.method(concurrency_group="mail")
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._mailbox = Mailbox()
+        self._desk: Desk | None = None
+        self._folder = home() / "workers" / uuid.uuid4().hex
+        self._lock = FileLock(self._folder.with_suffix(".lock"))
+
+    def sit(self, seat: Seat, request: Request, code: str) -> None:
+        if code != code_digest():
+            raise QuantUIError("Another version of QuantUI is installed there. Install the same one on every machine.")
+        self._threads = min(max(1, seat.cores), choose_threads(request.threads))
+        self._device, vram = torch.device("cpu"), 0
+        if seat.gpu:
+            gpus, why_none = probe_gpus()  # Ray shows a worker its own GPU alone.
+            if not gpus:
+                raise QuantUIError(f"{why_none} Or choose the cpu device.")
+            self._device, vram = torch.device(gpus[0].device), gpus[0].free_bytes
+        limit = math.inf if request.max_memory is None else parse_size(request.max_memory)
+        ram = min(limit, _SHARE_OF_FREE_MEMORY * available_memory() / seat.neighbours)
+        self._room = Budget(int(ram), int(_SHARE_OF_FREE_MEMORY * vram))
+        self._claim_folder()
+
+    def join(self, team_name: str, rank: int, members: Sequence[Any], brief: Brief) -> None:
+        """Drop whatever an earlier team left, and take a place in a new one."""
+        self._desk = None
+        gc.collect()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir()
+        self._mailbox, self._team_name, self._rank, self._told = Mailbox(), team_name, rank, itertools.count()
+        team = Member(rank, len(members), self._device, self._mailbox, partial(_send, team_name, members))
+        self._desk = Desk(brief, team if team.size > 1 else ALONE, self._tell, self._folder, self._device, self._room)
+
+    @torch.no_grad()
+    def work(self, task: str, arguments: Parcel, last_news: bool) -> Parcel:
+        torch.set_num_threads(self._threads)
+        try:
+            result = getattr(self._desk, task)(*arguments.open())
+        except torch.OutOfMemoryError as error:
+            raise QuantUIError(FULL_GPU) from error
+        except (OSError, SafetensorError) as error:
+            raise QuantUIError(
+                f"A file could not be written or read ({error}). Check that {home()} and the Hub's cache have "
+                "free space and are writable."
+            ) from error
+        if last_news:
+            self._tell("done", None)
+        return Parcel.of(result)
+
+    def idle(self) -> None:
+        """Answers once the work before it has ended."""
+
+    @_mail
+    def deliver(self, team_name: str, label: Hashable, parcel: Parcel) -> None:
+        if team_name == self._team_name:  # A lost member's last parcel may come late.
+            self._mailbox.put(label, parcel)
+
+    @_mail
+    def news(self, number: int) -> Parcel:
+        return self._mailbox.take(number)
+
+    @_mail
+    def disband(self) -> None:
+        self._mailbox.close()
+
+    @_mail
+    def leave(self) -> None:
+        self._mailbox.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.with_suffix(".lock").unlink(missing_ok=True)
+
+    def _tell(self, kind: str, content: object) -> None:
+        if self._rank == 0:
+            self._mailbox.put(next(self._told), Parcel.of((kind, content)))
+
+    def _claim_folder(self) -> None:
+        """A worker that is killed cannot tidy up, so the next one on its machine does."""
+        workers = self._folder.parent
+        try:
+            workers.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except OSError as error:
+            raise QuantUIError(f"{workers} cannot be written ({error.strerror}). Set QUANTUI_HOME there.") from error
+        for folder in filter(lambda path: path.is_dir(), workers.iterdir()):
+            with suppress(Timeout, OSError), FileLock(folder.with_suffix(".lock"), timeout=0):
+                shutil.rmtree(folder)
+                folder.with_suffix(".lock").unlink()
+
+
+def _send(team_name: str, members: Sequence[Any], label: Hashable, parcels: Mapping[int, Parcel]) -> None:
+    first, *rest = parcels.values()
+    # A parcel that goes to all is stored once, and crosses to each machine once.
+    shared = ray.put(first) if rest and all(parcel is first for parcel in rest) else None
+    ray.get([members[rank].deliver.remote(team_name, label, shared or parcel) for rank, parcel in parcels.items()])

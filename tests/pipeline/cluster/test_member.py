@@ -1,0 +1,161 @@
+"""Teams of threads: the logic of a cluster without its processes."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+from quantui.activations import Store
+from quantui.checkpoint.reader import Checkpoint
+from quantui.families.streamed import StreamedModel
+from quantui.pipeline.choice import choose_method
+from quantui.pipeline.cluster.member import Member
+from quantui.pipeline.cluster.post import CPU, DisbandedError, Mailbox, Parcel
+from quantui.pipeline.method import Setting
+from quantui.pipeline.sensitivity import Sensitivities
+from quantui.pipeline.team import ALONE
+from quantui.recipe import Recipe
+from quantui.scheme import Scheme
+
+LENGTH = 64
+WINDOWS = torch.randint(3, 259, (9, LENGTH), generator=torch.Generator().manual_seed(0))
+
+
+def in_a_team(size, work):
+    """What `work(team)` returns on each member."""
+    mailboxes = [Mailbox() for _ in range(size)]
+
+    def send(label, parcels):
+        for rank, parcel in parcels.items():
+            mailboxes[rank].put(label, copy.deepcopy(parcel))
+
+    @torch.no_grad()
+    def take_part(rank):
+        try:
+            return work(Member(rank, size, CPU, mailboxes[rank], send) if size > 1 else ALONE)
+        except DisbandedError:
+            return None
+        except BaseException:
+            for mailbox in mailboxes:
+                mailbox.close()
+            raise
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(take_part, range(size)))
+
+
+def test_a_parcel_holds_a_view_without_its_storage_and_any_type():
+    table = torch.randn(1000, 8)
+    sent = {"row": table[3], "column": table[:2, 1], "one": table[:1, 1], "half": table[:2].bfloat16()}
+    sent |= {"empty": table[:0], "scalar": torch.tensor(True)}
+    parcel = Parcel.of(sent)
+    assert sum(array.nbytes for array in parcel.arrays) == sum(tensor.nbytes for tensor in sent.values())
+    torch.testing.assert_close(parcel.open(), sent, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("size", [2, 5])
+def test_every_member_gets_the_same_sums(size, monkeypatch):
+    monkeypatch.setattr("quantui.pipeline.cluster.member.ROUND_BYTES", 1000)
+    own = [[torch.randn(37, 50), torch.randn(3), torch.randn(()), torch.arange(4)] for _ in range(size)]
+    expected = [sum(each) for each in zip(*own, strict=True)]
+    untouched = [tensors[0][:, 20:].clone() for tensors in own]
+
+    in_a_team(size, lambda team: team.sum(own[team.rank][0][:, :20], *own[team.rank][1:]))
+    for (matrix, *others), rest in zip(own, untouched, strict=True):
+        torch.testing.assert_close([matrix[:, :20], *others], [expected[0][:, :20], *expected[1:]])
+        assert torch.equal(matrix[:, :20], own[0][0][:, :20])
+        assert torch.equal(matrix[:, 20:], rest)
+
+
+@pytest.mark.parametrize("count", [0, 2, 7])
+def test_each_task_runs_once_and_all_get_the_results_in_order(count):
+    ran = []
+
+    def task(number):
+        ran.append(number)
+        return torch.full((2,), number)
+
+    for results in in_a_team(3, lambda team: team.divide([partial(task, number) for number in range(count)])):
+        assert [result.tolist() for result in results] == [[number] * 2 for number in range(count)]
+    assert sorted(ran) == list(range(count))
+
+
+def test_a_member_that_runs_out_of_memory_and_starts_over_stays_in_step():
+    def take_part(team):
+        failures = [torch.OutOfMemoryError] * (team.rank == 1)
+
+        def retry(work):
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                return work()
+
+        def work():
+            first = team.gather(f"first {team.rank}")
+            if failures:
+                raise failures.pop()
+            return first + team.gather(f"second {team.rank}")
+
+        return team.retried(retry, work) + team.gather(f"third {team.rank}")
+
+    expected = [f"{step} {rank}" for step in ("first", "second", "third") for rank in range(2)]
+    assert in_a_team(2, take_part) == [expected] * 2
+
+
+@pytest.fixture
+def first_block(tiny_model, tmp_path):
+    """Runs a method in a team. Gives each member's parameters, warnings and streams after the first block."""
+    folder = tiny_model("qwen2")
+
+    def run(size, measured=2, **options):
+        recipe = Recipe(group_size=32, **options)
+        # transformers builds on the meta device by changing a setting that threads share.
+        models = [StreamedModel(Checkpoint.open(folder), LENGTH, CPU) for _ in range(size)]
+
+        def take_part(team):
+            model, scratch, warnings, found = models[team.rank], tmp_path / f"{size}.{team.rank}", [], {}
+            scratch.mkdir()
+            sensitivities = Sensitivities(scratch, CPU, keep_gradients=False)
+            sensitivities.measure(model, WINDOWS[:measured], 0, lambda: None, team)
+            schemes = dict.fromkeys(model.architecture.linear_shapes(), Scheme(4, 32))
+            setting = Setting(model, recipe, schemes, Store(scratch, 10**6, CPU), warnings.append, team)
+            method = choose_method(setting, team.share(WINDOWS.split(2)), sensitivities)
+            for layout in model.layouts(0):
+                branch = model.branch(0, layout)
+                list(method.quantize(0, branch))
+                found |= branch.parameters()
+            return found, warnings, list(method.export_streams())
+
+        return in_a_team(size, take_part)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"effort": "fast", "measured": 1}, {"effort": "balanced"}, {"effort": "best", "measured": 9}, {"method": "awq"}],
+    ids=str,
+)
+def test_a_team_rounds_as_one_process_does(first_block, options):
+    ((expected, _, _),) = first_block(1, **options)
+    (first, warnings, _), *others = first_block(3, **options)
+    assert not warnings
+    for found, _, _ in others:
+        torch.testing.assert_close(found, first, rtol=0, atol=0)
+    # Sums in another order can tip a value on a tie, and every later linear sees that. The first ones see nothing.
+    for name in ("input_layernorm", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"):
+        name = f"model.layers.0.{name}.weight"
+        assert (first[name] == expected[name]).float().mean() > 0.98
+
+
+def test_a_fold_that_fails_on_one_member_is_undone_on_all(first_block, monkeypatch):
+    from quantui.pipeline.basis import fold
+
+    verdicts = iter([True, False, True, True])
+    monkeypatch.setattr("quantui.pipeline.method.fold", lambda *arguments: fold(*arguments) and next(verdicts))
+    (first, first_warnings, _), (second, second_warnings, _) = first_block(2, effort="fast")
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first_warnings == second_warnings
+    assert [message.split()[0] for message in first_warnings] == ["model.layers.0.self_attn"]
