@@ -6,6 +6,7 @@ activation, that gradient's squared product with an error there is, on average, 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +14,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from quantui.activations import Activations, Store
+from quantui.bundle import Bundle
 from quantui.devices import fast_products, using_gpu
+from quantui.durable import flush
 from quantui.families.layout import ATTENTION, BRANCHES, Branch
 from quantui.families.streamed import LoadedBranch, StreamedModel
 from quantui.pipeline.team import ALONE, Team
@@ -35,7 +38,7 @@ class Sensitivities:
     def __init__(self, folder: Path, device: torch.device, keep_gradients: bool) -> None:
         self._folder, self._device, self.keep_gradients = folder, device, keep_gradients
         self._disk = Store(folder, 0, device)
-        self.output_gradients: dict[tuple[int, Branch], Activations] = {}
+        self.output_gradients: dict[tuple[int, Branch], Bundle] = {}
 
     def __getitem__(self, place: tuple[int, Branch]) -> Sensitivity:
         costs = {name: tensor.to(self._device, copy=True) for name, tensor in load_file(self._path(*place)).items()}
@@ -48,39 +51,60 @@ class Sensitivities:
     def import_block(self, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():
             (self._folder / name).write_bytes(content)
+            flush(self._folder / name)
 
     @using_gpu()
     @fast_products()
     def measure(
         self, model: StreamedModel, windows: Tensor, seed: int, step: Callable[[], None], team: Team = ALONE
     ) -> None:
-        """Calls `step` twice a block: on the way up, and on the way down. Every member gets the same files."""
+        """Calls `step` twice a block: on the way up, and on the way down. Goes on from what its folder holds.
+
+        The members of a team start with empty folders, and end with the same sensitivities.
+        """
         if not model.architecture.in_branches:
             return
         own = own_windows(team, len(windows))
         places = [(index, layout) for index in range(model.architecture.blocks) for layout in BRANCHES]
-        streams = [Activations(self._disk, (model.embed(windows[number][None]) for number in own))]
-        for index, layout in places:
-            streams.append(Activations(self._disk, map(model.branch(index, layout), streams[-1])))
+        # Each at the input of a branch, and the last at the input of the head.
+        inputs, gradients = (
+            [self.bundle(f"{number}.{kind}") for number in range(len(places) + 1)] for kind in ("inputs", "gradients")
+        )
+        reached = next((number for number, saved in enumerate(gradients) if saved.exists()), None)
+        if reached is None and not inputs[0].exists():
+            inputs[0].write(model.embed(windows[number][None]) for number in own)
+        for number, (index, layout) in enumerate(places):
+            if reached is None and not inputs[number + 1].exists():
+                inputs[number + 1].write(map(model.branch(index, layout), inputs[number]))
             if layout is BRANCHES[-1]:
                 step()
 
-        gradients = streams.pop()
-        for number, hidden in enumerate(gradients):
+        if reached is None:
             # Seeded by window, so that its draws are the same whoever makes them.
-            generator = torch.Generator(model.device).manual_seed(seed + own[number])
-            gradients[number] = _head_gradient(model, hidden, generator)
-        for index, layout in reversed(places):
+            generators = (torch.Generator(model.device).manual_seed(seed + number) for number in own)
+            reached = len(places)
+            gradients[reached].write(map(partial(_head_gradient, model), inputs[reached], generators))
+        inputs[-1].clear()
+        carried = Activations(self._disk, gradients[reached])
+        for number, (index, layout) in reversed(list(enumerate(places))):
+            if number < reached:
+                found = _backward(model.branch(index, layout), inputs[number], carried, model.architecture.head_dim)
+                _pool(found, own, len(windows), team)
+                save_file({name: tensor.cpu() for name, tensor in found.items()}, self._path(index, layout))
+                flush(self._path(index, layout))
+                gradients[number].write(carried)
+            inputs[number].clear()
             if self.keep_gradients:
-                self.output_gradients[index, layout] = Activations(self._disk, gradients)
-            inputs = streams.pop()
-            found = _backward(model.branch(index, layout), inputs, gradients, model.architecture.head_dim)
-            _pool(found, own, len(windows), team)
-            save_file({name: tensor.cpu() for name, tensor in found.items()}, self._path(index, layout))
-            inputs.clear()
+                self.output_gradients[index, layout] = gradients[number + 1]
+            else:
+                gradients[number + 1].clear()
             if layout is BRANCHES[0]:
                 step()
-        gradients.clear()
+        carried.clear()
+
+    def bundle(self, name: str) -> Bundle:
+        """A file beside the sensitivities, which lasts as long as they do."""
+        return Bundle(self._folder / name, self._device)
 
     def _path(self, index: int, layout: Branch) -> Path:
         return self._folder / f"{index}.{layout.module}.sensitivity"
@@ -120,7 +144,7 @@ def _head_gradient(model: StreamedModel, hidden: Tensor, generator: torch.Genera
     return torch.autograd.grad(normed, hidden, torch.cat(pieces)[None])[0]
 
 
-def _backward(branch: LoadedBranch, inputs: Activations, gradients: Activations, head_size: int) -> dict[str, Tensor]:
+def _backward(branch: LoadedBranch, inputs: Bundle, gradients: Activations, head_size: int) -> dict[str, Tensor]:
     """Carries `gradients` from the branch's output to its input, and gathers its `Sensitivity` on the way."""
     linears = branch.linears()
     outputs: list[Tensor] = []
