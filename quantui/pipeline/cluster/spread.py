@@ -42,7 +42,8 @@ class ClusterExecutor(Executor):
     def weigh(self, setting: Setting, measured: Tensor, sensitivities: Sensitivities, step: Step) -> None:
         if len(measured) == 1 and not sensitivities.keep_gradients and not self._crew.on_gpus:
             # One window cannot be shared out, and here it is done while the workers start.
-            super().weigh(setting, measured, sensitivities, step)
+            model = StreamedModel(setting.model.checkpoint, measured.shape[1], setting.model.device)
+            super().weigh(replace(setting, model=model), measured, sensitivities, step)
             return
         # The team that finds the gradients goes on to use them, on all the batches.
         batches = -(-setting.recipe.samples // windows_per_batch(measured.shape[1]))
