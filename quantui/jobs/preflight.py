@@ -1,13 +1,22 @@
 """The checks that an order passes before it joins the queue."""
 
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from quantui.calibration.text import read_text
-from quantui.checkpoint.source import inspect_source
+from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
 from quantui.jobs.store import LOCAL_OWNER, Job, Order, add_job
+from quantui.paths import unquote
 from quantui.planning.plan import Plan, plan
+from quantui.units import format_size
+
+_HUB_NAME = re.compile(
+    r"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?\w[\w.-]*(?:/\w[\w.-]*)?(?:/tree/\w[\w.-]*)?/?", re.ASCII
+)
+_AT_HOME = "or run QuantUI on your own machine"
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,25 @@ class Limits:
     context: int = 4096
     reply_tokens: int = 1024
     batch_prompts: int = 20
+
+
+def admit_source(
+    name: str, limits: Limits | None, revision: str | None = None, trust_remote_code: bool = False
+) -> Source:
+    """The model that a visitor named. Under limits it must be on the Hub, and small enough."""
+    if limits is None:
+        return inspect_source(name, revision, trust_remote_code=trust_remote_code)
+    typed = unquote(name)
+    # A folder beside the app can look like a Hub name.
+    if trust_remote_code or (typed and (not _HUB_NAME.fullmatch(typed) or os.path.lexists(typed))):
+        raise QuantUIError("This public app takes only models from the Hub, and runs no code of theirs. Write owner/model.")
+    source = inspect_source(typed, revision)
+    if source.weight_bytes > limits.model_bytes:
+        raise QuantUIError(
+            f"{source.name} is {format_size(source.weight_bytes)}, and this public app takes models of up to "
+            f"{format_size(limits.model_bytes)}. Choose a smaller one, {_AT_HOME}."
+        )
+    return source
 
 
 def review(order: Order, context: int) -> Plan:

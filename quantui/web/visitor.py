@@ -1,6 +1,7 @@
 """Who is asking: whose jobs and results they see, their Hub token, and the limits that they are held to."""
 
 import hashlib
+import re
 import secrets
 from dataclasses import dataclass, field
 
@@ -8,11 +9,13 @@ import gradio as gr
 from starlette.requests import Request
 from starlette.responses import Response
 
+from quantui import paths
 from quantui.jobs.preflight import Limits
 from quantui.jobs.store import LOCAL_OWNER
 
-_COOKIE = "quantui-visitor"
+COOKIE = "quantui-visitor"
 _COOKIE_SECONDS = 30 * 86_400
+_FOLDERS = re.compile(r"""(?<![\w:/.<-])(?:[A-Za-z]:)?[/\\](?:[^\s/\\'"]+[/\\])+""")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,15 @@ class Visitor:
     @property
     def public(self) -> bool:
         return self.limits is not None
+
+    @property
+    def hub_token(self) -> str | None:
+        """For `using_token` and `add_job`. A public app never lends out the login of its machine."""
+        return self.token or ("" if self.public else None)
+
+    def shown(self, text: str) -> str:
+        """A message or a log as they may read it. In a public app, only the last part of each path is left."""
+        return _FOLDERS.sub("", text.replace(str(paths.home()), "/state/quantui")) if self.public else text
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,7 @@ def visitor_of(request: gr.Request | Request) -> Visitor:
     owner = LOCAL_OWNER
     if visitors.limits:
         # A browser that refuses the cookie is known only until it reloads.
-        secret = http.cookies.get(_COOKIE) or getattr(request, "session_hash", None) or secrets.token_urlsafe()
+        secret = http.cookies.get(COOKIE) or getattr(request, "session_hash", None) or secrets.token_urlsafe()
         owner = "visitor-" + hashlib.sha256(secret.encode()).hexdigest()[:32]  # Job files hold this, not the secret.
     return Visitor(owner, visitors.tokens.get(owner), visitors.limits)
 
@@ -60,9 +72,9 @@ def keep_token(request: gr.Request, token: str) -> None:
 
 def introduce(request: Request, response: Response) -> None:
     """Give a new browser the secret that it will be known by."""
-    if _COOKIE not in request.cookies:
+    if COOKIE not in request.cookies:
         # In another site's frame, as on a Space's page, browsers keep only partitioned cookies.
         framed = request.headers.get("sec-fetch-dest") == "iframe"
         scope = "SameSite=None; Secure; Partitioned" if framed else "SameSite=Lax"
-        cookie = f"{_COOKIE}={secrets.token_urlsafe()}; Max-Age={_COOKIE_SECONDS}; Path=/; HttpOnly; {scope}"
+        cookie = f"{COOKIE}={secrets.token_urlsafe()}; Max-Age={_COOKIE_SECONDS}; Path=/; HttpOnly; {scope}"
         response.headers.append("set-cookie", cookie)
