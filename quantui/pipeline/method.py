@@ -1,7 +1,9 @@
 """What the methods share: a branch goes in as floats, and comes out a set of linears at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +14,7 @@ from quantui.families.streamed import LoadedBranch, StreamedModel
 from quantui.methods.grid import round_to_nearest
 from quantui.pipeline.basis import Basis, fold, rebase
 from quantui.pipeline.statistics import Statistics
-from quantui.pipeline.team import Team
+from quantui.pipeline.team import ALONE, Team
 from quantui.recipe import Recipe
 from quantui.scheme import Scheme
 from quantui.weights import QuantizedWeight
@@ -27,7 +29,7 @@ class Setting:
     schemes: Mapping[str, Scheme]
     store: Store
     warn: Callable[[str], None]
-    team: Team = field(default_factory=Team)
+    team: Team = ALONE
     ray: str | None = None
     """The cluster to spread the method over: `local`, or an address."""
 
@@ -37,7 +39,8 @@ class Rounding:
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
-        self.with_room = setting.model.with_room = setting.store.with_room
+        setting.model.with_room = setting.store.with_room
+        self.with_room: Callable[..., Any] = partial(setting.team.retried, setting.store.with_room)
         self.streams: dict[str, Activations] = {}
         """All that the method carries from one block to the next."""
 
@@ -45,6 +48,18 @@ class Rounding:
         """Yields the readers, then the writer. By then the branch holds their quantized values."""
         for linears in branch.stages():
             yield {name: self.round_plainly(name, linear) for name, linear in linears.items()}
+
+    def export_streams(self) -> Iterator[tuple[str, int, Tensor]]:
+        """Each stream's name, a batch's number, and the batch. No number depends on how many workers there are."""
+        for name, stream in self.streams.items():
+            for number, batch in enumerate(stream):
+                yield name, number, batch
+
+    def restore_streams(self, read: Callable[[str, int], Tensor]) -> None:
+        """Go back to what `export_streams` gave at the end of some block."""
+        for name, stream in self.streams.items():
+            for number in range(len(stream)):
+                stream[number] = self.with_room(partial(read(name, number).to, self.setting.store.device))
 
     def round_plainly(self, name: str, linear: nn.Linear) -> QuantizedWeight:
         return self.install(linear, lambda: round_to_nearest(linear.weight, self.setting.schemes[name]))
@@ -54,6 +69,10 @@ class Rounding:
         weight = self.with_room(make)
         self.with_room(lambda: weight.dequantize(out=linear.weight.data))
         return weight
+
+    def round_rows(self, solve: Callable[[Tensor], QuantizedWeight], rows: Tensor) -> QuantizedWeight:
+        """Each member of the team takes some of them."""
+        return self.setting.team.by_rows(solve, QuantizedWeight.stack_rows, rows)
 
     def change_basis(self, branch: LoadedBranch, basis: Basis, statistics: Statistics, probe: Tensor) -> bool:
         """Fold `basis` into the branch and its statistics, unless that changes what the branch computes."""
@@ -71,7 +90,7 @@ class Rounding:
                 restore()
                 raise
 
-        if self.with_room(attempt):
+        if self.setting.team.agree(self.with_room(attempt)):
             rebase(statistics, basis, branch.owners)
             return True
         restore()
