@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,6 +50,10 @@ class LoadedBranch:
     def linears(self) -> dict[str, nn.Linear]:
         modules = (*self.readers, self.writer)
         return {f"{self.name}.{name}": module for name, module in zip(self.layout.linears, modules, strict=True)}
+
+    def install(self, name: str, weight: QuantizedWeight, folder: Path) -> None:
+        """Give a linear its quantized values. Only a `LoadedBlock` has a use for `folder`."""
+        weight.dequantize(out=self.linears()[name].weight.data)
 
     def stages(self) -> tuple[dict[str, nn.Linear], dict[str, nn.Linear]]:
         """The readers, then the writer: the sets of linears that share an input."""

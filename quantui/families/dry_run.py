@@ -120,7 +120,8 @@ def _is_linear(module: nn.Module) -> bool:
         return False
     if type(module).forward is nn.Linear.forward:
         return True
-    small, weight, inputs = copy.copy(module), torch.arange(8.0).view(2, 4).sin(), torch.arange(12.0).view(1, 3, 4).cos()
+    weight, inputs = torch.arange(8.0).view(2, 4).sin(), torch.arange(12.0).view(1, 3, 4).cos()
+    small = copy.copy(module)
     small._parameters = {**module._parameters, "weight": nn.Parameter(weight, requires_grad=False), "bias": None}
     try:
         return torch.allclose(small(inputs), inputs @ weight.T, atol=1e-5)

@@ -52,7 +52,11 @@ class Loader:
             weight = (whole.T if stored.transposed else whole)[fused.rows.start : fused.rows.stop : fused.rows.step]
         else:
             weight = self.checkpoint.linear(stored.module)
-            if stored.transposed and isinstance(weight, Tensor) and not self.checkpoint.encodes(f"{stored.module}.weight"):
+            if (
+                stored.transposed
+                and isinstance(weight, Tensor)
+                and not self.checkpoint.encodes(f"{stored.module}.weight")
+            ):
                 weight = weight.T
         require_shape(stored.module, weight.shape, stored.shape)
         return weight

@@ -119,7 +119,9 @@ class Origins:
         if origin is None:
             first = f"{path}.0.{leaf}.weight"
             ending = first.removeprefix(f"{self._model.base_model_prefix}.")
-            return self._separate(next((name for at, name in self._plain.items() if at.endswith(ending)), first), count, shape)
+            return self._separate(
+                next((name for at, name in self._plain.items() if at.endswith(ending)), first), count, shape
+            )
         stored = self._shapes[origin] or ()
         wanted = tuple(module.get_parameter(parameter).shape)
         self._check(origin, wanted if stored == wanted else (wanted[0], wanted[2], wanted[1]))

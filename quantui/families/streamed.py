@@ -23,7 +23,7 @@ HEAD_SLICE_ELEMENTS = 1 << 22
 class StreamedModel:
     def __init__(self, checkpoint: Checkpoint, length: int, device: torch.device) -> None:
         """Ready to run windows of `length` tokens. No weights are read yet."""
-        self.checkpoint, self.device = checkpoint, device
+        self.checkpoint, self.length, self.device = checkpoint, length, device
         self.architecture = architecture_of(checkpoint.source)
         self.with_room: Callable[..., Any] = operator.call
         """Runs each load. Whoever keeps other things on the GPU sets it, to make way if it must."""
@@ -74,4 +74,3 @@ class StreamedModel:
         for rows, head in self.head_slices():
             logits[:, rows] = normed @ head.T
         return self._parts.after_head(logits)
-

@@ -125,6 +125,8 @@ class _Survey:
 
         floats = [path for path, module in run.modules.items() if isinstance(module, nn.Linear) and path not in linears]
         on_disk = [name.removesuffix(".weight") for name in map(self._origins.find, _weights(floats)) if _plain(name)]
+        on_disk = [name for name in on_disk if f"{name}.weight" not in map(tensors.get, _weights(tables))]
+        unquantized = [path for path in self._ran(floats) if self._in_blocks(path) and not self._stays_float(path)]
         slots = [[leaf for leaf in each.leaves if isinstance(leaf, Slot)] for each in carried]
         return Structure(
             blocks=blocks,
@@ -143,8 +145,8 @@ class _Survey:
             caching=mode,
             cache_bytes_per_token=cache_bytes,
             float_weights=sum(sizes.values()),
-            float_linears=tuple(dict.fromkeys(floats + [name for name in on_disk if name not in self._tables_on_disk()])),
-            unquantized=tuple(path for path in self._ran(floats) if self._in_blocks(path) and not self._stays_float(path)),
+            float_linears=tuple(dict.fromkeys(floats + on_disk)),
+            unquantized=tuple(unquantized),
             transformers_reads_experts=all(self._origins.joins(own[0][0]) for own in experts.values()),
         )
 
@@ -157,9 +159,6 @@ class _Survey:
     def _tensor(self, path: str) -> Tensor:
         owner, _, leaf = path.rpartition(".")
         return getattr(self._run.modules[owner], leaf)
-
-    def _tables_on_disk(self) -> list[str]:
-        return [str(self._origins.find(name)).removesuffix(".weight") for name in _weights(self._run.tables)]
 
     def _stays_float(self, path: str) -> bool:
         """A router's smallest error can send a token to another expert, and narrow gates save next to nothing."""

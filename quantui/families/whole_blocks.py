@@ -35,7 +35,9 @@ class LoadedBlock:
         self.name = f"{structure.blocks}.{index}"
         self.stages: Sequence[Stage] = structure.stages[index]
         paths = [path for stage in self.stages for path in stage.paths]
-        self.stored = {path: structure.linears[at] for path in paths if (at := f"{self.name}.{path}") in structure.linears}
+        self.stored = {
+            path: structure.linears[at] for path in paths if (at := f"{self.name}.{path}") in structure.linears
+        }
         self.experts = {path: structure.experts[f"{self.name}.{path}"] for path in paths if path not in self.stored}
         self._rounded: dict[str, Path] = {}
         self.module = _copied(loader.blocks[index])

@@ -55,7 +55,9 @@ class AnyRounding(Rounding):
             # From the last, so that each stage's weights are weighed with the scales that its rows have taken.
             for stage in reversed(list(moments)):
                 if outlet := folds.outlet(stage):
-                    scales = team.once(partial(self._solver.scales, block.linears(stage), moments[stage], outlet.owners))
+                    scales = team.once(
+                        partial(self._solver.scales, block.linears(stage), moments[stage], outlet.owners)
+                    )
                     factors[stage] = folds.apply(stage, outlet, scales)
             if folds.output_holds():
                 return factors

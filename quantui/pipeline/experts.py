@@ -83,7 +83,9 @@ def _solve(setting: Setting, observed: _Observed) -> Quantized:
     weights: Quantized = {}
     for linears, hessian in zip((dict(readers), dict([writer])), observed.hessians, strict=True):
         tasks = solver.tasks(linears, hessian)
-        weights |= solver.plainly(linears) if tasks is None else dict(zip(linears, (task() for task in tasks), strict=True))
+        weights |= (
+            solver.plainly(linears) if tasks is None else dict(zip(linears, (task() for task in tasks), strict=True))
+        )
     return weights
 
 

@@ -92,7 +92,9 @@ class Folds:
         """Powers of two, so that the trial can be undone exactly."""
         vectors = [vector.clone() for vector in outlet.vectors]
         count = int(outlet.owners.max()) + 1
-        scales = 2.0 ** torch.randint(-1, 2, (count,), generator=torch.Generator().manual_seed(0)).to(self._probe.device)
+        scales = 2.0 ** torch.randint(-1, 2, (count,), generator=torch.Generator().manual_seed(0)).to(
+            self._probe.device
+        )
         exact = replace(outlet, dtype=torch.float32) if isinstance(outlet, IntoNorm) else outlet
         weights = [linear.weight for linear in self._block.linears(stage).values()]
         exact.divide(scales)

@@ -56,7 +56,9 @@ class HostedDecoder:
         self._states: list[Tensor] = []
         override(self._loader.head, functools.partial(_keep_states, self._states, len(self._bias)))
         rope = getattr(self._loader.model.config.get_text_config(), "rope_parameters", None) or {}
-        self._rope_switch = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+        self._rope_switch = (
+            rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+        )
         on_step(len(self._loader.blocks) + 1, len(self._loader.blocks) + 1)
 
     def _host_block(self, index: int) -> None:
@@ -185,4 +187,6 @@ class _Weights:
         # A bias could lift a token that the rounded head did not pick for rescoring.
         bits = max(self._bits, key=self._bits.__getitem__, default=0) if loader.head.bias is None else 0
         engine, packer = self._native
-        return OutputHead(loader.checkpoint, packer, engine, loader.structure.head_module, shape, bits or None, torch.ones(shape[1]))
+        return OutputHead(
+            loader.checkpoint, packer, engine, loader.structure.head_module, shape, bits or None, torch.ones(shape[1])
+        )

@@ -13,6 +13,7 @@ from quantui.hardware.gpu import Gpu
 from quantui.scheme import GROUP_SIZES
 
 NOT_RUN_ON_HARDWARE = "The CUDA path has not run on hardware: its kernels have only been interpreted and compiled."
+OTHER_FAMILY = "It has kernels for Llama, Mistral, Qwen2 and Qwen3 alone."
 
 _OLDEST_CAPABILITY = (8, 0)  # The first with bf16 tensor cores.
 _MAX_HEAD_DIM = 256
@@ -36,6 +37,8 @@ def machine_obstacle(gpus: list[Gpu], why_none: str) -> str:
 
 
 def model_obstacle(architecture: Architecture, config: Mapping[str, Any]) -> str:
+    if architecture.structure:
+        return OTHER_FAMILY
     if architecture.experts:
         return "It has no kernels for a mixture of experts."
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
