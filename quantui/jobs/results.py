@@ -16,7 +16,9 @@ from quantui.errors import QuantUIError
 from quantui.jobs.listings import Listing, Score, changing_listings, drop_listing, read_listings, save_listing
 from quantui.jobs.store import LOCAL_OWNER, list_jobs, models_folder
 from quantui.paths import typed_path
+from quantui.quality.card import CARD_FILE, standing_card
 from quantui.quality.record import RECORD_FILE, Record, Report, read_record, write_record
+from quantui.runtime.cache_folder import drop_deleted_models
 
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 _MAX_STEM = 60
@@ -59,12 +61,17 @@ class Result:
         return self._origin.report if self._origin else None
 
     @property
+    def scored_record(self) -> Record | None:
+        """The record, with a score that only the listing holds."""
+        return self.record and replace(self.record, **(vars(self.listing.score) if self.listing.score else {}))
+
+    @property
     def _origin(self) -> Score | Record | None:
         return self.listing.score or self.record
 
 
-def list_results(owner: str = LOCAL_OWNER) -> list[Result]:
-    """Newest first. A result belongs to its job's owner, or to the local user if it came from a terminal."""
+def list_results(owner: str | None = LOCAL_OWNER) -> list[Result]:
+    """An owner's results, or everyone's for None, newest first. One that nothing claims is the local user's."""
     return sorted(_results(owner), key=lambda result: result.created, reverse=True)
 
 
@@ -79,7 +86,7 @@ def require_result(name: str, owner: str = LOCAL_OWNER) -> Result:
     raise QuantUIError(f"There is no result named {name!r:.200}. It may have been deleted or moved.")
 
 
-def add_result(folder: str | Path, owner: str = LOCAL_OWNER) -> Result:
+def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = "") -> Result:
     """List a checkpoint, ours or another tool's, where it is. Adding it again changes nothing."""
     if not str(folder).strip():
         raise QuantUIError("No folder was named. Give the one that holds the checkpoint's config.json and weights.")
@@ -91,18 +98,18 @@ def add_result(folder: str | Path, owner: str = LOCAL_OWNER) -> Result:
         if listed:  # Saved all the same, so that its owner is known after its job is forgotten.
             name, listing = listed.name, listed.listing
         else:
-            name = _free_name(source.folder.name)
+            name = _free_name(wanted_name or source.folder.name)
             listing = Listing(owner=owner, folder=str(source.folder), format=format, widths=widths)
             _read(name, source.folder, listing)  # Refuses a damaged record.
         save_listing(name, listing)
     return require_result(name, owner)
 
 
-def reserve_result(stem: str, format: str, owner: str) -> Path:
-    """A new folder in the home folder, for a result that no job makes. `release_result` gives it up."""
+def reserve_conversion(result: Result, format: str) -> Path:
+    """A new folder in the home folder, for `result` in another format. `release_result` gives it up."""
     with changing_listings():
-        name = _free_name(stem)
-        save_listing(name, Listing(owner=owner, format=format))
+        name = _free_name(result.name.removesuffix(f"-{result.format}"), f"-{format}")
+        save_listing(name, Listing(owner=result.owner, format=format, widths=result.listing.widths))
     return models_folder() / name
 
 
@@ -116,7 +123,9 @@ def note_result(name: str, owner: str, **facts: Any) -> None:
     with changing_listings():
         result = require_result(name, owner)
         if result.record and not result.elsewhere and not result.folder.is_symlink() and "score" in facts:
-            write_record(result.folder, replace(result.record, **vars(facts.pop("score"))))
+            record = replace(result.record, **vars(facts.pop("score")))
+            write_record(result.folder, record)
+            (result.folder / CARD_FILE).write_text(standing_card(result.folder, record), encoding="utf-8")
         save_listing(name, replace(result.listing, **facts))
 
 
@@ -131,6 +140,7 @@ def delete_result(name: str, owner: str = LOCAL_OWNER) -> None:
         raise QuantUIError(
             f"{name} could not be deleted ({error.strerror}). Close any program that is using it, then try again."
         ) from error
+    drop_deleted_models()
 
 
 def _remove(folder: Path) -> None:
@@ -140,14 +150,14 @@ def _remove(folder: Path) -> None:
         shutil.rmtree(folder.rename(folder.with_name(f".deleted-{secrets.token_hex(4)}")))
 
 
-def _results(owner: str, only: str | None = None) -> Iterator[Result]:
+def _results(owner: str | None, only: str | None = None) -> Iterator[Result]:
     listings, home = read_listings(), models_folder()
     owners = {job.output: job.owner for job in list_jobs(None)}
     folders = {folder.name: folder for folder in home.glob("[!.]*")}
     folders |= {name: Path(listing.folder) for name, listing in listings.items() if listing.folder}
     for name, folder in folders.items():
         listing = listings.get(name) or Listing(owner=owners.get(folder, LOCAL_OWNER))
-        if only in (None, name) and listing.owner == owner:
+        if only in (None, name) and owner in (None, listing.owner):
             with suppress(QuantUIError, OSError):  # Not one of ours, or one that we may not enter, like lost+found.
                 yield _read(name, folder, listing)
 
@@ -163,8 +173,8 @@ def _read(name: str, folder: Path, listing: Listing) -> Result:
     return Result(name, folder, listing.owner, None, listing, size, (folder / "config.json").stat().st_mtime)
 
 
-def _free_name(wanted: str) -> str:
-    stem = re.sub(r"[^\w.-]+", "-", wanted)[:_MAX_STEM].strip(".-") or "model"
+def _free_name(wanted: str, ending: str = "") -> str:
+    stem = (re.sub(r"[^\w.-]+", "-", wanted)[:_MAX_STEM].strip(".-") or "model") + ending
     taken = [*read_listings(), *(job.name for job in list_jobs(None)), *(p.name for p in models_folder().glob("*"))]
     folded = {name.casefold() for name in taken}  # Some file systems ignore letter case.
     names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))

@@ -9,8 +9,10 @@ from pathlib import Path, PureWindowsPath
 import yaml
 from huggingface_hub import metadata_load, try_to_load_from_cache
 
+from quantui.checkpoint.encoding import named_numbers
+from quantui.checkpoint.headers import read_json_object
 from quantui.checkpoint.source import Source
-from quantui.formats import DEFAULT_FORMAT
+from quantui.formats import DEFAULT_FORMAT, runtimes_for
 from quantui.quality.record import BUILT_IN_TEXT, Record
 from quantui.units import format_size
 
@@ -24,7 +26,7 @@ Licence = dict[str, str]
 
 
 def write_card(folder: Path, record: Record, runtimes: list[str]) -> None:
-    text = card_text(record, runtimes, known_licence(record.source, record.revision))
+    text = _card(record, runtimes, _known_licence(record.source, record.revision))
     (folder / CARD_FILE).write_text(text, encoding="utf-8")
 
 
@@ -36,7 +38,15 @@ def write_conversion_card(folder: Path, source: Source, format: str, runtimes: l
     (folder / CARD_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
-def card_text(record: Record, runtimes: list[str], licence: Licence) -> str:
+def standing_card(folder: Path, record: Record, licence: Licence | None = None) -> str:
+    """The card of a result that is already on disk."""
+    widths = named_numbers(read_json_object(folder / "config.json").get("quantization_config"), "bits", "num_bits")
+    runtimes = runtimes_for(record.recipe.format, [replace(record.scheme, bits=bits) for bits in widths])
+    licence = licence or _known_licence(record.source, record.revision) or licence_in(folder / CARD_FILE)
+    return _card(record, runtimes, licence)
+
+
+def _card(record: Record, runtimes: list[str], licence: Licence) -> str:
     record = shareable(record)
     recipe, report = record.recipe, record.report
     lines = [
@@ -87,7 +97,7 @@ def shareable(record: Record) -> Record:
     )
 
 
-def known_licence(source: str, revision: str | None) -> Licence:
+def _known_licence(source: str, revision: str | None) -> Licence:
     """From the original's card, if that is on this machine."""
     card = try_to_load_from_cache(source, CARD_FILE, revision=revision) if revision else str(Path(source, CARD_FILE))
     return licence_in(Path(card)) if isinstance(card, str) else {}

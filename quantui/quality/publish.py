@@ -3,19 +3,16 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 from huggingface_hub.utils import httpx, validate_repo_id
 
-from quantui.checkpoint.encoding import named_numbers
-from quantui.checkpoint.headers import INDEX_FILE, read_json_object
+from quantui.checkpoint.headers import INDEX_FILE
 from quantui.checkpoint.source import inspect_source
 from quantui.errors import QuantUIError
-from quantui.formats import runtimes_for
 from quantui.paths import typed_path, unquote
-from quantui.quality.card import CARD_FILE, Licence, card_text, known_licence, licence_in, shareable
+from quantui.quality.card import CARD_FILE, Licence, licence_in, shareable, standing_card
 from quantui.quality.record import RECORD_FILE, Record, read_record, record_text
 
 _HUB_PAGE = re.compile(r"^(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/")
@@ -72,15 +69,9 @@ def shared_files(folder: Path, record: Record | None, licence: Licence | None = 
     found = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     files: dict[str, Path | bytes] = {name: path for name, path in found.items() if "/." not in f"/{name}"}
     if record:
-        licence = licence or known_licence(record.source, record.revision) or licence_in(folder / CARD_FILE)
-        files[CARD_FILE] = card_text(record, _runtimes(folder, record), licence).encode()
+        files[CARD_FILE] = standing_card(folder, record, licence).encode()
         files[RECORD_FILE] = record_text(shareable(record)).encode()
     return files
-
-
-def _runtimes(folder: Path, record: Record) -> list[str]:
-    widths = named_numbers(read_json_object(folder / "config.json").get("quantization_config"), "bits", "num_bits")
-    return runtimes_for(record.recipe.format, [replace(record.scheme, bits=bits) for bits in widths])
 
 
 def _replaceable_files(api: HfApi, repo: str, private: bool) -> list[str]:
