@@ -35,6 +35,10 @@ class ChatRoom:
         self.cpu = Cpu()
         self._workers = ChatWorkers()
 
+    def prepare(self, setup: Setup) -> Run:
+        """Start loading the models while the user types."""
+        return self._start(Play.prepare, [Turn(setup.sampling, _seats(setup))], setup.caller)
+
     def ask(self, earlier: Sequence[Turn], prompt: str, setup: Setup) -> Run:
         if not prompt.strip():
             raise QuantUIError("The message is empty. Type something to send.")

@@ -26,6 +26,11 @@ class Play:
     cpu: Cpu
     workers: ChatWorkers
 
+    def prepare(self) -> None:
+        sides = self._groups()[0]
+        with self._floor():
+            self._start_loading(self.run.turns[0], sides)
+
     def answer(self) -> None:
         turns = self.run.turns
         for sides in self._groups():
@@ -40,7 +45,7 @@ class Play:
         scores: dict[int, list[TokenScore]] = {}
         # Model by model, so that each loads once where they do not fit together.
         reviews = [(turn, answer) for turn in self.run.turns for answer in turn.answers.values()]
-        reviews.sort(key=lambda review: (not self._is_loaded(review[1]), repr(review[1].model)))
+        reviews.sort(key=lambda review: (not self._in_memory(review[1]), repr(review[1].model)))
         for turn, answer in reviews:
             assert turn.judging
             judged, judge = turn.judging
@@ -65,11 +70,13 @@ class Play:
             self.workers.unload(self.caller.owner, lambda model: model not in models)
             needs = {worker: worker.needs(self.run.stop) for worker in self._sized(self.run.turns[0], answers).values()}
             needed, free = sum(needs.values()), self.workers.free_bytes()
-        if len(needs) < 2 or needed <= free:
+        if len(needs) < 2 or needed <= free or all(worker.in_memory for worker in needs):
             return [list(answers)]
+        for answer in answers.values():
+            answer.loading = None
         for turn in self.run.turns:
             turn.shortfall = needed, free
-        return [[side] for side in sorted(answers, key=lambda side: not self._is_loaded(answers[side]))]
+        return [[side] for side in sorted(answers, key=lambda side: not self._in_memory(answers[side]))]
 
     def _answer_together(self, turn: Turn, sides: list[int]) -> None:
         """The sides take slices of time in turn, so that both replies grow at once and each is timed alone."""
@@ -88,16 +95,26 @@ class Play:
                 time.sleep(_SETTLE_SECONDS * (not shared))
 
     def _loaded(self, turn: Turn, sides: list[int]) -> dict[int, ChatWorker]:
+        workers = self._start_loading(turn, sides)
+        try:
+            for side, worker in workers.items():
+                with self._failing_side(side):
+                    for loading in worker.load(self.run.stop):
+                        turn.answers[side].loading = loading
+                turn.answers[side].loading = None
+        except Stopped:
+            for worker in workers.values():
+                if not worker.loaded:
+                    worker.unload()
+            raise
+        return workers
+
+    def _start_loading(self, turn: Turn, sides: list[int]) -> dict[int, ChatWorker]:
         workers = self._sized(turn, sides)
         distinct = set(workers.values())
         self.workers.make_room(distinct, sum(worker.needs(self.run.stop) for worker in distinct))
         for worker in distinct:
             worker.start_loading()
-        for side, worker in workers.items():
-            with self._failing_side(side):
-                for loading in worker.load(self.run.stop):
-                    turn.answers[side].loading = loading
-            turn.answers[side].loading = None
         return workers
 
     def _sized(self, turn: Turn, sides: Iterable[int]) -> dict[int, ChatWorker]:
@@ -123,8 +140,8 @@ class Play:
             self.run.waiting = False
             yield
 
-    def _is_loaded(self, answer: Answer) -> bool:
-        return self.workers.is_loaded(answer.model, self.caller.owner)
+    def _in_memory(self, answer: Answer) -> bool:
+        return self.workers.holds(answer.model, self.caller.owner)
 
     def _keep_speed(self, answer: Answer) -> None:
         """For the list of models, until a speed test gives a better figure."""

@@ -63,15 +63,17 @@ class ChatWorker:
     def __init__(self, model: ChatModel, caller: Caller) -> None:
         self._child = Child(_serve, model, caller, memory_remedy=_MEMORY_REMEDY)
         self._needs = 0
-        self._asked_to_load = self._unloaded = self.loaded = False
+        self._why_gone = ""
+        self.in_memory = self.loaded = False
+        """In memory from the start of loading."""
         self.memory = Memory()
 
     @property
     def alive(self) -> bool:
         return self._child.alive
 
-    def unload(self) -> None:
-        self._unloaded, self.loaded = True, False
+    def unload(self, why: str = "The model was unloaded. Regenerate the reply to load it again.") -> None:
+        self._why_gone, self.in_memory, self.loaded = why, False, False
         self._child.kill()
 
     def needs(self, stop: threading.Event) -> int:
@@ -80,8 +82,8 @@ class ChatWorker:
         return self._needs
 
     def start_loading(self) -> None:
-        if not self._asked_to_load:
-            self._asked_to_load = True
+        if not self.in_memory and not self._why_gone:
+            self.in_memory = True
             self._child.send("load")
 
     def load(self, stop: threading.Event) -> Iterator[Loading]:
@@ -111,8 +113,8 @@ class ChatWorker:
     def _while_starting(self, stop: threading.Event) -> Any:
         try:
             return self._receive(stop, 0)
-        except QuantUIError:
-            self.unload()
+        except QuantUIError as error:
+            self.unload(str(error))
             raise
 
     def _receive(self, stop: threading.Event, grace: float) -> Any:
@@ -124,8 +126,8 @@ class ChatWorker:
             if grace and (message := self._child.receive(grace)) is not None:
                 return message
         except QuantUIError:
-            if self._unloaded:
-                raise QuantUIError("The model was unloaded. Regenerate the reply to load it again.") from None
+            if self._why_gone:
+                raise QuantUIError(self._why_gone) from None
             raise
         self.unload()
         raise Stopped

@@ -36,19 +36,19 @@ class ChatWorkers:
                 self._held.pop(next(iter(self._held))).unload()
             return worker
 
-    def is_loaded(self, model: ChatModel, owner: str) -> bool:
+    def holds(self, model: ChatModel, owner: str) -> bool:
         worker = self._held.get((owner, model))
-        return worker is not None and worker.loaded
+        return worker is not None and worker.in_memory
 
     def free_bytes(self) -> int:
         """With every model unloaded."""
         with self._lock:
-            return available_memory() + sum(worker.memory.private for worker in self._held.values() if worker.loaded)
+            return available_memory() + sum(each.memory.private for each in self._held.values() if each.in_memory)
 
     def make_room(self, wanted: Collection[ChatWorker], needed: int) -> None:
         with self._lock:
             free = self.free_bytes()
-            others = [key for key, worker in self._held.items() if worker.loaded and worker not in wanted]
+            others = [key for key, worker in self._held.items() if worker.in_memory and worker not in wanted]
             while others and needed + sum(self._held[key].needs(threading.Event()) for key in others) > free:
                 self._held.pop(others.pop(0)).unload()
 

@@ -56,9 +56,13 @@ class Turn:
         return all(answer.done for answer in self.answers.values())
 
     @property
+    def answered(self) -> bool:
+        return all(answer.reply and answer.reply.finish_reason for answer in self.answers.values())
+
+    @property
     def same(self) -> bool:
-        texts = [answer.text for answer in self.answers.values() if answer.reply and answer.reply.finish_reason]
-        return len(texts) == 2 and texts[0] == texts[1]
+        texts = [answer.text for answer in self.answers.values()]
+        return self.answered and len(texts) == 2 and texts[0] == texts[1]
 
     @property
     def judging(self) -> tuple[Answer, Answer] | None:
