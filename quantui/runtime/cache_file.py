@@ -19,7 +19,7 @@ import xxhash
 
 from quantui.hardware.memory import free_disk
 from quantui.runtime.cache_folder import SPARED_DISK
-from quantui.runtime.pages import Mapping, Room
+from quantui.runtime.pages import HUGE_PAGE, Mapping, Room, write_huge_page
 
 if sys.platform != "win32":  # The native backends do not run there.
     import fcntl
@@ -54,7 +54,7 @@ class CacheFile:
         self._folder, self._state, self._room = folder, state, room
         self._weights, self._index = self._open("weights"), self._open("index")
         self._records: dict[bytes, _Record] = {}
-        self._indexed = 0
+        self._indexed = self._next = self._reserved = 0
         self._windows: dict[tuple[int, int], Mapping] = {}
 
     @contextmanager
@@ -80,15 +80,25 @@ class CacheFile:
 
     def add(self, name: str, run: Run) -> Run:
         """The file's own copy of `run`."""
-        end = os.fstat(self._weights).st_size
         if free_disk(self._folder) < run.size + SPARED_DISK:
             raise OSError(errno.ENOSPC, "The disk is nearly full")
-        key, offset = self._key(name), end + -end % _ALIGNMENT
+        key, offset = self._key(name), self._reserve(run.size)
         _write(self._weights, _view(run.address, run.size), offset)
         record = _RECORD.pack(key, run.label, offset, run.size, _checksum(key, run))
         _write(self._index, memoryview(record), self._indexed)
         self._indexed += len(record)
         return run._replace(address=self._address(offset, run.size))
+
+    def _reserve(self, size: int) -> int:
+        """The file grows by whole huge pages, so that the system caches it in them. Their rest is this object's."""
+        if self._next + size > self._reserved:
+            if (end := os.fstat(self._weights).st_size) != self._reserved:
+                self._next = end + -end % HUGE_PAGE
+            last_page = (self._next + size - 1) // HUGE_PAGE * HUGE_PAGE
+            write_huge_page(self._weights, last_page)
+            self._reserved = last_page + HUGE_PAGE
+        offset, self._next = self._next, self._next + size + -size % _ALIGNMENT
+        return offset
 
     def _open(self, name: str) -> int:
         descriptor = os.open(self._folder / name, os.O_RDWR | os.O_CREAT, 0o600)

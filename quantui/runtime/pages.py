@@ -15,7 +15,7 @@ from quantui.errors import QuantUIError
 from quantui.runtime.engine import OUT_OF_MEMORY
 
 _ARENA_BYTES = 256 << 20
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 
 Room = Callable[[int], int]
@@ -27,13 +27,13 @@ class Pages:
 
     def __init__(self, size: int) -> None:
         try:
-            self._memory = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
+            self._memory = mmap.mmap(-1, size + HUGE_PAGE, access=mmap.ACCESS_COPY)
         except OSError as error:
             raise QuantUIError(OUT_OF_MEMORY) from error
         with suppress(AttributeError, OSError):  # Only some Linux kernels have them.
             self._memory.madvise(mmap.MADV_HUGEPAGE)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self.address, self.size = start + -start % _HUGE_PAGE, size
+        self.address, self.size = start + -start % HUGE_PAGE, size
 
 
 class Arena:
@@ -65,14 +65,19 @@ class Mapping:
             libc.madvise(self.address, size, mmap.MADV_HUGEPAGE)
 
 
+def write_huge_page(descriptor: int, offset: int) -> None:
+    """Linux splits the page unless all the zeros are already in memory, which those of `bytes(size)` are not."""
+    os.pwrite(descriptor, bytearray(HUGE_PAGE), offset)
+
+
 def mapping_is_slower(folder: Path) -> bool:
     """Whether memory gets huge pages and a file mapped from `folder` does not. Small ones cost decoding 5% or more."""
-    with suppress(OSError), tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
         before = _huge_kilobytes()
-        pages = Pages(_HUGE_PAGE)
+        pages = Pages(HUGE_PAGE)
         ctypes.memset(pages.address, 1, 1)
-        file.write(bytes(_HUGE_PAGE))
-        mapping = Mapping(file.fileno(), 0, _HUGE_PAGE)
+        write_huge_page(file.fileno(), 0)
+        mapping = Mapping(file.fileno(), 0, HUGE_PAGE)
         ctypes.string_at(mapping.address, 1)
         grown = {kind for kind, size in _huge_kilobytes().items() if size > before[kind]}
         return grown == {"AnonHugePages"}

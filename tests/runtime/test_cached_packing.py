@@ -104,10 +104,10 @@ def test_a_damaged_entry_is_mended(folder, reads, either_way, name, damage):
     file = entries()[0] / name
     content = np.fromfile(file, np.uint8)
     if damage == "flipped":
-        content[:: len(content) // 23] ^= 1
+        content[:: min(len(content), 100_000) // 23] ^= 1
     if damage == "noise":
         content = np.random.default_rng(0).integers(256, size=len(content), dtype=np.uint8)
-    content[: {"cut": len(content) // 2 + 7, "emptied": 0}.get(damage)].tofile(file)
+    content[: {"cut": min(len(content) // 2, 50_000) + 7, "emptied": 0}.get(damage)].tofile(file)
     if damage == "deleted":
         file.unlink()
     reads.clear()
