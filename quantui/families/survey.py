@@ -239,5 +239,6 @@ def _plain(origin: str | Converted | None) -> TypeGuard[str]:
 
 
 def _setting(config: Any, keys: Iterable[str], default: int) -> int:
-    values = (getattr(config, key, None) for key in keys)
+    """For estimates alone, so a setting that differs from block to block gives its usual value."""
+    values = (vars(config).get(config.attribute_map.get(key, key)) for key in keys)
     return next((value for value in values if type(value) is int and value > 0), default)

@@ -1,6 +1,5 @@
 """Surveys a model once, and apart if this process has no torch: the web process must stay small."""
 
-import hashlib
 import pickle
 import subprocess
 import sys
@@ -16,12 +15,12 @@ if TYPE_CHECKING:
 
 _REMEMBERED = 8
 _SECONDS = 300
-_known: dict[bytes, "Architecture"] = {}
+_known: dict[int, "Architecture"] = {}
 _lock = threading.Lock()
 
 
 def surveyed(source: Source) -> "Architecture":
-    key = hashlib.sha256(repr((source.config, source.trust_remote_code, *source.tensors.items())).encode()).digest()
+    key = hash((repr(source.config), source.trust_remote_code and source.name, *source.tensors.items()))
     with _lock:
         if key not in _known:
             if source.trust_remote_code:

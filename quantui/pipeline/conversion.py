@@ -17,6 +17,7 @@ from quantui.checkpoint.side_files import copy_side_files
 from quantui.checkpoint.source import Source, fetch, fetch_side_files, inspect_source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import architecture_of
+from quantui.families.portability import runtimes_that_load
 from quantui.families.tensors import require_shape
 from quantui.families.validation import check_tensors
 from quantui.formats import DEFAULT_FORMAT, FORMATS, list_widths, loadable_widths, runtimes_for
@@ -86,7 +87,7 @@ def convert(
         writer.finish()
         copy_side_files(source.folder, workspace.result)
         size = weight_bytes(workspace.result)
-        runtimes = runtimes_for(format, () if format in _TAKE_ANY_WIDTH else schemes.values())
+        runtimes = runtimes_that_load(architecture, format, () if format in _TAKE_ANY_WIDTH else schemes.values())
         if format == DEFAULT_FORMAT and _narrows_scales(Checkpoint.open(workspace.result)):
             warn("The scales are saved exactly, but a loader rounds them unless it runs the model in their own type.")
 

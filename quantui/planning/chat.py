@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from quantui.checkpoint.source import Source
 from quantui.families.architecture import Architecture
 from quantui.hardware.gpu import HOST_BYTES, Gpu
+from quantui.hardware.memory import free_disk
+from quantui.paths import home
 from quantui.planning.output import Output, linear_bytes
 from quantui.planning.resources import chat_gpus
 from quantui.runtime.cuda.support import model_obstacle
-from quantui.runtime.footprint import chat_bytes
+from quantui.runtime.footprint import chat_bytes, expert_bytes
 from quantui.runtime.placement import CPU, Share, demand, place
 from quantui.units import format_size
 
@@ -36,6 +38,9 @@ def plan_chat(source: Source, architecture: Architecture, output: Output, contex
         )
     if needed <= ram:
         return ChatPlan(needed, shares, [], notes)
+    every, chosen = expert_bytes(architecture, output.scheme)
+    if every and needed - every + chosen <= ram:
+        return _from_disk(needed, needed - every + chosen, chosen, output.size, shares, notes)
 
     shorter = (context >> halvings for halvings in range(1, (context // _SHORTEST_CONTEXT).bit_length()))
     narrower = replace(output, scheme=replace(output.scheme, bits=4), linear_budget=None)
@@ -52,9 +57,26 @@ def plan_chat(source: Source, architecture: Architecture, output: Output, contex
     return ChatPlan(needed, shares, [problem], notes)
 
 
+def _from_disk(whole: int, least: int, chosen: int, size: int, shares: list[Share], notes: list[str]) -> ChatPlan:
+    """Experts are mapped from the file of packed weights, and the system keeps those that it has room for."""
+    note = (
+        f"Chat needs {format_size(whole)} to hold every expert. With less, it reads experts from disk, up to "
+        f"{format_size(chosen)} for each token, so the disk sets its speed."
+    )
+    problems = []
+    if size > (free := free_disk(home())):
+        problems.append(
+            f"Chatting from disk keeps up to {format_size(size)} of repacked weights in {home()}, and "
+            f"{format_size(free)} is free there. Set QUANTUI_HOME to a folder on a larger disk."
+        )
+    return ChatPlan(least, shares, problems, [*notes, note])
+
+
 def _needs(architecture: Architecture, output: Output, context: int, gpus: list[Gpu]) -> tuple[int, list[Share]]:
     shapes = architecture.linear_shapes()
-    shares = place(demand(architecture, dict.fromkeys(shapes, output.scheme), context), gpus)
+    shares = [Share(CPU, architecture.blocks, 0)]
+    if gpus:
+        shares = place(demand(architecture, dict.fromkeys(shapes, output.scheme), context), gpus)
     if shares[-1].device != CPU:
         # The embeddings stay in their file. Blocks on the CPU keep a cache in float32, which is twice the usual size.
         on_cpu = replace(architecture, blocks=sum(share.blocks for share in shares if share.device == CPU), vocab=0)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantui.families.architecture import Architecture
+from quantui.families.block_sizes import BlockSize, block_sizes
 from quantui.families.layout import BRANCHES
 from quantui.hardware.cpu import choose_threads
 from quantui.methods.effort import EFFORTS, sensitivity_windows
@@ -21,6 +22,7 @@ _PER_WEIGHT_READ = 150
 _PER_WEIGHT_ROUNDED = 900
 _PER_WEIGHT_AND_GRID = {"gptq": 120, "awq": 250}
 _PER_COLUMN = 5e5
+_FOLD_TRIALS = 8
 _KERNEL_COST = 0.6  # Of a multiply-add on the integer kernels.
 _SHARE_OF_TESTED_RATE = 0.75
 _TEST_SIZE, _TEST_SECONDS = 768, 0.4
@@ -40,13 +42,13 @@ def multiply_rate() -> float:
 def stage_seconds(
     architecture: Architecture, recipe: Recipe, threads: int, allocates: bool, report: bool
 ) -> dict[str, float]:
-    work = {PREPARING: _START, QUANTIZING: architecture.blocks * _block(architecture, recipe)}
-    measured = sensitivity_windows(recipe, recipe.samples) * recipe.length
-    if measured:
+    work = {PREPARING: _START, QUANTIZING: _blocks(architecture, recipe)}
+    measured = sensitivity_windows(recipe, recipe.samples, architecture.in_branches) * recipe.length
+    if measured and architecture.in_branches:
         # Up, up again to rebuild the graph, and down.
         work[WEIGHING] = 3.3 * _whole_pass(architecture, measured, recipe.length)
     if allocates:
-        trial = architecture.blocks * _block(architecture, replace(recipe, effort="fast"))
+        trial = _blocks(architecture, replace(recipe, effort="fast"))
         work[ALLOCATING] = trial + 3 * _whole_pass(architecture, measured, recipe.length)
     if report:
         work[SCORING] = 2 * _whole_pass(architecture, REPORT_WINDOWS * REPORT_LENGTH, REPORT_LENGTH)
@@ -65,8 +67,53 @@ def _forward(architecture: Architecture, length: int) -> float:
 
 
 def _whole_pass(architecture: Architecture, tokens: int, length: int) -> float:
-    block = tokens * _forward(architecture, length) + _PER_WEIGHT_READ * _weights(architecture)
-    return architecture.blocks * block + tokens * architecture.vocab * (architecture.hidden + 2 * _PER_ACTIVATION)
+    if architecture.in_branches:
+        block = tokens * _forward(architecture, length) + _PER_WEIGHT_READ * _weights(architecture)
+        blocks = architecture.blocks * block
+    else:  # Each window reads the experts anew.
+        blocks = sum(
+            tokens * _through(architecture, size, length)
+            + _PER_WEIGHT_READ * (size.weights + tokens // length * size.experts * size.expert_weights)
+            for size in block_sizes(architecture)
+        )
+    return blocks + tokens * architecture.vocab * (architecture.hidden + 2 * _PER_ACTIVATION)
+
+
+def _blocks(architecture: Architecture, recipe: Recipe) -> float:
+    if architecture.in_branches:
+        return architecture.blocks * _block(architecture, recipe)
+    return sum(_whole_block(architecture, size, recipe) for size in block_sizes(architecture))
+
+
+def _through(architecture: Architecture, size: BlockSize, length: int) -> float:
+    """One token through one whole block."""
+    attention = 2 * architecture.heads * architecture.head_dim * length
+    outputs = sum(rows for rows, _ in size.stages + size.experts_per_token * size.expert)
+    return size.weights + size.experts_per_token * size.expert_weights + attention + _PER_ACTIVATION * outputs / 2
+
+
+def _whole_block(architecture: Architecture, size: BlockSize, recipe: Recipe) -> float:
+    tokens, effort = recipe.samples * recipe.length, EFFORTS[recipe.effort]
+    weights = size.weights + size.experts * size.expert_weights
+    work = weights * (_PER_WEIGHT_READ + _PER_WEIGHT_ROUNDED / 2)
+    if recipe.method == "rtn":
+        return work
+    corrected = recipe.method == "gptq" and effort.correct_drift
+    work += weights * (_PER_WEIGHT_ROUNDED + _PER_WEIGHT_AND_GRID[recipe.method] * effort.grids)
+    routed = size.experts_per_token * size.expert_weights
+    dense = _through(architecture, size, recipe.length) - routed
+    # GPTQ runs the block up to each stage in turn, which is some two fifths of it on average, and then whole.
+    passes = (1 + 0.4 * len(size.stages)) * (_KERNEL_COST + corrected) if recipe.method == "gptq" else 1
+    work += dense * (tokens * passes + _FOLD_TRIALS * recipe.length) + routed * tokens * (1.7 + corrected)
+    seen = [(tokens, 1, corrected, stage) for stage in size.stages]
+    seen += [(tokens * size.experts_per_token, size.experts, False, stage) for stage in size.expert]
+    for count, solves, drifts, (rows, columns) in seen:
+        work += (0.6 + drifts) * count * columns**2 + drifts * columns**2 * (rows + 2 * columns)
+        if recipe.method == "awq":
+            work += solves * (2 * effort.exponents + 1) * min(rows, 512) * columns * (columns + _PER_WEIGHT_ROUNDED)
+        else:
+            work += solves * (columns**3 / 3 + rows * columns**2 / 2 + _PER_COLUMN * columns)
+    return work
 
 
 def _block(architecture: Architecture, recipe: Recipe) -> float:

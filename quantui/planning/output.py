@@ -8,10 +8,11 @@ from quantui.checkpoint.encoding import encoded_modules, encoding_of, float_type
 from quantui.checkpoint.gguf.description import tensor_bytes
 from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
-from quantui.families.architecture import Architecture
+from quantui.families.architecture import Architecture, architecture_of
 from quantui.families.in_gguf import describe_for_gguf
 from quantui.families.layout import EMBEDDING, HEAD
-from quantui.formats import DEFAULT_FORMAT, GGUF_BLOCK, list_widths, loadable_widths, runtimes_for
+from quantui.families.portability import runtimes_that_load, transformers_obstacle
+from quantui.formats import DEFAULT_FORMAT, GGUF_BLOCK, list_widths, loadable_widths
 from quantui.recipe import Recipe
 from quantui.scheme import BIT_WIDTHS, GROUP_SIZES, Scheme
 from quantui.units import format_size
@@ -20,6 +21,7 @@ from quantui.units import format_size
 _HEADER_ENTRY_BYTES = 140
 _SHORT_ENTRY_BYTES = 120  # The same for GPTQ's and AWQ's shorter names.
 _PACKED_ROWS = 32
+_PACKED = ("qweight", "weight_packed")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class Output:
 def plan_output(source: Source, architecture: Architecture, recipe: Recipe) -> Output:
     widths, shapes = usable_widths(recipe), architecture.linear_shapes()
     check_rows(recipe.format, shapes)
+    if architecture.has_experts and recipe.target_size is not None:
+        raise QuantUIError(
+            f"{source.name} is a mixture of experts, and loaders need one width for all of its experts. "
+            "Give bits in place of a target size."
+        )
     size = _group_size(architecture, recipe.group_size, _preferred_groups(source, recipe))
     scheme = Scheme(recipe.bits, size, not recipe.asymmetric)
     kept = (_kept_in_gguf if recipe.format == "gguf" else _kept_bytes)(source, architecture)
@@ -68,9 +75,17 @@ def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
             "The source is already quantized. If it has this scheme it is converted exactly, in much less time. "
             "Otherwise it is rounded a second time, and its float original would give a better result."
         )
+    architecture, widths = architecture_of(source), usable_widths(recipe) if recipe.target_size else [scheme.bits]
+    schemes = [replace(scheme, bits=bits) for bits in widths if recipe.rounds]
+    if architecture.structure and (left := architecture.structure.unquantized):
+        kinds = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in left))
+        notes.append(
+            f"{len(left)} linears ({kinds}) stay in floats, for their width or the way that the model uses them."
+        )
+    if obstacle := transformers_obstacle(architecture, recipe.format, schemes):
+        notes.append(f"transformers will not load the result, since {obstacle}.")
     if recipe.format != DEFAULT_FORMAT:
-        widths = usable_widths(recipe) if recipe.target_size else [scheme.bits]
-        runtimes = runtimes_for(recipe.format, [replace(scheme, bits=bits) for bits in widths])
+        runtimes = runtimes_that_load(architecture, recipe.format, schemes)
         notes.append(f"The result is in the {recipe.format} format, for {', '.join(['QuantUI', *runtimes])}.")
     return notes
 
@@ -141,10 +156,20 @@ def linear_bytes(shape: tuple[int, int], scheme: Scheme, format: str = DEFAULT_F
 def _kept_bytes(source: Source, architecture: Architecture) -> int:
     """Everything but the linears in the blocks."""
     linears = architecture.linear_shapes()
-    plain = plain_tensors(source.tensors)
-    sizes = [tensor.nbytes for name, tensor in plain.items() if name.removesuffix(".weight") not in linears]
-    sizes += [4 * architecture.vocab * architecture.hidden] * len(encoded_modules(source.tensors) & {EMBEDDING, HEAD})
+    replaced = {f"{module}.weight" for module in linears} | architecture.unfused.keys()
+    sizes = [tensor.nbytes for name, tensor in plain_tensors(source.tensors).items() if name not in replaced]
+    for module in encoded_modules(source.tensors) - linears.keys():  # These are saved as floats, exactly.
+        sizes.append(
+            4 * (architecture.vocab * architecture.hidden if module in (EMBEDDING, HEAD) else _count(source, module))
+        )
     return sum(sizes) + len(sizes) * _HEADER_ENTRY_BYTES
+
+
+def _count(source: Source, module: str) -> int:
+    """The weights of an encoded module that the config does not describe. Packed ones are taken to be 4-bit."""
+    if stored := source.tensors.get(f"{module}.weight"):
+        return math.prod(stored.shape)
+    return 2 * sum(source.tensors[name].nbytes for leaf in _PACKED if (name := f"{module}.{leaf}") in source.tensors)
 
 
 def _kept_in_gguf(source: Source, architecture: Architecture) -> int:
@@ -167,7 +192,9 @@ def _group_size(architecture: Architecture, asked: int | None, preferred: set[in
     usable = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths.values())]
     size = asked or min(preferred & {*usable}, default=max(usable, default=min(GROUP_SIZES)))
     if size not in usable:
-        layers = ", ".join({f"{name.rpartition('.')[2]} ({width})": 0 for name, width in widths.items() if width % size})
+        layers = ", ".join(
+            {f"{name.rpartition('.')[2]} ({width})": 0 for name, width in widths.items() if width % size}
+        )
         remedy = f"Use groups of {' or '.join(map(str, usable))}." if usable else "Choose another model: no size does."
         raise QuantUIError(f"Groups of {size} do not divide the input width of {layers}. {remedy}")
     return size

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 from quantui.families.architecture import Architecture
+from quantui.families.block_sizes import block_sizes
 from quantui.scheme import Scheme
 
 IMPORT_BYTES = 480_000_000
 """Python, torch, transformers and a tokenizer."""
 PROMPT_CHUNK = 180
 """Prompt tokens in one forward pass."""
+_MODEL_CLASS_BYTES = 100_000_000
 _SHARE_OF_MEMORY = 0.9
 
 
@@ -33,7 +35,18 @@ def chat_bytes(architecture: Architecture, scheme: Scheme | None, context: int, 
         stored = weights * _bytes_per_weight(scheme, scale_bytes=2)
         stored += table * _bytes_per_weight(scheme and head_scheme(scheme.bits), scale_bytes=2)
         cache = cached_vectors * (2 * architecture.head_dim + 4)
+    if structure := architecture.structure:  # transformers runs it, in float32 but for the linears.
+        stored += 4 * structure.float_weights + _MODEL_CLASS_BYTES
+        cache = structure.cache_bytes_per_token * context
+        scratch += 4 * architecture.heads * context * (PROMPT_CHUNK + 2 * architecture.head_dim)
     return round(IMPORT_BYTES + stored + cache + scratch)
+
+
+def expert_bytes(architecture: Architecture, scheme: Scheme | None) -> tuple[int, int]:
+    """Of all the routed experts, and of those that one token chooses."""
+    blocks, each = block_sizes(architecture), _bytes_per_weight(scheme, scale_bytes=2)
+    every = sum(block.experts * block.expert_weights for block in blocks)
+    return round(each * every), round(each * sum(block.experts_per_token * block.expert_weights for block in blocks))
 
 
 def head_scheme(block_bits: int) -> Scheme:
