@@ -17,7 +17,7 @@ class Progress:
     block_errors: tuple[float, ...] = ()
     """For each block so far, the error that quantizing added to its output, as a share of what the block adds."""
     memory_bytes: int | None = None
-    """The RAM that the job holds now."""
+    """The RAM that the job holds now. A job that has ended keeps the most that it was seen to hold."""
 
 
 OnProgress = Callable[[Progress], None]

@@ -4,9 +4,11 @@ import itertools
 import time
 from collections.abc import Callable, Mapping
 
+import psutil
+
 from quantui.progress import OnProgress, OnStep, Progress
 
-PREPARING, DOWNLOADING = "Preparing", "Downloading"
+PREPARING, DOWNLOADING, CHECKING = "Preparing", "Downloading", "Checking the source"
 WEIGHING, ALLOCATING = "Measuring sensitivity", "Choosing widths"
 QUANTIZING, SAVING, SCORING = "Quantizing", "Saving", "Scoring"
 
@@ -18,6 +20,14 @@ class Tracker:
         self._on_progress = on_progress
         self._finished = dict.fromkeys(expected_seconds, 0.0)
         self._spent = dict.fromkeys(expected_seconds, 0.0)
+        self._inherited = dict.fromkeys(expected_seconds, 0.0)
+        self._process = psutil.Process()
+        self.block_errors: tuple[float, ...] = ()
+
+    def inherit(self, stage: str, share: float = 1.0) -> None:
+        """Count work that an earlier attempt did, which says nothing of the pace."""
+        if stage in self._expected:
+            self._finished[stage] = self._inherited[stage] = share * self._expected[stage]
 
     def steps(self, stage: str, unit: str) -> OnStep:
         """Call this as the stage starts."""
@@ -30,11 +40,13 @@ class Tracker:
             whole, finished = sum(self._expected.values()), sum(self._finished.values())
             # The measured pace replaces the expected one as the work goes on.
             prior = 0.02 * whole
-            left = (whole - finished) * (sum(self._spent.values()) + prior) / (finished + prior)
+            timed = finished - sum(self._inherited.values())
+            left = (whole - finished) * (sum(self._spent.values()) + prior) / (timed + prior)
             if stage == DOWNLOADING and share:
                 left += elapsed * (1 - share) / share
             if self._on_progress:
-                self._on_progress(Progress(stage, done, total, unit, finished / whole, left))
+                memory = self._process.memory_info().rss
+                self._on_progress(Progress(stage, done, total, unit, finished / whole, left, self.block_errors, memory))
 
         return on_step
 

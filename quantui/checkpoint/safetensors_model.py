@@ -1,7 +1,9 @@
 """Writes a model as safetensors shards and a config, in any of the formats that use them."""
 
 from collections.abc import Mapping
+from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -38,6 +40,15 @@ class SafetensorsModel:
                 if tensor.ndim == 2 and name.startswith(self._blocks) and name.endswith(".weight"):
                     self._floats.append(module)
         self._shards.add(stored)
+
+    def commit(self) -> dict[str, Any]:
+        schemes = {module: astuple(scheme) for module, scheme in self._schemes.items()}
+        return {"parts": self._shards.commit(), "schemes": schemes, "floats": list(self._floats)}
+
+    def rewind(self, state: Mapping[str, Any]) -> None:
+        self._shards.rewind(state["parts"])
+        self._schemes = {module: Scheme(*scheme) for module, scheme in state["schemes"].items()}
+        self._floats = list(state["floats"])
 
     def finish(self) -> None:
         self._shards.finish()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -20,8 +20,14 @@ class ModelWriter(Protocol):
     def add(self, tensors: Mapping[str, QuantizedWeight | Tensor]) -> None:
         """Takes tensors under the names that the float model gives them."""
 
+    def commit(self) -> dict[str, Any]:
+        """Puts all that was added on the disk. Returns what `rewind` needs, in types that JSON holds."""
+
+    def rewind(self, state: Mapping[str, Any]) -> None:
+        """Goes back to a commit, of this writer or of one in an earlier process."""
+
     def finish(self) -> None:
-        """Completes the weights and config.json."""
+        """Completes the weights and config.json. After a commit, it may be cut short and run again."""
 
 
 def open_writer(folder: Path, format: str, checkpoint: Checkpoint, warn: Callable[[str], None]) -> ModelWriter:

@@ -1,5 +1,7 @@
 """A job's unfinished files. They stay out of sight until the result is whole."""
 
+import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,7 +10,15 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from quantui.checkpoint.destination import PARTIAL, check_destination
+from quantui.checkpoint.destination import (
+    COMMIT_FILE,
+    MOVING_FILE,
+    PARTIAL,
+    START_OVER,
+    check_destination,
+    holds_commit,
+)
+from quantui.durable import flush, replacing
 from quantui.errors import QuantUIError
 from quantui.quality.record import RECORD_FILE
 
@@ -20,51 +30,103 @@ class Workspace:
     """Inside the output folder, which may be a mount point that nothing can be renamed onto."""
 
     def __init__(self, output: Path) -> None:
-        self.result = output / PARTIAL / "result"
-        self.scratch = output / PARTIAL / "scratch"
-        self._output = output
+        self.output, self.folder = output, output / PARTIAL
+        self.result = self.folder / "result"
+        self.kept = self.folder / "kept"
+        """What a later attempt needs besides the result so far."""
+        self.scratch = self.folder / "scratch"
+        self.commit_file = self.folder / COMMIT_FILE
+        self._moving = self.folder / MOVING_FILE
 
     def publish(self) -> None:
-        for path in sorted(self.result.iterdir(), key=lambda path: _LAST.get(path.name, 0)):
-            path.rename(self._output / path.name)
+        names = sorted((path.name for path in self.result.iterdir()), key=lambda name: _LAST.get(name, 0))
+        if taken := [name for name in names if os.path.lexists(self.output / name)]:
+            raise QuantUIError(f"The result would overwrite {self.output / taken[0]}. Move that away, and try again.")
+        for path in self.result.rglob("*"):
+            flush(path)
+        with replacing(self._moving) as file:
+            file.write(json.dumps(names).encode())
+        for name in names:
+            if name in _LAST:
+                flush(self.output)
+            (self.result / name).rename(self.output / name)
+        flush(self.output)
+        self.commit_file.unlink(missing_ok=True)
+
+    def take_back(self) -> None:
+        """Undo a `publish` that was cut short."""
+        if self._moving.exists():
+            if self.result.is_dir() and any(self.result.iterdir()):
+                for name in reversed(json.loads(self._moving.read_bytes())):
+                    if Path(name).name == name and not (self.result / name).exists():
+                        with suppress(FileNotFoundError):
+                            (self.output / name).rename(self.result / name)
+            else:
+                self.commit_file.unlink(missing_ok=True)
+            self._moving.unlink()
+
+    def empty(self) -> None:
+        self.commit_file.unlink(missing_ok=True)  # First, so that it never names files that are gone.
+        for folder in (self.result, self.kept, self.scratch):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
-def open_workspace(output: Path) -> Iterator[Workspace]:
+def open_workspace(output: Path, resumes: bool = False) -> Iterator[Workspace]:
+    """Work that was committed stays for the next attempt. Anything else is removed on the way out."""
     check_destination(output)
-    existed = output.exists()
-    (output / PARTIAL).mkdir(parents=True, exist_ok=True)
-    lock = _lock(output)
+    existed, workspace = output.exists(), Workspace(output)
     try:
-        lock.acquire()
+        workspace.folder.mkdir(parents=True, exist_ok=True)
+        with _lock(output):
+            _prepare(workspace, resumes)
+            try:
+                yield workspace
+            finally:
+                shutil.rmtree(workspace.scratch, ignore_errors=True)
     except Timeout:
         raise QuantUIError(f"Another job is writing to {output}. Wait for it, or choose another folder.") from None
-    try:
-        workspace = Workspace(output)
-        for folder in (workspace.result, workspace.scratch):
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-        yield workspace
     except (OSError, SafetensorError) as error:
+        kept = " The finished blocks are kept, and the job will go on from them." if holds_commit(output) else ""
         raise QuantUIError(
             f"The job could not write or read a file ({error}). Check that {output} and the Hub's cache have "
-            "free space and are writable."
+            f"free space and are writable, then run it again.{kept}"
         ) from error
     finally:
-        lock.release()
-        discard_partial(output, keep_folder=existed)
+        if not holds_commit(output):
+            discard_partial(output, keep_folder=existed)
 
 
 def discard_partial(output: Path, keep_folder: bool = False) -> None:
     """Remove what an unfinished job left, unless that job is still running."""
-    if not (output / PARTIAL).is_dir():
-        return
-    with suppress(Timeout, OSError):
+    workspace = Workspace(output)
+    with suppress(OSError):  # A lock that is held raises one too.
+        if workspace.folder.is_symlink() or not workspace.folder.is_dir():
+            return
         with _lock(output):
-            pass
-        shutil.rmtree(output / PARTIAL)
+            workspace.take_back()
+            workspace.empty()
+        shutil.rmtree(workspace.folder)
         if not keep_folder:
             output.rmdir()  # Fails, as it should, when the folder holds anything else.
+
+
+def _prepare(workspace: Workspace, resumes: bool) -> None:
+    workspace.take_back()
+    check_destination(workspace.output)
+    if not holds_commit(workspace.output):
+        workspace.empty()
+    elif not resumes:
+        raise QuantUIError(
+            f"{workspace.output} holds an unfinished quantization. Choose another folder. "
+            + START_OVER.format(workspace.folder)
+        )
+    shutil.rmtree(workspace.scratch, ignore_errors=True)
+    for spilled in workspace.kept.glob("*.activations"):
+        spilled.unlink()
+    for folder in (workspace.result, workspace.kept, workspace.scratch):
+        folder.mkdir(exist_ok=True)
+    flush(workspace.output)
 
 
 def _lock(output: Path) -> FileLock:

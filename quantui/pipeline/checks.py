@@ -1,0 +1,48 @@
+"""Reads the source before the work, and the result after it."""
+
+from pathlib import Path
+
+import torch
+
+from quantui.checkpoint.dtypes import DTYPES
+from quantui.checkpoint.reader import Checkpoint
+from quantui.checkpoint.writer import require_finite
+from quantui.errors import QuantUIError
+from quantui.families.architecture import architecture_of
+from quantui.families.validation import check_stored
+from quantui.progress import OnStep
+
+_CHUNK_BYTES = 1 << 22
+
+
+def check_source(checkpoint: Checkpoint, on_step: OnStep) -> None:
+    """A NaN in the last tensor should not wait until every block before it is done."""
+    stored = {
+        name: place
+        for name, info in checkpoint.tensors.items()
+        if info.dtype in ("BF16", "F16", "F32") and (place := checkpoint.place(name))
+    }
+    done, total = 0, sum(checkpoint.tensors[name].nbytes for name in stored)
+    on_step(0, total)
+    buffer = torch.empty(_CHUNK_BYTES, dtype=torch.uint8)
+    for name, (path, offset) in stored.items():
+        info = checkpoint.tensors[name]
+        with path.open("rb") as file:
+            file.seek(offset)
+            for start in range(0, info.nbytes, _CHUNK_BYTES):
+                chunk = buffer[: info.nbytes - start]
+                file.readinto(chunk.numpy().data)
+                require_finite(name, chunk.view(DTYPES[info.dtype]))
+        done += info.nbytes
+        on_step(done, total)
+
+
+def read_back(folder: Path, trust_remote_code: bool) -> Checkpoint:
+    """The writers have compared every tensor's bytes. This opens the whole as a loader would."""
+    try:
+        written = Checkpoint.open(folder, trust_remote_code=trust_remote_code)
+        check_stored(written.source, architecture_of(written.source))
+        written.tokenizer()
+    except QuantUIError as error:
+        raise QuantUIError(f"The result fails its check, so it stays unfinished. Please report this: {error}") from error
+    return written

@@ -1,0 +1,132 @@
+"""How far a job has come, committed to disk so that another attempt ends with the same tensors."""
+
+import hashlib
+import json
+import logging
+import shutil
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from quantui.bundle import Bundle
+from quantui.checkpoint.destination import START_OVER, DamagedWorkError
+from quantui.checkpoint.source import Source
+from quantui.durable import replacing
+from quantui.errors import QuantUIError
+from quantui.pipeline.saving import ModelWriter
+from quantui.pipeline.workspace import Workspace
+from quantui.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Commit:
+    recipe: dict[str, Any]
+    source: str
+    """A digest, as is `tokens`."""
+    tokens: str = ""
+    weighed: bool = False
+    """Whether the sensitivities are on disk, and any widths are chosen."""
+    widths: dict[str, int] = field(default_factory=dict)
+    blocks: int = 0
+    complete: bool = False
+    """Whether the writer has every tensor."""
+    written: list[str] = field(default_factory=list)
+    """The source's tensors that the finished blocks replace."""
+    writer: Any = None
+    block_errors: list[float] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+class Journal:
+    def __init__(self, workspace: Workspace, recipe: Recipe, source: Source, started: float) -> None:
+        """Refuses the work of another recipe or source. `started` is this attempt's `time.monotonic()`."""
+        self.workspace = workspace
+        # The calibration is known by its tokens, so its files may move.
+        settings = {name: value for name, value in asdict(recipe).items() if name != "calibration"}
+        self.last = Commit(recipe=settings, source=_digest(source.fingerprint().encode()))
+        self.resumed = workspace.commit_file.exists()
+        if self.resumed:
+            fresh, self.last = self.last, self._read()
+            earlier = asdict(Recipe()) | self.last.recipe
+            if changed := [name for name, value in settings.items() if earlier[name] != value]:
+                then = ", ".join(f"{name.replace('_', ' ')} {earlier[name]} (now {settings[name]})" for name in changed)
+                self._refuse(f"with {then}. Give the same options to resume it")
+            if self.last.source != fresh.source:
+                self._refuse(f"from another model, or {source.name} has changed since. Give the same one to resume it")
+        self._started = started - self.last.seconds
+        self.warnings: list[str] = []
+        for message in self.last.warnings:
+            self.warn(message)
+
+    @property
+    def seconds(self) -> float:
+        """Of this attempt, and of the earlier ones up to their last commit."""
+        return time.monotonic() - self._started
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            logger.warning("%s", message)
+            self.warnings.append(message)
+
+    def attach(self, tokens: Tensor, writer: ModelWriter) -> None:
+        """Refuses other calibration tokens, and brings the writer to the last commit."""
+        self.writer, digest = writer, _digest(tokens.to(torch.int64).contiguous().numpy().tobytes())
+        if not self.resumed:
+            self.last = replace(self.last, tokens=digest, writer=writer.commit())
+        elif digest != self.last.tokens:
+            self._refuse("on other calibration text, or with another tokenizer. Give the same to resume it")
+        self.rewind()
+
+    def commit(self, streams: Iterable[tuple[str, Tensor]] | None = None, **changes: Any) -> None:
+        """The last commit stays whole until this one is."""
+        commit = replace(self.last, **changes)
+        if streams is not None:
+            self._streams(commit.blocks).write_named(streams)
+        commit = replace(commit, writer=self.writer.commit(), warnings=list(self.warnings), seconds=self.seconds)
+        with replacing(self.workspace.commit_file) as file:
+            file.write(json.dumps({"version": FORMAT_VERSION, **vars(commit)}).encode())
+        self.last = commit
+        if commit.complete:
+            shutil.rmtree(self.workspace.kept, ignore_errors=True)
+        for path in self.workspace.kept.glob("*.streams"):
+            if path != self.streams.path:
+                path.unlink()
+
+    def rewind(self) -> None:
+        """Forget the tensors since the last commit. Their warnings stay, since they would be given again."""
+        self.writer.rewind(self.last.writer)
+
+    @property
+    def streams(self) -> Bundle:
+        return self._streams(self.last.blocks)
+
+    def _streams(self, blocks: int) -> Bundle:
+        return Bundle(self.workspace.kept / f"{blocks}.streams", torch.device("cpu"))
+
+    def _read(self) -> Commit:
+        try:
+            fields = json.loads(self.workspace.commit_file.read_bytes())
+            if fields.pop("version") != FORMAT_VERSION:
+                self._refuse("by a later version of QuantUI. Upgrade to resume it")
+            return Commit(**fields)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise DamagedWorkError(self.workspace.commit_file) from error
+
+    def _refuse(self, how: str) -> NoReturn:
+        raise QuantUIError(
+            f"{self.workspace.output} holds a job that was begun {how}, or choose another folder. "
+            + START_OVER.format(self.workspace.folder)
+        )
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
