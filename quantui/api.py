@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from quantui.errors import QuantUIError
 from quantui.formats import DEFAULT_FORMAT
+from quantui.pipeline.cluster.request import check_ray
 from quantui.progress import OnProgress, Progress
 from quantui.recipe import Recipe
 from quantui.runtime.reply import DEFAULT_CONTEXT
@@ -110,6 +111,7 @@ def quantize(
 ) -> Result:
     """Quantize a Hub model or a folder into the new or empty folder `output`, or resume the job that is there."""
     recipe = recipe_from(calibration, options)
+    ray = None if ray is None else check_ray(ray)
     from quantui.pipeline.job import run_job
 
     return run_job(
@@ -135,12 +137,13 @@ def convert(
     format: str = DEFAULT_FORMAT,
     threads: int | None = None,
     revision: str | None = None,
+    trust_remote_code: bool = False,
     on_progress: OnProgress | None = None,
 ) -> Conversion:
     """Save a model in another format with its quantized layers unchanged, or refuse with the reason."""
     from quantui.pipeline.conversion import convert
 
-    return convert(model, output, format, revision=revision, threads=threads, on_progress=on_progress)
+    return convert(model, output, format, revision=revision, threads=threads, trust_remote_code=trust_remote_code, on_progress=on_progress)
 
 
 def evaluate(
@@ -152,6 +155,7 @@ def evaluate(
     length: int = 512,
     backend: str | None = None,
     threads: int | None = None,
+    trust_remote_code: bool = False,
     on_progress: OnProgress | None = None,
 ) -> Report:
     """Score `model` against `source` (by default the one it records): in float32, or as `backend` runs it."""
@@ -164,6 +168,7 @@ def evaluate(
         windows=windows,
         length=length,
         backend=backend,
+        trust_remote_code=trust_remote_code,
         threads=threads,
         on_progress=on_progress,
     )
@@ -176,6 +181,7 @@ def load(
     context: int = DEFAULT_CONTEXT,
     threads: int | None = None,
     revision: str | None = None,
+    trust_remote_code: bool = False,
     on_progress: OnProgress | None = None,
 ) -> Model:
     """Load a result, or a float original, for chat."""
@@ -185,7 +191,7 @@ def load(
         if on_progress:
             on_progress(Progress("Loading", done, total, "steps", done / max(total, 1), None))
 
-    return load(model, backend=backend, context=context, threads=threads, revision=revision, on_step=on_step)
+    return load(model, backend=backend, context=context, threads=threads, revision=revision, trust_remote_code=trust_remote_code, on_step=on_step)
 
 
 def recipe_from(calibration: str | Path | Sequence[str | Path], options: RecipeOptions) -> Recipe:

@@ -42,6 +42,7 @@ class Child:
         with _safe_path():
             self._process.start()
         theirs.close()
+        self.pid = self._process.pid or 0
 
     @property
     def alive(self) -> bool:

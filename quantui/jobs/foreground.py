@@ -15,11 +15,13 @@ from typing import TYPE_CHECKING
 
 from filelock import Timeout
 
+from quantui.checkpoint.destination import holds_commit
 from quantui.errors import QuantUIError
 from quantui.jobs.child import LOG_FORMAT, explain
-from quantui.jobs.running import POLL_SECONDS, run_order, settle, settle_abandoned
+from quantui.jobs.running import POLL_SECONDS, Follower, run_order, settle, settle_abandoned
 from quantui.jobs.store import Job, Order, State, cancel_job, claim, find_job, jobs_folder, list_jobs, new_job, save_job
 from quantui.progress import OnProgress, Progress
+from quantui.tracker import PREPARING
 
 if TYPE_CHECKING:
     from quantui.pipeline.job import Result
@@ -82,27 +84,29 @@ class _Listing:
     """Begins with the first progress, so a command that is refused at once leaves no entry."""
 
     def __init__(self, order: Order, output: Path) -> None:
-        self._order, self._output = order, output
-        self._progress: Progress | None = None
-        self._job: Job | None = None
+        self._order, self._output, self._begun = order, output, False
+        self._follower: Follower | None = None
         self._held, self._saving, self._ended = ExitStack(), threading.RLock(), threading.Event()
 
     def update(self, progress: Progress) -> None:
-        first, self._progress = self._progress is None, progress
-        if first:
+        # Until it is prepared, a job may still turn out to be another than the one whose work is there.
+        if not self._begun and not (progress.stage == PREPARING and holds_commit(self._output)):
+            self._begun = True
             try:
                 self._begin()
             except Timeout:
                 raise QuantUIError(f"The app is starting a job in {self._output}. Follow it there.") from None
             except OSError as error:
                 logger.warning("This job will not be listed: %s cannot be written (%s).", jobs_folder(), error.strerror)
+        if self._follower:
+            self._follower.progress = progress
 
     def end(self, state: State, error: str = "") -> None:
         with self._saving, self._held, suppress(OSError):
             self._ended.set()
-            job, self._job = self._job, None
-            if job:
-                settle(replace(job, progress=self._progress), state, error)
+            follower, self._follower = self._follower, None
+            if follower:
+                settle(follower.ended, state, error)
 
     def _begin(self) -> None:
         earlier = (job for job in list_jobs(None) if job.output == self._output and job.state is not State.FINISHED)
@@ -114,8 +118,8 @@ class _Listing:
         self._held.enter_context(claim(job))
         (job.folder / "cancel").unlink(missing_ok=True)
         self._copy_log_to(job.log)
-        save_job(replace(job, progress=self._progress))
-        self._job = job
+        save_job(job)
+        self._follower = Follower(job, os.getpid())
         threading.Thread(target=self._watch, args=(job,), name="job listing", daemon=True).start()
 
     def _copy_log_to(self, path: Path) -> None:
@@ -128,17 +132,14 @@ class _Listing:
         ours.setLevel(logging.INFO)
 
     def _watch(self, job: Job) -> None:
-        saved = None
         while not self._ended.wait(POLL_SECONDS):
-            with self._saving, suppress(OSError):  # The job itself will say so, if its disk is full too.
-                if self._ended.is_set():
+            with self._saving:
+                if self._follower is None:
                     return
                 if job.cancel_requested:
                     _thread.interrupt_main()
                     break
-                if saved is not self._progress:
-                    saved = self._progress
-                    save_job(replace(job, progress=saved))
+                self._follower.refresh()
         # Python hears an interrupt only between tensor operations, and one of those can take a minute.
         if not self._ended.wait(_GRACE_SECONDS):
             self.end(State.CANCELLED)

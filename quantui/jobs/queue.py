@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from quantui.checkpoint.hub import using_token
 from quantui.errors import QuantUIError
 from quantui.jobs.child import Child
-from quantui.jobs.running import POLL_SECONDS, run_order, settle, settle_abandoned
+from quantui.jobs.running import POLL_SECONDS, Follower, run_order, settle, settle_abandoned
 from quantui.jobs.store import Job, State, claim, find_job, jobs_folder, list_jobs, save_job, token_of
 
 logger = logging.getLogger(__name__)
@@ -68,33 +68,32 @@ class JobQueue:
                     self._run(replace(job, state=State.RUNNING))
 
     def _run(self, job: Job) -> None:
-        self._running, error = job, ""
+        error = ""
         save_job(job)
         try:
             child = Child(_quantize, job, token_of(job), memory_remedy=_MEMORY_REMEDY, log=job.log)
+            follower = Follower(job, child.pid)
             try:
-                state = self._follow(child)
+                state = self._follow(job, child, follower)
             finally:
                 child.kill()
+                job = follower.ended
         except QuantUIError as failure:
             state, error = State.FAILED, str(failure)
         except OSError as failure:
             state, error = State.FAILED, f"The job could not go on ({failure.strerror}). Free disk space or memory."
-        settle(self._running, state, _INTERRUPTED if state is State.INTERRUPTED else error)
+        settle(job, state, _INTERRUPTED if state is State.INTERRUPTED else error)
 
-    def _follow(self, child: Child) -> State:
-        saved, saved_at, tidied_at = self._running, 0.0, time.monotonic()
-        while not self._running.cancel_requested:
+    def _follow(self, job: Job, child: Child, follower: Follower) -> State:
+        tidied_at = time.monotonic()
+        while not job.cancel_requested:
             if self._closing.is_set():
                 return State.INTERRUPTED
             message = child.receive(POLL_SECONDS)
             if message == _DONE:
                 return State.FINISHED
-            if message:
-                self._running = replace(self._running, progress=message)
-            if self._running is not saved and time.monotonic() - saved_at >= POLL_SECONDS:
-                saved, saved_at = self._running, time.monotonic()
-                save_job(saved)
+            follower.progress = message or follower.progress
+            follower.refresh()
             if time.monotonic() - tidied_at >= _TIDY_SECONDS:  # A job in a terminal may die meanwhile.
                 tidied_at = time.monotonic()
                 settle_abandoned()

@@ -8,16 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
+
 from quantui.checkpoint.destination import holds_commit
 from quantui.errors import QuantUIError
+from quantui.jobs.results import add_result
 from quantui.jobs.store import Job, Order, State, claim, discard_work, find_job, list_jobs, save_job
-from quantui.progress import OnProgress
+from quantui.pipeline.cluster.request import check_ray
+from quantui.progress import OnProgress, Progress
 from quantui.quality.record import read_record
 
 if TYPE_CHECKING:
     from quantui.pipeline.job import Result
 
 POLL_SECONDS = 0.25
+_MEMORY_SECONDS = 2
 _ABANDONED = (
     "Its process was killed, or the machine went down. "
     'If a terminal says "Killed", memory ran out: set a lower --max-memory.'
@@ -25,16 +30,47 @@ _ABANDONED = (
 
 
 def run_order(order: Order, output: Path, on_progress: OnProgress) -> Result:
+    if order.ray is not None:
+        order = replace(order, ray=check_ray(order.ray))
     from quantui.pipeline.job import run_job  # Brings in torch, which the web process must not.
 
     options = {name: value for name, value in vars(order).items() if name not in ("model", "recipe")}
     return run_job(order.model, output, order.recipe, **options, on_progress=on_progress)
 
 
+class Follower:
+    """Keeps a running job's file up to date, with its progress and its process's memory."""
+
+    def __init__(self, job: Job, pid: int) -> None:
+        self.progress: Progress | None = None
+        self._job, self._pid = job, pid
+        self._saved: Progress | None = None
+        self._saved_at, self._peak = 0.0, 0
+
+    @property
+    def ended(self) -> Job:
+        """The job as it is to be settled."""
+        return replace(self._job, progress=replace(self.progress, memory_bytes=self._peak)) if self.progress else self._job
+
+    def refresh(self) -> None:
+        if (progress := self.progress) is None:
+            return
+        memory = progress.memory_bytes or 0
+        with suppress(psutil.Error):
+            memory = psutil.Process(self._pid).memory_info().rss
+        self._peak = max(self._peak, memory, progress.memory_bytes or 0)
+        if time.monotonic() - self._saved_at >= (_MEMORY_SECONDS if progress is self._saved else POLL_SECONDS):
+            self._saved, self._saved_at = progress, time.monotonic()
+            with suppress(OSError):  # The job itself will say so, if its disk is full too.
+                save_job(replace(self._job, progress=replace(progress, memory_bytes=memory)))
+
+
 def settle(job: Job, state: State, error: str = "") -> None:
     """Record how a job ended. Only the holder of its claim may."""
     if _has_result(job):  # It only appears whole, so the work was done before the end came.
         state, error = State.FINISHED, ""
+        with suppress(QuantUIError):  # The result is whole even if it cannot be listed.
+            add_result(job.output, job.owner)
     if state is State.FINISHED or not holds_commit(job.output):
         discard_work(job)
     save_job(replace(job, state=state, error=error))

@@ -18,6 +18,7 @@ from quantui import paths
 from quantui.checkpoint.destination import holds_commit
 from quantui.durable import flush
 from quantui.errors import QuantUIError
+from quantui.jobs.listings import read_listings
 from quantui.jobs.naming import free_name
 from quantui.pipeline.workspace import discard_partial
 from quantui.progress import Progress
@@ -127,7 +128,7 @@ def add_job(order: Order, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER,
         job.folder.mkdir(parents=True)
         order = _with_copies(order, uploads, job.folder)
         with FileLock(jobs_folder() / "names.lock"):
-            taken = (each.name for each in (*list_jobs(None), *models_folder().glob("*")))
+            taken = [*(each.name for each in (*list_jobs(None), *models_folder().glob("*"))), *read_listings()]
             job = replace(job, order=order, name=free_name(order.model, order.recipe, taken), created=time.time())
             _tokens[job.id] = token or ""
             save_job(job)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from quantui.activations import Store
 from quantui.calibration.windows import calibration_windows
@@ -18,21 +20,26 @@ from quantui.families.streamed import StreamedModel
 from quantui.formats import runtimes_for
 from quantui.hardware.cpu import choose_threads
 from quantui.paths import typed_path
-from quantui.pipeline.blocks import quantize_blocks
+from quantui.pipeline.blocks import BlockLoop, with_widths
+from quantui.pipeline.checks import check_source, read_back
+from quantui.pipeline.cluster.request import Request
 from quantui.pipeline.conversion import copy_model, only_format_differs
+from quantui.pipeline.executor import Executor, open_executor
+from quantui.pipeline.journal import Journal
 from quantui.pipeline.method import Setting
+from quantui.pipeline.probe import PROBE_TOKENS
 from quantui.pipeline.saving import open_writer, weight_bytes
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
-from quantui.planning.plan import prepare
+from quantui.planning.plan import Preparation, prepare
 from quantui.planning.resources import torch_device
 from quantui.progress import OnProgress
 from quantui.quality.card import write_card, write_conversion_card
 from quantui.quality.record import Record, Report, write_record
-from quantui.quality.score import score, scoring_text
+from quantui.quality.score import ScoringText, score, scoring_text
 from quantui.recipe import Recipe
 from quantui.runtime.reply import DEFAULT_CONTEXT
-from quantui.tracker import DOWNLOADING, PREPARING, QUANTIZING, SAVING, Tracker
+from quantui.tracker import ALLOCATING, CHECKING, DOWNLOADING, PREPARING, QUANTIZING, SAVING, WEIGHING, Tracker
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +49,13 @@ class Result:
     output: Path
     calibration_tokens: int
     seconds: float
+    """Of all the job's attempts, less the work that they lost."""
     size_bytes: int
     source_bytes: int
     warnings: list[str]
     report: Report | None
+    resumed_blocks: int
+    """How many an earlier attempt had finished."""
 
 
 @using_gpu()
@@ -71,83 +81,134 @@ def run_job(
     )
     if prepared.obstacles:
         raise QuantUIError(" ".join(prepared.obstacles))
-    source, architecture, plan = prepared.source, prepared.architecture, prepared.plan
-    output = typed_path(output).resolve()
-    # The plan's time for preparing is mostly imports, which are over and would make the pace look too quick.
-    tracker = Tracker({**prepared.stage_seconds, PREPARING: 0.0}, on_progress)
+    output, plan = typed_path(output).resolve(), prepared.plan
     compute = torch_device(plan.device, choose_threads(threads))
-    logger.info("%s: %s, %s, on %s", source.name, recipe.method, plan.scheme, plan.device)
-    warnings: list[str] = []
+    logger.info("%s: %s, %s, on %s", prepared.source.name, recipe.method, plan.scheme, plan.device)
 
-    def warn(message: str) -> None:
-        logger.warning("%s", message)
-        warnings.append(message)
+    with open_workspace(output, resumes=True) as workspace:
+        journal = Journal(workspace, recipe, prepared.source, started)
+        resumed_blocks = journal.last.blocks
+        attempt = _Attempt(prepared, recipe, compute, journal, on_progress)
+        if ray and not recipe.calibrates:
+            journal.warn("Plain rounding only reads and writes, so it runs on this machine and not on the cluster.")
+        spreads = recipe.calibrates and resumed_blocks < plan.blocks
+        with open_executor(Request(ray, device, threads, max_memory) if ray and spreads else None) as executor:
+            attempt.read_texts(report, report_text)
+            attempt.write_tensors(executor, on_cluster=bool(ray and spreads))
+        record = attempt.finish()
+        workspace.publish()
+    sizes = record.size_bytes, record.source_bytes
+    return Result(
+        output, record.calibration_tokens, record.seconds, *sizes, record.warnings, record.report, resumed_blocks
+    )
 
-    with open_workspace(output) as workspace:
-        # Whatever can be wrong with the text or the tokenizer shows before the weights are downloaded.
-        tracker.steps(PREPARING, "steps")(0, 1)
-        fetch_side_files(source)
-        checkpoint = Checkpoint(source)
-        tokenizer = checkpoint.tokenizer()
-        tokens = torch.empty(0, 1, dtype=torch.int64)
-        if recipe.calibrates:
-            windows = calibration_windows(tokenizer, recipe.calibration, recipe.samples, recipe.length, recipe.seed)
-            tokens = windows.tokens
-            for message in windows.warnings:
-                warn(message)
-            logger.info("Calibrating on %s tokens", f"{tokens.numel():,}")
-        length = min(REPORT_LENGTH, architecture.max_positions)
-        passage = scoring_text(tokenizer, report_text, REPORT_WINDOWS, length) if report else None
-        streamed = StreamedModel(checkpoint, tokens.shape[1], compute)
-        writer = open_writer(workspace.result, recipe.format, checkpoint, warn)
-        fetch(source, tracker.steps(DOWNLOADING, "bytes"))
 
-        uniform = dict.fromkeys(architecture.linear_shapes(), plan.scheme)
-        converts = source.quantized and only_format_differs(checkpoint, recipe, plan.scheme)
-        if converts:
-            warn(f"{source.name} is already {plan.scheme}, so it is converted exactly, with no calibration or report.")
-            copy_model(checkpoint, uniform, writer, tracker.counter(QUANTIZING, "steps", len(uniform) + 1))
-            schemes, tokens, passage = uniform, tokens[:0], None
-        else:
-            if source.quantized:
-                warn(
-                    f"{source.name} is already quantized, in another way, so it is rounded a second time and any "
-                    "report compares with it. Its float original would give a better result."
-                )
-            setting = Setting(
-                streamed, recipe, uniform, Store(workspace.scratch, prepared.activation_budget, compute), warn, ray=ray
+class _Attempt:
+    """A job's stages, in the order of the methods. Each leaves out what the journal says is done."""
+
+    def __init__(
+        self, prepared: Preparation, recipe: Recipe, device: torch.device, journal: Journal, on_progress: OnProgress | None
+    ) -> None:
+        self._prepared, self._recipe, self._device, self._journal = prepared, recipe, device, journal
+        self._source, self._workspace = prepared.source, journal.workspace
+        self._uniform = dict.fromkeys(prepared.architecture.linear_shapes(), prepared.plan.scheme)
+        # The plan's time for preparing is mostly imports, which are over and would make the pace look too quick.
+        self._tracker = Tracker({**prepared.stage_seconds, PREPARING: 0.0}, on_progress)
+        last, blocks = journal.last, prepared.architecture.blocks
+        self._tracker.block_errors = tuple(last.block_errors)
+        if last.weighed:
+            self._tracker.inherit(WEIGHING)
+            self._tracker.inherit(ALLOCATING)
+        if last.blocks:
+            self._tracker.inherit(QUANTIZING, last.blocks / blocks)
+            logger.info("Resuming after block %d of %d", last.blocks, blocks)
+
+    def read_texts(self, report: bool, report_text: str | Path | None) -> None:
+        """Whatever can be wrong with the text or the tokenizer shows before the weights are downloaded."""
+        self._tracker.steps(PREPARING, "steps")(0, 1)
+        fetch_side_files(self._source)
+        self._checkpoint = Checkpoint(self._source)
+        self._tokenizer = self._checkpoint.tokenizer()
+        self._tokens = _calibration_tokens(self._tokenizer, self._recipe, self._journal)
+        self._passage = self._text(report_text, REPORT_WINDOWS, REPORT_LENGTH) if report else None
+
+    def write_tensors(self, executor: Executor, on_cluster: bool) -> None:
+        source, checkpoint, journal, recipe = self._source, self._checkpoint, self._journal, self._recipe
+        # The model's masks are made for one length, so the probe has that of the windows that pass through it.
+        probe = self._tokens[:1] if recipe.calibrates and not on_cluster else self._text(None, 1, PROBE_TOKENS).windows
+        streamed = StreamedModel(checkpoint, probe.shape[1], self._device)
+        journal.attach(self._tokens, open_writer(self._workspace.result, recipe.format, checkpoint, journal.warn))
+        fetch(source, self._tracker.steps(DOWNLOADING, "bytes"))
+        if not journal.resumed:
+            check_source(checkpoint, self._tracker.steps(CHECKING, "bytes"))
+
+        scheme = self._prepared.plan.scheme
+        self._converts = source.quantized and only_format_differs(checkpoint, recipe, scheme)
+        if self._converts:
+            journal.warn(f"{source.name} is already {scheme}, so it is converted exactly, with no calibration or report.")
+        elif source.quantized:
+            journal.warn(
+                f"{source.name} is already quantized, in another way, so it is rounded a second time and any "
+                "report compares with it. Its float original would give a better result."
             )
-            schemes = quantize_blocks(setting, tokens, prepared.linear_budget, writer, tracker)
+        if journal.last.complete:
+            return
+        if self._converts:
+            step = self._tracker.counter(QUANTIZING, "steps", len(self._uniform) + 1)
+            copy_model(checkpoint, self._uniform, journal.writer, step)
+        else:
+            setting = Setting(streamed, recipe, self._uniform, self._store(), journal.warn)
+            BlockLoop(setting, self._tokens, executor, journal, self._tracker).run(self._prepared.linear_budget, probe)
+        journal.commit(complete=True)
 
-        tracker.steps(SAVING, "steps")(0, 1)
-        writer.finish()
-        copy_side_files(source.folder, workspace.result)
-        written = Checkpoint.open(workspace.result, trust_remote_code=trust_remote_code)
-
-        scores = None
-        if passage:
-            before, after = (StreamedModel(each, passage.windows.shape[1], compute) for each in (checkpoint, written))
-            store = Store(workspace.scratch, prepared.activation_budget, compute)
-            scores = score(before, after, passage, store, tracker)
-            logger.info("KL %.4f, top-1 agreement %.1f%%", scores.kl, 100 * scores.top1)
+    def finish(self) -> Record:
+        source, journal, recipe, folder = self._source, self._journal, self._recipe, self._workspace.result
+        self._tracker.steps(SAVING, "steps")(0, 1)
+        journal.writer.finish()
+        copy_side_files(source.folder, folder)
+        scores = self._score(read_back(folder, source.trust_remote_code))
         record = Record(
             source=source.name,
             revision=source.revision,
             recipe=recipe,
-            scheme=plan.scheme,
-            calibration_tokens=tokens.numel(),
-            seconds=round(time.monotonic() - started, 1),
-            size_bytes=weight_bytes(workspace.result),
+            scheme=self._prepared.plan.scheme,
+            calibration_tokens=0 if self._converts else self._tokens.numel(),
+            seconds=round(journal.seconds, 1),
+            size_bytes=weight_bytes(folder),
             source_bytes=source.weight_bytes,
             created=time.time(),
-            warnings=warnings,
+            warnings=journal.warnings,
             report=scores,
         )
-        write_record(workspace.result, record)
-        runtimes = runtimes_for(recipe.format, schemes.values())
-        if converts:
-            write_conversion_card(workspace.result, source, recipe.format, runtimes)
+        write_record(folder, record)
+        runtimes = runtimes_for(recipe.format, with_widths(self._uniform, journal.last.widths).values())
+        if self._converts:
+            write_conversion_card(folder, source, recipe.format, runtimes)
         else:
-            write_card(workspace.result, record, runtimes)
-        workspace.publish()
-    return Result(output, tokens.numel(), record.seconds, record.size_bytes, record.source_bytes, warnings, scores)
+            write_card(folder, record, runtimes)
+        return record
+
+    def _score(self, written: Checkpoint) -> Report | None:
+        if self._passage is None or self._converts:
+            return None
+        length = self._passage.windows.shape[1]
+        before, after = (StreamedModel(each, length, self._device) for each in (self._checkpoint, written))
+        scores = score(before, after, self._passage, self._store(), self._tracker)
+        logger.info("KL %.4f, top-1 agreement %.1f%%", scores.kl, 100 * scores.top1)
+        return scores
+
+    def _text(self, path: str | Path | None, windows: int, length: int) -> ScoringText:
+        return scoring_text(self._tokenizer, path, windows, min(length, self._prepared.architecture.max_positions))
+
+    def _store(self) -> Store:
+        return Store(self._workspace.scratch, self._prepared.activation_budget, self._device)
+
+
+def _calibration_tokens(tokenizer: PreTrainedTokenizerBase, recipe: Recipe, journal: Journal) -> Tensor:
+    if not recipe.calibrates:
+        return torch.empty(0, 1, dtype=torch.int64)
+    windows = calibration_windows(tokenizer, recipe.calibration, recipe.samples, recipe.length, recipe.seed)
+    for message in windows.warnings:
+        journal.warn(message)
+    logger.info("Calibrating on %s tokens", f"{windows.tokens.numel():,}")
+    return windows.tokens

@@ -43,8 +43,9 @@ def open_writer(folder: Path, format: str, checkpoint: Checkpoint, warn: Callabl
 
 def carry_over(checkpoint: Checkpoint, writer: ModelWriter, written: Container[str]) -> None:
     """Add every other tensor of the source, with its values unchanged."""
+    unfused = architecture_of(checkpoint.source).unfused
     for name in checkpoint.float_names():
-        if name not in written:
+        if name not in written and unfused.get(name, name) not in written:
             tensor = checkpoint.tensor(name)
             writer.add({name: narrowest_exact(tensor, checkpoint.dtype) if checkpoint.encodes(name) else tensor})
 

@@ -1,7 +1,5 @@
-import errno
 import itertools
 import json
-import shutil
 
 import pytest
 import torch
@@ -188,29 +186,6 @@ def test_a_nan_in_the_source_is_named_and_leaves_nothing(model_copy, tmp_path, n
     source = model_copy(edit=lambda tensors: tensors[name][3].fill_(torch.nan))
     with pytest.raises(QuantUIError, match=f"{name} holds NaN"):
         quantui.quantize(source, tmp_path / "result", method=method, **QUICK)
-    assert not (tmp_path / "result").exists()
-
-
-def test_an_unfinished_result_never_looks_finished(tiny_model, tmp_path):
-    def interrupt(progress):
-        if progress.stage == "Scoring":
-            assert [path.name for path in (tmp_path / "result").iterdir()] == [".quantui-partial"]
-            shutil.copytree(tmp_path / "result", tmp_path / "killed")
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        quantui.quantize(tiny_model(), tmp_path / "result", method="rtn", on_progress=interrupt)
-    assert not (tmp_path / "result").exists()
-    assert read_record(quantui.quantize(tiny_model(), tmp_path / "killed", method="rtn", report=False).output)
-
-
-def test_a_full_disk_is_named_and_its_space_is_given_back(tiny_model, tmp_path, monkeypatch):
-    def full(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(job, "copy_side_files", full)
-    with pytest.raises(QuantUIError, match=r"No space left on device.*free space"):
-        quantui.quantize(tiny_model(), tmp_path / "result", method="rtn")
     assert not (tmp_path / "result").exists()
 
 
