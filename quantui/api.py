@@ -143,7 +143,15 @@ def convert(
     """Save a model in another format with its quantized layers unchanged, or refuse with the reason."""
     from quantui.pipeline.conversion import convert
 
-    return convert(model, output, format, revision=revision, threads=threads, trust_remote_code=trust_remote_code, on_progress=on_progress)
+    return convert(
+        model,
+        output,
+        format,
+        revision=revision,
+        threads=threads,
+        trust_remote_code=trust_remote_code,
+        on_progress=on_progress,
+    )
 
 
 def evaluate(
@@ -191,7 +199,15 @@ def load(
         if on_progress:
             on_progress(Progress("Loading", done, total, "steps", done / max(total, 1), None))
 
-    return load(model, backend=backend, context=context, threads=threads, revision=revision, trust_remote_code=trust_remote_code, on_step=on_step)
+    return load(
+        model,
+        backend=backend,
+        context=context,
+        threads=threads,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        on_step=on_step,
+    )
 
 
 def recipe_from(calibration: str | Path | Sequence[str | Path], options: RecipeOptions) -> Recipe:

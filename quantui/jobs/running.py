@@ -50,7 +50,9 @@ class Follower:
     @property
     def ended(self) -> Job:
         """The job as it is to be settled."""
-        return replace(self._job, progress=replace(self.progress, memory_bytes=self._peak)) if self.progress else self._job
+        return (
+            replace(self._job, progress=replace(self.progress, memory_bytes=self._peak)) if self.progress else self._job
+        )
 
     def refresh(self) -> None:
         if (progress := self.progress) is None:

@@ -28,7 +28,9 @@ _PROBE = "probe"
 
 
 class BlockLoop:
-    def __init__(self, setting: Setting, windows: Tensor, executor: Executor, journal: Journal, tracker: Tracker) -> None:
+    def __init__(
+        self, setting: Setting, windows: Tensor, executor: Executor, journal: Journal, tracker: Tracker
+    ) -> None:
         self._setting, self._windows, self._executor = setting, windows, executor
         self._journal, self._tracker = journal, tracker
         self._blocks = setting.model.architecture.blocks

@@ -44,5 +44,7 @@ def read_back(folder: Path, trust_remote_code: bool) -> Checkpoint:
         check_stored(written.source, architecture_of(written.source))
         written.tokenizer()
     except QuantUIError as error:
-        raise QuantUIError(f"The result fails its check, so it stays unfinished. Please report this: {error}") from error
+        raise QuantUIError(
+            f"The result fails its check, so it stays unfinished. Please report this: {error}"
+        ) from error
     return written

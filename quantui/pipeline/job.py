@@ -107,7 +107,12 @@ class _Attempt:
     """A job's stages, in the order of the methods. Each leaves out what the journal says is done."""
 
     def __init__(
-        self, prepared: Preparation, recipe: Recipe, device: torch.device, journal: Journal, on_progress: OnProgress | None
+        self,
+        prepared: Preparation,
+        recipe: Recipe,
+        device: torch.device,
+        journal: Journal,
+        on_progress: OnProgress | None,
     ) -> None:
         self._prepared, self._recipe, self._device, self._journal = prepared, recipe, device, journal
         self._source, self._workspace = prepared.source, journal.workspace
@@ -145,7 +150,9 @@ class _Attempt:
         scheme = self._prepared.plan.scheme
         self._converts = source.quantized and only_format_differs(checkpoint, recipe, scheme)
         if self._converts:
-            journal.warn(f"{source.name} is already {scheme}, so it is converted exactly, with no calibration or report.")
+            journal.warn(
+                f"{source.name} is already {scheme}, so it is converted exactly, with no calibration or report."
+            )
         elif source.quantized:
             journal.warn(
                 f"{source.name} is already quantized, in another way, so it is rounded a second time and any "

@@ -52,7 +52,22 @@ class Journal:
         self.workspace = workspace
         # The calibration is known by its tokens, so its files may move.
         settings = {name: value for name, value in asdict(recipe).items() if name != "calibration"}
-        self.last = Commit(recipe=settings, source=_digest(repr([source.revision, source.config, *((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted({source.folder / info.file for info in source.tensors.values()}) if not source.revision)]).encode()))
+        self.last = Commit(
+            recipe=settings,
+            source=_digest(
+                repr(
+                    [
+                        source.revision,
+                        source.config,
+                        *(
+                            (path.name, path.stat().st_size, path.stat().st_mtime_ns)
+                            for path in sorted({source.folder / info.file for info in source.tensors.values()})
+                            if not source.revision
+                        ),
+                    ]
+                ).encode()
+            ),
+        )
         self.resumed = workspace.commit_file.exists()
         if self.resumed:
             fresh, self.last = self.last, self._read()
