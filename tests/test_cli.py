@@ -28,7 +28,8 @@ def test_every_command_prints_one_json_object_with_its_promised_keys(capsys, tin
 
     job = answer(capsys, "quantize", source, "-o", tmp_path, *options, "--threads", 1)
     assert (job["output"], job["calibration_tokens"]) == (str(tmp_path.resolve()), 128)
-    assert job["seconds"] > 0
+    assert (job["seconds"] > 0, job["resumed_blocks"]) == (True, 0)
+    assert [(each["output"], each["state"]) for each in answer(capsys, "jobs")["jobs"]] == [(job["output"], "finished")]
     scores = answer(capsys, "eval", tmp_path, "--source", source, "--windows", 8)
     assert scores.keys() >= {"kl", "top1", "ppl", "source_ppl"}
     assert scores["kl"] == pytest.approx(job["report"]["kl"], rel=0.01)
@@ -85,6 +86,8 @@ def test_an_interactive_chat_goes_on_after_a_refusal(capsys, monkeypatch, tiny_q
         (["plan", "--device", "cuda:99"], "cuda:99 is not available"),
         (["plan", "--threads", "0"], "number of threads"),
         (["plan", "--revision", "main"], "has no revisions"),
+        (["plan", "--tensor-parallel", "0"], "tensor-parallel size"),
+        (["quantize", "-o", "unwritten", "--ray", "two words"], "Ray"),
         (["chat"], "--prompt"),
         (["chat", "--prompt", "Hi", "--temperature", "-1"], "temperature"),
         (["eval", "--windows", "0"], "number of windows"),

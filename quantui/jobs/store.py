@@ -273,6 +273,14 @@ def _with_copies(order: Order, uploads: Sequence[str], folder: Path) -> Order:
         target = folder / f"upload-{number}"
         target.mkdir()
         copies[upload] = str(shutil.copy(upload, target))
-    calibration = tuple(copies.get(source, source) for source in order.recipe.calibration)
-    report_text = order.report_text and copies.get(order.report_text, order.report_text)
+
+    def copied(source: str) -> str:
+        """Settings may follow the path, after a comma."""
+        upload = next((upload for upload in copies if f"{source},".startswith(f"{upload},")), None)
+        return source if upload is None else copies[upload] + source.removeprefix(upload)
+
+    calibration, report_text = (
+        tuple(map(copied, order.recipe.calibration)),
+        order.report_text and copied(order.report_text),
+    )
     return replace(order, recipe=replace(order.recipe, calibration=calibration), report_text=report_text)

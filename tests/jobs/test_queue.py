@@ -8,11 +8,24 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
+from quantui.checkpoint.destination import holds_commit
+from quantui.checkpoint.hub import current_token
 from quantui.errors import QuantUIError
 from quantui.jobs.preflight import submit
 from quantui.jobs.queue import JobQueue, _quantize
 from quantui.jobs.results import find_result
-from quantui.jobs.store import Order, State, add_job, cancel_job, list_jobs, models_folder, save_job
+from quantui.jobs.running import run_order
+from quantui.jobs.store import (
+    Order,
+    State,
+    add_job,
+    cancel_job,
+    list_jobs,
+    models_folder,
+    resume_job,
+    save_job,
+    token_of,
+)
 from quantui.paths import bundled
 from quantui.recipe import Recipe
 from tests.hub_stand_in import COMMIT
@@ -41,13 +54,22 @@ def ended(job):
 
 
 def wait_until_writing(job):
-    wait_for(lambda: not current(job).active or (current(job).progress and job.output.exists()))
+    wait_for(lambda: not current(job).active or (current(job).progress and holds_commit(job.output)))
     assert current(job).state is State.RUNNING, job.log_tail()
+
+
+def stop_after_a_block(progress):
+    if progress.block_errors:
+        raise KeyboardInterrupt
 
 
 def test_jobs_run_in_order_and_a_failure_does_not_stop_the_queue(quick, tmp_path):
     skipped, broken, good = add_job(quick), add_job(replace(quick, model=str(tmp_path))), submit(quick, 512)
     cancel_job(skipped.id)
+    cancel_job(good.id)
+    with pytest.raises(KeyboardInterrupt):
+        run_order(good.order, good.output, stop_after_a_block)
+    resume_job(good.id)
     with JobQueue(), JobQueue():
         assert ended(good).state is State.FINISHED, good.log_tail()
     assert current(broken).state is State.FAILED
@@ -55,19 +77,21 @@ def test_jobs_run_in_order_and_a_failure_does_not_stop_the_queue(quick, tmp_path
     assert (current(skipped).state, skipped.log_tail()) == (State.CANCELLED, "")
     assert good.log_tail().count("Quantizing " + quick.model) == 1
     assert list(models_folder().iterdir()) == [good.output]
+    assert "Resuming after block 1 of 2" in good.log_tail()
+    assert len(current(good).progress.block_errors) == 2
     record = find_result(good.name).record
     assert (record.recipe, record.calibration_tokens) == (quick.recipe, 128)
     assert "scoring.txt" in record.report.text
 
 
-def test_cancel_ends_the_process_and_discards_the_output(slow):
+def test_cancel_ends_the_process_and_keeps_the_work(slow):
     job = add_job(slow)
     with JobQueue():
         wait_until_writing(job)
         cancel_job(job.id)
         assert ended(job).state is State.CANCELLED
         assert multiprocessing.active_children() == []
-    assert list(models_folder().iterdir()) == []
+    assert current(job).resumable
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no out-of-memory kill")
@@ -78,7 +102,7 @@ def test_a_kill_by_the_system_names_memory(slow):
         multiprocessing.active_children()[0].kill()
         assert ended(job).state is State.FAILED
     assert "memory ran out" in current(job).error
-    assert list(models_folder().iterdir()) == []
+    assert current(job).resumable
 
 
 def test_a_killed_app_leaves_no_process_and_no_running_job(slow):
@@ -96,7 +120,7 @@ def test_a_killed_app_leaves_no_process_and_no_running_job(slow):
     wait_for(lambda: not any(map(is_working, children)))
     with JobQueue():
         assert current(job).state is State.INTERRUPTED
-    assert list(models_folder().iterdir()) == []
+    assert current(job).resumable
 
 
 def is_working(process):
@@ -145,3 +169,14 @@ def test_the_revision_in_a_pasted_address_reaches_the_job(hub, tiny_model, monke
     monkeypatch.setattr("quantui.pipeline.job.run_job", run_job := Mock())
     _quantize(Mock(), job, None)
     assert (run_job.call_args.args[0], run_job.call_args.kwargs["revision"]) == ("owner/tiny", COMMIT)
+
+
+@pytest.mark.parametrize(("given", "used"), [(None, None), ("", False), ("hf_secret", "hf_secret")])
+def test_a_visitors_token_reaches_the_job_and_no_file(quick, scratch_home, monkeypatch, given, used):
+    job, seen = current(add_job(quick, token=given)), []
+    monkeypatch.setattr("quantui.pipeline.job.run_job", lambda *arguments, **options: seen.append(current_token()))
+    _quantize(Mock(), job, token_of(job))
+    assert seen == [used]
+    assert not any(b"hf_secret" in path.read_bytes() for path in scratch_home.rglob("*") if path.is_file())
+    monkeypatch.setattr("quantui.jobs.store._tokens", {})  # After a restart, it must not fall back on the host's.
+    assert token_of(job) == (None if given is None else "")

@@ -28,6 +28,16 @@ def test_a_job_of_version_1_still_opens():
     assert list_jobs()[0].order.recipe == Recipe(method="awq", effort="fast", group_size=64)
 
 
+def test_a_job_of_version_2_still_opens():
+    order = {"model": "m", "recipe": {"format": "gguf", "calibration": []}, "device": "cpu", "report_text": None}
+    progress = {"stage": "Quantizing", "done": 1, "total": 2, "unit": "blocks", "fraction": 0.5, "seconds_left": None}
+    stored = {"version": 2, "id": "a", "owner": "local", "name": "m", "order": order, "created": 1.0, "error": ""}
+    (add_job(ORDER).folder / "job.json").write_text(json.dumps(stored | {"state": "running", "progress": progress}))
+    (job,) = list_jobs()
+    assert (job.order, job.progress.done) == (Order("m", Recipe(format="gguf"), "cpu"), 1)
+    assert job.output == models_folder() / "m"
+
+
 def test_another_format_names_the_folder_and_reads_back():
     job = add_job(Order("owner/Model", Recipe(format="awq")))
     assert (job.name, list_jobs()) == ("Model-gptq-4bit-awq", [job])
@@ -77,7 +87,9 @@ def test_a_job_keeps_its_uploads(tmp_path):
         uploads.append(tmp_path / text / "notes.txt")
         uploads[-1].write_text(text)
     calibration, scoring = map(str, uploads)
-    order = add_job(Order("m", Recipe(calibration=(calibration,)), report_text=scoring), [calibration, scoring]).order
+    recipe = Recipe(calibration=(calibration, f"{calibration},weight=2", f"{calibration}.old"))
+    order = add_job(Order("m", recipe, report_text=scoring), [calibration, scoring]).order
+    assert order.recipe.calibration[1:] == (f"{order.recipe.calibration[0]},weight=2", f"{calibration}.old")
     for upload in uploads:
         upload.unlink()
     assert Path(order.recipe.calibration[0]).read_text() == "calibration"

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 import quantui
 from quantui.checkpoint import safetensors_model
@@ -16,6 +17,7 @@ from quantui.errors import QuantUIError
 from quantui.pipeline import job, sensitivity
 from quantui.pipeline.executor import Executor, WorkerLostError
 from quantui.quality.record import read_record
+from quantui.terminal.summaries import of_result
 
 QUICK = {"samples": 2, "length": 32, "report": False}
 
@@ -74,10 +76,10 @@ def power_cuts(output, folder):
 @pytest.mark.parametrize(
     ("options", "stride"),
     [
-        ({"method": "rtn", "format": "gptq"}, 1),
+        ({"method": "rtn", "format": "gptq"}, 2),
         ({"method": "rtn", "format": "gguf"}, 2),
         ({"method": "awq", "format": "float", "effort": "fast"}, 3),
-        ({"target_size": "320kB"}, 3),
+        ({"target_size": "320kB"}, 4),
     ],
     ids=str,
 )
@@ -116,8 +118,8 @@ def test_a_resumed_job_keeps_its_warnings_errors_and_report(model_copy, tmp_path
     assert seen[-1].block_errors == expected[-1].block_errors
     assert seen[0].fraction > 0
     if "method" not in options:
-        assert "model.layers.0.mlp.up_proj" in result.warnings[0]
-        assert "model.layers.0.mlp.up_proj" in (result.output / "README.md").read_text().replace("\\", "")
+        assert "model.layers.0.mlp.up_proj" in read_record(result.output).warnings[0]
+        assert "model.layers.0.mlp.up_proj" in of_result(result)
 
 
 @pytest.mark.parametrize(
@@ -229,8 +231,6 @@ def test_a_lost_worker_costs_one_block(tiny_model, tmp_path, monkeypatch, block)
 @pytest.mark.parametrize("method", ["rtn", "awq", "gptq"])
 @torch.no_grad()
 def test_a_blocks_error_is_what_transformers_measures(tiny_model, tmp_path, monkeypatch, method):
-    from transformers import AutoModelForCausalLM
-
     seen, probes, run = [], [], job.BlockLoop.run
     monkeypatch.setattr(job.BlockLoop, "run", lambda *given: probes.append(given[-1]) or run(*given))
     quantui.quantize(tiny_model(), tmp_path, method=method, on_progress=seen.append, **QUICK)

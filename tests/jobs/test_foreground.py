@@ -1,0 +1,118 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from quantui.cli import main
+from quantui.errors import QuantUIError
+from quantui.jobs import foreground
+from quantui.jobs.results import list_results
+from quantui.jobs.store import Order, State, cancel_job, delete_job, list_jobs, retry_job
+from quantui.paths import bundled
+from quantui.recipe import Recipe
+from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
+
+STUCK = """
+import signal, sys
+from quantui.cli import main
+from quantui.jobs import foreground
+from quantui.progress import Progress
+
+def run_order(order, output, on_progress):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # As deaf as a long tensor operation.
+    on_progress(Progress("Quantizing", 0, 2, "blocks", 0.0, None))
+    input()
+
+foreground.run_order = run_order
+main(["quantize", "model", "-o", sys.argv[1]])
+"""
+
+
+def listed(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["jobs", *arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)["jobs"]
+
+
+@pytest.fixture
+def cancelled(tiny_model, tmp_path, monkeypatch):
+    """A terminal's job, with a relative path, that was cancelled from elsewhere after its first block."""
+    monkeypatch.setattr(foreground, "_GRACE_SECONDS", PATIENCE_SECONDS)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text("Some words to calibrate on. " * 20)
+    recipe = Recipe(method="awq", effort="fast", calibration=("text.txt",), samples=2, length=32)
+
+    def cancel(progress):
+        if (progress.stage, progress.done) == ("Quantizing", 1):
+            wait_for(lambda: (shown := list_jobs()[0].progress) and shown.block_errors)
+            cancel_job(list_jobs()[0].id)
+            wait_for(lambda: False)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        foreground.run_in_foreground(Order(str(tiny_model()), recipe, report=False), tmp_path / "result", cancel)
+    signal.signal(signal.SIGINT, before)
+    monkeypatch.chdir(tmp_path.parent)
+    return list_jobs()[0]
+
+
+def test_a_cancelled_job_resumes_from_any_folder_and_its_result_is_listed(cancelled, capsys, tmp_path):
+    (shown,) = listed(capsys)
+    assert (shown["state"], shown["resumable"], shown["output"]) == ("cancelled", True, str(tmp_path / "result"))
+    assert main(["jobs"]) == 0
+    assert f"quantui jobs --resume {cancelled.id}" in capsys.readouterr().out
+
+    (shown,) = listed(capsys, "--resume", cancelled.id)
+    assert (shown["id"], shown["state"], len(shown["progress"]["block_errors"])) == (cancelled.id, "finished", 2)
+    assert shown["progress"]["memory_bytes"] > 50e6
+    assert "Resuming after block 1 of 2" in cancelled.log_tail()
+    assert main(["jobs", "--resume", cancelled.id]) == main(["jobs", "--cancel", cancelled.id]) == 1
+    delete_job(cancelled.id)
+    assert (list_jobs(), [result.folder for result in list_results()]) == ([], [tmp_path / "result"])
+
+
+def test_a_refused_command_leaves_the_earlier_job_as_it_was(cancelled, capsys):
+    command = ["quantize", cancelled.order.model, "-o", str(cancelled.output), "--method", "awq", "--effort", "fast"]
+    assert main([*command, "--samples", "2", "--length", "32"]) == 1
+    assert "other calibration text" in capsys.readouterr().err
+    assert list_jobs() == [cancelled]
+
+
+@pytest.mark.parametrize("action", [retry_job, delete_job])
+def test_only_the_jobs_own_files_are_discarded(cancelled, action):
+    (cancelled.output / "notes.txt").write_text("mine")
+    with pytest.raises(QuantUIError, match="no job"):
+        action(cancelled.id, "someone else")
+    assert cancelled.resumable
+    action(cancelled.id)
+    assert [path.name for path in cancelled.output.iterdir()] == ["notes.txt"]
+    assert [job.state for job in list_jobs()] == [State.QUEUED] * (action is retry_job)
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "interrupted"])
+def test_a_stuck_job_can_be_cancelled_and_a_killed_one_is_noticed(capsys, tmp_path, ending):
+    command = [sys.executable, "-c", STUCK, tmp_path / "result"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=bundled("assets").parent) as terminal:
+        try:
+            (job,) = wait_for(list_jobs)
+            assert listed(capsys)[0]["state"] == "running"
+            with pytest.raises(QuantUIError, match="Cancel it first"):
+                delete_job(job.id)
+            if ending == "cancelled":
+                listed(capsys, "--cancel", job.id)
+                assert terminal.wait(PATIENCE_SECONDS) == 130
+        finally:
+            terminal.kill()
+    (shown,) = listed(capsys)
+    assert shown["state"] == ending
+    assert ("--max-memory" in shown["error"]) == (ending == "interrupted")
+
+
+def test_a_job_runs_even_if_it_cannot_be_listed(tiny_model, tmp_path, monkeypatch, caplog):
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home" / "jobs").touch()
+    monkeypatch.setenv("QUANTUI_HOME", str(tmp_path / "home"))
+    assert main(["quantize", str(tiny_model()), "-o", str(tmp_path / "result"), "--method", "rtn", "--no-report"]) == 0
+    assert "will not be listed" in caplog.text
