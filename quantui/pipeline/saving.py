@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -20,8 +20,14 @@ class ModelWriter(Protocol):
     def add(self, tensors: Mapping[str, QuantizedWeight | Tensor]) -> None:
         """Takes tensors under the names that the float model gives them."""
 
+    def commit(self) -> dict[str, Any]:
+        """Puts all that was added on the disk. Returns what `rewind` needs, in types that JSON holds."""
+
+    def rewind(self, state: Mapping[str, Any]) -> None:
+        """Goes back to a commit, of this writer or of one in an earlier process."""
+
     def finish(self) -> None:
-        """Completes the weights and config.json."""
+        """Completes the weights and config.json. After a commit, it may be cut short and run again."""
 
 
 def open_writer(folder: Path, format: str, checkpoint: Checkpoint, warn: Callable[[str], None]) -> ModelWriter:
@@ -37,8 +43,9 @@ def open_writer(folder: Path, format: str, checkpoint: Checkpoint, warn: Callabl
 
 def carry_over(checkpoint: Checkpoint, writer: ModelWriter, written: Container[str]) -> None:
     """Add every other tensor of the source, with its values unchanged."""
+    unfused = architecture_of(checkpoint.source).unfused
     for name in checkpoint.float_names():
-        if name not in written:
+        if name not in written and unfused.get(name, name) not in written:
             tensor = checkpoint.tensor(name)
             writer.add({name: narrowest_exact(tensor, checkpoint.dtype) if checkpoint.encodes(name) else tensor})
 
