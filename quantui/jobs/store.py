@@ -18,6 +18,7 @@ from quantui import paths
 from quantui.checkpoint.destination import holds_commit
 from quantui.durable import flush
 from quantui.errors import QuantUIError
+from quantui.jobs.listings import read_listings
 from quantui.jobs.naming import free_name
 from quantui.pipeline.workspace import discard_partial
 from quantui.progress import Progress
@@ -127,7 +128,7 @@ def add_job(order: Order, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER,
         job.folder.mkdir(parents=True)
         order = _with_copies(order, uploads, job.folder)
         with FileLock(jobs_folder() / "names.lock"):
-            taken = (each.name for each in (*list_jobs(None), *models_folder().glob("*")))
+            taken = [*(each.name for each in (*list_jobs(None), *models_folder().glob("*"))), *read_listings()]
             job = replace(job, order=order, name=free_name(order.model, order.recipe, taken), created=time.time())
             _tokens[job.id] = token or ""
             save_job(job)
@@ -272,6 +273,14 @@ def _with_copies(order: Order, uploads: Sequence[str], folder: Path) -> Order:
         target = folder / f"upload-{number}"
         target.mkdir()
         copies[upload] = str(shutil.copy(upload, target))
-    calibration = tuple(copies.get(source, source) for source in order.recipe.calibration)
-    report_text = order.report_text and copies.get(order.report_text, order.report_text)
+
+    def copied(source: str) -> str:
+        """Settings may follow the path, after a comma."""
+        upload = next((upload for upload in copies if f"{source},".startswith(f"{upload},")), None)
+        return source if upload is None else copies[upload] + source.removeprefix(upload)
+
+    calibration, report_text = (
+        tuple(map(copied, order.recipe.calibration)),
+        order.report_text and copied(order.report_text),
+    )
     return replace(order, recipe=replace(order.recipe, calibration=calibration), report_text=report_text)
