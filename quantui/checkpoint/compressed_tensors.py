@@ -81,7 +81,7 @@ def to_tensors(module: str, weight: QuantizedWeight, dtype: torch.dtype) -> dict
 
 
 def to_config(schemes: Mapping[str, Scheme], floats: list[str]) -> dict[str, Any]:
-    """The `quantization_config`. `floats` are the linears in the blocks that are not quantized."""
+    """The `quantization_config`. `floats` are the linears that are not quantized."""
     distinct = list(dict.fromkeys(schemes.values()))
     groups = {
         f"group_{index}": {
@@ -101,5 +101,5 @@ def to_config(schemes: Mapping[str, Scheme], floats: list[str]) -> dict[str, Any
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": ["lm_head", *floats],
+        "ignore": list(dict.fromkeys(["lm_head", *floats])),
     }

@@ -1,7 +1,7 @@
 """Writes a model as safetensors shards and a config, in any of the formats that use them."""
 
-from collections.abc import Mapping
-from dataclasses import astuple
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,22 @@ from quantui.weights import QuantizedWeight
 _CONFIGS = {"compressed-tensors": compressed_tensors.to_config, "gptq": gptq.to_config, "awq": awq.to_config}
 
 
+@dataclass(frozen=True)
+class Linears:
+    """What a config must tell a loader about a model's linears, by their names on disk."""
+
+    quantizable: Collection[str]
+    floats: Sequence[str] = ()
+    """Those that are never quantized, also under any other name that a loader gives them."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """A loader's name for a quantizable one, where it differs."""
+    transposed: Collection[str] = ()
+    """Those whose floats are stored as [columns, rows]."""
+
+
 class SafetensorsModel:
-    def __init__(self, folder: Path, format: str, source: Source, blocks: str) -> None:
-        """`blocks` is how the names of the tensors in the model's blocks begin."""
-        self._folder, self._format, self._blocks = folder, format, blocks
+    def __init__(self, folder: Path, format: str, source: Source, linears: Linears) -> None:
+        self._folder, self._format, self._linears = folder, format, linears
         self._config, self._dtype = source.float_config(), DTYPES[float_type(source)]
         self._shards = CheckpointWriter(folder)
         self._schemes: dict[str, Scheme] = {}
@@ -37,7 +49,7 @@ class SafetensorsModel:
                 stored |= self._encode(module, tensor)
             else:
                 stored[name] = tensor
-                if tensor.ndim == 2 and name.startswith(self._blocks) and name.endswith(".weight"):
+                if name.endswith(".weight") and module in self._linears.quantizable:
                     self._floats.append(module)
         self._shards.add(stored)
 
@@ -53,14 +65,18 @@ class SafetensorsModel:
     def finish(self) -> None:
         self._shards.finish()
         if self._format != "float":
-            self._config["quantization_config"] = _CONFIGS[self._format](self._schemes, self._floats)
+            aliases = self._linears.aliases
+            schemes = self._schemes | {aliases[name]: own for name, own in self._schemes.items() if name in aliases}
+            floats = [*self._linears.floats, *self._floats, *filter(None, map(aliases.get, self._floats))]
+            self._config["quantization_config"] = _CONFIGS[self._format](schemes, floats)
         if self._format == "gptq":
             write_json(self._folder / "quantize_config.json", self._config["quantization_config"])
         write_json(self._folder / "config.json", self._config)
 
     def _encode(self, module: str, weight: QuantizedWeight) -> dict[str, Tensor]:
         if self._format == "float":
-            return {f"{module}.weight": narrowest_exact(weight.dequantize(), self._dtype)}
+            floats = narrowest_exact(weight.dequantize(), self._dtype)
+            return {f"{module}.weight": floats.T if module in self._linears.transposed else floats}
         if self._format == "compressed-tensors":
             return compressed_tensors.to_tensors(module, weight, self._dtype)
         return (gptq if self._format == "gptq" else awq).to_tensors(module, weight)

@@ -9,7 +9,7 @@ from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.writer import require_finite
 from quantui.errors import QuantUIError
 from quantui.families.architecture import architecture_of
-from quantui.families.validation import check_stored
+from quantui.families.validation import check_tensors
 from quantui.progress import OnStep
 
 _CHUNK_BYTES = 1 << 22
@@ -41,7 +41,7 @@ def read_back(folder: Path, trust_remote_code: bool) -> Checkpoint:
     """The writers have compared every tensor's bytes. This opens the whole as a loader would."""
     try:
         written = Checkpoint.open(folder, trust_remote_code=trust_remote_code)
-        check_stored(written.source, architecture_of(written.source))
+        check_tensors(written.source, architecture_of(written.source))
         written.tokenizer()
     except QuantUIError as error:
         raise QuantUIError(

@@ -16,8 +16,8 @@ from quantui.checkpoint.side_files import copy_side_files
 from quantui.checkpoint.source import fetch, fetch_side_files
 from quantui.devices import using_gpu
 from quantui.errors import QuantUIError
+from quantui.families.portability import runtimes_that_load
 from quantui.families.streamed import StreamedModel
-from quantui.formats import runtimes_for
 from quantui.hardware.cpu import choose_threads
 from quantui.paths import typed_path
 from quantui.pipeline.blocks import BlockLoop, with_widths
@@ -188,7 +188,8 @@ class _Attempt:
             report=scores,
         )
         write_record(folder, record)
-        runtimes = runtimes_for(recipe.format, with_widths(self._uniform, journal.last.widths).values())
+        schemes = with_widths(self._uniform, journal.last.widths).values() if recipe.format != "float" else ()
+        runtimes = runtimes_that_load(self._prepared.architecture, recipe.format, schemes)
         if self._converts:
             write_conversion_card(folder, source, recipe.format, runtimes)
         else:

@@ -9,10 +9,9 @@ from torch import Tensor
 from quantui.checkpoint.gguf.header import SUFFIX
 from quantui.checkpoint.parts import narrowest_exact
 from quantui.checkpoint.reader import Checkpoint
-from quantui.checkpoint.safetensors_model import SafetensorsModel
-from quantui.families.architecture import architecture_of
+from quantui.checkpoint.safetensors_model import Linears, SafetensorsModel
+from quantui.families.architecture import Architecture, architecture_of
 from quantui.families.in_gguf import describe_for_gguf
-from quantui.families.layout import block_name
 from quantui.weights import QuantizedWeight
 
 
@@ -32,13 +31,21 @@ class ModelWriter(Protocol):
 
 def open_writer(folder: Path, format: str, checkpoint: Checkpoint, warn: Callable[[str], None]) -> ModelWriter:
     """Needs the checkpoint's side files, but not yet its weights."""
+    architecture = architecture_of(checkpoint.source)
     if format == "gguf":
         from quantui.checkpoint.gguf.writer import GgufModel  # Spares other formats the `gguf` package's import.
 
-        return GgufModel(
-            folder, checkpoint, describe_for_gguf(checkpoint.source, architecture_of(checkpoint.source)), warn
-        )
-    return SafetensorsModel(folder, format, checkpoint.source, block_name(0).removesuffix("0"))
+        return GgufModel(folder, checkpoint, describe_for_gguf(checkpoint.source, architecture), warn)
+    return SafetensorsModel(folder, format, checkpoint.source, _linears(architecture))
+
+
+def _linears(architecture: Architecture) -> Linears:
+    quantizable, structure, experts = architecture.linear_shapes(), architecture.structure, architecture.experts
+    if structure:
+        aliases = {stored.module: path for path, stored in structure.linears.items() if stored.module != path}
+        transposed = {stored.module for stored in structure.linears.values() if stored.transposed}
+        return Linears(quantizable, structure.float_linears, aliases, transposed)
+    return Linears(quantizable, experts.gates() if experts else ())
 
 
 def carry_over(checkpoint: Checkpoint, writer: ModelWriter, written: Container[str]) -> None:

@@ -19,7 +19,8 @@ _SIZES = {
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank hidden_size_per_layer_input head_dim "
     "global_head_dim swa_head_dim v_head_dim swa_v_head_dim index_head_dim kv_channels mamba_d_head mamba_head_dim "
-    "linear_key_head_dim linear_value_head_dim linear_head_dim indexer_head_dim hc_lowrank shared_experts_intermediate_size",
+    "linear_key_head_dim linear_value_head_dim linear_head_dim indexer_head_dim hc_lowrank "
+    "shared_experts_intermediate_size",
     16: "qk_nope_head_dim qk_rope_head_dim rotary_dim mamba_d_state state_size ssm_state_size mamba_chunk_size "
     "chunk_size sliding_window attention_window_size index_topk window_size sliding_window_size indexer_budget",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads num_hidden_layers "
