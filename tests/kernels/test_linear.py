@@ -104,7 +104,8 @@ def test_zero_tiny_and_invalid_activations(engine, packer):
 def test_rounding_stays_within_a_step(engine, packer, bits):
     weight = torch.randn(21, 64).bfloat16()
     weight[3] = 0
-    head = packer.rounded_head(packer.table(weight), 21, Scheme(bits, 32), torch.zeros(64), torch.ones(64))
+    basis = torch.zeros(64), torch.ones(64)
+    head = packer._pack_head(packer.table(weight), 21, Scheme(bits, 32), *basis, packer._take)
     found = engine.linear(head.matrix, torch.eye(64)).T
     groups = weight.float().unflatten(1, (-1, 32))
     steps = groups.abs().amax(-1, keepdim=True) / 2 ** (bits - 1)
