@@ -1,15 +1,18 @@
 """What a backend must provide, and the prefix reuse that all of them share."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantui.runtime.footprint import PROMPT_CHUNK
+from quantui.runtime.reply import MAX_BATCH
 
 Logits = NDArray[np.float32]
+_SPARE_SLOT = MAX_BATCH
 
 
 class Step(NamedTuple):
@@ -36,6 +39,20 @@ class Rescoring(Protocol):
 
     def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
         """The exact logits of `tokens`, in one row of those that the last `forward` gave."""
+
+
+class Row(NamedTuple):
+    """The logits after one token. Until the next pass, `exact` gives any of them without the head's rounding."""
+
+    logits: Logits
+    exact: Callable[[Sequence[int]], Logits]
+
+
+def forward_rows(decoder: Decoder, steps: Sequence[Step]) -> list[Row]:
+    rescore = decoder.rescore if isinstance(decoder, Rescoring) else None
+    return [
+        Row(row, partial(rescore, index) if rescore else row.take) for index, row in enumerate(decoder.forward(steps))
+    ]
 
 
 def check_steps(steps: Sequence[Step], context: int, vocab: int) -> None:
@@ -80,6 +97,16 @@ class CachedDecoder:
                     self._cached[step.slot] += step.tokens
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
+    def visit(self, tokens: list[int], outputs: int, visitor: Callable[[Row], None]) -> None:
+        """Show the rows that `logits` would give one by one, never holding many, and leave every cache as it was."""
+        with self._lock:
+            try:
+                for step in self._steps(_SPARE_SLOT, tokens, outputs):
+                    for row in forward_rows(self._decoder, [step]):
+                        visitor(row)
+            finally:
+                self._decoder.release(_SPARE_SLOT)
+
     def release(self, slot: int) -> None:
         with self._lock:
             self._cached.pop(slot, None)
@@ -88,7 +115,7 @@ class CachedDecoder:
     def _steps(self, slot: int, tokens: list[int], outputs: int) -> list[Step]:
         """All but the last fill a whole pass, so no two of them meet in one."""
         cached, first_output = self._cached.setdefault(slot, []), len(tokens) - outputs
-        del cached[min(_shared_length(cached, tokens), first_output) :]
+        del cached[min(shared_length(cached, tokens), first_output) :]
         steps = []
         for position in range(len(cached), len(tokens), PROMPT_CHUNK):
             chunk = tokens[position : position + PROMPT_CHUNK]
@@ -96,7 +123,7 @@ class CachedDecoder:
         return steps
 
 
-def _shared_length(cached: list[int], tokens: list[int]) -> int:
+def shared_length(cached: list[int], tokens: list[int]) -> int:
     if tokens[: len(cached)] == cached:
         return len(cached)
     return next((index for index, (a, b) in enumerate(zip(cached, tokens, strict=False)) if a != b), len(tokens))

@@ -4,44 +4,76 @@ from collections import deque
 from collections.abc import Sequence
 from time import perf_counter
 
-from transformers import PreTrainedTokenizerBase
-
+from quantui.checkpoint.reader import Checkpoint
+from quantui.errors import QuantUIError
+from quantui.families.architecture import architecture_of
+from quantui.recipe import require_range
 from quantui.runtime.decoder import CachedDecoder, Logits
-from quantui.runtime.reply import FinishReason, Reply, Sampling
-from quantui.runtime.sampler import Sampler
-from quantui.runtime.text import TextStream
+from quantui.runtime.reply import FinishReason, Reply, Sampling, Steering
+from quantui.runtime.sampler import Sampler, steered
+from quantui.runtime.spelling import Speller, StopStrings, TextStream
+from quantui.runtime.text import stop_tokens
+
+
+class Setup:
+    """What all of a loaded model's replies share."""
+
+    def __init__(self, checkpoint: Checkpoint, backend: str, context: int) -> None:
+        self.backend, self.context = backend, context
+        self.vocab = architecture_of(checkpoint.source).vocab
+        self.tokenizer = checkpoint.tokenizer()
+        self.speller = Speller(self.tokenizer)
+        self.stop_tokens = stop_tokens(checkpoint.folder, checkpoint.config, self.tokenizer)
+
+    def check_tokens(self, tokens: Sequence[int]) -> None:
+        require_range("number of tokens", len(tokens), 1, self.context)
+        self.check_vocabulary(tokens)
+
+    def check_vocabulary(self, tokens: Sequence[int]) -> None:
+        if tokens and (min(tokens) < 0 or max(tokens) >= self.vocab):
+            raise QuantUIError(
+                f"A token lies outside the model's vocabulary of {self.vocab:,}. Use the model's own tokenizer."
+            )
 
 
 class Generation:
     def __init__(
         self,
+        setup: Setup,
         prompt: list[int],
         settings: Sampling,
-        context: int,
-        tokenizer: PreTrainedTokenizerBase,
-        stop_tokens: frozenset[int],
-        backend: str,
-        notice: str,
+        *,
+        notice: str = "",
+        steering: Steering | None = None,
+        continues_text: bool = False,
     ) -> None:
         self.sequence = list(prompt)
         self.finish_reason: FinishReason | None = None
-        self._prompt_tokens, self._limit = len(prompt), min(settings.max_tokens, context - len(prompt))
-        self._sampler, self._pieces = Sampler(settings), TextStream(tokenizer)
-        self._stop_tokens, self._backend, self._notice = stop_tokens, backend, notice
+        self.piece = ""
+        """What the last token spelled, whether or not a stop string holds it back."""
+        self._prompt_tokens, self._limit = len(prompt), min(settings.max_tokens, setup.context - len(prompt))
+        self._setup, self._notice = setup, notice
+        self._sampler, self._steering = Sampler(settings), steering
+        self._pieces = TextStream(setup.tokenizer, continues=continues_text)
+        self._stops = StopStrings(settings.stop)
         self._text = ""
         self._first_seconds = self._later_seconds = 0.0
 
     def advance(self, logits: Logits, started: float) -> Reply:
         """Draw one token. `started` is when work on its logits began."""
-        step = len(self.sequence) - self._prompt_tokens
-        token = self._sampler.draw(logits, self.sequence)
-        if token in self._stop_tokens:
+        tokens = self.sequence[self._prompt_tokens :]
+        step = len(tokens)
+        token = self._sampler.draw(steered(logits, self._steering, tokens) if self._steering else logits, self.sequence)
+        if token in self._setup.stop_tokens:
             self.finish_reason = "stop"
         else:
             self.sequence.append(token)
+            tokens.append(token)
             self.finish_reason = "length" if step == self._limit - 1 else None
-        tokens = self.sequence[self._prompt_tokens :]
-        delta = self._pieces.advance(tokens, last=self.finish_reason is not None)
+        self.piece = self._pieces.advance(tokens, last=self.finish_reason is not None)
+        delta = self._stops.release(self.piece, last=self.finish_reason is not None)
+        if self._stops.met:
+            self.finish_reason = "stop"
         self._text += delta
         if step:
             self._later_seconds += perf_counter() - started
@@ -52,7 +84,7 @@ class Generation:
             delta=delta,
             tokens=tokens,
             finish_reason=self.finish_reason,
-            backend=self._backend,
+            backend=self._setup.backend,
             tokens_per_second=step / self._later_seconds if step else 1 / self._first_seconds,
             time_to_first_token=self._first_seconds,
             prompt_tokens=self._prompt_tokens,

@@ -20,10 +20,11 @@ from quantui.recipe import require_range
 from quantui.runtime import reply
 from quantui.runtime.backends import choose_backend
 from quantui.runtime.decoder import CachedDecoder, Decoder
-from quantui.runtime.generation import Generation, generate_together
+from quantui.runtime.generation import Generation, Setup, generate_together
 from quantui.runtime.opening import open_decoder
-from quantui.runtime.reply import Messages, Reply, Sampling
-from quantui.runtime.text import encode_prompt, stop_tokens
+from quantui.runtime.reply import Messages, Reply, Sampling, TokenScore
+from quantui.runtime.scoring import GivenTokens
+from quantui.runtime.text import encode_prompt
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +36,7 @@ class Model:
         self.backend = backend
         self.context = context
         self._decoder = CachedDecoder(decoder)
-        self._vocab = architecture_of(checkpoint.source).vocab
-        self._tokenizer = checkpoint.tokenizer()
-        self._stop_tokens = stop_tokens(checkpoint.folder, checkpoint.config, self._tokenizer)
+        self._setup = Setup(checkpoint, backend, context)
 
     def stream(
         self,
@@ -49,15 +48,17 @@ class Model:
         top_k: int = reply.DEFAULT_TOP_K,
         repetition_penalty: float = reply.DEFAULT_REPETITION_PENALTY,
         seed: int | None = None,
+        stop: str | Sequence[str] = (),
     ) -> Generator[Reply, None, None]:
         """The reply so far, after each token. Nothing is computed between items, so to stop, stop iterating."""
-        settings = Sampling(
+        settings = _sampling(
             max_tokens=max_tokens,
             temperature=temperature,
             top_p=top_p,
             top_k=top_k,
             repetition_penalty=repetition_penalty,
             seed=seed,
+            stop=stop,
         )
         return self._generate(self._begin(messages, settings))
 
@@ -72,35 +73,44 @@ class Model:
         require_range("batch size", batch, 1, reply.MAX_BATCH)
         if isinstance(conversations, str):
             raise QuantUIError("chat_many takes a list of prompts or conversations. Use chat for a single one.")
-        generations = [self._begin(messages, Sampling(**settings)) for messages in conversations]
+        generations = [self._begin(messages, _sampling(**settings)) for messages in conversations]
         return generate_together(self._decoder, generations, batch)
 
     def logits(self, tokens: Sequence[int]) -> Tensor:
         """The logits that chat would sample from after each token, as [len(tokens), vocabulary]."""
         ids = [int(token) for token in tokens]
-        self._check_tokens(ids)
+        self._setup.check_tokens(ids)
         return torch.from_numpy(self._decoder.logits(ids, outputs=len(ids)))
 
-    def _check_tokens(self, tokens: list[int]) -> None:
-        require_range("number of tokens", len(tokens), 1, self.context)
-        if min(tokens) < 0 or max(tokens) >= self._vocab:
-            raise QuantUIError(
-                f"A token lies outside the model's vocabulary of {self._vocab:,}. Use the model's own tokenizer."
-            )
+    def review(
+        self, messages: Messages, tokens: list[int], max_tokens: int = reply.DEFAULT_MAX_TOKENS
+    ) -> list[TokenScore]:
+        """How likely this model finds each token of a reply that was drawn with `max_tokens`, and its own choice."""
+        if not tokens:
+            return []
+        prompt, _ = encode_prompt(self._setup.tokenizer, messages, self.context, max_tokens)
+        self._setup.check_tokens([*prompt, *tokens])
+        scores = GivenTokens(self._setup, tokens, top=1)
+        self._decoder.visit([*prompt, *tokens[:-1]], len(tokens), scores.add)
+        return scores.scores
 
     def _begin(self, messages: Messages, settings: Sampling) -> Generation:
-        prompt, left_out = encode_prompt(self._tokenizer, messages, self.context, settings.max_tokens)
-        self._check_tokens(prompt)
+        prompt, left_out = encode_prompt(self._setup.tokenizer, messages, self.context, settings.max_tokens)
+        self._setup.check_tokens(prompt)
         notice = ""
         if left_out:
             notice = f"The chat outgrew the context of {self.context:,} tokens. Early messages left out: {left_out}."
             log.warning(notice)
-        return Generation(prompt, settings, self.context, self._tokenizer, self._stop_tokens, self.backend, notice)
+        return Generation(self._setup, prompt, settings, notice=notice)
 
     def _generate(self, generation: Generation) -> Generator[Reply, None, None]:
         while not generation.finish_reason:
             started = perf_counter()
             yield generation.advance(self._decoder.logits(generation.sequence)[0], started)
+
+
+def _sampling(stop: Any = (), **settings: Any) -> Sampling:
+    return Sampling(stop=tuple(stop) if isinstance(stop, list | tuple) else (stop,), **settings)
 
 
 def load(
@@ -114,6 +124,19 @@ def load(
     on_step: OnStep = ignore_steps,
 ) -> Model:
     """Load a quantized model or a float original, from a folder or the Hub. `context` is capped at the model's own."""
+    return Model(*open_model(model, backend, context, threads, revision, trust_remote_code, on_step))
+
+
+def open_model(
+    model: str | Path,
+    backend: str,
+    context: int,
+    threads: int | None,
+    revision: str | None,
+    trust_remote_code: bool,
+    on_step: OnStep,
+) -> tuple[Checkpoint, Decoder, str, int]:
+    """The checkpoint and its decoder, with the backend and the context that it got."""
     require_range("context length", context, 2, reply.MAX_CONTEXT)
     threads = choose_threads(threads)
     choose_backend(backend)
@@ -122,4 +145,4 @@ def load(
     checkpoint = Checkpoint(source)  # Refuses an unreadable format before it is downloaded.
     fetch(source, on_step=on_step)
     chosen, decoder = open_decoder(checkpoint, backend, context, threads, on_step)
-    return Model(checkpoint, decoder, chosen, context)
+    return checkpoint, decoder, chosen, context

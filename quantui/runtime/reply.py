@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from quantui.errors import QuantUIError
 from quantui.recipe import require_range
@@ -16,6 +16,7 @@ DEFAULT_REPETITION_PENALTY = 1.0
 DEFAULT_BATCH = 8
 MAX_CONTEXT = 1 << 24
 MAX_BATCH = 128
+MAX_STOPS, MAX_STOP_CHARACTERS = 32, 1000
 
 Messages = str | list[dict[str, str]]
 FinishReason = Literal["stop", "length"]
@@ -33,8 +34,15 @@ class Sampling:
     """0 sets no limit."""
     repetition_penalty: float = DEFAULT_REPETITION_PENALTY
     seed: int | None = None
+    stop: tuple[str, ...] = ()
+    """The reply ends before the first of these."""
 
     def __post_init__(self) -> None:
+        if not isinstance(self.stop, tuple) or len(self.stop) > MAX_STOPS or not all(map(_is_stop, self.stop)):
+            raise QuantUIError(
+                f"The stop strings cannot be {self.stop!r:.200}. "
+                f"Give up to {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS:,} characters."
+            )
         require_range("maximum number of tokens", self.max_tokens, 1, MAX_CONTEXT)
         require_range("top-k", self.top_k, 0, 2**31 - 1)
         if self.seed is not None:
@@ -44,6 +52,10 @@ class Sampling:
         _require_number(
             "repetition penalty", self.repetition_penalty, "from 0.01 to 100", lambda value: 0.01 <= value <= 100
         )
+
+
+def _is_stop(stop: object) -> bool:
+    return isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_CHARACTERS
 
 
 def _require_number(name: str, value: object, wanted: str, allowed: Callable[[float], bool]) -> None:
@@ -68,3 +80,37 @@ class Reply:
     prompt_tokens: int
     notice: str = ""
     """Something the user should know, such as that early turns were left out."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steering:
+    """What OpenAI's API may add to a token's logit."""
+
+    presence_penalty: float = 0
+    """Taken once from each token that the reply already has."""
+    frequency_penalty: float = 0
+    """Taken for each time that it has it."""
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+
+class Candidate(NamedTuple):
+    token: int
+    raw: bytes
+    """A token may hold only part of a character."""
+    logprob: float
+
+    @property
+    def text(self) -> str:
+        return self.raw.decode(errors="backslashreplace")
+
+
+class TokenScore(NamedTuple):
+    """A token under the model's own distribution, before any sampling setting."""
+
+    token: int
+    raw: bytes
+    text: str
+    """What it adds to the text: nothing while a character is incomplete."""
+    logprob: float
+    top: tuple[Candidate, ...]
+    """The likeliest tokens in its place, best first."""

@@ -6,7 +6,19 @@ import numpy as np
 
 from quantui.errors import QuantUIError
 from quantui.runtime.decoder import Logits
-from quantui.runtime.reply import Sampling
+from quantui.runtime.reply import Sampling, Steering
+
+DAMAGED = "The model's output is not a number, so its weights are damaged. Quantize it again."
+
+
+def steered(logits: Logits, steering: Steering, reply: Sequence[int]) -> Logits:
+    logits = logits.copy()
+    for token, bias in steering.logit_bias:
+        logits[token] += bias
+    if reply:
+        seen, counts = np.unique(reply, return_counts=True)
+        logits[seen] -= steering.presence_penalty + steering.frequency_penalty * counts
+    return logits
 
 
 class Sampler:
@@ -24,7 +36,7 @@ class Sampler:
             logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
-            raise QuantUIError("The model's output is not a number, so its weights are damaged. Quantize it again.")
+            raise QuantUIError(DAMAGED)
         if settings.temperature < 1e-6:
             return best
         weights = np.exp(np.maximum((logits - logits[best]) / settings.temperature, -80))  # Denormals are slow.

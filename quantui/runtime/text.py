@@ -1,4 +1,4 @@
-"""From a conversation to prompt tokens, and from reply tokens to text."""
+"""From a conversation or a text to prompt tokens."""
 
 import json
 from bisect import bisect_left
@@ -30,16 +30,12 @@ def encode_prompt(
     tokenizer: PreTrainedTokenizerBase, messages: Messages, context: int, max_tokens: int
 ) -> tuple[list[int], int]:
     """The prompt's tokens, and how many early messages were left out to make room for the reply."""
-    turns = _checked(messages)
+    turns = checked_turns(messages)
     kept_first = 1 if turns[0]["role"] == "system" else 0
     starts = [kept_first, *(index for index in range(kept_first + 1, len(turns)) if turns[index]["role"] == "user")]
 
     def encode_from(start: int, limit: int) -> list[int] | None:
-        kept = turns[:kept_first] + turns[start:]
-        if sum(len(turn["content"]) for turn in kept) > limit * _MAX_CHARACTERS_PER_TOKEN:
-            return None
-        tokens = _encode(tokenizer, kept)
-        return tokens if len(tokens) <= limit else None
+        return encode_within(tokenizer, turns[:kept_first] + turns[start:], limit)
 
     roomy = context - max(1, min(max_tokens, context // 4))
     start = starts[0]
@@ -56,7 +52,16 @@ def encode_prompt(
     return tokens, start - kept_first
 
 
-def _checked(messages: Messages) -> list[dict[str, str]]:
+def encode_within(tokenizer: PreTrainedTokenizerBase, prompt: Messages, limit: int) -> list[int] | None:
+    """Checked turns go through the chat template, and a string does not. None if there are over `limit` tokens."""
+    characters = len(prompt) if isinstance(prompt, str) else sum(len(turn["content"]) + 1 for turn in prompt)
+    if characters > limit * _MAX_CHARACTERS_PER_TOKEN:
+        return None
+    tokens = _encode(tokenizer, prompt)
+    return tokens if len(tokens) <= limit else None
+
+
+def checked_turns(messages: Messages) -> list[dict[str, str]]:
     turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
     if not isinstance(turns, list | tuple) or not all(
         isinstance(turn, dict) and turn.get("role") in _ROLES and isinstance(turn.get("content"), str) for turn in turns
@@ -70,34 +75,18 @@ def _checked(messages: Messages) -> list[dict[str, str]]:
     return list(turns)
 
 
-def _encode(tokenizer: PreTrainedTokenizerBase, turns: list[dict[str, str]]) -> list[int]:
+def _encode(tokenizer: PreTrainedTokenizerBase, prompt: Messages) -> list[int]:
+    templated = bool(tokenizer.chat_template) and not isinstance(prompt, str)
     try:
-        if tokenizer.chat_template:
-            text = str(tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+        if isinstance(prompt, str):
+            text = prompt
+        elif templated:
+            text = str(tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False))
         else:
-            text = "\n\n".join(turn["content"] for turn in turns)
+            text = "\n\n".join(turn["content"] for turn in prompt)
         text.encode()
     except TemplateError as error:
         raise QuantUIError(f"The model's chat template refused the messages ({error}). Change them to suit.") from error
     except UnicodeEncodeError as error:
         raise QuantUIError("The prompt holds bytes that are not text. Give it as UTF-8.") from error
-    return tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template, verbose=False)
-
-
-class TextStream:
-    """Turns a growing list of tokens into text, holding back a character until all its bytes have come."""
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
-        self._start = self._shown = 0
-
-    def advance(self, tokens: list[int], last: bool) -> str:
-        # The piece shown before is decoded again, because a token's leading space depends on what precedes it.
-        before, text = self._decode(tokens[self._start : self._shown]), self._decode(tokens[self._start :])
-        if len(text) <= len(before) or (text.endswith("\ufffd") and not last):
-            return ""
-        self._start, self._shown = self._shown, len(tokens)
-        return text[len(before) :].rstrip("\ufffd")
-
-    def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    return tokenizer.encode(text, add_special_tokens=not templated, verbose=False)

@@ -4,9 +4,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
+    PreTrainedTokenizerFast,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
@@ -18,7 +20,8 @@ from quantui.runtime.decoder import CachedDecoder
 from quantui.runtime.model import load
 from quantui.runtime.reply import Sampling
 from quantui.runtime.sampler import Sampler
-from quantui.runtime.text import TextStream, encode_prompt
+from quantui.runtime.spelling import Speller, StopStrings, TextStream
+from quantui.runtime.text import encode_prompt
 from tests.tiny_models import byte_tokenizer
 
 
@@ -204,3 +207,44 @@ def test_bench_computes_every_token_that_it_counts(tiny_model, monkeypatch):
     assert passes == [[(0, 7)], [(0, 7)], [(7, 1)] * 2, [(8, 1)] * 2, [(7, 20)]]
     with pytest.raises(QuantUIError, match="Lower the depth"):
         bench(tiny_model(), depth=4096)
+
+
+def test_a_stop_string_cuts_the_text(model):
+    text = model.chat("Hi", max_tokens=40, seed=3).text
+    stop = text[6:9]
+    for given in (stop, ["never said", stop]):
+        reply = model.chat("Hi", max_tokens=40, seed=3, stop=given)
+        assert (reply.text, reply.finish_reason) == (text[: text.index(stop)], "stop")
+
+
+def test_text_that_may_begin_a_stop_string_is_held_back():
+    stops = StopStrings(["aab", "END"])
+    assert [stops.release(piece, last=False) for piece in ("xa", "a", "aE", "Na", "abc")] == ["x", "", "aaa", "EN", ""]
+    assert stops.met
+
+
+def test_a_vocabulary_with_word_marks_and_byte_tokens_is_spelled_right():
+    names = ["<unk>", "▁a", "▁time", *(f"<0x{byte:02X}>" for byte in "é".encode())]
+    inner = Tokenizer(models.Unigram([(name, -1.0) for name in names], 0, byte_fallback=True))
+    inner.pre_tokenizer = pre_tokenizers.Metaspace()
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    inner.decoder = decoders.Sequence(steps)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner)
+    assert list(map(Speller(tokenizer), [2, 3, 4, 99])) == [b" time", b"\xc3", b"\xa9", b""]
+    for continues, text in ((False, "timeé"), (True, " timeé")):
+        assert TextStream(tokenizer, continues=continues).advance([2, 3, 4], last=True) == text
+
+
+def test_a_review_scores_a_given_reply_and_spares_the_cache(model, tiny_model, passes):
+    first = model.chat("Hi", max_tokens=20, seed=1)
+    scores = model.review("Hi", first.tokens, 20)
+    tokens = torch.tensor([encode_prompt(byte_tokenizer(), "Hi", 128, 20)[0] + first.tokens])
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(tiny_model(), dtype=torch.float32)(tokens).logits
+    expected = logits[0, first.prompt_tokens - 1 : -1].log_softmax(-1)
+    np.testing.assert_allclose([score.logprob for score in scores], expected[range(20), first.tokens], atol=0.01)
+    np.testing.assert_allclose([score.top[0].logprob for score in scores], expected.amax(-1), atol=0.01)
+    assert "".join(score.text for score in scores) == first.text
+    passes.clear()
+    model.chat("Hi", max_tokens=1)
+    assert passes == [1]

@@ -1,0 +1,83 @@
+"""From tokens to text."""
+
+import re
+from collections.abc import Sequence
+
+from transformers import PreTrainedTokenizerBase
+
+_INCOMPLETE = "\ufffd"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level vocabulary writes each printable byte as itself, and numbers the others from 256.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class TextStream:
+    """Turns a growing list of tokens into text, holding back a character until all its bytes have come."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, *, continues: bool = False, special: bool = False) -> None:
+        """Text that `continues` another keeps its leading space. Special tokens are left out unless `special`."""
+        self._tokenizer, self._special = tokenizer, special
+        self._before = _any_word(tokenizer) if continues else []
+        self._shown = 0
+
+    def advance(self, tokens: list[int], last: bool) -> str:
+        # The piece shown before is decoded again, because a token's leading space depends on what precedes it.
+        new = tokens[self._shown :]
+        before, text = (_decode(self._tokenizer, ids, self._special) for ids in (self._before, self._before + new))
+        if len(text) <= len(before) or (text.endswith(_INCOMPLETE) and not last):
+            return ""
+        self._before, self._shown = new, len(tokens)
+        return text[len(before) :].rstrip(_INCOMPLETE)
+
+
+class StopStrings:
+    """Lets text through up to the first stop string, holding back an end that may yet become one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.met = False
+
+    def release(self, piece: str, last: bool) -> str:
+        text = self._held + piece
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
+            self.met = True
+            return text[: min(found)]
+        open_ends = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        end = len(text) if last else next(open_ends, len(text))
+        self._held = text[end:]
+        return text[:end]
+
+
+class Speller:
+    """The bytes that a token stands for in the middle of a text."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer, self._word = tokenizer, _any_word(tokenizer)
+        self._skipped = len(_decode(tokenizer, self._word, True))
+        self._known: dict[int, bytes] = {}
+
+    def __call__(self, token: int) -> bytes:
+        if token not in self._known:
+            self._known[token] = self._spell(token)
+        return self._known[token]
+
+    def _spell(self, token: int) -> bytes:
+        text = _decode(self._tokenizer, [*self._word, token], True)[self._skipped :]
+        if _INCOMPLETE in text:
+            name = str(self._tokenizer.convert_ids_to_tokens(token))
+            if match := _BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(match[1])
+            if set(name) <= _BYTE_OF.keys():
+                return bytes(_BYTE_OF[character] for character in name)
+        return text.encode()
+
+
+def _any_word(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    return tokenizer.encode("a", add_special_tokens=False)
+
+
+def _decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int], special: bool) -> str:
+    return str(tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
