@@ -73,9 +73,15 @@ def _file_documents(path: Path, column: str | None) -> Iterator[rows.Document]:
     if kind == "text":
         chunks = read_chunks(path)
         return iter(lambda: "".join(islice(chunks, _FILE_CHUNKS)), "")
-    readers = {"jsonl": files.jsonl_rows, "json": files.json_rows, "arrow": files.arrow_rows}
-    found = delimited_rows(path, column) if kind == "csv" else readers[kind](path)
-    return rows.documents(found, column, str(path))
+    return rows.documents(file_rows(path, column), column, str(path))
+
+
+def file_rows(path: Path, column: str | None = None) -> rows.Rows:
+    """Of a JSON, JSONL, CSV, TSV or Parquet file. `column` helps to find a table's header under a title."""
+    kind = folders.KINDS.get(folders.data_suffix(path))
+    if kind == "csv":
+        return delimited_rows(path, column)
+    return {"json": files.json_rows, "arrow": files.arrow_rows}.get(str(kind), files.jsonl_rows)(path)
 
 
 def check_sources(sources: Sequence[str]) -> None:
@@ -107,15 +113,6 @@ def read_passage(typed: str | Path, characters: int) -> str:
         taken.append(piece)
         characters -= len(piece)
     return "".join(taken)
-
-
-def hub_dataset_only(typed: str) -> str:
-    """The same source, spelled so that it can only be a Hub dataset. Looks at no path."""
-    name, comma, settings = unquote(typed).partition(",")
-    name = unquote(name)
-    if not (_HUB_NAME.fullmatch(name) or _HUB_PAGE.fullmatch(name)):
-        raise QuantUIError(f"{name!r:.200} is not a Hub dataset. Write owner/name, or upload a file.")
-    return f"{'hf://datasets/' * bool(_HUB_NAME.fullmatch(name))}{name}{comma}{settings}"
 
 
 def parse_source(typed: str) -> Source:

@@ -1,24 +1,41 @@
-"""A checkpoint folder's config and safetensors headers, read without touching the weights."""
+"""A checkpoint's JSON files and safetensors headers, read and checked without touching the weights."""
 
 import json
+import math
+import os
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from quantui.errors import QuantUIError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
+MAX_JSON_BYTES = 100_000_000  # The safetensors format's own limit on a header.
+MAX_DIMENSIONS = 8
+ITEM_BYTES = {
+    **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
+    **dict.fromkeys(("BF16", "F16", "I16", "U16"), 2),
+    **dict.fromkeys(("F32", "I32", "U32"), 4),
+    **dict.fromkeys(("F64", "I64", "U64"), 8),
+}
+AGAIN = "Delete it, then download or copy it again."
+_MAX_DEPTH = 32
+_MAX_SIDE = 1 << 40
+_LFS_POINTER = b"version https://git-lfs"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TensorInfo:
     dtype: str
     shape: tuple[int, ...]
     nbytes: int
     file: str
+    offset: int | None = None
+    """Where its bytes start in the file, if they can be read from there."""
 
     @property
     def in_blocks(self) -> bool:
@@ -26,55 +43,116 @@ class TensorInfo:
         return self.file.endswith(".gguf") and self.dtype not in ("BF16", "F16", "F32")
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+    """A model's file and its size."""
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise QuantUIError(f"{path} cannot be read as JSON ({error}). Mend it, or download it again.") from error
+        if path.exists() and not path.is_file():  # Opening a pipe would wait forever.
+            raise QuantUIError(f"{path} is not a plain file. {AGAIN}")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise QuantUIError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
+            file.seek(0)
+            yield file, os.fstat(file.fileno()).st_size
+    except OSError as error:
+        raise QuantUIError(f"{path} cannot be read ({error.strerror}). Download or copy it again.") from error
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    with opened(path) as (file, size):
+        if size > MAX_JSON_BYTES:
+            raise QuantUIError(f"{path} is over the limit of {MAX_JSON_BYTES // 10**6} MB for a JSON file. {AGAIN}")
+        try:
+            content = json.loads(file.read())
+        except (ValueError, RecursionError) as error:
+            raise QuantUIError(f"{path} cannot be read as JSON ({error}). Mend it, or download it again.") from error
     if not isinstance(content, dict):
         raise QuantUIError(f"{path} does not hold a JSON object. Mend it, or download it again.")
     return content
 
 
+def read_config(path: Path) -> dict[str, Any]:
+    """A JSON object that is safe to walk and to write again. Infinities get transformers' spelling for JSON."""
+
+    def checked(node: Any, key: str, depth: int) -> Any:
+        fault = None
+        if depth > _MAX_DEPTH:
+            fault = f"is nested over {_MAX_DEPTH} deep"
+        elif isinstance(node, dict):
+            return {checked(name, name, depth): checked(each, name, depth + 1) for name, each in node.items()}
+        elif isinstance(node, list):
+            return [checked(each, key, depth + 1) for each in node]
+        elif isinstance(node, float) and math.isinf(node):
+            return {"__float__": json.dumps(node)}
+        elif node != node or (isinstance(node, int) and abs(node) > 1 << 64):
+            fault = "is not a usable number"
+        elif isinstance(node, str) and not node.isascii() and node.encode(errors="ignore").decode() != node:
+            fault = "is not text"
+        if fault:
+            raise QuantUIError(f"In {path}, {key!r:.80} {fault}. Mend it, or download it again.")
+        return node
+
+    return checked(read_json_object(path), "", 0)
+
+
 def read_header(path: Path) -> tuple[dict[str, dict[str, Any]], int]:
     """The entries of one safetensors file, and the offset at which their data starts."""
-    damaged = f"{path} is damaged or cut short. Download or copy it again."
+    with opened(path) as (file, size):
+        return _entries(file, size, str(path))
+
+
+def safetensors_contents(file: BinaryIO, size: int, name: str, label: str) -> dict[str, TensorInfo]:
+    """`label` is what messages call the file."""
+    entries, start = _entries(file, size, label)
+    return {
+        tensor: TensorInfo(entry["dtype"], tuple(entry["shape"]), last - first, name, start + first)
+        for tensor, entry in entries.items()
+        for first, last in [entry["data_offsets"]]
+    }
+
+
+def damaged(label: str, fault: str) -> QuantUIError:
+    return QuantUIError(f"{label} is damaged or cut short: {fault}. {AGAIN}")
+
+
+def is_shape(sides: object) -> bool:
+    return isinstance(sides, list | tuple) and len(sides) <= MAX_DIMENSIONS and all(map(is_count, sides))
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value <= _MAX_SIDE
+
+
+def _entries(file: BinaryIO, size: int, label: str) -> tuple[dict[str, dict[str, Any]], int]:
     try:
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            if length > _MAX_HEADER_BYTES:
-                raise QuantUIError(f"{damaged} If it came from a git clone, run `git lfs pull` there.")
-            entries = json.loads(file.read(length))
-        entries.pop("__metadata__", None)
-        end = max((entry["data_offsets"][1] for entry in entries.values()), default=0)
-        whole = 8 + length + end == path.stat().st_size
-    except OSError as error:
-        raise QuantUIError(f"{path} cannot be read ({error.strerror}). Download or copy it again.") from error
-    except (struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise QuantUIError(damaged) from error
-    if not whole:
-        raise QuantUIError(damaged)
+        (length,) = struct.unpack("<Q", file.read(8))
+        entries = json.loads(file.read(length)) if length <= min(size - 8, MAX_JSON_BYTES) else None
+    except (struct.error, ValueError, RecursionError):
+        entries = None
+    if not isinstance(entries, dict):
+        raise damaged(label, "it has no whole safetensors header")
+    entries.pop("__metadata__", None)
+    for name, entry in entries.items():
+        if not (name.isprintable() and _is_sound(entry)):
+            raise damaged(label, f"the type, shape and size of {name!r:.200} do not agree")
+    end = 0
+    for name in sorted(entries, key=lambda name: entries[name]["data_offsets"]):
+        first, last = entries[name]["data_offsets"]
+        if first != end:
+            raise damaged(label, f"{name} does not start where the tensor before it ends")
+        if (end := last) > size - 8 - length:
+            raise damaged(label, f"it ends inside {name}")
+    if 8 + length + end != size:
+        raise damaged(label, "it goes on after its last tensor")
     return entries, 8 + length
 
 
-def shard_names(folder: Path) -> list[str]:
-    """The weight files that the folder should hold; none if it has neither a single file nor an index."""
-    if (folder / SINGLE_FILE).exists():
-        return [SINGLE_FILE]
-    if not (folder / INDEX_FILE).exists():
-        return []
-    weight_map = read_json_object(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(
-        isinstance(name, str) and Path(name).name == name for name in weight_map.values()
-    ):
-        raise QuantUIError(f"{folder / INDEX_FILE} must list files in its own folder. Download the model again.")
-    return sorted(set(weight_map.values()))
-
-
-def read_headers(folder: Path) -> dict[str, TensorInfo]:
-    tensors = {}
-    for shard in shard_names(folder):
-        for name, entry in read_header(folder / shard)[0].items():
-            start, end = entry["data_offsets"]
-            tensors[name] = TensorInfo(entry.get("dtype", ""), tuple(entry.get("shape", ())), end - start, shard)
-    return tensors
+def _is_sound(entry: Any) -> bool:
+    """A type that we do not know passes, so that its format can be refused by name."""
+    if not isinstance(entry, dict):
+        return False
+    dtype, shape, offsets = (entry.get(key) for key in ("dtype", "shape", "data_offsets"))
+    if not (isinstance(dtype, str) and is_shape(shape) and is_shape(offsets) and len(entry["data_offsets"]) == 2):
+        return False
+    first, last = entry["data_offsets"]
+    return last - first == math.prod(entry["shape"]) * ITEM_BYTES[dtype] if dtype in ITEM_BYTES else last >= first

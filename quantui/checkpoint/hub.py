@@ -1,24 +1,29 @@
 """The Hugging Face Hub: headers without weights, downloads with progress, and its errors in plain words."""
 
+import io
+import math
 import re
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
-from huggingface_hub import HfApi, errors, hf_hub_download
+from filelock import FileLock
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import httpx, tqdm
 
-from quantui.checkpoint.headers import TensorInfo
+from quantui.checkpoint.headers import MAX_JSON_BYTES
+from quantui.checkpoint.transfer import RemoteFile, complete
 from quantui.errors import QuantUIError
 from quantui.paths import unquote
-from quantui.progress import OnStep
 
-_UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
+_UNREACHABLE = (httpx.HTTPError, errors.FileMetadataError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 _TIMEOUT_SECONDS = 20
+_READ_AHEAD_BYTES = 1 << 18
 _TOKEN: ContextVar[str | bool | None] = ContextVar("hub_token", default=None)
 
 
@@ -70,7 +75,7 @@ def search_models(query: str, limit: int = 12) -> list[Found]:
             Found(each.id, each.downloads or 0, each.safetensors.total if each.safetensors else None, bool(each.gated))
             for each in models
         ]
-    except (errors.HfHubHTTPError, *_UNREACHABLE) as error:
+    except _UNREACHABLE as error:
         raise HubUnreachableError("The Hub cannot be searched. Type the model's whole name, or a folder.") from error
 
 
@@ -91,71 +96,102 @@ def _explained(name: str) -> Iterator[None]:
     except errors.RemoteEntryNotFoundError as error:
         raise QuantUIError(
             f"{name} lacks a file that a transformers model needs, such as config.json. "
-            "Choose the original model, not a GGUF, ONNX or adapter copy."
+            "Choose the original model, not a GGUF or ONNX copy."
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise QuantUIError(not_found) from error
-    except errors.SafetensorsParsingError as error:
-        raise QuantUIError(f"The weights of {name} are damaged on the Hub. Choose another revision.") from error
-    except (errors.HfHubHTTPError, *_UNREACHABLE) as error:
+    except _UNREACHABLE as error:
         # A refused download surfaces as a cache miss, with the refusal as its cause.
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         if response is not None and response.status_code in (401, 403, 404):
             raise QuantUIError(not_found) from error
         raise HubUnreachableError(
-            f"The Hub cannot be reached, and {name} is not downloaded yet. Check the connection, or give a folder."
+            f"The Hub cannot be reached, and {name} is not wholly downloaded. "
+            "Check the connection and try again, which keeps what has arrived, or give a folder."
+        ) from error
+    except OSError as error:
+        raise QuantUIError(
+            f"{name} cannot be saved in {constants.HF_HUB_CACHE} ({error.strerror or error}). "
+            "Free some space there, or set HF_HOME to another folder."
         ) from error
 
 
-def download_config(name: str, revision: str | None) -> Path:
-    """Fetch config.json alone. Returns its folder in the cache, which is named after the commit."""
+def download_first(name: str, revision: str | None, files: tuple[str, ...]) -> Path:
+    """Fetch the first of these JSON files that the model has. Returns its folder, which is named after the commit."""
     with _explained(name):
-        token = current_token()
-        if token is not None:  # The cache is shared, and would answer for a model that only another token may read.
-            HfApi(token=token).auth_check(name)
-        return Path(
-            hf_hub_download(name, "config.json", revision=revision, token=token, tqdm_class=_quiet_bar())
-        ).parent
+        if (token := current_token()) is not None:
+            HfApi(token=token).auth_check(name)  # The cache would answer for a model that only another token may read.
+        for file in files[:-1]:
+            with suppress(errors.EntryNotFoundError):
+                return _download(name, revision, file, limit=MAX_JSON_BYTES).parent
+        return _download(name, revision, files[-1], limit=MAX_JSON_BYTES).parent
 
 
-def remote_headers(name: str, commit: str) -> dict[str, TensorInfo]:
+def list_files(name: str, commit: str) -> dict[str, int]:
+    """With their sizes."""
     with _explained(name):
-        try:
-            shards = HfApi(token=current_token()).get_safetensors_metadata(name, revision=commit).files_metadata
-        except errors.NotASafetensorsRepoError:
-            return {}
-    return {
-        tensor: TensorInfo(info.dtype, tuple(info.shape), info.data_offsets[1] - info.data_offsets[0], file)
-        for file, shard in shards.items()
-        for tensor, info in shard.tensors.items()
-    }
+        api = HfApi(token=current_token())
+        info = api.model_info(name, revision=commit, timeout=_TIMEOUT_SECONDS, files_metadata=True)
+    return {file.rfilename: file.size or 0 for file in info.siblings or []}
 
 
-def list_files(name: str, commit: str) -> list[str]:
+def download_small(name: str, commit: str, file: str) -> None:
     with _explained(name):
-        info = HfApi(token=current_token()).model_info(name, revision=commit, timeout=_TIMEOUT_SECONDS)
-    return [file.rfilename for file in info.siblings or []]
+        _download(name, commit, file)
 
 
-def download(name: str, commit: str, files: list[str], total_bytes: int, on_step: OnStep) -> None:
-    done = 0
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        on_step(min(done, total_bytes), total_bytes)
-
+@contextmanager
+def open_remote(name: str, commit: str, file: str, size: int) -> Iterator[tuple[BinaryIO, int]]:
+    """The file and its size, to read here and there without downloading it."""
     with _explained(name):
-        for file in files:
-            hf_hub_download(name, file, revision=commit, token=current_token(), tqdm_class=_quiet_bar(advance))
+        url = hf_hub_url(name, file, revision=commit)
+        remote = RemoteFile(url, size or _metadata(url).size or 0, current_token())
+        yield cast(BinaryIO, io.BufferedReader(remote, _READ_AHEAD_BYTES)), remote.size
 
 
-def _quiet_bar(advance: Callable[[int], None] = lambda count: None) -> type[tqdm]:
-    """A stand-in for the Hub client's progress bar that prints nothing and reports the bytes received."""
+def partial_path(folder: Path, file: str) -> Path:
+    """Where a download into this snapshot folder waits. `hf cache prune` clears files with this ending."""
+    return folder.parents[1] / "blobs" / f"{folder.name}-{file}.incomplete"
 
+
+def download_weights(
+    name: str, folder: Path, file: str, advance: Callable[[int], None], stop: threading.Event | None = None
+) -> None:
+    """Into the Hub client's own cache, so that other programs share the file. Reports the bytes that arrive."""
+    commit, partial = folder.name, partial_path(folder, file)
+    locks = folder.parents[2] / ".locks" / folder.parents[1].name
+    with _explained(name):
+        url = hf_hub_url(name, file, revision=commit)
+        found = _metadata(url)
+        # Only the Hub client can fetch the very largest files.
+        if found.size and found.size <= constants.MAX_HTTP_DOWNLOAD_SIZE and re.fullmatch(r"[\w-]+", found.etag or ""):
+            remote, blob = RemoteFile(url, found.size, current_token(), stop), partial.with_name(found.etag)
+            with FileLock(locks / f"{partial.name}.lock"):
+                if not blob.exists() and not (folder / file).exists():
+                    if not complete(partial, remote, found.etag if len(found.etag) == 64 else None, advance):
+                        return
+                    partial.replace(blob)
+        _download(name, commit, file, advance)
+
+
+def _metadata(url: str) -> Any:
+    return get_hf_file_metadata(url, token=current_token(), timeout=_TIMEOUT_SECONDS)
+
+
+def _download(
+    name: str,
+    revision: str | None,
+    file: str,
+    advance: Callable[[int], None] = lambda count: None,
+    limit: float = math.inf,
+) -> Path:
     class Bar(tqdm):
+        """Stands in for the Hub client's progress bar, and prints nothing."""
+
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **{**options, "disable": True})
+            if (options.get("total") or 0) > limit:
+                raise QuantUIError(f"{file} of {name} is over the limit of {limit / 1e6:.0f} MB. Choose another model.")
 
         def update(self, n: float | None = 1) -> None:
             advance(int(n or 0))
@@ -166,4 +202,4 @@ def _quiet_bar(advance: Callable[[int], None] = lambda count: None) -> type[tqdm
         def set_transfer_postfix_str(self, *args: Any, **options: Any) -> None:
             """Goes with `update_transfer`."""
 
-    return Bar
+    return Path(hf_hub_download(name, file, revision=revision, token=current_token(), tqdm_class=Bar))

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from copy import deepcopy
-from typing import TYPE_CHECKING
+import json
+from typing import TYPE_CHECKING, Any
 
 from quantui.checkpoint.headers import read_json_object
+from quantui.checkpoint.side_files import VOCABULARIES
 from quantui.checkpoint.source import Source, fetch_side_files
 from quantui.errors import QuantUIError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
-
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "spiece.model")
 
 
 def needs_own_code(source: Source) -> bool:
@@ -29,7 +28,8 @@ def model_config(source: Source) -> PreTrainedConfig:
     from transformers import CONFIG_MAPPING, AutoConfig
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    settings = deepcopy(source.float_config())  # Some config classes change what they are given.
+    # A copy, since some config classes change what they are given.
+    settings = json.loads(json.dumps(source.float_config()), object_hook=_with_infinity)
     own_code = needs_own_code(source)
     if own_code:
         _require_trust(source, "model")
@@ -54,6 +54,8 @@ def tokenizer(source: Source) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
     from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
+    if source.base:
+        fetch_side_files(source)
     path = source.folder / "tokenizer_config.json"
     settings = read_json_object(path) if path.exists() else {}
     # A class that transformers lacks would be replaced by a generic one, which may split text differently.
@@ -62,7 +64,7 @@ def tokenizer(source: Source) -> PreTrainedTokenizerBase:
     remedy = "Put the original model's tokenizer files beside its weights."
     if own_code and not whole:
         _require_trust(source, "tokenizer")
-    elif not any((source.folder / name).exists() for name in _VOCABULARIES):
+    elif not any((source.folder / name).exists() for name in VOCABULARIES):
         raise QuantUIError(f"{source.name} has no tokenizer. {remedy}")
     try:
         if own_code and not source.trust_remote_code:
@@ -70,6 +72,10 @@ def tokenizer(source: Source) -> PreTrainedTokenizerBase:
         return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=own_code)
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise QuantUIError(f"The tokenizer of {source.name} cannot be loaded: {error} {remedy}") from error
+
+
+def _with_infinity(node: dict[str, Any]) -> Any:
+    return float(node["__float__"]) if node in ({"__float__": "Infinity"}, {"__float__": "-Infinity"}) else node
 
 
 def _require_trust(source: Source, part: str) -> None:

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from quantui.checkpoint import awq, compressed_tensors, fp8, gptq, model_classes
+from quantui.checkpoint import awq, changes, compressed_tensors, fp8, gptq, model_classes
+from quantui.checkpoint.adapter import Merge
 from quantui.checkpoint.dtypes import DTYPES
 from quantui.checkpoint.encoding import encoded_modules, encoding_of, float_type, plain_tensors
 from quantui.checkpoint.gguf import blocks
-from quantui.checkpoint.gguf.header import read_gguf_header
-from quantui.checkpoint.gguf.names import is_interleaved
-from quantui.checkpoint.headers import read_header
 from quantui.checkpoint.parts import Parts
 from quantui.checkpoint.source import Source, fetch, inspect_source
+from quantui.checkpoint.stored import StoredTensors
 from quantui.errors import QuantUIError
 from quantui.progress import OnStep, ignore_steps
 from quantui.weights import QuantizedWeight
@@ -37,7 +36,7 @@ _DECODERS: dict[str, Callable[..., Decoder]] = {
 
 class Checkpoint:
     def __init__(self, source: Source) -> None:
-        """A view of the source's folder. Tensors can be read once `fetch` has run."""
+        """A weight file that `fetch` has not brought is downloaded when it is first read."""
         encoding, settings = encoding_of(source)
         self._decode = _DECODERS[encoding](settings) if encoding in _DECODERS else None
         self._encoded = encoded_modules(source.tensors)
@@ -47,9 +46,9 @@ class Checkpoint:
         self.folder = source.folder
         self.config = source.config
         self.tensors = source.tensors
-        self._gguf = read_gguf_header(source.gguf) if source.gguf else None
-        self._offsets = self._gguf.offsets if self._gguf else {}
-        self._latest: tuple[str, QuantizedWeight] | None = None
+        self._base = source.base and Checkpoint(source.base)
+        self._files = StoredTensors(source.adapter or source)
+        self._latest: tuple[str, QuantizedWeight | Tensor] | None = None
 
     @classmethod
     def open(
@@ -78,43 +77,52 @@ class Checkpoint:
         return self.dense(name.removesuffix(".weight")) if self.encodes(name) else self._stored(name)
 
     def _stored(self, name: str) -> Tensor:
-        """Each tensor has its own mapping of the file, so dropping it gives the memory back."""
-        path, offset = self._locate(name)
-        info = self.tensors[name]
-        try:
-            # safetensors would parse the whole header again for each tensor, and a shard can hold thousands.
-            mapped = torch.from_file(str(path), shared=False, size=offset + info.nbytes, dtype=torch.uint8)[offset:]
-            dtype, shape = (torch.uint8, (info.shape[0], -1)) if info.in_blocks else (DTYPES[info.dtype], info.shape)
-            tensor = (mapped.clone() if offset % dtype.itemsize else mapped).view(dtype).view(shape)
-            if self._gguf and is_interleaved(name, self._gguf.architecture):
-                return blocks.deinterleave(tensor, self._gguf.head_size)
-            return tensor
-        except (KeyError, RuntimeError, TypeError) as error:
-            raise QuantUIError(f"{name} cannot be read from {path} ({error}). Download or copy it again.") from error
+        if self._base is None:
+            return self._files.read(name)
+        if name not in self.source.changes or self.encodes(name):
+            return self._base._stored(name)
+        # Scoring asks for the head once for each slice of its rows.
+        latest = self._latest
+        if latest is None or latest[0] != name:
+            self._latest = None
+            self._latest = latest = name, self._changed(self._base, name, exact=False)
+        assert isinstance(latest[1], Tensor)
+        return latest[1]
+
+    def _changed(self, base: Checkpoint, name: str, exact: bool) -> QuantizedWeight | Tensor:
+        """A merge is rounded to the type of the base's tensor, as peft rounds it, unless `exact`."""
+        change, module = self.source.changes[name], name.removesuffix(".weight")
+        if isinstance(change, Merge):
+            start = self._files.read(change.start) if change.in_adapter else base.tensor(change.start)
+            if change.lora is None:
+                return start
+            return changes.merged(name, start, change.lora, self._files.read, torch.float32 if exact else start.dtype)
+        if exact:
+            return changes.padded(name, base.dense(module), change)
+        return changes.padded(name, base.linear(module) if base.encodes(name) else base.tensor(name), change)
 
     def place(self, name: str) -> tuple[Path, int] | None:
-        """The file that holds a tensor and where in it the tensor starts, unless it is encoded."""
-        return None if self.encodes(name) else self._locate(name)
-
-    def _locate(self, name: str) -> tuple[Path, int]:
-        if name not in self.tensors:
-            raise QuantUIError(f"{self.name} lacks the tensor {name}. Download or copy the model again.")
-        path = self.folder / self.tensors[name].file
-        if name not in self._offsets:
-            entries, start = read_header(path)
-            self._offsets |= {key: start + entry["data_offsets"][0] for key, entry in entries.items()}
-        return path, self._offsets[name]
+        """The file that holds a tensor and where in it the tensor starts, if it lies there as plain rows."""
+        if self.encodes(name) or name in self.source.changes:
+            return None
+        return (self._base or self._files).place(name)
 
     def linear(self, module: str) -> QuantizedWeight | Tensor:
         """Dense if it is stored as floats, or if no `Scheme` describes it."""
+        name = f"{module}.weight"
         if module not in self._encoded:
-            return self._stored(f"{module}.weight")
+            return self._stored(name)
+        if self._base:
+            return (
+                self._changed(self._base, name, exact=False)
+                if name in self.source.changes
+                else self._base.linear(module)
+            )
         if self._decode is None:
             raise QuantUIError(
                 f"{module} is quantized, but the config of {self.name} has no quantization_config to say how. "
                 "Put that back in config.json: it may be in quantize_config.json."
             )
-        # Scoring asks for the head once for each slice of its rows.
         if self._latest and self._latest[0] == module:
             return self._latest[1]
         self._latest = None
@@ -125,7 +133,9 @@ class Checkpoint:
 
     def dense(self, module: str) -> Tensor:
         """A module's weight in float32, which the caller may change."""
-        weight = self.linear(module)
+        name = f"{module}.weight"
+        base = self._base if name in self.source.changes else None
+        weight = self._changed(base, name, exact=True) if base else self.linear(module)
         if isinstance(weight, QuantizedWeight):
             return weight.dequantize()
         return weight.to(torch.float32, copy=module not in self._encoded)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from quantui.calibration.sources import Source, check_sources, hub_dataset_only, parse_source
+from quantui.calibration.sources import Source, check_sources, parse_source
 from quantui.calibration.text import read_text
 from quantui.calibration.windows import calibration_windows
 from quantui.errors import QuantUIError
@@ -153,15 +153,6 @@ def test_names_as_typed(save, tmp_path, monkeypatch):
     assert parse_source(f"{page}/") == parse_source(f"{page}/tree/main") == Source("hub", "org/set")
     assert parse_source(f"{page}/viewer/zh/test?row=3,split=dev") == Source("hub", "org/set", "zh", "dev")
     assert parse_source(f"{page}/blob/main/a%20b.json") == Source("hub", "org/set", file="a b.json")
-
-
-def test_a_visitors_source_is_never_a_path(save, tmp_path, monkeypatch):
-    save("org/set/a.txt", "private")
-    monkeypatch.chdir(tmp_path)
-    assert parse_source(hub_dataset_only(" org/set,weight=2")) == Source("hub", "org/set", weight=2)
-    for typed in (str(tmp_path), "org/set/a.txt", "../x", "~/x"):
-        with pytest.raises(QuantUIError, match="is not a Hub dataset"):
-            hub_dataset_only(typed)
 
 
 @pytest.mark.parametrize(

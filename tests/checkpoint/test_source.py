@@ -85,7 +85,7 @@ def test_a_config_saved_on_windows_reads_the_same(model_copy):
         ("config.json", None, "has no config.json"),
         ("config.json", lambda content: content[:-5], "cannot be read as JSON"),
         ("config.json", lambda content: b"[]", "does not hold a JSON object"),
-        ("model.safetensors", None, "no safetensors weights"),
+        ("model.safetensors", None, "no safetensors or PyTorch .bin weights"),
         ("model.safetensors", lambda content: content[:-1], "model.safetensors is damaged or cut short"),
         ("model.safetensors", lambda content: b"", "damaged or cut short"),
         ("model.safetensors", lambda content: b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
@@ -101,7 +101,9 @@ def test_a_damaged_folder_is_named(model_copy, file, change, message):
         inspect_source(path.parent)
 
 
-@pytest.mark.parametrize(("shard", "message"), [("../other.safetensors", "its own folder"), ("gone", "gone cannot be")])
+@pytest.mark.parametrize(
+    ("shard", "message"), [("../other.safetensors", "its own folder"), ("gone.safetensors", "lacks gone")]
+)
 def test_an_index_must_list_shards_that_are_in_its_folder(model_copy, shard, message):
     folder = model_copy()
     (folder / "model.safetensors").unlink()

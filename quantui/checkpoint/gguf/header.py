@@ -3,13 +3,12 @@
 import math
 import mmap
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from quantui.checkpoint.gguf.names import from_gguf_name
-from quantui.checkpoint.headers import TensorInfo
-from quantui.errors import QuantUIError
+from quantui.checkpoint.headers import MAX_DIMENSIONS, TensorInfo, damaged, opened
 
 SUFFIX = ".gguf"
 ALIGNMENT = 32
@@ -23,8 +22,7 @@ class Header:
     architecture: str
     head_size: int
     tensors: dict[str, TensorInfo]
-    """Under transformers' names, as are the offsets."""
-    offsets: dict[str, int]
+    """Under transformers' names."""
 
 
 class _Cursor:
@@ -54,15 +52,13 @@ class _Cursor:
 
 def read_gguf_header(path: Path) -> Header:
     try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _parse(_Cursor(data), path.name, len(data))
-    except OSError as error:
-        raise QuantUIError(f"{path} cannot be read ({error.strerror}). Copy it again.") from error
+        with opened(path) as (file, _), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _parse(_Cursor(data), path, len(data))
     except (struct.error, ValueError, LookupError, TypeError, ArithmeticError) as error:
-        raise QuantUIError(f"{path} is damaged or cut short. Copy it again, or quantize the original.") from error
+        raise damaged(str(path), "it has no whole GGUF header") from error
 
 
-def _parse(cursor: _Cursor, file: str, size: int) -> Header:
+def _parse(cursor: _Cursor, path: Path, size: int) -> Header:
     from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
     magic, version, tensor_count, value_count = cursor.take("4sIQQ")
@@ -72,16 +68,23 @@ def _parse(cursor: _Cursor, file: str, size: int) -> Header:
     tensors, offsets = {}, {}
     for _ in range(tensor_count):
         name = from_gguf_name(cursor.text())
-        *sides, number, offset = cursor.take(f"{cursor.take('I')[0]}QIQ")
+        *sides, number, offset = cursor.take(f"{min(cursor.take('I')[0], MAX_DIMENSIONS)}QIQ")
         kind = GGMLQuantizationType(number)
         weights, block_bytes = GGML_QUANT_SIZES[kind]
+        if not sides or not all(sides) or sides[0] % weights or (weights > 1 and len(sides) < 2):
+            raise ValueError("not whole blocks")
         if name:
-            tensors[name] = TensorInfo(kind.name, tuple(sides[::-1]), math.prod(sides) // weights * block_bytes, file)
+            tensors[name] = TensorInfo(
+                kind.name, tuple(sides[::-1]), math.prod(sides) // weights * block_bytes, path.name
+            )
             offsets[name] = offset
     start = cursor.position + -cursor.position % values.get("general.alignment", ALIGNMENT)
-    if max(start + offsets[name] + tensors[name].nbytes for name in tensors) > size:
-        raise ValueError("cut short")
+    for name in tensors:
+        if start + offsets[name] + tensors[name].nbytes > size:
+            raise damaged(str(path), f"it ends inside {name}")
     own = values["general.architecture"]
     usual = values[f"{own}.embedding_length"] // values[f"{own}.attention.head_count"]
     head_size = values.get(f"{own}.attention.key_length", usual)
-    return Header(own, head_size, tensors, {name: start + offset for name, offset in offsets.items()})
+    if type(head_size) is not int or type(start) is not int or head_size < 1 or start < cursor.position:
+        raise ValueError("not a size")
+    return Header(own, head_size, {name: replace(info, offset=start + offsets[name]) for name, info in tensors.items()})

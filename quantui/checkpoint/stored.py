@@ -1,0 +1,76 @@
+"""Tensors as their files hold them."""
+
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from quantui.checkpoint import pickled
+from quantui.checkpoint.dtypes import DTYPES
+from quantui.checkpoint.gguf import blocks
+from quantui.checkpoint.gguf.header import read_gguf_header
+from quantui.checkpoint.gguf.names import is_interleaved
+from quantui.checkpoint.headers import AGAIN, TensorInfo
+from quantui.checkpoint.source import Source, fetch_file
+from quantui.errors import QuantUIError
+
+_BYTES_PER_MAPPING = 64_000_000
+
+
+class StoredTensors:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._gguf = read_gguf_header(source.gguf) if source.gguf else None
+        self._loaded: tuple[Path, dict[str, Tensor]] | None = None
+        self._allowance = 0.0
+
+    def place(self, name: str) -> tuple[Path, int] | None:
+        path, info = self._locate(name)
+        return None if info.offset is None else (path, info.offset)
+
+    def read(self, name: str) -> Tensor:
+        """Mapped from the file, so dropping it gives the memory back."""
+        path, info = self._locate(name)
+        if not (info.in_blocks or info.dtype in DTYPES):
+            raise QuantUIError(
+                f"{name} in {path} has the type {info.dtype!r:.40}. Choose a bf16, fp16 or float32 copy."
+            )
+        try:
+            tensor = self._unpickled(path, name, info) if info.offset is None else _mapped(path, info.offset, info)
+            if self._gguf and is_interleaved(name, self._gguf.architecture):
+                return blocks.deinterleave(tensor, self._gguf.head_size)
+            return tensor
+        except MemoryError:
+            raise
+        except Exception as error:  # torch's loader passes on the errors of zip, pickle and its own checks.
+            cause = str(error).partition("\n")[0]
+            raise QuantUIError(f"{name} cannot be read from {path} ({cause:.200}). {AGAIN}") from error
+
+    def _locate(self, name: str) -> tuple[Path, TensorInfo]:
+        if name not in self._source.tensors:
+            raise QuantUIError(f"{self._source.name} lacks the tensor {name}. Download or copy the model again.")
+        info = self._source.tensors[name]
+        return fetch_file(self._source, info.file), info
+
+    def _unpickled(self, path: Path, name: str, info: TensorInfo) -> Tensor:
+        """A file's tensors share one mapping, so it is made anew now and then. The old layout cannot be mapped."""
+        loaded = self._loaded
+        if loaded is None or loaded[0] != path or self._allowance < 0:
+            self._loaded = loaded = None
+            mappable = not pickled.is_loaded_whole(path)
+            with warnings.catch_warnings(action="ignore"):
+                self._loaded = loaded = path, torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+            self._allowance = _BYTES_PER_MAPPING if mappable else float("inf")
+        self._allowance -= info.nbytes
+        tensor = loaded[1][name]
+        if (tensor.dtype, tensor.shape) != (DTYPES[info.dtype], info.shape):
+            raise ValueError("it has changed")
+        return tensor.detach().contiguous()
+
+
+def _mapped(path: Path, offset: int, info: TensorInfo) -> Tensor:
+    # safetensors would parse the whole header again for each tensor, and a shard can hold thousands.
+    mapped = torch.from_file(str(path), shared=False, size=offset + info.nbytes, dtype=torch.uint8)[offset:]
+    dtype, shape = (torch.uint8, (*info.shape[:-1], -1)) if info.in_blocks else (DTYPES[info.dtype], info.shape)
+    return (mapped.clone() if offset % dtype.itemsize else mapped).view(dtype).view(shape)
