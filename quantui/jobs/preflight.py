@@ -1,22 +1,33 @@
-"""The checks that an order passes before it joins the queue."""
+"""The checks that an order passes before it joins the queue, and the limits of a public app."""
 
 import os
 import re
+import threading
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from quantui.calibration.text import read_text
+from quantui.calibration.sources import check_sources
+from quantui.checkpoint.hub import using_token
 from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
-from quantui.jobs.store import LOCAL_OWNER, Job, Order, add_job
+from quantui.jobs.results import delete_result, list_results
+from quantui.jobs.store import LOCAL_OWNER, Job, Order, State, add_job, delete_job, list_jobs, resume_job, retry_job
 from quantui.paths import unquote
-from quantui.planning.plan import Plan, plan
-from quantui.units import format_size
+from quantui.pipeline.cluster.request import check_ray
+from quantui.planning.plan import Plan, Preparation, prepare
+from quantui.units import format_duration, format_size
+
+PUBLIC_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv")
+"""No compressed kind, whose size says nothing of what it holds."""
 
 _HUB_NAME = re.compile(
     r"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?\w[\w.-]*(?:/\w[\w.-]*)?(?:/tree/\w[\w.-]*)?/?", re.ASCII
 )
 _AT_HOME = "or run QuantUI on your own machine"
+_ADMITTING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -26,12 +37,15 @@ class Limits:
     model_bytes: int = 4_000_000_000
     """Of a source's weights, to quantize or to chat with."""
     calibration_tokens: int = 131_072
+    job_seconds: int = 3600
+    """As the plan estimates them."""
     upload_bytes: int = 10_000_000
     queue: int = 8
     """Jobs waiting or running, of all visitors."""
     own_queue: int = 2
     results: int = 5
     """Kept for each visitor."""
+    keep_seconds: int = 86_400
     context: int = 4096
     reply_tokens: int = 1024
     batch_prompts: int = 20
@@ -46,7 +60,9 @@ def admit_source(
     typed = unquote(name)
     # A folder beside the app can look like a Hub name.
     if trust_remote_code or (typed and (not _HUB_NAME.fullmatch(typed) or os.path.lexists(typed))):
-        raise QuantUIError("This public app takes only models from the Hub, and runs no code of theirs. Write owner/model.")
+        raise QuantUIError(
+            "This public app takes only models from the Hub, and runs no code of theirs. Write owner/model."
+        )
     source = inspect_source(typed, revision)
     if source.weight_bytes > limits.model_bytes:
         raise QuantUIError(
@@ -56,17 +72,105 @@ def admit_source(
     return source
 
 
-def review(order: Order, context: int) -> Plan:
-    """What the order would need, with nothing downloaded."""
+def admit_files(sources: Sequence[str], uploads: Sequence[str], limits: Limits | None) -> None:
+    """Under limits, text comes only from uploads. A Hub dataset's card can name any file or address as its data."""
+    for source in sources if limits else ():
+        file = re.sub(r",column=[\w .+-]+$", "", source)
+        if file not in uploads or Path(file).suffix.lower() not in PUBLIC_SUFFIXES:
+            raise QuantUIError(f"This public app reads only uploads. Upload a {', '.join(PUBLIC_SUFFIXES)} file.")
+
+
+def admit_order(order: Order, uploads: Sequence[str], limits: Limits | None) -> None:
+    """Reads no file that the order may not name."""
+    recipe = order.recipe
+    admit_files([*recipe.calibration, *filter(None, [order.report_text])], uploads, limits)
+    if limits:
+        if order != Order(order.model, recipe, report_text=order.report_text, revision=order.revision):
+            raise QuantUIError("This public app chooses where and how a job runs. Leave those settings as they are.")
+        if recipe.samples * recipe.length > limits.calibration_tokens:
+            raise QuantUIError(
+                f"This public app calibrates on at most {limits.calibration_tokens:,} tokens. "
+                f"Use fewer or shorter samples, {_AT_HOME}."
+            )
     if order.report_text:
-        read_text(order.report_text)
-    return plan(order.model, order.recipe, context=context, device=order.device, revision=order.revision)
+        check_sources([order.report_text])
 
 
-def submit(order: Order, context: int, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER) -> Job:
-    source = inspect_source(order.model, order.revision)  # A pasted address may name a branch too.
-    order = replace(order, model=source.name, revision=source.revision)
-    checked = review(order, context)
-    if not checked.can_quantize:
-        raise QuantUIError(" ".join(checked.problems))
-    return add_job(order, uploads, owner)
+def prepare_order(order: Order, source: Source, context: int, limits: Limits | None = None) -> Preparation:
+    """What the order would need, with nothing downloaded."""
+    prepared = prepare(
+        source.name,
+        order.recipe,
+        context,
+        order.device,
+        order.max_memory,
+        order.threads,
+        source.revision,
+        None,
+        order.report,
+        order.trust_remote_code,
+    )
+    return replace(prepared, plan=_held_to(prepared.plan, limits)) if limits else prepared
+
+
+def _held_to(plan: Plan, limits: Limits) -> Plan:
+    if plan.seconds <= limits.job_seconds:
+        return plan
+    problem = (
+        f"It would take about {format_duration(plan.seconds)}, and this public app allows a job "
+        f"{format_duration(limits.job_seconds)}. Choose less effort, fewer samples or a smaller model, {_AT_HOME}."
+    )
+    return replace(plan, can_quantize=False, fits=False, problems=[*plan.problems, problem])
+
+
+def submit(
+    order: Order,
+    context: int,
+    uploads: Sequence[str] = (),
+    owner: str = LOCAL_OWNER,
+    token: str | None = None,
+    limits: Limits | None = None,
+) -> Job:
+    admit_order(order, uploads, limits)
+    with using_token(token):
+        source = admit_source(order.model, limits, order.revision, order.trust_remote_code)
+        plan = prepare_order(order, source, context, limits).plan
+    if not plan.can_quantize:
+        raise QuantUIError(" ".join(plan.problems))
+    # A pasted address may name a branch too.
+    order = replace(order, model=source.name, revision=source.revision, ray=order.ray and check_ray(order.ray))
+    with _ADMITTING:
+        _require_room(owner, limits, kept=1)
+        return add_job(order, uploads, owner, token)
+
+
+def submit_again(job_id: str, owner: str, token: str | None, limits: Limits | None, resume: bool) -> Job:
+    with _ADMITTING:
+        _require_room(owner, limits, kept=0)
+        return (resume_job if resume else retry_job)(job_id, owner, token)
+
+
+def _require_room(owner: str, limits: Limits | None, kept: int) -> None:
+    """`kept` is how many more results the owner would come to have."""
+    if limits is None:
+        return
+    _expire(limits)
+    active = [job for job in list_jobs(None) if job.active]
+    if sum(job.owner == owner for job in active) >= limits.own_queue:
+        raise QuantUIError(f"You may have {limits.own_queue} jobs at a time here. Wait for one to end, or cancel it.")
+    if len(active) >= limits.queue:
+        raise QuantUIError(f"The queue is full, with {len(active)} jobs. Try again in a few minutes, {_AT_HOME}.")
+    # A job that stopped early holds disk space too.
+    unfinished = [job for job in list_jobs(owner) if job.state is not State.FINISHED]
+    if len(list_results(owner)) + len(unfinished) + kept > limits.results:
+        raise QuantUIError(f"You may keep {limits.results} models and unfinished jobs here. Delete one first.")
+
+
+def _expire(limits: Limits) -> None:
+    """Visitors don't come back to tidy up."""
+    for job in list_jobs(None):
+        if job.owner != LOCAL_OWNER and not job.active and time.time() - job.created > limits.keep_seconds:
+            with suppress(QuantUIError):
+                delete_result(job.name, job.owner)
+            with suppress(QuantUIError):
+                delete_job(job.id, job.owner)

@@ -1,10 +1,18 @@
-"""Hardware: what this machine has, and which backends run on it."""
+"""Hardware: what this machine has, how fast it is, what fits on it, and which backends run on it."""
+
+from collections.abc import Iterator
 
 import gradio as gr
 
 from quantui.hardware.machine import probe_machine
+from quantui.hardware.memory import available_memory
+from quantui.planning.capacity import WIDTHS, capacities
+from quantui.planning.resources import chat_gpus
+from quantui.planning.speed import measure_speed
 from quantui.runtime.backends import list_backends
+from quantui.runtime.reply import DEFAULT_CONTEXT
 from quantui.web.parts import heading, on, render, view
+from quantui.web.visitor import visitor_of
 
 _FEATURE_NAMES = {
     "avx2": "AVX2",
@@ -14,11 +22,16 @@ _FEATURE_NAMES = {
     "avx512_bf16": "AVX-512 BF16",
     "amx": "AMX",
 }
+_TESTING = "Timing the memory and the processor…"
 
 
 def hardware_tab(tab: gr.Tab) -> None:
     heading("This machine", "What QuantUI may use here, after any container limits.")
     machine = view(render("waiting", message="Looking at the processor, memory and GPUs…"), "machine")
+    heading(
+        "What it can run", f"The memory for a chat of {DEFAULT_CONTEXT:,} tokens, and how fast a reply should start."
+    )
+    capacity = view(render("waiting", message=_TESTING), "capacity", events=["retest"])
     heading(
         "Backends", "A backend is the code that runs a model. Chat takes the fastest that works, unless you choose."
     )
@@ -27,4 +40,22 @@ def hardware_tab(tab: gr.Tab) -> None:
     )
 
     on(tab.select, lambda: render("machine", machine=probe_machine(), names=_FEATURE_NAMES), outputs=machine)
-    on(tab.select, lambda: render("backends", backends=list_backends()), outputs=backends)
+    on(tab.select, _capacity, outputs=capacity)
+    on(capacity.retest, _retest, outputs=capacity)
+    on(tab.select, _backends, outputs=backends)
+
+
+def _capacity(request: gr.Request) -> str:
+    speed = measure_speed()
+    rows = capacities(available_memory(), chat_gpus(), speed)
+    return render("capacity", rows=rows, widths=WIDTHS, speed=speed, may_retest=not visitor_of(request).public)
+
+
+def _retest(request: gr.Request) -> Iterator[str]:
+    yield render("waiting", message=_TESTING)
+    measure_speed(again=not visitor_of(request).public)
+    yield _capacity(request)
+
+
+def _backends(request: gr.Request) -> str:
+    return render("backends", backends=list_backends(), shown=visitor_of(request).shown)

@@ -1,38 +1,89 @@
 """Jobs: the list, and one job in full. It shows only what is on disk, so every window agrees."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
 import gradio as gr
 
-from quantui.jobs.results import find_result
-from quantui.jobs.store import State, cancel_job, list_jobs
-from quantui.web.parts import on, render, view
+from quantui.errors import QuantUIError
+from quantui.jobs.preflight import submit_again
+from quantui.jobs.results import list_results
+from quantui.jobs.review import DEMO_PROMPT
+from quantui.jobs.store import State, cancel_job, delete_job, list_jobs
+from quantui.web.parts import notice, on, render, view
+from quantui.web.visitor import Visitor, visitor_of
+
+_FOLLOW_DEMO = 'watch("value", () => element.querySelector("[data-prompt]")?.click());'
+
+
+@dataclass
+class Focus:
+    """What one window is looking at."""
+
+    opened: str | None = None
+    confirming: str | None = None
+    demo: str | None = None
+    """The job that opens Chat by itself when it finishes."""
 
 
 class JobsTab:
     def __init__(self, tab: gr.Tab, other_tabs: list[gr.Tab]) -> None:
-        self.opened = gr.State()
-        """The id of the job shown in full."""
-        self.board = view(render("waiting", message="Reading the jobs…"), "board")
+        self.focus = gr.State(Focus())
+        message = view(elem_id="jobs-notice")
+        actions: dict[str, Callable[[str, Visitor, Focus], Any]] = {
+            "open": lambda job, _, focus: None,
+            "confirm": lambda job, _, focus: setattr(focus, "confirming", job),
+            "cancel": lambda job, visitor, _: cancel_job(job, visitor.owner),
+            "resume": lambda job, visitor, _: submit_again(job, visitor.owner, visitor.hub_token, visitor.limits, True),
+            "retry": lambda job, visitor, _: submit_again(job, visitor.owner, visitor.hub_token, visitor.limits, False),
+            "remove": lambda job, visitor, _: delete_job(job, visitor.owner),
+        }
+        board = view(render("waiting", message="Reading the jobs…"), "board", list(actions), _FOLLOW_DEMO)
         timer = gr.Timer(1, active=False)
 
-        on(tab.select, lambda: gr.Timer(active=True), outputs=timer)
+        on(tab.select, lambda: (gr.Timer(active=True), ""), outputs=[timer, message])
         on([other.select for other in other_tabs], lambda: gr.Timer(active=False), outputs=timer)
-        on([tab.select, timer.tick, self.opened.change], _board, self.opened, self.board, trigger_mode="always_last")
-        on(self.board.open, _open, outputs=self.opened)
-        on(self.board.cancel, _cancel, self.opened, self.board)
+        on([tab.select, timer.tick], _refresh, self.focus, board, trigger_mode="always_last")
+        for name, action in actions.items():
+            on(getattr(board, name), _handler(action), self.focus, [board, message], trigger_mode="always_last")
 
 
-def _board(opened: str | None) -> str:
-    jobs = list_jobs()
+def _handler(action: Callable[[str, Visitor, Focus], Any]) -> Callable[..., tuple[str, str]]:
+    def handle(focus: Focus, request: gr.Request, event: gr.EventData) -> tuple[str, str]:
+        visitor, message = visitor_of(request), ""
+        focus.opened, focus.confirming = event.value, None
+        try:
+            action(event.value, visitor, focus)
+        except QuantUIError as error:
+            message = notice(visitor.shown(str(error)))
+        return board_of(visitor, focus), message
+
+    return handle
+
+
+def _refresh(focus: Focus, request: gr.Request) -> str:
+    return board_of(visitor_of(request), focus)
+
+
+def board_of(visitor: Visitor, focus: Focus) -> str:
+    everyones = list_jobs(None)
+    jobs = [job for job in everyones if job.owner == visitor.owner]
     if not jobs:
-        return render("empty", title="No jobs yet", text="A job goes on in the background, even with this page closed.")
-    job = min(jobs, key=lambda job: (job.id != opened, job.state is not State.RUNNING))
-    return render("jobs", jobs=jobs, job=job, result=find_result(job.name) if job.state is State.FINISHED else None)
-
-
-def _open(event: gr.EventData) -> str:
-    return event.value
-
-
-def _cancel(opened: str | None, event: gr.EventData) -> str:
-    cancel_job(event.value)
-    return _board(opened)
+        return render("no_jobs")
+    job = min(jobs, key=lambda job: (job.id != focus.opened, job.state is not State.RUNNING))
+    results = list_results(visitor.owner) if job.state is State.FINISHED else []
+    result = next((each for each in results if each.folder.resolve() == job.output.resolve()), None)
+    is_demo = job.id == focus.demo
+    if is_demo and result:
+        focus.demo = None
+    return render(
+        "jobs",
+        jobs=jobs,
+        job=job,
+        result=result,
+        ahead=sum(other.active and other.created < job.created for other in everyones),
+        confirming=job.id == focus.confirming,
+        prompt=DEMO_PROMPT if is_demo else "",
+        shown=visitor.shown,
+    )

@@ -4,12 +4,13 @@ import gradio as gr
 
 from quantui.jobs.chat import ChatRoom
 from quantui.jobs.preflight import Limits
+from quantui.paths import bundled
 from quantui.web.chat_tab import ChatTab
 from quantui.web.hardware_tab import hardware_tab
-from quantui.web.jobs_tab import JobsTab
+from quantui.web.jobs_tab import Focus, JobsTab
 from quantui.web.models_tab import ModelsTab
 from quantui.web.parts import on, render, view
-from quantui.web.quantize_tab import QuantizeTab
+from quantui.web.quantize_tab import QuantizeTab, Started
 
 _TABS = ("hardware", "quantize", "jobs", "models", "chat")
 _FIRST_TAB = "quantize"
@@ -22,26 +23,18 @@ _REMEMBER_TAB = """() => {
     history.replaceState(null, "", url);
 }"""
 
-# A <button data-go="chat" value="x"> anywhere hands x to that tab's `arrival`, then opens the tab.
-_FOLLOW_LINKS = """
-const links = ["to_quantize", "to_jobs", "to_models", "to_chat"];
-document.addEventListener("click", (event) => {
-    const button = event.target.closest("button[data-go]");
-    if (button) trigger("to_" + button.dataset.go, { value: button.value });
-});
-"""
-
 
 def build_page(limits: Limits | None) -> gr.Blocks:
     room = ChatRoom()
     with gr.Blocks(title="QuantUI", analytics_enabled=False, delete_cache=(_DAY_SECONDS, _DAY_SECONDS)) as page:
-        links = view(render("masthead"), script=_FOLLOW_LINKS)
+        script = (bundled("assets") / "app.js").read_text(encoding="utf-8")
+        links = view(render("masthead", public=bool(limits)), "masthead", events=[], script=script)
         with gr.Tabs(selected=_FIRST_TAB, elem_id="tabs", overflow_behavior="wrap") as tabs:
             panes = {name: gr.Tab(name.title(), id=name, elem_id=name, render_children=True) for name in _TABS}
             with panes["hardware"]:
                 hardware_tab(panes["hardware"])
             with panes["quantize"]:
-                quantize = QuantizeTab(page)
+                quantize = QuantizeTab(page, limits)
             with panes["jobs"]:
                 jobs = JobsTab(panes["jobs"], [pane for name, pane in panes.items() if name != "jobs"])
             with panes["models"]:
@@ -52,8 +45,8 @@ def build_page(limits: Limits | None) -> gr.Blocks:
         for name, pane in panes.items():
             on(pane.select, None, js=_REMEMBER_TAB % name)
         on(page.load, _reopen_tab, outputs=tabs)
-        on(quantize.started.change, lambda job: (gr.Tabs(selected="jobs"), job), quantize.started, [tabs, jobs.opened])
-        for results in (jobs.board, models.shelf):
+        on(quantize.started.change, _open_job, quantize.started, [jobs.focus, tabs])
+        for results in (models.shelf,):
             on(results.quantize, lambda: gr.Tabs(selected="quantize"), outputs=tabs)
             paired = on(results.chat, chat.open_result, chat.turns, chat.pairing)
             on(paired.then, lambda: gr.Tabs(selected="chat"), outputs=tabs)
@@ -61,6 +54,10 @@ def build_page(limits: Limits | None) -> gr.Blocks:
             arrived = on(getattr(links, f"to_{name}"), *getattr(tab, "arrival", [lambda: None]))
             on(arrived.then, lambda name=name: gr.Tabs(selected=name), outputs=tabs)
     return page
+
+
+def _open_job(started: Started) -> tuple[Focus, gr.Tabs]:
+    return Focus(started.job_id, demo=started.job_id if started.is_demo else None), gr.Tabs(selected="jobs")
 
 
 def _reopen_tab(request: gr.Request) -> object:

@@ -1,6 +1,7 @@
 """What every tab is built from: escaped HTML views, and event handlers that are not an API."""
 
 import json
+import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,19 +10,29 @@ from typing import Any
 import gradio as gr
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from quantui.planning.finding import DEMO_MODEL
 from quantui.progress import Progress
 from quantui.runtime.reply import DEFAULT_CONTEXT
 from quantui.units import format_duration, format_size
 
-SUGGESTED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SUGGESTED_MODEL = DEMO_MODEL
 METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "rtn": "Plain rounding"}
 _CONTEXTS = [2**power for power in range(9, 18)]
+
+Form = dict[Any, Any]
+"""Fields and their values, as Gradio gives them to a handler whose inputs are a set."""
 
 
 def _steps(progress: Progress) -> str:
     if progress.unit == "bytes":
         return f"{format_size(progress.done)} of {format_size(progress.total)}"
     return f"{progress.done:,} of {progress.total:,} {progress.unit}"
+
+
+def _axis_top(largest: float) -> float:
+    """The first round number that is at least as large."""
+    power = 10 ** math.floor(math.log10(largest or 0.01))
+    return next(step * power for step in (1, 2, 3, 4, 6, 8, 10) if step * power >= largest)
 
 
 # Every name, log and reply reaches the page through these templates. Gradio's Markdown, Chatbot and toasts would
@@ -38,6 +49,10 @@ _TEMPLATES.filters.update(
     duration=format_duration,
     steps=_steps,
     count_of=lambda number: f"{number / 1e9:.1f} billion" if number >= 1e9 else f"{number / 1e6:.3g} million",
+    brief=lambda number: f"{number / 1e9:.1f}B" if number >= 1e9 else f"{number / 1e6:.0f}M",
+    rough=lambda number: f"{float(f'{number:.2g}'):,g}",
+    share=lambda number: f"{100 * number:.3g}%",
+    axis_top=_axis_top,
     leaf=lambda source: Path(source).name if Path(source).is_absolute() else source,
     commas="{:,}".format,
     method=lambda method: METHOD_NAMES.get(method, method),
@@ -59,7 +74,7 @@ def render(template: str, **values: object) -> str:
     return _TEMPLATES.get_template(f"{template}.html").render(values)
 
 
-def notice(error: Exception) -> str:
+def notice(error: Exception | str) -> str:
     return render("notice", message=str(error))
 
 
@@ -83,6 +98,16 @@ def on(events: Any, handler: Callable[..., Any] | None, inputs: Any = None, outp
     if isinstance(events, list):
         return gr.on(events, handler, inputs, outputs, **options)
     return events(handler, inputs, outputs, **options)
+
+
+def line(label: str, info: str, placeholder: str, **options: Any) -> gr.Textbox:
+    return gr.Textbox(label=label, info=info, placeholder=placeholder, max_lines=1, **options)
+
+
+def segments(choices: list[Any], label: str, info: str | None = None) -> gr.Radio:
+    """A radio group drawn as one strip, with its first choice taken."""
+    first = choices[0][1] if isinstance(choices[0], tuple) else choices[0]
+    return gr.Radio(choices, value=first, label=label, info=info, elem_classes="segments")
 
 
 def context_field(label: str) -> gr.Dropdown:

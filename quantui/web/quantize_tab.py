@@ -1,231 +1,181 @@
-"""Quantize: a wizard of four steps that ends in a queued job."""
+"""Quantize: a wizard of four steps that ends in a queued job, beside a plan that follows every setting."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import gradio as gr
 
+from quantui.checkpoint.hub import using_token
+from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
-from quantui.hardware.gpu import probe_gpus
-from quantui.jobs.preflight import review, submit
+from quantui.jobs.preflight import Limits, admit_source, submit
+from quantui.jobs.review import DEMO, Draft, Review, preview_draft, review
 from quantui.jobs.store import Order
-from quantui.paths import typed_path, unquote
-from quantui.recipe import EFFORTS, METHODS, Recipe
-from quantui.scheme import BIT_WIDTHS, GROUP_SIZES
-from quantui.units import parse_size
-from quantui.web.format_fields import FormatFields
-from quantui.web.parts import METHOD_NAMES, SUGGESTED_MODEL, context_field, heading, notice, on, render, view
+from quantui.paths import unquote
+from quantui.recipe import Recipe
+from quantui.runtime.reply import DEFAULT_CONTEXT
+from quantui.web.calibration_fields import CalibrationFields
+from quantui.web.model_picker import ModelPicker
+from quantui.web.parts import Form, context_field, notice, on, render, view
+from quantui.web.recipe_fields import RecipeFields
+from quantui.web.visitor import Visitor, visitor_of
 
-_DEFAULT = Recipe()
-_DEVICES = [("Automatic", "auto"), ("CPU", "cpu")]
-_AUTOMATIC_GROUP = 0
-_SOURCES = [
-    ("Built-in text", "builtin"),
-    ("Upload a file", "upload"),
-    ("A file here", "path"),
-    ("Hub dataset", "dataset"),
-]
+_STEPS = ("model", "recipe", "calibration", "review")
 
-Form = dict[Any, Any]
+
+@dataclass(frozen=True)
+class Started:
+    job_id: str
+    is_demo: bool = False
 
 
 class QuantizeTab:
-    def __init__(self, page: gr.Blocks) -> None:
+    def __init__(self, page: gr.Blocks, limits: Limits | None) -> None:
         self.started = gr.State()
-        """The id of the job that was last started."""
-        with gr.Tabs(selected="model", elem_id="wizard", overflow_behavior="wrap") as self.steps:
-            with gr.Tab("Model", id="model", render_children=True):
-                self._model_step()
-            with gr.Tab("Method", id="method", render_children=True):
-                self._method_step()
-            with gr.Tab("Calibration", id="calibration", render_children=True):
-                self._calibration_step()
-            with gr.Tab("Review", id="review", render_children=True) as last_step:
-                self._review_step()
+        self._sources = gr.State({})
+        """The Hub's last answer, so that changing a setting does not ask it again."""
+        with gr.Row(elem_id="workbench"):
+            with gr.Tabs(selected="model", elem_id="wizard", overflow_behavior="wrap") as self._steps:
+                steps = {name: gr.Tab(name.title(), id=name, render_children=True) for name in _STEPS}
+                with steps["model"]:
+                    self._model = ModelPicker(page, public=bool(limits))
+                    with gr.Row(elem_classes="actions"):
+                        proceed = gr.Button("Continue", variant="primary")
+                with steps["recipe"]:
+                    self._recipe = RecipeFields(page, public=bool(limits))
+                    self._ways({"Back": "model", "Calibration text": "calibration", "Review": "review"})
+                with steps["calibration"]:
+                    self._calibration = CalibrationFields(limits)
+                    self._ways({"Back": "recipe", "Review": "review"})
+                with steps["review"]:
+                    self._summary = view(elem_id="plan")
+                    self._refusal = view(elem_id="refusal")
+                    with gr.Row(elem_classes="actions"):
+                        self._go("Back", "recipe")
+                        self._start = gr.Button("Start quantizing", variant="primary", interactive=False)
+            with gr.Column(elem_id="aside"):
+                self._fit = view(render("welcome", limits=limits, problem=""), "fit", events=["demo"])
+                self._context = context_field("Plan for chats of up to")
 
-        form = {
-            *(self.model, self.method, self.effort, self.bits, self.group, self.asymmetric, self.keep_basis),
-            *(self.device, self.source, self.upload, self.path, self.dataset, self.samples, self.length),
-            *(self.target, self.scoring, self.context, self.saving.runtime, self.saving.format),
-        }
-        on(page.load, _device_choices, outputs=self.device)
-        on(
-            [last_step.select, self.context.input],
-            self._review,
-            form,
-            [self.plan, self.start],
-            trigger_mode="always_last",
-        )
-        on(self.start.click, self._start, form, [self.plan, self.started, self.steps])
+        fields = [*self._recipe.fields, *self._calibration.fields, self._context]
+        form = {self._sources, self._model.name, *fields}
+        # Half-typed text would be refused at every key.
+        changes = [field.blur if isinstance(field, gr.Textbox) else field.change for field in fields]
+        changes += [field.submit for field in fields if isinstance(field, gr.Textbox)]
+        changes += [steps[name].select for name in _STEPS[1:]]
+        shown = [self._fit, self._recipe.advice, self._summary, self._refusal, self._start]
+        on(changes, self._review, form, shown, trigger_mode="always_last")
 
-    def _model_step(self) -> None:
-        heading(
-            "Which model should be made smaller?",
-            "Quantizing stores a model's weights in fewer bits, so it needs less memory and answers faster. "
-            "Nothing large is downloaded until you start.",
-        )
-        self.model = gr.Textbox(
-            SUGGESTED_MODEL,
-            label="Model name or folder",
-            info="A name from the Hugging Face Hub, or a folder on this machine. The one suggested is small and quick.",
-            max_lines=1,
-        )
-        on(self.model.submit, lambda: gr.Tabs(selected="review"), outputs=self.steps)
+        chosen = [self._model.name, self._model.notice, self._steps]
+        naming = {self._sources, self._model.name, *self._recipe.fields}
+        on([proceed.click, self._model.name.submit], self._choose, naming, chosen)
+        on(self._model.offers.pick, self._pick, naming, chosen)
+        on(self._calibration.preview.show, self._preview, form, self._calibration.preview)
+        on(self._start.click, self._submit, form, [self._refusal, self.started, self._steps])
+        on(self._fit.demo, self._demo, outputs=[self._fit, self.started])
+        self.arrival = (self._arrive, None, [self._model.name, self._steps])
+
+    def _ways(self, steps: dict[str, str]) -> None:
         with gr.Row(elem_classes="actions"):
-            self._go("Choose settings", "method")
-            self._go("Review", "review", primary=True)
+            for label, step in steps.items():
+                self._go(label, step)
 
-    def _method_step(self) -> None:
-        heading("Where will it run, and how should it be rounded?", "The choices already made suit most models.")
-        self.saving = FormatFields()
-        self.method = gr.Radio(
-            [(METHOD_NAMES[method], method) for method in METHODS],
-            value=_DEFAULT.method,
-            label="Method",
-            info="GPTQ makes up for each rounding error with the weights still to come. AWQ protects the weights "
-            "that matter most. Plain rounding is the quickest, and loses the most.",
-        )
-        with gr.Row():
-            self.bits = gr.Radio(
-                BIT_WIDTHS,
-                value=_DEFAULT.bits,
-                label="Bits per weight",
-                info="Fewer is smaller; below 4, quality falls fast.",
-            )
-            self.effort = gr.Radio(
-                [(effort.title(), effort) for effort in EFFORTS],
-                value=_DEFAULT.effort,
-                label="Effort",
-                info="More time buys quality. The size stays the same.",
-            )
-        with gr.Accordion("Expert settings", open=False, elem_classes="fold"):
-            self.target = gr.Textbox(
-                label="Target size",
-                info="Takes the place of bits per weight: each layer gets its own width, to fill this size.",
-                placeholder="Optional, such as 900MB",
-                max_lines=1,
-            )
-            on(self.target.change, lambda text: gr.update(interactive=not text.strip()), self.target, self.bits)
-            with gr.Row():
-                self.group = gr.Radio(
-                    [("Automatic", _AUTOMATIC_GROUP), *((str(size), size) for size in GROUP_SIZES)],
-                    value=_DEFAULT.group_size or _AUTOMATIC_GROUP,
-                    label="Group size",
-                    info="Weights that share a scale. Fewer is more exact, and a little larger.",
-                )
-                self.device = gr.Radio(_DEVICES, value="auto", label="Device", info="Where the job computes.")
-            with gr.Row():
-                self.asymmetric = gr.Checkbox(
-                    _DEFAULT.asymmetric, label="Asymmetric", info="Gives each group an offset too. Fewer tools load it."
-                )
-                self.keep_basis = gr.Checkbox(
-                    _DEFAULT.keep_basis,
-                    label="Keep the basis",
-                    info="Folds nothing into the weights, so that adapters made for the original still fit.",
-                )
-        self.saving.govern(self.bits, self.asymmetric, self.target)
-        with gr.Row(elem_classes="actions"):
-            self._go("Back", "model")
-            self._go("Next", "calibration", primary=True)
+    def _go(self, label: str, step: str) -> None:
+        button = gr.Button(label, variant="primary" if step == "review" else "secondary")
+        on(button.click, lambda: gr.Tabs(selected=step), outputs=self._steps)
 
-    def _calibration_step(self) -> None:
-        heading(
-            "What text should it learn from?",
-            "GPTQ and AWQ watch the model read some text, to see which weights matter. Text like your own use is best; "
-            "the built-in mix of prose, chat, code and languages suits general use. "
-            "Plain rounding needs none, unless it has a target size.",
-        )
-        self.source = gr.Radio(_SOURCES, value="builtin", label="Calibration text")
-        self.upload = gr.File(label="Text or JSONL file", visible=False, height=150, elem_id="calibration-upload")
-        self.path = gr.Textbox(
-            label="Path of a text or JSONL file", placeholder="~/notes.txt", max_lines=1, visible=False
-        )
-        self.dataset = gr.Textbox(
-            label="Dataset name",
-            info="Settings may follow the name, after commas.",
-            placeholder="Salesforce/wikitext,config=wikitext-2-raw-v1,split=train,column=text",
-            max_lines=1,
-            visible=False,
-        )
-        fields = {"upload": self.upload, "path": self.path, "dataset": self.dataset}
-        on(
-            self.source.input,
-            lambda kind: [gr.update(visible=kind == name) for name in fields],
-            self.source,
-            [*fields.values()],
-        )
-        with gr.Row():
-            self.samples = gr.Number(_DEFAULT.samples, label="Samples", info="More is better, and slower.")
-            self.length = gr.Number(
-                _DEFAULT.length, label="Tokens per sample", info="A token is about three quarters of a word."
-            )
-        with gr.Accordion("Score the result on my own text", open=False, elem_classes="fold"):
-            self.scoring = gr.File(
-                label="A text file that calibration does not use", height=150, elem_id="scoring-upload"
-            )
-        with gr.Row(elem_classes="actions"):
-            self._go("Back", "method")
-            self._go("Review", "review", primary=True)
+    def _arrive(self, event: gr.EventData) -> tuple[Any, gr.Tabs]:
+        return event.value or gr.skip(), gr.Tabs(selected="model")
 
-    def _review_step(self) -> None:
-        self.plan = view(elem_id="plan")
-        with gr.Row(elem_classes="actions"):
-            self.context = context_field("Plan for chats of up to")
-            self._go("Back", "calibration")
-            self.start = gr.Button("Start quantizing", variant="primary", interactive=False)
+    def _pick(self, form: Form, request: gr.Request, event: gr.EventData) -> Iterator[Form]:
+        yield {self._model.name: event.value}
+        yield from self._choose(form | {self._model.name: event.value}, request)
 
-    def _go(self, label: str, step: str, *, primary: bool = False) -> None:
-        button = gr.Button(label, variant="primary" if primary else "secondary")
-        on(button.click, lambda: gr.Tabs(selected=step), outputs=self.steps)
-
-    def _review(self, form: Form) -> Iterator[tuple[str, gr.Button]]:
-        yield render("waiting", message="Reading the model's description…"), gr.Button(interactive=False)
+    def _choose(self, form: Form, request: gr.Request) -> Iterator[Form]:
+        visitor = visitor_of(request)
+        yield {self._model.notice: render("waiting", message="Reading the model's description…")}
+        form[self._sources].clear()
         try:
-            order = self._order(form)
-            plan = review(order, form[self.context])
+            self._source(form, visitor)
         except QuantUIError as error:
-            yield notice(error), gr.Button(interactive=False)
+            yield {self._model.notice: notice(visitor.shown(str(error)))}
         else:
-            yield render("plan", plan=plan, order=order), gr.Button(interactive=plan.can_quantize)
+            yield {self._model.notice: "", self._steps: gr.Tabs(selected="recipe")}
 
-    def _start(self, form: Form) -> Form:
-        uploads = [form[self.upload] if form[self.source] == "upload" else None, form[self.scoring]]
+    def _review(self, form: Form, request: gr.Request) -> Iterator[Form]:
+        visitor = visitor_of(request)
+        if not unquote(form[self._model.name] or ""):
+            hint = render("aside", message="Name a model in the first step to see its plan.")
+            yield self._show(render("welcome", limits=visitor.limits, problem=""), hint, hint)
+            return
+        if self._key(form, visitor) not in form[self._sources]:
+            waiting = render("waiting", message="Working out the plan…")
+            yield self._show(waiting, waiting, waiting)
         try:
-            job = submit(self._order(form), form[self.context], [str(upload) for upload in uploads if upload])
+            checked = self._reviewed(form, visitor)
         except QuantUIError as error:
-            return {self.plan: notice(error)}
-        return {self.started: job.id, self.steps: gr.Tabs(selected="model")}
+            refusal = notice(visitor.shown(str(error)))
+            yield self._show(render("unplanned", message=visitor.shown(str(error))), refusal, refusal)
+        else:
+            views = (render(name, review=checked, shown=visitor.shown) for name in ("fit", "advice", "plan"))
+            yield self._show(*views) | {self._start: gr.update(interactive=checked.plan.can_quantize)}
 
-    def _order(self, form: Form) -> Order:
-        target = (form[self.target] or "").strip()
-        recipe = Recipe(
-            method=form[self.method],
-            effort=form[self.effort],
-            bits=_DEFAULT.bits if target else form[self.bits],
-            target_size=parse_size(target) if target else None,
-            group_size=form[self.group] or None,
-            asymmetric=form[self.asymmetric],
-            keep_basis=form[self.keep_basis],
-            calibration=self._calibration(form),
-            samples=form[self.samples],
-            length=form[self.length],
-            format=form[self.saving.format],
-        )
-        scoring = form[self.scoring]
-        return Order(form[self.model], recipe, form[self.device], str(scoring) if scoring else None)
+    def _show(self, *views: str) -> Form:
+        shown: Form = dict(zip((self._fit, self._recipe.advice, self._summary), views, strict=True))
+        return shown | {self._refusal: "", self._start: gr.update(interactive=False)}
 
-    def _calibration(self, form: Form) -> tuple[str, ...]:
-        kind = form[self.source]
-        if kind == "builtin":
-            return ()
-        given = unquote(form[{"upload": self.upload, "path": self.path, "dataset": self.dataset}[kind]] or "")
-        if not given:
-            raise QuantUIError(
-                "No calibration text was given. Add it in the Calibration step, or use the built-in text."
-            )
-        return (str(typed_path(given).absolute()) if kind == "path" else given,)
+    def _preview(self, form: Form, request: gr.Request) -> Iterator[str]:
+        visitor, found, problem = visitor_of(request), None, ""
+        yield render("preview", preview=None, problem="", busy=True)
+        try:
+            with using_token(visitor.hub_token):
+                found = preview_draft(self._draft(form), self._source(form, visitor), visitor.limits)
+        except QuantUIError as error:
+            problem = visitor.shown(str(error))
+        yield render("preview", preview=found, problem=problem, busy=False, shown=visitor.shown)
 
+    def _submit(self, form: Form, request: gr.Request) -> Form:
+        visitor = visitor_of(request)
+        try:
+            draft, checked = self._draft(form), self._reviewed(form, visitor)
+            job = submit(checked.order, draft.context, draft.uploads, visitor.owner, visitor.hub_token, visitor.limits)
+        except QuantUIError as error:
+            return {self._refusal: notice(visitor.shown(str(error)))}
+        return {self.started: Started(job.id), self._steps: gr.Tabs(selected="model")}
 
-def _device_choices() -> gr.Radio:
-    gpus, _ = probe_gpus()
-    return gr.Radio([*_DEVICES, *((f"GPU {gpu.index}: {gpu.name}", f"cuda:{gpu.index}") for gpu in gpus)])
+    def _demo(self, request: gr.Request) -> Iterator[Form]:
+        visitor = visitor_of(request)
+        yield {self._fit: render("waiting", message="Starting the demo…")}
+        try:
+            job = submit(DEMO, DEFAULT_CONTEXT, (), visitor.owner, visitor.hub_token, visitor.limits)
+        except QuantUIError as error:
+            yield {self._fit: render("welcome", limits=visitor.limits, problem=visitor.shown(str(error)))}
+        else:
+            yield {self._fit: render("welcome", limits=visitor.limits, problem=""), self.started: Started(job.id, True)}
+
+    def _draft(self, form: Form) -> Draft:
+        recipe = Recipe(**self._recipe.recipe_settings(form), **self._calibration.recipe_settings(form))
+        settings = self._recipe.order_settings(form)
+        order = Order(form[self._model.name], recipe, report_text=self._calibration.report_text(form), **settings)
+        undecided, runtime = self._recipe.undecided(form), self._recipe.runtime(form)
+        return Draft(order, undecided, runtime, form[self._context], self._calibration.uploads(form))
+
+    def _reviewed(self, form: Form, visitor: Visitor) -> Review:
+        with using_token(visitor.hub_token):
+            return review(self._draft(form), self._source(form, visitor), visitor.limits)
+
+    def _key(self, form: Form, visitor: Visitor) -> tuple[str, str | None, bool, str | None]:
+        settings = self._recipe.order_settings(form)
+        name = form[self._model.name] or ""
+        return name, settings.get("revision"), settings.get("trust_remote_code", False), visitor.hub_token
+
+    def _source(self, form: Form, visitor: Visitor) -> Source:
+        known, key = form[self._sources], self._key(form, visitor)
+        if (source := known.get(key)) is None:
+            name, revision, trusted, token = key
+            with using_token(token):
+                source = admit_source(name, visitor.limits, revision, trusted)
+            known.clear()
+            known[key] = source
+        return source

@@ -1,7 +1,6 @@
 """Serving the page."""
 
 import errno
-import ipaddress
 import os
 import socket
 import threading
@@ -12,6 +11,7 @@ from quantui.jobs.queue import JobQueue
 from quantui.paths import bundled
 from quantui.recipe import require_range
 from quantui.runtime.backends import list_backends
+from quantui.web.addresses import is_loopback
 
 MAX_UPLOAD_BYTES = 500_000_000
 
@@ -25,7 +25,7 @@ def serve(
     host = host.strip().strip("[]")
     if auth is not None and not all(auth):
         raise QuantUIError("The user name or password is empty. Give both, as --auth USER:PASSWORD.")
-    if auth is None and not public and not _is_loopback(host):
+    if auth is None and not public and not is_loopback(host):
         raise QuantUIError(
             f"Listening on {host!r} would let anyone on the network read this machine's files and run jobs. "
             "Add --auth USER:PASSWORD or --public, or leave out --host."
@@ -50,8 +50,10 @@ def serve(
             theme=THEME,
             css_paths=sorted(bundled("assets").glob("*.css")),
             max_file_size=limits.upload_bytes if limits else MAX_UPLOAD_BYTES,
-            app_kwargs={"middleware": [Middleware(Gate, Visitors(limits))]},
+            app_kwargs={"middleware": [Middleware(Gate, Visitors(limits), has_login=auth is not None)]},
+            favicon_path=bundled("assets") / "icon.svg",
             footer_links=[],
+            pwa=False,
             share=False,
             ssr_mode=False,
             mcp_server=False,
@@ -63,13 +65,6 @@ def serve(
         print(f"QuantUI is running at {url} (Ctrl-C stops it)", flush=True)
         threading.Thread(target=list_backends, daemon=True).start()  # Builds the kernels before a chat needs them.
         page.block_thread()
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def _check_address(host: str, port: int | None) -> None:

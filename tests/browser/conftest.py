@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -38,18 +39,27 @@ def app(running_app):
 
 
 @pytest.fixture
-def page(browser):
-    """A new visitor. The test fails if the page throws, or asks for anything from beyond loopback."""
+def new_page(browser):
+    """Makes a new visitor. The test fails if a page throws, or asks for anything from beyond loopback."""
     faults = []
 
     def refuse(route):
         faults.append(route.request.url)
         route.abort()
 
-    with browser.new_context(viewport={"width": 1440, "height": 1000}) as context:
+    def visit():
+        context = contexts.enter_context(browser.new_context(viewport={"width": 1440, "height": 1000}))
         context.set_default_timeout(PATIENCE_MS)
-        context.route(re.compile(r"^(?!http://127\.0\.0\.1:)"), refuse)
+        context.route(re.compile(r"^(?!http://(127\.0\.0\.1|localhost):)"), refuse)
         page = context.new_page()
         page.on("pageerror", faults.append)
-        yield page
+        return page
+
+    with ExitStack() as contexts:
+        yield visit
     assert faults == []
+
+
+@pytest.fixture
+def page(new_page):
+    return new_page()

@@ -12,10 +12,11 @@ from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
 
 PATIENCE_MS = 1000 * PATIENCE_SECONDS
 _APP = Path(__file__).parents[2] / "app.py"
+_PRECEDING = 2
 
 
 class App:
-    def __init__(self, folder, *flags):
+    def __init__(self, folder, *flags, **variables):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url, self.home, self._log = f"http://127.0.0.1:{port}", folder / "home", folder / "app.log"
@@ -23,7 +24,7 @@ class App:
             self.process = subprocess.Popen(
                 [sys.executable, _APP, "--port", str(port), *flags],
                 cwd=folder,
-                env=os.environ | {"QUANTUI_HOME": str(self.home)},
+                env=os.environ | {"QUANTUI_HOME": str(self.home)} | variables,
                 stdout=log,
                 stderr=log,
             )
@@ -47,8 +48,24 @@ def open_tab(page, name):
     page.get_by_role("tab", name=name, exact=True).click()
 
 
+def radio(page, name):
+    return page.get_by_role("radio", name=name, exact=True)
+
+
 def name_model(page, model):
-    page.get_by_label("Model name or folder").fill(str(model))
+    page.get_by_label("Model name").fill(str(model))
+
+
+def tab_to(page, target):
+    """Move the focus there with the Tab key alone."""
+    expect(target).to_be_visible()
+    element = target.element_handle()
+    for _ in range(60):
+        position = element.evaluate("to => document.activeElement.compareDocumentPosition(to)")
+        if position == 0:
+            return
+        page.keyboard.press("Shift+Tab" if position & _PRECEDING else "Tab")
+    raise AssertionError(f"The keyboard cannot reach {target}.")
 
 
 def start_job(page):

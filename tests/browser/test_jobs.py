@@ -3,14 +3,16 @@ import re
 from playwright.sync_api import expect
 
 from quantui.quality.record import read_record
-from tests.browser.driver import name_model, open_tab, press, start_job
+from tests.browser.driver import name_model, open_tab, press, radio, start_job
 
 
 def test_refusals_appear_inline_and_can_be_mended(app, page, tiny_model, tmp_path):
     page.goto(app.url)
     start, refusal = page.get_by_role("button", name="Start quantizing"), page.locator("#plan").get_by_role("alert")
     name_model(page, tmp_path / "<b>nothing")
-    press(page, "Review")
+    press(page, "Continue")
+    expect(page.locator("#model-notice")).to_contain_text("<b>nothing' is neither a folder nor a Hub name")
+    open_tab(page, "Review")
     expect(refusal).to_contain_text("<b>nothing' is neither a folder nor a Hub name")
     expect(start).to_be_disabled()
 
@@ -21,27 +23,54 @@ def test_refusals_appear_inline_and_can_be_mended(app, page, tiny_model, tmp_pat
     press(page, "Review")
     expect(refusal).to_contain_text("number of samples")
 
-    press(page, "Back")
+    open_tab(page, "Calibration")
     page.get_by_label("Samples", exact=True).fill("4")
     press(page, "Review")
     expect(start).to_be_enabled()
     expect(refusal).to_have_count(0)
 
 
+def test_a_folder_is_picked_and_the_plan_follows_the_settings(app, page, tiny_model):
+    def legend(name):
+        return page.locator(".legend li", has_text=name).locator("b")
+
+    page.goto(app.url)
+    name_model(page, str(tiny_model())[:-1])
+    page.locator(f".offers button[value='{tiny_model()}']").click()
+    expect(page.locator("#advice")).to_contain_text("and GPTQ at balanced effort keeps")
+    weights, cache = legend("Weights").inner_text(), legend("KV cache").inner_text()
+    radio(page, "8").check()
+    expect(page.locator("#advice")).to_contain_text("and plain rounding loses")
+    expect(legend("Weights")).not_to_have_text(weights)
+    page.get_by_label("Plan for chats of up to").click()
+    page.get_by_role("option", name="512 tokens").click()
+    expect(legend("KV cache")).not_to_have_text(cache)
+
+    page.get_by_role("button", name="Expert settings").click()
+    page.get_by_label("Memory limit").fill("1mb")
+    press(page, "Review")
+    expect(page.locator("#plan").get_by_role("alert")).to_contain_text("Raise the limit")
+    expect(page.get_by_role("button", name="Start quantizing")).to_be_disabled()
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    press(page, "Copy")
+    expect(page.locator(".command button")).not_to_have_text("Selected")
+    assert page.evaluate("navigator.clipboard.readText()").endswith("--method rtn --bits 8 --max-memory 1mb")
+
+
 def test_a_target_size_takes_the_place_of_bits(app, page, tiny_model):
     page.goto(app.url)
     name_model(page, tiny_model())
-    open_tab(page, "Method")
+    open_tab(page, "Recipe")
     page.get_by_role("button", name="Expert settings").click()
     for target, words in (("lots", "'lots' is not a size"), ("1kB", "over the target"), (" 113 mb", "widths, 113 MB")):
-        open_tab(page, "Method")
+        open_tab(page, "Recipe")
         page.get_by_label("Target size").fill(target)
         expect(page.get_by_role("radio", name="8", exact=True)).to_be_disabled()
         open_tab(page, "Review")
         expect(page.locator("#plan")).to_contain_text(words)
     expect(page.locator("#plan .tags")).not_to_contain_text("-bit")
 
-    open_tab(page, "Method")
+    open_tab(page, "Recipe")
     page.get_by_label("Target size").fill("")
     page.get_by_role("radio", name="8", exact=True).check()
     open_tab(page, "Review")
@@ -49,43 +78,40 @@ def test_a_target_size_takes_the_place_of_bits(app, page, tiny_model):
 
 
 def test_only_what_the_runtime_loads_is_offered(app, page, tiny_model):
-    def radio(name):
-        return page.get_by_role("radio", name=name, exact=True)
-
     page.goto(app.url)
     name_model(page, tiny_model())
-    open_tab(page, "Method")
+    open_tab(page, "Recipe")
     page.get_by_role("button", name="Expert settings").click()
-    radio("3").check()
+    radio(page, "3").check()
     page.get_by_label("Asymmetric").check()
-    radio("vLLM").check()
-    expect(radio("GGUF")).to_have_count(0)
-    expect(radio("3")).to_be_checked()
-    radio("GPTQ format").check()
-    expect(radio("3")).to_have_count(0)
+    radio(page, "vLLM").check()
+    expect(radio(page, "GGUF")).to_have_count(0)
+    expect(radio(page, "3")).to_be_checked()
+    radio(page, "GPTQ format").check()
+    expect(radio(page, "3")).to_have_count(0)
     expect(page.get_by_label("Asymmetric")).to_be_disabled()
     expect(page.get_by_label("Asymmetric")).not_to_be_checked()
-    radio("AWQ format").check()
+    radio(page, "AWQ format").check()
     expect(page.get_by_label("Target size")).to_be_disabled()
-    expect(radio("8")).to_have_count(0)
+    expect(radio(page, "8")).to_have_count(0)
 
-    radio("Ollama").check()
-    expect(radio("GGUF")).to_be_checked()
-    expect(radio("compressed-tensors")).to_have_count(0)
-    radio("8").check()
-    radio("Plain rounding").check()
+    radio(page, "Ollama").check()
+    expect(radio(page, "GGUF")).to_be_checked()
+    expect(radio(page, "compressed-tensors")).to_have_count(0)
+    radio(page, "8").check()
+    radio(page, "Plain rounding").check()
     start_job(page)
     expect(page.locator(".job .pill").first).to_have_text("Finished")
     assert len(list(app.home.glob("models/*-rtn-8bit-gguf/*-Q8_0.gguf"))) == 1
 
 
-def test_a_job_survives_a_reload_and_can_be_cancelled(app, page, tiny_model):
+def test_a_job_survives_a_reload_and_is_cancelled_resumed_and_removed(app, page, tiny_model):
     page.goto(app.url)
     name_model(page, tiny_model(num_hidden_layers=48))
     open_tab(page, "Calibration")
     page.get_by_label("Samples", exact=True).fill("128")
     start_job(page)
-    blocks = re.compile(r"\d+ of 48 blocks")
+    state, blocks = page.locator(".job .pill"), re.compile(r"[1-9]\d* of 48 blocks.*of RAM.*left", re.DOTALL)
     expect(page.locator(".progress")).to_contain_text(blocks)
     name = page.locator(".job h2").inner_text()
 
@@ -93,17 +119,24 @@ def test_a_job_survives_a_reload_and_can_be_cancelled(app, page, tiny_model):
     expect(page.locator(".job h2")).to_have_text(name)
     expect(page.locator(".progress")).to_contain_text(blocks)
     expect(page.locator(".log")).to_contain_text("Quantizing")
+    expect(page.locator(".columns i[title]").nth(1)).to_be_visible()
     press(page, "Cancel job")
-    expect(page.locator(".job .pill")).to_have_text("Cancelled")
-    assert not (app.home / "models" / name).exists()
+    expect(state).to_have_text("Cancelled")
+    press(page, "Resume")
+    expect(state).to_have_text("Running")
+    press(page, "Cancel job")
+    press(page, "Remove")
+    press(page, "Remove for good")
+    expect(page.locator("#board")).not_to_contain_text(name)
+    assert not list(app.home.glob(f"models/*{name}*"))
 
 
-def test_settings_and_uploads_reach_the_result_which_is_deleted_only_once_confirmed(app, page, tiny_model, tmp_path):
+def test_settings_and_uploads_reach_the_result(app, page, tiny_model, tmp_path):
     for name in ("my, notes.txt", "scoring.txt"):
         (tmp_path / name).write_text(" ".join(f"{name} line {number}." for number in range(100)))
     page.goto(app.url)
     name_model(page, tiny_model())
-    open_tab(page, "Method")
+    open_tab(page, "Recipe")
     page.get_by_role("button", name="Expert settings").click()
     for choice in ("AWQ", "8", "Fast", "64"):
         page.get_by_role("radio", name=choice, exact=True).check()
@@ -111,11 +144,13 @@ def test_settings_and_uploads_reach_the_result_which_is_deleted_only_once_confir
     page.get_by_label("Keep the basis").check()
     open_tab(page, "Calibration")
     page.get_by_label("Samples", exact=True).fill("2")
-    page.get_by_role("radio", name="Upload a file").check()
+    page.get_by_role("radio", name="Upload").check()
     page.get_by_role("button", name="Score the result on my own text").click()
     for field, name in (("#calibration-upload", "my, notes.txt"), ("#scoring-upload", "scoring.txt")):
         page.locator(f"{field} input[type=file]").set_input_files(tmp_path / name)
         expect(page.locator(f"{field} .file-preview")).to_be_visible()
+    press(page, "Show a preview")
+    expect(page.locator(".excerpts")).to_contain_text("my, notes.txt line 1.")
     start_job(page)
     expect(page.locator(".job h2")).to_contain_text("awq-8bit")
     expect(page.locator(".job .pill")).to_have_text(re.compile("Finished|Failed"))
@@ -127,12 +162,3 @@ def test_settings_and_uploads_reach_the_result_which_is_deleted_only_once_confir
     assert (record.recipe.method, record.recipe.effort, record.recipe.keep_basis) == ("awq", "fast", True)
     assert "notes.txt" in record.recipe.calibration[0]
     assert "scoring.txt" in record.report.text
-
-    open_tab(page, "Models")
-    press(page, "Delete")
-    press(page, "Keep it")
-    press(page, "Delete")
-    assert folder.exists()
-    press(page, "Delete for good")
-    expect(page.locator("#shelf")).to_contain_text("No models yet")
-    assert not folder.exists()

@@ -12,3 +12,11 @@ def test_auth_keeps_the_page_behind_a_login(page, tmp_path):
         press(page, "Login")
         expect(page.get_by_label("Model name or folder")).to_be_visible()
         page.close()
+
+
+def test_without_a_login_other_sites_are_refused(app, page):
+    assert page.request.get(app.url + "/config", headers={"Origin": "http://localhost:3000"}).ok
+    for headers in ({"Host": "example.test"}, {"Origin": "https://example.test"}, {"Origin": "null"}):
+        refusal = page.request.get(app.url + "/config", headers=headers)
+        assert refusal.status == 403
+        assert "--auth" in refusal.text()

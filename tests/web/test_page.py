@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -6,40 +5,65 @@ from pathlib import Path
 
 import pytest
 
+from quantui.checkpoint.source import inspect_source
 from quantui.hardware.cpu import Feature
 from quantui.hardware.gpu import Gpu
 from quantui.hardware.machine import probe_machine
-from quantui.jobs.preflight import review
-from quantui.jobs.results import list_results
-from quantui.jobs.store import Order, State, add_job, models_folder
+from quantui.jobs.preflight import Limits
+from quantui.jobs.preview import Preview
+from quantui.jobs.review import Draft, review
+from quantui.jobs.store import LOCAL_OWNER, Order, State, add_job, save_job
+from quantui.planning.breakdown import Use
+from quantui.planning.finding import Offer, Offers
 from quantui.recipe import Recipe
+from quantui.web.jobs_tab import Focus, board_of
 from quantui.web.page import build_page
 from quantui.web.parts import notice, render
+from quantui.web.visitor import Visitor
 
 MARKUP = '"><img src=x>'
+LOCAL = Visitor(LOCAL_OWNER)
+
+
+@pytest.fixture
+def checked(tiny_model):
+    return review(Draft(Order(str(tiny_model()), Recipe())), inspect_source(tiny_model()))
 
 
 def test_no_handler_is_an_api_and_nothing_is_reported_to_gradio():
-    page = build_page()
+    page = build_page(None)
     assert {handler.api_visibility for handler in page.fns.values()} == {"private"}
     assert not page.analytics_enabled
 
 
-def test_names_logs_and_errors_stay_text(tiny_quantized):
+def test_names_logs_and_errors_stay_text(checked):
     job = replace(add_job(Order(MARKUP, Recipe(calibration=(MARKUP,)))), state=State.FAILED, error=MARKUP)
+    save_job(job)
     job.log.write_text(MARKUP)
-    shutil.copytree(tiny_quantized(), models_folder() / "result")
-    [result] = list_results()
-    result = replace(
-        result, folder=models_folder() / MARKUP, record=replace(result.record, source=MARKUP, warnings=[MARKUP])
-    )
+    checked = replace(checked, command=MARKUP, plan=replace(checked.plan, model=MARKUP, problems=[MARKUP]))
     for html in (
-        render("jobs", jobs=[job], job=job, result=None),
-        render("models", results=[result], confirming=MARKUP),
+        board_of(LOCAL, Focus()),
+        *(render(name, review=checked, shown=str) for name in ("fit", "advice", "plan")),
+        render("offers", offers=Offers(MARKUP, [Offer(MARKUP)]), browse=True, problem=MARKUP),
+        render("preview", preview=Preview([], [MARKUP], [MARKUP]), problem=MARKUP, busy=False, shown=str),
         notice(ValueError(MARKUP)),
     ):
         assert "&lt;img" in html
         assert "<img" not in html
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("Cannot read /srv/app/data/a.txt: no.", "Cannot read a.txt: no."),
+        ('File "/usr/lib/python3/x.py", line 3', 'File "x.py", line 3'),
+        (r"See C:\Users\ada\a.txt", "See a.txt"),
+        ("At https://huggingface.co/owner/model, 3 of 4/5 tokens/s", None),
+    ],
+)
+def test_a_public_app_shows_no_folders(text, shown):
+    assert Visitor("ada", limits=Limits()).shown(text) == (shown or text)
+    assert LOCAL.shown(text) == text
 
 
 @pytest.mark.parametrize("words", ["Big Card", "30.0 GB of VRAM is free", "amx blocked by the system"])
@@ -50,21 +74,28 @@ def test_a_gpu_and_a_forbidden_instruction_set_are_shown(words):
     assert words in render("machine", machine=machine, names={})
 
 
-def test_a_plan_that_does_not_fit_shows_its_problems(tiny_model):
-    order = Order(str(tiny_model()), Recipe())
-    plan = review(order, 512)
-    assert "bar over" not in render("plan", plan=plan, order=order)
-    html = render("plan", plan=replace(plan, available_ram_bytes=1, problems=["Use fewer samples."]), order=order)
-    assert "Use fewer samples." in html
-    assert 'class="bar over"' in html
+def test_a_bar_that_overflows_marks_where_the_memory_ends(checked):
+    assert "stacked over" not in render("fit", review=checked)
+    chatting = [Use("VRAM on cuda:0", {"Weights": 300, "KV cache": 100}, available=100)]
+    html = render("fit", review=replace(checked, breakdown=replace(checked.breakdown, chatting=chatting)))
+    assert 'stacked over" style="--limit: 25.0%' in html
+    assert 'class="weights" style="width: 75.0%' in html
 
 
 @pytest.mark.parametrize("target", [None, 113_000_000])
 def test_a_target_size_replaces_the_width_and_makes_plain_rounding_calibrate(target):
-    job = add_job(Order("model", Recipe(method="rtn", target_size=target)))
-    html = render("jobs", jobs=[job], job=job, result=None)
+    add_job(Order("model", Recipe(method="rtn", target_size=target)))
+    html = board_of(LOCAL, Focus())
     assert ("mixed widths, 113 MB" in html) == ("tokens of built-in text" in html) == bool(target)
     assert ("4-bit" in html) == (not target)
+
+
+def test_a_queued_job_counts_other_visitors_jobs_without_naming_them():
+    add_job(Order("theirs", Recipe()), owner="bob")
+    add_job(Order("mine", Recipe()), owner="ada")
+    html = board_of(Visitor("ada", limits=Limits()), Focus())
+    assert "Waiting behind 1 other job." in html
+    assert "theirs" not in html
 
 
 def test_the_web_process_imports_neither_torch_nor_transformers(tiny_model):
@@ -72,9 +103,11 @@ def test_the_web_process_imports_neither_torch_nor_transformers(tiny_model):
 import sys
 import quantui.cli, quantui.web.server
 from quantui.web.page import build_page
-from quantui.web.hardware_tab import list_backends, probe_machine
-from quantui.web.quantize_tab import Order, Recipe, submit
-build_page(), list_backends(), probe_machine(), submit(Order(sys.argv[1], Recipe()), 512)
+from quantui.web.hardware_tab import capacities, list_backends, measure_speed, probe_machine
+from quantui.web.quantize_tab import Draft, Order, Recipe, admit_source, review, submit
+order = Order(sys.argv[1], Recipe())
+build_page(None), list_backends(), probe_machine(), capacities(10**10, [], measure_speed())
+review(Draft(order), admit_source(order.model, None)), submit(order, 512)
 print(sorted({"torch", "transformers"} & sys.modules.keys()))
 """
     command = [sys.executable, "-c", script, tiny_model()]

@@ -1,0 +1,29 @@
+// Runs once, as the masthead's script. `trigger` sends an event to quantui/web/page.py.
+
+// A <button data-go="chat" value="x"> anywhere hands x to that tab's `arrival`, then opens the tab.
+// Gradio learns this view's events from the quoted names here.
+const links = ["to_quantize", "to_jobs", "to_models", "to_chat"];
+
+document.addEventListener("click", async (event) => {
+  const button = event.target.closest("button");
+  const { go, prompt = "", copy } = button?.dataset ?? {};
+  if (links.includes("to_" + go)) trigger("to_" + go, { value: button.value, prompt });
+  if (copy) {
+    // The clipboard is closed to a page on plain HTTP, where the selection is the next best thing.
+    getSelection().selectAllChildren(button.closest(".command").querySelector("pre"));
+    const copied = await navigator.clipboard?.writeText(copy).then(() => true, () => false);
+    button.textContent = copied ? "Copied" : "Selected";
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  }
+});
+
+// When a step or tab opens and hides the button that had the focus, the keyboard goes on from the new panel.
+new MutationObserver((changes) => {
+  const tab = changes.findLast((change) => change.target.matches('[role="tab"][aria-selected="true"]'))?.target;
+  requestAnimationFrame(() => {
+    if (tab?.offsetParent && used && !document.activeElement?.offsetParent) tab.focus();
+  });
+}).observe(document.body, { subtree: true, attributeFilter: ["aria-selected"] });
+
+let used = false;
+for (const kind of ["keydown", "click"]) document.addEventListener(kind, () => (used = true), { once: true });

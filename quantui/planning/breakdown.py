@@ -1,0 +1,91 @@
+"""A plan's memory, split by what it holds, and the speed that the result should chat at."""
+
+from dataclasses import dataclass
+
+from quantui.families.architecture import Architecture
+from quantui.planning.footprint import job_footprint
+from quantui.planning.output import linear_bytes
+from quantui.planning.plan import Preparation
+from quantui.planning.speed import measure_speed
+from quantui.recipe import Recipe
+from quantui.runtime.footprint import chat_bytes, head_scheme
+from quantui.runtime.placement import CPU
+from quantui.scheme import Scheme
+
+WEIGHTS, CACHE, WORKING, CALIBRATION = "Weights", "KV cache", "Working memory", "Calibration data"
+
+
+@dataclass(frozen=True)
+class Use:
+    """What one task takes of one pool of memory."""
+
+    pool: str
+    parts: dict[str, int]
+    available: int
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    quantizing: list[Use]
+    chatting: list[Use]
+    tokens_per_second: float | None
+    """At the start of a chat, on the native CPU kernels. None where a GPU takes part."""
+
+
+def break_down(prepared: Preparation, recipe: Recipe) -> Breakdown:
+    """Each pool's parts add up to the plan's own figure for it."""
+    plan, architecture = prepared.plan, prepared.architecture
+    footprint = job_footprint(architecture, recipe, report=True, on_gpu=bool(plan.quantize_vram_bytes))
+    in_ram = footprint.base + (0 if plan.quantize_vram_bytes else footprint.working)
+    quantizing = [
+        Use(pool, {WORKING: min(working, total), CALIBRATION: max(0, total - working)}, available)
+        for pool, total, working, available in (
+            ("RAM", plan.quantize_peak_bytes, in_ram, plan.available_ram_bytes),
+            ("VRAM", plan.quantize_vram_bytes, footprint.working, plan.available_vram_bytes),
+        )
+        if total
+    ]
+
+    linears = prepared.linear_budget or linears_bytes(architecture, plan.scheme)
+    empty, full = (chat_bytes(architecture, plan.scheme, length, "auto") for length in (0, plan.context))
+
+    def chatting(pool: str, blocks: int, head: int, total: int, available: int) -> Use:
+        weights = min(total, linears * blocks // architecture.blocks + head)
+        cache = min(total - weights, (full - empty) * blocks // architecture.blocks)
+        return Use(pool, {WEIGHTS: weights, CACHE: cache, WORKING: total - weights - cache}, available)
+
+    gpus = [share for share in plan.chat_placement if share.device != CPU]
+    on_cpu = architecture.blocks - sum(share.blocks for share in gpus)
+    head = head_bytes(architecture, None if gpus else plan.scheme)
+    uses = [chatting("RAM", on_cpu, 0 if gpus else head, plan.chat_peak_bytes, plan.available_ram_bytes)]
+    uses += [
+        chatting(f"VRAM on {gpu.device}", gpu.blocks, head * (gpu is gpus[-1]), gpu.vram_bytes, gpu.free_vram_bytes)
+        for gpu in gpus
+    ]
+    speed = None if gpus else measure_speed().tokens_per_second(linears * active_share(architecture) + head)
+    return Breakdown(quantizing, uses, speed)
+
+
+def linears_bytes(architecture: Architecture, scheme: Scheme | None) -> int:
+    """No scheme means 16-bit floats."""
+    shapes = architecture.linear_shapes().values()
+    return sum(linear_bytes(shape, scheme) if scheme else 2 * shape[0] * shape[1] for shape in shapes)
+
+
+def head_bytes(architecture: Architecture, scheme: Scheme | None) -> int:
+    """The output head as chat holds it."""
+    shape = (architecture.vocab, architecture.hidden)
+    return linear_bytes(shape, head_scheme(scheme.bits)) if scheme else 2 * shape[0] * shape[1]
+
+
+def active_share(architecture: Architecture) -> float:
+    """The share of the linears' weights that one token uses."""
+    experts = architecture.experts
+    if experts is None:
+        return 1.0
+    idle = len(experts.blocks) * (experts.count - experts.per_token) * 3 * experts.width * architecture.hidden
+    return 1 - idle / sum(rows * columns for rows, columns in architecture.linear_shapes().values())

@@ -1,0 +1,74 @@
+"""What this machine can quantize and run: models of the usual sizes, at each width."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from quantui.families.architecture import Architecture, describe
+from quantui.hardware.gpu import Gpu
+from quantui.planning.breakdown import head_bytes, linears_bytes
+from quantui.planning.duration import stage_seconds
+from quantui.planning.footprint import job_footprint
+from quantui.planning.speed import Speed
+from quantui.recipe import Recipe
+from quantui.runtime.footprint import chat_bytes
+from quantui.runtime.placement import CPU, demand, place
+from quantui.runtime.reply import DEFAULT_CONTEXT
+from quantui.scheme import Scheme
+
+WIDTHS = (16, 8, 4, 3, 2)
+_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+# Dense models of typical proportions.
+_SIZES = {
+    "1B": (16, 2048, 8192, 32, 8),
+    "3B": (28, 3072, 8192, 24, 8),
+    "8B": (32, 4096, 14_336, 32, 8),
+    "14B": (40, 5120, 17_408, 40, 8),
+    "32B": (64, 5120, 25_600, 40, 8),
+    "70B": (80, 8192, 28_672, 64, 8),
+}
+_COMMON = {"model_type": "llama", "vocab_size": 128_000, "max_position_embeddings": 32_768}
+
+
+@dataclass(frozen=True)
+class Running:
+    memory_bytes: int
+    """With a full context of the default length."""
+    device: str | None
+    """`cpu` or `gpu`; None if it fits neither."""
+    tokens_per_second: float | None
+    """Only on the CPU."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    size: str
+    quantize_bytes: int
+    """The least RAM that the default recipe needs, with its calibration data on disk."""
+    quantize_seconds: float | None
+    """None if that is more than there is."""
+    running: dict[int, Running]
+
+
+def capacities(ram: int, gpus: Sequence[Gpu], speed: Speed) -> list[Capacity]:
+    rows = []
+    for size, numbers in _SIZES.items():
+        architecture = describe(_COMMON | dict(zip(_KEYS, numbers, strict=True)))
+        footprint = job_footprint(architecture, Recipe(), report=True)
+        least = footprint.base + footprint.working
+        seconds = sum(stage_seconds(architecture, Recipe(), speed.threads, allocates=False, report=True).values())
+        running = {bits: _running(architecture, bits, ram, gpus, speed) for bits in WIDTHS}
+        rows.append(Capacity(size, least, seconds if least <= ram else None, running))
+    return rows
+
+
+def _running(architecture: Architecture, bits: int, ram: int, gpus: Sequence[Gpu], speed: Speed) -> Running:
+    scheme = Scheme(bits, 128) if bits < 16 else None
+    if gpus:
+        shares = place(demand(architecture, dict.fromkeys(architecture.linear_shapes(), scheme), DEFAULT_CONTEXT), gpus)
+        if shares[0].device != CPU:
+            return Running(sum(share.vram_bytes for share in shares), "gpu", None)
+    unplaced = Running(chat_bytes(architecture, scheme, DEFAULT_CONTEXT, "auto"), None, None)
+    if unplaced.memory_bytes > ram:
+        return unplaced
+    read = linears_bytes(architecture, scheme) + head_bytes(architecture, scheme)
+    return replace(unplaced, device=CPU, tokens_per_second=speed.tokens_per_second(read))

@@ -1,0 +1,72 @@
+"""Models to offer for what has been typed so far: a few to begin with, the Hub's, or folders."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantui.checkpoint.hub import search_models
+from quantui.paths import typed_path, unquote
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MOST_MODELS, _MOST_FOLDERS = 8, 40
+_PATH = re.compile(r"[/\\~.]|[A-Za-z]:[/\\]")
+
+
+@dataclass(frozen=True)
+class Offer:
+    name: str
+    parameters: int | None = None
+    note: str = ""
+    is_model: bool = True
+    """Otherwise a folder to look in."""
+
+
+@dataclass(frozen=True)
+class Offers:
+    title: str
+    items: list[Offer]
+
+
+_FIRST = [
+    Offer(DEMO_MODEL, 135_000_000, "The quickest to try"),
+    Offer("HuggingFaceTB/SmolLM2-360M-Instruct", 362_000_000, "Small, and more able"),
+    Offer("HuggingFaceTB/SmolLM2-1.7B-Instruct", 1_711_000_000, "Holds a useful conversation"),
+]
+
+
+def offers_for(typed: str, folders: bool) -> Offers:
+    """What is typed as a path is never sent to the Hub."""
+    text = unquote(typed)
+    if not text:
+        return Offers("Good first models", _FIRST)
+    if _PATH.match(text) or (folders and os.path.isdir(text.rpartition("/")[0] or text)):  # noqa: PTH112
+        return _folders(text) if folders else Offers("On the Hub", [])
+    if "://" in text or len(text) < 2:
+        return Offers("", [])
+    found = search_models(text, _MOST_MODELS)
+    notes = (f"{each.downloads:,} downloads{', needs a token' * each.gated}" for each in found)
+    return Offers(
+        "On the Hub", [Offer(each.name, each.parameters, note) for each, note in zip(found, notes, strict=True)]
+    )
+
+
+def _folders(text: str) -> Offers:
+    path = typed_path(text).absolute()
+    folder, start = (path, "") if os.path.isdir(path) else (path.parent, path.name.casefold())  # noqa: PTH112
+    inside: list[Path] = []
+    with suppress(OSError, ValueError):  # Half a path, or one that may not be read, offers nothing.
+        names = sorted(entry.name for entry in os.scandir(folder) if entry.is_dir())
+        shown = (name for name in names if name.casefold().startswith(start) and (start or name[0] != "."))
+        inside = [folder / name for name in shown][:_MOST_FOLDERS]
+    items = [_folder(each) for each in ([folder] * (not start and _folder(folder).is_model) + inside)]
+    if folder.parent != folder:
+        items.insert(0, Offer(os.path.join(folder.parent, ""), note="Up one folder", is_model=False))  # noqa: PTH118
+    return Offers(f"In {folder}", items)
+
+
+def _folder(path: Path) -> Offer:
+    if any(os.path.isfile(path / name) for name in ("config.json", "adapter_config.json")):  # noqa: PTH113
+        return Offer(str(path), note="Model")
+    return Offer(os.path.join(path, ""), is_model=False)  # noqa: PTH118

@@ -1,0 +1,69 @@
+"""The bits, method and effort that suit a model on this machine, and why."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import cache
+
+from quantui.formats import loadable_widths
+from quantui.planning.plan import Plan
+from quantui.recipe import Recipe
+from quantui.units import format_duration, format_size
+
+PATIENCE_SECONDS = 3600
+_METHODS = {"gptq": "GPTQ", "awq": "AWQ"}
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    recipe: Recipe
+    reason: str
+    """One sentence."""
+
+
+def recommend(
+    recipe: Recipe,
+    undecided: Collection[str],
+    plan_for: Callable[[Recipe], Plan],
+    runtime: str | None = None,
+    patience: float = PATIENCE_SECONDS,
+) -> Recommendation:
+    """Fills in those of `bits`, `method` and `effort` that are undecided. No `runtime` means that it will run here."""
+    plan_for = cache(plan_for)
+    recipe = replace(recipe, **{name: getattr(Recipe(), name) for name in undecided})
+    size = why = ""
+
+    narrows = "bits" in undecided and recipe.target_size is None and runtime is None
+    if narrows and 3 in loadable_widths(recipe.format, not recipe.asymmetric, mixed=False):
+        narrower = replace(recipe, bits=3)
+        if not _runs_here(plan_for, recipe) and _runs_here(plan_for, narrower):
+            recipe, size = narrower, " (at 4 it would not fit this machine's memory)"
+
+    if "method" in undecided and recipe.bits == 8 and recipe.target_size is None:
+        recipe, why = replace(recipe, method="rtn"), "loses almost nothing at that width"
+    elif "method" in undecided and not plan_for(recipe).can_quantize:
+        lighter = (replace(recipe, method=method) for method in ("awq", "rtn"))
+        if fitting := next((each for each in lighter if plan_for(each).can_quantize), None):
+            recipe, why = fitting, "is the best method that this machine has room for"
+
+    plan = plan_for(recipe)
+    # A plan's time is always the CPU's, which says little about a GPU.
+    if "effort" in undecided and recipe.method != "rtn" and plan.device == "cpu" and plan.seconds > patience:
+        recipe = replace(recipe, effort="fast")
+        why = why or f"keeps most of the quality of balanced effort, which would take {format_duration(plan.seconds)}"
+    if not why and recipe.method == "gptq" and "method" in undecided:
+        why = "keeps it closest to the original"
+    return Recommendation(recipe, _sentence(recipe, plan_for(recipe), size, why))
+
+
+def _runs_here(plan_for: Callable[[Recipe], Plan], recipe: Recipe) -> bool:
+    """Plain rounding needs the least to quantize, so what is left to fail is the chat."""
+    return plan_for(replace(recipe, method="rtn")).fits
+
+
+def _sentence(recipe: Recipe, plan: Plan, size: str, why: str) -> str:
+    width = "Mixed widths take" if recipe.target_size else f"{recipe.bits} bits take"
+    method = "plain rounding" if recipe.method == "rtn" else f"{_METHODS[recipe.method]} at {recipe.effort} effort"
+    return (
+        f"{width} it from {format_size(plan.source_bytes)} to {format_size(plan.output_bytes)}{size}, "
+        f"and {method} {why or f'takes about {format_duration(plan.seconds)}'}."
+    )

@@ -1,0 +1,85 @@
+"""The wizard's first step: naming a model, searching for one, and the Hub token that a gated one needs."""
+
+from typing import Any
+
+import gradio as gr
+
+from quantui.checkpoint.hub import using_token
+from quantui.errors import QuantUIError
+from quantui.paths import unquote
+from quantui.planning.finding import Offers, offers_for
+from quantui.web.parts import heading, notice, on, render, view
+from quantui.web.visitor import keep_token, visitor_of
+
+_MAX_NAME = 4096
+
+
+class ModelPicker:
+    def __init__(self, page: gr.Blocks, public: bool) -> None:
+        heading(
+            "Which model should be made smaller?",
+            "Quantizing stores a model's weights in fewer bits, so it needs less memory and answers faster. "
+            "Nothing large is downloaded until you start.",
+        )
+        self.name = gr.Textbox(
+            label="Model name" if public else "Model name or folder",
+            placeholder="Search the Hub, or paste a name" + ("" if public else " or a path"),
+            max_lines=1,
+            max_length=_MAX_NAME,
+            elem_id="model-name",
+            html_attributes=gr.InputHTMLAttributes(spellcheck=False, autocomplete="off", autocapitalize="off"),
+        )
+        self.notice = view(elem_id="model-notice")
+        first = render("offers", offers=offers_for("", folders=False), browse=not public, problem="")
+        self.offers = view(first, "offers", events=["pick", "browse"])
+        with gr.Accordion("Token for a gated or private model", open=False, elem_classes="fold"):
+            with gr.Row(elem_classes="inline"):
+                token = gr.Textbox(
+                    label="Hugging Face token",
+                    info="Kept in the app's memory for you alone, and never written to disk.",
+                    type="password",
+                    max_length=_MAX_NAME,
+                )
+                keep = gr.Button("Use token")
+            status = view(elem_id="token", events=["forget"])
+
+        on(self.name.change, _search, self.name, self.offers, trigger_mode="always_last")
+        for event in (self.name.input, self.offers.browse):
+            on(event, None, outputs=self.notice, js="() => ''")
+        on(self.offers.browse, _browse, outputs=self.name)
+        on([keep.click, token.submit], _keep, token, [token, status])
+        on(status.forget, _forget, outputs=status)
+        on(page.load, _token_status, outputs=status)
+
+
+def _search(typed: str | None, request: gr.Request) -> str:
+    visitor, problem = visitor_of(request), ""
+    try:
+        with using_token(visitor.hub_token):
+            offers = offers_for(typed or "", folders=not visitor.public)
+    except QuantUIError as error:
+        offers, problem = Offers("", []), str(error)
+    return render("offers", offers=offers, browse=not visitor.public and not typed, problem=problem)
+
+
+def _browse(event: gr.EventData) -> str:
+    return event.value
+
+
+def _keep(token: str | None, request: gr.Request) -> tuple[Any, str]:
+    try:
+        with using_token(token):  # Refuses what could not be one.
+            if typed := unquote(token or ""):
+                keep_token(request, typed)
+    except QuantUIError as error:
+        return gr.skip(), notice(error)
+    return "", _token_status(request)
+
+
+def _forget(request: gr.Request) -> str:
+    keep_token(request, "")
+    return _token_status(request)
+
+
+def _token_status(request: gr.Request) -> str:
+    return render("token", visitor=visitor_of(request))

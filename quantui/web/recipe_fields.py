@@ -1,0 +1,146 @@
+"""The wizard's second step. Where the model will run narrows the other choices to what loads there."""
+
+from typing import Any
+
+import gradio as gr
+
+from quantui.formats import FORMATS, RUNTIMES, loadable_widths
+from quantui.hardware.gpu import probe_gpus
+from quantui.paths import unquote
+from quantui.pipeline.cluster.request import ray_obstacle
+from quantui.recipe import EFFORTS, METHODS, Recipe
+from quantui.scheme import BIT_WIDTHS, GROUP_SIZES
+from quantui.units import parse_size
+from quantui.web.parts import METHOD_NAMES, Form, heading, line, on, segments, view
+
+_HERE = "QuantUI"
+_AUTO = "auto"
+_AUTO_CHOICE = ("Auto", _AUTO)
+_DEVICES = [_AUTO_CHOICE, ("CPU", "cpu")]
+_FORMAT_NAMES = {"gptq": "GPTQ format", "awq": "AWQ format", "gguf": "GGUF", "float": "Floats"}
+_DEFAULT = Recipe()
+
+
+class RecipeFields:
+    def __init__(self, page: gr.Blocks, public: bool) -> None:
+        heading("How should it be rounded?", "Anything left on Auto is chosen for this model and this machine.")
+        self.advice = view(elem_id="advice")
+        self._runtime = segments([_HERE, *RUNTIMES], "Runs in", "Only the settings that it can load are offered.")
+        self._open = {
+            "bits": segments(_widths(BIT_WIDTHS), "Bits per weight", "Fewer is smaller. Below 4, quality falls fast."),
+            "method": segments(
+                [_AUTO_CHOICE, *((METHOD_NAMES[method], method) for method in METHODS)],
+                "Method",
+                "GPTQ makes up for each rounding error. AWQ protects the weights that matter most. "
+                "Plain rounding is the quickest, and loses the most.",
+            ),
+            "effort": segments(
+                [_AUTO_CHOICE, *((effort.title(), effort) for effort in EFFORTS)],
+                "Effort",
+                "More time buys quality. The size stays the same.",
+            ),
+        }
+        self._machine: dict[str, Any] = {}
+        with gr.Accordion("Expert settings", open=False, elem_classes="fold"):
+            self._expert()
+            if not public:
+                self._machine = _machine_fields(page)
+        self.fields = [self._runtime, *self._open.values(), self._format, self._group, self._asymmetric]
+        self.fields += [self._keep_basis, self._target, self.revision, self._parallel, self._seed]
+        self.fields += self._machine.values()
+
+        narrowed = [self._format, self._open["bits"], self._asymmetric, self._target]
+        changes = [self._runtime.input, self._format.input, self._asymmetric.input]
+        on(changes, _narrow, [self._runtime, *narrowed[:-1]], narrowed, trigger_mode="always_last", preprocess=False)
+        on(self._target.change, lambda text: gr.update(interactive=not text.strip()), self._target, self._open["bits"])
+
+    def _expert(self) -> None:
+        self._format = segments(_formats(_HERE), "Format", "How it is saved. Any method suits any format.")
+        self._group = segments(
+            [_AUTO_CHOICE, *((str(size), size) for size in GROUP_SIZES)],
+            "Group size",
+            "Weights that share a scale. Fewer is more exact, and a little larger.",
+        )
+        with gr.Row():
+            self._target = line("Target size", "In place of bits: each layer gets its own width.", "Such as 900MB")
+            self.revision = line("Revision", "A branch, tag or commit on the Hub.", "main")
+        with gr.Row():
+            self._parallel = gr.Number(1, label="Tensor parallel", info="Pads it so that this many GPUs can split it.")
+            self._seed = gr.Number(_DEFAULT.seed, label="Seed of the job", info="For every random choice.")
+        with gr.Row():
+            self._asymmetric = gr.Checkbox(label="Asymmetric", info="Gives each group an offset. Fewer tools load it.")
+            self._keep_basis = gr.Checkbox(label="Keep the basis", info="Adapters made for the original still fit.")
+
+    def undecided(self, form: Form) -> frozenset[str]:
+        return frozenset(name for name, field in self._open.items() if form[field] == _AUTO)
+
+    def runtime(self, form: Form) -> str | None:
+        return None if form[self._runtime] == _HERE else form[self._runtime]
+
+    def recipe_settings(self, form: Form) -> dict[str, Any]:
+        settings = {name: form[field] for name, field in self._open.items() if form[field] != _AUTO}
+        if target := unquote(form[self._target] or ""):
+            settings |= {"bits": _DEFAULT.bits, "target_size": parse_size(target)}
+        return settings | {
+            "format": form[self._format],
+            "group_size": None if form[self._group] == _AUTO else form[self._group],
+            "asymmetric": form[self._asymmetric],
+            "keep_basis": form[self._keep_basis],
+            "tensor_parallel": form[self._parallel],
+            "seed": form[self._seed],
+        }
+
+    def order_settings(self, form: Form) -> dict[str, Any]:
+        given = {name: form[field] for name, field in (self._machine | {"revision": self.revision}).items()}
+        given = {name: unquote(value) if isinstance(value, str) else value for name, value in given.items()}
+        if (given.get("threads") or "").isdecimal():
+            given["threads"] = int(given["threads"])
+        return {name: value for name, value in given.items() if value not in ("", None)}
+
+
+def _machine_fields(page: gr.Blocks) -> dict[str, Any]:
+    fields: dict[str, Any] = {"device": segments(_DEVICES, "Device", "Where the job computes.")}
+    with gr.Row():
+        fields["max_memory"] = line("Memory limit", "The job keeps the rest on disk.", "Such as 4GB")
+        fields["threads"] = line("Threads", "Fewer leave the machine usable.", "All cores")
+    if not ray_obstacle():
+        fields["ray"] = line("Ray cluster", "Spreads the job over GPUs or machines.", "local, or HOST:PORT")
+    fields["trust_remote_code"] = gr.Checkbox(
+        label="Trust the model's own code", info="Runs Python files from the model with your rights. Read them first."
+    )
+    on(page.load, _device_choices, outputs=fields["device"])
+    return fields
+
+
+def _device_choices() -> Any:
+    gpus, _ = probe_gpus()
+    return gr.update(choices=[*_DEVICES, *((f"GPU {gpu.index}", gpu.device) for gpu in gpus)]) if gpus else gr.skip()
+
+
+def _widths(widths: Any) -> list[tuple[str, Any]]:
+    return [_AUTO_CHOICE, *((str(bits), bits) for bits in widths)]
+
+
+def _formats(runtime: str) -> list[tuple[str, str]]:
+
+    return [(_FORMAT_NAMES.get(format, format), format) for format in RUNTIMES.get(runtime, FORMATS)]
+
+
+def _narrow(runtime: str, format: str, bits: int | str, asymmetric: bool) -> list[Any]:
+    """A value that still loads is left alone, since the user may have changed it meanwhile."""
+    offered = list(RUNTIMES.get(runtime, FORMATS))
+    format = format if format in offered else offered[0]
+
+    def widths(symmetric: bool, mixed: bool) -> tuple[int, ...]:
+        return loadable_widths(format, symmetric, mixed, None if runtime == _HERE else runtime)
+
+    has_zeros = bool(widths(symmetric=False, mixed=False))
+    asymmetric = asymmetric and has_zeros
+    uniform = [width for width in BIT_WIDTHS if width in widths(not asymmetric, mixed=False)]
+    mixes = len(widths(not asymmetric, mixed=True)) > 1
+    return [
+        gr.update(choices=_formats(runtime), value=format),
+        gr.update(choices=_widths(uniform)) | ({} if bits in (_AUTO, *uniform) else {"value": _AUTO}),
+        gr.update(interactive=has_zeros, value=asymmetric),
+        gr.update(interactive=mixes) | ({} if mixes else {"value": ""}),
+    ]
