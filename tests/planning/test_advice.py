@@ -18,6 +18,7 @@ from quantui.planning.finding import offers_for
 from quantui.planning.recommendation import recommend
 from quantui.planning.speed import Speed
 from quantui.recipe import Recipe
+from quantui.runtime.footprint import IMPORT_BYTES
 from quantui.terminal.arguments import build_parser
 from quantui.units import parse_size
 
@@ -98,8 +99,10 @@ def test_only_the_chosen_experts_count_toward_speed(tiny_model):
 def test_the_table_of_sizes_matches_well_known_ones():
     speed = Speed(read_rate=50 * GB, multiply_rate=1e11, threads=2)
     rows = {row.size: row for row in capacities(12 * GB, [], speed)}
+    # Llama 3.2 1B and 3B, Llama 3.1 8B and 70B, and Qwen3 14B and 32B, in billions of parameters.
+    published = {"1B": 1.24, "3B": 3.21, "8B": 8.03, "14B": 14.8, "32B": 32.8, "70B": 70.6}
     for size, row in rows.items():
-        assert row.running[16].memory_bytes == pytest.approx(2 * GB * float(size[:-1]), rel=0.1, abs=1.2 * GB)
+        assert row.running[16].memory_bytes - IMPORT_BYTES == pytest.approx(2 * GB * published[size], rel=0.1)
     assert [run.device for run in rows["8B"].running.values()] == [None, "cpu", "cpu", "cpu", "cpu"]
     assert rows["8B"].running[4].tokens_per_second == pytest.approx(50 / 4.3, rel=0.15)
     assert rows["1B"].quantize_seconds < rows["8B"].quantize_seconds
