@@ -118,14 +118,16 @@ def _serve(as_json: bool, **options: Any) -> None:
     serve(**options)
 
 
-def _jobs(as_json: bool, cancel: str | None = None, resume: str | None = None) -> None:
+def _jobs(as_json: bool, cancel: str | None = None, resume: str | None = None, **resources: Any) -> None:
     from quantui.jobs.foreground import cancel_and_wait, current_jobs, resume_in_foreground
 
+    if resources and resume is None:
+        raise QuantUIError("--max-memory, --threads and --device are for a job that goes on. Add --resume ID.")
     if cancel is not None:
         cancel_and_wait(unquote(cancel))
     if resume is not None:
         with progress_bars() as on_progress:
-            result = resume_in_foreground(unquote(resume), on_progress)
+            result = resume_in_foreground(unquote(resume), on_progress, **resources)
         if not as_json:
             print(printable(summaries.of_result(result)))
             return

@@ -10,5 +10,17 @@ class QuantUIError(Exception):
 
     def __init__(self, message: str) -> None:
         # Messages quote what was typed and what libraries say, and end up in logs.
-        printable = message.encode(errors="backslashreplace").decode()
-        super().__init__(_HUB_TOKEN.sub("hf_***", printable))
+        super().__init__(without_tokens(message.encode(errors="backslashreplace").decode()))
+
+
+def without_tokens(text: str) -> str:
+    return _HUB_TOKEN.sub("hf_***", text)
+
+
+def refuse_tokens(what: str, *typed: object) -> None:
+    """For text that is about to be kept in a job's file or a result's record."""
+    if any(_HUB_TOKEN.search(str(text)) for text in typed):
+        raise QuantUIError(
+            f"{what} holds a Hub token, which would be saved with the job. "
+            "Leave it out, and log in with `hf auth login` or set HF_TOKEN."
+        )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from quantui.errors import QuantUIError
+from quantui.errors import QuantUIError, refuse_tokens
 from quantui.formats import DEFAULT_FORMAT, FORMATS
 from quantui.scheme import BIT_WIDTHS, GROUP_SIZES
 
@@ -46,6 +46,7 @@ class Recipe:
         require_range("sample length", self.length, MIN_LENGTH, MAX_LENGTH)
         require_range("seed", self.seed, 0, 2**32 - 1)
         require_range("tensor-parallel size", self.tensor_parallel, 1, MAX_TENSOR_PARALLEL)
+        refuse_tokens("A calibration source", *self.calibration)
 
     @property
     def calibrates(self) -> bool:

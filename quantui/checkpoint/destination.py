@@ -15,7 +15,9 @@ _LITTER = {PARTIAL, ".DS_Store", "lost+found"}
 
 
 class DamagedWorkError(QuantUIError):
-    """Takes the path of a file that this job wrote."""
+    def __init__(self, path: Path | str) -> None:
+        """`path` is of a file that this job wrote."""
+        super().__init__(str(path))
 
     def __str__(self) -> str:
         path = Path(self.args[0])

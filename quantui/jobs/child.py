@@ -14,17 +14,26 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from quantui.errors import QuantUIError
+from quantui.errors import QuantUIError, without_tokens
 
 logger = logging.getLogger(__name__)
 
 # Forking would copy the web server's threads and sockets. Spawning also hands over sys.path, so the child finds
 # this package wherever the parent did.
 _CONTEXT = multiprocessing.get_context("spawn")
-LOG_FORMAT = "%(asctime)s  %(message)s", "%H:%M:%S"
 _SIGKILL = 9
 _EXIT_SECONDS = 10
 _STARTING = threading.Lock()
+
+
+class LogFormatter(logging.Formatter):
+    """A library's warning or a traceback may quote a request, and its token with it."""
+
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s  %(message)s", "%H:%M:%S")
+
+    def format(self, record: logging.LogRecord) -> str:
+        return without_tokens(super().format(record))
 
 
 @dataclass(frozen=True)
@@ -90,7 +99,7 @@ def explain(error: Exception, memory_remedy: str) -> tuple[str, bool]:
     # torch reports a failed allocation as a RuntimeError, worded by device.
     if isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory")):
         return f"Memory ran out. {memory_remedy}", True
-    return f"Unexpected {type(error).__name__}: {error}.", False
+    return without_tokens(f"Unexpected {type(error).__name__}: {error}."), False
 
 
 @contextmanager
@@ -112,7 +121,9 @@ def _main(
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     if log:
         _send_output_to(log)
-    logging.basicConfig(format=LOG_FORMAT[0], datefmt=LOG_FORMAT[1])
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter())
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("quantui").setLevel(logging.INFO if log else logging.WARNING)
     faulthandler.enable()
     try:

@@ -11,15 +11,16 @@ import time
 from contextlib import ExitStack, chdir, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from filelock import Timeout
 
 from quantui.checkpoint.destination import holds_commit
 from quantui.errors import QuantUIError
-from quantui.jobs.child import LOG_FORMAT, explain
-from quantui.jobs.running import POLL_SECONDS, Follower, run_order, settle, settle_abandoned
-from quantui.jobs.store import Job, Order, State, cancel_job, claim, find_job, jobs_folder, list_jobs, new_job, save_job
+from quantui.jobs.child import LogFormatter, explain
+from quantui.jobs.running import POLL_SECONDS, Follower, begin, run_order, settle, settle_abandoned
+from quantui.jobs.store import Job, Order, State, cancel_job, claim, find_job, jobs_folder, list_jobs, new_job
+from quantui.jobs.witness import witness
 from quantui.progress import OnProgress, Progress
 from quantui.tracker import PREPARING
 
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 _GRACE_SECONDS = 1
 _CANCEL_SECONDS = 10
 _MEMORY_REMEDY = "Set a lower --max-memory or close other programs, then run the command again."
+_KILLED = f"The job was killed. Unless you did that, most likely memory ran out. {_MEMORY_REMEDY}"
 
 
 def current_jobs() -> list[Job]:
@@ -49,13 +51,14 @@ def cancel_and_wait(job_id: str) -> None:
         time.sleep(POLL_SECONDS / 4)
 
 
-def resume_in_foreground(job_id: str, on_progress: OnProgress) -> Result:
+def resume_in_foreground(job_id: str, on_progress: OnProgress, **resources: Any) -> Result:
+    """`resources` take the place of the order's `max_memory`, `threads` or `device`."""
     settle_abandoned()
     job = find_job(job_id, None)
     if job.state in (State.RUNNING, State.FINISHED):
         raise QuantUIError(f"That job is {job.state}. Only one that stopped early can be resumed.")
     with chdir(job.directory if job.directory and Path(job.directory).is_dir() else "."):
-        return run_in_foreground(job.order, job.output, on_progress)
+        return run_in_foreground(replace(job.order, **resources), job.output, on_progress)
 
 
 def run_in_foreground(order: Order, output: Path, on_progress: OnProgress) -> Result:
@@ -80,6 +83,11 @@ def run_in_foreground(order: Order, output: Path, on_progress: OnProgress) -> Re
     return result
 
 
+class _Log(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """On a full disk the job gives its own message, which a traceback for each lost line would bury."""
+
+
 class _Listing:
     """Begins with the first progress, so a command that is refused at once leaves no entry."""
 
@@ -102,7 +110,7 @@ class _Listing:
             self._follower.progress = progress
 
     def end(self, state: State, error: str = "") -> None:
-        with self._saving, self._held, suppress(OSError):
+        with self._saving, suppress(OSError), self._held:
             self._ended.set()
             follower, self._follower = self._follower, None
             if follower:
@@ -118,13 +126,14 @@ class _Listing:
         self._held.enter_context(claim(job))
         (job.folder / "cancel").unlink(missing_ok=True)
         self._copy_log_to(job.log)
-        save_job(job)
+        begin(job)
+        self._held.enter_context(witness(_KILLED))
         self._follower = Follower(job, os.getpid())
         threading.Thread(target=self._watch, args=(job,), name="job listing", daemon=True).start()
 
     def _copy_log_to(self, path: Path) -> None:
-        ours, handler = logging.getLogger("quantui"), logging.FileHandler(path, encoding="utf-8", errors="replace")
-        handler.setFormatter(logging.Formatter(*LOG_FORMAT))
+        ours, handler = logging.getLogger("quantui"), _Log(path, encoding="utf-8", errors="replace")
+        handler.setFormatter(LogFormatter())
         self._held.callback(handler.close)
         self._held.callback(ours.removeHandler, handler)
         self._held.callback(ours.setLevel, ours.level)

@@ -46,7 +46,9 @@ def admit_source(
     typed = unquote(name)
     # A folder beside the app can look like a Hub name.
     if trust_remote_code or (typed and (not _HUB_NAME.fullmatch(typed) or os.path.lexists(typed))):
-        raise QuantUIError("This public app takes only models from the Hub, and runs no code of theirs. Write owner/model.")
+        raise QuantUIError(
+            "This public app takes only models from the Hub, and runs no code of theirs. Write owner/model."
+        )
     source = inspect_source(typed, revision)
     if source.weight_bytes > limits.model_bytes:
         raise QuantUIError(

@@ -14,14 +14,17 @@ from filelock import FileLock, Timeout
 from quantui.checkpoint.hub import using_token
 from quantui.errors import QuantUIError
 from quantui.jobs.child import Child
-from quantui.jobs.running import POLL_SECONDS, Follower, run_order, settle, settle_abandoned
-from quantui.jobs.store import Job, State, claim, find_job, jobs_folder, list_jobs, save_job, token_of
+from quantui.jobs.running import POLL_SECONDS, Follower, begin, run_order, settle, settle_abandoned
+from quantui.jobs.store import Job, State, claim, find_job, jobs_folder, list_jobs, token_of
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 10
 _TIDY_SECONDS = 2
-_MEMORY_REMEDY = "Set a lower memory limit (--max-memory), close other programs or unload the chat models."
+_MEMORY_REMEDY = (
+    "Close other programs or unload the chat models, and resume the job. "
+    "Or lower its memory limit: `quantui jobs --resume {} --max-memory SIZE`."
+)
 _INTERRUPTED = "The app stopped while this job was running."
 _DONE = "done"
 
@@ -69,9 +72,9 @@ class JobQueue:
 
     def _run(self, job: Job) -> None:
         error = ""
-        save_job(job)
+        begin(job)
         try:
-            child = Child(_quantize, job, token_of(job), memory_remedy=_MEMORY_REMEDY, log=job.log)
+            child = Child(_quantize, job, token_of(job), memory_remedy=_MEMORY_REMEDY.format(job.id), log=job.log)
             follower = Follower(job, child.pid)
             try:
                 state = self._follow(job, child, follower)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -23,10 +24,8 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 0.25
 _MEMORY_SECONDS = 2
-_ABANDONED = (
-    "Its process was killed, or the machine went down. "
-    'If a terminal says "Killed", memory ran out: set a lower --max-memory.'
-)
+_ABANDONED = "Its process was killed, or the machine went down. If memory ran out, set a lower --max-memory."
+_RESERVE_FILE, _RESERVE_BYTES = "reserve", 1 << 15
 
 
 def run_order(order: Order, output: Path, on_progress: OnProgress) -> Result:
@@ -67,8 +66,16 @@ class Follower:
                 save_job(replace(self._job, progress=replace(progress, memory_bytes=memory)))
 
 
+def begin(job: Job) -> None:
+    """Record that a job runs, and set room aside to record its end in, should it fill the disk."""
+    with suppress(OSError):
+        (job.folder / _RESERVE_FILE).write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros might be compressed away.
+    save_job(job)
+
+
 def settle(job: Job, state: State, error: str = "") -> None:
     """Record how a job ended. Only the holder of its claim may."""
+    (job.folder / _RESERVE_FILE).unlink(missing_ok=True)
     if _has_result(job):  # It only appears whole, so the work was done before the end came.
         state, error = State.FINISHED, ""
         with suppress(QuantUIError):  # The result is whole even if it cannot be listed.

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from quantui import paths
 from quantui.checkpoint.destination import holds_commit
 from quantui.durable import flush
-from quantui.errors import QuantUIError
+from quantui.errors import QuantUIError, refuse_tokens
 from quantui.jobs.listings import read_listings
 from quantui.jobs.naming import free_name
 from quantui.pipeline.workspace import discard_partial
@@ -58,6 +58,9 @@ class Order:
     ray: str | None = None
     trust_remote_code: bool = False
     report: bool = True
+
+    def __post_init__(self) -> None:
+        refuse_tokens("A name or an address", self.model, self.revision, self.report_text, self.ray)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,6 +44,8 @@ class Factor:
     order: Tensor
     lower: Tensor
     pivots: Tensor
+    strength: int = 1
+    """Its damping, in times the usual."""
 
     def solve(self, rows: Tensor) -> Tensor:
         """`rows @ inverse(hessian)`."""
@@ -60,14 +62,19 @@ def group_aware_order(importance: Tensor, group_size: int) -> Tensor:
     return (groups.argsort(dim=1, stable=True) + starts[:, None])[groups.amax(1).argsort(stable=True)].flatten()
 
 
+def is_usable(hessian: Tensor) -> bool:
+    """Whether its inputs were neither all zeros nor large enough to overflow."""
+    typical = hessian.diagonal().mean()
+    return bool(typical.isfinite() and typical > 0)
+
+
 def factorize(hessian: Tensor, group_size: int) -> Factor | None:
     """The factor at the usual damping or, if that fails, a stronger one. None when there is none."""
     order = group_aware_order(hessian.diagonal(), group_size)
     diagonal = hessian.diagonal()[order]
-    typical = diagonal.mean()
-    if not (typical.isfinite() and typical > 0):
+    if not is_usable(hessian):
         return None
-    damping = _OWN_DAMPING * diagonal + _MEDIAN_DAMPING * diagonal.median() + _MEAN_DAMPING * typical
+    damping = _OWN_DAMPING * diagonal + _MEDIAN_DAMPING * diagonal.median() + _MEAN_DAMPING * diagonal.mean()
     matrix = torch.empty_like(hessian)
     for strength in _RETRY_DAMPINGS:
         for rows, target in zip(order.split(_TILE), matrix.split(_TILE), strict=True):
@@ -77,5 +84,5 @@ def factorize(hessian: Tensor, group_size: int) -> Factor | None:
         lower, failed = torch.linalg.cholesky_ex(matrix.T, out=(matrix.T, order.new_empty((), dtype=torch.int32)))
         roots = lower.diagonal().clone()
         if not failed and roots.isfinite().all():
-            return Factor(order, lower.div_(roots), roots.square())
+            return Factor(order, lower.div_(roots), roots.square(), strength)
     return None

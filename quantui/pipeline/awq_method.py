@@ -10,9 +10,11 @@ from quantui.activations import Activations
 from quantui.families.streamed import LoadedBranch
 from quantui.methods.awq import clip_and_round, search_scales
 from quantui.methods.effort import EFFORTS
+from quantui.methods.hessian import is_usable
 from quantui.pipeline.basis import Basis
 from quantui.pipeline.method import Quantized, Rounding, Setting
 from quantui.pipeline.statistics import observe_original
+from quantui.pipeline.trouble import note_dead_channels, note_unusable
 
 
 class Awq(Rounding):
@@ -40,6 +42,11 @@ class Awq(Rounding):
             return
         hessians = statistics.inputs, statistics.inner
         for linears, hessian, scheme in zip(branch.stages(), hessians, schemes, strict=True):
+            if not is_usable(hessian):
+                note_unusable(self.setting.warn, linears, hessian)
+                yield {name: self.round_plainly(name, linear) for name, linear in linears.items()}
+                continue
+            note_dead_channels(self.setting.warn, linears, hessian)
             solve = partial(clip_and_round, hessian=hessian, scheme=scheme, candidates=self._effort.grids)
             yield {
                 name: self.install(linear, partial(self.round_rows, solve, linear.weight))

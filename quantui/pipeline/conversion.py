@@ -22,6 +22,7 @@ from quantui.families.validation import check_stored
 from quantui.formats import DEFAULT_FORMAT, FORMATS, list_widths, loadable_widths, runtimes_for
 from quantui.hardware.cpu import choose_threads
 from quantui.paths import typed_path
+from quantui.pipeline.checks import read_back
 from quantui.pipeline.saving import ModelWriter, carry_over, open_writer, weight_bytes
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.output import check_rows
@@ -85,9 +86,9 @@ def convert(
         copy_model(checkpoint, schemes, writer, tracker.counter(SAVING, "steps", sum(map(bool, schemes.values())) + 1))
         writer.finish()
         copy_side_files(source.folder, workspace.result)
-        size = weight_bytes(workspace.result)
+        written, size = read_back(workspace.result, trust_remote_code), weight_bytes(workspace.result)
         runtimes = runtimes_for(format, () if format in _TAKE_ANY_WIDTH else schemes.values())
-        if format == DEFAULT_FORMAT and _narrows_scales(Checkpoint.open(workspace.result)):
+        if format == DEFAULT_FORMAT and _narrows_scales(written):
             warn("The scales are saved exactly, but a loader rounds them unless it runs the model in their own type.")
 
         write_conversion_card(workspace.result, source, format, runtimes)

@@ -18,6 +18,7 @@ from quantui.pipeline.basis import Basis
 from quantui.pipeline.method import Quantized, Rounding, Setting
 from quantui.pipeline.sensitivity import Sensitivities, Sensitivity
 from quantui.pipeline.statistics import Emphasis, Statistics, advance, observe_readers, observe_writer
+from quantui.pipeline.trouble import note_damping, note_dead_channels, note_unusable
 from quantui.runtime.in_torch import on_kernels
 from quantui.weights import QuantizedWeight
 
@@ -117,9 +118,11 @@ class Gptq(Rounding):
 
     def _factorize(self, hessian: Tensor, linears: dict[str, nn.Linear]) -> Factor | None:
         factor = self.with_room(partial(factorize, hessian, self.setting.schemes[next(iter(linears))].group_size))
-        if self._team.agree(factor is not None):
+        if self._team.agree(factor is not None) and factor:
+            note_dead_channels(self.setting.warn, linears, hessian)
+            note_damping(self.setting.warn, linears, factor)
             return factor
-        self.setting.warn(f"Rounded plainly, since calibration gave no usable inputs: {', '.join(linears)}.")
+        note_unusable(self.setting.warn, linears, hessian)
         return None
 
     def _round(self, linears: dict[str, nn.Linear], factor: Factor | None, sensitivity: Sensitivity) -> Quantized:

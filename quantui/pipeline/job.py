@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from quantui.activations import Store
-from quantui.calibration.windows import calibration_windows
+from quantui.calibration.usage import Use
+from quantui.calibration.windows import Windows, calibration_windows
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.side_files import copy_side_files
 from quantui.checkpoint.source import fetch, fetch_side_files
@@ -56,6 +56,8 @@ class Result:
     report: Report | None
     resumed_blocks: int
     """How many an earlier attempt had finished."""
+    calibration: list[Use]
+    """The rows and tokens that each source gave."""
 
 
 @using_gpu()
@@ -97,9 +99,16 @@ def run_job(
             attempt.write_tensors(executor, on_cluster=bool(ray and spreads))
         record = attempt.finish()
         workspace.publish()
-    sizes = record.size_bytes, record.source_bytes
     return Result(
-        output, record.calibration_tokens, record.seconds, *sizes, record.warnings, record.report, resumed_blocks
+        output=output,
+        calibration_tokens=record.calibration_tokens,
+        seconds=record.seconds,
+        size_bytes=record.size_bytes,
+        source_bytes=record.source_bytes,
+        warnings=record.warnings,
+        report=record.report,
+        resumed_blocks=resumed_blocks,
+        calibration=attempt.used if record.calibration_tokens else [],
     )
 
 
@@ -134,7 +143,8 @@ class _Attempt:
         fetch_side_files(self._source)
         self._checkpoint = Checkpoint(self._source)
         self._tokenizer = self._checkpoint.tokenizer()
-        self._tokens = _calibration_tokens(self._tokenizer, self._recipe, self._journal)
+        windows = _calibration(self._tokenizer, self._recipe, self._journal)
+        self._tokens, self.used = windows.tokens, windows.used
         self._passage = self._text(report_text, REPORT_WINDOWS, REPORT_LENGTH) if report else None
 
     def write_tensors(self, executor: Executor, on_cluster: bool) -> None:
@@ -211,11 +221,12 @@ class _Attempt:
         return Store(self._workspace.scratch, self._prepared.activation_budget, self._device)
 
 
-def _calibration_tokens(tokenizer: PreTrainedTokenizerBase, recipe: Recipe, journal: Journal) -> Tensor:
+def _calibration(tokenizer: PreTrainedTokenizerBase, recipe: Recipe, journal: Journal) -> Windows:
     if not recipe.calibrates:
-        return torch.empty(0, 1, dtype=torch.int64)
+        return Windows(torch.empty(0, 1, dtype=torch.int64), [], [])
     windows = calibration_windows(tokenizer, recipe.calibration, recipe.samples, recipe.length, recipe.seed)
     for message in windows.warnings:
         journal.warn(message)
-    logger.info("Calibrating on %s tokens", f"{windows.tokens.numel():,}")
-    return windows.tokens
+    for use in windows.used:
+        logger.info("Calibrating on %s", use)
+    return windows

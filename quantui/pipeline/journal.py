@@ -16,7 +16,7 @@ from quantui.bundle import Bundle
 from quantui.checkpoint.destination import START_OVER, DamagedWorkError
 from quantui.checkpoint.source import Source
 from quantui.durable import replacing
-from quantui.errors import QuantUIError
+from quantui.errors import QuantUIError, without_tokens
 from quantui.pipeline.saving import ModelWriter
 from quantui.pipeline.workspace import Workspace
 from quantui.recipe import Recipe
@@ -31,6 +31,7 @@ class Commit:
     recipe: dict[str, Any]
     source: str
     """A digest, as is `tokens`."""
+    revision: str | None = None
     tokens: str = ""
     weighed: bool = False
     """Whether the sensitivities are on disk, and any widths are chosen."""
@@ -52,22 +53,8 @@ class Journal:
         self.workspace = workspace
         # The calibration is known by its tokens, so its files may move.
         settings = {name: value for name, value in asdict(recipe).items() if name != "calibration"}
-        self.last = Commit(
-            recipe=settings,
-            source=_digest(
-                repr(
-                    [
-                        source.revision,
-                        source.config,
-                        *(
-                            (path.name, path.stat().st_size, path.stat().st_mtime_ns)
-                            for path in sorted({source.folder / info.file for info in source.tensors.values()})
-                            if not source.revision
-                        ),
-                    ]
-                ).encode()
-            ),
-        )
+        self._source = source
+        self.last = Commit(recipe=settings, source=_fingerprint(source), revision=source.revision)
         self.resumed = workspace.commit_file.exists()
         if self.resumed:
             fresh, self.last = self.last, self._read()
@@ -76,7 +63,8 @@ class Journal:
                 then = ", ".join(f"{name.replace('_', ' ')} {earlier[name]} (now {settings[name]})" for name in changed)
                 self._refuse(f"with {then}. Give the same options to resume it")
             if self.last.source != fresh.source:
-                self._refuse(f"from another model, or {source.name} has changed since. Give the same one to resume it")
+                same = f"the same one, with --revision {self.last.revision}," if self.last.revision else "the same one"
+                self._refuse(f"from another model, or {source.name} has changed since. Give {same} to resume it")
         self._started = started - self.last.seconds
         self.warnings: list[str] = []
         for message in self.last.warnings:
@@ -88,6 +76,7 @@ class Journal:
         return time.monotonic() - self._started
 
     def warn(self, message: str) -> None:
+        message = without_tokens(message)
         if message not in self.warnings:
             logger.warning("%s", message)
             self.warnings.append(message)
@@ -103,6 +92,8 @@ class Journal:
 
     def commit(self, streams: Iterable[tuple[str, Tensor]] | None = None, **changes: Any) -> None:
         """The last commit stays whole until this one is."""
+        if _fingerprint(self._source) != self.last.source:
+            self._refuse(f"before the files of {self._source.name} changed. Put them back to resume it")
         commit = replace(self.last, **changes)
         if streams is not None:
             self._streams(commit.blocks).write_named(streams)
@@ -141,6 +132,12 @@ class Journal:
             f"{self.workspace.output} holds a job that was begun {how}, or choose another folder. "
             + START_OVER.format(self.workspace.folder)
         )
+
+
+def _fingerprint(source: Source) -> str:
+    files = () if source.revision else sorted({source.folder / info.file for info in source.tensors.values()})
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    return _digest(repr([source.revision, source.config, *stamps]).encode())
 
 
 def _digest(data: bytes) -> str:

@@ -24,6 +24,7 @@ from quantui.quality.record import RECORD_FILE
 
 # Loaders look for the config and the page for the record, so these two arrive last.
 _LAST = {"config.json": 1, RECORD_FILE: 2}
+_LOCK_FILE = "lock"
 
 
 class Workspace:
@@ -70,6 +71,20 @@ class Workspace:
         for folder in (self.result, self.kept, self.scratch):
             shutil.rmtree(folder, ignore_errors=True)
 
+    def remove(self) -> None:
+        """For the holder of the lock. Its file goes last, since from then on another job may begin here."""
+        with suppress(OSError):
+            self.take_back()
+            self.empty()
+            for path in sorted(self.folder.iterdir(), key=lambda path: path.name == _LOCK_FILE):
+                path.unlink()
+
+    def remove_if_empty(self, keep_output: bool) -> None:
+        with suppress(OSError):
+            self.folder.rmdir()
+            if not keep_output:
+                self.output.rmdir()
+
 
 @contextmanager
 def open_workspace(output: Path, resumes: bool = False) -> Iterator[Workspace]:
@@ -79,11 +94,13 @@ def open_workspace(output: Path, resumes: bool = False) -> Iterator[Workspace]:
     try:
         workspace.folder.mkdir(parents=True, exist_ok=True)
         with _lock(output):
-            _prepare(workspace, resumes)
             try:
+                _prepare(workspace, resumes)
                 yield workspace
             finally:
                 shutil.rmtree(workspace.scratch, ignore_errors=True)
+                if not holds_commit(output):
+                    workspace.remove()
     except Timeout:
         raise QuantUIError(f"Another job is writing to {output}. Wait for it, or choose another folder.") from None
     except (OSError, SafetensorError) as error:
@@ -93,8 +110,7 @@ def open_workspace(output: Path, resumes: bool = False) -> Iterator[Workspace]:
             f"free space and are writable, then run it again.{kept}"
         ) from error
     finally:
-        if not holds_commit(output):
-            discard_partial(output, keep_folder=existed)
+        workspace.remove_if_empty(keep_output=existed)
 
 
 def discard_partial(output: Path, keep_folder: bool = False) -> None:
@@ -104,11 +120,8 @@ def discard_partial(output: Path, keep_folder: bool = False) -> None:
         if workspace.folder.is_symlink() or not workspace.folder.is_dir():
             return
         with _lock(output):
-            workspace.take_back()
-            workspace.empty()
-        shutil.rmtree(workspace.folder)
-        if not keep_folder:
-            output.rmdir()  # Fails, as it should, when the folder holds anything else.
+            workspace.remove()
+        workspace.remove_if_empty(keep_folder)
 
 
 def _prepare(workspace: Workspace, resumes: bool) -> None:
@@ -130,4 +143,4 @@ def _prepare(workspace: Workspace, resumes: bool) -> None:
 
 
 def _lock(output: Path) -> FileLock:
-    return FileLock(output / PARTIAL / "lock", timeout=0)
+    return FileLock(output / PARTIAL / _LOCK_FILE, timeout=0)

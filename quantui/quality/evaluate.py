@@ -65,7 +65,9 @@ def evaluate(
     if backend is None:
         quantized = StreamedModel(Checkpoint(scored), length, device)
     else:
-        quantized = load(model, backend=backend, context=length, threads=threads, trust_remote_code=trust_remote_code).logits
+        quantized = load(
+            model, backend=backend, context=length, threads=threads, trust_remote_code=trust_remote_code
+        ).logits
     home().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=home()) as scratch:
         store = Store(Path(scratch), available_memory() // 4, device)

@@ -85,11 +85,13 @@ def build_parser() -> ArgumentParser:
     for runs in (chat, bench, serve):
         runs.add_argument("--backend", choices=BACKEND_NAMES, help="default: auto, the fastest available")
 
-    action = command(
-        "jobs", "List the jobs of the app and of terminals.", takes_model=False
-    ).add_mutually_exclusive_group()
+    jobs = command("jobs", "List the jobs of the app and of terminals.", takes_model=False)
+    action = jobs.add_mutually_exclusive_group()
     action.add_argument("--cancel", metavar="ID", help="stop this job, keeping its finished blocks")
     action.add_argument("--resume", metavar="ID", help="go on with this job, here in the terminal")
+    jobs.add_argument("--max-memory", metavar="SIZE", help="with --resume: another limit on the job's RAM")
+    jobs.add_argument("--threads", type=int, metavar="N", help="with --resume: another number of CPU threads")
+    jobs.add_argument("--device", help="with --resume: another device")
 
     publish = command("publish", "Upload a result to the Hugging Face Hub.", takes_model=False)
     publish.add_argument("folder", metavar="DIR", help="a finished result")

@@ -89,7 +89,7 @@ def of_result(result: Result) -> str:
         ("Size", f"{format_size(result.size_bytes)}, from {format_size(result.source_bytes)}"),
         ("Time", format_duration(result.seconds)),
         ("Resumed", f"after block {result.resumed_blocks}" if result.resumed_blocks else ""),
-        ("Calibrated on", f"{result.calibration_tokens:,} tokens" if result.calibration_tokens else ""),
+        *(("Calibrated on", str(use)) for use in result.calibration),
         *(("Warning", warning) for warning in result.warnings),
     ]
     return _table(rows) + (f"\n{of_report(result.report)}" if result.report else "")

@@ -1,0 +1,23 @@
+"""A process that is killed for its memory gets no last words, so a small one beside it says them."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SCRIPT = "import sys; sys.stdin.read(); print(sys.argv[1], file=sys.stderr)"
+
+
+@contextmanager
+def witness(message: str) -> Iterator[None]:
+    """Prints `message` on stderr if this process dies within the block, which closes the pipe to the witness."""
+    with subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _SCRIPT, message],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,  # Out of reach of Ctrl-C.
+    ) as process:
+        try:
+            yield
+        finally:
+            process.kill()

@@ -1,0 +1,30 @@
+"""The words for numerical trouble that a method has worked around, so that the report shows it."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from quantui.methods.hessian import Factor
+
+Warn = Callable[[str], None]
+
+
+def note_unusable(warn: Warn, names: Iterable[str], hessian: Tensor) -> None:
+    cause = "calibration gave no usable inputs" if hessian.diagonal().mean().isfinite() else "their inputs overflow"
+    warn(f"Rounded plainly, since {cause}: {', '.join(names)}.")
+
+
+def note_dead_channels(warn: Warn, linears: Mapping[str, nn.Linear], hessian: Tensor) -> None:
+    """Channels whose weights are zeros too, as padding's are, lose nothing."""
+    silent = hessian.diagonal() == 0
+    if dead := int(torch.cat([linear.weight[:, silent] for linear in linears.values()]).any(0).sum()):
+        warn(
+            f"{dead:,} of {len(silent):,} input channels were always zero in calibration, "
+            f"so their weights were rounded to nearest: {', '.join(linears)}."
+        )
+
+
+def note_damping(warn: Warn, names: Iterable[str], factor: Factor) -> None:
+    if factor.strength > 1:
+        warn(f"The Hessian was singular, so it took {factor.strength} times the usual damping: {', '.join(names)}.")
