@@ -184,7 +184,7 @@ def cancel_jobs(count: int, scratch: Path) -> list[Target]:
     (text := scratch / "long.txt").write_text("A long text, which keeps the job busy. " * 20_000)
 
     def cancel_at_work() -> float:
-        while not (busy := [job for job in current_jobs() if job.active and job.progress and job.progress.done]):
+        while not (busy := [job for job in current_jobs() if job.active and job.progress and job.progress.fraction]):
             time.sleep(0.1)
         time.sleep(RANDOM.uniform(0, 1))
         cancel_job(busy[0].id)

@@ -98,7 +98,8 @@ class _Listing:
 
     def update(self, progress: Progress) -> None:
         # Until it is prepared, a job may still turn out to be another than the one whose work is there.
-        if not self._begun and not (progress.stage == PREPARING and holds_commit(self._output)):
+        preparing = progress.stage == PREPARING and progress.done < progress.total
+        if not self._begun and not (preparing and holds_commit(self._output)):
             self._begun = True
             try:
                 self._begin()

@@ -16,6 +16,7 @@ from quantui.pipeline.method import Rounding, Setting
 from quantui.pipeline.probe import Probe
 from quantui.pipeline.saving import ModelWriter, carry_over
 from quantui.pipeline.sensitivity import Sensitivities
+from quantui.pipeline.trouble import note_clipping
 from quantui.planning.allocation import allocate
 from quantui.planning.output import linear_bytes, usable_widths
 from quantui.progress import OnStep
@@ -128,6 +129,7 @@ def _write_branch(method: Rounding, index: int, layout: Branch, writer: ModelWri
     method.with_room(lambda: probe.before(branch))
     for stage in method.quantize(index, branch):  # Written as they come: a block's experts may not fit together.
         weights = {f"{module}.weight": weight for module, weight in stage.items()}
+        note_clipping(method.setting.warn, stage)
         writer.add(weights)
         written |= weights.keys()
     method.with_room(lambda: probe.after(branch))

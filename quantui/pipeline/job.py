@@ -135,7 +135,6 @@ class _Attempt:
             self._tracker.inherit(ALLOCATING)
         if last.blocks:
             self._tracker.inherit(QUANTIZING, last.blocks / blocks)
-            logger.info("Resuming after block %d of %d", last.blocks, blocks)
 
     def read_texts(self, report: bool, report_text: str | Path | None) -> None:
         """Whatever can be wrong with the text or the tokenizer shows before the weights are downloaded."""
@@ -153,6 +152,9 @@ class _Attempt:
         probe = self._tokens[:1] if recipe.calibrates and not on_cluster else self._text(None, 1, PROBE_TOKENS).windows
         streamed = StreamedModel(checkpoint, probe.shape[1], self._device)
         journal.attach(self._tokens, open_writer(self._workspace.result, recipe.format, checkpoint, journal.warn))
+        self._tracker.steps(PREPARING, "steps")(1, 1)
+        if journal.last.blocks:
+            logger.info("Resuming after block %d of %d", journal.last.blocks, self._prepared.architecture.blocks)
         fetch(source, self._tracker.steps(DOWNLOADING, "bytes"))
         if not journal.resumed:
             check_source(checkpoint, self._tracker.steps(CHECKING, "bytes"))

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from quantui.methods.grid import LARGEST_SCALE
 from quantui.methods.hessian import Factor
+from quantui.weights import QuantizedWeight
 
 Warn = Callable[[str], None]
 
@@ -28,3 +30,8 @@ def note_dead_channels(warn: Warn, linears: Mapping[str, nn.Linear], hessian: Te
 def note_damping(warn: Warn, names: Iterable[str], factor: Factor) -> None:
     if factor.strength > 1:
         warn(f"The Hessian was singular, so it took {factor.strength} times the usual damping: {', '.join(names)}.")
+
+
+def note_clipping(warn: Warn, weights: Mapping[str, QuantizedWeight]) -> None:
+    if clipped := [name for name, weight in weights.items() if weight.scales.abs().max() >= LARGEST_SCALE]:
+        warn(f"Weights too large for a scale in fp16 were clipped: {', '.join(clipped)}.")

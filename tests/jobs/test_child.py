@@ -54,3 +54,9 @@ def test_files_in_the_working_directory_are_not_imported(tmp_path, monkeypatch):
         (tmp_path / f"{module}.py").write_text("raise SystemExit(1)")
     monkeypatch.chdir(tmp_path)
     assert outcome("connection.send(os.getcwd())") == str(tmp_path)
+
+
+def test_a_token_in_a_traceback_reaches_neither_the_log_nor_the_message(tmp_path):
+    with pytest.raises(QuantUIError, match=r"Bearer hf_\*\*\*"):
+        outcome("raise ValueError('Bearer hf_' + 'a1' * 17)", tmp_path / "log")
+    assert "ValueError: Bearer hf_***" in (tmp_path / "log").read_text(encoding="utf-8")

@@ -1,7 +1,9 @@
 import json
+import logging
 import signal
 import subprocess
 import sys
+from subprocess import PIPE
 
 import pytest
 
@@ -11,6 +13,7 @@ from quantui.jobs import foreground
 from quantui.jobs.results import list_results
 from quantui.jobs.store import Order, State, cancel_job, delete_job, list_jobs, retry_job
 from quantui.paths import bundled
+from quantui.progress import Progress
 from quantui.recipe import Recipe
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
 
@@ -64,10 +67,13 @@ def test_a_cancelled_job_resumes_from_any_folder_and_its_result_is_listed(cancel
     assert main(["jobs"]) == 0
     assert f"quantui jobs --resume {cancelled.id}" in capsys.readouterr().out
 
-    (shown,) = listed(capsys, "--resume", cancelled.id)
+    assert main(["jobs", "--resume", cancelled.id, "--max-memory", "1MB"]) == main(["jobs", "--threads", "1"]) == 1
+    assert "over the limit of 1" in capsys.readouterr().err
+    (shown,) = listed(capsys, "--resume", cancelled.id, "--max-memory", "3GB")
     assert (shown["id"], shown["state"], len(shown["progress"]["block_errors"])) == (cancelled.id, "finished", 2)
     assert shown["progress"]["memory_bytes"] > 50e6
     assert "Resuming after block 1 of 2" in cancelled.log_tail()
+    assert "Calibrating on 64 tokens from text.txt" in cancelled.log_tail()
     assert main(["jobs", "--resume", cancelled.id]) == main(["jobs", "--cancel", cancelled.id]) == 1
     delete_job(cancelled.id)
     assert (list_jobs(), [result.folder for result in list_results()]) == ([], [tmp_path / "result"])
@@ -94,9 +100,9 @@ def test_only_the_jobs_own_files_are_discarded(cancelled, action):
 @pytest.mark.parametrize("ending", ["cancelled", "interrupted"])
 def test_a_stuck_job_can_be_cancelled_and_a_killed_one_is_noticed(capsys, tmp_path, ending):
     command = [sys.executable, "-c", STUCK, tmp_path / "result"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=bundled("assets").parent) as terminal:
+    with subprocess.Popen(command, stdin=PIPE, stderr=PIPE, cwd=bundled("assets").parent) as terminal:
         try:
-            (job,) = wait_for(list_jobs)
+            (job,) = wait_for(lambda: [job for job in list_jobs() if job.progress])
             assert listed(capsys)[0]["state"] == "running"
             with pytest.raises(QuantUIError, match="Cancel it first"):
                 delete_job(job.id)
@@ -105,6 +111,7 @@ def test_a_stuck_job_can_be_cancelled_and_a_killed_one_is_noticed(capsys, tmp_pa
                 assert terminal.wait(PATIENCE_SECONDS) == 130
         finally:
             terminal.kill()
+        assert (b"memory ran out. Set a lower --max-memory" in terminal.stderr.read()) == (ending == "interrupted")
     (shown,) = listed(capsys)
     assert shown["state"] == ending
     assert ("--max-memory" in shown["error"]) == (ending == "interrupted")
@@ -116,3 +123,30 @@ def test_a_job_runs_even_if_it_cannot_be_listed(tiny_model, tmp_path, monkeypatc
     monkeypatch.setenv("QUANTUI_HOME", str(tmp_path / "home"))
     assert main(["quantize", str(tiny_model()), "-o", str(tmp_path / "result"), "--method", "rtn", "--no-report"]) == 0
     assert "will not be listed" in caplog.text
+
+
+TOKEN = "hf_" + "a1" * 17
+
+
+def test_a_token_in_a_warning_or_an_error_reaches_no_file(scratch_home, tmp_path, monkeypatch):
+    def leak(order, output, on_progress):
+        on_progress(Progress("Quantizing", 0, 2, "blocks", 0.0, None))
+        logging.getLogger("quantui.checkpoint").warning("Retrying with %s", TOKEN)
+        raise ValueError(f"Bearer {TOKEN}")
+
+    monkeypatch.setattr(foreground, "run_order", leak)
+    with pytest.raises(ValueError, match="Bearer"):
+        main(["quantize", "model", "-o", str(tmp_path)])
+    assert list_jobs()[0].log_tail().count("hf_***") == 2
+    assert not any(TOKEN.encode() in path.read_bytes() for path in scratch_home.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [[f"https://huggingface.co/owner/model?token={TOKEN}"], ["model", "--calibration", f"owner/data,token={TOKEN}"]],
+)
+def test_a_token_in_a_name_is_refused_before_anything_is_saved(capsys, scratch_home, tmp_path, monkeypatch, arguments):
+    monkeypatch.setattr(foreground, "run_order", lambda *given: pytest.fail("It ran."))
+    assert main(["quantize", *arguments, "-o", str(tmp_path)]) == 1
+    printed = capsys.readouterr().err
+    assert ("HF_TOKEN" in printed, TOKEN in printed, list(scratch_home.iterdir())) == (True, False, [])

@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM
 import quantui
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
+from quantui.methods.hessian import factorize
 from quantui.pipeline import gptq_method, job
 from quantui.pipeline.workspace import discard_partial, open_workspace
 from quantui.quality.record import read_record
@@ -168,8 +170,43 @@ def test_awkward_weights_still_give_a_faithful_result(model_copy, tmp_path, dama
     expected = logits_by_transformers(source)
     errors = (logits_by_transformers(result.output) - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert errors.quantile(0.98) < 0.03
-    plainly = [warning for warning in result.warnings if "Rounded plainly" in warning]
-    assert len(plainly) == len(result.warnings) == (2 if damage is zero_norms and "method" not in options else 0)
+    expected = {
+        zero_some_groups: ["64 of 128 input channels were always zero .*: model.layers.1.self_attn.o_proj"],
+        zero_norms: [
+            "1 of 128 input channels were always zero .*: model.layers.0.self_attn.q_proj",
+            "Rounded plainly, since calibration gave no usable inputs: model.layers.1.mlp.gate_proj",
+            "Rounded plainly, since calibration gave no usable inputs: model.layers.1.mlp.down_proj",
+        ],
+        huge_outputs: [],
+    }[damage]
+    assert all(itertools.starmap(re.match, zip(expected, result.warnings, strict=True))), result.warnings
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_a_hessian_that_overflows_is_reported_and_spoils_no_tensor(model_copy, tmp_path, method):
+    def edit(tensors):
+        tensors["model.layers.1.post_attention_layernorm.weight"][5] *= 1e20
+        for reader in ("gate_proj", "up_proj"):
+            tensors[f"model.layers.1.mlp.{reader}.weight"][:, 5] *= 1e-20
+
+    result = quantui.quantize(model_copy(edit=edit), tmp_path / "result", method=method, **QUICK)
+    assert "Rounded plainly, since their inputs overflow: model.layers.1.mlp.gate_proj" in " ".join(result.warnings)
+    assert all(tensor.isfinite().all() for tensor in tensors(result.output).values())
+
+
+def test_weights_beyond_the_largest_scale_are_reported(model_copy, tmp_path):
+    source = model_copy(edit=lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][3].fill_(1e7))
+    (warning,) = quantui.quantize(source, tmp_path / "result", method="rtn", **QUICK).warnings
+    assert warning.endswith("were clipped: model.layers.1.mlp.up_proj.")
+
+
+def test_a_hessian_that_needs_more_damping_is_reported(tiny_model, tmp_path, monkeypatch):
+    def indefinite(hessian, size):
+        return factorize(hessian + 2 * torch.diag(hessian.diagonal()).flip(0), size)
+
+    monkeypatch.setattr(gptq_method, "factorize", indefinite)
+    warnings = quantui.quantize(tiny_model(), tmp_path, effort="fast", **QUICK).warnings
+    assert re.match(r"The Hessian was singular, so it took 100? times the usual damping: model.layers.0", warnings[0])
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])

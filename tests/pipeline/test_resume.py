@@ -16,6 +16,7 @@ from quantui.checkpoint.writer import CheckpointWriter
 from quantui.errors import QuantUIError
 from quantui.pipeline import job, sensitivity
 from quantui.pipeline.executor import Executor, WorkerLostError
+from quantui.pipeline.gptq_method import Gptq
 from quantui.quality.record import read_record
 from quantui.terminal.summaries import of_result
 
@@ -117,20 +118,40 @@ def test_a_resumed_job_keeps_its_warnings_errors_and_report(model_copy, tmp_path
     assert (result.resumed_blocks, result.warnings, result.report) == (2, whole.warnings, whole.report)
     assert seen[-1].block_errors == expected[-1].block_errors
     assert seen[0].fraction > 0
-    if "method" not in options:
-        assert "model.layers.0.mlp.up_proj" in read_record(result.output).warnings[0]
-        assert "model.layers.0.mlp.up_proj" in of_result(result)
+    assert "model.layers.0.mlp.up_proj" in read_record(result.output).warnings[0]
+    assert "model.layers.0.mlp.up_proj" in of_result(result)
 
 
 @pytest.mark.parametrize(
-    ("stage", "done", "branches_left"), [("Measuring sensitivity", 3, 2), ("Choosing widths", 1, 0)]
+    ("stage", "done", "branches_left", "trials_left"),
+    [("Measuring sensitivity", 3, 2, 4), ("Choosing widths", 1, 0, 2)],
 )
-def test_the_backward_pass_is_not_repeated(tiny_model, tmp_path, monkeypatch, stage, done, branches_left):
+def test_the_passes_before_the_blocks_are_not_repeated(
+    tiny_model, tmp_path, monkeypatch, stage, done, branches_left, trials_left
+):
     stop_at(stage, done, tiny_model(), tmp_path, target_size="320kB")
     calls, backward = [], sensitivity._backward
     monkeypatch.setattr(sensitivity, "_backward", lambda *arguments: calls.append(1) or backward(*arguments))
+    efforts, quantize = [], Gptq.quantize
+    monkeypatch.setattr(Gptq, "quantize", lambda *own: efforts.append(own[0].setting.recipe.effort) or quantize(*own))
     quantui.quantize(tiny_model(), tmp_path, target_size="320kB", **QUICK)
-    assert len(calls) == branches_left
+    assert (len(calls), efforts.count("fast")) == (branches_left, trials_left)
+
+
+def test_a_source_that_changes_under_a_running_job_is_never_mixed_in(model_copy, tmp_path):
+    source, output = model_copy(), tmp_path / "result"
+    weights, kept = source / "model.safetensors", tmp_path / "kept"
+
+    def swap(progress):
+        if (progress.stage, progress.done) == ("Quantizing", 1):
+            weights.rename(kept)
+            save_file({name: 2 * tensor for name, tensor in load_file(kept).items()}, weights, {"format": "pt"})
+
+    with pytest.raises(QuantUIError, match=r"changed\. Put them back"):
+        quantui.quantize(source, output, method="rtn", on_progress=swap, **QUICK)
+    kept.replace(weights)
+    assert quantui.quantize(source, output, method="rtn", **QUICK).resumed_blocks == 1
+    assert contents(output) == contents(quantui.quantize(source, tmp_path / "whole", method="rtn", **QUICK).output)
 
 
 def test_another_job_is_refused_and_the_work_survives_that(model_copy, tmp_path):
