@@ -54,7 +54,7 @@ class Journal:
         # The calibration is known by its tokens, so its files may move.
         settings = {name: value for name, value in asdict(recipe).items() if name != "calibration"}
         self._source = source
-        self.last = Commit(recipe=settings, source=_fingerprint(source), revision=source.revision)
+        self.last = Commit(recipe=settings, source=source.fingerprint(), revision=source.revision)
         self.resumed = workspace.commit_file.exists()
         if self.resumed:
             fresh, self.last = self.last, self._read()
@@ -92,7 +92,7 @@ class Journal:
 
     def commit(self, streams: Iterable[tuple[str, Tensor]] | None = None, **changes: Any) -> None:
         """The last commit stays whole until this one is."""
-        if _fingerprint(self._source) != self.last.source:
+        if self._source.fingerprint() != self.last.source:
             self._refuse(f"before the files of {self._source.name} changed. Put them back to resume it")
         commit = replace(self.last, **changes)
         if streams is not None:
@@ -132,12 +132,6 @@ class Journal:
             f"{self.workspace.output} holds a job that was begun {how}, or choose another folder. "
             + START_OVER.format(self.workspace.folder)
         )
-
-
-def _fingerprint(source: Source) -> str:
-    files = () if source.revision else sorted({source.folder / info.file for info in source.tensors.values()})
-    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    return _digest(repr([source.revision, source.config, *stamps]).encode())
 
 
 def _digest(data: bytes) -> str:
