@@ -45,10 +45,10 @@ def streamed_logits(folder, trust_remote_code=False):
     return model.logits(model.final_norm()(hidden).flatten(0, -2))
 
 
-def outcome(model_type, folder, vision=False, method="gptq"):
+def outcome(model_type, folder, method="gptq"):
     """The row of the table that the type belongs in. Fails if it neither works nor is refused in the plan."""
     source, result = folder / "source", folder / "result"
-    original = save_tiny_family(source, model_type, vision)
+    original = save_tiny_family(source, model_type)
     try:
         quantui.plan(source, length=len(TOKENS))
     except UnsupportedModelError as refusal:

@@ -5,6 +5,7 @@ import re
 
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from tests.families.tiny_overrides import OVERRIDES
 from tests.tiny_models import byte_tokenizer
@@ -61,12 +62,17 @@ def _shrunk(full):
     return settings | OVERRIDES.get(full.model_type, {})
 
 
-def save_tiny_family(folder, model_type, vision=False, **overrides):
+def auto_class(model_type):
+    """A family that has a vision part is published with it."""
+    has_vision = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
+
+
+def save_tiny_family(folder, model_type, **overrides):
     """Returns transformers' own model, with norms and biases that would expose a wrong fold."""
-    kind = AutoModelForImageTextToText if vision else AutoModelForCausalLM
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
-        model = kind.from_config(tiny_config(model_type, **overrides))
+        model = auto_class(model_type).from_config(tiny_config(model_type, **overrides))
         for name, parameter in model.named_parameters():
             if parameter.ndim > 1 and not parameter.any():
                 parameter.normal_(std=0.05)
