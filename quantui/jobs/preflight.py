@@ -40,6 +40,9 @@ class Limits:
     job_seconds: int = 3600
     """As the plan estimates them."""
     upload_bytes: int = 10_000_000
+    own_daily_upload_bytes: int = 100_000_000
+    daily_upload_bytes: int = 2_000_000_000
+    """Of all visitors."""
     queue: int = 8
     """Jobs waiting or running, of all visitors."""
     own_queue: int = 2

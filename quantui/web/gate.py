@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,17 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from quantui.web.addresses import is_from_this_machine
-from quantui.web.visitor import COOKIE, Visitors, introduce
+from quantui.jobs.preflight import Limits
+from quantui.serving.access import check_access
+from quantui.serving.orders import ApiError
+from quantui.web.visitor import COOKIE, WINDOW, Visitors, introduce
 
 _API = "/gradio_api/"
 _FILE, _UPLOAD = _API + "file=", _API + "upload"
 # Gradio has many more, some of which fetch addresses or run ffmpeg for whoever asks.
 _PAGE_NEEDS = re.compile(
-    _API + r"(queue/(join|data)|heartbeat/\w+|upload|upload_progress|cancel|reset|info|app_id|startup-events|file=.*)"
+    _API + r"(queue/(join|data)|component_server/|heartbeat/\w+|upload|upload_progress|cancel|reset|info|app_id"
+    r"|startup-events|file=.*)"
 )
 _FORM_BYTES = 1_000_000
 
@@ -30,22 +34,40 @@ class Gate:
         self._app, self._visitors, self._has_login = app, visitors, has_login
         self._uploaders: dict[str, set[str | None]] = defaultdict(set)
         """By the folder that Gradio names after an upload's content."""
+        self._uploaded: Counter[str | None] = Counter()
+        """Bytes by browser, since the day began."""
+        self._day = date.today()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"].state.visitors = self._visitors
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
+        if scope["type"] != "http" or (scope["path"].startswith("/v1/") and not self._visitors.limits):
+            await self._app(scope, receive, send)  # The OpenAI routes have a guard of their own.
+        elif refusal := await self._refusal(Request(scope)):
+            await refusal(scope, receive, send)
         elif limits := self._visitors.limits:
-            await self._public(Request(scope, receive), limits.upload_bytes, send)
-        elif self._has_login or is_from_this_machine(Request(scope).headers):
-            await self._app(scope, receive, send)
+            await self._public(Request(scope, receive), limits, send)
         else:
-            remedy = "Open it at 127.0.0.1 or localhost, or start it with --auth USER:PASSWORD."
-            await PlainTextResponse(f"Without a login, the app answers only this machine. {remedy}", 403)(
-                scope, receive, send
-            )
+            await self._app(scope, receive, send)
 
-    async def _public(self, request: Request, upload_bytes: int, send: Send) -> None:
+    async def _refusal(self, request: Request) -> Response | None:
+        """Another site may link to the page, but may not call it through its user's browser."""
+        headers = request.headers
+        follows_link = request.method == "GET" and headers.get("sec-fetch-mode") == "navigate"
+        if self._has_login:
+            if not follows_link and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+                return PlainTextResponse("The app does not answer other web pages.", 403)
+            # Gradio asks for the login only on its own routes.
+            if request.scope["path"].startswith("/download/") and not await request.app.is_authenticated(request):
+                return PlainTextResponse("Log in first.", 401)
+        elif not self._visitors.limits:
+            try:
+                check_access({"host": headers.get("host", "")} if follows_link else headers, None)
+            except ApiError:
+                remedy = "Open it at 127.0.0.1 or localhost, or start it with --auth USER:PASSWORD."
+                return PlainTextResponse(f"Without a login, the app answers only its own page here. {remedy}", 403)
+        return None
+
+    async def _public(self, request: Request, limits: Limits, send: Send) -> None:
         path, browser, body = request.scope["path"], request.cookies.get(COOKIE), bytearray()
 
         async def refuse(status: int, reason: str) -> None:
@@ -55,14 +77,18 @@ class Gate:
             return await refuse(404, "Not Found")
         async for chunk in request.stream():
             body += chunk
-            if len(body) > _FORM_BYTES + upload_bytes * (path == _UPLOAD):
+            if len(body) > _FORM_BYTES + limits.upload_bytes * (path == _UPLOAD):
                 return await refuse(413, "That is more than this public app takes at once.")
+        if path == _UPLOAD and not self._count_upload(len(body), browser, limits):
+            return await refuse(429, "This public app takes no more uploads today.")
         named = [path.removeprefix(_FILE)] if path.startswith(_FILE) else []
         if body and path.startswith(_API) and path != _UPLOAD:
             try:
-                named += _files_in(json.loads(body))
-            except (ValueError, RecursionError):
-                return await refuse(400, "That is not JSON.")
+                form = json.loads(body)
+                named += _files_in(form)
+                request.scope[WINDOW] = str(form.get("session_hash") or "")
+            except (ValueError, RecursionError, AttributeError):
+                return await refuse(400, "That is not a JSON object.")
         if not all(self._may_name(file, browser) for file in named):
             return await refuse(403, "That file is not one of yours.")
 
@@ -85,6 +111,17 @@ class Gate:
             await send(message)
 
         return await self._app(request.scope, replay, watch)
+
+    def _count_upload(self, size: int, browser: str | None, limits: Limits) -> bool:
+        """False if there is no room for it."""
+        if self._day != date.today():
+            self._day, self._uploaded = date.today(), Counter()
+        room = min(
+            limits.own_daily_upload_bytes - self._uploaded[browser], limits.daily_upload_bytes - self._uploaded.total()
+        )
+        if size <= room:
+            self._uploaded[browser] += size
+        return size <= room
 
     def _may_name(self, file: str, browser: str | None) -> bool:
         """Gradio would fetch an address or anyone's upload, and name its own folders in refusing the rest."""

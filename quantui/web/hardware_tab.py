@@ -29,7 +29,7 @@ def hardware_tab(tab: gr.Tab) -> None:
     heading("This machine", "What QuantUI may use here, after any container limits.")
     machine = view(render("waiting", message="Looking at the processor, memory and GPUs…"), "machine")
     heading(
-        "What it can run", f"The memory for a chat of {DEFAULT_CONTEXT:,} tokens, and how fast a reply should start."
+        "What it can run", f"The memory for a chat of {DEFAULT_CONTEXT:,} tokens, and the speed to expect at its start."
     )
     capacity = view(render("waiting", message=_TESTING), "capacity", events=["retest"])
     heading(

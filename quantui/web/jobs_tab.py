@@ -1,7 +1,7 @@
 """Jobs: the list, and one job in full. It shows only what is on disk, so every window agrees."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import gradio as gr
@@ -11,15 +11,20 @@ from quantui.jobs.preflight import submit_again
 from quantui.jobs.results import list_results
 from quantui.jobs.review import DEMO_PROMPT
 from quantui.jobs.store import State, cancel_job, delete_job, list_jobs
-from quantui.web.parts import notice, on, render, view
+from quantui.web.parts import notice, render, script, view
 from quantui.web.visitor import Visitor, visitor_of
 
-_FOLLOW_DEMO = 'watch("value", () => element.querySelector("[data-prompt]")?.click());'
+_CHANGES: dict[str, Callable[[str, Visitor], object]] = {
+    "cancel": lambda job, visitor: cancel_job(job, visitor.owner),
+    "resume": lambda job, visitor: submit_again(job, visitor.owner, visitor.hub_token, visitor.limits, resume=True),
+    "retry": lambda job, visitor: submit_again(job, visitor.owner, visitor.hub_token, visitor.limits, resume=False),
+    "remove": lambda job, visitor: delete_job(job, visitor.owner),
+}
 
 
 @dataclass
 class Focus:
-    """What one window is looking at."""
+    """What one window is looking at. The window keeps it."""
 
     opened: str | None = None
     confirming: str | None = None
@@ -27,43 +32,25 @@ class Focus:
     """The job that opens Chat by itself when it finishes."""
 
 
-class JobsTab:
-    def __init__(self, tab: gr.Tab, other_tabs: list[gr.Tab]) -> None:
-        self.focus = gr.State(Focus())
-        message = view(elem_id="jobs-notice")
-        actions: dict[str, Callable[[str, Visitor, Focus], Any]] = {
-            "open": lambda job, _, focus: None,
-            "confirm": lambda job, _, focus: setattr(focus, "confirming", job),
-            "cancel": lambda job, visitor, _: cancel_job(job, visitor.owner),
-            "resume": lambda job, visitor, _: submit_again(job, visitor.owner, visitor.hub_token, visitor.limits, True),
-            "retry": lambda job, visitor, _: submit_again(job, visitor.owner, visitor.hub_token, visitor.limits, False),
-            "remove": lambda job, visitor, _: delete_job(job, visitor.owner),
-        }
-        board = view(render("waiting", message="Reading the jobs…"), "board", list(actions), _FOLLOW_DEMO)
-        timer = gr.Timer(1, active=False)
-
-        on(tab.select, lambda: (gr.Timer(active=True), ""), outputs=[timer, message])
-        on([other.select for other in other_tabs], lambda: gr.Timer(active=False), outputs=timer)
-        on([tab.select, timer.tick], _refresh, self.focus, board, trigger_mode="always_last")
-        for name, action in actions.items():
-            on(getattr(board, name), _handler(action), self.focus, [board, message], trigger_mode="always_last")
+def jobs_tab() -> gr.HTML:
+    """The board. Setting its `started` opens a job."""
+    waiting = render("waiting", message="Reading the jobs…")
+    return view(waiting, "board", [], script("jobs"), server_functions=[answer], started=None)
 
 
-def _handler(action: Callable[[str, Visitor, Focus], Any]) -> Callable[..., tuple[str, str]]:
-    def handle(focus: Focus, request: gr.Request, event: gr.EventData) -> tuple[str, str]:
-        visitor, message = visitor_of(request), ""
-        focus.opened, focus.confirming = event.value, None
+def answer(asked: dict[str, Any], request: gr.Request) -> dict[str, Any]:
+    """What assets/scripts/jobs.js calls."""
+    visitor, focus, problem = visitor_of(request), Focus(**asked["focus"]), ""
+    action, job = asked["action"], str(asked["job"])
+    if action != "refresh":
+        focus = Focus(job, job if action == "confirm" else None, job if action == "follow" else focus.demo)
+    if action in _CHANGES:
         try:
-            action(event.value, visitor, focus)
+            _CHANGES[action](job, visitor)
         except QuantUIError as error:
-            message = notice(visitor.shown(str(error)))
-        return board_of(visitor, focus), message
-
-    return handle
-
-
-def _refresh(focus: Focus, request: gr.Request) -> str:
-    return board_of(visitor_of(request), focus)
+            problem = notice(visitor.shown(str(error)))
+    board = board_of(visitor, focus)
+    return {"board": board, "problem": problem, "focus": asdict(focus)}
 
 
 def board_of(visitor: Visitor, focus: Focus) -> str:

@@ -4,12 +4,11 @@ import gradio as gr
 
 from quantui.jobs.chat import ChatRoom
 from quantui.jobs.preflight import Limits
-from quantui.paths import bundled
 from quantui.web.chat_tab import ChatTab
 from quantui.web.hardware_tab import hardware_tab
-from quantui.web.jobs_tab import Focus, JobsTab
+from quantui.web.jobs_tab import jobs_tab
 from quantui.web.models_tab import ModelsTab
-from quantui.web.parts import on, render, view
+from quantui.web.parts import on, render, script, view
 from quantui.web.quantize_tab import QuantizeTab, Started
 
 _TABS = ("hardware", "quantize", "jobs", "models", "chat")
@@ -27,8 +26,7 @@ _REMEMBER_TAB = """() => {
 def build_page(limits: Limits | None) -> gr.Blocks:
     room = ChatRoom()
     with gr.Blocks(title="QuantUI", analytics_enabled=False, delete_cache=(_DAY_SECONDS, _DAY_SECONDS)) as page:
-        script = (bundled("assets") / "app.js").read_text(encoding="utf-8")
-        links = view(render("masthead", public=bool(limits)), "masthead", events=[], script=script)
+        links = view(render("masthead", public=bool(limits)), "masthead", events=[], script=script("app"))
         with gr.Tabs(selected=_FIRST_TAB, elem_id="tabs", overflow_behavior="wrap") as tabs:
             panes = {name: gr.Tab(name.title(), id=name, elem_id=name, render_children=True) for name in _TABS}
             with panes["hardware"]:
@@ -36,7 +34,7 @@ def build_page(limits: Limits | None) -> gr.Blocks:
             with panes["quantize"]:
                 quantize = QuantizeTab(page, limits)
             with panes["jobs"]:
-                jobs = JobsTab(panes["jobs"], [pane for name, pane in panes.items() if name != "jobs"])
+                jobs = jobs_tab()
             with panes["models"]:
                 models = ModelsTab(panes["models"], room)
             with panes["chat"]:
@@ -45,19 +43,21 @@ def build_page(limits: Limits | None) -> gr.Blocks:
         for name, pane in panes.items():
             on(pane.select, None, js=_REMEMBER_TAB % name)
         on(page.load, _reopen_tab, outputs=tabs)
-        on(quantize.started.change, _open_job, quantize.started, [jobs.focus, tabs])
+        on(quantize.started.change, _open_job, quantize.started, [jobs, tabs])
         for results in (models.shelf,):
             on(results.quantize, lambda: gr.Tabs(selected="quantize"), outputs=tabs)
             paired = on(results.chat, chat.open_result, chat.turns, chat.pairing)
             on(paired.then, lambda: gr.Tabs(selected="chat"), outputs=tabs)
-        for name, tab in {"quantize": quantize, "jobs": jobs, "models": models, "chat": chat}.items():
+        for name, tab in {"quantize": quantize, "models": models, "chat": chat}.items():
             arrived = on(getattr(links, f"to_{name}"), *getattr(tab, "arrival", [lambda: None]))
             on(arrived.then, lambda name=name: gr.Tabs(selected=name), outputs=tabs)
+    # Gradio looks at its queue a thousand times a second, which takes 6% of a core from an app that is only waiting.
+    page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.01, 1
     return page
 
 
-def _open_job(started: Started) -> tuple[Focus, gr.Tabs]:
-    return Focus(started.job_id, demo=started.job_id if started.is_demo else None), gr.Tabs(selected="jobs")
+def _open_job(started: Started) -> tuple[gr.HTML, gr.Tabs]:
+    return gr.HTML(started={"job": started.job_id, "demo": started.is_demo}), gr.Tabs(selected="jobs")
 
 
 def _reopen_tab(request: gr.Request) -> object:

@@ -10,6 +10,7 @@ from typing import Any
 import gradio as gr
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from quantui.paths import bundled
 from quantui.planning.finding import DEMO_MODEL
 from quantui.progress import Progress
 from quantui.runtime.reply import DEFAULT_CONTEXT
@@ -74,6 +75,10 @@ def render(template: str, **values: object) -> str:
     return _TEMPLATES.get_template(f"{template}.html").render(values)
 
 
+def script(name: str) -> str:
+    return (bundled("assets") / "scripts" / f"{name}.js").read_text(encoding="utf-8")
+
+
 def notice(error: Exception | str) -> str:
     return render("notice", message=str(error))
 
@@ -87,9 +92,10 @@ def view(
     elem_id: str | None = None,
     events: Sequence[str] = ("open", "cancel", "chat", "quantize", "confirm", "remove"),
     script: str = "",
+    **options: Any,
 ) -> gr.HTML:
     script = _FORWARD_BUTTONS % json.dumps(events) + script
-    return gr.HTML(html, elem_id=elem_id, elem_classes="view", apply_default_css=False, js_on_load=script)
+    return gr.HTML(html, elem_id=elem_id, elem_classes="view", apply_default_css=False, js_on_load=script, **options)
 
 
 def on(events: Any, handler: Callable[..., Any] | None, inputs: Any = None, outputs: Any = None, **options: Any) -> Any:

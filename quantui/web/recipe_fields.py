@@ -1,5 +1,6 @@
 """The wizard's second step. Where the model will run narrows the other choices to what loads there."""
 
+import json
 from typing import Any
 
 import gradio as gr
@@ -11,13 +12,14 @@ from quantui.pipeline.cluster.request import ray_obstacle
 from quantui.recipe import EFFORTS, METHODS, Recipe
 from quantui.scheme import BIT_WIDTHS, GROUP_SIZES
 from quantui.units import parse_size
-from quantui.web.parts import METHOD_NAMES, Form, heading, line, on, segments, view
+from quantui.web.parts import METHOD_NAMES, Form, heading, line, on, script, segments, view
 
 _HERE = "QuantUI"
 _AUTO = "auto"
 _AUTO_CHOICE = ("Auto", _AUTO)
 _DEVICES = [_AUTO_CHOICE, ("CPU", "cpu")]
-_FORMAT_NAMES = {"gptq": "GPTQ format", "awq": "AWQ format", "gguf": "GGUF", "float": "Floats"}
+_RENAMED = {"gptq": "GPTQ format", "awq": "AWQ format", "gguf": "GGUF", "float": "Floats"}
+_FORMAT_NAMES = {format: _RENAMED.get(format, format) for format in FORMATS}
 _DEFAULT = Recipe()
 
 
@@ -25,14 +27,14 @@ class RecipeFields:
     def __init__(self, page: gr.Blocks, public: bool) -> None:
         heading("How should it be rounded?", "Anything left on Auto is chosen for this model and this machine.")
         self.advice = view(elem_id="advice")
-        self._runtime = segments([_HERE, *RUNTIMES], "Runs in", "Only the settings that it can load are offered.")
+        self._runtime = segments([_HERE, *RUNTIMES], "Where will it run?", "Only what loads there is offered below.")
         self._open = {
-            "bits": segments(_widths(BIT_WIDTHS), "Bits per weight", "Fewer is smaller. Below 4, quality falls fast."),
+            "bits": segments(_numbers(BIT_WIDTHS), "Bits per weight", "Fewer is smaller. Below 4, quality falls fast."),
             "method": segments(
                 [_AUTO_CHOICE, *((METHOD_NAMES[method], method) for method in METHODS)],
                 "Method",
-                "GPTQ makes up for each rounding error. AWQ protects the weights that matter most. "
-                "Plain rounding is the quickest, and loses the most.",
+                "GPTQ makes up for each rounding error. AWQ protects the weights that matter. "
+                "Plain rounding loses most.",
             ),
             "effort": segments(
                 [_AUTO_CHOICE, *((effort.title(), effort) for effort in EFFORTS)],
@@ -51,13 +53,15 @@ class RecipeFields:
 
         narrowed = [self._format, self._open["bits"], self._asymmetric, self._target]
         changes = [self._runtime.input, self._format.input, self._asymmetric.input]
-        on(changes, _narrow, [self._runtime, *narrowed[:-1]], narrowed, trigger_mode="always_last", preprocess=False)
+        narrow = f"(...values) => ({script('narrow')})({json.dumps(_offered())})(...values)"
+        on(changes, None, [self._runtime, *narrowed[:-1]], narrowed, js=narrow, trigger_mode="multiple")
         on(self._target.change, lambda text: gr.update(interactive=not text.strip()), self._target, self._open["bits"])
 
     def _expert(self) -> None:
-        self._format = segments(_formats(_HERE), "Format", "How it is saved. Any method suits any format.")
+        formats = [(name, format) for format, name in _FORMAT_NAMES.items()]
+        self._format = segments(formats, "Format", "How it is saved. Any method suits any format.")
         self._group = segments(
-            [_AUTO_CHOICE, *((str(size), size) for size in GROUP_SIZES)],
+            _numbers(GROUP_SIZES),
             "Group size",
             "Weights that share a scale. Fewer is more exact, and a little larger.",
         )
@@ -103,8 +107,12 @@ def _machine_fields(page: gr.Blocks) -> dict[str, Any]:
     with gr.Row():
         fields["max_memory"] = line("Memory limit", "The job keeps the rest on disk.", "Such as 4GB")
         fields["threads"] = line("Threads", "Fewer leave the machine usable.", "All cores")
-    if not ray_obstacle():
-        fields["ray"] = line("Ray cluster", "Spreads the job over GPUs or machines.", "local, or HOST:PORT")
+    fields["ray"] = line(
+        "Ray cluster",
+        ray_obstacle() or "Spreads the job over several GPUs or machines. `local` uses all of this machine's GPUs.",
+        "local, or HOST:PORT",
+        interactive=not ray_obstacle(),
+    )
     fields["trust_remote_code"] = gr.Checkbox(
         label="Trust the model's own code", info="Runs Python files from the model with your rights. Read them first."
     )
@@ -117,30 +125,27 @@ def _device_choices() -> Any:
     return gr.update(choices=[*_DEVICES, *((f"GPU {gpu.index}", gpu.device) for gpu in gpus)]) if gpus else gr.skip()
 
 
-def _widths(widths: Any) -> list[tuple[str, Any]]:
-    return [_AUTO_CHOICE, *((str(bits), bits) for bits in widths)]
+def _numbers(numbers: tuple[int, ...]) -> list[tuple[str, Any]]:
+    return [_AUTO_CHOICE, *((str(number), number) for number in numbers)]
 
 
-def _formats(runtime: str) -> list[tuple[str, str]]:
+def _offered() -> dict[str, Any]:
+    """By runtime, then format, then symmetry: the widths that load, and whether they may be mixed."""
 
-    return [(_FORMAT_NAMES.get(format, format), format) for format in RUNTIMES.get(runtime, FORMATS)]
+    def loads(runtime: str, format: str, symmetric: bool) -> dict[str, Any]:
+        uniform, mixed = (
+            loadable_widths(format, symmetric, mixed, None if runtime == _HERE else runtime) for mixed in (False, True)
+        )
+        return {"widths": [width for width in BIT_WIDTHS if width in uniform], "mixes": len(mixed) > 1}
 
-
-def _narrow(runtime: str, format: str, bits: int | str, asymmetric: bool) -> list[Any]:
-    """A value that still loads is left alone, since the user may have changed it meanwhile."""
-    offered = list(RUNTIMES.get(runtime, FORMATS))
-    format = format if format in offered else offered[0]
-
-    def widths(symmetric: bool, mixed: bool) -> tuple[int, ...]:
-        return loadable_widths(format, symmetric, mixed, None if runtime == _HERE else runtime)
-
-    has_zeros = bool(widths(symmetric=False, mixed=False))
-    asymmetric = asymmetric and has_zeros
-    uniform = [width for width in BIT_WIDTHS if width in widths(not asymmetric, mixed=False)]
-    mixes = len(widths(not asymmetric, mixed=True)) > 1
-    return [
-        gr.update(choices=_formats(runtime), value=format),
-        gr.update(choices=_widths(uniform)) | ({} if bits in (_AUTO, *uniform) else {"value": _AUTO}),
-        gr.update(interactive=has_zeros, value=asymmetric),
-        gr.update(interactive=mixes) | ({} if mixes else {"value": ""}),
-    ]
+    return {
+        runtime: {
+            format: {
+                "name": _FORMAT_NAMES[format],
+                "symmetric": loads(runtime, format, symmetric=True),
+                "asymmetric": loads(runtime, format, symmetric=False),
+            }
+            for format in formats
+        }
+        for runtime, formats in {_HERE: FORMATS, **RUNTIMES}.items()
+    }

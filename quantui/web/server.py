@@ -9,9 +9,10 @@ from quantui.errors import QuantUIError
 from quantui.jobs.preflight import Limits
 from quantui.jobs.queue import JobQueue
 from quantui.paths import bundled
+from quantui.planning.speed import measure_speed
 from quantui.recipe import require_range
 from quantui.runtime.backends import list_backends
-from quantui.web.addresses import is_loopback
+from quantui.serving.access import is_loopback
 
 MAX_UPLOAD_BYTES = 500_000_000
 
@@ -35,12 +36,15 @@ def serve(
     # Importing gradio takes seconds, which a refusal should not wait for.
     from starlette.middleware import Middleware
 
+    from quantui.serving.routes import results_api
     from quantui.web.gate import Gate
     from quantui.web.page import build_page
     from quantui.web.theme import THEME
     from quantui.web.visitor import Visitors
 
     limits = Limits() if public else None
+    key = os.environ.get("QUANTUI_API_KEY", "").strip() or (auth[1] if auth else None)
+    routes = [] if public else [results_api(key)]  # In a public app, the results are the visitors' own.
     with JobQueue():
         page = build_page(limits)
         _, url, _ = page.launch(
@@ -50,7 +54,10 @@ def serve(
             theme=THEME,
             css_paths=sorted(bundled("assets").glob("*.css")),
             max_file_size=limits.upload_bytes if limits else MAX_UPLOAD_BYTES,
-            app_kwargs={"middleware": [Middleware(Gate, Visitors(limits), has_login=auth is not None)]},
+            app_kwargs={
+                "middleware": [Middleware(Gate, Visitors(limits), has_login=auth is not None)],
+                "routes": routes,
+            },
             favicon_path=bundled("assets") / "icon.svg",
             footer_links=[],
             pwa=False,
@@ -63,8 +70,14 @@ def serve(
             prevent_thread_lock=True,
         )
         print(f"QuantUI is running at {url} (Ctrl-C stops it)", flush=True)
-        threading.Thread(target=list_backends, daemon=True).start()  # Builds the kernels before a chat needs them.
+        threading.Thread(target=_get_ready, daemon=True).start()
         page.block_thread()
+
+
+def _get_ready() -> None:
+    """Time the machine before the compiler makes it look slow, and build the kernels before a chat needs them."""
+    measure_speed()
+    list_backends()
 
 
 def _check_address(host: str, port: int | None) -> None:

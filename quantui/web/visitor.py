@@ -14,6 +14,8 @@ from quantui.jobs.preflight import Limits
 from quantui.jobs.store import LOCAL_OWNER
 
 COOKIE = "quantui-visitor"
+WINDOW = "quantui.window"
+"""The key, in a request's scope, of the secret that Gradio gave the window that sent it."""
 _COOKIE_SECONDS = 30 * 86_400
 _FOLDERS = re.compile(r"""(?<![\w:/.<-])(?:[A-Za-z]:)?[/\\](?:[^\s/\\'"]+[/\\])+""")
 
@@ -56,7 +58,7 @@ def visitor_of(request: gr.Request | Request) -> Visitor:
     owner = LOCAL_OWNER
     if visitors.limits:
         # A browser that refuses the cookie is known only until it reloads.
-        secret = http.cookies.get(COOKIE) or getattr(request, "session_hash", None) or secrets.token_urlsafe()
+        secret = http.cookies.get(COOKIE) or http.scope.get(WINDOW) or secrets.token_urlsafe()
         owner = "visitor-" + hashlib.sha256(secret.encode()).hexdigest()[:32]  # Job files hold this, not the secret.
     return Visitor(owner, visitors.tokens.get(owner), visitors.limits)
 

@@ -2,7 +2,7 @@
 
 // A <button data-go="chat" value="x"> anywhere hands x to that tab's `arrival`, then opens the tab.
 // Gradio learns this view's events from the quoted names here.
-const links = ["to_quantize", "to_jobs", "to_models", "to_chat"];
+const links = ["to_quantize", "to_models", "to_chat"];
 
 document.addEventListener("click", async (event) => {
   const button = event.target.closest("button");
