@@ -26,12 +26,12 @@ class CalibrationFields:
         types = list(PUBLIC_SUFFIXES) if limits else None
         self._given: dict[str, Any] = {
             "upload": gr.File(
-                label="Text, JSON or CSV"
-                + (f", up to {format_size(limits.upload_bytes)}" if limits else ", or Parquet"),
+                label=f"Text, JSON or CSV, up to {format_size(limits.upload_bytes)}"
+                if limits
+                else "Text, JSON, CSV or Parquet",
                 file_count="multiple",
                 file_types=types,
                 visible=False,
-                height=140,
                 elem_id="calibration-upload",
             )
         }
@@ -53,7 +53,6 @@ class CalibrationFields:
             self._scoring = gr.File(
                 label="A text file that calibration does not use",
                 file_types=types,
-                height=140,
                 elem_id="scoring-upload",
             )
         upload, *typed = [*self._given.values(), self._column]

@@ -1,9 +1,12 @@
 import re
 
+import psutil
 from playwright.sync_api import expect
 
+from quantui.jobs.store import list_jobs
 from quantui.quality.record import read_record
 from tests.browser.driver import name_model, open_tab, press, radio, start_job
+from tests.jobs.waiting import wait_for
 
 
 def test_refusals_appear_inline_and_can_be_mended(app, page, tiny_model, tmp_path):
@@ -105,23 +108,34 @@ def test_only_what_the_runtime_loads_is_offered(app, page, tiny_model):
     assert len(list(app.home.glob("models/*-rtn-8bit-gguf/*-Q8_0.gguf"))) == 1
 
 
-def test_a_job_survives_a_reload_and_is_cancelled_resumed_and_removed(app, page, tiny_model):
+def test_a_job_survives_a_reload_and_is_cancelled_resumed_and_removed(app, page, new_page, tiny_model, monkeypatch):
+    monkeypatch.setenv("QUANTUI_HOME", str(app.home))
     page.goto(app.url)
     name_model(page, tiny_model(num_hidden_layers=48))
+    open_tab(page, "Recipe")
+    radio(page, "Fast").check()
     open_tab(page, "Calibration")
-    page.get_by_label("Samples", exact=True).fill("128")
+    page.get_by_label("Samples", exact=True).fill("8")
     start_job(page)
+    # It is held still part of the way through, so that a fast machine cannot finish it too soon.
+    wait_for(lambda: (progress := list_jobs()[0].progress) and len(progress.block_errors) >= 2)
+    for child in psutil.Process(app.process.pid).children():
+        if any(file.path.endswith("log.txt") for file in child.open_files()):
+            child.suspend()
     state, blocks = page.locator(".job .pill"), re.compile(r"[1-9]\d* of 48 blocks.*of RAM.*left", re.DOTALL)
-    expect(page.locator(".progress")).to_contain_text(blocks)
     name = page.locator(".job h2").inner_text()
 
     page.reload()
-    expect(page.locator(".job h2")).to_have_text(name)
-    expect(page.locator(".progress")).to_contain_text(blocks)
-    expect(page.locator(".log")).to_contain_text("Quantizing")
-    expect(page.locator(".columns i[title]").nth(1)).to_be_visible()
-    press(page, "Cancel job")
+    second = new_page()
+    second.goto(app.url + "?tab=jobs")
+    for window in (page, second):
+        expect(window.locator(".job h2")).to_have_text(name)
+        expect(window.locator(".progress")).to_contain_text(blocks)
+        expect(window.locator(".log")).to_contain_text("Block 1 of 48")
+        expect(window.locator(".columns i[title]").nth(1)).to_be_visible()
+    press(second, "Cancel job")
     expect(state).to_have_text("Cancelled")
+    second.close()
     press(page, "Resume")
     expect(state).to_have_text("Running")
     press(page, "Cancel job")

@@ -97,9 +97,9 @@ def test_two_visitors_at_once_see_only_their_own(public, new_page, tiny_model, t
     open_tab(ada, "Jobs")
     open_tab(bob, "Jobs")
     adas_job = ada.locator(".job-list button").get_attribute("value")
-    remove = "(button, job) => { button.value = job; button.dataset.event = 'remove'; button.click(); }"
+    remove = "(button, job) => { button.value = job; button.dataset.action = 'remove'; button.click(); }"
     bob.locator(".job-list button").evaluate(remove, adas_job)
-    expect(bob.locator("#jobs-notice")).to_contain_text("There is no job")
+    expect(bob.locator("#board")).to_contain_text("There is no job")
     assert (public.home / "jobs" / adas_job / "job.json").exists()
 
 
@@ -110,6 +110,7 @@ def test_gradios_own_routes_give_nothing_of_the_server(public, page):
         assert web.get(f"{api}file={path}").status == 403
     for route in ("file/app.log", "deep_link?session_hash=a", "openapi.json", "queue/status"):
         assert web.get(api + route).status == 404
+    assert web.get(public.url + "/v1/models").status == 404
     assert web.get(api + "info").json()["named_endpoints"] == {}
 
     config = web.get(public.url + "/config")
