@@ -1,7 +1,7 @@
 """Jobs that are killed, starved of disk or cancelled at random moments, against the same jobs left alone.
 
 python benchmarks/faults.py kills [COUNT]           50 by default
-python benchmarks/faults.py disk FOLDER [COUNT]     fills FOLDER's disk 20 times, so give a small one of its own
+python benchmarks/faults.py disk FOLDER [COUNT]     fills FOLDER's disk 28 times, so give a small one of its own
 python benchmarks/faults.py cancel [COUNT]          3 in a terminal and 3 in the app's queue
 """
 
@@ -38,7 +38,9 @@ CASES = (
     ("llama", "--effort fast --format gguf"),
     ("llama", "--method awq --format float"),
     ("llama", "--effort fast --target-size 500kB"),
+    ("qwen3_moe", "--effort fast"),
 )
+FAULTS_IN_A_JOB = 4
 LARGEST_DISK = 1 << 30
 # Attempts are forked from a process that has done the imports, so that faults land in the work and not before it.
 FORKS = multiprocessing.get_context("forkserver")
@@ -48,9 +50,10 @@ RANDOM = random.Random(0)
 
 def make_model(folder: Path, family: str) -> None:
     sys.path.append(str(Path(__file__).parents[1]))
+    from tests.families.tiny_configs import save_tiny_family
     from tests.tiny_models import save_tiny_model
 
-    save_tiny_model(folder, family, num_hidden_layers=4)
+    (save_tiny_model if family == "llama" else save_tiny_family)(folder, family, num_hidden_layers=4)
 
 
 def run_command(arguments: list[str], home: Path, printed: Path) -> None:
@@ -146,9 +149,10 @@ def break_jobs(fault: Callable[[BaseProcess, Trial], None], count: int, disk: Pa
         if stops.total() >= count:
             break
         trial, jobs = Trial(wanted.arguments, disk, scratch), jobs + 1
+        last_stop = min(count, stops.total() + FAULTS_IN_A_JOB)
         while not trial.finished:
             process = trial.start()
-            process.join(RANDOM.uniform(0, 0.7 * wanted.seconds) if stops.total() < count else None)
+            process.join(RANDOM.uniform(0, 0.7 * wanted.seconds) if stops.total() < last_stop else None)
             if broken := process.is_alive():
                 fault(process, trial)
             if not process.exitcode:
@@ -156,15 +160,18 @@ def break_jobs(fault: Callable[[BaseProcess, Trial], None], count: int, disk: Pa
             if not broken:
                 print(trial.printed)
                 break
-            stops[[*"?", *re.findall(r"^(?!Error|Warning)([A-Z][a-z ]+): ", trial.printed, re.MULTILINE)][-1]] += 1
+            stops[
+                ["Starting", *re.findall(r"^(?!Error|Warning)([A-Z][a-z ]+): ", trial.printed, re.MULTILINE)][-1]
+            ] += 1
             job = trial.job()
-            faults["partial results that look finished"] += (
-                trial.output / "config.json"
-            ).exists() and trial.files() != wanted.files
+            loadable = (trial.output / "config.json").exists()
+            faults["partial results that look finished"] += loadable and trial.files() != wanted.files
             faults["stopped jobs listed as running"] += bool(job and job.active)
-            if fault is fill_disk and ("Traceback" in trial.printed or "space" not in trial.printed):
-                faults["unclear messages"] += 1
-                print(trial.printed)
+            if fault is fill_disk:
+                told = [trial.printed, *([job.error] if job else [])]
+                unclear = [text for text in told if "Traceback" in text or "space" not in text]
+                faults["messages that do not name the disk"] += len(unclear)
+                print(*unclear, end="")
         faults["lost results"] += not trial.finished
         if trial.finished:
             faults["wrong results"] += (trial.files(), trial.findings()) != (wanted.files, wanted.findings)
@@ -172,7 +179,6 @@ def break_jobs(fault: Callable[[BaseProcess, Trial], None], count: int, disk: Pa
         done = re.findall(r"Block (\d+) of", job.log_tail() if job else "")
         faults["finished blocks done again"] += len(done) - len(set(done))
         shutil.rmtree(trial.folder)
-    stops["Starting"] = stops.pop("?", 0)
     print(f"{stops.total()} stops in {jobs} jobs:", ", ".join(f"{stage} {n}" for stage, n in stops.most_common()))
     return [Target(name, number, most=0) for name, number in faults.items()]
 
@@ -217,7 +223,7 @@ def main() -> None:
             case ["kills", *count]:
                 targets = break_jobs(kill, int(*count or [50]), scratch, scratch)
             case ["disk", folder, *count] if shutil.disk_usage(folder).total <= LARGEST_DISK:
-                targets = break_jobs(fill_disk, int(*count or [20]), Path(folder), scratch)
+                targets = break_jobs(fill_disk, int(*count or [28]), Path(folder), scratch)
             case ["cancel", *count]:
                 targets = cancel_jobs(int(*count or [3]), scratch)
             case _:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -105,7 +106,9 @@ class LoadedBlock:
             weight.dequantize(out=linear.weight.data)
             return
         self._rounded[name] = file = folder / f"{len(self._rounded)}.expert"
-        torch.save([weight.scheme.bits, weight.scheme.group_size, weight.packed, weight.scales, weight.zeros], file)
+        saved = io.BytesIO()  # Given the file, torch would report a full disk as a RuntimeError.
+        torch.save([weight.scheme.bits, weight.scheme.group_size, weight.packed, weight.scales, weight.zeros], saved)
+        file.write_bytes(saved.getbuffer())
 
     @contextmanager
     def experts_as(self, forwards: dict[str, Callable[..., Tensor]]) -> Iterator[None]:

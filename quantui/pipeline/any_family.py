@@ -20,6 +20,7 @@ from quantui.pipeline.gptq_method import CORRECTION
 from quantui.pipeline.method import Quantized, Rounding, Setting
 from quantui.pipeline.routed import Passes
 from quantui.pipeline.solver import Solver
+from quantui.pipeline.trouble import note_dead_channels
 from quantui.runtime.in_torch import on_kernels
 
 _ENERGY_STRIDE = 8
@@ -69,8 +70,8 @@ class AnyRounding(Rounding):
         linears = block.linears(stage)
         tasks = self._solver.tasks(linears, hessian, None if drift is None else drift.mul_(CORRECTION))
         if tasks is None:
-            self.setting.warn(f"Rounded plainly, since calibration gave no usable inputs: {', '.join(linears)}.")
             return self._installed(block, self._solver.plainly(linears))
+        note_dead_channels(self.setting.warn, linears, hessian)
         return self._installed(block, dict(zip(linears, self.setting.team.divide(tasks), strict=True)))
 
 

@@ -10,8 +10,9 @@ from quantui.methods.effort import EFFORTS
 from quantui.methods.folds import gptq_scales
 from quantui.methods.gptq import gptq
 from quantui.methods.grid import round_to_nearest
-from quantui.methods.hessian import factorize
+from quantui.methods.hessian import factorize, is_usable
 from quantui.pipeline.method import Quantized, Setting
+from quantui.pipeline.trouble import note_damping, note_unusable
 from quantui.weights import QuantizedWeight
 
 Linears = Mapping[str, nn.Linear]
@@ -21,7 +22,7 @@ class Solver:
     def __init__(self, setting: Setting) -> None:
         self.effort = EFFORTS[setting.recipe.effort]
         self._awq, self._schemes = setting.recipe.method == "awq", setting.schemes
-        self._with_room = setting.store.with_room
+        self._with_room, self._warn = setting.store.with_room, setting.warn
 
     def plainly(self, linears: Linears) -> Quantized:
         return {name: round_to_nearest(linear.weight, self._schemes[name]) for name, linear in linears.items()}
@@ -38,11 +39,13 @@ class Solver:
     ) -> list[Callable[[], QuantizedWeight]] | None:
         """One for each linear, or None if the Hessian is of no use."""
         schemes, grids = self._schemes, self.effort.grids
-        if self._awq:
+        if self._awq and is_usable(hessian):
             return [partial(clip_and_round, own.weight, hessian, schemes[name], grids) for name, own in linears.items()]
         factor = self._with_room(partial(factorize, hessian, schemes[next(iter(linears))].group_size))
         if factor is None:
+            note_unusable(self._warn, linears, hessian)
             return None
+        note_damping(self._warn, linears, factor)
         repair = None if drift is None else self._with_room(partial(factor.solve, drift))
 
         def solve(name: str, weight: Tensor) -> QuantizedWeight:

@@ -74,6 +74,8 @@ def job_footprint(architecture: Architecture, recipe: Recipe, report: bool, on_g
     held = _FLOAT * tokens * (streams * width + kept * (recipe.method == "gptq"))
     if recipe.target_size is not None:
         held = max(held, _FLOAT * (tokens * kept * (recipe.method == "gptq") + width * (tokens + 3 * measured)))
+    # A block's streams, and the probe's window, are committed before those of the block before it are deleted.
+    committed = 2 * width * (tokens * streams + recipe.length + measured * (recipe.target_size is not None))
     base = _IMPORT_BYTES + _TOKENIZER_BYTES_PER_ENTRY * architecture.vocab
     if on_gpu:
         # The output head takes a branch's place. In scoring, the source's is there throughout.
@@ -89,7 +91,7 @@ def job_footprint(architecture: Architecture, recipe: Recipe, report: bool, on_g
         base=base,
         working=working,
         activations=max(held, 2 * _FLOAT * REPORT_WINDOWS * REPORT_LENGTH * width * report),
-        scratch=_FLOAT * arrays.scratch,
+        scratch=_FLOAT * (arrays.scratch + committed),
     )
 
 

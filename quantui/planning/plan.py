@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantui.calibration.sources import check_sources
-from quantui.checkpoint.destination import SHARD_BYTES, check_destination
+from quantui.checkpoint.destination import SHARD_BYTES, check_destination, held_bytes
 from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import Architecture, architecture_of
@@ -165,9 +165,8 @@ def prepare(
         )
     spilled = footprint.activations - resident - held
     # While shards are joined, one of them is on disk twice.
-    obstacles += _disk_problems(
-        source, download, destination, size + max(spilled + footprint.scratch, min(size, SHARD_BYTES))
-    )
+    written = size + max(spilled + footprint.scratch, min(size, SHARD_BYTES))
+    obstacles += _disk_problems(source, download, destination, max(0, written - held_bytes(destination)))
     if spilled:
         notes.append(f"{format_size(spilled)} of calibration activations will be kept on disk to save memory.")
     if recipe.target_size is not None and planned.linear_budget is None:

@@ -11,14 +11,16 @@ from transformers import AutoModelForCausalLM
 
 import quantui
 from quantui.checkpoint import safetensors_model
-from quantui.checkpoint.destination import PARTIAL
+from quantui.checkpoint.destination import PARTIAL, held_bytes
 from quantui.checkpoint.writer import CheckpointWriter
 from quantui.errors import QuantUIError
 from quantui.pipeline import job, sensitivity
 from quantui.pipeline.executor import Executor, WorkerLostError
 from quantui.pipeline.gptq_method import Gptq
+from quantui.planning import plan as planner
 from quantui.quality.record import read_record
 from quantui.terminal.summaries import of_result
+from tests.families.tiny_configs import save_tiny_family
 
 QUICK = {"samples": 2, "length": 32, "report": False}
 
@@ -136,6 +138,35 @@ def test_the_passes_before_the_blocks_are_not_repeated(
     monkeypatch.setattr(Gptq, "quantize", lambda *own: efforts.append(own[0].setting.recipe.effort) or quantize(*own))
     quantui.quantize(tiny_model(), tmp_path, target_size="320kB", **QUICK)
     assert (len(calls), efforts.count("fast")) == (branches_left, trials_left)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "stage"),
+    [
+        ("qwen3_moe", {"effort": "balanced"}, "Quantizing"),
+        ("gemma3_text", {"method": "awq", "effort": "fast", "target_size": "160kB"}, "Choosing widths"),
+    ],
+)
+def test_other_families_resume_to_the_same_files(tmp_path, family, options, stage):
+    save_tiny_family(source := tmp_path / "source", family)
+    whole = quantui.quantize(source, tmp_path / "whole", **QUICK | options)
+    stop_at(stage, 1, source, tmp_path / "broken", **options)
+    result = quantui.quantize(source, tmp_path / "broken", **QUICK | options)
+    assert contents(result.output) == contents(whole.output)
+    assert (result.resumed_blocks, result.warnings) == (int(stage == "Quantizing"), whole.warnings)
+
+
+def test_the_plan_has_room_for_the_commits_and_counts_what_is_already_there(tiny_model, tmp_path, monkeypatch):
+    options, most = QUICK | {"method": "awq", "effort": "fast", "samples": 16, "length": 256}, []
+    unlink = os.unlink
+    monkeypatch.setattr(
+        os, "unlink", lambda *given, **more: most.append(held_bytes(tmp_path)) or unlink(*given, **more)
+    )
+    source = tiny_model(num_hidden_layers=3)
+    stop_at("Quantizing", 2, source, tmp_path, **options)
+    monkeypatch.setattr(planner, "free_disk", lambda path: max(most) - 1)
+    assert "Free some space" in quantui.plan(source, tmp_path.parent / "elsewhere", **options).problems[0]
+    assert quantui.quantize(source, tmp_path, **options).resumed_blocks == 2
 
 
 def test_a_source_that_changes_under_a_running_job_is_never_mixed_in(model_copy, tmp_path):
