@@ -60,17 +60,22 @@ class DryRun:
 
     def trace(self, tokens: Tensor, only: str = "") -> Trace:
         """`only` is the path of a list, if just the calls of its members are wanted."""
-        trace = Trace()
+        trace, initial = Trace(), dict[int, tuple[Any, dict[Any, Any]]]()
+
+        def note_mappings(_: nn.Module, arguments: Any, options: Any) -> None:
+            for mapping in Call(arguments, options).shared:
+                initial.setdefault(id(mapping), (mapping, dict(mapping)))  # Held, so that its id stays its own.
 
         def record(path: str, _: nn.Module, arguments: Any, options: Any, output: Any) -> None:
             call = Call(arguments, options)
             trace.calls[path].append((call, output))
             if path.rpartition(".")[2].isdigit():
-                trace.shared[path] = call.handed_on(output)
+                trace.shared[path] = call.handed_on(output, [initial[id(each)][1] for each in call.shared])
 
         with ExitStack() as hooks, self.watch:
             for path, module in self.modules.items():
                 if not only or path.rpartition(".")[0] == only:
+                    hooks.enter_context(module.register_forward_pre_hook(note_mappings, with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(functools.partial(record, path), with_kwargs=True))
             trace.logits = self.model(input_ids=tokens[None], use_cache=False).logits[0]
         return trace

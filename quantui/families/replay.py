@@ -5,7 +5,7 @@ a window is a [tokens, width] tensor: all that the last block handed on, then pa
 """
 
 import math
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -32,8 +32,11 @@ class Call(NamedTuple):
     def first(self) -> Tensor:
         return next(leaf for leaf in tree_leaves(tuple(self)) if isinstance(leaf, Tensor))
 
-    def handed_on(self, output: Any) -> tuple[list[Any], TreeSpec]:
-        return tree_flatten((output, [dict(each) for each in self.shared]))
+    def handed_on(self, output: Any, initial: Sequence[Mapping[Any, Any]]) -> tuple[list[Any], TreeSpec]:
+        """`initial` is what `shared` held before any block ran, such as masks, which the model makes anew."""
+        pairs = zip(self.shared, initial, strict=True)
+        left = [{key: value for key, value in now.items() if before.get(key) is not value} for now, before in pairs]
+        return tree_flatten((output, left))
 
 
 class Slot(NamedTuple):
@@ -89,18 +92,22 @@ class Replay:
 
     def call(self, index: int, window: Tensor, module: nn.Module | None = None) -> Call:
         """What block `index` would be given or, past the last block, what `module` would."""
+        return self._call(index, window, module)[0]
+
+    def _call(self, index: int, window: Tensor, module: nn.Module | None) -> tuple[Call, list[dict[Any, Any]]]:
         tokens = (window[:, -1] / _INTEGER_SCALE).long()
         output, shared = self._unpack(index - 1, window) if index else (None, [])
         with _skipping(self._blocks[:index], output):
             call = call_of(self._blocks[index] if module is None else module, lambda: self._forward(tokens))
+        initial = [dict(each) for each in call.shared]
         for mapping, content in zip(call.shared, shared, strict=False):
             mapping.update(content)
-        return call
+        return call, initial
 
     def advance(self, index: int, block: nn.Module, window: Tensor) -> Tensor:
         """The window after `block`, which stands for block `index`."""
-        call, length = self.call(index, window), len(window)
-        leaves, _ = call.handed_on(block(*call.arguments, **call.options))
+        (call, initial), length = self._call(index, window, None), len(window)
+        leaves, _ = call.handed_on(block(*call.arguments, **call.options), initial)
         slots = self._handovers(length)[index].leaves
         kept = [_flat(leaf, length) for leaf, slot in zip(leaves, slots, strict=True) if isinstance(slot, Slot)]
         return _join(kept, window.shape[1] - 1, window[:, -1:])

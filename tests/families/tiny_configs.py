@@ -4,10 +4,11 @@ import dataclasses
 import re
 
 import torch
+from safetensors.torch import save_file
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from tests.families.tiny_overrides import OVERRIDES
+from tests.families.tiny_overrides import OVERRIDES, UNBUILDABLE
 from tests.tiny_models import byte_tokenizer
 
 VOCABULARY = 288
@@ -70,6 +71,11 @@ def auto_class(model_type):
 
 def save_tiny_family(folder, model_type, **overrides):
     """Returns transformers' own model, with norms and biases that would expose a wrong fold."""
+    byte_tokenizer().save_pretrained(folder)
+    if model_type in UNBUILDABLE:
+        tiny_config(model_type).save_pretrained(folder)
+        save_file({"lm_head.weight": torch.ones(VOCABULARY, 64)}, folder / "model.safetensors")
+        return None
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         model = auto_class(model_type).from_config(tiny_config(model_type, **overrides))
@@ -82,5 +88,4 @@ def save_tiny_family(folder, model_type, **overrides):
                 parameter.add_(torch.rand_like(parameter) - 0.5)
                 parameter[3 % len(parameter)] += 3
     model.save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
     return model.eval().requires_grad_(False)
