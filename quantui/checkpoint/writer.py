@@ -88,6 +88,8 @@ class CheckpointWriter:
         self._parts = PartFiles(folder)
 
     def add(self, tensors: dict[str, Tensor]) -> None:
+        if not tensors:  # As from a block whose norms have no weights. An empty part would not read back.
+            return
         for name, tensor in tensors.items():
             require_finite(name, tensor)
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
