@@ -62,15 +62,18 @@ class Handler(BaseHTTPRequestHandler):
             body = body[first : last + 1]
         if self.command == "GET":
             self.server.sent[file] = self.server.sent.get(file, 0) + len(body)
-        return self.answer(206 if wanted else 200, headers, body)
+            return self.answer(
+                206 if wanted else 200, headers, body, next(self.server.allowances.get(file, iter(())), None)
+            )
+        return self.answer(200, headers, body)
 
-    def answer(self, status, headers, body=b""):
+    def answer(self, status, headers, body=b"", allowance=None):
         self.send_response(status)
         for key, value in {**headers, "X-Repo-Commit": self.commit, "Content-Length": len(body)}.items():
             self.send_header(key, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[:allowance])
 
     def log_message(self, *args):
         pass
@@ -92,6 +95,8 @@ class Server(ThreadingHTTPServer):
         """The files that were fetched to their end."""
         self.sent = {}
         """How many bytes of each file were asked for."""
+        self.allowances = {}
+        """For a file, an iterator over how many bytes each reply gets before its connection drops."""
         self.tokens_seen = []
         self.on_request = lambda request: None
 

@@ -11,12 +11,12 @@ _HUB_TIMEOUT_SECONDS = 20
 _PLAIN_PATH = re.compile(r"(?!.*\.\.)[^/\\:][^\\:]*")
 
 
-def require_on_hub(name: str) -> None:
+def require_on_hub(name: str, purpose: str) -> None:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
     api = HfApi(token=current_token())
-    not_here = f"There is no calibration file or folder at {Path(name).absolute()}"
+    not_here = f"There is no {purpose} file or folder at {Path(name).absolute()}"
     try:
         if api.dataset_info(name, timeout=_HUB_TIMEOUT_SECONDS, expand=["gated"]).gated:
             api.auth_check(name, repo_type="dataset")

@@ -21,6 +21,8 @@ from quantui.paths import typed_path, unquote
 Kind = folders.FileKind | Literal["folder", "hub"]
 
 MAX_SOURCES = 64
+MAX_SCORING_CHARACTERS = 16_000_000
+_SCORING_CHARACTERS_PER_TOKEN = 32  # Several times what a token takes, so that the windows lie apart.
 _DATASET_SETTINGS = ("config", "split", "column", "weight")
 _SETTINGS_OF = {"text": ("weight",), "folder": _DATASET_SETTINGS, "hub": (*_DATASET_SETTINGS, "file")}
 _LAST_SETTING = re.compile(r"(.*),\s*(\w+)\s*=([^,]*)", re.DOTALL)
@@ -84,50 +86,56 @@ def file_rows(path: Path, column: str | None = None) -> rows.Rows:
     return {"json": files.json_rows, "arrow": files.arrow_rows}.get(str(kind), files.jsonl_rows)(path)
 
 
-def check_sources(sources: Sequence[str]) -> None:
+def check_sources(sources: Sequence[str], purpose: str = "calibration") -> None:
     """Reads the start of each file and asks the Hub about each dataset, without importing torch or datasets."""
     if len(sources) > MAX_SOURCES:
         raise QuantUIError(f"{len(sources):,} calibration sources are over the limit of {MAX_SOURCES}. Use a folder.")
-    for source in map(parse_source, sources):
+    for source in (parse_source(typed, purpose) for typed in sources):
         if source.kind == "text":
             deque(islice(read_chunks(source.path), _PREFLIGHT_CHUNKS), maxlen=0)
         elif source.kind == "hub":
-            dataset.require_on_hub(source.name)
+            dataset.require_on_hub(source.name, purpose)
         elif not source.needs_datasets:
             deque(islice(source.documents(), _PREFLIGHT_ROWS), maxlen=0)
 
 
-def read_passage(typed: str | Path, characters: int) -> str:
-    """At least this many characters from the start of any source, if it has them, as one text to score on."""
-    source = parse_source(str(typed))
+def read_passage(typed: str | Path, tokens: int) -> tuple[str, list[str]]:
+    """A source's name, and the pieces of one text from which to take this many tokens for scoring.
+
+    That is all of a text file, within a limit, but only the first rows of anything else.
+    """
+    check_sources([str(typed)], "scoring")
+    source, characters = parse_source(str(typed)), MAX_SCORING_CHARACTERS
     if source.kind == "text":
         pieces = read_chunks(source.path)
     else:
-        check_sources([str(typed)])
+        characters = min(characters, tokens * _SCORING_CHARACTERS_PER_TOKEN)
         pieces = (
             f"{each.rstrip(chr(10))}\n\n" if isinstance(each, str) else as_paragraphs(each)
             for each in source.documents()
         )
-    taken = []
-    while characters > 0 and (piece := next(pieces, "")):
+    name, taken = source.name if source.kind == "hub" else source.path.name, []
+    for piece in pieces:
+        if characters <= 0:
+            return f"the start of {name}", taken
         taken.append(piece)
         characters -= len(piece)
-    return "".join(taken)
+    return name, taken
 
 
-def parse_source(typed: str) -> Source:
+def parse_source(typed: str, purpose: str = "calibration") -> Source:
     """`PATH` or `owner/name`, then any settings, such as `,split=train,weight=2`."""
     if len(typed) > _MAX_TYPED:
-        raise QuantUIError("That calibration source is too long to be a name. Save the text to a file, and give that.")
+        raise QuantUIError(f"That {purpose} source is too long to be a name. Save the text to a file, and give that.")
     name = unquote(typed)
     settings: dict[str, Any] = {}
     while not _exists(name) and (match := _LAST_SETTING.fullmatch(name)):  # a file's name may hold commas too
         name, key = unquote(match[1]), match[2].lower()
         if key in settings:
-            raise QuantUIError(f"The calibration source {typed!r} sets {key} twice. Keep one.")
+            raise QuantUIError(f"The {purpose} source {typed!r} sets {key} twice. Keep one.")
         settings[key] = unquote(match[3])
     if not name:
-        raise QuantUIError("A calibration source is blank. Give a file or a Hub dataset, or leave the source out.")
+        raise QuantUIError(f"A {purpose} source is blank. Give a file or a Hub dataset, or leave the source out.")
 
     kind: Kind = "hub"
     if page := _HUB_PAGE.fullmatch(name):
@@ -136,12 +144,12 @@ def parse_source(typed: str) -> Source:
         } | settings
         name = page["name"]
     else:
-        kind, name = _locate(name, names_dataset=not settings.keys().isdisjoint(("config", "split", "file")))
+        kind, name = _locate(name, purpose, names_dataset=not settings.keys().isdisjoint(("config", "split", "file")))
     allowed = _SETTINGS_OF.get(kind, ("column", "weight"))
     for key in settings:
         if key not in allowed:
             raise QuantUIError(
-                f"The setting {key!r} does not apply to the calibration source {name}. It takes {', '.join(allowed)}."
+                f"The setting {key!r} does not apply to the {purpose} source {name}. It takes {', '.join(allowed)}."
             )
     weight = _weight(settings.pop("weight", "1"), name)
     return Source(kind, name, **{key: value or None for key, value in settings.items()}, weight=weight)
@@ -157,7 +165,7 @@ def _weight(typed: str, name: str) -> float:
     return weight
 
 
-def _locate(name: str, names_dataset: bool) -> tuple[Kind, str]:
+def _locate(name: str, purpose: str, names_dataset: bool) -> tuple[Kind, str]:
     if "://" in name and not name.startswith("file:"):
         raise QuantUIError(
             f"{name!r:.200} is not the address of a Hub dataset's main branch. Write owner/name, or download the file."
@@ -176,7 +184,7 @@ def _locate(name: str, names_dataset: bool) -> tuple[Kind, str]:
     if _HUB_NAME.fullmatch(name) and (names_dataset or not looks_like_file):
         return "hub", name
     hint = " A Hub dataset is written owner/name." if not suffix and len(path.parts) == 1 else ""
-    raise QuantUIError(f"There is no calibration file or folder at {path.absolute()}. Check the path.{hint}")
+    raise QuantUIError(f"There is no {purpose} file or folder at {path.absolute()}. Check the path.{hint}")
 
 
 def _exists(name: str) -> bool:

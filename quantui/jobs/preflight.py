@@ -93,7 +93,7 @@ def admit_order(order: Order, uploads: Sequence[str], limits: Limits | None) -> 
                 f"Use fewer or shorter samples, {_AT_HOME}."
             )
     if order.report_text:
-        check_sources([order.report_text])
+        check_sources([order.report_text], "scoring")
 
 
 def prepare_order(order: Order, source: Source, context: int, limits: Limits | None = None) -> Preparation:

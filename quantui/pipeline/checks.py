@@ -17,22 +17,20 @@ _CHUNK_BYTES = 1 << 22
 
 def check_source(checkpoint: Checkpoint, on_step: OnStep) -> None:
     """A NaN in the last tensor should not wait until every block before it is done."""
-    stored = {
-        name: place
-        for name, info in checkpoint.tensors.items()
-        if info.dtype in ("BF16", "F16", "F32") and (place := checkpoint.place(name))
-    }
-    done, total = 0, sum(checkpoint.tensors[name].nbytes for name in stored)
+    floats = {name: info for name, info in checkpoint.tensors.items() if info.dtype in ("BF16", "F16", "F32")}
+    done, total = 0, sum(info.nbytes for info in floats.values())
     on_step(0, total)
     buffer = torch.empty(_CHUNK_BYTES, dtype=torch.uint8)
-    for name, (path, offset) in stored.items():
-        info = checkpoint.tensors[name]
-        with path.open("rb") as file:
-            file.seek(offset)
-            for start in range(0, info.nbytes, _CHUNK_BYTES):
-                chunk = buffer[: info.nbytes - start]
-                file.readinto(chunk.numpy().data)
-                require_finite(name, chunk.view(DTYPES[info.dtype]))
+    for name, info in floats.items():
+        if place := checkpoint.place(name):
+            with place[0].open("rb") as file:
+                file.seek(place[1])
+                for start in range(0, info.nbytes, _CHUNK_BYTES):
+                    chunk = buffer[: info.nbytes - start]
+                    file.readinto(chunk.numpy().data)
+                    require_finite(name, chunk.view(DTYPES[info.dtype]))
+        else:
+            require_finite(name, checkpoint.tensor(name))
         done += info.nbytes
         on_step(done, total)
 

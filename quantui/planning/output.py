@@ -35,7 +35,7 @@ class Output:
 def plan_output(source: Source, architecture: Architecture, recipe: Recipe) -> Output:
     widths, shapes = usable_widths(recipe), architecture.linear_shapes()
     check_rows(recipe.format, shapes)
-    size = _group_size(architecture, recipe.group_size, _preferred_groups(source, recipe))
+    size = _group_size(architecture, recipe.group_size, preferred_groups(source, recipe))
     scheme = Scheme(recipe.bits, size, not recipe.asymmetric)
     kept = (_kept_in_gguf if recipe.format == "gguf" else _kept_bytes)(source, architecture)
     if not recipe.rounds:
@@ -156,7 +156,7 @@ def _kept_in_gguf(source: Source, architecture: Architecture) -> int:
     return description.nbytes + len(tables) * table + vectors
 
 
-def _preferred_groups(source: Source, recipe: Recipe) -> set[int]:
+def preferred_groups(source: Source, recipe: Recipe) -> set[int]:
     """GGUF stores a scale for each block anyway, and a quantized source can be kept exactly only in its own groups."""
     encoding, settings = encoding_of(source)
     return {GGUF_BLOCK} if "gguf" in (recipe.format, encoding) else named_numbers(settings, "group_size")

@@ -18,6 +18,7 @@ from quantui.planning.duration import stage_seconds
 from quantui.planning.footprint import job_footprint
 from quantui.planning.output import output_notes, parameter_count, plan_output
 from quantui.planning.resources import choose_device, device_name
+from quantui.planning.splitting import pad_to_split, parallel_sizes, require_split
 from quantui.recipe import Recipe, require_range
 from quantui.runtime.cuda.support import NOT_RUN_ON_HARDWARE
 from quantui.runtime.placement import Share
@@ -38,6 +39,8 @@ class Plan:
     blocks: int
     scheme: Scheme
     """With a size target, the single width that comes nearest to it."""
+    tensor_parallel_sizes: list[int]
+    """How many GPUs vLLM can split the result among. Empty for GGUF."""
     device: str
     context: int
     source_bytes: int
@@ -122,8 +125,12 @@ def prepare(
     source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
     architecture = architecture_of(source)
     check_tensors(source, architecture)
+    splitting = pad_to_split(source, architecture, recipe)
+    source, recipe, architecture = splitting.source, splitting.recipe, architecture_of(splitting.source)
     planned = plan_output(source, architecture, recipe)
     scheme, size = planned.scheme, planned.size
+    gpu_counts = parallel_sizes(architecture, recipe, scheme.group_size)
+    require_split(source, gpu_counts, recipe.tensor_parallel)
     if recipe.calibrates and recipe.length > architecture.max_positions:
         raise QuantUIError(
             f"{source.name} reads at most {architecture.max_positions:,} tokens at once, not {recipe.length:,}. "
@@ -135,7 +142,7 @@ def prepare(
     footprint = job_footprint(architecture, recipe, report, on_gpu=gpu is not None)
     resident = int(min(footprint.activations, max(0, gpu.free_bytes * _SHARE_OF_FREE_MEMORY - vram))) if gpu else 0
     ram, disk = available_memory(), free_disk(destination)
-    least = footprint.base + (0 if gpu else footprint.working)
+    least = footprint.base + source.reading_bytes() + (0 if gpu else footprint.working)
     allowed = min((limit or math.inf) * _SHARE_OF_LIMIT, ram * _SHARE_OF_FREE_MEMORY)
     room = int(max(0, allowed - least))
     held = min(footprint.activations - resident, room)
@@ -176,7 +183,7 @@ def prepare(
         notes.append("The time is what the CPU would take.")
     chat_vram = sum(share.vram_bytes for share in chat.placement)
     notes += chat.notes + [NOT_RUN_ON_HARDWARE] * bool(gpu or chat_vram)
-    notes += output_notes(source, recipe, scheme)
+    notes += _source_notes(source) + splitting.notes + output_notes(source, recipe, scheme)
     problems = obstacles + chat.problems
 
     result = Plan(
@@ -184,6 +191,7 @@ def prepare(
         parameters=parameter_count(source, architecture),
         blocks=architecture.blocks,
         scheme=scheme,
+        tensor_parallel_sizes=gpu_counts,
         device=device_name(gpu),
         context=context,
         source_bytes=source.weight_bytes,
@@ -208,14 +216,20 @@ def prepare(
     return Preparation(result, source, architecture, budget, planned.linear_budget, seconds, obstacles)
 
 
+def _source_notes(source: Source) -> list[str]:
+    base, *adapters = source.stored()
+    return [f"The adapter {each.name} is merged into {base.name}, in floats, before rounding." for each in adapters]
+
+
 def _disk_problems(source: Source, download: int, destination: Path, written: int) -> list[str]:
     def volume(path: Path) -> int:
         return next(folder for folder in (path, *path.parents) if folder.exists()).stat().st_dev
 
-    shared = volume(source.folder) == volume(destination)
+    cache = next((path.parent for _, path in source.missing_shards()), destination)
+    shared = volume(cache) == volume(destination)
     needs = [(destination, written + download * shared, "Free some space, or write the result to another disk.")]
     if not shared:
-        needs.append((source.folder, download, "Free some space, or set HF_HOME to a folder on another disk."))
+        needs.append((cache, download, "Free some space, or set HF_HOME to a folder on another disk."))
     return [
         f"The job needs {format_size(needed)} of disk at {path}, and {format_size(free_disk(path))} is free. {remedy}"
         for path, needed, remedy in needs

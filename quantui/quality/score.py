@@ -10,10 +10,11 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from quantui.activations import Activations, Store
-from quantui.calibration.text import held_out_text, read_text
+from quantui.calibration.encoder import Encoder
+from quantui.calibration.sources import read_passage
+from quantui.calibration.text import held_out_text
 from quantui.errors import QuantUIError
 from quantui.families.streamed import StreamedModel
-from quantui.paths import typed_path
 from quantui.planning.footprint import LOGIT_ROWS, windows_per_batch
 from quantui.quality.passages import Positions, worst_passages
 from quantui.quality.record import BUILT_IN_TEXT, LayerError, Passage, Report
@@ -31,8 +32,8 @@ class ScoringText:
 
 def scoring_text(tokenizer: PreTrainedTokenizerBase, path: str | Path | None, count: int, length: int) -> ScoringText:
     """`count` evenly spaced windows of `length` tokens. A text shorter than one window is taken whole."""
-    name, text = (BUILT_IN_TEXT, held_out_text()) if path is None else (typed_path(path).name, read_text(path))
-    tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+    name, pieces = (BUILT_IN_TEXT, [held_out_text()]) if path is None else read_passage(path, count * length)
+    tokens = torch.tensor(list(Encoder(tokenizer).stream(pieces)))
     if len(tokens) < 2:
         raise QuantUIError(f"{name} is too short to score. Give a text of a few thousand words.")
     length = min(length, len(tokens))

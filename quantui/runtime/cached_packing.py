@@ -42,7 +42,7 @@ class CachedPacker(Packer):
         source = checkpoint.source
         self.fits = weights_fit(source.weight_bytes, available_memory())
         self._name = source.name
-        self._sources = sorted(source.folder / file for file in {tensor.file for tensor in source.tensors.values()})
+        self._sources = source.weight_files()
         self._stamps = self._stamp_sources()
         self._made: dict[str, Packed] = {}
         self._scratch: Pages | None = None
@@ -50,7 +50,11 @@ class CachedPacker(Packer):
         self._writable = not self.fits or source.weight_bytes <= cache_limit()
         if not self._writable:
             return
-        described = json.dumps([VERSION, self._stamps, source.config], sort_keys=True, default=str)
+        described = json.dumps(
+            [VERSION, self._stamps, source.config, source.adapter and source.adapter.config],
+            sort_keys=True,
+            default=str,
+        )
         state = xxhash.xxh3_128_digest(described.encode() + _code_digest(engine.library._name))
         try:
             entry = claim_entry(source.gguf or source.folder, engine.path, state, source.weight_bytes)

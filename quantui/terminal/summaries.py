@@ -57,6 +57,7 @@ def of_plan(plan: Plan) -> str:
     rows = [
         ("Model", f"{plan.model}, {plan.parameters / 1e6:,.0f}M parameters in {plan.blocks} blocks"),
         ("Scheme", str(plan.scheme)),
+        ("Tensor parallel", ", ".join(map(str, plan.tensor_parallel_sizes))),
         ("Download", format_size(plan.download_bytes) if plan.download_bytes else "none"),
         ("Result", f"{format_size(plan.output_bytes)}, from {format_size(plan.source_bytes)}"),
         ("Time", f"about {format_duration(plan.seconds)} on {plan.device}"),

@@ -108,5 +108,8 @@ def test_a_dataset_saved_to_disk(tmp_path):
 
 def test_any_source_gives_a_passage_to_score_on(save):
     rows = [{"text": "One.\n"}, {"instruction": "Two?", "output": "Three."}, {"text": "Unread."}]
-    assert read_passage(save("a.jsonl", rows), 10) == "One.\n\nUser: Two?\n\nAssistant: Three.\n\n"
-    assert read_passage(save("a.md", "\ufeffOne.\r\n"), 10) == "One.\n"
+    assert read_passage(save("a.jsonl", rows), 1) == (
+        "the start of a.jsonl",
+        ["One.\n\n", "User: Two?\n\nAssistant: Three.\n\n"],
+    )
+    assert read_passage(save("a.md", "\ufeff" + "One.\r\n" * 99), 1) == ("a.md", ["One.\n" * 99])

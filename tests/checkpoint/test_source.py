@@ -53,7 +53,7 @@ def test_a_download_reports_its_bytes_and_then_works_offline(hub, tiny_model, mo
         ("owner/tiny", {"quantization_config": {"quant_method": "hqq"}}, {}, "cannot be read"),
         ("owner/tiny", {"hidden_act": "unheard_of"}, {}, "cannot build"),
         ("owner/tiny", {}, {"calibration": "missing.txt"}, "no calibration file"),
-        ("owner/tiny", {}, {"report_text": "missing.txt"}, "Cannot read missing.txt"),
+        ("owner/tiny", {}, {"report_text": "missing.txt"}, "no scoring file"),
         ("owner/tiny", {}, {"max_memory": "1MB"}, "Raise the limit"),
     ],
 )

@@ -26,11 +26,6 @@ def test_the_default_group_is_the_largest_that_fits(tiny_model, width, group_siz
     assert quantui.plan(tiny_model(intermediate_size=width)).scheme.group_size == group_size
 
 
-def test_a_width_that_no_group_fits_is_named(tiny_model):
-    with pytest.raises(QuantUIError, match=r"down_proj \(200\). Choose another model"):
-        quantui.plan(tiny_model(intermediate_size=200))
-
-
 @pytest.mark.parametrize(
     ("config", "edit", "message"),
     [

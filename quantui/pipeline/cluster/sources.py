@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import quantui
+from quantui.checkpoint.padding import widened
 from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
 
@@ -16,18 +17,21 @@ class Whereabouts:
     name: str
     revision: str | None
     trust_remote_code: bool
+    widths: dict[str, int]
     digest: str
 
     @classmethod
     def of(cls, source: Source) -> "Whereabouts":
-        return cls(source.name, source.revision, source.trust_remote_code, _digest(source))
+        return cls(source.name, source.revision, source.trust_remote_code, dict(source.widths), _digest(source))
 
     def find(self) -> Source:
         """A Hub model's shards are not downloaded until they are read."""
         remedy = "Copy or mount it at that path on every machine, or give a model on the Hub."
         if self.revision is None and not Path(self.name).exists():
             raise QuantUIError(f"{self.name} is not there. {remedy}")
-        source = inspect_source(self.name, self.revision, trust_remote_code=self.trust_remote_code)
+        source = widened(
+            inspect_source(self.name, self.revision, trust_remote_code=self.trust_remote_code), self.widths
+        )
         if _digest(source) != self.digest:
             raise QuantUIError(f"{self.name} holds another model there. {remedy}")
         return source
@@ -41,10 +45,12 @@ def code_digest() -> str:
 
 def _digest(source: Source) -> str:
     """Two fine-tunes of one model have the same headers, so a folder's weights are sampled too."""
+    if source.base:
+        return " ".join(map(_digest, source.stored()))
     if source.revision:
         return source.revision
     digest = hashlib.sha256(repr((source.config, sorted(source.tensors.items()))).encode())
-    for path in sorted({source.folder / tensor.file for tensor in source.tensors.values()}):
+    for path in source.weight_files():
         with path.open("rb") as file:
             for sample in range(_SAMPLES):
                 file.seek(path.stat().st_size * sample // _SAMPLES)

@@ -1,0 +1,102 @@
+"""Which tensor-parallel sizes can split a result, and the padding that lets one more of them.
+
+The rules are vLLM's. Each GPU takes whole heads, and whole groups of the input of each linear that ends a branch.
+"""
+
+from dataclasses import dataclass, replace
+
+from quantui.checkpoint.padding import MLP_WRITERS, mlp_widths, widened
+from quantui.checkpoint.source import Source
+from quantui.errors import QuantUIError
+from quantui.families.architecture import Architecture
+from quantui.planning.output import preferred_groups
+from quantui.recipe import MAX_TENSOR_PARALLEL, Recipe
+from quantui.scheme import GROUP_SIZES
+
+_ATTENTION_WRITERS = ("o_proj", "out_proj", "dense")
+_VOCABULARY_STEP = 64  # vLLM pads the tables to this before it splits them.
+
+
+@dataclass(frozen=True)
+class Splitting:
+    source: Source
+    """Padded, if it has to be."""
+    recipe: Recipe
+    """With the group size that the padding is for."""
+    notes: list[str]
+
+
+def parallel_sizes(architecture: Architecture, recipe: Recipe, group_size: int) -> list[int]:
+    """Empty for GGUF, which llama.cpp shares among GPUs by layers or rows."""
+    if recipe.format == "gguf":
+        return []
+    step = 1 if recipe.format == "float" else group_size
+    attention, mlp, _ = _input_widths(architecture)
+    return [size for size in _by_heads(architecture) if _divides(size * step, attention | mlp)]
+
+
+def pad_to_split(source: Source, architecture: Architecture, recipe: Recipe) -> Splitting:
+    """For one GPU, only an MLP that no group size divides is padded."""
+    count, (attention, mlp, others) = recipe.tensor_parallel, _input_widths(architecture)
+    if count == 1 and _divides(min(GROUP_SIZES), mlp):
+        return Splitting(source, recipe, [])
+    if count > 1 and recipe.format == "gguf":
+        raise QuantUIError(
+            "llama.cpp shares a GGUF model among any number of GPUs. Leave the tensor-parallel size out."
+        )
+
+    def usable(size: int) -> list[int]:
+        return [group for group in GROUP_SIZES if _divides(size * group, attention) and _divides(group, others)]
+
+    groups = usable(count)
+    if count > 1 and not (groups and count in _by_heads(architecture)):
+        sizes = ", ".join(str(size) for size in _by_heads(architecture) if usable(size)) or "1"
+        raise QuantUIError(
+            f"{count} GPUs cannot share the {architecture.heads} attention heads, {architecture.kv_heads} key heads "
+            f"and vocabulary of {source.name}, which padding does not change. Choose a tensor-parallel size of {sizes}."
+        )
+    if count > 1 and recipe.group_size not in (None, *groups):
+        raise QuantUIError(
+            f"Groups of {recipe.group_size} do not fit each GPU's share of {source.name} at a tensor-parallel size "
+            f"of {count}. Use groups of {' or '.join(map(str, groups))}."
+        )
+    preferred = preferred_groups(source, recipe)
+    group = recipe.group_size or min(preferred & {*groups}, default=max(groups, default=min(GROUP_SIZES)))
+    before = mlp_widths(source)
+    padded = widened(source, {key: width + -width % (count * group) for key, width in before.items()})
+    purpose = f"{count} GPUs can split it in" if count > 1 else "it holds whole"
+    notes = [
+        f"The MLP's {key} is padded with zeros from {before[key]:,} to {width:,}, so that {purpose} groups of {group}."
+        for key, width in padded.widths.items()
+    ]
+    return Splitting(padded, replace(recipe, group_size=group) if notes or count > 1 else recipe, notes)
+
+
+def require_split(source: Source, sizes: list[int], count: int) -> None:
+    if count > 1 and count not in sizes:
+        raise QuantUIError(
+            f"The MLP of {source.name} is laid out in a way that cannot be padded for {count} GPUs. "
+            f"Choose a tensor-parallel size of {', '.join(map(str, sizes)) or 1}, or smaller groups."
+        )
+
+
+def _by_heads(architecture: Architecture) -> list[int]:
+    """Key heads are repeated when there are more GPUs than those."""
+    heads, keys = architecture.heads, max(1, architecture.kv_heads)
+    table = architecture.vocab + -architecture.vocab % _VOCABULARY_STEP
+    sizes = range(1, MAX_TENSOR_PARALLEL + 1)
+    return [size for size in sizes if _divides(size, {heads, table}) and (keys % size == 0 or size % keys == 0)]
+
+
+def _input_widths(architecture: Architecture) -> tuple[set[int], set[int], set[int]]:
+    """Of the linears that end attention, of those that end an MLP, and of the rest."""
+    attention, mlp, others = set[int](), set[int](), set[int]()
+    for module, (_, columns) in architecture.linear_shapes().items():
+        leaf = module.rpartition(".")[2]
+        ends_attention = leaf in _ATTENTION_WRITERS or module.endswith("attn.c_proj")
+        (attention if ends_attention else mlp if leaf in MLP_WRITERS else others).add(columns)
+    return attention, mlp, others
+
+
+def _divides(step: int, widths: set[int]) -> bool:
+    return all(width % step == 0 for width in widths)
