@@ -9,7 +9,7 @@ from quantui.checkpoint.encoding import encoded_modules, plain_tensors
 from quantui.checkpoint.source import Source, Widening
 from quantui.errors import QuantUIError
 
-_DENSE_KEYS = ("intermediate_size", "n_inner", "ffn_dim")
+_DENSE_KEYS = ("n_inner", "ffn_dim", "intermediate_size")
 _EXPERT_KEY, _SHARED_KEY = "moe_intermediate_size", "shared_expert_intermediate_size"
 _IN_MLP = re.compile(r"\.(mlp|block_sparse_moe|feed_forward)\.|\.fc[12]\.")
 _NOT_TEXT = re.compile(r"vision|visual|audio|projector|merger")
