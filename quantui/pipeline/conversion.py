@@ -17,11 +17,13 @@ from quantui.checkpoint.side_files import copy_side_files
 from quantui.checkpoint.source import Source, fetch, fetch_side_files, inspect_source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import architecture_of
+from quantui.families.portability import runtimes_that_load
 from quantui.families.tensors import require_shape
-from quantui.families.validation import check_stored
+from quantui.families.validation import check_tensors
 from quantui.formats import DEFAULT_FORMAT, FORMATS, list_widths, loadable_widths, runtimes_for
 from quantui.hardware.cpu import choose_threads
 from quantui.paths import typed_path
+from quantui.pipeline.checks import read_back
 from quantui.pipeline.saving import ModelWriter, carry_over, open_writer, weight_bytes
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.output import check_rows
@@ -63,7 +65,7 @@ def convert(
     check_destination(output)
     source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
     architecture = architecture_of(source)
-    check_stored(source, architecture)
+    check_tensors(source, architecture)
     if format not in _TAKE_ANY_WIDTH:
         _check_config(source, format)
     tracker, warnings = Tracker({SAVING: 1.0}, on_progress), []
@@ -85,9 +87,9 @@ def convert(
         copy_model(checkpoint, schemes, writer, tracker.counter(SAVING, "steps", sum(map(bool, schemes.values())) + 1))
         writer.finish()
         copy_side_files(source.folder, workspace.result)
-        size = weight_bytes(workspace.result)
-        runtimes = runtimes_for(format, () if format in _TAKE_ANY_WIDTH else schemes.values())
-        if format == DEFAULT_FORMAT and _narrows_scales(Checkpoint.open(workspace.result)):
+        written, size = read_back(workspace.result, trust_remote_code), weight_bytes(workspace.result)
+        runtimes = runtimes_that_load(architecture, format, () if format in _TAKE_ANY_WIDTH else schemes.values())
+        if format == DEFAULT_FORMAT and _narrows_scales(written):
             warn("The scales are saved exactly, but a loader rounds them unless it runs the model in their own type.")
 
         write_conversion_card(workspace.result, source, format, runtimes)
@@ -105,9 +107,11 @@ def convert(
 def stored_schemes(checkpoint: Checkpoint) -> Schemes:
     schemes = {}
     for module, shape in architecture_of(checkpoint.source).linear_shapes().items():
-        weight = checkpoint.linear(module)
-        require_shape(module, weight.shape, shape)
-        schemes[module] = weight.scheme if isinstance(weight, QuantizedWeight) else None
+        schemes[module] = None
+        if checkpoint.encodes(f"{module}.weight"):
+            weight = checkpoint.linear(module)
+            require_shape(module, weight.shape, shape)
+            schemes[module] = weight.scheme if isinstance(weight, QuantizedWeight) else None
     return schemes
 
 
@@ -115,7 +119,7 @@ def only_format_differs(checkpoint: Checkpoint, recipe: Recipe, scheme: Scheme) 
     """Whether every linear is already what a job would make it."""
 
     def fits(module: str, shape: tuple[int, int]) -> bool:
-        weight = checkpoint.linear(module)
+        weight = checkpoint.linear(module) if checkpoint.encodes(f"{module}.weight") else None
         if not isinstance(weight, QuantizedWeight) or weight.shape != shape or not scheme.holds(weight.scheme):
             return False
         return recipe.format in (DEFAULT_FORMAT, "float") or torch.equal(weight.scales.half().float(), weight.scales)
