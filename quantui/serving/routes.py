@@ -15,7 +15,7 @@ from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from quantui.serving.access import check_access
 from quantui.serving.answers import Answer, ChatAnswer, CompletionAnswer, Json, error_object, model_object
@@ -24,7 +24,7 @@ from quantui.serving.catalogue import Catalogue, Results, no_such_model
 from quantui.serving.orders import MAX_RUNNING, MAX_WAITING, Accepted, ApiError, Event, Piece
 
 MAX_BODY_BYTES = 4_000_000
-_BODY_SECONDS = 60
+_BODY_SECONDS = _UNREAD_SECONDS = 60
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -116,6 +116,7 @@ class _Completions:
     answer: type[Answer]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        send = partial(_send_in_time, send)
         with suppress(ClientDisconnect), self.load.holding(1):  # A full queue does not even read the body.
             body = await run_in_threadpool(self.body.parse, await _read_body(Request(scope, receive)))
             order, events = body.order(), _Events()
@@ -150,6 +151,15 @@ async def _read_body(request: Request) -> bytes:
     except TimeoutError as error:
         raise ApiError(408, f"The body took over {_BODY_SECONDS} s to arrive. Send the request again.") from error
     return bytes(content)
+
+
+async def _send_in_time(send: Send, message: Message) -> None:
+    """A client that stays connected and stops reading would keep its place in the queue for ever."""
+    try:
+        async with asyncio.timeout(_UNREAD_SECONDS):
+            await send(message)
+    except TimeoutError as error:
+        raise ClientDisconnect from error
 
 
 @contextmanager

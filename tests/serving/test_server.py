@@ -84,6 +84,18 @@ def test_a_full_queue_answers_429_until_a_client_hangs_up(client, stalled, strea
     eventually(lambda: stalled() == 0)
 
 
+def test_a_client_that_stops_reading_loses_its_place(client, monkeypatch):
+    withdrawn, withdraw = threading.Event(), scheduler.Scheduler.withdraw
+    monkeypatch.setattr(scheduler.Scheduler, "withdraw", lambda *given: withdraw(*given) or withdrawn.set())
+    monkeypatch.setattr(routes, "_UNREAD_SECONDS", 0.2)
+    monkeypatch.setattr(routes.CompletionAnswer, "chunks", lambda *_: [{"filler": "x" * 1_000_000}])
+    connection = send(client, ENDLESS | {"max_tokens": 64, "stream": True})
+    assert withdrawn.wait(120)
+    with pytest.raises(http.client.IncompleteRead):
+        connection.getresponse().read()
+    connection.close()
+
+
 @pytest.mark.parametrize(
     ("body", "status", "words"),
     [
