@@ -32,6 +32,8 @@ from quantui.units import parse_size
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARDS, GROUP = 71, 128
+LOADS = {"first load": 15, "second load": 5}
+"""With the most seconds that each may take."""
 FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_moe": {"num_experts": 128, "num_key_value_heads": 4, "head_dim": 128},
     "deepseek_v3": {"n_routed_experts": 128, "num_key_value_heads": 16, "first_k_dense_replace": 0, "q_lora_rank": 512},
@@ -132,7 +134,7 @@ def chat(scratch: Path, limit: int) -> dict[str, Any]:
         nonlocal unreclaimable
         while True:
             unreclaimable = max(unreclaimable, memory_figure("RssAnon"))
-            if limit and memory_figure("VmRSS") > 0.8 * limit:
+            if memory_figure("VmRSS") > 0.8 * limit:
                 drop_pages(scratch)
             time.sleep(0.005)
 
@@ -140,7 +142,7 @@ def chat(scratch: Path, limit: int) -> dict[str, Any]:
         vars(cached_packing)["available_memory"] = lambda: limit - memory_figure("RssAnon")
         os.sync()
         drop_pages(scratch)
-    threading.Thread(target=watch, daemon=True).start()
+        threading.Thread(target=watch, daemon=True).start()
     started = time.perf_counter()
     loaded = quantui.load(scratch / "model", context=256)
     seconds = time.perf_counter() - started
@@ -151,7 +153,7 @@ def chat(scratch: Path, limit: int) -> dict[str, Any]:
         "first token s": reply.time_to_first_token,
         "tokens/s": reply.tokens_per_second,
         "peak MB": memory_figure("VmHWM") / 1e6,
-        "unreclaimable MB": unreclaimable / 1e6,
+        "unreclaimable MB": max(unreclaimable, memory_figure("RssAnon")) / 1e6,
         "read from disk MB": psutil.Process().io_counters().read_bytes / 1e6,
     }
 
@@ -162,26 +164,26 @@ def measure(scratch: Path, family: str, hidden: int, limit: int) -> None:
 
     linears, size = step("--step", "make")["linears"], weight_bytes(scratch / "model")
     os.environ["QUANTUI_HOME"] = str(scratch / "home")
-    rows = {name: step("--step", "chat") for name in ("first load", "second load")}
-    shutil.rmtree(scratch / "home" / "packed")
-    limited = {f"{name}, limited": step("--step", "limited", "--memory", f"{limit / 1000}kB") for name in rows}
-    replies = {tuple(row.pop("tokens")) for row in (rows | limited).values()}
-    print(f"{family}: {linears:,} quantized linears in {size / 1e6:,.0f} MB. The limit is {limit / 1e6:,.0f} MB.")
-    print_table(rows | limited)
-    judge_targets(
-        [
-            *(Target(f"{name}: seconds", row["load s"], most=15) for name, row in rows.items()),
-            *(Target(f"{name}: peak MB", row["peak MB"], most=limit / 1e6) for name, row in limited.items()),
-            Target("weights over the limit", size / limit, least=1.5),
-            Target("different replies", len(replies), most=1),
-        ]
-    )
+    rows = {"first load": step("--step", "chat")}
+    if limit:
+        shutil.rmtree(scratch / "home" / "packed")
+        limited = {f"{name}, limited": step("--step", "chat", "--memory", f"{limit / 1000}kB") for name in LOADS}
+        rows |= limited
+        targets = [Target(f"{name}: peak MB", row["peak MB"], most=limit / 1e6) for name, row in limited.items()]
+        targets.append(Target("weights over the limit", size / limit, least=1.5))
+    else:
+        rows["second load"] = step("--step", "chat")
+        targets = [Target(f"{name}: seconds", rows[name]["load s"], most=most) for name, most in LOADS.items()]
+    replies = {tuple(row.pop("tokens")) for row in rows.values()}
+    print(f"{family}: {linears:,} quantized linears in {size / 1e6:,.0f} MB")
+    print_table(rows)
+    judge_targets([*targets, Target("different replies", len(replies), most=1)])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("family", nargs="?", choices=FAMILIES, default="qwen3_moe")
-    parser.add_argument("--memory", type=parse_size, default="1.5GB")
+    parser.add_argument("--memory", type=parse_size, default=0, help="answer in this much memory, such as 1.5GB")
     parser.add_argument("--hidden", type=int, default=2048, help="a multiple of 1024")
     parser.add_argument("--step", help=argparse.SUPPRESS)
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
@@ -189,7 +191,7 @@ def main() -> None:
     if options.step == "make":
         print(json.dumps(make_model(options.scratch / "model", options.family, options.hidden)))
     elif options.step:
-        print(json.dumps(chat(options.scratch, options.memory if options.step == "limited" else 0)))
+        print(json.dumps(chat(options.scratch, options.memory)))
     else:
         with tempfile.TemporaryDirectory() as scratch:
             measure(Path(scratch).resolve(), options.family, options.hidden, options.memory)

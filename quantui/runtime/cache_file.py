@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import xxhash
 
-from quantui.hardware.memory import free_disk
 from quantui.runtime.cache_folder import SPARED_DISK
 from quantui.runtime.pages import HUGE_PAGE, Mapping, Room, write_huge_page
 
@@ -80,7 +79,8 @@ class CacheFile:
 
     def add(self, name: str, run: Run) -> Run:
         """The file's own copy of `run`."""
-        if free_disk(self._folder) < run.size + SPARED_DISK:
+        disk = os.fstatvfs(self._weights)
+        if disk.f_bavail * disk.f_frsize < run.size + SPARED_DISK:
             raise OSError(errno.ENOSPC, "The disk is nearly full")
         key, offset = self._key(name), self._reserve(run.size)
         _write(self._weights, _view(run.address, run.size), offset)

@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import struct
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import xxhash
 from torch import Tensor
 
 from quantui.checkpoint.reader import Checkpoint
+from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
 from quantui.families.tensors import require_shape
 from quantui.hardware.memory import available_memory
@@ -41,16 +43,14 @@ class CachedPacker(Packer):
         super().__init__(engine)
         source = checkpoint.source
         self.fits = weights_fit(source.weight_bytes, available_memory())
-        self._name = source.name
-        self._sources = sorted(source.folder / file for file in {tensor.file for tensor in source.tensors.values()})
-        self._stamps = self._stamp_sources()
+        self._sources = _SourceFiles(source)
         self._made: dict[str, Packed] = {}
         self._scratch: Pages | None = None
         self._file: CacheFile | None = None
         self._writable = not self.fits or source.weight_bytes <= cache_limit()
         if not self._writable:
             return
-        described = json.dumps([VERSION, self._stamps, source.config], sort_keys=True, default=str)
+        described = json.dumps([VERSION, self._sources.stamps, source.config], sort_keys=True, default=str)
         state = xxhash.xxh3_128_digest(described.encode() + _code_digest(engine.library._name))
         try:
             entry = claim_entry(source.gguf or source.folder, engine.path, state, source.weight_bytes)
@@ -83,11 +83,17 @@ class CachedPacker(Packer):
         return self._cached(f"{key} rounded to {scheme}", shape, pack, (2 * shape[1],)).head(exact)
 
     def _cached(
-        self, key: str, shape: tuple[int, int], pack: Callable[[Room], Packed], floats: tuple[int, ...]
+        self, name: str, shape: tuple[int, int], pack: Callable[[Room], Packed], floats: tuple[int, ...]
     ) -> Packed:
-        key = f"{key} {shape[0]}x{shape[1]}"
+        key = f"{name} {shape[0]}x{shape[1]}"
         if key in self._made:
             return self._made[key]
+
+        def pack_unchanged(room: Room) -> Packed:
+            try:
+                return pack(room)
+            finally:
+                self._sources.require_unchanged(name)
 
         def find(file: CacheFile) -> Packed | None:
             packed = self._described(run) if (run := file.find(key)) else None
@@ -99,17 +105,17 @@ class CachedPacker(Packer):
             try:
                 if not (packed := find(self._file)):
                     with self._file.locked():
-                        packed = find(self._file) or self._add(self._file, key, pack)
+                        packed = find(self._file) or self._add(self._file, key, pack_unchanged)
             except OSError as error:
                 self._stop_writing(error)
-        self._made[key] = packed = packed or self._unchanged(pack, self._take)
+        self._made[key] = packed = packed or pack_unchanged(self._take)
         return packed
 
     def _add(self, file: CacheFile, key: str, pack: Callable[[Room], Packed]) -> Packed | None:
         if not self._writable:
             return None
         try:
-            packed = self._unchanged(pack, self._clean_scratch)
+            packed = pack(self._clean_scratch)
             label = _LABEL.pack(*(getattr(packed.matrix, field) for field in _DESCRIPTION))
             return self._described(file.add(key, Run(label, packed.matrix.data, packed.size)))
         finally:
@@ -135,16 +141,6 @@ class CachedPacker(Packer):
             self._scratch = Pages(max(size, _SCRATCH_BYTES))
         return self._scratch.address
 
-    def _unchanged(self, pack: Callable[[Room], Packed], room: Room) -> Packed:
-        try:
-            return pack(room)
-        finally:
-            if self._stamp_sources() != self._stamps:
-                raise QuantUIError(f"The files of {self._name} changed while it was in use. Load it again.")
-
-    def _stamp_sources(self) -> list[tuple[object, ...] | None]:
-        return list(map(_stamp, self._sources))
-
     def _stop_writing(self, error: OSError) -> None:
         if self._writable:
             log.warning(
@@ -155,6 +151,24 @@ class CachedPacker(Packer):
                 "" if self.fits else ", which may run out",
             )
         self._writable = False
+
+
+class _SourceFiles:
+    """The checkpoint's weight files, as they were when loading began."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        files = sorted({tensor.file for tensor in source.tensors.values()})
+        self.stamps = {file: _stamp(source.folder / file) for file in files}
+        self._holding = defaultdict[str, set[str]](set)
+        for name, tensor in source.tensors.items():
+            self._holding[name.rpartition(".")[0]].add(tensor.file)
+
+    def require_unchanged(self, module: str) -> None:
+        """Only its own files, where they are known: a large mixture has thousands of linears in dozens of shards."""
+        files = self._holding.get(module) or self.stamps
+        if any(_stamp(self._source.folder / file) != self.stamps[file] for file in files):
+            raise QuantUIError(f"The files of {self._source.name} changed while it was in use. Load it again.")
 
 
 def _stamp(file: Path) -> tuple[object, ...] | None:

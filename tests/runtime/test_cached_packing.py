@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
@@ -21,6 +22,7 @@ from quantui.runtime.engine import Engine
 from quantui.runtime.native import NativeDecoder
 from quantui.runtime.packing import Packer
 from tests.kernels.paths import BASELINE, library_for
+from tests.tiny_models import byte_tokenizer
 
 TOKENS = list(range(5, 45, 3))
 EXPERTS = {"num_experts": 9, "num_experts_per_tok": 1, "moe_intermediate_size": 32}
@@ -168,7 +170,7 @@ def test_a_disk_that_fills_up_leaves_the_rest_in_memory(folder, monkeypatch, cap
 
 
 def test_the_last_of_the_disk_is_spared(folder, monkeypatch, caplog):
-    monkeypatch.setattr(cache_file, "free_disk", lambda path: 900_000_000)
+    monkeypatch.setattr(cache_file, "SPARED_DISK", shutil.disk_usage(folder).total)
     np.testing.assert_array_equal(logits(folder), uncached_logits(folder))
     assert "nearly full" in caplog.text
     assert (entries()[0] / "weights").stat().st_size == 0
@@ -238,3 +240,13 @@ def test_an_expert_is_never_taken_from_a_checkpoint_that_changed(too_large):
     os.utime(too_large / "model.safetensors", (0, 0))
     with pytest.raises(QuantUIError, match="changed while it was in use"):
         lazy.forward([Step(0, 0, TOKENS, len(TOKENS))])
+
+
+def test_packing_a_linear_looks_at_its_own_shard_alone(tiny_model, tmp_path, engine, monkeypatch):
+    AutoModelForCausalLM.from_pretrained(tiny_model()).save_pretrained(tmp_path, max_shard_size=1)
+    byte_tokenizer().save_pretrained(tmp_path)
+    checkpoint, module, looked_at = Checkpoint.open(tmp_path), "model.layers.0.mlp.up_proj", []
+    packer, stamp = CachedPacker(checkpoint, engine), cached_packing._stamp
+    monkeypatch.setattr(cached_packing, "_stamp", lambda file: looked_at.append(file.name) or stamp(file))
+    packer.named(module, (256, 128), lambda: (checkpoint.linear(module), None))
+    assert looked_at == [checkpoint.tensors[f"{module}.weight"].file]
