@@ -127,8 +127,9 @@ def test_an_adapter_on_the_hub_cannot_name_a_folder_here(hub, adapter):
         ({"task_type": "SEQ_CLS"}, "Choose one for CAUSAL_LM"),
         ({"base_model_name_or_path": None}, "does not name its base"),
         ({"base_model_name_or_path": "/no/such/folder"}, "Set base_model_name_or_path"),
-        ({"lora_alpha": "six"}, "is not a number"),
+        ({"lora_alpha": "six"}, "is not a usable number"),
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
+        ({"alpha_pattern": {"((a{999}){999}){999}": 1}}, "too long"),
         ({"use_dora": True}, "does not agree with use_dora"),
     ],
 )
