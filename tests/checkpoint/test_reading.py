@@ -169,7 +169,7 @@ def test_chat_eval_and_convert_take_them(tiny_model, tmp_path, family, overrides
         (GPTQ | {"group_size": 64}, "not stored as its config says"),
         (AWQ, "not stored as its config says"),
         (compressed({"num_bits": 4, "type": "float"}), "scheme that cannot be read"),
-        (compressed({}) | {"config_groups": {"a": {"targets": ["re:("]}}}, "malformed"),
+        (compressed({}) | {"config_groups": {"a": {"targets": ["re:("]}}}, "The pattern .* cannot be used"),
     ],
 )
 def test_a_label_that_does_not_match_the_bytes_is_refused(tiny_model, tmp_path, settings, message):
