@@ -1,6 +1,5 @@
 """The compressed-tensors format. We write its `pack-quantized` layout, and also read its 8-bit ones."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from quantui.checkpoint.fp8 import scale_blocks
 from quantui.checkpoint.parts import Parts, narrowest_exact, words
+from quantui.checkpoint.patterns import matches
 from quantui.errors import QuantUIError
 from quantui.scheme import GROUP_SIZES, STORED_WIDTHS, Scheme
 from quantui.weights import QuantizedWeight, pack_codes, unpack_codes
@@ -22,8 +22,8 @@ class Decoder:
                 for group in (settings.get("config_groups") or {}).values()
                 for target in group.get("targets", ())
             }
-            self._patterns = {name: re.compile(name[3:]) for name in sorted(self._targets) if name.startswith("re:")}
-        except (AttributeError, TypeError, ValueError, re.error) as error:
+            self._patterns = [name for name in sorted(self._targets) if name.startswith("re:")]
+        except (AttributeError, TypeError, ValueError) as error:
             raise QuantUIError(f"The config_groups in config.json are malformed ({error}). Mend them.") from error
 
     def __call__(self, parts: Parts) -> QuantizedWeight | Tensor:
@@ -52,7 +52,7 @@ class Decoder:
 
     def _settings_of(self, module: str) -> dict[str, Any]:
         """A name beats a pattern, which beats the class name."""
-        matching = (name for name, pattern in self._patterns.items() if pattern.match(module))
+        matching = (name for name in self._patterns if matches(name[3:], module, "config.json"))
         return self._targets.get(module) or self._targets.get(next(matching, "Linear"), {})
 
 
