@@ -126,7 +126,9 @@ def _add_job_options(parser: ArgumentParser, needs_output: bool) -> None:
     _add_revision(parser)
     report = parser.add_mutually_exclusive_group()
     report.add_argument("--no-report", dest="report", action="store_false", help="skip the closing quality report")
-    report.add_argument("--report-text", metavar="FILE", help="text for that report (default: built-in held-out text)")
+    report.add_argument(
+        "--report-text", metavar="SOURCE", help="text for that report (default: built-in held-out text)"
+    )
 
 
 def _add_output(parser: ArgumentParser, required: bool) -> None:
