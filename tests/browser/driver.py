@@ -4,8 +4,10 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from playwright.sync_api import expect
 
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
@@ -35,6 +37,9 @@ class App:
         return self
 
     def __exit__(self, *_):
+        for process in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                process.resume()  # One that a failed test left frozen could not end with the app.
         self.process.terminate()
         self.process.wait()
         assert "Traceback" not in self._log.read_text(), self._log.read_text()
