@@ -34,7 +34,7 @@ class Executor:
         return measure_losses(self.method(trial, windows, sensitivities), measured, sensitivities, step)
 
     def method(self, setting: Setting, windows: Tensor, sensitivities: Sensitivities) -> Rounding:
-        return make_method(setting, windows, sensitivities)
+        return choose_method(setting, in_batches(windows), sensitivities)
 
 
 @contextmanager
@@ -51,7 +51,3 @@ def open_executor(request: Request | None) -> Iterator[Executor]:
 
 def in_batches(windows: Tensor) -> tuple[Tensor, ...]:
     return windows.split(windows_per_batch(windows.shape[1]))
-
-
-def make_method(setting: Setting, windows: Tensor, sensitivities: Sensitivities) -> Rounding:
-    return choose_method(setting, in_batches(windows), sensitivities)

@@ -30,8 +30,6 @@ class Setting:
     store: Store
     warn: Callable[[str], None]
     team: Team = ALONE
-    ray: str | None = None
-    """The cluster to spread the method over: `local`, or an address."""
 
 
 class Rounding:

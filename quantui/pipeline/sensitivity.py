@@ -4,23 +4,27 @@ The logits are given a random gradient whose covariance is their Fisher informat
 activation, that gradient's squared product with an error there is, on average, twice the KL that the error adds.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from itertools import starmap
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from quantui.activations import Activations, Store
 from quantui.bundle import Bundle
 from quantui.devices import fast_products, using_gpu
 from quantui.durable import flush
 from quantui.families.layout import ATTENTION, BRANCHES, Branch
 from quantui.families.streamed import LoadedBranch, StreamedModel
-from quantui.pipeline.team import ALONE, Team
 from quantui.planning.footprint import LOGIT_ROWS, cost_block_size
+
+Found = dict[str, Tensor]
+Walk = Callable[[str, Iterable[tuple[Any, ...]]], Iterator[Any]]
+"""Calls the named method of some `Walker` with each tuple of arguments, and yields the results in order."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,6 @@ class Sensitivities:
 
     def __init__(self, folder: Path, device: torch.device, keep_gradients: bool) -> None:
         self._folder, self._device, self.keep_gradients = folder, device, keep_gradients
-        self._disk = Store(folder, 0, device)
         self.output_gradients: dict[tuple[int, Branch], Bundle] = {}
 
     def __getitem__(self, place: tuple[int, Branch]) -> Sensitivity:
@@ -51,48 +54,36 @@ class Sensitivities:
     def import_block(self, files: Mapping[str, bytes]) -> None:
         for name, content in files.items():
             (self._folder / name).write_bytes(content)
-            flush(self._folder / name)
 
     @using_gpu()
-    @fast_products()
     def measure(
-        self, model: StreamedModel, windows: Tensor, seed: int, step: Callable[[], None], team: Team = ALONE
+        self, model: StreamedModel, windows: Tensor, seed: int, step: Callable[[], None], walk: Walk | None = None
     ) -> None:
-        """Calls `step` twice a block: on the way up, and on the way down. Goes on from what its folder holds.
-
-        The members of a team start with empty folders, and end with the same sensitivities.
-        """
+        """Calls `step` twice a block: on the way up, and on the way down. Goes on from what its folder holds."""
         if not model.architecture.in_branches:
             return
-        own = own_windows(team, len(windows))
-        places = [(index, layout) for index in range(model.architecture.blocks) for layout in BRANCHES]
+        walk, places = walk or Walker(model, seed).walk, _places(model)
         # Each at the input of a branch, and the last at the input of the head.
         inputs, gradients = (
             [self.bundle(f"{number}.{kind}") for number in range(len(places) + 1)] for kind in ("inputs", "gradients")
         )
         reached = next((number for number, saved in enumerate(gradients) if saved.exists()), None)
         if reached is None and not inputs[0].exists():
-            inputs[0].write(model.embed(windows[number][None]) for number in own)
-        for number, (index, layout) in enumerate(places):
+            inputs[0].write(model.embed(window[None]) for window in windows)
+        for number, (_, layout) in enumerate(places):
             if reached is None and not inputs[number + 1].exists():
-                inputs[number + 1].write(map(model.branch(index, layout), inputs[number]))
+                inputs[number + 1].write(walk("up", ((number, hidden) for hidden in inputs[number])))
             if layout is BRANCHES[-1]:
                 step()
 
         if reached is None:
-            # Seeded by window, so that its draws are the same whoever makes them.
-            generators = (torch.Generator(model.device).manual_seed(seed + number) for number in own)
             reached = len(places)
-            gradients[reached].write(map(partial(_head_gradient, model), inputs[reached], generators))
+            gradients[reached].write(walk("turn", enumerate(inputs[reached])))
         inputs[-1].clear()
-        carried = Activations(self._disk, gradients[reached])
         for number, (index, layout) in reversed(list(enumerate(places))):
             if number < reached:
-                found = _backward(model.branch(index, layout), inputs[number], carried, model.architecture.head_dim)
-                _pool(found, own, len(windows), team)
-                save_file({name: tensor.cpu() for name, tensor in found.items()}, self._path(index, layout))
-                flush(self._path(index, layout))
-                gradients[number].write(carried)
+                orders = ((number, *pair) for pair in zip(inputs[number], gradients[number + 1], strict=True))
+                gradients[number].write(_backward(walk("down", orders), self._path(index, layout)))
             inputs[number].clear()
             if self.keep_gradients:
                 self.output_gradients[index, layout] = gradients[number + 1]
@@ -100,7 +91,6 @@ class Sensitivities:
                 gradients[number + 1].clear()
             if layout is BRANCHES[0]:
                 step()
-        carried.clear()
 
     def bundle(self, name: str) -> Bundle:
         """A file beside the sensitivities, which lasts as long as they do."""
@@ -110,20 +100,39 @@ class Sensitivities:
         return self._folder / f"{index}.{layout.module}.sensitivity"
 
 
-def own_windows(team: Team, count: int) -> Sequence[int]:
-    """A member that is left without one keeps in step on the first, and what it finds does not count."""
-    return team.share(range(count)) or [0]
+class Walker:
+    """Takes one window through one branch. Windows are independent, so any number of walkers can share them."""
+
+    def __init__(self, model: StreamedModel, seed: int) -> None:
+        self._model, self._seed = model, seed
+        self._loaded: dict[int, LoadedBranch] = {}
+
+    def walk(self, move: str, orders: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+        return starmap(getattr(self, move), orders)
+
+    @fast_products()
+    def up(self, place: int, hidden: Tensor) -> Tensor:
+        return self._branch(place)(hidden)
+
+    @fast_products()
+    def turn(self, window: int, hidden: Tensor) -> Tensor:
+        self._loaded.clear()
+        # Seeded by window, so that its draws are the same whoever makes them.
+        return _head_gradient(self._model, hidden, torch.Generator(self._model.device).manual_seed(self._seed + window))
+
+    @fast_products()
+    def down(self, place: int, hidden: Tensor, gradient: Tensor) -> tuple[Tensor, Found]:
+        return _carry_back(self._branch(place), hidden, gradient, self._model.architecture.head_dim)
+
+    def _branch(self, place: int) -> LoadedBranch:
+        if place not in self._loaded:
+            self._loaded.clear()
+            self._loaded[place] = self._model.branch(*_places(self._model)[place])
+        return self._loaded[place]
 
 
-def _pool(found: dict[str, Tensor], own: Sequence[int], count: int, team: Team) -> None:
-    for name in ("readers", "writer"):
-        weights = found[name].new_zeros(count, found[name].shape[1])
-        weights[list(own)] = found[name]
-        found[name] = weights
-    if team.rank >= count:
-        for tensor in found.values():
-            tensor.zero_()
-    team.sum(*found.values())
+def _places(model: StreamedModel) -> list[tuple[int, Branch]]:
+    return [(index, layout) for index in range(model.architecture.blocks) for layout in BRANCHES]
 
 
 def _head_gradient(model: StreamedModel, hidden: Tensor, generator: torch.Generator) -> Tensor:
@@ -144,28 +153,39 @@ def _head_gradient(model: StreamedModel, hidden: Tensor, generator: torch.Genera
     return torch.autograd.grad(normed, hidden, torch.cat(pieces)[None])[0]
 
 
-def _backward(branch: LoadedBranch, inputs: Bundle, gradients: Activations, head_size: int) -> dict[str, Tensor]:
-    """Carries `gradients` from the branch's output to its input, and gathers its `Sensitivity` on the way."""
+def _backward(windows: Iterable[tuple[Tensor, Found]], path: Path) -> Iterator[Tensor]:
+    """Yields each window's gradient. By the time that it ends, the branch's `Sensitivity` is on the disk."""
+    costs: Found = {}
+    tokens: dict[str, list[Tensor]] = {"readers": [], "writer": []}
+    for gradient, found in windows:
+        for name, tensor in found.items():
+            if name in tokens:
+                tokens[name].append(tensor)
+            else:
+                costs[name] = costs.get(name, 0) + tensor
+        yield gradient
+    whole = costs | {name: torch.stack(weights) for name, weights in tokens.items()}
+    save_file({name: tensor.cpu() for name, tensor in whole.items()}, path)
+    flush(path)
+
+
+def _carry_back(branch: LoadedBranch, hidden: Tensor, gradient: Tensor, head_size: int) -> tuple[Tensor, Found]:
+    """The gradient at the branch's input, and one window's part of its `Sensitivity`."""
     linears = branch.linears()
     outputs: list[Tensor] = []
-    for linear in linears.values():
-        linear.register_forward_hook(lambda module, given, output: outputs.append(output))
-    # A row's rounding error grows with the row.
-    row_energy = [torch.linalg.vector_norm(linear.weight, dim=1).square() for linear in linears.values()]
-    costs: dict[str, Tensor] = {}
-    readers, writer = [], []
-    for number, hidden in enumerate(inputs):
-        with torch.enable_grad():
-            result = branch(hidden.requires_grad_())
-        gradients[number], *found = torch.autograd.grad(result, [hidden, *outputs], gradients[number])
-        outputs.clear()
-        weights = [gradient[0].square() @ energy for gradient, energy in zip(found, row_energy, strict=True)]
-        readers.append(torch.stack(weights[:-1]).sum(0))
-        writer.append(weights[-1])
-        for (name, linear), gradient, weight in zip(linears.items(), found, weights, strict=True):
-            if linear is branch.writer or branch.layout is ATTENTION:
-                size = cost_block_size(gradient.shape[-1]) if linear is branch.writer else head_size
-                # Tempered, so that a few tokens do not make up the whole estimate.
-                blocks = (gradient[0] * weight.clamp(min=1e-30)[:, None] ** -0.125).unflatten(1, (-1, size))
-                costs[name] = costs.get(name, 0) + blocks.permute(1, 2, 0) @ blocks.transpose(0, 1)
-    return {**costs, "readers": torch.stack(readers), "writer": torch.stack(writer)}
+    with ExitStack() as hooks, torch.enable_grad():
+        for linear in linears.values():
+            hooks.enter_context(linear.register_forward_hook(lambda module, given, output: outputs.append(output)))
+        result = branch(hidden.requires_grad_())
+    carried, *gradients = torch.autograd.grad(result, [hidden, *outputs], gradient)
+    outputs.clear()
+    costs, weights = {}, []
+    for (name, linear), own in zip(linears.items(), gradients, strict=True):
+        # A row's rounding error grows with the row.
+        weights.append(own[0].square() @ torch.linalg.vector_norm(linear.weight, dim=1).square())
+        if linear is branch.writer or branch.layout is ATTENTION:
+            size = cost_block_size(own.shape[-1]) if linear is branch.writer else head_size
+            # Tempered, so that a few tokens do not make up the whole estimate.
+            blocks = (own[0] * weights[-1].clamp(min=1e-30)[:, None] ** -0.125).unflatten(1, (-1, size))
+            costs[name] = blocks.permute(1, 2, 0) @ blocks.transpose(0, 1)
+    return carried, {**costs, "readers": torch.stack(weights[:-1]).sum(0), "writer": weights[-1]}

@@ -1,7 +1,7 @@
-"""The driver's hold on its workers: hiring them, giving them work, and making do when one is lost."""
+"""The driver's hold on its workers: hiring them, giving them work, and noticing when one is lost."""
 
+import itertools
 import logging
-import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from quantui.errors import QuantUIError
 from quantui.pipeline.cluster.desk import Brief
-from quantui.pipeline.cluster.post import DisbandedError, Parcel
+from quantui.pipeline.cluster.post import Parcel
 from quantui.pipeline.cluster.request import Request
 from quantui.pipeline.cluster.seats import Seat, find_seats
 from quantui.pipeline.cluster.sources import code_digest
@@ -25,7 +25,8 @@ logger = logging.getLogger(__name__)
 START_SECONDS = 120
 _LEAVE_SECONDS = 5
 _MOST_LOSSES = 3
-_CALLS_AHEAD = 8
+_CALLS_AHEAD = 2
+"""For each member."""
 _Actor: Any = ray.remote(concurrency_groups=MAIL_THREADS)(Worker)
 
 
@@ -37,12 +38,7 @@ class Crew:
         self._starting: dict[Seat, Any] = {}
         """The first call to each worker that has yet to answer it."""
         self._losses = Counter[str]()
-        self._heard = 0
         self.team: list[Seat] = []
-
-    @property
-    def on_gpus(self) -> bool:
-        return any(seat.gpu for seat in self._hired)
 
     @property
     def idle(self) -> int:
@@ -61,46 +57,36 @@ class Crew:
         """Make a new team of whoever is alive."""
         self.hire()
         self._await_starts(warn)
-        self.team, self._heard = list(self._hired)[:most], 0
+        self.team = list(self._hired)[:most]
         members = [self._hired[seat] for seat in self.team]
         logger.info("Ray workers: %d, on %s", len(members), ", ".join(sorted({seat.host for seat in self.team})))
-        name = uuid.uuid4().hex
-        calls = [member.join.remote(name, rank, members, brief) for rank, member in enumerate(members)]
-        for call, seat in zip(calls, self.team, strict=True):
-            _answer(call, seat)
+        list(_answers({self._hired[seat].join.remote(rank, members, brief): seat for rank, seat in enumerate(self.team)}))
 
-    def run(self, task: str, *arguments: object) -> Iterator[tuple[str, Any]]:
-        """Every member does the task. Yields the team's news as it comes, and last the members' results."""
-        parcel, speaker = ray.put(Parcel.of(arguments)), self._hired[self.team[0]]
-        calls = {self._hired[seat].work.remote(task, parcel, True): seat for seat in self.team}
-        waiting, news = list(calls), [speaker.news.remote(self._heard)]
-        while waiting or news:
-            (ready,), _ = ray.wait([*waiting, *news], num_returns=1)
-            if ready in calls:
-                _answer(ready, calls[ready])
-                waiting.remove(ready)
-                continue
-            kind, content = _answer(news.pop(), self.team[0]).open()
-            self._heard += 1
-            if kind != "done":
-                news.append(speaker.news.remote(self._heard))
-                yield kind, content
-        yield "results", [_answer(call, seat).open() for call, seat in calls.items()]
+    def call(self, task: str, *arguments: object) -> list[Any]:
+        """Every member does a task of its `Desk`. The results are in no order."""
+        parcel = ray.put(Parcel.of(arguments))
+        calls = {self._hired[seat].work.remote(task, parcel): seat for seat in self.team}
+        return [answer.open() for answer in _answers(calls)]
 
-    def ask(self, task: str, orders: Iterable[tuple[int, tuple[object, ...]]]) -> Iterator[Any]:
-        """Each order is a rank, and the arguments of a task that it does alone. Only a few are under way at once."""
+    def stream(self, task: str, *arguments: object) -> Iterator[Any]:
+        """The same for a task that yields. It starts when the members' earlier tasks end, not when it is read."""
+        parcel = ray.put(Parcel.of(arguments))
+        calls = {self._hired[seat].stream.remote(task, parcel): seat for seat in self.team}
+        return map(Parcel.open, _answers(calls))
+
+    def deal(self, task: str, orders: Iterable[tuple[object, ...]]) -> Iterator[Any]:
+        """The members take the orders in turn, each alone. Only a few are under way at once."""
         calls: deque[tuple[Any, Seat]] = deque()
-        for rank, arguments in orders:
-            seat = self.team[rank]
-            calls.append((self._hired[seat].work.remote(task, Parcel.of(arguments), False), seat))
-            if len(calls) > _CALLS_AHEAD:
+        for seat, arguments in zip(itertools.cycle(self.team), orders):
+            calls.append((self._hired[seat].work.remote(task, Parcel.of(arguments)), seat))
+            if len(calls) >= _CALLS_AHEAD * len(self.team):
                 yield _answer(*calls.popleft()).open()
         while calls:
             yield _answer(*calls.popleft()).open()
 
     @contextmanager
     def watching(self, doing: str) -> Iterator[None]:
-        """If a worker is lost meanwhile, this stops the others and raises `WorkerLostError`."""
+        """If a worker is lost meanwhile, this dismisses the others, which may be waiting for it, and raises `WorkerLostError`."""
         try:
             yield
         except WorkerLostError as error:
@@ -111,7 +97,7 @@ class Crew:
                     "set a lower memory limit, and run the job again to resume it."
                 ) from error
             logger.warning("A Ray worker was lost while %s, so that starts again (%s).", doing, error)
-            self._disband()
+            self.dismiss()
             raise
 
     def dismiss(self) -> None:
@@ -139,16 +125,6 @@ class Crew:
         if not self._hired:
             raise QuantUIError("No Ray worker could start. See with `ray status` whether other work fills the cluster.")
 
-    def _disband(self) -> None:
-        """Those that still answer are kept, which saves starting them again."""
-        seated = {seat: worker for seat, worker in self._hired.items() if seat not in self._starting}
-        _await_all([worker.disband.remote() for worker in seated.values()], START_SECONDS)
-        for seat, call in [(seat, worker.idle.remote()) for seat, worker in seated.items()]:
-            try:
-                ray.get(call, timeout=START_SECONDS)
-            except RayError:
-                self._drop(seat)
-
     def _drop(self, seat: Seat) -> None:
         self._starting.pop(seat, None)
         ray.kill(self._hired.pop(seat))
@@ -158,13 +134,25 @@ def _await_all(calls: list[Any], seconds: float) -> list[Any]:
     return ray.wait(calls, num_returns=len(calls), timeout=seconds)[0] if calls else []
 
 
+def _answers(calls: dict[Any, Seat]) -> Iterator[Any]:
+    """As they come, since a member that waits for a lost one would never answer."""
+    while calls:
+        (ready,), _ = ray.wait(list(calls), num_returns=1)
+        if not isinstance(ready, ray.ObjectRefGenerator):
+            yield _answer(ready, calls.pop(ready))
+        elif (item := next(ready, None)) is not None:
+            yield _answer(item, calls[ready])
+        else:
+            del calls[ready]
+
+
 def _answer(call: Any, seat: Seat) -> Any:
     try:
         return ray.get(call)
     except RayTaskError as error:
         if isinstance(error.cause, QuantUIError):
             raise QuantUIError(f"On the worker at {seat.host}: {error.cause}") from error
-        if isinstance(error.cause, RayError | DisbandedError):
+        if isinstance(error.cause, RayError):
             raise WorkerLostError(f"one on {seat.host} cannot reach another") from error
         raise
     except RayError as error:

@@ -56,34 +56,20 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-class DisbandedError(Exception):
-    """What was awaited will never come."""
-
-
 class Mailbox:
     """Parcels may come early and in any order, so each is kept under a label."""
 
     def __init__(self) -> None:
         self._parcels: dict[Hashable, Parcel] = {}
         self._changed = threading.Condition()
-        self._closed = False
 
     def put(self, label: Hashable, parcel: Parcel) -> None:
         with self._changed:
-            if self._closed:
-                raise DisbandedError
             self._parcels[label] = parcel
             self._changed.notify_all()
 
     def take(self, label: Hashable) -> Parcel:
+        """Waits without end: if the sender is lost, the driver stops this process too."""
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or label in self._parcels)
-            if self._closed:
-                raise DisbandedError
+            self._changed.wait_for(lambda: label in self._parcels)
             return self._parcels.pop(label)
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._parcels.clear()
-            self._changed.notify_all()

@@ -1,13 +1,13 @@
 """The method as the block loop sees it, while the workers run the real one."""
 
-import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from quantui.families.streamed import LoadedBranch
 from quantui.pipeline.cluster.crew import Crew
+from quantui.pipeline.cluster.desk import Remainder
 from quantui.pipeline.method import Quantized, Rounding, Setting
 from quantui.pipeline.sensitivity import Sensitivities
 
@@ -17,49 +17,44 @@ class Relay(Rounding):
         self, setting: Setting, crew: Crew, sensitivities: Sensitivities, streams: Sequence[str], batches: int
     ) -> None:
         super().__init__(setting)
-        self._crew, self._sensitivities = crew, sensitivities
-        self._batches = list(itertools.product(streams, range(batches)))
+        self._crew, self._sensitivities, self._stream_names, self._batches = crew, sensitivities, streams, batches
         self._block = -1
-        self._news: Iterator[tuple[str, Any]] = iter(())
+        self._branches = deque[Iterator[Quantized | Remainder]]()
+        """Those of the block that the workers have been given, and that are still to be read."""
 
-    def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
-        """The workers go through a whole block unbidden. `branch` ends up as theirs did."""
-        starts, self._block = index != self._block, index
+    def quantize(self, index: int, branch: Any) -> Iterator[Quantized]:
+        """`branch` ends up as the workers' did."""
+        if index != self._block:
+            self._start(index)
         with self._crew.watching(self._doing()):
-            if starts:
-                self._await_block()
-                self._news = self._crew.run("quantize", index, self._sensitivities.export_block(index))
-            for kind, content in self._news:
-                if kind == "warning":
-                    self.setting.warn(content)
-                elif kind == "stage":
-                    for name, weight in content.items():
-                        weight.dequantize(out=branch.linears()[name].weight.data)
-                    yield content
-                elif kind == "floats":
+            for news in self._branches.popleft():
+                if isinstance(news, Remainder):
                     own = branch.parameters()
-                    for name, tensor in content.items():
+                    for name, tensor in news.floats.items():
                         own[name].copy_(tensor)
-                    return
+                    for message in news.warnings:
+                        self.setting.warn(message)
+                    continue
+                for name, weight in news.items():
+                    branch.install(name, weight, self.setting.store.folder)
+                yield news
 
     def export_streams(self) -> Iterator[tuple[str, int, Tensor]]:
         with self._crew.watching(self._doing()):
-            self._await_block()
-            orders = ((self._owner(number), (stream, number)) for stream, number in self._batches)
-            for (stream, number), batch in zip(self._batches, self._crew.ask("read_batch", orders), strict=True):
-                yield stream, number, batch
+            yield from self._crew.stream("export_streams")
+        # No loss can take this block back now, so the workers need not wait for it to be committed.
+        if self._block + 1 < self.setting.model.architecture.blocks:
+            self._start(self._block + 1)
 
     def restore_streams(self, read: Callable[[str, int], Tensor]) -> None:
-        with self._crew.watching(self._doing()):
-            orders = ((self._owner(number), (stream, number, read(stream, number))) for stream, number in self._batches)
-            list(self._crew.ask("write_batch", orders))
+        names = self._stream_names
+        orders = ((number, {name: read(name, number) for name in names}) for number in range(self._batches))
+        with self._crew.watching("starting"):
+            list(self._crew.deal("restore_batch", orders))
 
-    def _await_block(self) -> None:
-        """Its last weights come before its streams have moved on."""
-        list(self._news)
-
-    def _owner(self, batch: int) -> int:
-        return batch % len(self._crew.team)
+    def _start(self, index: int) -> None:
+        files, parts = self._sensitivities.export_block(index), range(len(self.setting.model.layouts(index)))
+        self._block, self._branches = index, deque(self._crew.stream("quantize", index, part, files) for part in parts)
 
     def _doing(self) -> str:
-        return f"quantizing block {self._block + 1}" if self._block >= 0 else "starting"
+        return f"quantizing block {self._block + 1}"

@@ -1,12 +1,11 @@
 """The Ray actor. It works on one thread, while others take in its mail."""
 
 import gc
-import itertools
 import math
 import shutil
 import uuid
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -32,6 +31,7 @@ from quantui.units import parse_size
 
 MAIL_THREADS = {"mail": 4}
 _SHARE_OF_FREE_MEMORY = 0.85
+_RESULTS_AHEAD = 16
 _mail = ray.method(concurrency_group="mail")
 
 
@@ -57,21 +57,40 @@ class Worker:
         self._room = Budget(int(ram), int(_SHARE_OF_FREE_MEMORY * vram))
         self._claim_folder()
 
-    def join(self, team_name: str, rank: int, members: Sequence[Any], brief: Brief) -> None:
+    def join(self, rank: int, members: Sequence[Any], brief: Brief) -> None:
         """Drop whatever an earlier team left, and take a place in a new one."""
         self._desk = None
         gc.collect()
         shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder.mkdir()
-        self._mailbox, self._team_name, self._rank, self._told = Mailbox(), team_name, rank, itertools.count()
-        team = Member(rank, len(members), self._device, self._mailbox, partial(_send, team_name, members))
-        self._desk = Desk(brief, team if team.size > 1 else ALONE, self._tell, self._folder, self._device, self._room)
+        team = Member(rank, len(members), self._device, self._mailbox, partial(_send, members))
+        with self._working():
+            self._folder.mkdir()
+            self._desk = Desk(brief, team if team.size > 1 else ALONE, self._folder, self._device, self._room)
 
-    @torch.no_grad()
-    def work(self, task: str, arguments: Parcel, last_news: bool) -> Parcel:
+    def work(self, task: str, arguments: Parcel) -> Parcel:
+        with self._working():
+            return Parcel.of(getattr(self._desk, task)(*arguments.open()))
+
+    @ray.method(_generator_backpressure_num_objects=_RESULTS_AHEAD)
+    def stream(self, task: str, arguments: Parcel) -> Iterator[Parcel]:
+        with self._working():
+            yield from map(Parcel.of, getattr(self._desk, task)(*arguments.open()))
+
+    @_mail
+    def deliver(self, label: Hashable, parcel: Parcel) -> None:
+        self._mailbox.put(label, parcel)
+
+    @_mail
+    def leave(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.with_suffix(".lock").unlink(missing_ok=True)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
         torch.set_num_threads(self._threads)
         try:
-            result = getattr(self._desk, task)(*arguments.open())
+            with torch.no_grad():
+                yield
         except torch.OutOfMemoryError as error:
             raise QuantUIError(FULL_GPU) from error
         except (OSError, SafetensorError) as error:
@@ -79,35 +98,6 @@ class Worker:
                 f"A file could not be written or read ({error}). Check that {home()} and the Hub's cache have "
                 "free space and are writable."
             ) from error
-        if last_news:
-            self._tell("done", None)
-        return Parcel.of(result)
-
-    def idle(self) -> None:
-        """Answers once the work before it has ended."""
-
-    @_mail
-    def deliver(self, team_name: str, label: Hashable, parcel: Parcel) -> None:
-        if team_name == self._team_name:  # A lost member's last parcel may come late.
-            self._mailbox.put(label, parcel)
-
-    @_mail
-    def news(self, number: int) -> Parcel:
-        return self._mailbox.take(number)
-
-    @_mail
-    def disband(self) -> None:
-        self._mailbox.close()
-
-    @_mail
-    def leave(self) -> None:
-        self._mailbox.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder.with_suffix(".lock").unlink(missing_ok=True)
-
-    def _tell(self, kind: str, content: object) -> None:
-        if self._rank == 0:
-            self._mailbox.put(next(self._told), Parcel.of((kind, content)))
 
     def _claim_folder(self) -> None:
         """A worker that is killed cannot tidy up, so the next one on its machine does."""
@@ -123,8 +113,8 @@ class Worker:
                 folder.with_suffix(".lock").unlink()
 
 
-def _send(team_name: str, members: Sequence[Any], label: Hashable, parcels: Mapping[int, Parcel]) -> None:
+def _send(members: Sequence[Any], label: Hashable, parcels: Mapping[int, Parcel]) -> None:
     first, *rest = parcels.values()
     # A parcel that goes to all is stored once, and crosses to each machine once.
     shared = ray.put(first) if rest and all(parcel is first for parcel in rest) else None
-    ray.get([members[rank].deliver.remote(team_name, label, shared or parcel) for rank, parcel in parcels.items()])
+    ray.get([members[rank].deliver.remote(label, shared or parcel) for rank, parcel in parcels.items()])
