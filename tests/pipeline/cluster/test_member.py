@@ -1,7 +1,8 @@
 """Teams of threads: the logic of a cluster without its processes."""
 
 import copy
-from concurrent.futures import ThreadPoolExecutor
+import queue
+import threading
 from functools import partial
 
 import pytest
@@ -12,7 +13,7 @@ from quantui.checkpoint.reader import Checkpoint
 from quantui.families.streamed import StreamedModel
 from quantui.pipeline.choice import choose_method
 from quantui.pipeline.cluster.member import Member
-from quantui.pipeline.cluster.post import CPU, DisbandedError, Mailbox, Parcel
+from quantui.pipeline.cluster.post import CPU, Mailbox, Parcel
 from quantui.pipeline.method import Setting
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.team import ALONE
@@ -34,16 +35,18 @@ def in_a_team(size, work):
     @torch.no_grad()
     def take_part(rank):
         try:
-            return work(Member(rank, size, CPU, mailboxes[rank], send) if size > 1 else ALONE)
-        except DisbandedError:
-            return None
-        except BaseException:
-            for mailbox in mailboxes:
-                mailbox.close()
-            raise
+            ended.put({rank: work(Member(rank, size, CPU, mailboxes[rank], send) if size > 1 else ALONE)})
+        except BaseException as error:
+            ended.put(error)
 
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(take_part, range(size)))
+    ended, results = queue.Queue(), {}
+    for rank in range(size):  # Daemons, since those that wait for a failed one never end.
+        threading.Thread(target=take_part, args=[rank], daemon=True).start()
+    for _ in range(size):
+        if isinstance(result := ended.get(timeout=600), BaseException):
+            raise result
+        results |= result
+    return [results[rank] for rank in range(size)]
 
 
 def test_a_parcel_holds_a_view_without_its_storage_and_any_type():
@@ -109,16 +112,17 @@ def first_block(tiny_model, tmp_path):
     """Runs a method in a team. Gives each member's parameters, warnings and streams after the first block."""
     folder = tiny_model("qwen2")
 
+    @torch.no_grad()
     def run(size, measured=2, **options):
         recipe = Recipe(group_size=32, **options)
         # transformers builds on the meta device by changing a setting that threads share.
         models = [StreamedModel(Checkpoint.open(folder), LENGTH, CPU) for _ in range(size)]
+        sensitivities = Sensitivities(tmp_path, CPU, keep_gradients=False)
+        sensitivities.measure(models[0], WINDOWS[:measured], 0, lambda: None)
 
         def take_part(team):
             model, scratch, warnings, found = models[team.rank], tmp_path / f"{size}.{team.rank}", [], {}
             scratch.mkdir()
-            sensitivities = Sensitivities(scratch, CPU, keep_gradients=False)
-            sensitivities.measure(model, WINDOWS[:measured], 0, lambda: None, team)
             schemes = dict.fromkeys(model.architecture.linear_shapes(), Scheme(4, 32))
             setting = Setting(model, recipe, schemes, Store(scratch, 10**6, CPU), warnings.append, team)
             method = choose_method(setting, team.share(WINDOWS.split(2)), sensitivities)
