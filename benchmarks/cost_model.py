@@ -24,9 +24,14 @@ class Block:
     """Bytes that the workers add up."""
     gathered: float
     """Bytes that one worker makes and all of them need."""
-    saved: float
-    """Bytes that the driver receives and writes."""
+    streams: float
+    """Bytes of calibration activations after the block."""
     weights: float
+
+    @property
+    def saved(self) -> float:
+        """Bytes that the driver receives and writes."""
+        return self.streams + _CODE * self.weights
 
     def exchanged(self, workers: int) -> float:
         """Bytes that each worker receives from the others."""
@@ -41,15 +46,23 @@ class Rates:
     link_bytes: float
     disk_bytes: float
     driver_weights: float
+    one_machine: bool = False
+    """Whether all share an object store, which the workers then fill at once."""
 
     def seconds(self, block: Block, workers: int) -> dict[str, float]:
-        parts = {
+        """The driver writes one block while the workers do the next, but they wait for it to take their streams."""
+        working = {
             "divided": block.shared / workers / self.multiply_adds,
             "repeated": block.repeated / self.multiply_adds,
             "exchange": block.exchanged(workers) / self.link_bytes,
-            "driver": block.saved / self.link_bytes + block.saved / self.disk_bytes + block.weights / self.driver_weights,
         }
-        return parts | {"block": sum(parts.values())}
+        handover = block.saved / workers / self.link_bytes if self.one_machine else block.saved / self.link_bytes
+        driver = block.saved / self.disk_bytes + block.weights / self.driver_weights
+        return working | {
+            "handover": handover,
+            "driver": driver,
+            "block": handover + max(driver, sum(working.values())),
+        }
 
 
 def dense_block(config: Mapping[str, Any], samples: int, length: int) -> Block:
@@ -65,7 +78,7 @@ def dense_block(config: Mapping[str, Any], samples: int, length: int) -> Block:
         repeated=_cubes(stages) / 6 + _products(writers) + 2 * length * forward,
         summed=_FLOAT * statistics,
         gathered=_FLOAT * (_squares(readers) + weights) + _CODE * weights,
-        saved=2 * _FLOAT * tokens * hidden + _CODE * weights,
+        streams=2 * _FLOAT * tokens * hidden,
         weights=weights,
     )
 
@@ -79,14 +92,16 @@ def deepseek_v3_block(samples: int, length: int) -> Block:
     reached = list(accumulate(_weights([stage]) + scores * (stage == attention[2]) for stage in stages))
     forward, statistics = sum(reached) + reached[3], 1.5 * _squares(stages)
     routed = chosen * (2 * _weights(expert) + _weights(expert[:1]) + _squares(expert) / 2)
-    solving = _rounding(stages) + _products(stages) + _cubes(stages) + experts * (_rounding(expert) + _cubes(expert) / 6)
+    solving = (
+        _rounding(stages) + _products(stages) + _cubes(stages) + experts * (_rounding(expert) + _cubes(expert) / 6)
+    )
     streams, weights = 2 * _FLOAT * tokens * hidden, _weights(stages) + experts * _weights(expert)
     return Block(
         shared=tokens * (2 * forward + statistics + routed) + solving,
         repeated=_cubes(stages) / 6 + 2 * len(stages) * length * reached[-1],
         summed=_FLOAT * statistics + streams,
         gathered=_FLOAT * _squares(stages) + _CODE * _weights(stages) + streams,
-        saved=streams + _CODE * weights,
+        streams=streams,
         weights=weights,
     )
 
@@ -113,7 +128,7 @@ def _rounding(stages: Sequence[Shape]) -> float:
 
 def main() -> None:
     qwen = {"hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64, "num_key_value_heads": 8}
-    gpus = Rates(multiply_adds=15e12, link_bytes=1.5e9, disk_bytes=2e9, driver_weights=1e9)
+    gpus = Rates(multiply_adds=15e12, link_bytes=1.5e9, disk_bytes=2e9, driver_weights=1e9, one_machine=True)
     cpus = Rates(multiply_adds=1e12, link_bytes=1e9, disk_bytes=2e9, driver_weights=1e9)
     rows = {}
     for samples, length in ((32, 512), (128, 2048)):

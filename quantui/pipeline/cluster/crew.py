@@ -60,19 +60,18 @@ class Crew:
         self.team = list(self._hired)[:most]
         members = [self._hired[seat] for seat in self.team]
         logger.info("Ray workers: %d, on %s", len(members), ", ".join(sorted({seat.host for seat in self.team})))
-        list(_answers({self._hired[seat].join.remote(rank, members, brief): seat for rank, seat in enumerate(self.team)}))
-
-    def call(self, task: str, *arguments: object) -> list[Any]:
-        """Every member does a task of its `Desk`. The results are in no order."""
-        parcel = ray.put(Parcel.of(arguments))
-        calls = {self._hired[seat].work.remote(task, parcel): seat for seat in self.team}
-        return [answer.open() for answer in _answers(calls)]
+        joins = {self._hired[seat].join.remote(rank, members, brief): seat for rank, seat in enumerate(self.team)}
+        for call, seat in _as_they_come(joins):
+            _answer(call, seat)
 
     def stream(self, task: str, *arguments: object) -> Iterator[Any]:
-        """The same for a task that yields. It starts when the members' earlier tasks end, not when it is read."""
-        parcel = ray.put(Parcel.of(arguments))
-        calls = {self._hired[seat].stream.remote(task, parcel): seat for seat in self.team}
-        return map(Parcel.open, _answers(calls))
+        """What the members yield from a task of their `Desk`. It starts when their earlier tasks end."""
+        return _opened(self._give_all(task, arguments))
+
+    def collect(self, task: str, *arguments: object) -> Iterator[Any]:
+        """The same, but it returns only when all of that is in this machine's object store."""
+        results = deque(self._give_all(task, arguments))
+        return _opened(results.popleft() for _ in range(len(results)))
 
     def deal(self, task: str, orders: Iterable[tuple[object, ...]]) -> Iterator[Any]:
         """The members take the orders in turn, each alone. Only a few are under way at once."""
@@ -109,6 +108,10 @@ class Crew:
             for seat in list(self._hired):
                 self._drop(seat)
 
+    def _give_all(self, task: str, arguments: tuple[object, ...]) -> Iterator[tuple[Any, Seat]]:
+        parcel = ray.put(Parcel.of(arguments))
+        return _as_they_come({self._hired[seat].stream.remote(task, parcel): seat for seat in self.team})
+
     def _await_starts(self, warn: Callable[[str], None]) -> None:
         started = _await_all(list(self._starting.values()), START_SECONDS)
         for seat, call in list(self._starting.items()):
@@ -134,16 +137,20 @@ def _await_all(calls: list[Any], seconds: float) -> list[Any]:
     return ray.wait(calls, num_returns=len(calls), timeout=seconds)[0] if calls else []
 
 
-def _answers(calls: dict[Any, Seat]) -> Iterator[Any]:
-    """As they come, since a member that waits for a lost one would never answer."""
+def _as_they_come(calls: dict[Any, Seat]) -> Iterator[tuple[Any, Seat]]:
+    """Not in turn, since a member that waits for a lost one would never answer."""
     while calls:
         (ready,), _ = ray.wait(list(calls), num_returns=1)
         if not isinstance(ready, ray.ObjectRefGenerator):
-            yield _answer(ready, calls.pop(ready))
-        elif (item := next(ready, None)) is not None:
-            yield _answer(item, calls[ready])
+            yield ready, calls.pop(ready)
+        elif (result := next(ready, None)) is not None:
+            yield result, calls[ready]
         else:
             del calls[ready]
+
+
+def _opened(results: Iterable[tuple[Any, Seat]]) -> Iterator[Any]:
+    return (_answer(result, seat).open() for result, seat in results)
 
 
 def _answer(call: Any, seat: Seat) -> Any:

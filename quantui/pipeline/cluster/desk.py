@@ -56,12 +56,12 @@ class Desk:
     def walk(self, move: str, number: int, *tensors: Tensor) -> Any:
         return getattr(self._walker, move)(number, *(tensor.to(self._model.device) for tensor in tensors))
 
-    def begin(self, windows: Tensor) -> list[str]:
-        """Returns the names of the method's streams."""
+    def begin(self, windows: Tensor) -> Iterator[str]:
+        """Yields the names of the method's streams."""
         brief = self._brief
         setting = Setting(self._model, brief.recipe, brief.schemes, self._store, self._warnings.append, self._team)
         self._method = choose_method(setting, self._team.share(in_batches(windows)), self._sensitivities)
-        return list(self._method.streams)
+        yield from self._method.streams
 
     def quantize(self, index: int, part: int, sensitivities: Mapping[str, bytes]) -> Iterator[Quantized | Remainder]:
         """The first member speaks for what all of them hold. An expert is held only by the one that solved it."""

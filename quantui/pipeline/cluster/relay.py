@@ -41,10 +41,11 @@ class Relay(Rounding):
 
     def export_streams(self) -> Iterator[tuple[str, int, Tensor]]:
         with self._crew.watching(self._doing()):
-            yield from self._crew.stream("export_streams")
-        # No loss can take this block back now, so the workers need not wait for it to be committed.
-        if self._block + 1 < self.setting.model.architecture.blocks:
-            self._start(self._block + 1)
+            batches = self._crew.collect("export_streams")
+            # The block no longer depends on the workers, so they go on while it is committed.
+            if self._block + 1 < self.setting.model.architecture.blocks:
+                self._start(self._block + 1)
+            yield from batches
 
     def restore_streams(self, read: Callable[[str, int], Tensor]) -> None:
         names = self._stream_names

@@ -55,7 +55,7 @@ class ClusterExecutor(Executor):
         batches = len(in_batches(windows))
         with self._crew.watching("starting"):
             self._form(setting, windows.shape[1], batches)
-            streams = self._crew.call("begin", windows)[0]
+            streams = sorted(set(self._crew.stream("begin", windows)))
         if self._crew.idle:
             setting.warn(f"{self._crew.idle} of the Ray workers got no calibration text. Raise the number of samples.")
         return Relay(setting, self._crew, sensitivities, streams, batches)
