@@ -1,6 +1,6 @@
 """The standard job on a real Ray cluster of one-core nodes, on loopback.
 
-    python benchmarks/scaling.py quality --calibration wikitext2-valid.txt --text wikitext2-raw-test.txt --judge judge.py
+    python benchmarks/scaling.py quality --calibration wikitext2-valid.txt --text wikitext2-test.txt --judge judge.py
     python benchmarks/scaling.py speed --calibration wikitext2-valid.txt [--blocks N]
 
 `quality` scores a local run, one on two nodes, and one that has a worker killed midway. See quality.py for the judge.

@@ -85,7 +85,7 @@ class Crew:
 
     @contextmanager
     def watching(self, doing: str) -> Iterator[None]:
-        """If a worker is lost meanwhile, this dismisses the others, which may be waiting for it, and raises `WorkerLostError`."""
+        """If a worker is lost meanwhile, this dismisses the others, which may wait for it, and says so by raising."""
         try:
             yield
         except WorkerLostError as error:
