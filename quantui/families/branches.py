@@ -1,6 +1,7 @@
 """Streams a model of Llama's layout a branch at a time, in transformers' own modules."""
 
 import copy
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,14 @@ from quantui.families.layout import ATTENTION, EMBEDDING, FINAL_NORM, Branch, bl
 from quantui.families.tensors import head_name
 from quantui.weights import QuantizedWeight
 
+Arguments = Callable[[int], dict[str, Any]]
+"""What attention is given beside its input, for windows of some length."""
+
 
 class LoadedBranch:
     """One residual branch in float32, cut before its writer so that each linear's input is at hand."""
 
-    def __init__(self, name: str, layout: Branch, block: nn.Module, arguments: dict[str, Any], head_size: int) -> None:
+    def __init__(self, name: str, layout: Branch, block: nn.Module, arguments: Arguments, head_size: int) -> None:
         self.name = name
         self.layout = layout
         self.norm: Any = block.get_submodule(layout.norm)
@@ -41,7 +45,7 @@ class LoadedBranch:
     def mix(self, normed: Tensor) -> Tensor:
         """The writer's input."""
         if self.layout is ATTENTION:
-            return self._module(hidden_states=normed, **self._arguments)[0]
+            return self._module(hidden_states=normed, **self._arguments(normed.shape[1]))[0]
         return self._module(normed)
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -84,16 +88,18 @@ class Branches:
             ) from error
         decoder = model.model.eval().requires_grad_(False)
         self._blocks, self._final_norm = decoder.layers, decoder.norm
-        self._arguments = _block_arguments(decoder, length, device)
+        # A job that is resumed on or off a cluster brings a probe of another length.
+        self._arguments = functools.cache(functools.partial(_block_arguments, decoder, device))
+        self._arguments(length)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.checkpoint.rows(EMBEDDING, tokens).to(self.device).float()
 
     def load(self, index: int, layout: Branch) -> LoadedBranch:
-        block = copy.deepcopy(self._blocks[index])
+        block, known = copy.deepcopy(self._blocks[index]), self._arguments
         for part in (layout.norm, layout.module):
             self._fill(block.get_submodule(part), f"{block_name(index)}.{part}")
-        return LoadedBranch(block_name(index), layout, block, self._arguments[index], self._head_size)
+        return LoadedBranch(block_name(index), layout, block, lambda length: known(length)[index], self._head_size)
 
     def final_norm(self) -> Callable[[Tensor], Tensor]:
         return self._fill(copy.deepcopy(self._final_norm), FINAL_NORM)
@@ -129,7 +135,7 @@ class _Recorder(nn.Module):
         return hidden
 
 
-def _block_arguments(decoder: Any, length: int, device: torch.device) -> list[dict[str, Any]]:
+def _block_arguments(decoder: Any, device: torch.device, length: int) -> list[dict[str, Any]]:
     """The masks and rotary tables that the model's own forward pass hands each block."""
     recorders = [_Recorder() for _ in decoder.layers]
     decoder.layers, decoder.norm = nn.ModuleList(recorders), nn.Identity()

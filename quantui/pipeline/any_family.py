@@ -67,11 +67,10 @@ class AnyRounding(Rounding):
 
     def _round(self, block: LoadedBlock, stage: Stage, hessian: Tensor, drift: Tensor | None = None) -> Quantized:
         linears = block.linears(stage)
-        tasks = self._solver.tasks(linears, hessian, None if drift is None else drift.mul_(CORRECTION))
-        if tasks is None:
+        weights = self._solver.calibrated(linears, hessian, None if drift is None else drift.mul_(CORRECTION))
+        if weights is None:
             self.setting.warn(f"Rounded plainly, since calibration gave no usable inputs: {', '.join(linears)}.")
-            return self._installed(block, self._solver.plainly(linears))
-        return self._installed(block, dict(zip(linears, self.setting.team.divide(tasks), strict=True)))
+        return self._installed(block, weights or self._solver.plainly(linears))
 
 
 class AnyAwq(AnyRounding):
@@ -81,14 +80,15 @@ class AnyAwq(AnyRounding):
 
     def quantize(self, index: int, branch: Any) -> Iterator[Quantized]:
         """For the float format it yields nothing, and leaves the block scaled for a tool that will round it."""
-        passes, probe, recipe = Passes(branch, self._original), self._original[0][:1], self.setting.recipe
+        team, probe, recipe = self.setting.team, self._original[0][:1], self.setting.recipe
+        passes = Passes(branch, self._original, team)
         for path in branch.experts:
             yield from quantize_experts(self.setting, branch, path, passes.route(path), original=None)
         moments = {stage: Moments(_width(branch, stage), probe.device) for stage in _linear_stages(branch)}
         with _watching(branch, {stage: own.add for stage, own in moments.items()}), fast_products():
             passes.advance()
+        team.sum(*(panel for own in moments.values() for panel in own.panels()))
         hessians = {stage: own.total() for stage, own in moments.items()}
-        self.setting.team.sum(*hessians.values())
         for stage, factors in ({} if recipe.keep_basis else self._fold(branch, probe, hessians)).items():
             hessians[stage].div_(factors).div_(factors[:, None])
         for stage, hessian in hessians.items() if recipe.rounds else ():
@@ -106,8 +106,8 @@ class AnyGptq(AnyRounding):
     def quantize(self, index: int, branch: Any) -> Iterator[Quantized]:
         if not self.setting.recipe.keep_basis:
             self._fold(branch, self._quantized[0][:1], self._energies(branch))
-        quantized = Passes(branch, self._quantized)
-        original = None if self._original is None else Passes(branch.copy(), self._original)
+        quantized = Passes(branch, self._quantized, self.setting.team)
+        original = None if self._original is None else Passes(branch.copy(), self._original, self.setting.team)
         with ExitStack() as kernels:
             for stage in branch.stages:
                 if (path := stage.paths[0]) in branch.experts:
@@ -153,9 +153,8 @@ class AnyGptq(AnyRounding):
                 for seen, wanted in zip(inputs(quantized), inputs(original), strict=True):
                     moments.add(seen)
                     drift.addmm_((wanted - seen).T, seen)
-        hessian = moments.total()
-        self.setting.team.sum(hessian, *([] if drift is None else [drift]))
-        return hessian, drift
+        self.setting.team.sum(*moments.panels(), *([] if drift is None else [drift]))
+        return moments.total(), drift
 
 
 def _linear_stages(block: LoadedBlock) -> list[Stage]:

@@ -42,7 +42,7 @@ class Awq(Rounding):
             return
         hessians = statistics.inputs, statistics.inner
         for linears, hessian, scheme in zip(branch.stages(), hessians, schemes, strict=True):
-            if not is_usable(hessian):
+            if not self.setting.team.agree(is_usable(hessian)):
                 note_unusable(self.setting.warn, linears, hessian)
                 yield {name: self.round_plainly(name, linear) for name, linear in linears.items()}
                 continue

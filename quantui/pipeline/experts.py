@@ -1,8 +1,7 @@
-"""Quantizes a module of experts, with one in memory at a time, or one for each member of a team."""
+"""Quantizes a module of experts, with one in memory at a time. Each is read by only one member of a team."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -16,76 +15,67 @@ from quantui.pipeline.basis import holds
 from quantui.pipeline.method import Quantized, Setting
 from quantui.pipeline.routed import Routed
 from quantui.pipeline.solver import Linears, Solver
+from quantui.pipeline.team import ALONE
+from quantui.recipe import Recipe
 
 FEWEST_TOKENS = 32
 _PROBE_TOKENS = 16
 
 
-@dataclass
-class _Observed:
-    expert: Expert
-    linears: Linears
-    hessians: list[Tensor] | None
-    """Of its input and of what its last linear reads. None if it saw too few tokens."""
-
-
 def quantize_experts(
     setting: Setting, block: LoadedBlock, path: str, routed: Routed, original: Routed | None
 ) -> Iterator[Quantized]:
-    """Yields an expert at a time. `routed` gets their outputs, rounded for GPTQ, and `original` the float ones."""
+    """Yields this member's experts. `routed` gets the outputs of all, rounded for GPTQ, and `original` float ones."""
     team, recipe, count = setting.team, setting.recipe, len(block.experts[path])
     tokens = routed.counts(count)
-    team.sum(tokens)
     starved = (tokens < FEWEST_TOKENS).tolist()
     if any(starved) and recipe.rounds:
         setting.warn(
             f"In {block.name}, {sum(starved)} of {count} experts saw fewer than {FEWEST_TOKENS} tokens and were "
             "rounded plainly. More calibration samples, or more varied ones, would reach them."
         )
-    for first in range(0, count, team.size):
-        group = []
-        for number in range(first, min(count, first + team.size)):
-            linears = block.expert_linears(path, number)
-            expert = Expert(block.module.get_submodule(path), number, list(linears.values()))
-            if floats := (routed if recipe.method == "awq" else original):
-                floats.add_outputs(expert)
-            if recipe.rounds:
-                group.append(_Observed(expert, linears, None if starved[number] else _observe(setting, expert, routed)))
-        for each, weights in zip(group, team.divide([partial(_solve, setting, each) for each in group]), strict=True):
-            for name, weight in weights.items():
-                weight.dequantize(out=each.linears[name].weight.data)
-                block.install(name, weight, setting.store.folder)
-            if recipe.method == "gptq":
-                routed.add_outputs(each.expert)
-            yield weights
+    solver = Solver(replace(setting, team=ALONE))
+    # Dealt out by their load, so that the members end together.
+    for number in sorted(team.share(tokens.argsort(stable=True).tolist())):
+        linears = block.expert_linears(path, number)
+        expert = Expert(block.module.get_submodule(path), number, list(linears.values()))
+        if floats := (routed if recipe.method == "awq" else original):
+            floats.add_outputs(expert)
+        if not recipe.rounds:
+            continue
+        weights = solver.plainly(linears) if starved[number] else _solve(solver, expert, linears, routed, recipe)
+        for name, weight in weights.items():
+            weight.dequantize(out=linears[name].weight.data)
+            block.install(name, weight, setting.store.folder)
+        if recipe.method == "gptq":
+            routed.add_outputs(expert)
+        yield weights
+    for each in filter(None, (routed, original)):
+        each.pool_outputs()
 
 
-def _observe(setting: Setting, expert: Expert, routed: Routed) -> list[Tensor]:
-    """A token counts by the share that the router gives this expert, as its error will."""
+def _observe(expert: Expert, routed: Routed) -> list[Tensor]:
+    """The Hessians of its input and of what its last linear reads.
+
+    A token counts by the share that the router gives this expert, as its error will.
+    """
     last: Any = expert.linears[-1]
     outer, inner = (Moments(width, last.weight.device) for width in last.weight.shape)
     with fast_products():
         for _, inputs, shares in routed.inputs(expert.number):
             outer.add(inputs * shares)
             inner.add(expert.inner(inputs) * shares)
-    hessians = [outer.total(), inner.total()]
-    setting.team.sum(*hessians)
-    return hessians
+    return [outer.total(), inner.total()]
 
 
-def _solve(setting: Setting, observed: _Observed) -> Quantized:
-    solver = Solver(setting)
-    if observed.hessians is None:
-        return solver.plainly(observed.linears)
-    *readers, writer = observed.linears.items()
-    if not setting.recipe.keep_basis and not observed.expert.owner.has_bias:
-        _fold(solver, observed.expert, dict([writer]), *observed.hessians)
+def _solve(solver: Solver, expert: Expert, linears: Linears, routed: Routed, recipe: Recipe) -> Quantized:
+    hessians = _observe(expert, routed)
+    *readers, writer = linears.items()
+    if not recipe.keep_basis and not expert.owner.has_bias:
+        _fold(solver, expert, dict([writer]), *hessians)
     weights: Quantized = {}
-    for linears, hessian in zip((dict(readers), dict([writer])), observed.hessians, strict=True):
-        tasks = solver.tasks(linears, hessian)
-        weights |= (
-            solver.plainly(linears) if tasks is None else dict(zip(linears, (task() for task in tasks), strict=True))
-        )
+    for stage, hessian in zip((dict(readers), dict([writer])), hessians, strict=True):
+        weights |= solver.calibrated(stage, hessian) or solver.plainly(stage)
     return weights
 
 

@@ -148,9 +148,10 @@ class _Attempt:
 
     def write_tensors(self, executor: Executor, on_cluster: bool) -> None:
         source, checkpoint, journal, recipe = self._source, self._checkpoint, self._journal, self._recipe
-        # The model's masks are made for one length, so the probe has that of the windows that pass through it.
+        # A cluster's driver leaves its GPU to a worker, and keeps its own passes short.
+        device = torch.device("cpu") if on_cluster else self._device
         probe = self._tokens[:1] if recipe.calibrates and not on_cluster else self._text(None, 1, PROBE_TOKENS).windows
-        streamed = StreamedModel(checkpoint, probe.shape[1], self._device)
+        streamed = StreamedModel(checkpoint, probe.shape[1], device)
         journal.attach(self._tokens, open_writer(self._workspace.result, recipe.format, checkpoint, journal.warn))
         self._tracker.steps(PREPARING, "steps")(1, 1)
         if journal.last.blocks:
@@ -176,7 +177,7 @@ class _Attempt:
             step = self._tracker.counter(QUANTIZING, "steps", len(self._uniform) + 1)
             copy_model(checkpoint, self._uniform, journal.writer, step)
         else:
-            setting = Setting(streamed, recipe, self._uniform, self._store(), journal.warn)
+            setting = Setting(streamed, recipe, self._uniform, self._store(device), journal.warn)
             BlockLoop(setting, self._tokens, executor, journal, self._tracker).run(self._prepared.linear_budget, probe)
         journal.commit(complete=True)
 
@@ -213,15 +214,15 @@ class _Attempt:
             return None
         length = self._passage.windows.shape[1]
         before, after = (StreamedModel(each, length, self._device) for each in (self._checkpoint, written))
-        scores = score(before, after, self._passage, self._store(), self._tracker)
+        scores = score(before, after, self._passage, self._store(self._device), self._tracker)
         logger.info("KL %.4f, top-1 agreement %.1f%%", scores.kl, 100 * scores.top1)
         return scores
 
     def _text(self, path: str | Path | None, windows: int, length: int) -> ScoringText:
         return scoring_text(self._tokenizer, path, windows, min(length, self._prepared.architecture.max_positions))
 
-    def _store(self) -> Store:
-        return Store(self._workspace.scratch, self._prepared.activation_budget, self._device)
+    def _store(self, device: torch.device) -> Store:
+        return Store(self._workspace.scratch, self._prepared.activation_budget, device)
 
 
 def _calibration(tokenizer: PreTrainedTokenizerBase, recipe: Recipe, journal: Journal) -> Windows:

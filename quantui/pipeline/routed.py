@@ -11,24 +11,33 @@ from torch import Tensor
 from quantui.activations import Activations, Store
 from quantui.families.experts import Expert, routing
 from quantui.families.whole_blocks import LoadedBlock
+from quantui.pipeline.team import Team
 
 TOKENS_AT_ONCE = 1024
 
 
 class Routed:
-    """A file has each token's input, and beside it the sum of its experts' outputs so far."""
+    """A file has each token's input, and beside it the sum of its experts' outputs so far.
 
-    def __init__(self, block: LoadedBlock, path: str, windows: Iterable[Tensor], store: Store) -> None:
-        self._file, self._device = store.folder / f"{uuid.uuid4().hex}.routed", store.device
-        choices, shares = [], []
+    It holds the whole team's tokens, so that one member can take an expert alone.
+    """
+
+    def __init__(self, block: LoadedBlock, path: str, windows: Iterable[Tensor], store: Store, team: Team) -> None:
+        self._file, self._device, self._team = store.folder / f"{uuid.uuid4().hex}.routed", store.device, team
+        own = (routing(*block.call_of(path, window)) for window in windows)
+        choices, shares, owners = [], [], []
         with self._file.open("wb") as file:
-            for window in windows:
-                inputs, chosen, share = (each.cpu() for each in routing(*block.call_of(path, window)))
-                file.write(torch.stack([inputs, torch.zeros_like(inputs)], 1).numpy().data)
-                choices.append(chosen)
-                shares.append(share)
+            while any(found := team.gather(next(own, None))):
+                for rank, window in enumerate(found):
+                    if window:
+                        inputs, chosen, share = (each.cpu() for each in window)
+                        file.write(torch.stack([inputs, torch.zeros_like(inputs)], 1).numpy().data)
+                        choices.append(chosen)
+                        shares.append(share)
+                        owners.append(rank)
         self._chosen, self._shares = torch.cat(choices), torch.cat(shares)
         self._shape, self._window_tokens = (len(self._chosen), 2, inputs.shape[1]), len(inputs)
+        self._own_windows = [place for place, rank in enumerate(owners) if rank == team.rank]
 
     def counts(self, experts: int) -> Tensor:
         return self._chosen.flatten().bincount(minlength=experts).to(self._device)
@@ -45,8 +54,18 @@ class Routed:
         for tokens, inputs, shares in self.inputs(expert.number):
             self._mapped()[tokens.numpy(), 1] += (expert(inputs) * shares).cpu().numpy()
 
+    def pool_outputs(self) -> None:
+        """Add those of the other members' experts."""
+        for first in range(0, len(self._chosen), TOKENS_AT_ONCE) if self._team.size > 1 else ():
+            rows = slice(first, first + TOKENS_AT_ONCE)
+            outputs = np.array(self._mapped()[rows, 1])
+            self._team.sum(torch.from_numpy(outputs))
+            self._mapped()[rows, 1] = outputs
+
     def outputs(self, window: int) -> Tensor:
-        rows = slice(window * self._window_tokens, (window + 1) * self._window_tokens)
+        """For one of this member's windows."""
+        first = self._own_windows[window] * self._window_tokens
+        rows = slice(first, first + self._window_tokens)
         return torch.from_numpy(np.array(self._mapped()[rows, 1])).to(self._device)
 
     def discard(self) -> None:
@@ -60,8 +79,8 @@ class Routed:
 class Passes:
     """A block and the stream that waits before it. Experts that are done are not run again."""
 
-    def __init__(self, block: LoadedBlock, stream: Activations) -> None:
-        self.block, self.stream = block, stream
+    def __init__(self, block: LoadedBlock, stream: Activations, team: Team) -> None:
+        self.block, self.stream, self._team = block, stream, team
         self._routed: dict[str, Routed] = {}
         self._window = 0
 
@@ -73,7 +92,7 @@ class Passes:
 
     def route(self, path: str) -> Routed:
         """The caller adds every expert's outputs before the next pass."""
-        routed = Routed(self.block, path, self.windows(), self.stream.store)
+        routed = Routed(self.block, path, self.windows(), self.stream.store, self._team)
         self._routed[path] = routed
         return routed
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from quantui.methods.awq import clip_and_round, search_scales
@@ -21,7 +23,8 @@ class Solver:
     def __init__(self, setting: Setting) -> None:
         self.effort = EFFORTS[setting.recipe.effort]
         self._awq, self._schemes = setting.recipe.method == "awq", setting.schemes
-        self._with_room = setting.store.with_room
+        self._team = setting.team
+        self._with_room: Callable[..., Any] = partial(setting.team.retried, setting.store.with_room)
 
     def plainly(self, linears: Linears) -> Quantized:
         return {name: round_to_nearest(linear.weight, self._schemes[name]) for name, linear in linears.items()}
@@ -33,19 +36,23 @@ class Solver:
             return search_scales(weights, moments, self._schemes[next(iter(linears))], self.effort.exponents, owners)
         return gptq_scales(weights, moments if moments.ndim == 1 else moments.diagonal(), owners)
 
-    def tasks(
-        self, linears: Linears, hessian: Tensor, drift: Tensor | None = None
-    ) -> list[Callable[[], QuantizedWeight]] | None:
-        """One for each linear, or None if the Hessian is of no use."""
+    def calibrated(self, linears: Linears, hessian: Tensor, drift: Tensor | None = None) -> Quantized | None:
+        """None if the Hessian is of no use. Each member of the team takes some of the rows."""
         schemes, grids = self._schemes, self.effort.grids
-        if self._awq:
-            return [partial(clip_and_round, own.weight, hessian, schemes[name], grids) for name, own in linears.items()]
-        factor = self._with_room(partial(factorize, hessian, schemes[next(iter(linears))].group_size))
-        if factor is None:
-            return None
-        repair = None if drift is None else self._with_room(partial(factor.solve, drift))
+        factor = repair = None
+        if not self._awq:
+            factor = self._with_room(partial(factorize, hessian, schemes[next(iter(linears))].group_size))
+            if not self._team.agree(factor is not None):
+                return None
+            repair = None if drift is None else self._by_rows(factor.solve, torch.cat, drift)
 
-        def solve(name: str, weight: Tensor) -> QuantizedWeight:
-            return gptq(weight if repair is None else weight.addmm(weight, repair), factor, schemes[name], grids)
+        def solve(name: str, rows: Tensor) -> QuantizedWeight:
+            if factor is None:
+                return clip_and_round(rows, hessian, schemes[name], grids)
+            return gptq(rows if repair is None else rows.addmm(rows, repair), factor, schemes[name], grids)
 
-        return [partial(self._with_room, partial(solve, name, own.weight)) for name, own in linears.items()]
+        join = QuantizedWeight.stack_rows
+        return {name: self._by_rows(partial(solve, name), join, own.weight) for name, own in linears.items()}
+
+    def _by_rows(self, solve: Callable[[Tensor], Any], join: Callable[[Any], Any], rows: Tensor) -> Any:
+        return self._with_room(partial(self._team.by_rows, solve, join, rows))

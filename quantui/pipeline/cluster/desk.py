@@ -32,9 +32,10 @@ class Brief:
     length: int
 
 
-class Remainder(NamedTuple):
-    """What else became of a branch."""
+class News(NamedTuple):
+    """What has become of a branch."""
 
+    rounded: Quantized
     floats: dict[str, Tensor]
     warnings: list[str]
 
@@ -63,17 +64,26 @@ class Desk:
         self._method = choose_method(setting, self._team.share(in_batches(windows)), self._sensitivities)
         yield from self._method.streams
 
-    def quantize(self, index: int, part: int, sensitivities: Mapping[str, bytes]) -> Iterator[Quantized | Remainder]:
-        """The first member speaks for what all of them hold. An expert is held only by the one that solved it."""
+    def quantize(self, index: int, part: int, sensitivities: Mapping[str, bytes], in_step: bool) -> Iterator[News]:
+        """The first member speaks for what all of them hold. An expert is held only by the one that solved it.
+
+        The floats come last. If the driver's branch must stay `in_step`, they also come once they have been folded.
+        """
         self._sensitivities.import_block(sensitivities)
         branch = self._model.branch(index, self._model.layouts(index)[part])
         speaks, rounded = self._team.rank == 0, set[str]()
+
+        def floats() -> dict[str, Tensor]:
+            return {name: tensor for name, tensor in branch.parameters().items() if name not in rounded}
+
         for stage in self._method.quantize(index, branch):
             rounded |= {f"{name}.weight" for name in stage}
-            if speaks or not stage.keys() <= branch.linears().keys():
-                yield stage
-        floats = {name: tensor for name, tensor in branch.parameters().items() if speaks and name not in rounded}
-        yield Remainder(floats, self._warnings)
+            if not stage.keys() <= branch.linears().keys():
+                yield News(stage, {}, [])
+            elif speaks:
+                yield News(stage, floats() if in_step else {}, [])
+                in_step = False
+        yield News({}, floats() if speaks else {}, self._warnings)
         self._warnings.clear()
 
     def export_streams(self) -> Iterator[tuple[str, int, Tensor]]:

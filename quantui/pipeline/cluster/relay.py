@@ -1,25 +1,28 @@
 """The method as the block loop sees it, while the workers run the real one."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from quantui.pipeline.cluster.crew import Crew
-from quantui.pipeline.cluster.desk import Remainder
+from quantui.pipeline.cluster.desk import News
+from quantui.pipeline.executor import in_batches
 from quantui.pipeline.method import Quantized, Rounding, Setting
 from quantui.pipeline.sensitivity import Sensitivities
 
 
 class Relay(Rounding):
     def __init__(
-        self, setting: Setting, crew: Crew, sensitivities: Sensitivities, streams: Sequence[str], batches: int
+        self, setting: Setting, crew: Crew, windows: Tensor, sensitivities: Sensitivities, in_step: bool
     ) -> None:
+        """With `in_step`, a branch can be run after each of its stages, and not only after the last."""
         super().__init__(setting)
-        self._crew, self._sensitivities, self._stream_names, self._batches = crew, sensitivities, streams, batches
+        self._crew, self._sensitivities, self._in_step = crew, sensitivities, in_step
+        self._stream_names, self._batches = set(crew.stream("begin", windows)), len(in_batches(windows))
         self._block = -1
-        self._branches = deque[Iterator[Quantized | Remainder]]()
+        self._branches = deque[Iterator[News]]()
         """Those of the block that the workers have been given, and that are still to be read."""
 
     def quantize(self, index: int, branch: Any) -> Iterator[Quantized]:
@@ -28,16 +31,15 @@ class Relay(Rounding):
             self._start(index)
         with self._crew.watching(self._doing()):
             for news in self._branches.popleft():
-                if isinstance(news, Remainder):
-                    own = branch.parameters()
-                    for name, tensor in news.floats.items():
-                        own[name].copy_(tensor)
-                    for message in news.warnings:
-                        self.setting.warn(message)
-                    continue
-                for name, weight in news.items():
+                own = branch.parameters() if news.floats else {}
+                for name, tensor in news.floats.items():
+                    own[name].copy_(tensor)
+                for name, weight in news.rounded.items():
                     branch.install(name, weight, self.setting.store.folder)
-                yield news
+                for message in news.warnings:
+                    self.setting.warn(message)
+                if news.rounded:
+                    yield news.rounded
 
     def export_streams(self) -> Iterator[tuple[str, int, Tensor]]:
         with self._crew.watching(self._doing()):
@@ -55,7 +57,8 @@ class Relay(Rounding):
 
     def _start(self, index: int) -> None:
         files, parts = self._sensitivities.export_block(index), range(len(self.setting.model.layouts(index)))
-        self._block, self._branches = index, deque(self._crew.stream("quantize", index, part, files) for part in parts)
+        self._branches = deque(self._crew.stream("quantize", index, part, files, self._in_step) for part in parts)
+        self._block = index
 
     def _doing(self) -> str:
         return f"quantizing block {self._block + 1}"

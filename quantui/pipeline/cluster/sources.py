@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import quantui
-from quantui.checkpoint.source import Source, inspect_source
+from quantui.checkpoint.padding import widened
+from quantui.checkpoint.source import Source, fetch_side_files, inspect_source
 from quantui.errors import QuantUIError
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -16,11 +17,12 @@ class Whereabouts:
     name: str
     revision: str | None
     trust_remote_code: bool
+    widths: dict[str, int]
     digest: str
 
     @classmethod
     def of(cls, source: Source) -> "Whereabouts":
-        return cls(source.name, source.revision, source.trust_remote_code, _digest(source))
+        return cls(source.name, source.revision, source.trust_remote_code, dict(source.widths), _digest(source))
 
     def find(self) -> Source:
         """A Hub model's shards are not downloaded until they are read."""
@@ -30,7 +32,8 @@ class Whereabouts:
         source = inspect_source(self.name, self.revision, trust_remote_code=self.trust_remote_code)
         if _digest(source) != self.digest:
             raise QuantUIError(f"{self.name} holds another model there. {remedy}")
-        return source
+        fetch_side_files(source)
+        return widened(source, self.widths) if self.widths else source
 
 
 def code_digest() -> str:
@@ -41,12 +44,12 @@ def code_digest() -> str:
 
 def _digest(source: Source) -> str:
     """Two fine-tunes of one model have the same headers, so a folder's weights are sampled too."""
-    if source.revision:
-        return source.revision
-    digest = hashlib.sha256(repr((source.config, sorted(source.tensors.items()))).encode())
-    for path in sorted({source.folder / tensor.file for tensor in source.tensors.values()}):
-        with path.open("rb") as file:
-            for sample in range(_SAMPLES):
-                file.seek(path.stat().st_size * sample // _SAMPLES)
-                digest.update(file.read(_SAMPLE_BYTES))
+    digest = hashlib.sha256()
+    for each in source.stored():
+        digest.update((each.revision or repr((each.config, sorted(each.tensors.items())))).encode())
+        for path in () if each.revision else each.weight_files():
+            with path.open("rb") as file:
+                for sample in range(_SAMPLES):
+                    file.seek(path.stat().st_size * sample // _SAMPLES)
+                    digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -16,6 +15,7 @@ from quantui.pipeline.cluster.sources import Whereabouts
 from quantui.pipeline.executor import Executor, Losses, Step, WorkerLostError, in_batches
 from quantui.pipeline.method import Rounding, Setting
 from quantui.pipeline.sensitivity import Sensitivities
+from quantui.pipeline.widths import measure_losses
 
 _Result = TypeVar("_Result")
 
@@ -49,16 +49,23 @@ class ClusterExecutor(Executor):
     def losses(
         self, trial: Setting, windows: Tensor, measured: Tensor, sensitivities: Sensitivities, step: Step
     ) -> Losses:
-        return _despite_losses(partial(super().losses, trial, windows, measured, sensitivities), step)
+        def attempt(step: Step) -> Losses:
+            relay = self._relay(trial, windows, sensitivities, in_step=True)
+            return measure_losses(relay, measured, sensitivities, step)
+
+        return _despite_losses(attempt, step)
 
     def method(self, setting: Setting, windows: Tensor, sensitivities: Sensitivities) -> Rounding:
-        batches = len(in_batches(windows))
+        return self._relay(setting, windows, sensitivities, in_step=False)
+
+    def _relay(self, setting: Setting, windows: Tensor, sensitivities: Sensitivities, in_step: bool) -> Rounding:
+        if setting.recipe.method == "rtn":  # Of a size target, which needed the workers only for its gradients.
+            return super().method(setting, windows, sensitivities)
         with self._crew.watching("starting"):
-            self._form(setting, windows.shape[1], batches)
-            streams = sorted(set(self._crew.stream("begin", windows)))
-        if self._crew.idle:
-            setting.warn(f"{self._crew.idle} of the Ray workers got no calibration text. Raise the number of samples.")
-        return Relay(setting, self._crew, sensitivities, streams, batches)
+            self._form(setting, windows.shape[1], len(in_batches(windows)))
+            if idle := self._crew.idle:
+                setting.warn(f"{idle} of the Ray workers got no calibration text. Raise the number of samples.")
+            return Relay(setting, self._crew, windows, sensitivities, in_step)
 
     def _form(self, setting: Setting, length: int, most: int) -> None:
         source = Whereabouts.of(setting.model.checkpoint.source)

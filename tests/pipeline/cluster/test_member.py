@@ -10,6 +10,7 @@ import torch
 
 from quantui.activations import Store
 from quantui.checkpoint.reader import Checkpoint
+from quantui.checkpoint.stored import StoredTensors
 from quantui.families.streamed import StreamedModel
 from quantui.pipeline.choice import choose_method
 from quantui.pipeline.cluster.member import Member
@@ -19,6 +20,7 @@ from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.team import ALONE
 from quantui.recipe import Recipe
 from quantui.scheme import Scheme
+from tests.families.tiny_configs import save_tiny_family
 
 LENGTH = 64
 WINDOWS = torch.randint(3, 259, (9, LENGTH), generator=torch.Generator().manual_seed(0))
@@ -163,3 +165,49 @@ def test_a_fold_that_fails_on_one_member_is_undone_on_all(first_block, monkeypat
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert first_warnings == second_warnings
     assert [message.split()[0] for message in first_warnings] == ["model.layers.0.self_attn"]
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_each_expert_is_read_and_solved_by_one_member(tmp_path, monkeypatch, method):
+    save_tiny_family(tmp_path / "source", "qwen2_moe", num_hidden_layers=1)
+    monkeypatch.setattr("quantui.pipeline.any_family._ENERGY_STRIDE", 1)  # Or each member takes its own sample.
+    reads, read = {}, StoredTensors.read
+
+    def noted(files, name):
+        reads.setdefault(name, set()).add(threading.current_thread())
+        return read(files, name)
+
+    monkeypatch.setattr(StoredTensors, "read", noted)
+
+    @torch.no_grad()
+    def run(size):
+        models = [StreamedModel(Checkpoint.open(tmp_path / "source"), LENGTH, CPU) for _ in range(size)]
+        blocks = [model.branch(0, *model.layouts(0)) for model in models]
+        for model in models:  # Its first pass traces the model, which threads cannot do at once.
+            model.branch(0, *model.layouts(0))(model.embed(WINDOWS[:1]))
+        reads.clear()
+
+        def take_part(team):
+            model, scratch = models[team.rank], tmp_path / f"{size}.{team.rank}"
+            scratch.mkdir()
+            schemes = dict.fromkeys(model.architecture.linear_shapes(), Scheme(4, 32))
+            setting = Setting(model, Recipe(method=method), schemes, Store(scratch, 10**6, CPU), pytest.fail, team)
+            rounding = choose_method(setting, team.share(WINDOWS.split(2)), None)
+            stages = rounding.quantize(0, blocks[team.rank])
+            weights = {name: weight.dequantize() for stage in stages for name, weight in stage.items()}
+            return weights, {(name, team.rank + size * at): batch for name, at, batch in rounding.export_streams()}
+
+        return in_a_team(size, take_part)
+
+    ((expected, expected_streams),) = run(1)
+    members = run(3)
+    experts = [name for name in expected if ".experts." in name]
+    assert len(experts) == 4 * 3
+    assert [len(reads[f"{name}.weight"]) for name in experts] == [1] * len(experts)
+    assert sorted(sum(name in weights for name in experts) for weights, _ in members) == [3, 3, 6]
+    for weights, streams in members:
+        for name, weight in weights.items():
+            assert (weight - expected[name]).norm() < 0.05 * expected[name].norm()
+        for (name, number), batch in streams.items():
+            wanted = expected_streams[name, number]
+            assert (batch - wanted).norm() < (1e-4 if name == "original" else 0.03) * wanted.norm()

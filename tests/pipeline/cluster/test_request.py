@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from quantui.checkpoint.padding import widened
 from quantui.checkpoint.source import inspect_source
 from quantui.errors import QuantUIError
 from quantui.pipeline.cluster.request import Request, check_ray
@@ -99,3 +100,8 @@ def test_a_worker_refuses_a_folder_that_is_missing_or_holds_other_weights(model_
     model_copy(edit=lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"].mul_(1.1))
     with pytest.raises(QuantUIError, match="holds another model"):
         whereabouts.find()
+
+
+def test_a_worker_pads_the_model_as_the_driver_did(tiny_model):
+    padded = widened(inspect_source(tiny_model()), {"intermediate_size": 384})
+    assert Whereabouts.of(padded).find() == padded
