@@ -44,6 +44,7 @@ from quantui.progress import Progress
 from quantui.tracker import QUANTIZING
 
 MODELS = {"quality": "HuggingFaceTB/SmolLM2-135M-Instruct", "speed": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+RUNS = ("local", "two-nodes", "killed")
 SAMPLES, LENGTH = 32, 512
 JOB = {"samples": SAMPLES, "length": LENGTH, "group_size": 64, "device": "cpu", "threads": 1, "report": False}
 TEST_BYTES = 1 << 25
@@ -57,7 +58,8 @@ def main() -> None:
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--text", type=Path)
     parser.add_argument("--judge", type=Path)
-    parser.add_argument("--keep", type=Path, help="a folder for quality's results. Those already there are used again")
+    parser.add_argument("--keep", type=Path, help="a folder for quality's results and scores")
+    parser.add_argument("--runs", nargs="*", choices=RUNS, default=RUNS, help="the others' scores are read from --keep")
     args = parser.parse_args()
     if args.what == "quality" and not (args.text and args.judge):
         parser.error("quality needs --text and --judge")
@@ -85,9 +87,10 @@ class Job:
         self._at_half = at_half
         started, driver = time.monotonic(), time.process_time()
         with patch.object(crew.logger, "warning", wraps=crew.logger.warning) as losses:
-            quantui.quantize(
+            result = quantui.quantize(
                 args.model, output, calibration=args.calibration, ray=address, on_progress=self._note, **JOB
             )
+        assert not result.warnings, result.warnings  # Such as that a worker was left out.
         self.losses = losses.call_count
         self.seconds, self.driver_seconds = time.monotonic() - started, time.process_time() - driver
         print(f"{output.name}: {self.seconds:.1f} s, blocks {np.round(self.each_block(0), 2)}", file=sys.stderr)
@@ -104,19 +107,17 @@ class Job:
 
 
 def quality(args: argparse.Namespace, folder: Path) -> Iterator[Target]:
-    names = ["local", "two-nodes", "killed"]
-    for name in (name for name in names if not (folder / name / "quantui.json").exists()):
+    for name in args.runs:
         with nullcontext() if name == "local" else loopback_cluster(nodes=2) as cluster:
             at_half = partial(kill_within_a_block, cluster) if name == "killed" else None
             job = Job(args, folder / name, cluster and cluster.address, at_half)
-        assert job.losses == (name == "killed"), f"The {name} run lost {job.losses} workers."
-    scores = run(
-        [sys.executable, args.judge, *(folder / name for name in names), "--source", args.model, "--text", args.text]
-    )
-    rows = {name: {"KL": json.loads(line)["kl"]} for name, line in zip(names, scores.stdout.splitlines(), strict=True)}
-    print_table(rows)
-    for name in names[1:]:
-        yield Target(f"{name}: KL over local's", rows[name]["KL"] / rows["local"]["KL"], 0.97, 1.03)
+        score = run([sys.executable, args.judge, folder / name, "--source", args.model, "--text", args.text])
+        (folder / f"{name}.json").write_text(json.dumps(score.json() | {"losses": job.losses}))
+    scores = {name: json.loads(path.read_text()) for name in RUNS if (path := folder / f"{name}.json").exists()}
+    print_table({name: {"KL": score["kl"], "top-1": score["top1"]} for name, score in scores.items()})
+    for name in sorted(scores.keys() - {"local"}):
+        yield Target(f"{name}: workers lost", scores[name]["losses"], *[int(name == "killed")] * 2)
+        yield Target(f"{name}: KL over local's", scores[name]["kl"] / scores["local"]["kl"], 0.97, 1.03)
 
 
 def kill_within_a_block(cluster: Cluster, block_seconds: float) -> None:

@@ -22,7 +22,7 @@ from quantui.pipeline.executor import WorkerLostError
 
 logger = logging.getLogger(__name__)
 
-START_SECONDS = 120
+START_SECONDS = 300
 _LEAVE_SECONDS = 5
 _MOST_LOSSES = 3
 _CALLS_AHEAD = 2

@@ -74,7 +74,8 @@ class Worker:
     @ray.method(_generator_backpressure_num_objects=_RESULTS_AHEAD)
     def stream(self, task: str, arguments: Parcel) -> Iterator[Parcel]:
         with self._working():
-            yield from map(Parcel.of, getattr(self._desk, task)(*arguments.open()))
+            # Ray sends values into it, which only a generator takes.
+            yield from (Parcel.of(result) for result in getattr(self._desk, task)(*arguments.open()))
 
     @_mail
     def deliver(self, label: Hashable, parcel: Parcel) -> None:
