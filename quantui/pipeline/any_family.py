@@ -20,6 +20,7 @@ from quantui.pipeline.gptq_method import CORRECTION
 from quantui.pipeline.method import Quantized, Rounding, Setting
 from quantui.pipeline.routed import Passes
 from quantui.pipeline.solver import Solver
+from quantui.pipeline.trouble import note_dead_channels
 from quantui.runtime.in_torch import on_kernels
 
 _ENERGY_STRIDE = 8
@@ -68,8 +69,8 @@ class AnyRounding(Rounding):
     def _round(self, block: LoadedBlock, stage: Stage, hessian: Tensor, drift: Tensor | None = None) -> Quantized:
         linears = block.linears(stage)
         weights = self._solver.calibrated(linears, hessian, None if drift is None else drift.mul_(CORRECTION))
-        if weights is None:
-            self.setting.warn(f"Rounded plainly, since calibration gave no usable inputs: {', '.join(linears)}.")
+        if weights:
+            note_dead_channels(self.setting.warn, linears, hessian)
         return self._installed(block, weights or self._solver.plainly(linears))
 
 

@@ -12,8 +12,9 @@ from quantui.methods.effort import EFFORTS
 from quantui.methods.folds import gptq_scales
 from quantui.methods.gptq import gptq
 from quantui.methods.grid import round_to_nearest
-from quantui.methods.hessian import factorize
+from quantui.methods.hessian import factorize, is_usable
 from quantui.pipeline.method import Quantized, Setting
+from quantui.pipeline.trouble import note_damping, note_unusable
 from quantui.weights import QuantizedWeight
 
 Linears = Mapping[str, nn.Linear]
@@ -23,7 +24,7 @@ class Solver:
     def __init__(self, setting: Setting) -> None:
         self.effort = EFFORTS[setting.recipe.effort]
         self._awq, self._schemes = setting.recipe.method == "awq", setting.schemes
-        self._team = setting.team
+        self._team, self._warn = setting.team, setting.warn
         self._with_room: Callable[..., Any] = partial(setting.team.retried, setting.store.with_room)
 
     def plainly(self, linears: Linears) -> Quantized:
@@ -42,8 +43,11 @@ class Solver:
         factor = repair = None
         if not self._awq:
             factor = self._with_room(partial(factorize, hessian, schemes[next(iter(linears))].group_size))
-            if not self._team.agree(factor is not None):
-                return None
+        if not self._team.agree(is_usable(hessian) if self._awq else factor is not None):
+            note_unusable(self._warn, linears, hessian)
+            return None
+        if factor is not None:
+            note_damping(self._warn, linears, factor)
             repair = None if drift is None else self._by_rows(factor.solve, torch.cat, drift)
 
         def solve(name: str, rows: Tensor) -> QuantizedWeight:

@@ -29,11 +29,13 @@ class Whereabouts:
         remedy = "Copy or mount it at that path on every machine, or give a model on the Hub."
         if self.revision is None and not Path(self.name).exists():
             raise QuantUIError(f"{self.name} is not there. {remedy}")
-        source = inspect_source(self.name, self.revision, trust_remote_code=self.trust_remote_code)
+        source = widened(
+            inspect_source(self.name, self.revision, trust_remote_code=self.trust_remote_code), self.widths
+        )
         if _digest(source) != self.digest:
             raise QuantUIError(f"{self.name} holds another model there. {remedy}")
         fetch_side_files(source)
-        return widened(source, self.widths) if self.widths else source
+        return source
 
 
 def code_digest() -> str:
@@ -44,12 +46,14 @@ def code_digest() -> str:
 
 def _digest(source: Source) -> str:
     """Two fine-tunes of one model have the same headers, so a folder's weights are sampled too."""
-    digest = hashlib.sha256()
-    for each in source.stored():
-        digest.update((each.revision or repr((each.config, sorted(each.tensors.items())))).encode())
-        for path in () if each.revision else each.weight_files():
-            with path.open("rb") as file:
-                for sample in range(_SAMPLES):
-                    file.seek(path.stat().st_size * sample // _SAMPLES)
-                    digest.update(file.read(_SAMPLE_BYTES))
+    if source.base:
+        return " ".join(map(_digest, source.stored()))
+    if source.revision:
+        return source.revision
+    digest = hashlib.sha256(repr((source.config, sorted(source.tensors.items()))).encode())
+    for path in source.weight_files():
+        with path.open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(path.stat().st_size * sample // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()
