@@ -1,126 +1,105 @@
-"""Conversations in which several models answer each prompt."""
+"""Conversations and batches in which two models answer each prompt."""
 
+import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from quantui.errors import QuantUIError
-from quantui.jobs.chat_worker import ChatModel, ChatWorker, Loading, Messages
-from quantui.jobs.results import find_result
-from quantui.jobs.store import list_jobs
+from quantui.jobs.caller import Caller
+from quantui.jobs.chat_play import Play
+from quantui.jobs.chat_worker import ChatModel, Messages
+from quantui.jobs.chat_workers import ChatWorkers, locate
+from quantui.jobs.conversation import Answer, Run, Turn, history
+from quantui.jobs.sharing import Cpu, Stopped
 from quantui.paths import unquote
-from quantui.runtime.reply import Reply, Sampling
+from quantui.runtime.reply import Sampling
 
 MAX_PROMPT_CHARACTERS = 1_000_000
 
 
-@dataclass
-class Answer:
-    """One side's answer, filled in by the turn's thread while the page reads it."""
-
-    model: ChatModel
-    loading: Loading | None = None
-    started: bool = False
-    reply: Reply | None = None
-    error: str = ""
-    done: bool = False
-
-    @property
-    def text(self) -> str:
-        return self.reply.text if self.reply else ""
-
-
-@dataclass
-class Turn:
-    prompt: str
-    answers: dict[int, Answer]
-    """By side."""
-    stop: threading.Event = field(default_factory=threading.Event)
-    finished: threading.Event = field(default_factory=threading.Event)
+@dataclass(frozen=True)
+class Setup:
+    sides: Sequence[ChatModel]
+    """A side with no model sits out."""
+    system: str = ""
+    sampling: Sampling = field(default_factory=Sampling)
+    caller: Caller = field(default_factory=Caller)
 
 
 class ChatRoom:
-    """Holds the loaded models. Only one of them computes at a time, so that none slows another's figures."""
+    """Holds the loaded models. Only one of them computes at any moment, so that none slows another's figures."""
 
     def __init__(self) -> None:
-        self._workers: dict[ChatModel, ChatWorker] = {}
-        self._cpu = threading.Lock()
+        self.cpu = Cpu()
+        self._workers = ChatWorkers()
 
-    def ask(
-        self, earlier: Sequence[Turn], prompt: str, sides: Sequence[ChatModel], system: str, sampling: Sampling
-    ) -> Turn:
-        """Start a turn in the background. A side with no model sits it out."""
+    def prepare(self, setup: Setup) -> Run:
+        """Start loading the models while the user types."""
+        return self._start(Play.prepare, [Turn(setup.sampling, _seats(setup))], setup.caller)
+
+    def ask(self, earlier: Sequence[Turn], prompt: str, setup: Setup) -> Run:
         if not prompt.strip():
             raise QuantUIError("The message is empty. Type something to send.")
-        if len(prompt) + len(system) > MAX_PROMPT_CHARACTERS:
-            raise QuantUIError(f"The message is too long. Keep it under {MAX_PROMPT_CHARACTERS:,} characters.")
-        named = [replace(side, model=unquote(side.model)) for side in sides]
-        turn = Turn(prompt, {index: Answer(side) for index, side in enumerate(named) if side.model})
-        if not turn.answers:
-            raise QuantUIError("No model is chosen. Pick a result, or type a Hub name or a folder.")
-        histories = {side: _history(earlier, side, system, prompt) for side in turn.answers}
-        threading.Thread(target=self._play, args=(turn, histories, sampling), daemon=True).start()
-        return turn
+        turn = _turn(_seats(setup), earlier, [{"role": "user", "content": prompt}], setup)
+        return self._start(Play.answer, [turn], setup.caller)
 
-    def unload(self, model: str | None = None) -> None:
-        """Free one model's memory, or every model's, once the turn that is using it ends."""
-        if any(model in (None, choice.model) for choice in list(self._workers)):
-            with self._cpu:
-                self._keep_only({choice for choice in self._workers if model not in (None, choice.model)})
+    def ask_each(self, prompts: Sequence[Messages], setup: Setup) -> Run:
+        """Each prompt is a conversation of its own."""
+        seats = _seats(setup)
+        return self._start(Play.answer, [_turn(seats, [], prompt, setup) for prompt in prompts], setup.caller)
 
-    def _play(self, turn: Turn, histories: dict[int, Messages], sampling: Sampling) -> None:
-        try:
-            while not self._cpu.acquire(timeout=0.1):
-                if turn.stop.is_set():
-                    return
+    def compare(self, turns: Sequence[Turn], caller: Caller) -> Run:
+        """Find the disagreement in each of these turns that still lacks it."""
+        return self._start(Play.compare, [turn for turn in turns if turn.judging and not turn.disagreement], caller)
+
+    def unload(self, owner: str, model: str | None = None) -> None:
+        """Free the memory of one of an owner's models, or of all."""
+        self._workers.unload(owner, lambda choice: model in (None, choice.model))
+
+    def _start(self, work: Callable[[Play], None], turns: list[Turn], caller: Caller) -> Run:
+        def play() -> None:
             try:
-                self._keep_only({answer.model for answer in turn.answers.values()})
-                for side, answer in turn.answers.items():
-                    if not turn.stop.is_set():
-                        self._answer(answer, histories[side], sampling, turn.stop)
+                with suppress(Stopped):
+                    work(Play(run, caller, self.cpu, self._workers))
             finally:
-                self._cpu.release()
-        finally:
-            for answer in turn.answers.values():
-                answer.done = True
-            turn.finished.set()
+                for turn in turns:
+                    for answer in turn.answers.values():
+                        answer.done = True
+                run.finished.set()
 
-    def _answer(self, answer: Answer, messages: Messages, sampling: Sampling, stop: threading.Event) -> None:
-        try:
-            worker = self._workers.get(answer.model)
-            if worker is None or not worker.alive:
-                answer.loading = Loading()
-                worker = self._workers[answer.model] = ChatWorker(_located(answer.model))
-            for loading in worker.load(stop):
-                answer.loading = loading
-            answer.started = True
-            if not stop.is_set():
-                for reply in worker.stream(messages, sampling, stop):
-                    answer.reply = reply
-        except QuantUIError as error:
-            answer.error = str(error)
-        except OSError as error:
-            answer.error = f"The model's process could not start ({error.strerror}). Close other programs."
-        answer.done = True
-
-    def _keep_only(self, wanted: set[ChatModel]) -> None:
-        for choice in self._workers.keys() - wanted:
-            self._workers.pop(choice).unload()
+        run = Run(turns)
+        threading.Thread(target=play, daemon=True).start()
+        return run
 
 
-def _located(choice: ChatModel) -> ChatModel:
-    """A result is chosen by its name; anything else is a Hub name or a folder."""
-    if result := find_result(choice.model):
-        return replace(choice, model=str(result.folder))
-    if any(job.name == choice.model for job in list_jobs()):
-        raise QuantUIError(f"The result {choice.model} has been deleted, or is not finished. Choose another model.")
-    return choice
+def _seats(setup: Setup) -> dict[int, Answer]:
+    """Each side's answer, before it has messages."""
+    names = {side: name for side, choice in enumerate(setup.sides) if (name := unquote(choice.model))}
+    if not names:
+        raise QuantUIError("No model is chosen. Pick a result, or type a model's name.")
+    if limits := setup.caller.limits:
+        if setup.sampling.max_tokens > limits.reply_tokens:
+            raise QuantUIError(f"This public app writes replies of up to {limits.reply_tokens:,} tokens. Ask for fewer.")
+        if any(choice.context > limits.context or choice.trust_remote_code for choice in setup.sides):
+            raise QuantUIError(
+                f"This public app holds conversations of up to {limits.context:,} tokens, and runs no model's own "
+                "code. Change the chat settings."
+            )
+    seats = {}
+    for side, name in names.items():
+        model, original = locate(replace(setup.sides[side], model=name), names.values(), setup.caller.owner)
+        seats[side] = Answer(name, model, [], original)
+    return seats
 
 
-def _history(earlier: Sequence[Turn], side: int, system: str, prompt: str) -> Messages:
-    """Turns that this side did not answer are left out, since chat templates need the roles to alternate."""
-    messages = [{"role": "system", "content": system}] if system.strip() else []
-    for turn in earlier:
-        if side in turn.answers and (text := turn.answers[side].text):
-            messages += [{"role": "user", "content": turn.prompt}, {"role": "assistant", "content": text}]
-    return [*messages, {"role": "user", "content": prompt}]
+def _turn(seats: dict[int, Answer], earlier: Sequence[Turn], prompt: Messages, setup: Setup) -> Turn:
+    if len(setup.system) + sum(len(message["content"]) for message in prompt) > MAX_PROMPT_CHARACTERS:
+        raise QuantUIError(f"The message is too long. Keep it under {MAX_PROMPT_CHARACTERS:,} characters.")
+    instructed = setup.system.strip() and prompt[0]["role"] != "system"
+    system = [{"role": "system", "content": setup.system}] if instructed else []
+    answers = {side: replace(seat, messages=system + history(earlier, side) + prompt) for side, seat in seats.items()}
+    # With one seed, sampling alone never makes the sides differ.
+    seed = secrets.randbelow(10**9) if setup.sampling.seed is None else setup.sampling.seed
+    return Turn(replace(setup.sampling, seed=seed), answers)

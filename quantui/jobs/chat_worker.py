@@ -1,4 +1,4 @@
-"""One chat model, held in a process of its own between turns."""
+"""One chat model, held in a process of its own. It computes only when asked, a slice of time at once."""
 
 import threading
 import time
@@ -6,15 +6,29 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any
 
-from quantui.checkpoint.source import inspect_source
+import psutil
+
+from quantui.checkpoint.encoding import encoding_of
+from quantui.checkpoint.hub import using_token
+from quantui.checkpoint.source import Source, fetch
+from quantui.errors import QuantUIError
+from quantui.families.architecture import architecture_of
+from quantui.jobs.caller import Caller
 from quantui.jobs.child import Child, report_failure
-from quantui.runtime.reply import DEFAULT_CONTEXT, Reply, Sampling
+from quantui.jobs.preflight import admit_source
+from quantui.jobs.sharing import Stopped
+from quantui.runtime.footprint import IMPORT_BYTES, chat_bytes
+from quantui.runtime.reply import DEFAULT_CONTEXT, Reply, Sampling, TokenScore
+
+if TYPE_CHECKING:
+    from quantui.runtime.model import Model
 
 _POLL_SECONDS = 0.1
+_SLICE_SECONDS = 0.15
 _STOP_GRACE_SECONDS = 2.0
-_MEMORY_REMEDY = "Close other programs, lower the context length, or chat with one model at a time."
-_READY, _STOP, _DONE = "ready", "stop", "done"
+_MEMORY_REMEDY = "Close other programs, shorten the longest conversation, or chat with one model at a time."
 
 Messages = list[dict[str, str]]
 
@@ -24,81 +38,154 @@ class ChatModel:
     model: str
     backend: str = "auto"
     context: int = DEFAULT_CONTEXT
+    trust_remote_code: bool = False
+    revision: str | None = None
+    listed: bool = False
+    """Whether `model` is the folder of one of the caller's results, which needs no admitting."""
 
 
 @dataclass(frozen=True)
 class Loading:
+    stage: str = "Loading"
     done: int = 0
     total: int = 0
 
 
+@dataclass(frozen=True)
+class Memory:
+    resident: int = 0
+    private: int = 0
+    """What unloading would add to the free memory. Mapped weights count as free already."""
+    vram: int = 0
+
+
 class ChatWorker:
-    def __init__(self, model: ChatModel) -> None:
-        self._child = Child(_serve, model, memory_remedy=_MEMORY_REMEDY)
-        self._loaded = False
+    def __init__(self, model: ChatModel, caller: Caller) -> None:
+        self._child = Child(_serve, model, caller, memory_remedy=_MEMORY_REMEDY)
+        self._needs = 0
+        self._why_gone = ""
+        self.in_memory = self.loaded = False
+        """In memory from the start of loading."""
+        self.memory = Memory()
 
     @property
     def alive(self) -> bool:
         return self._child.alive
 
-    def unload(self) -> None:
+    def unload(self, why: str = "The model was unloaded. Regenerate the reply to load it again.") -> None:
+        self._why_gone, self.in_memory, self.loaded = why, False, False
         self._child.kill()
 
+    def needs(self, stop: threading.Event) -> int:
+        """The memory that it takes with its context full, known before it loads."""
+        self._needs = self._needs or self._while_starting(stop)
+        return self._needs
+
+    def start_loading(self) -> None:
+        if not self.in_memory and not self._why_gone:
+            self.in_memory = True
+            self._child.send("load")
+
     def load(self, stop: threading.Event) -> Iterator[Loading]:
-        """Wait for the model. A stop or a failure ends the worker."""
-        try:
-            while not self._loaded and not stop.is_set():
-                message = self._child.receive(_POLL_SECONDS)
-                self._loaded = message == _READY
-                if isinstance(message, Loading):
-                    yield message
-        finally:
-            if not self._loaded:
-                self.unload()
-
-    def stream(self, messages: Messages, sampling: Sampling, stop: threading.Event) -> Iterator[Reply]:
-        self._child.send((messages, sampling))
-        deadline = None
-        while (message := self._child.receive(_POLL_SECONDS)) != _DONE:
-            if message:
+        self.start_loading()
+        while not self.loaded:
+            message = self._while_starting(stop)
+            if isinstance(message, Loading):
                 yield message
-            if stop.is_set() and deadline is None:
-                self._child.send(_STOP)
-                deadline = time.monotonic() + _STOP_GRACE_SECONDS
-            if deadline and time.monotonic() > deadline:  # It only listens between tokens, and a prompt can be long.
-                self.unload()
-                return
+            else:
+                self.memory, self.loaded = message, True
 
+    def begin(self, messages: Messages, sampling: Sampling, stop: threading.Event) -> Reply:
+        """The first slice of a reply."""
+        return self._ask(stop, "begin", messages, sampling)
 
-def _serve(connection: Connection, choice: ChatModel) -> None:
-    inspect_source(choice.model)  # A wrong name is refused without waiting for torch.
-    from quantui.runtime.model import load  # Brings in torch, which only the child may do.
+    def go_on(self, stop: threading.Event) -> Reply:
+        return self._ask(stop, "go_on")
 
-    model = load(
-        choice.model,
-        backend=choice.backend,
-        context=choice.context,
-        on_step=lambda done, total: connection.send(Loading(done, total)),
-    )
-    with suppress(EOFError, ConnectionError):  # The app has ended.
-        connection.send(_READY)
-        _answer_requests(connection, model.stream)
+    def review(self, messages: Messages, tokens: list[int], limit: int, stop: threading.Event) -> list[TokenScore]:
+        return self._ask(stop, "review", messages, tokens, limit)
 
+    def _ask(self, stop: threading.Event, *request: object) -> Any:
+        self._child.send(request)
+        answer, self.memory = self._receive(stop, _STOP_GRACE_SECONDS)
+        return answer
 
-def _answer_requests(connection: Connection, stream: Callable[..., Iterator[Reply]]) -> None:
-    while True:
-        request = connection.recv()
-        if request == _STOP:
-            continue
-        messages, sampling = request
+    def _while_starting(self, stop: threading.Event) -> Any:
         try:
-            for reply in stream(messages, **asdict(sampling)):
-                connection.send(reply)
-                if connection.poll():
-                    break
-        except ConnectionError:
+            return self._receive(stop, 0)
+        except QuantUIError as error:
+            self.unload(str(error))
             raise
+
+    def _receive(self, stop: threading.Event, grace: float) -> Any:
+        """A child does not listen while it works, so one that outlasts the `grace` after a stop is ended."""
+        try:
+            while not stop.is_set():
+                if (message := self._child.receive(_POLL_SECONDS)) is not None:
+                    return message
+            if grace and (message := self._child.receive(grace)) is not None:
+                return message
+        except QuantUIError:
+            if self._why_gone:
+                raise QuantUIError(self._why_gone) from None
+            raise
+        self.unload()
+        raise Stopped
+
+
+def _serve(connection: Connection, choice: ChatModel, caller: Caller) -> None:
+    def steps(stage: str) -> Callable[[int, int], None]:
+        return lambda done, total: connection.send(Loading(stage, done, total))
+
+    with using_token(caller.token), suppress(EOFError, ConnectionError):  # The app has ended.
+        limits = None if choice.listed else caller.limits
+        source = admit_source(choice.model, limits, choice.revision, choice.trust_remote_code)
+        encoding_of(source)  # Refuses an unreadable format before it is downloaded.
+        connection.send(_needed_bytes(source, choice))
+        connection.recv()
+        fetch(source, steps("Downloading"))
+        connection.send(Loading())
+        from quantui.runtime.model import load  # Brings in torch, which only the child may do.
+
+        model = load(
+            source.name,
+            backend=choice.backend,
+            context=choice.context,
+            revision=source.revision,
+            trust_remote_code=choice.trust_remote_code,
+            on_step=steps("Loading"),
+        )
+        connection.send(_memory(model))
+        _answer_requests(connection, model)
+
+
+def _answer_requests(connection: Connection, model: "Model") -> None:
+    replies: Iterator[Reply] = iter(())
+    while True:
+        kind, *arguments = connection.recv()
+        try:
+            if kind == "begin":
+                replies = model.stream(arguments[0], **asdict(arguments[1]))
+            answer = model.review(*arguments) if kind == "review" else _slice_of(replies)
         except Exception as error:
             report_failure(connection, error, _MEMORY_REMEDY)
         else:
-            connection.send(_DONE)
+            connection.send((answer, _memory(model)))
+
+
+def _slice_of(replies: Iterator[Reply]) -> Reply:
+    deadline = time.monotonic() + _SLICE_SECONDS
+    return next(reply for reply in replies if reply.finish_reason or time.monotonic() > deadline)
+
+
+def _needed_bytes(source: Source, choice: ChatModel) -> int:
+    empty, full = (chat_bytes(architecture_of(source), None, length, choice.backend) for length in (0, choice.context))
+    return IMPORT_BYTES + source.weight_bytes + full - empty
+
+
+def _memory(model: "Model") -> Memory:
+    import torch
+
+    held = psutil.Process().memory_info()
+    gpus = range(torch.cuda.device_count()) if model.backend == "cuda" else ()
+    return Memory(held.rss, held.rss - getattr(held, "shared", 0), sum(map(torch.cuda.memory_reserved, gpus)))

@@ -1,41 +1,47 @@
 """Chat: two models side by side, answering the same messages."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
 import gradio as gr
 
 from quantui.errors import QuantUIError
-from quantui.jobs.chat import ChatRoom, Turn
-from quantui.jobs.chat_worker import ChatModel
+from quantui.jobs.chat import ChatRoom
+from quantui.jobs.disagreement import LEVELS
+from quantui.jobs.preflight import Limits
 from quantui.jobs.results import Result, find_result, list_results
-from quantui.runtime.backends import BACKEND_NAMES
-from quantui.runtime.reply import Sampling
-from quantui.web.parts import SUGGESTED_MODEL, context_field, notice, on, render, view
+from quantui.runtime.backends import list_backends
+from quantui.web.chat_batch import Batch
+from quantui.web.chat_fields import ChatSettings, Form, side_fields
+from quantui.web.chats import Chat, caller_of, kept_chats
+from quantui.web.parts import SUGGESTED_MODEL, on, render, view
+from quantui.web.visitor import Visitor, visitor_of
 
-_DEFAULT = Sampling()
 _REDRAW_SECONDS = 0.15  # Drawing shares the CPU with the model being timed.
-
-Form = dict[Any, Any]
-
-
-@dataclass(frozen=True)
-class _Side:
-    model: gr.Dropdown
-    backend: gr.Dropdown
+_EVENTS = ("suggest", "regenerate", "colour", "restart", "reopen", "release")
+_STARTERS = (
+    "Explain why the sky is blue, in three sentences.",
+    "Write a Python function that tests whether a number is prime.",
+    "A train goes 150 km in 2 hours. How far does it go in 5?",
+)
+# These buttons vanish once pressed, and the keyboard would be left nowhere.
+_BACK_TO_MESSAGE = """
+element.addEventListener("click", (event) => {
+    if (event.target.closest("[data-then-type]") && matchMedia("(pointer: fine)").matches) {
+        document.querySelector("#composer textarea").focus();
+    }
+});
+"""
 
 
 class ChatTab:
-    def __init__(self, tab: gr.Tab, room: ChatRoom) -> None:
+    def __init__(self, tab: gr.Tab, room: ChatRoom, limits: Limits | None) -> None:
         self._room = room
-        self.turns = gr.State([])
-        self._chosen = gr.State(False)
-        """Whether the pair is the user's choice, and so must not follow the newest result."""
+        self._chat = chat = gr.State(Chat())
         with gr.Row(elem_id="sides"):
-            self._sides = left, right = _side("Left"), _side("Right")
-        self._transcript = view(render("chat", turns=[]), "transcript")
-        self._notice = view(elem_id="chat-notice")
+            self._sides = left, right = side_fields("Left"), side_fields("Right")
+        self._transcript = view(_transcript(Chat(), Visitor("")), "transcript", _EVENTS, _BACK_TO_MESSAGE)
         with gr.Row(elem_id="composer"):
             self._message = gr.Textbox(
                 label="Message", show_label=False, placeholder="Ask both models something", max_lines=8
@@ -43,132 +49,161 @@ class ChatTab:
             self._send = gr.Button("Send", variant="primary")
             self._stop = gr.Button("Stop", interactive=False)
         with gr.Accordion("Chat settings", open=False, elem_classes="fold"):
-            self._settings()
-        with gr.Row(elem_classes="actions"):
-            unload, clear = gr.Button("Unload models"), gr.Button("New conversation")
+            self._settings = ChatSettings(self._sides, limits)
+        with gr.Accordion("Run a file of prompts", open=False, elem_classes="fold"):
+            Batch(room, chat, self._settings, limits)
 
-        self.pairing = [left.model, right.model, self._chosen, self.turns, self._transcript]
-        form = {self.turns, self._message, self._system, self._context, *self._sampling.values()}
-        form |= {left.model, left.backend, right.model, right.backend}
-        shown = [self._transcript, self._notice, self._message, self._send, self._stop]
+        transcript, models = self._transcript, [left.model, right.model]
+        form = {chat, self._message, *self._settings.fields}
+        shown = [transcript, self._message, self._send, self._stop]
         on([self._send.click, self._message.submit], self._ask, form, shown)
-        on(self._stop.click, _stop, self.turns)
-        on(clear.click, _clear, self.turns, [self.turns, self._transcript])
-        on(unload.click, self._unload, self.turns, self._notice)
-        on([left.model.input, right.model.input], lambda: True, outputs=self._chosen)
-        on(tab.select, _model_choices, [self._chosen, self.turns], [left.model, right.model])
+        on(transcript.suggest, self._ask_suggested, form, shown)
+        on(transcript.regenerate, self._regenerate, form, shown)
+        on(transcript.colour, self._colour, chat, shown, trigger_mode="multiple")
+        on(self._stop.click, Chat.stop, chat)
+        on(transcript.restart, _restart, chat, transcript)
+        on(transcript.reopen, _reopen, chat, [*models, transcript])
+        on(transcript.release, self._unload, chat, transcript)
+        on(left.model.input, _follow_left, [chat, *models], right.model)
+        on(right.model.input, lambda chat: setattr(chat, "paired", True), chat)
+        on(tab.select, _opened, chat, [*models, transcript])
+        on(tab.select, _backend_choices, outputs=[left.backend, right.backend])
+        self.arrival = self._arrive, chat, [*models, transcript, self._message]
+        self.after_arrival = self._settle_in, form, shown
 
-    def _settings(self) -> None:
-        self._system = gr.Textbox(label="System prompt", info="Standing instructions for both models.", max_lines=8)
-        with gr.Row():
-            temperature = gr.Slider(
-                0,
-                2,
-                _DEFAULT.temperature,
-                step=0.05,
-                label="Temperature",
-                info="0 always takes the likeliest word, which makes the fairest comparison.",
-            )
-            top_p = gr.Slider(
-                0.05,
-                1,
-                _DEFAULT.top_p,
-                step=0.01,
-                label="Top-p",
-                info="Draws only from words that together hold this much probability.",
-            )
-        with gr.Row():
-            top_k = gr.Slider(
-                0, 200, _DEFAULT.top_k, step=1, label="Top-k", info="Draws only from this many words; 0 is no limit."
-            )
-            penalty = gr.Slider(
-                1,
-                2,
-                _DEFAULT.repetition_penalty,
-                step=0.01,
-                label="Repetition penalty",
-                info="Above 1 discourages repeats.",
-            )
-        with gr.Row():
-            max_tokens = gr.Number(_DEFAULT.max_tokens, label="Longest reply, in tokens")
-            seed = gr.Textbox(label="Seed", placeholder="Random", max_lines=1, max_length=20)
-            self._context = context_field("Longest conversation")
-        self._sampling = {
-            "temperature": temperature,
-            "top_p": top_p,
-            "top_k": top_k,
-            "repetition_penalty": penalty,
-            "max_tokens": max_tokens,
-            "seed": seed,
+    def _arrive(self, chat: Chat, event: gr.EventData, request: gr.Request) -> object:
+        result = find_result(event.value, visitor_of(request).owner)
+        if result is None:
+            return gr.skip()
+        prompt = str(getattr(event, "prompt", "") or "")
+        chat.paired, chat.send_on_arrival = True, bool(prompt)
+        return *_pair(result), _restart(chat, request), prompt or gr.skip()
+
+    def _settle_in(self, form: Form, request: gr.Request) -> Iterator[Form]:
+        chat, visitor = form[self._chat], visitor_of(request)
+        if chat.send_on_arrival:
+            chat.send_on_arrival = False
+            yield from self._ask(form, request)
+            return
+        if not visitor.public:  # There, loading unasked would slow someone else's reply.
+            with suppress(QuantUIError):
+                self._room.prepare(self._settings.read(form, visitor))
+        yield self._drawn(chat, visitor)
+
+    def _ask(self, form: Form, request: gr.Request) -> Iterator[Form]:
+        yield from self._converse(form, request, form[self._message] or "", {self._message: ""})
+
+    def _ask_suggested(self, form: Form, event: gr.EventData, request: gr.Request) -> Iterator[Form]:
+        yield from self._converse(form, request, str(event.value), {})
+
+    def _regenerate(self, form: Form, request: gr.Request) -> Iterator[Form]:
+        turns = form[self._chat].turns
+        yield from self._converse(form, request, turns[-1].prompt if turns else "", {}, replaced=1)
+
+    def _converse(
+        self, form: Form, request: gr.Request, prompt: str, once_sent: Form, replaced: int = 0
+    ) -> Iterator[Form]:
+        chat, visitor = form[self._chat], visitor_of(request)
+        earlier = chat.turns[: len(chat.turns) - replaced]
+        if not chat.busy:
+            try:
+                chat.run = self._room.ask(earlier, prompt, self._settings.read(form, visitor))
+            except QuantUIError as error:
+                yield self._drawn(chat, visitor, error=str(error))
+                return
+            chat.turns = earlier + chat.run.turns
+            chat.keep(visitor.owner)
+            yield self._drawn(chat, visitor) | once_sent
+        yield from self._follow(chat, visitor)
+
+    def _colour(self, chat: Chat, request: gr.Request) -> Iterator[Form]:
+        chat.coloured, visitor = not chat.coloured, visitor_of(request)
+        if chat.busy:  # Whoever is following it goes on to the colours.
+            yield self._drawn(chat, visitor)
+        else:
+            chat.run = None
+            yield from self._follow(chat, visitor)
+
+    def _follow(self, chat: Chat, visitor: Visitor) -> Iterator[Form]:
+        try:
+            yield from self._until_finished(chat, visitor)
+            if chat.coloured and not chat.busy and not (chat.run and chat.run.stop.is_set()):
+                chat.run = self._room.compare(chat.turns, caller_of(visitor))
+                yield from self._until_finished(chat, visitor)
+        except GeneratorExit:  # The page was closed.
+            chat.stop()
+            raise
+        yield self._drawn(chat, visitor)
+
+    def _until_finished(self, chat: Chat, visitor: Visitor) -> Iterator[Form]:
+        run = chat.run
+        while run and not run.finished.wait(_REDRAW_SECONDS):
+            yield self._drawn(chat, visitor)
+
+    def _drawn(self, chat: Chat, visitor: Visitor, error: str = "") -> Form:
+        busy = chat.busy
+        return {
+            self._transcript: _transcript(chat, visitor, error=error),
+            self._send: gr.update(interactive=not busy),
+            self._stop: gr.update(interactive=busy),
         }
 
-    def open_result(self, turns: list[Turn], event: gr.EventData) -> object:
-        """Values for `pairing` that start a conversation with a result beside its original."""
-        result = find_result(event.value)
-        return (*_pair(result), True, *_clear(turns)) if result else gr.skip()
-
-    def _ask(self, form: Form) -> Iterator[Form]:
-        turns = form[self.turns]
-        sides = [ChatModel(form[side.model] or "", form[side.backend], form[self._context]) for side in self._sides]
-        settings = {name: form[field] for name, field in self._sampling.items()}
-        seed = (settings["seed"] or "").strip()
-        settings["seed"] = int(seed) if seed.isdecimal() else seed or None
-        try:
-            sampling = Sampling(**settings)
-            turn = self._room.ask(turns, form[self._message] or "", sides, form[self._system] or "", sampling)
-        except QuantUIError as error:
-            yield {self._notice: notice(error)}
-            return
-        turns.append(turn)
-        try:
-            yield {self._transcript: render("chat", turns=turns), self._notice: "", self._message: ""} | self._busy(
-                True
-            )
-            while not turn.finished.wait(_REDRAW_SECONDS):
-                yield {self._transcript: render("chat", turns=turns)} | self._busy(True)
-        except GeneratorExit:  # The page was closed.
-            turn.stop.set()
-            raise
-        yield {self._transcript: render("chat", turns=turns)} | self._busy(False)
-
-    def _busy(self, busy: bool) -> Form:
-        return {self._send: gr.update(interactive=not busy), self._stop: gr.update(interactive=busy)}
-
-    def _unload(self, turns: list[Turn]) -> str:
-        _stop(turns)
-        self._room.unload()
-        return render(
-            "aside", message="The models are unloaded and their memory is free. The next message loads them again."
-        )
+    def _unload(self, chat: Chat, request: gr.Request) -> str:
+        visitor = visitor_of(request)
+        chat.stop()
+        chat.stop_batch()
+        self._room.unload(visitor.owner)
+        return _transcript(chat, visitor, aside="The models are unloaded. The next message loads them again.")
 
 
-def _side(name: str) -> _Side:
-    with gr.Row(elem_classes="side"):
-        return _Side(
-            gr.Dropdown([], value="", allow_custom_value=True, label=f"{name} model", scale=3, min_width=200),
-            gr.Dropdown(BACKEND_NAMES, label=f"{name} backend", filterable=False, scale=1, min_width=110),
-        )
+def _transcript(chat: Chat, visitor: Visitor, error: str = "", aside: str = "") -> str:
+    earlier = None if chat.turns else _last_conversation(visitor)
+    words = {"error": error, "aside": aside, "starters": _STARTERS, "levels": LEVELS}
+    return render("chat", chat=chat, earlier=earlier, shown=visitor.shown, **words)
+
+
+def _last_conversation(visitor: Visitor) -> Chat | None:
+    return next((chat for chat in kept_chats(visitor.owner) if chat.turns and not chat.busy), None)
+
+
+def _restart(chat: Chat, request: gr.Request) -> str:
+    chat.stop()
+    chat.turns = []
+    return _transcript(chat, visitor_of(request))
+
+
+def _reopen(chat: Chat, request: gr.Request) -> object:
+    visitor = visitor_of(request)
+    if chat.turns or (earlier := _last_conversation(visitor)) is None:
+        return gr.skip(), gr.skip(), _transcript(chat, visitor)
+    chat.turns, chat.paired = list(earlier.turns), True
+    chat.keep(visitor.owner)
+    answers = chat.turns[-1].answers
+    return *(answers[side].name if side in answers else "" for side in (0, 1)), _transcript(chat, visitor)
 
 
 def _pair(result: Result | None) -> tuple[str, str]:
     return (result.name, result.source) if result else (SUGGESTED_MODEL, "")
 
 
-def _model_choices(chosen: bool, turns: list[Turn]) -> list[Any]:
-    results = list_results()
+def _follow_left(chat: Chat, left: str, right: str, request: gr.Request) -> object:
+    """An original on the right follows the result on the left."""
+    chat.paired = True
+    sources = {result.name: result.source for result in list_results(visitor_of(request).owner) if result.source}
+    return sources[left] if left in sources and right != sources[left] and right in sources.values() else gr.skip()
+
+
+def _opened(chat: Chat, request: gr.Request) -> list[Any]:
+    visitor = visitor_of(request)
+    results = list_results(visitor.owner)
     names = [*(result.name for result in results), *(result.source for result in results), SUGGESTED_MODEL]
-    choices = [*((name, name) for name in dict.fromkeys(names)), ("No model", "")]
-    if chosen or turns:
-        return [gr.update(choices=choices), gr.update(choices=choices)]
-    return [gr.update(choices=choices, value=name) for name in _pair(next(iter(results), None))]
+    choices = [*((name, name) for name in dict.fromkeys(names) if name), ("No model", "")]
+    if chat.paired or chat.turns:
+        return [gr.update(choices=choices), gr.update(choices=choices), gr.skip()]
+    pair = _pair(next(iter(results), None))
+    return [*(gr.update(choices=choices, value=name) for name in pair), _transcript(chat, visitor)]
 
 
-def _stop(turns: list[Turn]) -> None:
-    if turns and not turns[-1].finished.is_set():
-        turns[-1].stop.set()
-
-
-def _clear(turns: list[Turn]) -> tuple[list[Turn], str]:
-    _stop(turns)
-    turns.clear()  # In place, so that a reply still streaming does not draw them again.
-    return turns, render("chat", turns=turns)
+def _backend_choices() -> list[Any]:
+    choices = ["auto", *(backend.name for backend in list_backends() if backend.available)]
+    return [gr.update(choices=choices), gr.update(choices=choices)]

@@ -1,0 +1,215 @@
+"""Work on a finished result, each piece in a child process: adding, scoring, timing, converting and publishing."""
+
+import secrets
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from quantui import api
+from quantui.checkpoint.encoding import encoding_of
+from quantui.checkpoint.hub import using_token
+from quantui.checkpoint.source import fetch
+from quantui.errors import QuantUIError
+from quantui.formats import FORMATS
+from quantui.jobs.caller import Caller
+from quantui.jobs.child import Child
+from quantui.jobs.listings import Score, Speed
+from quantui.jobs.preflight import admit_source
+from quantui.jobs.results import Result, add_result, list_results, note_result, release_result, reserve_conversion
+from quantui.jobs.sharing import Cpu, Line, Stopped
+from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
+from quantui.progress import OnProgress, Progress
+from quantui.quality.publish import publish, repository_name
+from quantui.recipe import require_choice
+from quantui.tracker import DOWNLOADING, Tracker
+
+TEST_PROMPT_TOKENS, TEST_NEW_TOKENS = 128, 64
+_POLL_SECONDS = 0.1
+_MEMORY_REMEDY = "Close other programs, or unload the chat models."
+
+
+@dataclass
+class Task:
+    kind: str
+    subject: str
+    """A result's name, or what is being added."""
+    id: str = field(default_factory=secrets.token_hex)
+    started: bool = False
+    progress: Progress | None = None
+    outcome: str = ""
+    """The name of the result that it made, or the address that it published to."""
+    error: str = ""
+    stop: threading.Event = field(default_factory=threading.Event)
+    finished: threading.Event = field(default_factory=threading.Event)
+
+
+@dataclass(frozen=True)
+class _Value:
+    value: Any
+
+
+class Tasks:
+    """They outlive the page, but not the app."""
+
+    def __init__(self, cpu: Cpu) -> None:
+        self._cpu = cpu
+        self._tasks: dict[str, list[Task]] = {}
+        self._lock = threading.Lock()
+
+    def of(self, owner: str) -> list[Task]:
+        return list(self._tasks.get(owner, ()))
+
+    def dismiss(self, owner: str, unwanted: Callable[[Task], bool]) -> None:
+        """Those that are running are cancelled first."""
+        for task in filter(unwanted, self.of(owner)):
+            task.stop.set()
+            task.finished.wait()
+        with self._lock:
+            self._tasks[owner] = [task for task in self.of(owner) if not task.stop.is_set()]
+
+    def add(self, model: str, source: str, caller: Caller) -> Task:
+        """List a folder or a Hub checkpoint, and go on to score it if its `source` is named."""
+
+        def work(task: Task) -> None:
+            folder, name = self._in_child(task, None, caller, _fetched, model, caller)
+            task.outcome = (result := add_result(folder, caller.owner, name)).name
+            if source.strip():
+                self._start(Task("score", result.name), caller, self._scoring(result, source, caller), after=task)
+
+        _require_room(caller)
+        return self._start(Task("add", model.strip()), caller, work)
+
+    def score(self, result: Result, source: str, caller: Caller) -> Task:
+        return self._start(Task("score", result.name), caller, self._scoring(result, source, caller))
+
+    def time(self, result: Result, caller: Caller) -> Task:
+        def work(task: Task) -> None:
+            speed = self._in_child(task, self._cpu.timed, caller, _timed, result.folder)
+            note_result(result.name, result.owner, speed=speed)
+
+        if self._cpu.crowded:
+            raise QuantUIError("Other work is using the CPU, and would slow the test. Measure when it has ended.")
+        return self._start(Task("time", result.name), caller, work)
+
+    def convert(self, result: Result, format: str, caller: Caller) -> Task:
+        def work(task: Task) -> None:
+            output = reserve_conversion(result, format)
+            try:
+                self._in_child(task, self._cpu.untimed, caller, _converted, result.folder, output, format)
+            except Exception:
+                release_result(output)
+                raise
+            task.outcome = output.name
+
+        require_choice("format", format, FORMATS)
+        _require_room(caller)
+        return self._start(Task("convert", result.name), caller, work)
+
+    def publish(self, result: Result, repo: str, private: bool, caller: Caller) -> Task:
+        def work(task: Task) -> None:
+            task.outcome = self._in_child(task, None, caller, _published, result, repo, private, caller.token)
+            note_result(result.name, result.owner, published=task.outcome)
+
+        repository_name(repo)
+        return self._start(Task("publish", result.name), caller, work)
+
+    def _scoring(self, result: Result, source: str, caller: Caller) -> Callable[[Task], None]:
+        def work(task: Task) -> None:
+            score = self._in_child(task, self._cpu.untimed, caller, _scored, result, source, caller)
+            note_result(result.name, result.owner, score=score)
+
+        return work
+
+    def _start(self, task: Task, caller: Caller, work: Callable[[Task], None], after: Task | None = None) -> Task:
+        def run() -> None:
+            try:
+                work(task)
+            except QuantUIError as error:
+                task.error = str(error)
+            except OSError as error:
+                task.error = f"It could not go on ({error.strerror}). Free some disk space or memory."
+            except Stopped:
+                pass
+            finally:
+                task.finished.set()
+
+        with self._lock:
+            running = [each for each in self.of(caller.owner) if not each.finished.is_set()]
+            if caller.limits and any(each is not after for each in running):
+                raise QuantUIError("This public app does one such thing at a time for you. Wait for it, or cancel it.")
+            if any((each.kind, each.subject) == (task.kind, task.subject) for each in running):
+                raise QuantUIError("That is already under way. Wait for it, or cancel it.")
+            others = (each for each in self.of(caller.owner) if each in running or each.subject != task.subject)
+            self._tasks[caller.owner] = [*(running if caller.limits else others), task]
+        threading.Thread(target=run, daemon=True).start()
+        return task
+
+    def _in_child(self, task: Task, line: Line | None, caller: Caller, work: Callable[..., Any], *args: object) -> Any:
+        if caller.limits:  # However many visitors ask, their processes come one at a time.
+            line = line or self._cpu.untimed
+        with line.turn(task.stop) if line else nullcontext():
+            task.started = True
+            child = Child(_run, caller.token, work, args, memory_remedy=_MEMORY_REMEDY)
+            try:
+                while not task.stop.is_set():
+                    message = child.receive(_POLL_SECONDS)
+                    if isinstance(message, _Value):
+                        return message.value
+                    task.progress = message or task.progress
+                raise Stopped
+            finally:
+                child.kill()
+
+
+def _require_room(caller: Caller) -> None:
+    if caller.limits and len(list_results(caller.owner)) >= caller.limits.results:
+        raise QuantUIError(f"You may keep {caller.limits.results} models here. Delete one first.")
+
+
+def _run(connection: Connection, token: str | None, work: Callable[..., Any], args: tuple[object, ...]) -> None:
+    with using_token(token):
+        connection.send(_Value(work(connection.send, *args)))
+
+
+def _fetched(on_progress: OnProgress, model: str, caller: Caller) -> tuple[Path, str]:
+    source = admit_source(model, caller.limits)
+    encoding_of(source)  # Refuses an unreadable format before it is downloaded.
+    fetch(source, Tracker({DOWNLOADING: 1.0}, on_progress).steps(DOWNLOADING, "bytes"))
+    return source.folder, Path(source.name).name if source.revision else ""
+
+
+def _scored(on_progress: OnProgress, result: Result, source: str, caller: Caller) -> Score:
+    original = admit_source(source, caller.limits, result.revision if source.strip() == result.source else None)
+    from quantui.quality.evaluate import evaluate  # Brings in torch, which only the child may do.
+
+    report = evaluate(
+        result.folder,
+        original.name,
+        source_revision=original.revision,
+        text=None,
+        windows=REPORT_WINDOWS,
+        length=REPORT_LENGTH,
+        backend=None,
+        threads=None,
+        on_progress=on_progress,
+    )
+    return Score(original.name, original.revision, original.weight_bytes, report)
+
+
+def _timed(on_progress: OnProgress, folder: Path) -> Speed:
+    from quantui.runtime.bench import bench
+
+    measured = bench(folder, prompt_tokens=TEST_PROMPT_TOKENS, new_tokens=TEST_NEW_TOKENS)
+    return Speed(measured.decode_tokens_per_second, measured.backend, measured.prefill_tokens_per_second)
+
+
+def _converted(on_progress: OnProgress, folder: Path, output: Path, format: str) -> None:
+    api.convert(folder, output, format=format, on_progress=on_progress)
+
+
+def _published(on_progress: OnProgress, result: Result, repo: str, private: bool, token: str | None) -> str:
+    return publish(result.folder, repo, private, token, record=result.scored_record)
