@@ -1,38 +1,137 @@
-"""Models: every finished result, with its report."""
+"""Models: every result by its original, and one result's report, with what can be done to it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import gradio as gr
 
 from quantui.errors import QuantUIError
+from quantui.formats import FORMATS, RUNTIMES
 from quantui.jobs.chat import ChatRoom
-from quantui.jobs.results import delete_result, list_results
-from quantui.web.parts import notice, on, render, view
+from quantui.jobs.results import Result, delete_result, list_results, require_result
+from quantui.jobs.tasks import Task, Tasks
+from quantui.quality.record import GRADES
+from quantui.web.chats import caller_of
+from quantui.web.parts import on, render, view
+from quantui.web.result_plots import layer_axis, size_against_kl
+from quantui.web.visitor import Visitor, visitor_of
+
+_EVENTS = ("open", "panel", "time", "remove", "dismiss")
+_LOADED_BY = {format: [name for name, formats in RUNTIMES.items() if format in formats] for format in FORMATS}
+
+# Gradio patches a view's elements in place, so typed text and focus would pass from one screen to the next.
+_SCRIPT = """
+element.addEventListener("submit", (event) => {
+    event.preventDefault();
+    trigger("filled", { value: event.target.dataset.form, fields: Object.fromEntries(new FormData(event.target)) });
+});
+let last = {};
+watch("value", () => {
+    const now = { ...element.querySelector("[data-screen]")?.dataset };
+    if (last.screen !== undefined && (now.screen !== last.screen || now.panel !== last.panel)) {
+        element.querySelectorAll("form").forEach((form) => form.reset());
+        const opener = now.screen === last.screen ? `[data-event=panel][value="${last.panel}"]` : "[data-title]";
+        const row = [...element.querySelectorAll(".result-name")].find((button) => button.value === last.screen);
+        (element.querySelector("[data-first]") ?? row ?? element.querySelector(opener))?.focus();
+    }
+    last = now;
+});
+"""
+
+
+@dataclass
+class Place:
+    """Where one window is."""
+
+    name: str = ""
+    """Of the result whose report is open; empty for the list."""
+    panel: str = ""
+    error: str = ""
+    typed: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 class ModelsTab:
     def __init__(self, tab: gr.Tab, room: ChatRoom) -> None:
-        self._room = room
-        self.shelf = view(render("waiting", message="Reading the results…"), "shelf")
+        self._room, self._tasks = room, Tasks(room.cpu)
+        place, timer = gr.State(Place()), gr.Timer(1, active=False)
+        shelf = view(render("waiting", message="Reading the results…"), "shelf", _EVENTS, _SCRIPT)
 
-        on(tab.select, _shelf, outputs=self.shelf)
-        on(self.shelf.confirm, _confirm, outputs=self.shelf)
-        on(self.shelf.remove, self._delete, outputs=self.shelf)
+        shown = [shelf, timer]
+        on([tab.select, timer.tick], self._draw, place, shown, trigger_mode="always_last")
+        actions = [
+            (shelf.open, _open),
+            (shelf.panel, _toggle_panel),
+            (shelf.time, self._time),
+            (shelf.remove, self._delete),
+            (shelf.dismiss, self._dismiss),
+            (shelf.filled, self._submit),
+        ]
+        for event, action in actions:
+            on(event, self._handler(action), place, shown, trigger_mode="always_last")
+        self.arrival = self._handler(_open), place, shown
 
-    def _delete(self, event: gr.EventData) -> str:
-        self._room.unload(event.value)
-        try:
-            delete_result(event.value)
-        except QuantUIError as error:
-            return notice(error) + _shelf()
-        return _shelf()
+    def _handler(self, action: Callable[[Place, gr.EventData, Visitor], None]) -> Callable[..., Any]:
+        def handle(place: Place, event: gr.EventData, request: gr.Request) -> tuple[str, gr.Timer]:
+            place.error = ""
+            try:
+                action(place, event, visitor_of(request))
+            except QuantUIError as error:
+                place.error = str(error)
+            return self._draw(place, request)
+
+        return handle
+
+    def _draw(self, place: Place, request: gr.Request) -> tuple[str, gr.Timer]:
+        visitor = visitor_of(request)
+        tasks = self._tasks.of(visitor.owner)
+        working = any(not task.finished.is_set() for task in tasks)  # First, so that no ending is missed.
+        return draw(place, list_results(visitor.owner), tasks, visitor), gr.Timer(active=working)
+
+    def _time(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
+        self._tasks.time(require_result(event.value, visitor.owner), caller_of(visitor))
+
+    def _dismiss(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
+        self._tasks.dismiss(visitor.owner, lambda task: task.id == event.value)
+
+    def _delete(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
+        result = require_result(event.value, visitor.owner)
+        self._tasks.dismiss(visitor.owner, lambda task: task.subject == result.name)
+        self._room.unload(visitor.owner, str(result.folder))
+        delete_result(result.name, visitor.owner)
+        place.name = place.panel = ""
+
+    def _submit(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
+        typed = defaultdict(str, {name: str(text) for name, text in event.fields.items()})
+        caller = caller_of(visitor)
+        if event.value == "add":
+            self._tasks.add(typed["model"], typed["source"], caller)
+        elif event.value == "score":
+            self._tasks.score(require_result(place.name, visitor.owner), typed["source"], caller)
+        elif event.value == "convert":
+            self._tasks.convert(require_result(place.name, visitor.owner), typed["format"], caller)
+        elif event.value == "publish":
+            caller = replace(caller, token=typed["token"].strip() or caller.token)
+            self._tasks.publish(require_result(place.name, visitor.owner), typed["repo"], "private" in typed, caller)
+        place.panel = ""
+        place.typed = {name: text for name, text in typed.items() if name != "token"}
 
 
-def _shelf(confirming: str = "") -> str:
-    if results := [result for result in list_results() if result.record]:
-        return render("models", results=results, confirming=confirming)
-    return render(
-        "empty", title="No models yet", text="Each finished job leaves its model here, with what it cost in quality."
-    )
+def draw(place: Place, results: list[Result], tasks: list[Task], visitor: Visitor) -> str:
+    shared = {"place": place, "tasks": tasks, "visitor": visitor, "grades": GRADES}
+    if result := next((result for result in results if result.name == place.name), None):
+        axis = result.report and layer_axis(result.report)
+        return render("report", result=result, layer_axis=axis, loaded_by=_LOADED_BY, **shared)
+    variants = defaultdict(list)
+    for result in results:
+        variants[result.source].append(result)
+    return render("models", families=[(each, size_against_kl(each)) for each in variants.values()], **shared)
 
 
-def _confirm(event: gr.EventData) -> str:
-    return _shelf(event.value)
+def _open(place: Place, event: gr.EventData, visitor: Visitor) -> None:
+    place.name, place.panel, place.typed = str(event.value), "", {}
+
+
+def _toggle_panel(place: Place, event: gr.EventData, visitor: Visitor) -> None:
+    place.panel = "" if place.panel == event.value else str(event.value)

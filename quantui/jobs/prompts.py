@@ -1,0 +1,130 @@
+"""A file of prompts for a batch."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from quantui.calibration.rows import Row, Rows, documents
+from quantui.calibration.sources import file_rows
+from quantui.calibration.text import read_lines
+from quantui.errors import QuantUIError
+from quantui.jobs.chat_worker import Messages
+from quantui.jobs.child import Child
+from quantui.jobs.preflight import PUBLIC_SUFFIXES, Limits
+
+MAX_PROMPTS = 1000
+_TIMEOUT_SECONDS = 60
+_LINE_SUFFIXES = (".txt", ".md")
+_USUAL_COLUMNS = ("messages", "conversations", "prompt", "prompts", "instruction", "question", "query", "text", "input")
+
+
+@dataclass(frozen=True)
+class Prompts:
+    file: str
+    column: str
+    conversations: list[Messages]
+    """Each ends with the user's message."""
+    blank: int
+    """Rows that hold something, but no prompt."""
+
+
+def suffixes(limits: Limits | None) -> tuple[str, ...]:
+    return PUBLIC_SUFFIXES if limits else (*PUBLIC_SUFFIXES, ".parquet")
+
+
+def read_prompts_apart(path: Path, column: str, limits: Limits | None) -> Prompts:
+    """In a child process, so that a damaged or huge file cannot harm the app."""
+    if path.suffix.lower() not in suffixes(limits):
+        raise QuantUIError(f"{path.name} is not a kind of file that is read. Save it as {', '.join(suffixes(limits))}.")
+    most = limits.batch_prompts if limits else MAX_PROMPTS
+    child = Child(_send_prompts, path, column, most, memory_remedy="Split the file.")
+    try:
+        prompts: Prompts | None = child.receive(_TIMEOUT_SECONDS)
+    except QuantUIError as error:  # An upload's folder means nothing to its owner.
+        raise QuantUIError(str(error).replace(str(path), path.name)) from error
+    finally:
+        child.kill()
+    if prompts is None:
+        raise QuantUIError(f"{path.name} took too long to read. Split the file.")
+    return prompts
+
+
+def read_prompts(path: Path, column: str = "", most: int = MAX_PROMPTS) -> Prompts:
+    if path.suffix.lower() in _LINE_SUFFIXES:
+        column, rows = "", ((f"{path}, line {number},", {"text": line}) for number, line in read_lines(path))
+        found = _prompts(_filled(rows), "text", path)
+    else:
+        rows = _filled(file_rows(path, column.strip() or _header_column(path)))
+        first = list(islice(rows, 1))
+        column = _choose_column(first[0][1], column.strip(), path) if first else ""
+        found = _prompts(chain(first, rows), column, path)
+    conversations, blank = [], 0
+    for prompt in found:
+        conversations += [prompt] if prompt else []
+        blank += not prompt
+        if len(conversations) > most:
+            raise QuantUIError(f"{path} holds more than {most:,} prompts, the most that a batch takes. Split the file.")
+    if not conversations:
+        raise QuantUIError(f"{path} holds no prompts. Put one on each line, or in a column named prompt.")
+    return Prompts(path.name, column, conversations, blank)
+
+
+def _send_prompts(connection: Connection, path: Path, column: str, most: int) -> None:
+    connection.send(read_prompts(path, column, most))
+
+
+def _header_column(path: Path) -> str | None:
+    """The usual name that finds the header, which in a spreadsheet may stand under a title."""
+    for name in _USUAL_COLUMNS if path.suffix.lower() in (".csv", ".tsv") else ():
+        with suppress(QuantUIError, StopIteration):
+            if _key(next(file_rows(path, name))[1], name):
+                return name
+    return None
+
+
+def _choose_column(row: Row, named: str, path: Path) -> str:
+    if key := next(filter(None, (_key(row, name) for name in ([named] if named else _USUAL_COLUMNS))), None):
+        return key
+    if len(row) == 1 and not named:
+        return next(iter(row))
+    raise QuantUIError(
+        f"{path} has no column named {named or 'prompt'!r}. Its columns are {', '.join(map(repr, row)):.400}. "
+        "Type the one that holds the prompts."
+    )
+
+
+def _prompts(rows: Rows, column: str, path: Path) -> Iterator[Messages]:
+    """An empty one for each row whose prompt is blank."""
+    for where, row in rows:
+        if not (key := _key(row, column)):
+            raise QuantUIError(f"{where} has no {column!r}. Give every row one.")
+        if _is_blank(row[key]):
+            yield []
+            continue
+        if not isinstance(row[key], str | list):
+            raise QuantUIError(f"{where} holds {row[key]!r:.40} where a prompt should be. Put it in quotes.")
+        [document] = documents([(where, {key: row[key]})], key, str(path))
+        if isinstance(document, str):
+            # An Alpaca row keeps what its instruction is about in a column of its own.
+            about = row.get(_key(row, "input")) if key.strip().casefold() == "instruction" else None
+            parts = [document, about] if isinstance(about, str) and about.strip() else [document]
+            document = [{"role": "user", "content": "\n\n".join(part.strip() for part in parts)}]
+        messages = [{"role": turn["role"], "content": turn["content"]} for turn in document]
+        while messages and messages[-1]["role"] != "user":  # A recorded answer is the models' to give.
+            messages.pop()
+        yield messages
+
+
+def _filled(rows: Rows) -> Rows:
+    return ((where, row) for where, row in rows if not all(map(_is_blank, row.values())))
+
+
+def _key(row: Row, name: str) -> str:
+    return next((key for key in row if key.strip().casefold() == name.strip().casefold()), "")
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
