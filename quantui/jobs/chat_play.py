@@ -93,6 +93,7 @@ class Play:
                     reply = worker.go_on(stop) if answer.reply else worker.begin(answer.messages, turn.sampling, stop)
                     answer.reply, answer.memory, answer.done = reply, worker.memory, bool(reply.finish_reason)
                 time.sleep(_SETTLE_SECONDS * (not shared))
+        turn.crowded |= self.cpu.crowded
 
     def _loaded(self, turn: Turn, sides: list[int]) -> dict[int, ChatWorker]:
         workers = self._start_loading(turn, sides)

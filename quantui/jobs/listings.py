@@ -36,6 +36,8 @@ class Listing:
     owner: str
     weights: str = ""
     """Changes when the weights do, and what was measured then no longer holds."""
+    added: float = 0.0
+    """When a checkpoint that no job made joined the list."""
     folder: str = ""
     """Of a checkpoint that lives elsewhere, and is never changed or deleted."""
     format: str = ""

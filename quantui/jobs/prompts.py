@@ -104,6 +104,9 @@ def _prompts(rows: Rows, column: str, path: Path) -> Iterator[Messages]:
         if _is_blank(row[key]):
             yield []
             continue
+        if isinstance(row[key], list) and all(isinstance(each, str) for each in row[key]):
+            yield from _prompts(((where, {key: each}) for each in row[key]), key, path)
+            continue
         if not isinstance(row[key], str | list):
             raise QuantUIError(f"{where} holds {row[key]!r:.40} where a prompt should be. Put it in quotes.")
         [document] = documents([(where, {key: row[key]})], key, str(path))

@@ -3,6 +3,7 @@
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -99,7 +100,7 @@ def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = 
             name, listing = listed.name, listed.listing
         else:
             name = _free_name(wanted_name or source.folder.name)
-            listing = Listing(owner=owner, folder=str(source.folder), format=format, widths=widths)
+            listing = Listing(owner=owner, added=time.time(), folder=str(source.folder), format=format, widths=widths)
             _read(name, source.folder, listing)  # Refuses a damaged record.
         save_listing(name, listing)
     return require_result(name, owner)
@@ -109,7 +110,7 @@ def reserve_conversion(result: Result, format: str) -> Path:
     """A new folder in the home folder, for `result` in another format. `release_result` gives it up."""
     with changing_listings():
         name = _free_name(result.name.removesuffix(f"-{result.format}"), f"-{format}")
-        save_listing(name, Listing(owner=result.owner, format=format, widths=result.listing.widths))
+        save_listing(name, Listing(owner=result.owner, added=time.time(), format=format, widths=result.listing.widths))
     return models_folder() / name
 
 
@@ -169,8 +170,9 @@ def _read(name: str, folder: Path, listing: Listing) -> Result:
     if listing.weights != (weights := f"{size} {changed}"):
         listing = replace(listing, weights=weights, score=None, speed=None, published="")
     if record:
-        return Result(name, folder, listing.owner, record, listing, record.size_bytes, record.created)
-    return Result(name, folder, listing.owner, None, listing, size, (folder / "config.json").stat().st_mtime)
+        return Result(name, folder, listing.owner, record, listing, record.size_bytes, listing.added or record.created)
+    (folder / "config.json").stat()  # It is written last, so without it a conversion has not finished.
+    return Result(name, folder, listing.owner, None, listing, size, listing.added)
 
 
 def _free_name(wanted: str, ending: str = "") -> str:

@@ -42,6 +42,7 @@ class Task:
     progress: Progress | None = None
     outcome: str = ""
     """The name of the result that it made, or the address that it published to."""
+    warnings: list[str] = field(default_factory=list)
     error: str = ""
     stop: threading.Event = field(default_factory=threading.Event)
     finished: threading.Event = field(default_factory=threading.Event)
@@ -99,10 +100,12 @@ class Tasks:
         def work(task: Task) -> None:
             output = reserve_conversion(result, format)
             try:
-                self._in_child(task, self._cpu.untimed, caller, _converted, result.folder, output, format)
+                task.warnings = self._in_child(task, self._cpu.untimed, caller, _converted, result, output, format)
             except Exception:
                 release_result(output)
                 raise
+            if result.listing.score and format != "gguf":  # That format rounds the tables, which changes the score.
+                note_result(output.name, result.owner, score=result.listing.score)
             task.outcome = output.name
 
         require_choice("format", format, FORMATS)
@@ -207,8 +210,8 @@ def _timed(on_progress: OnProgress, folder: Path) -> Speed:
     return Speed(measured.decode_tokens_per_second, measured.backend, measured.prefill_tokens_per_second)
 
 
-def _converted(on_progress: OnProgress, folder: Path, output: Path, format: str) -> None:
-    api.convert(folder, output, format=format, on_progress=on_progress)
+def _converted(on_progress: OnProgress, result: Result, output: Path, format: str) -> list[str]:
+    return api.convert(result.folder, output, format=format, on_progress=on_progress).warnings
 
 
 def _published(on_progress: OnProgress, result: Result, repo: str, private: bool, token: str | None) -> str:

@@ -1,4 +1,4 @@
-"""Turns as files: text or JSON for a conversation, and tables for a batch."""
+"""Turns as files: text or JSON for a conversation, and CSV or JSON for a batch."""
 
 import csv
 import io
@@ -9,9 +9,7 @@ from dataclasses import asdict
 from quantui.jobs.conversation import Answer, Turn
 
 _VERSION = 1
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "＝", "＋", "－", "＠")
-_CELL_CHARACTERS = 32_767
-_CUT = " [cut here: the JSON export has all of it]"
+_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 Shown = Callable[[str], str]
 """Turns an error message into what its reader may see."""
@@ -45,32 +43,11 @@ def as_csv(turns: Sequence[Turn], shown: Shown) -> bytes:
     """CSV has no types, so an apostrophe keeps a spreadsheet from running a cell as a formula."""
 
     def inert(cell: Cell) -> Cell:
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell
 
     file = io.StringIO()
     csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(inert, row) for row in _table(turns, shown))
     return file.getvalue().encode("utf-8-sig", errors="replace")  # Excel needs the mark.
-
-
-def as_workbook(turns: Sequence[Turn], shown: Shown) -> bytes:
-    from xlsxwriter import Workbook
-
-    file = io.BytesIO()
-    with Workbook(file, {"in_memory": True}) as book:
-        sheet, rows = book.add_worksheet("Replies"), _table(turns, shown)
-        top = book.add_format({"valign": "top"})
-        text = book.add_format({"valign": "top", "text_wrap": True, "num_format": "@"})
-        sheet.freeze_panes(1, 1)
-        for column, name in enumerate(rows[0]):
-            sheet.set_column(column, column, 60 if str(name).endswith(("prompt", "text")) else 16)
-        for number, row in enumerate(rows):
-            for column, cell in enumerate(row):
-                if isinstance(cell, str):
-                    whole = len(cell) <= _CELL_CHARACTERS
-                    sheet.write_string(number, column, cell if whole else cell[: _CELL_CHARACTERS - len(_CUT)] + _CUT, text)
-                elif cell is not None:
-                    sheet.write_number(number, column, cell, top)
-    return file.getvalue()
 
 
 def _table(turns: Sequence[Turn], shown: Shown) -> list[list[Cell]]:
@@ -79,7 +56,7 @@ def _table(turns: Sequence[Turn], shown: Shown) -> list[list[Cell]]:
         row: dict[str, Cell] = {"prompt": turn.prompt}
         for side, answer in turn.answers.items():
             row |= {f"{('left', 'right')[side]}_{key}": value for key, value in _figures(answer, shown).items()}
-        rows.append(row | {"seed": str(turn.sampling.seed)})  # A spreadsheet's number holds only 15 digits.
+        rows.append(row | {"seed": turn.sampling.seed})
     return [list(rows[0]), *(list(row.values()) for row in rows)]
 
 

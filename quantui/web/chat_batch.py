@@ -53,22 +53,22 @@ class Batch:
             chat.batch, chat.prompts = self._room.ask_each(prompts.conversations, setup), prompts
         except QuantUIError as error:
             refusal = notice(QuantUIError(visitor.shown(str(error))))
-            yield self._drawn(refusal + (_table(chat, visitor) if chat.batch else ""), busy=False)
+            yield self._drawn(refusal + (table_of(chat, visitor) if chat.batch else ""), busy=False)
             return
         chat.keep(visitor.owner)
         try:
             while not chat.batch.finished.wait(_REDRAW_SECONDS):
-                yield self._drawn(_table(chat, visitor), busy=True)
+                yield self._drawn(table_of(chat, visitor), busy=True)
         except GeneratorExit:  # The page was closed.
             chat.stop_batch()
             raise
-        yield self._drawn(_table(chat, visitor), busy=False)
+        yield self._drawn(table_of(chat, visitor), busy=False)
 
     def _drawn(self, html: str, busy: bool) -> Form:
         return {self._table: html, self._run: gr.update(interactive=not busy), self._stop: gr.update(interactive=busy)}
 
 
-def _table(chat: Chat, visitor: Visitor) -> str:
+def table_of(chat: Chat, visitor: Visitor) -> str:
     assert chat.batch
     turns = chat.batch.turns
     replies = {side: [reply for turn in turns if (reply := turn.answers[side].reply)] for side in turns[0].answers}

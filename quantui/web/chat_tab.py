@@ -41,7 +41,7 @@ class ChatTab:
         self._chat = chat = gr.State(Chat())
         with gr.Row(elem_id="sides"):
             self._sides = left, right = side_fields("Left"), side_fields("Right")
-        self._transcript = view(_transcript(Chat(), Visitor("")), "transcript", _EVENTS, _BACK_TO_MESSAGE)
+        self._transcript = view(transcript_of(Chat(), Visitor("")), "transcript", _EVENTS, _BACK_TO_MESSAGE)
         with gr.Row(elem_id="composer"):
             self._message = gr.Textbox(
                 label="Message", show_label=False, placeholder="Ask both models something", max_lines=8
@@ -143,7 +143,7 @@ class ChatTab:
     def _drawn(self, chat: Chat, visitor: Visitor, error: str = "") -> Form:
         busy = chat.busy
         return {
-            self._transcript: _transcript(chat, visitor, error=error),
+            self._transcript: transcript_of(chat, visitor, error=error),
             self._send: gr.update(interactive=not busy),
             self._stop: gr.update(interactive=busy),
         }
@@ -153,10 +153,10 @@ class ChatTab:
         chat.stop()
         chat.stop_batch()
         self._room.unload(visitor.owner)
-        return _transcript(chat, visitor, aside="The models are unloaded. The next message loads them again.")
+        return transcript_of(chat, visitor, aside="The models are unloaded. The next message loads them again.")
 
 
-def _transcript(chat: Chat, visitor: Visitor, error: str = "", aside: str = "") -> str:
+def transcript_of(chat: Chat, visitor: Visitor, error: str = "", aside: str = "") -> str:
     earlier = None if chat.turns else _last_conversation(visitor)
     words = {"error": error, "aside": aside, "starters": _STARTERS, "levels": LEVELS}
     return render("chat", chat=chat, earlier=earlier, shown=visitor.shown, **words)
@@ -169,17 +169,17 @@ def _last_conversation(visitor: Visitor) -> Chat | None:
 def _restart(chat: Chat, request: gr.Request) -> str:
     chat.stop()
     chat.turns = []
-    return _transcript(chat, visitor_of(request))
+    return transcript_of(chat, visitor_of(request))
 
 
 def _reopen(chat: Chat, request: gr.Request) -> object:
     visitor = visitor_of(request)
     if chat.turns or (earlier := _last_conversation(visitor)) is None:
-        return gr.skip(), gr.skip(), _transcript(chat, visitor)
+        return gr.skip(), gr.skip(), transcript_of(chat, visitor)
     chat.turns, chat.paired = list(earlier.turns), True
     chat.keep(visitor.owner)
     answers = chat.turns[-1].answers
-    return *(answers[side].name if side in answers else "" for side in (0, 1)), _transcript(chat, visitor)
+    return *(answers[side].name if side in answers else "" for side in (0, 1)), transcript_of(chat, visitor)
 
 
 def _pair(result: Result | None) -> tuple[str, str]:
@@ -201,7 +201,7 @@ def _opened(chat: Chat, request: gr.Request) -> list[Any]:
     if chat.paired or chat.turns:
         return [gr.update(choices=choices), gr.update(choices=choices), gr.skip()]
     pair = _pair(next(iter(results), None))
-    return [*(gr.update(choices=choices, value=name) for name in pair), _transcript(chat, visitor)]
+    return [*(gr.update(choices=choices, value=name) for name in pair), transcript_of(chat, visitor)]
 
 
 def _backend_choices() -> list[Any]:

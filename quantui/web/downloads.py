@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from fastapi import APIRouter, HTTPException, Request
+from fastapi import APIRouter, Depends, HTTPException, Request
 from fastapi.responses import FileResponse, Response, StreamingResponse
 
 from quantui.jobs import transcripts
@@ -16,16 +16,22 @@ from quantui.quality.publish import shared_files
 from quantui.web.chats import kept_chats
 from quantui.web.visitor import visitor_of
 
-router = APIRouter(prefix="/download")
-
 _CHUNK_BYTES = 1 << 20
 _EXPORTS = {
     "conversation.txt": transcripts.as_text,
     "conversation.json": transcripts.as_json,
-    "batch.xlsx": transcripts.as_workbook,
     "batch.csv": transcripts.as_csv,
     "batch.json": transcripts.as_json,
 }
+
+
+async def _require_login(request: Request) -> None:
+    """Gradio's login covers only its own routes."""
+    if not await request.app.is_authenticated(request):
+        raise HTTPException(401, "Log in on the app's page first.")
+
+
+router = APIRouter(prefix="/download", dependencies=[Depends(_require_login)])
 
 
 @router.get("/result/{name}")

@@ -12,6 +12,7 @@ from quantui.formats import FORMATS, RUNTIMES
 from quantui.jobs.chat import ChatRoom
 from quantui.jobs.results import Result, delete_result, list_results, require_result
 from quantui.jobs.tasks import Task, Tasks
+from quantui.quality.card import standing_card
 from quantui.quality.record import GRADES
 from quantui.web.chats import caller_of
 from quantui.web.parts import on, render, view
@@ -122,11 +123,19 @@ def draw(place: Place, results: list[Result], tasks: list[Task], visitor: Visito
     shared = {"place": place, "tasks": tasks, "visitor": visitor, "grades": GRADES}
     if result := next((result for result in results if result.name == place.name), None):
         axis = result.report and layer_axis(result.report)
-        return render("report", result=result, layer_axis=axis, loaded_by=_LOADED_BY, **shared)
+        card = _card(result) if place.panel == "publish" else ""
+        return render("report", result=result, layer_axis=axis, card=card, loaded_by=_LOADED_BY, **shared)
     variants = defaultdict(list)
     for result in results:
         variants[result.source].append(result)
     return render("models", families=[(each, size_against_kl(each)) for each in variants.values()], **shared)
+
+
+def _card(result: Result) -> str:
+    try:
+        return standing_card(result.folder, result.scored_record) if result.scored_record else ""
+    except QuantUIError as error:
+        return str(error)
 
 
 def _open(place: Place, event: gr.EventData, visitor: Visitor) -> None:

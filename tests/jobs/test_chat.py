@@ -1,27 +1,49 @@
+import math
 import multiprocessing
+import shutil
+import threading
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quantui.errors import QuantUIError
-from quantui.jobs.chat import MAX_PROMPT_CHARACTERS, ChatRoom
-from quantui.jobs.chat_worker import ChatModel
-from quantui.jobs.store import Order, add_job
+from quantui.jobs.caller import Caller
+from quantui.jobs.chat import MAX_PROMPT_CHARACTERS, ChatRoom, Setup
+from quantui.jobs.chat_worker import ChatModel, ChatWorker
+from quantui.jobs.chat_workers import ChatWorkers
+from quantui.jobs.disagreement import LEVELS
+from quantui.jobs.preflight import Limits
+from quantui.jobs.results import list_results
+from quantui.jobs.store import LOCAL_OWNER, Order, add_job, models_folder
+from quantui.quality.record import read_record, write_record
 from quantui.recipe import Recipe
+from quantui.runtime.generation import Generation
 from quantui.runtime.model import load
 from quantui.runtime.reply import Sampling
+from tests.hub_stand_in import commit_of
+from tests.jobs.in_thread import run_children_in_threads
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
 
 SHORT = Sampling(max_tokens=8, temperature=0)
 ENDLESS = Sampling(max_tokens=100_000, temperature=0)
+ADA, BOB = (Caller(name, "", Limits()) for name in ("ada", "bob"))
 
 
 @pytest.fixture
 def room():
     room = ChatRoom()
     yield room
-    room.unload()
+    for owner in (LOCAL_OWNER, "ada", "bob"):
+        room.unload(owner)
     assert workers() == set()
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    return run_children_in_threads(monkeypatch)
 
 
 @pytest.fixture
@@ -29,22 +51,36 @@ def talker(tiny_model):
     return ChatModel(str(tiny_model(max_position_embeddings=65_536)), "torch", 65_536)
 
 
+@pytest.fixture
+def pair(tiny_model, tiny_quantized):
+    """A result, and its original."""
+    shutil.copytree(tiny_quantized(), models_folder() / "result")
+    return [ChatModel("result", "torch"), ChatModel(str(tiny_model()), "torch")]
+
+
 def workers():
     return set(multiprocessing.active_children())
 
 
-def finished(turn):
-    assert turn.finished.wait(PATIENCE_SECONDS)
+def finished(run):
+    assert run.finished.wait(PATIENCE_SECONDS)
+    return run.turns
+
+
+def ask(room, prompt, sides, sampling=SHORT, earlier=(), **setup):
+    [turn] = finished(room.ask(earlier, prompt, Setup(sides, sampling=sampling, **setup)))
     return turn
 
 
-def test_each_side_answers_from_its_own_history_in_a_worker_that_is_reused(room, tiny_model, tiny_quantized):
+def as_prompts(*texts):
+    return [[{"role": "user", "content": text}] for text in texts]
+
+
+def test_each_side_answers_from_its_own_history_and_loads_once(room, loads, tiny_model, tiny_quantized):
     sides = [ChatModel(str(tiny_quantized()), "torch"), ChatModel(f' "{tiny_model("qwen2")}" ', "torch")]
-    first = finished(room.ask([], "Hello", sides, "Be brief.", SHORT))
-    loaded = workers()
-    second = finished(room.ask([first], "More", sides, "Be brief.", SHORT))
-    assert len(loaded) == 2
-    assert workers() == loaded
+    first = ask(room, "Hello", sides, system="Be brief.")
+    second = ask(room, "More", sides, earlier=[first], system="Be brief.")
+    assert len(loads) == 2
     for side, folder in enumerate([tiny_quantized(), tiny_model("qwen2")]):
         texts = {"system": "Be brief.", "user": "Hello", "assistant": first.answers[side].text}
         messages = [{"role": role, "content": text} for role, text in [*texts.items(), ("user", "More")]]
@@ -52,61 +88,180 @@ def test_each_side_answers_from_its_own_history_in_a_worker_that_is_reused(room,
         reply = second.answers[side].reply
         assert (reply.tokens, reply.prompt_tokens) == (expected.tokens, expected.prompt_tokens)
 
-    finished(room.ask([], "Alone", [ChatModel(""), sides[1]], "", SHORT))
-    assert len(workers()) == 1
-    assert workers() < loaded
+
+def test_both_replies_grow_together_but_only_one_model_computes_at_a_time(room, loads, pair, monkeypatch):
+    advance, receive, steps, asked, most = Generation.advance, ChatWorker._receive, [], set(), []
+
+    def noted(self, *args):
+        steps.append(threading.get_ident())
+        most.append(len(asked))
+        return advance(self, *args)
+
+    def waited_for(self, *args):
+        asked.add(self)
+        try:
+            return receive(self, *args)
+        finally:
+            asked.remove(self)
+
+    monkeypatch.setattr("quantui.jobs.chat_worker._SLICE_SECONDS", -1)
+    monkeypatch.setattr(Generation, "advance", noted)
+    monkeypatch.setattr(ChatWorker, "_receive", waited_for)
+    for run in [room.ask([], "Hello", Setup(pair, sampling=SHORT, caller=Caller(owner))) for owner in [LOCAL_OWNER] * 2]:
+        finished(run)
+    assert len(list(groupby(steps))) == len(steps) == 2 * 2 * 8
+    assert max(most) == 1
 
 
-def test_sides_take_turns_and_stop_ends_both(room, talker, tiny_model):
-    turn = room.ask([], "Hello", [talker, ChatModel(str(tiny_model()))], "", ENDLESS)
-    left, right = turn.answers.values()
-    wait_for(lambda: left.text or left.done)
-    assert len(workers()) == 1
-    turn.stop.set()
-    finished(turn)
-    assert (left.error, left.reply.finish_reason, right.reply) == ("", None, None)
-    again = finished(room.ask([], "Hello", [talker], "", SHORT)).answers[0].reply
-    assert (len(again.tokens), again.finish_reason) == (8, "length")
+def test_one_seed_serves_both_sides_and_repeats_a_reply(room, loads, pair):
+    twins, sampling = [pair[1], replace(pair[1], context=512)], Sampling(max_tokens=12, temperature=1.5)
+    first, second = (ask(room, "Hello", twins, sampling) for _ in range(2))
+    assert first.same
+    assert first.answers[0].reply.tokens != second.answers[0].reply.tokens
+    assert ask(room, "Hello", twins, first.sampling).answers[0].reply.tokens == first.answers[0].reply.tokens
 
 
-def test_stop_while_loading_ends_the_worker(room, talker):
-    turn = room.ask([], "Hello", [talker], "", ENDLESS)
+@pytest.mark.parametrize("swapped", [False, True])
+def test_disagreement_is_the_originals_view_of_the_quantized_reply(room, loads, tiny_model, tiny_quantized, swapped):
+    folder = shutil.copytree(tiny_quantized(bits=3), models_folder() / "result")
+    sides = [ChatModel("result", "torch"), ChatModel(str(tiny_model()), "torch")]
+    turn = ask(room, "Hello", sides[::-1] if swapped else sides, Sampling(max_tokens=40, temperature=0))
+    finished(room.compare([turn], Caller()))
+    answer, marks = turn.answers[swapped], turn.disagreement.marks
+    assert "".join(mark.text for mark in marks) == answer.text
+
+    tokenizer, tokens = AutoTokenizer.from_pretrained(tiny_model()), torch.tensor(answer.reply.tokens)
+    prompt = tokenizer.apply_chat_template(answer.messages, add_generation_prompt=True)["input_ids"]
+    original = AutoModelForCausalLM.from_pretrained(tiny_model(), dtype=torch.float32)
+    with torch.no_grad():
+        chances = original(torch.tensor([prompt + tokens.tolist()])).logits[0, len(prompt) - 1 : -1].softmax(-1)
+    own = load(folder, backend="torch").logits(prompt + tokens.tolist())[len(prompt) - 1 : -1].softmax(-1)
+    for mark, token, theirs, ours in zip(marks, tokens, chances, own, strict=False):
+        assert mark.judge_chance == pytest.approx(theirs[token], rel=0.02)
+        assert mark.chance == pytest.approx(ours[token], rel=0.02)
+        assert mark.level == sum(mark.chance / mark.judge_chance > ratio for ratio in LEVELS)
+        if not math.isclose(*theirs.topk(2).values, rel_tol=0.02):
+            assert (mark.choice is None) == (theirs.argmax() == token)
+    assert {mark.choice is None for mark in marks} == {mark.level > 0 for mark in marks} == {True, False}
+
+
+def test_a_model_never_disagrees_with_itself_however_it_samples(room, loads, pair):
+    turn = ask(room, "Hello", [pair[1]] * 2, Sampling(max_tokens=24, temperature=2, seed=1))
+    finished(room.compare([turn], Caller()))
+    assert {(mark.level, mark.choice) for mark in turn.disagreement.marks} == {(0, None)}
+
+
+def test_models_that_do_not_fit_together_take_turns_and_a_batch_loads_each_once(room, loads, pair, monkeypatch):
+    together = finished(room.ask_each(as_prompts("a", "b", "c"), Setup(pair, sampling=SHORT)))
+    room.unload(LOCAL_OWNER)
+    loads.clear()
+    start, held = ChatWorker.start_loading, []
+
+    def counted(worker):
+        start(worker)
+        held.append(sum(each.in_memory for each in room._workers._held.values()))
+
+    monkeypatch.setattr(ChatWorker, "start_loading", counted)
+    monkeypatch.setattr(ChatWorkers, "free_bytes", lambda _: 700_000_000)
+    apart = finished(room.ask_each(as_prompts("a", "b", "c"), Setup(pair, sampling=SHORT)))
+    assert len(loads) == 2
+    for turn, expected in zip(apart, together, strict=True):
+        assert expected.shortfall is None
+        assert turn.shortfall[0] > turn.shortfall[1] == 700_000_000
+        assert [each.text for each in turn.answers.values()] == [each.text for each in expected.answers.values()]
+
+    finished(room.compare(apart, Caller()))
+    assert all(turn.disagreement.marks for turn in apart)
+    assert (len(loads), max(held)) == (3, 1)
+
+
+def test_the_original_is_loaded_at_the_recorded_commit(room, loads, hub, pair, tiny_model):
+    hub.models["maker/base"], hub.revisions["maker/base"] = tiny_model("qwen2"), {"old": tiny_model()}
+    folder = models_folder() / "result"
+    write_record(folder, replace(read_record(folder), source="maker/base", revision=commit_of("old")))
+    beside = ask(room, "Hello", [pair[0], ChatModel("maker/base", "torch")]).answers[1]
+    alone = ask(room, "Hello", [ChatModel("maker/base", "torch")]).answers[0]
+    for answer, source in ((beside, tiny_model()), (alone, tiny_model("qwen2"))):
+        assert answer.reply.tokens == load(source, backend="torch").chat("Hello", max_tokens=8, temperature=0).tokens
+    assert (beside.original, alone.original) == (True, False)
+
+
+def test_a_chat_leaves_its_speed_on_the_result_unless_the_cpu_was_shared(room, loads, pair):
+    sides, sampling = [ChatModel("result")], Sampling(max_tokens=16, temperature=0)
+    with room.cpu.untimed.turn(threading.Event()):
+        assert ask(room, "Hello", sides, sampling).crowded
+    assert list_results()[0].listing.speed is None
+    speed = ask(room, "Hello", sides, sampling).answers[0].reply.tokens_per_second
+    assert list_results()[0].listing.speed.tokens_per_second == speed
+
+
+def test_stop_ends_both_replies_and_the_models_stay_loaded(room, loads, talker):
+    sides = [talker, replace(talker, context=60_000)]
+    run = room.ask([], "Hello", Setup(sides, sampling=ENDLESS))
+    left, right = run.turns[0].answers.values()
+    wait_for(lambda: right.text or right.done)
+    run.stop.set()
+    finished(run)
+    assert [(each.error, each.reply.finish_reason) for each in (left, right)] == [("", None)] * 2
+    assert ask(room, "Hello", sides).answered
+
+
+def test_stop_while_loading_ends_the_process(room, talker):
+    run = room.ask([], "Hello", Setup([talker], sampling=ENDLESS))
     wait_for(workers)
-    turn.stop.set()
-    assert finished(turn).answers[0].reply is None
+    run.stop.set()
+    assert finished(run)[0].answers[0].reply is None
     assert workers() == set()
 
 
-def test_a_crash_becomes_a_message_and_the_other_side_still_answers(room, talker):
-    turn = room.ask([], "Hello", [talker, replace(talker, context=64)], "", ENDLESS)
-    left, right = turn.answers.values()
-    wait_for(lambda: left.text or left.done)
-    workers().pop().terminate()
-    finished(turn)
-    assert "crashed" in left.error
-    assert (right.error, right.reply.finish_reason) == ("", "length")
+def test_a_crash_becomes_a_message_and_the_next_turn_loads_it_again(room, talker):
+    run = room.ask([], "Hello", Setup([talker], sampling=ENDLESS))
+    wait_for(workers).pop().terminate()
+    assert "crashed" in finished(run)[0].answers[0].error
+    assert ask(room, "Hello", [talker]).answered
 
 
-def test_a_refusal_on_one_side_leaves_the_room_usable(room, talker, tmp_path):
+def test_a_refusal_on_one_side_leaves_the_other_answering(room, loads, talker, tmp_path):
     sides = [ChatModel(str(tmp_path)), replace(talker, context=64)]
-    first = finished(room.ask([], "word " * 100, sides, "", SHORT))
+    first = ask(room, "word " * 100, sides)
     assert "has no config.json" in first.answers[0].error
     assert "64" in first.answers[1].error
-    loaded = workers()
-    assert finished(room.ask([first], "Hi", sides[1:], "", SHORT)).answers[0].text
-    assert workers() == loaded
+    assert ask(room, "Hi", sides, earlier=[first]).answers[1].text
+    assert len(loads) == 1
+
+
+def test_a_visitor_reaches_no_folder_result_or_private_model_of_another(room, loads, hub, tiny_model, tiny_quantized):
+    job = add_job(Order("model", Recipe()), owner="ada")
+    shutil.copytree(tiny_quantized(), job.output)
+    hub.models["ada/secret"], hub.private["ada/secret"] = tiny_model(), "hf_ada"
+    sides = [ChatModel(job.name, "torch"), ChatModel("ada/secret", "torch")]
+    assert ask(room, "Hi", sides, caller=replace(ADA, token="hf_ada")).answered
+    for name in (job.name, str(job.output), "ada/secret"):
+        answer = ask(room, "Hi", [ChatModel(name, "torch")], caller=BOB).answers[0]
+        assert answer.error
+        assert answer.reply is None
+    room.unload("bob")
+    assert ask(room, "Hi", sides, caller=replace(ADA, token="hf_ada")).answered
+    assert len(loads) == 2
 
 
 def test_a_result_that_is_gone_is_not_taken_for_a_hub_name(room):
-    name = add_job(Order("model", Recipe())).name
-    assert "deleted" in finished(room.ask([], "Hi", [ChatModel(name)], "", SHORT)).answers[0].error
+    with pytest.raises(QuantUIError, match="deleted"):
+        ask(room, "Hi", [ChatModel(add_job(Order("model", Recipe())).name)])
 
 
 @pytest.mark.parametrize(
-    ("prompt", "model", "cause"),
-    [(" \n", "m", "empty"), ("Hi", " ", "No model"), ("x" * (MAX_PROMPT_CHARACTERS + 1), "m", "too long")],
-    ids=["empty", "no model", "too long"],
+    ("prompt", "model", "sampling", "cause"),
+    [
+        (" \n", ChatModel("m"), SHORT, "empty"),
+        ("Hi", ChatModel(" "), SHORT, "No model"),
+        ("x" * (MAX_PROMPT_CHARACTERS + 1), ChatModel("m"), SHORT, "too long"),
+        ("Hi", ChatModel("m"), ENDLESS, "replies of up to 1,024"),
+        ("Hi", ChatModel("m", context=8192), SHORT, "up to 4,096"),
+        ("Hi", ChatModel("m", trust_remote_code=True), SHORT, "own code"),
+    ],
+    ids=["empty", "no model", "too long", "long reply", "long context", "own code"],
 )
-def test_an_unusable_turn_is_refused_before_any_model_loads(room, prompt, model, cause):
+def test_an_unusable_turn_is_refused_before_any_model_loads(room, prompt, model, sampling, cause):
     with pytest.raises(QuantUIError, match=cause):
-        room.ask([], prompt, [ChatModel(model)], "", SHORT)
+        ask(room, prompt, [model], sampling, caller=ADA)

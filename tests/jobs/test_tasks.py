@@ -1,0 +1,103 @@
+import shutil
+import threading
+
+import pytest
+
+from quantui.api import evaluate
+from quantui.errors import QuantUIError
+from quantui.jobs import tasks as module
+from quantui.jobs.caller import Caller
+from quantui.jobs.preflight import Limits
+from quantui.jobs.results import add_result, find_result, list_results
+from quantui.jobs.sharing import Cpu
+from quantui.jobs.store import LOCAL_OWNER, models_folder
+from quantui.jobs.tasks import Tasks
+from tests.jobs.in_thread import run_children_in_threads
+from tests.jobs.waiting import PATIENCE_SECONDS
+
+LOCAL, ADA = Caller(), Caller("ada", "", Limits(results=2))
+
+
+@pytest.fixture
+def cpu():
+    return Cpu()
+
+
+@pytest.fixture
+def tasks(cpu, monkeypatch):
+    run_children_in_threads(monkeypatch)
+    monkeypatch.setattr(module, "REPORT_WINDOWS", 2)
+    monkeypatch.setattr(module, "REPORT_LENGTH", 64)
+    return Tasks(cpu)
+
+
+@pytest.fixture
+def foreign(tiny_quantized, tmp_path):
+    folder = shutil.copytree(tiny_quantized(), tmp_path / "foreign")
+    (folder / "quantui.json").unlink()
+    return folder
+
+
+def finished(task):
+    assert task.finished.wait(PATIENCE_SECONDS)
+    return task
+
+
+def test_another_tools_checkpoint_is_added_scored_and_converted_with_its_score(tasks, foreign, tiny_model):
+    assert finished(tasks.add(f" {foreign} ", str(tiny_model()), LOCAL)).outcome == "foreign"
+    assert [(task.kind, finished(task).error) for task in tasks.of(LOCAL_OWNER)] == [("add", ""), ("score", "")]
+    result = find_result("foreign")
+    assert result.report == evaluate(foreign, tiny_model(), windows=2, length=64)
+    assert len(result.report.layers) == 2
+
+    copy = find_result(finished(tasks.convert(result, "gptq", LOCAL)).outcome)
+    assert (copy.name, copy.format, copy.elsewhere, copy.source) == ("foreign-gptq", "gptq", False, str(tiny_model()))
+    assert copy.report.kl == pytest.approx(evaluate(copy.folder, tiny_model(), windows=2, length=64).kl)
+    assert list_results() == [copy, result]
+
+
+def test_a_refused_conversion_leaves_nothing(tasks, tiny_quantized):
+    result = add_result(tiny_quantized(bits=8))
+    assert "8" in finished(tasks.convert(result, "awq", LOCAL)).error
+    assert list_results() == [result]
+    assert list(models_folder().glob("*")) == []
+    with pytest.raises(QuantUIError, match="format"):
+        tasks.convert(result, "../gptq", LOCAL)
+
+
+def test_a_speed_test_is_kept_and_waits_for_an_idle_cpu(tasks, cpu, foreign):
+    result = add_result(foreign)
+    with cpu.untimed.turn(threading.Event()), pytest.raises(QuantUIError, match="would slow"):
+        tasks.time(result, LOCAL)
+    with cpu.timed.turn(threading.Event()):
+        task = tasks.time(result, LOCAL)
+        with pytest.raises(QuantUIError, match="already"):
+            tasks.time(result, LOCAL)
+        assert not task.started
+    assert finished(task).error == ""
+    speed = find_result(result.name).listing.speed
+    assert min(speed.tokens_per_second, speed.prompt_tokens_per_second) > 0
+
+
+def test_a_cancelled_conversion_gives_its_name_back(tasks, cpu, foreign):
+    result = add_result(foreign)
+    with cpu.untimed.turn(threading.Event()):
+        tasks.convert(result, "float", LOCAL)
+        tasks.dismiss(LOCAL_OWNER, lambda task: True)
+    assert tasks.of(LOCAL_OWNER) == []
+    assert finished(tasks.convert(result, "float", LOCAL)).outcome == "foreign-float"
+
+
+def test_a_visitor_adds_only_from_the_hub_and_within_the_limits(tasks, cpu, hub, foreign):
+    hub.models["maker/small"] = foreign
+    assert "only models from the Hub" in finished(tasks.add(str(foreign), "", ADA)).error
+    result = find_result(finished(tasks.add("maker/small", "", ADA)).outcome, "ada")
+    assert "only models from the Hub" in finished(tasks.score(result, str(foreign), ADA)).error
+    with cpu.untimed.turn(threading.Event()):
+        task = tasks.convert(result, "gptq", ADA)
+        with pytest.raises(QuantUIError, match="at a time"):
+            tasks.convert(result, "awq", ADA)
+    assert finished(task).outcome == "small-gptq"
+    with pytest.raises(QuantUIError, match="may keep 2"):
+        tasks.add("maker/small", "", ADA)
+    assert list_results() == list_results("bob") == tasks.of("bob") == []

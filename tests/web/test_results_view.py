@@ -1,0 +1,102 @@
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from quantui.jobs.conversation import Run
+from quantui.jobs.disagreement import Disagreement, Mark
+from quantui.jobs.listings import Score, Speed
+from quantui.jobs.preflight import Limits
+from quantui.jobs.prompts import Prompts
+from quantui.jobs.results import add_result
+from quantui.jobs.tasks import Task
+from quantui.quality.record import LayerError, Passage, Report
+from quantui.web.chat_batch import table_of
+from quantui.web.chat_tab import transcript_of
+from quantui.web.chats import Chat
+from quantui.web.models_tab import Place, draw
+from quantui.web.result_plots import layer_axis, size_against_kl
+from quantui.web.visitor import Visitor
+from tests.web.conversations import turn_of
+
+MARKUP = '"><img src=x>'
+LOCAL = Visitor("local")
+PANELS = ("", "add", "convert", "publish", "score", "delete")
+REPORT = Report(0.1, 0.8, 21.0, 20.0, 4096, "a text", (LayerError(0.1, 0.05), LayerError(0.3, 0.2)))
+
+
+@pytest.fixture
+def result(tiny_quantized, tmp_path):
+    return add_result(shutil.copytree(tiny_quantized(), tmp_path / "result"))
+
+
+def variant(result, size, source="maker/base", **report):
+    score = Score(source, None, 1000, replace(REPORT, **report))
+    return replace(result, size_bytes=size, listing=replace(result.listing, score=score))
+
+
+def failed_task(subject, error):
+    task = Task("score", subject, error=error)
+    task.finished.set()
+    return task
+
+
+def test_names_passages_and_errors_of_results_stay_text(result):
+    passage = Passage(MARKUP, MARKUP, 1.0, MARKUP, 0.5, MARKUP, 0.4)
+    result = replace(variant(result, 5, MARKUP, text=MARKUP, passages=(passage,)), name=MARKUP)
+    record, listing = replace(result.record, warnings=[MARKUP]), replace(result.listing, speed=Speed(1.0, MARKUP))
+    result = replace(result, record=record, listing=listing)
+    for name in ("", MARKUP):
+        for panel in PANELS:
+            place = Place(name, panel, MARKUP, dict.fromkeys(("model", "source", "repo"), MARKUP))
+            html = draw(place, [result, replace(result, size_bytes=9)], [failed_task(MARKUP, MARKUP)], LOCAL)
+            assert "&lt;img" in html
+            assert "<img" not in html
+
+
+def test_a_visitor_sees_no_folder_of_the_server(result, tmp_path):
+    tasks = [failed_task(result.name, f"Cannot read {result.folder}/config.json.")]
+    assert str(tmp_path) in draw(Place(result.name), [result], [], LOCAL)
+    for name in ("", result.name):
+        for panel in PANELS:
+            html = draw(Place(name, panel), [variant(result, 5)], tasks, Visitor("ada", limits=Limits()))
+            assert str(tmp_path.parent) not in html
+
+
+def test_prompts_replies_and_tokens_stay_text():
+    turn = turn_of(MARKUP, MARKUP, MARKUP, name=MARKUP)
+    turn.disagreement = Disagreement((Mark(MARKUP, 0.9, 0.1, 3, MARKUP, 0.8), Mark(MARKUP, 0.9, 0.9, 0, None, 0.9)))
+    chat = Chat(turns=[turn], batch=Run([turn]), prompts=Prompts(MARKUP, MARKUP, [], 0))
+    coloured = transcript_of(replace(chat, coloured=True), LOCAL)
+    assert 'class="level-3">&#34;&gt;&lt;img' in coloured
+    for html in (coloured, transcript_of(chat, LOCAL, error=MARKUP), table_of(chat, LOCAL)):
+        assert "&lt;img" in html
+        assert "<img" not in html
+
+
+def test_the_page_says_when_models_take_turns():
+    turn = replace(turn_of("Hi", "a", "b"), shortfall=(9 * 10**9, 6 * 10**9))
+    chat = Chat(turns=[turn], batch=Run([turn]), prompts=Prompts("a.txt", "", [], 0))
+    for html in (transcript_of(chat, LOCAL), table_of(chat, LOCAL)):
+        assert re.search(r"take turns.*9\.0+ GB.*6\.0+ GB is free", html)
+    assert "take turns" not in transcript_of(Chat(turns=[turn_of("Hi", "a", "b")]), LOCAL)
+
+
+def test_the_plot_puts_kl_on_a_log_scale_and_joins_the_variants_that_nothing_beats(result):
+    variants = [variant(result, size, kl=kl) for size, kl in ((100, 1.0), (200, 0.1), (250, 0.5), (300, 0.01))]
+    plot = size_against_kl([*variants, variant(result, 50, text="another"), result])
+    assert ([point.best for point in plot.points], plot.left_out) == ([True, True, False, True], 1)
+    small, middle, _, large = plot.points
+    assert (middle.x, middle.y) == pytest.approx(((small.x + large.x) / 2, (small.y + large.y) / 2))
+    assert {label: y for y, label in plot.y_ticks}["0.1"] == pytest.approx(middle.y)
+    assert {label: x for x, label in plot.x_ticks}["200 B"] == pytest.approx(middle.x)
+    assert small.y < large.y
+    assert size_against_kl(variants[:1]) is None
+
+
+def test_plots_hold_a_model_with_no_error(result):
+    exact = variant(result, 100, kl=0.0, layers=(LayerError(0.0, 0.0),))
+    assert [(point.x, point.y) for point in size_against_kl([exact, exact]).points] == [(50, 50)] * 2
+    assert layer_axis(exact.report)[1][0] == (100, "0%")
+    assert "Error by layer" in draw(Place(exact.name), [exact], [], LOCAL)
