@@ -174,3 +174,7 @@ def _expire(limits: Limits) -> None:
                 delete_result(job.name, job.owner)
             with suppress(QuantUIError):
                 delete_job(job.id, job.owner)
+    for result in list_results(None):  # Those that were added or converted have no job.
+        if result.owner != LOCAL_OWNER and time.time() - result.created > limits.keep_seconds:
+            with suppress(QuantUIError):
+                delete_result(result.name, result.owner)

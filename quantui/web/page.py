@@ -40,19 +40,17 @@ def build_page(limits: Limits | None) -> gr.Blocks:
             with panes["models"]:
                 models = ModelsTab(panes["models"], room)
             with panes["chat"]:
-                chat = ChatTab(panes["chat"], room)
+                chat = ChatTab(panes["chat"], room, limits)
 
         for name, pane in panes.items():
             on(pane.select, None, js=_REMEMBER_TAB % name)
         on(page.load, _reopen_tab, outputs=tabs)
         on(quantize.started.change, _open_job, quantize.started, [jobs.focus, tabs])
-        for results in (models.shelf,):
-            on(results.quantize, lambda: gr.Tabs(selected="quantize"), outputs=tabs)
-            paired = on(results.chat, chat.open_result, chat.turns, chat.pairing)
-            on(paired.then, lambda: gr.Tabs(selected="chat"), outputs=tabs)
         for name, tab in {"quantize": quantize, "jobs": jobs, "models": models, "chat": chat}.items():
             arrived = on(getattr(links, f"to_{name}"), *getattr(tab, "arrival", [lambda: None]))
-            on(arrived.then, lambda name=name: gr.Tabs(selected=name), outputs=tabs)
+            opened = on(arrived.then, lambda name=name: gr.Tabs(selected=name), outputs=tabs)
+            if tab is chat:
+                on(opened.then, *chat.after_arrival)
     return page
 
 

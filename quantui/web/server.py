@@ -35,6 +35,7 @@ def serve(
     # Importing gradio takes seconds, which a refusal should not wait for.
     from starlette.middleware import Middleware
 
+    from quantui.web import downloads
     from quantui.web.gate import Gate
     from quantui.web.page import build_page
     from quantui.web.theme import THEME
@@ -50,7 +51,10 @@ def serve(
             theme=THEME,
             css_paths=sorted(bundled("assets").glob("*.css")),
             max_file_size=limits.upload_bytes if limits else MAX_UPLOAD_BYTES,
-            app_kwargs={"middleware": [Middleware(Gate, Visitors(limits), has_login=auth is not None)]},
+            app_kwargs={
+                "middleware": [Middleware(Gate, Visitors(limits), has_login=auth is not None)],
+                "routes": [*downloads.router.routes],
+            },
             favicon_path=bundled("assets") / "icon.svg",
             footer_links=[],
             pwa=False,

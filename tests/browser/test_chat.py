@@ -1,24 +1,74 @@
+import csv
+import json
 import shutil
 
 from playwright.sync_api import expect
 
-from tests.browser.driver import answers, choose, press, send
+from tests.browser.accessibility import faults_in
+from tests.browser.driver import answers, choose, press, send, tab_to
 
-MARKUP = '<img src="/a" onerror="throw 1"> ![x](/b) **bold** ${1+1} {{value}} `a`'
+MARKUP = '=<img src="/a" onerror="throw 1"> ![x](/b) **bold** ${1+1} {{value}} `a`'
 
 
-def test_markup_stays_text_and_a_failing_side_leaves_the_other_working(app, page, tiny_quantized, tmp_path):
-    shutil.copytree(tiny_quantized(), app.home / "models" / "result")
+def test_a_conversation_and_a_batch_by_keyboard_with_markup_kept_as_text(app, page, tiny_quantized, tmp_path):
+    def hit(name, role="button"):
+        tab_to(page, page.locator("#chat").get_by_role(role, name=name))
+        page.keyboard.press("Enter")
+
+    def write(label, text):
+        tab_to(page, page.get_by_label(label, exact=True))
+        page.keyboard.press("ControlOrMeta+a")
+        page.keyboard.insert_text(text)
+
+    def exported(name):
+        with page.expect_download() as download:
+            hit(name, "link")
+        return download.value.path().read_text(encoding="utf-8-sig")
+
+    shutil.copytree(tiny_quantized(bits=3), app.home / "models" / "result")
     page.goto(app.url + "?tab=chat")
     expect(page.get_by_label("Left model")).to_have_value("result")
-    choose(page, "Right model", tmp_path / "<i>nothing")
-    send(page, MARKUP)
-    left, right = answers(page, 2)
+    hit("Chat settings")
+    write("System prompt", "Be brief.")
+    write("Longest reply, in tokens", "24")
+    write("Seed", "7")
+    write("Message", MARKUP)
+    hit("Send")
+    for answer in answers(page, 2):
+        expect(answer.locator(".readings")).to_contain_text("tokens/s")
+        expect(answer.locator(".memory")).to_contain_text("MB RAM")
     assert page.locator(".prompt").inner_text() == MARKUP
+    assert page.locator("#transcript :is(img, strong, code)").count() == 0
+
+    write("Seed", "8")
+    hit("Regenerate")
+    expect(page.locator(".footnote")).to_contain_text("with seed 8")
+    [turn] = json.loads(exported("Export JSON"))["turns"]
+    assert [message["content"] for message in turn["answers"][1]["messages"]] == ["Be brief.", MARKUP]
+    hit("Show disagreement", "switch")
+    expect(answers(page, 2)[0].locator(".disagreement")).to_contain_text("The original would choose otherwise")
+    expect(page.locator(".marked rt").first).to_be_visible()
+
+    hit("Run a file of prompts")
+    (tmp_path / "prompts.txt").write_text(f"{MARKUP}\nAnother\n")
+    page.locator("#prompts-upload input[type=file]").set_input_files(tmp_path / "prompts.txt")
+    expect(page.locator("#prompts-upload .file-preview")).to_be_visible()
+    hit("Run the prompts")
+    expect(page.locator(".batch.done")).to_contain_text("2 of 2 prompts answered")
+    expect(page.locator(".batch tbody th")).to_have_text([MARKUP, "Another"])
+    rows = list(csv.DictReader(exported("Export CSV").splitlines(keepends=True)))
+    assert [row["prompt"] for row in rows] == [f"'{MARKUP}", "Another"]
+    assert faults_in(page, "#chat") == []
+
+    page.reload()
+    hit("Reopen the last conversation")
+    expect(page.locator(".prompt")).to_have_text(MARKUP)
+    choose(page, "Right model", tmp_path / "<i>nothing")
+    send(page, "Go on")
+    left, right = answers(page, 4)[2:]
     assert "tokens/s" in left.inner_text()
     assert "<i>nothing' is neither a folder" in right.get_by_role("alert").inner_text()
-    assert page.locator("#transcript :is(img, i, strong, code)").count() == 0
-    press(page, "New conversation")
+    hit("New conversation")
     expect(page.locator(".answer")).to_have_count(0)
 
 

@@ -6,11 +6,13 @@ from tests.browser.driver import App, press
 def test_auth_keeps_the_page_behind_a_login(page, tmp_path):
     with App(tmp_path, "--auth", "ada:pass:word") as app:
         assert page.request.get(app.url + "/config").status == 401
+        assert page.request.get(app.url + "/download/result/any").status == 401
         page.goto(app.url)
         page.get_by_label("username").fill("ada")
         page.get_by_label("password").fill("pass:word")
         press(page, "Login")
         expect(page.get_by_label("Model name or folder")).to_be_visible()
+        assert page.request.get(app.url + "/download/result/any").status == 404
         page.close()
 
 

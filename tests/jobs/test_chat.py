@@ -55,7 +55,7 @@ def talker(tiny_model):
 def pair(tiny_model, tiny_quantized):
     """A result, and its original."""
     shutil.copytree(tiny_quantized(), models_folder() / "result")
-    return [ChatModel("result", "torch"), ChatModel(str(tiny_model()), "torch")]
+    return [ChatModel("result", "torch"), ChatModel(str(tiny_model("llama")), "torch")]
 
 
 def workers():
@@ -124,21 +124,21 @@ def test_one_seed_serves_both_sides_and_repeats_a_reply(room, loads, pair):
 @pytest.mark.parametrize("swapped", [False, True])
 def test_disagreement_is_the_originals_view_of_the_quantized_reply(room, loads, tiny_model, tiny_quantized, swapped):
     folder = shutil.copytree(tiny_quantized(bits=3), models_folder() / "result")
-    sides = [ChatModel("result", "torch"), ChatModel(str(tiny_model()), "torch")]
+    sides = [ChatModel("result", "torch"), ChatModel(str(tiny_model("llama")), "torch")]
     turn = ask(room, "Hello", sides[::-1] if swapped else sides, Sampling(max_tokens=40, temperature=0))
     finished(room.compare([turn], Caller()))
     answer, marks = turn.answers[swapped], turn.disagreement.marks
     assert "".join(mark.text for mark in marks) == answer.text
 
-    tokenizer, tokens = AutoTokenizer.from_pretrained(tiny_model()), torch.tensor(answer.reply.tokens)
+    tokenizer, tokens = AutoTokenizer.from_pretrained(tiny_model("llama")), torch.tensor(answer.reply.tokens)
     prompt = tokenizer.apply_chat_template(answer.messages, add_generation_prompt=True)["input_ids"]
-    original = AutoModelForCausalLM.from_pretrained(tiny_model(), dtype=torch.float32)
+    original = AutoModelForCausalLM.from_pretrained(tiny_model("llama"), dtype=torch.float32)
     with torch.no_grad():
         chances = original(torch.tensor([prompt + tokens.tolist()])).logits[0, len(prompt) - 1 : -1].softmax(-1)
     own = load(folder, backend="torch").logits(prompt + tokens.tolist())[len(prompt) - 1 : -1].softmax(-1)
     for mark, token, theirs, ours in zip(marks, tokens, chances, own, strict=False):
-        assert mark.judge_chance == pytest.approx(theirs[token], rel=0.02)
-        assert mark.chance == pytest.approx(ours[token], rel=0.02)
+        assert mark.judge_chance == pytest.approx(float(theirs[token]), rel=0.02)
+        assert mark.chance == pytest.approx(float(ours[token]), rel=0.02)
         assert mark.level == sum(mark.chance / mark.judge_chance > ratio for ratio in LEVELS)
         if not math.isclose(*theirs.topk(2).values, rel_tol=0.02):
             assert (mark.choice is None) == (theirs.argmax() == token)
@@ -176,12 +176,12 @@ def test_models_that_do_not_fit_together_take_turns_and_a_batch_loads_each_once(
 
 
 def test_the_original_is_loaded_at_the_recorded_commit(room, loads, hub, pair, tiny_model):
-    hub.models["maker/base"], hub.revisions["maker/base"] = tiny_model("qwen2"), {"old": tiny_model()}
+    hub.models["maker/base"], hub.revisions["maker/base"] = tiny_model("qwen2"), {"old": tiny_model("llama")}
     folder = models_folder() / "result"
     write_record(folder, replace(read_record(folder), source="maker/base", revision=commit_of("old")))
     beside = ask(room, "Hello", [pair[0], ChatModel("maker/base", "torch")]).answers[1]
     alone = ask(room, "Hello", [ChatModel("maker/base", "torch")]).answers[0]
-    for answer, source in ((beside, tiny_model()), (alone, tiny_model("qwen2"))):
+    for answer, source in ((beside, tiny_model("llama")), (alone, tiny_model("qwen2"))):
         assert answer.reply.tokens == load(source, backend="torch").chat("Hello", max_tokens=8, temperature=0).tokens
     assert (beside.original, alone.original) == (True, False)
 
@@ -233,7 +233,7 @@ def test_a_refusal_on_one_side_leaves_the_other_answering(room, loads, talker, t
 def test_a_visitor_reaches_no_folder_result_or_private_model_of_another(room, loads, hub, tiny_model, tiny_quantized):
     job = add_job(Order("model", Recipe()), owner="ada")
     shutil.copytree(tiny_quantized(), job.output)
-    hub.models["ada/secret"], hub.private["ada/secret"] = tiny_model(), "hf_ada"
+    hub.models["ada/secret"], hub.private["ada/secret"] = tiny_model("llama"), "hf_ada"
     sides = [ChatModel(job.name, "torch"), ChatModel("ada/secret", "torch")]
     assert ask(room, "Hi", sides, caller=replace(ADA, token="hf_ada")).answered
     for name in (job.name, str(job.output), "ada/secret"):

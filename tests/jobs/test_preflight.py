@@ -6,6 +6,7 @@ import pytest
 from quantui.checkpoint.source import inspect_source
 from quantui.errors import QuantUIError
 from quantui.jobs.preflight import Limits, admit_source, submit, submit_again
+from quantui.jobs.results import add_result, list_results
 from quantui.jobs.review import Draft, review
 from quantui.jobs.store import Order, State, add_job, cancel_job, list_jobs, save_job
 from quantui.recipe import Recipe
@@ -84,6 +85,15 @@ def test_visitors_old_jobs_go_and_the_operators_stay():
         save_job(replace(add_job(ORDER, owner=owner), state=State.FAILED, created=time.time() - 2 * 86_400))
     ask()
     assert [job.owner for job in list_jobs(None)] == ["ada", "local"]
+
+
+def test_a_checkpoint_that_a_visitor_added_goes_too(tiny_model):
+    for owner in ("bob", "local"):
+        add_result(tiny_model(), owner)
+    ask()
+    assert len(list_results(None)) == 2
+    ask(keep_seconds=0)
+    assert [result.owner for result in list_results(None)] == ["local"]
 
 
 def test_a_review_decides_what_is_open_and_names_an_upload_as_the_user_does(tiny_model, tmp_path):

@@ -44,15 +44,15 @@ def finished(task):
 
 
 def test_another_tools_checkpoint_is_added_scored_and_converted_with_its_score(tasks, foreign, tiny_model):
-    assert finished(tasks.add(f" {foreign} ", str(tiny_model()), LOCAL)).outcome == "foreign"
+    assert finished(tasks.add(f" {foreign} ", str(tiny_model("llama")), LOCAL)).outcome == "foreign"
     assert [(task.kind, finished(task).error) for task in tasks.of(LOCAL_OWNER)] == [("add", ""), ("score", "")]
     result = find_result("foreign")
-    assert result.report == evaluate(foreign, tiny_model(), windows=2, length=64)
+    assert result.report == evaluate(foreign, tiny_model("llama"), windows=2, length=64)
     assert len(result.report.layers) == 2
 
     copy = find_result(finished(tasks.convert(result, "gptq", LOCAL)).outcome)
-    assert (copy.name, copy.format, copy.elsewhere, copy.source) == ("foreign-gptq", "gptq", False, str(tiny_model()))
-    assert copy.report.kl == pytest.approx(evaluate(copy.folder, tiny_model(), windows=2, length=64).kl)
+    assert (copy.name, copy.format, copy.elsewhere, copy.source) == ("foreign-gptq", "gptq", False, str(tiny_model("llama")))
+    assert copy.report.kl == pytest.approx(evaluate(copy.folder, tiny_model("llama"), windows=2, length=64).kl)
     assert list_results() == [copy, result]
 
 

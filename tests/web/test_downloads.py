@@ -42,7 +42,7 @@ def test_a_result_downloads_whole_to_its_owner_alone_and_names_no_folder(visit, 
     assert archive.testzip() is None
     assert sorted(archive.namelist()) == sorted(f"模型/{file.name}" for file in folder.iterdir())
     assert archive.read("模型/model.safetensors") == (folder / "model.safetensors").read_bytes()
-    assert not [name for name in archive.namelist() if str(tiny_model()).encode() in archive.read(name)]
+    assert not [name for name in archive.namelist() if str(tiny_model("llama")).encode() in archive.read(name)]
     assert bob.get("/download/result/模型").status_code == 404
 
 

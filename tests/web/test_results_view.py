@@ -84,13 +84,13 @@ def test_the_page_says_when_models_take_turns():
 
 
 def test_the_plot_puts_kl_on_a_log_scale_and_joins_the_variants_that_nothing_beats(result):
-    variants = [variant(result, size, kl=kl) for size, kl in ((100, 1.0), (200, 0.1), (250, 0.5), (300, 0.01))]
+    variants = [variant(result, size * 10**6, kl=kl) for size, kl in ((100, 1.0), (200, 0.1), (250, 0.5), (300, 0.01))]
     plot = size_against_kl([*variants, variant(result, 50, text="another"), result])
     assert ([point.best for point in plot.points], plot.left_out) == ([True, True, False, True], 1)
     small, middle, _, large = plot.points
     assert (middle.x, middle.y) == pytest.approx(((small.x + large.x) / 2, (small.y + large.y) / 2))
     assert {label: y for y, label in plot.y_ticks}["0.1"] == pytest.approx(middle.y)
-    assert {label: x for x, label in plot.x_ticks}["200 B"] == pytest.approx(middle.x)
+    assert {label: x for x, label in plot.x_ticks}["200 MB"] == pytest.approx(middle.x)
     assert small.y < large.y
     assert size_against_kl(variants[:1]) is None
 
