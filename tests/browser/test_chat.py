@@ -16,7 +16,7 @@ def test_a_conversation_and_a_batch_by_keyboard_with_markup_kept_as_text(app, pa
         page.keyboard.press("Enter")
 
     def write(label, text):
-        tab_to(page, page.get_by_label(label, exact=True))
+        tab_to(page, page.locator("#chat").get_by_label(label).first)
         page.keyboard.press("ControlOrMeta+a")
         page.keyboard.insert_text(text)
 

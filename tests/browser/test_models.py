@@ -1,5 +1,6 @@
 """The Models tab by keyboard, in an app whose Hub is a stand-in on loopback."""
 
+import re
 import shutil
 import zipfile
 from dataclasses import replace
@@ -20,7 +21,7 @@ def test_add_report_download_convert_publish_and_delete(page, tiny_quantized, tm
         page.keyboard.press("Enter")
 
     def write(label, text):
-        expect(shelf.get_by_label(label).and_(page.locator("input"))).to_be_focused()
+        expect(shelf.get_by_label(re.compile(rf"^\s*{label}"))).to_be_focused()
         page.keyboard.press("ControlOrMeta+a")
         page.keyboard.insert_text(str(text))
 
