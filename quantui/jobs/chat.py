@@ -81,7 +81,9 @@ def _seats(setup: Setup) -> dict[int, Answer]:
         raise QuantUIError("No model is chosen. Pick a result, or type a model's name.")
     if limits := setup.caller.limits:
         if setup.sampling.max_tokens > limits.reply_tokens:
-            raise QuantUIError(f"This public app writes replies of up to {limits.reply_tokens:,} tokens. Ask for fewer.")
+            raise QuantUIError(
+                f"This public app writes replies of up to {limits.reply_tokens:,} tokens. Ask for fewer."
+            )
         if any(choice.context > limits.context or choice.trust_remote_code for choice in setup.sides):
             raise QuantUIError(
                 f"This public app holds conversations of up to {limits.context:,} tokens, and runs no model's own "

@@ -30,7 +30,12 @@ def as_text(turns: Sequence[Turn], shown: Shown) -> bytes:
 def as_json(turns: Sequence[Turn], shown: Shown) -> bytes:
     def described(answer: Answer) -> dict[str, object]:
         tokens = answer.reply.tokens if answer.reply else []
-        return {**_figures(answer, shown), "revision": answer.model.revision, "messages": answer.messages, "ids": tokens}
+        return {
+            **_figures(answer, shown),
+            "revision": answer.model.revision,
+            "messages": answer.messages,
+            "ids": tokens,
+        }
 
     listed = [
         {"prompt": turn.prompt, "sampling": asdict(turn.sampling), "answers": [*map(described, turn.answers.values())]}

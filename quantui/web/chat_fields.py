@@ -87,4 +87,4 @@ class ChatSettings:
 
 
 def _slider(label: str, lowest: float, highest: float, step: float, value: float, info: str) -> gr.Slider:
-    return gr.Slider(lowest, highest, value, step=step, label=label, info=info)
+    return gr.Slider(lowest, highest, value, step=step, label=label, info=info, min_width=280)

@@ -13,7 +13,6 @@ from quantui.jobs.chat import ChatRoom
 from quantui.jobs.results import Result, delete_result, list_results, require_result
 from quantui.jobs.tasks import Task, Tasks
 from quantui.quality.card import standing_card
-from quantui.quality.record import GRADES
 from quantui.web.chats import caller_of
 from quantui.web.parts import on, render, view
 from quantui.web.result_plots import layer_axis, size_against_kl
@@ -120,7 +119,7 @@ class ModelsTab:
 
 
 def draw(place: Place, results: list[Result], tasks: list[Task], visitor: Visitor) -> str:
-    shared = {"place": place, "tasks": tasks, "visitor": visitor, "grades": GRADES}
+    shared = {"place": place, "tasks": tasks, "visitor": visitor}
     if result := next((result for result in results if result.name == place.name), None):
         axis = result.report and layer_axis(result.report)
         card = _card(result) if place.panel == "publish" else ""

@@ -12,7 +12,10 @@ from tests.browser.accessibility import faults_in
 from tests.browser.driver import App, tab_to
 from tests.quality.hub_for_uploads import TOKEN, serve_uploads
 
-LAYERS, PASSAGES = (LayerError(0.1, 0.05), LayerError(0.3, 0.2)), (Passage("To be <b>", " or", 1.5, "a", 0.9, "b", 0.4),)
+LAYERS, PASSAGES = (
+    (LayerError(0.1, 0.05), LayerError(0.3, 0.2)),
+    (Passage("To be <b>", " or", 1.5, "a", 0.9, "b", 0.4),),
+)
 
 
 def test_add_report_download_convert_publish_and_delete(page, tiny_quantized, tmp_path):

@@ -107,7 +107,9 @@ def test_both_replies_grow_together_but_only_one_model_computes_at_a_time(room, 
     monkeypatch.setattr("quantui.jobs.chat_worker._SLICE_SECONDS", -1)
     monkeypatch.setattr(Generation, "advance", noted)
     monkeypatch.setattr(ChatWorker, "_receive", waited_for)
-    for run in [room.ask([], "Hello", Setup(pair, sampling=SHORT, caller=Caller(owner))) for owner in [LOCAL_OWNER] * 2]:
+    for run in [
+        room.ask([], "Hello", Setup(pair, sampling=SHORT, caller=Caller(owner))) for owner in [LOCAL_OWNER] * 2
+    ]:
         finished(run)
     assert len(list(groupby(steps))) == len(steps) == 2 * 2 * 8
     assert max(most) == 1

@@ -51,7 +51,12 @@ def test_another_tools_checkpoint_is_added_scored_and_converted_with_its_score(t
     assert len(result.report.layers) == 2
 
     copy = find_result(finished(tasks.convert(result, "gptq", LOCAL)).outcome)
-    assert (copy.name, copy.format, copy.elsewhere, copy.source) == ("foreign-gptq", "gptq", False, str(tiny_model("llama")))
+    assert (copy.name, copy.format, copy.elsewhere, copy.source) == (
+        "foreign-gptq",
+        "gptq",
+        False,
+        str(tiny_model("llama")),
+    )
     assert copy.report.kl == pytest.approx(evaluate(copy.folder, tiny_model("llama"), windows=2, length=64).kl)
     assert list_results() == [copy, result]
 
