@@ -27,3 +27,6 @@ new MutationObserver((changes) => {
 
 let used = false;
 for (const kind of ["keydown", "click"]) document.addEventListener(kind, () => (used = true), { once: true });
+
+// Gradio's dropdowns open on any key, so one that Tab passes through would be left open.
+addEventListener("keydown", (event) => event.key === "Tab" && event.target.role === "combobox" && event.stopPropagation(), true);
