@@ -42,7 +42,7 @@ def plan_output(source: Source, architecture: Architecture, recipe: Recipe) -> O
             f"{source.name} is a mixture of experts, and loaders need one width for all of its experts. "
             "Give bits in place of a target size."
         )
-    size = _group_size(architecture, recipe.group_size, _preferred_groups(source, recipe))
+    size = _group_size(architecture, recipe.group_size, preferred_groups(source, recipe))
     scheme = Scheme(recipe.bits, size, not recipe.asymmetric)
     kept = (_kept_in_gguf if recipe.format == "gguf" else _kept_bytes)(source, architecture)
     if not recipe.rounds:
@@ -181,7 +181,7 @@ def _kept_in_gguf(source: Source, architecture: Architecture) -> int:
     return description.nbytes + len(tables) * table + vectors
 
 
-def _preferred_groups(source: Source, recipe: Recipe) -> set[int]:
+def preferred_groups(source: Source, recipe: Recipe) -> set[int]:
     """GGUF stores a scale for each block anyway, and a quantized source can be kept exactly only in its own groups."""
     encoding, settings = encoding_of(source)
     return {GGUF_BLOCK} if "gguf" in (recipe.format, encoding) else named_numbers(settings, "group_size")
