@@ -1,0 +1,46 @@
+"""Whether two models that answer side by side each show the speed that they have alone."""
+
+import argparse
+from statistics import median
+
+from measure import Target, judge_targets
+
+from quantui.jobs.chat import ChatRoom, Setup
+from quantui.jobs.chat_worker import ChatModel
+from quantui.runtime.reply import Sampling
+
+PROMPT = "Tell a long story about a lighthouse keeper."
+
+
+def speeds(room: ChatRoom, models: list[str], tokens: int) -> list[float]:
+    setup = Setup([*map(ChatModel, models)], sampling=Sampling(max_tokens=tokens, temperature=0))
+    run = room.ask([], PROMPT, setup)
+    run.finished.wait()
+    answers = run.turns[0].answers.values()
+    if not all(answer.speed for answer in answers):
+        raise SystemExit(f"A model gave too short a reply to time: {[answer.error for answer in answers]}")
+    return [answer.speed for answer in answers if answer.speed]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs=2, metavar="MODEL")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tokens", type=int, default=96)
+    options = parser.parse_args()
+
+    shared, own = ChatRoom(), {model: ChatRoom() for model in options.models}
+    beside, alone = [], []
+    for _ in range(options.rounds):
+        beside.append(speeds(shared, options.models, options.tokens))
+        alone.append([speeds(room, [model], options.tokens)[0] for model, room in own.items()])
+    targets = []
+    for side, model in enumerate(options.models):
+        together, apart = (median(each[side] for each in rounds) for rounds in (beside, alone))
+        print(f"{model}: {together:.1f} tokens/s side by side, {apart:.1f} alone")
+        targets.append(Target(f"{model}, side by side over alone", together / apart, 0.9, 1.1))
+    judge_targets(targets)
+
+
+if __name__ == "__main__":
+    main()
