@@ -52,6 +52,7 @@ def test_add_report_download_convert_publish_and_delete(page, tiny_quantized, tm
         press("Convert")
         expect(shelf.get_by_role("radio", name="gptq")).to_be_focused()
         press("Save the copy")
+        expect(shelf.locator("form")).to_have_count(0)
         press("Publish")
         write("Repository", "ada/small")
         page.keyboard.press("Tab")
