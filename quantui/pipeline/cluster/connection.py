@@ -25,7 +25,8 @@ _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR
 @contextmanager
 def on_loopback() -> Iterator[None]:
     """Nodes that start within it listen on loopback alone, and contact no other host. Ray has no option for that."""
-    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    # Ray's usual niceness of 15 would leave a job a thirtieth of a core that some other program wants too.
+    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_worker_niceness": "0"}
     with (
         patch.dict(os.environ, settings),
         # Otherwise Ray replaces 127.0.0.1 with the address that leads to the internet.
