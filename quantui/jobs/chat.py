@@ -17,6 +17,8 @@ from quantui.paths import unquote
 from quantui.runtime.reply import Sampling
 
 MAX_PROMPT_CHARACTERS = 1_000_000
+PUBLIC_RUNS, PUBLIC_OWN_RUNS = 16, 3
+"""Messages and batches that a public app holds unanswered: in all, and of one visitor."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class ChatRoom:
     def __init__(self) -> None:
         self.cpu = Cpu()
         self._workers = ChatWorkers()
+        self._runs: list[tuple[str, Run]] = []
+        self._admitting = threading.Lock()
 
     def prepare(self, setup: Setup) -> Run:
         """Start loading the models while the user types."""
@@ -43,12 +47,12 @@ class ChatRoom:
         if not prompt.strip():
             raise QuantUIError("The message is empty. Type something to send.")
         turn = _turn(_seats(setup), earlier, [{"role": "user", "content": prompt}], setup)
-        return self._start(Play.answer, [turn], setup.caller)
+        return self._answer([turn], setup.caller)
 
     def ask_each(self, prompts: Sequence[Messages], setup: Setup) -> Run:
         """Each prompt is a conversation of its own."""
         seats = _seats(setup)
-        return self._start(Play.answer, [_turn(seats, [], prompt, setup) for prompt in prompts], setup.caller)
+        return self._answer([_turn(seats, [], prompt, setup) for prompt in prompts], setup.caller)
 
     def compare(self, turns: Sequence[Turn], caller: Caller) -> Run:
         """Find the disagreement in each of these turns that still lacks it."""
@@ -57,6 +61,17 @@ class ChatRoom:
     def unload(self, owner: str, model: str | None = None) -> None:
         """Free the memory of one of an owner's models, or of all."""
         self._workers.unload(owner, lambda choice: model in (None, choice.model))
+
+    def _answer(self, turns: list[Turn], caller: Caller) -> Run:
+        with self._admitting:
+            self._runs = [(owner, run) for owner, run in self._runs if not run.finished.is_set()]
+            if caller.limits and sum(owner == caller.owner for owner, _ in self._runs) >= PUBLIC_OWN_RUNS:
+                raise QuantUIError(f"You have {PUBLIC_OWN_RUNS} chats under way here. Wait for one, or stop it.")
+            if caller.limits and len(self._runs) >= PUBLIC_RUNS:
+                raise QuantUIError(f"{PUBLIC_RUNS} chats are waiting for the CPU. Send it again in a minute.")
+            run = self._start(Play.answer, turns, caller)
+            self._runs.append((caller.owner, run))
+        return run
 
     def _start(self, work: Callable[[Play], None], turns: list[Turn], caller: Caller) -> Run:
         def play() -> None:

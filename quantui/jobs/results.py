@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from quantui.checkpoint.encoding import encoding_of, named_numbers
-from quantui.checkpoint.source import inspect_source
+from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
 from quantui.jobs.listings import Listing, Score, changing_listings, drop_listing, read_listings, save_listing
 from quantui.jobs.store import LOCAL_OWNER, list_jobs, models_folder
@@ -21,7 +21,8 @@ from quantui.quality.card import CARD_FILE, standing_card
 from quantui.quality.record import RECORD_FILE, Record, Report, read_record, write_record
 from quantui.runtime.cache_folder import drop_deleted_models
 
-_WEIGHT_SUFFIXES = (".safetensors", ".gguf")
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.gguf")
+"""Of a folder that has several kinds, the first is read."""
 _MAX_STEM = 60
 
 
@@ -92,7 +93,7 @@ def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = 
     if not str(folder).strip():
         raise QuantUIError("No folder was named. Give the one that holds the checkpoint's config.json and weights.")
     source = inspect_source(typed_path(folder))
-    format, settings = encoding_of(source)
+    format, settings = listable_encoding(source)
     widths = ", ".join(map(str, sorted(named_numbers(settings, "bits", "num_bits"))))
     with changing_listings():
         listed = next((result for result in _results(owner) if result.folder.resolve() == source.folder), None)
@@ -104,6 +105,15 @@ def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = 
             _read(name, source.folder, listing)  # Refuses a damaged record.
         save_listing(name, listing)
     return require_result(name, owner)
+
+
+def listable_encoding(source: Source) -> tuple[str, dict[str, Any]]:
+    """Refuses a model that is unreadable, or that its folder alone would not load."""
+    if source.adapter:
+        raise QuantUIError(f"{source.name} is an adapter, not a whole checkpoint. Quantize it, or type it into Chat.")
+    if source.gguf and len(list(source.folder.glob("[!.]*.gguf"))) > 1:
+        raise QuantUIError(f"{source.folder} holds several GGUF files. Give this one a folder of its own.")
+    return encoding_of(source)
 
 
 def reserve_conversion(result: Result, format: str) -> Path:
@@ -165,7 +175,7 @@ def _results(owner: str | None, only: str | None = None) -> Iterator[Result]:
 
 def _read(name: str, folder: Path, listing: Listing) -> Result:
     record = read_record(folder) if not listing.format or (folder / RECORD_FILE).exists() else None
-    files = [file.stat() for file in folder.iterdir() if file.suffix in _WEIGHT_SUFFIXES]
+    files = [file.stat() for file in next(filter(None, (list(folder.glob(each)) for each in _WEIGHT_FILES)), [])]
     size, changed = sum(file.st_size for file in files), max((file.st_mtime_ns for file in files), default=0)
     if listing.weights != (weights := f"{size} {changed}"):
         listing = replace(listing, weights=weights, score=None, speed=None, published="")

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from quantui import api
-from quantui.checkpoint.encoding import encoding_of
 from quantui.checkpoint.hub import using_token
 from quantui.checkpoint.source import fetch
 from quantui.errors import QuantUIError
@@ -19,7 +18,15 @@ from quantui.jobs.caller import Caller
 from quantui.jobs.child import Child
 from quantui.jobs.listings import Score, Speed
 from quantui.jobs.preflight import admit_source
-from quantui.jobs.results import Result, add_result, list_results, note_result, release_result, reserve_conversion
+from quantui.jobs.results import (
+    Result,
+    add_result,
+    list_results,
+    listable_encoding,
+    note_result,
+    release_result,
+    reserve_conversion,
+)
 from quantui.jobs.sharing import Cpu, Line, Stopped
 from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
 from quantui.progress import OnProgress, Progress
@@ -180,7 +187,7 @@ def _run(connection: Connection, token: str | None, work: Callable[..., Any], ar
 
 def _fetched(on_progress: OnProgress, model: str, caller: Caller) -> tuple[Path, str]:
     source = admit_source(model, caller.limits)
-    encoding_of(source)  # Refuses an unreadable format before it is downloaded.
+    listable_encoding(source)  # Before it is downloaded.
     fetch(source, Tracker({DOWNLOADING: 1.0}, on_progress).steps(DOWNLOADING, "bytes"))
     return source.folder, Path(source.name).name if source.revision else ""
 

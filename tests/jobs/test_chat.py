@@ -247,6 +247,23 @@ def test_a_visitor_reaches_no_folder_result_or_private_model_of_another(room, lo
     assert len(loads) == 2
 
 
+def test_a_public_app_holds_few_unanswered_messages(room, monkeypatch):
+    def send(caller):
+        return room.ask([], "Hi", Setup([ChatModel("a/b")], caller=caller))
+
+    monkeypatch.setattr("quantui.jobs.chat.PUBLIC_RUNS", 4)
+    with room.cpu.timed.turn(threading.Event()):
+        runs = [send(caller) for caller in (ADA, ADA, ADA, BOB)]
+        for caller, cause in ((ADA, "You have 3"), (BOB, "4 chats are waiting")):
+            with pytest.raises(QuantUIError, match=cause):
+                send(caller)
+        for run in runs:
+            run.stop.set()
+            finished(run)
+        (last := send(ADA)).stop.set()
+        finished(last)
+
+
 def test_a_result_that_is_gone_is_not_taken_for_a_hub_name(room):
     with pytest.raises(QuantUIError, match="deleted"):
         ask(room, "Hi", [ChatModel(add_job(Order("model", Recipe())).name)])

@@ -1,6 +1,9 @@
+import json
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from quantui.errors import QuantUIError
 from quantui.jobs.listings import Score, Speed
@@ -104,6 +107,20 @@ def test_a_result_keeps_its_owner_once_its_job_is_gone_and_a_score_goes_into_its
 def test_two_folders_of_one_name_are_told_apart(tiny_model, tmp_path):
     names = [add_result(shutil.copytree(tiny_model(), tmp_path / parent / "out")).name for parent in "ab"]
     assert names == ["out", "out-2"]
+
+
+def test_a_checkpoint_in_bin_files_has_a_size_and_an_adapter_is_not_added(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "old", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_file(tiny_model() / "model.safetensors"), folder / "pytorch_model.bin")
+    assert add_result(folder).size_bytes == (folder / "pytorch_model.bin").stat().st_size
+
+    lora = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
+    halves = {f"{lora}A.weight": torch.ones(4, 128), f"{lora}B.weight": torch.ones(128, 4)}
+    save_file(halves, tmp_path / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "base_model_name_or_path": str(folder)}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    with pytest.raises(QuantUIError, match="is an adapter, not"):
+        add_result(tmp_path)
 
 
 @pytest.mark.parametrize(("typed", "cause"), [("  ", "No folder"), ("owner/model", "folder"), (".", "no config.json")])
