@@ -69,7 +69,7 @@ def test_prompts_replies_and_tokens_stay_text():
     turn.disagreement = Disagreement((Mark(MARKUP, 0.9, 0.1, 3, MARKUP, 0.8), Mark(MARKUP, 0.9, 0.9, 0, None, 0.9)))
     chat = Chat(turns=[turn], batch=Run([turn]), prompts=Prompts(MARKUP, MARKUP, [], 0))
     coloured = transcript_of(replace(chat, coloured=True), LOCAL)
-    assert 'class="level-3">&#34;&gt;&lt;img' in coloured
+    assert re.search('<mark class="level-3" title="90% here, 10% in [^"]*">&#34;&gt;&lt;img', coloured)
     for html in (coloured, transcript_of(chat, LOCAL, error=MARKUP), table_of(chat, LOCAL)):
         assert "&lt;img" in html
         assert "<img" not in html
