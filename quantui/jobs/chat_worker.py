@@ -1,11 +1,12 @@
 """One chat model, held in a process of its own. It computes only when asked, a slice of time at once."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from multiprocessing.connection import Connection
+from statistics import median
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -165,17 +166,28 @@ def _answer_requests(connection: Connection, model: "Model") -> None:
         kind, *arguments = connection.recv()
         try:
             if kind == "begin":
-                replies = model.stream(arguments[0], **asdict(arguments[1]))
-            answer = model.review(*arguments) if kind == "review" else _slice_of(replies)
+                replies = slices(model.stream(arguments[0], **asdict(arguments[1])))
+            answer = model.review(*arguments) if kind == "review" else next(replies)
         except Exception as error:
             report_failure(connection, error, _MEMORY_REMEDY)
         else:
             connection.send((answer, _memory(model)))
 
 
-def _slice_of(replies: Iterator[Reply]) -> Reply:
-    deadline = time.monotonic() + _SLICE_SECONDS
-    return next(reply for reply in replies if reply.finish_reason or time.monotonic() > deadline)
+def slices(replies: Iterator[Reply]) -> Iterator[Reply]:
+    """The reply after each slice of time, with the speed of its median token.
+
+    A browser on the same cores stalls a few tokens for long each time it draws, which would halve a mean.
+    """
+    seconds: list[float] = []
+    opened = last = perf_counter()
+    for reply in replies:
+        now = perf_counter()
+        seconds.append(now - last)
+        last = now
+        if reply.finish_reason or now - opened > _SLICE_SECONDS:
+            yield replace(reply, tokens_per_second=1 / median(seconds[1:] or seconds))
+            opened = last = perf_counter()
 
 
 def _needed_bytes(source: Source, choice: ChatModel) -> int:

@@ -18,7 +18,7 @@ from quantui.web.chats import Chat, caller_of, kept_chats
 from quantui.web.parts import SUGGESTED_MODEL, on, render, view
 from quantui.web.visitor import Visitor, visitor_of
 
-_REDRAW_SECONDS = 0.15  # Drawing shares the CPU with the model being timed.
+_REDRAW_SECONDS = 0.25  # Drawing shares the CPU with the model being timed.
 _EVENTS = ("suggest", "regenerate", "colour", "restart", "reopen", "release")
 _STARTERS = (
     "Explain why the sky is blue, in three sentences.",
@@ -136,9 +136,12 @@ class ChatTab:
         yield self._drawn(chat, visitor)
 
     def _until_finished(self, chat: Chat, visitor: Visitor) -> Iterator[Form]:
-        run = chat.run
+        run, last = chat.run, ""
         while run and not run.finished.wait(_REDRAW_SECONDS):
-            yield self._drawn(chat, visitor)
+            html = transcript_of(chat, visitor)
+            # The buttons change only once. An unchanged page is still answered, which is how a closed one is noticed.
+            yield {self._transcript: gr.skip() if html == last else html} if last else self._drawn(chat, visitor)
+            last = html
 
     def _drawn(self, chat: Chat, visitor: Visitor, error: str = "") -> Form:
         busy = chat.busy

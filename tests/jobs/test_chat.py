@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from quantui.errors import QuantUIError
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat import MAX_PROMPT_CHARACTERS, ChatRoom, Setup
-from quantui.jobs.chat_worker import ChatModel, ChatWorker
+from quantui.jobs.chat_worker import ChatModel, ChatWorker, slices
 from quantui.jobs.chat_workers import ChatWorkers
 from quantui.jobs.disagreement import LEVELS
 from quantui.jobs.preflight import Limits
@@ -26,6 +26,7 @@ from quantui.runtime.reply import Sampling
 from tests.hub_stand_in import commit_of
 from tests.jobs.in_thread import run_children_in_threads
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
+from tests.web.conversations import turn_of
 
 SHORT = Sampling(max_tokens=8, temperature=0)
 ENDLESS = Sampling(max_tokens=100_000, temperature=0)
@@ -113,6 +114,24 @@ def test_both_replies_grow_together_but_only_one_model_computes_at_a_time(room, 
         finished(run)
     assert len(list(groupby(steps))) == len(steps) == 2 * 2 * 8
     assert max(most) == 1
+
+
+def test_a_speed_leaves_out_the_prompt_the_other_sides_slices_and_a_stall(monkeypatch):
+    clock, whole = [0.0], turn_of("Hi", "Hello").answers[0].reply
+
+    def tokens():
+        for seconds in (3, 0.1, 2, 0.1, 0.2, 0.1):
+            clock[0] += seconds
+            yield replace(whole, finish_reason=None)
+        clock[0] += 0.1
+        yield whole
+
+    monkeypatch.setattr("quantui.jobs.chat_worker.perf_counter", lambda: clock[0])
+    speeds = []
+    for reply in slices(tokens()):
+        speeds.append(reply.tokens_per_second)
+        clock[0] += 50
+    assert speeds == pytest.approx([1 / 3, 1 / 1.05, 1 / 0.15, 10])
 
 
 def test_one_seed_serves_both_sides_and_repeats_a_reply(room, loads, pair):
