@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -36,7 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("Stopped.", file=sys.stderr)
+        print("Stopped.", file=sys.stderr, flush=True)
+        if arguments is None and command in ("quantize", "jobs"):
+            os._exit(130)  # The job has tidied up, and unloading torch would hold its memory for over a second more.
         return 130
     return 0
 

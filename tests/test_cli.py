@@ -45,6 +45,33 @@ def test_every_command_prints_one_json_object_with_its_promised_keys(capsys, tin
     assert min(bench[key] for key in ("prefill_tokens_per_second", "decode_tokens_per_second", "load_seconds")) > 0
 
 
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_when_trusted(capsys, model_copy, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    source = model_copy(config={"model_type": "own", "architectures": ["OwnModel"], "auto_map": classes})
+    (source / "own.py").write_text(OWN_CODE)
+    job = ["quantize", source, "-o", tmp_path / "result", "--method", "rtn", "--no-report"]
+    assert main(list(map(str, job))) == 1
+    assert "--trust-remote-code" in capsys.readouterr().err
+    assert not (tmp_path / "modules").exists()
+
+    result = answer(capsys, *job, "--trust-remote-code")["output"]
+    assert answer(capsys, "eval", result, "--windows", 1, "--length", 32, "--trust-remote-code")["kl"] > 0
+    assert answer(capsys, "convert", result, "-o", tmp_path / "gptq", "--format", "gptq", "--trust-remote-code")
+    assert answer(capsys, "chat", result, "--prompt", "Hi", "--max-tokens", 2, "--trust-remote-code")["tokens"]
+
+
 def test_people_get_words_on_stdout_and_progress_on_stderr(capsys, tiny_model, tmp_path):
     for arguments, words in [
         (["probe"], "Backend torch       available"),

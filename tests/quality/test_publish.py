@@ -1,11 +1,13 @@
 """The real huggingface_hub client, against a stand-in that speaks Git LFS. Xet uploads are not covered."""
 
+import json
 import shutil
 from dataclasses import replace
 
 import pytest
 from huggingface_hub import ModelCard, constants
 
+from quantui.cli import main
 from quantui.errors import QuantUIError
 from quantui.quality.publish import publish
 from quantui.quality.record import Passage, Report, read_record, write_record
@@ -64,6 +66,13 @@ def test_nothing_local_or_private_is_published(hub, result, tmp_path):
     assert ModelCard(files["README.md"].decode()).data.license_name == "own-terms"
     (tmp_path / "quantui.json").write_bytes(files["quantui.json"])
     assert read_record(tmp_path).report.kl == REPORT.kl
+
+
+def test_the_command_publishes_with_this_machines_login(hub, result, monkeypatch, capsys):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert main(["publish", str(result), "ada/small", "--private", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == {"url": f"{hub.url}/ada/small"}
+    assert hub.repositories["ada/small"].private
 
 
 def test_publishing_again_leaves_no_earlier_weights(hub, result):
