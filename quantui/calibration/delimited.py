@@ -22,7 +22,9 @@ def delimited_rows(path: Path, column: str | None) -> Rows:
     lines = (line for _, line in read_lines(path))
     opening = list(islice(lines, _LINES_SEARCHED))
     skipped, delimiter, names = _find_header(path, opening, column)
-    records = _records(path, chain(opening[skipped:], lines), delimiter, skipped)
+    header = opening[skipped - 1]
+    spaced = header.count(delimiter) == header.count(f"{delimiter} ") > 0  # As a table is typed by hand.
+    records = _records(path, chain(opening[skipped:], lines), delimiter, spaced, skipped)
     for number, cells in records:
         where = f"{path}, line {number},"
         if _trimmed(cells) == names:  # Files that were joined repeat their header.
@@ -35,8 +37,10 @@ def delimited_rows(path: Path, column: str | None) -> Rows:
         yield where, {name: cell for name, cell in zip(names, chain(cells, [""] * len(names)), strict=False) if name}
 
 
-def _records(path: Path, lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+def _records(
+    path: Path, lines: Iterator[str], delimiter: str, spaced: bool, skipped: int
+) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     start = skipped + 1
     try:
         for cells in reader:

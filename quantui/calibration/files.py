@@ -21,6 +21,9 @@ def jsonl_rows(path: Path) -> Rows:
     for number, line in read_lines(path):
         if line.isspace():
             continue
+        if number == 1 and line.strip() in ("[", "{"):  # Indented JSON, under the wrong suffix.
+            yield from json_rows(path)
+            return
         where = f"{path}, line {number},"
         try:
             row = json.loads(line)

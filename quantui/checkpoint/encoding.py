@@ -23,7 +23,7 @@ _LAYOUTS = {
     "awq": ("gemm",),
     "fp8": ("e4m3",),
 }
-_UNSUPPORTED_KEYS = ("transform_config", "rotation_config", "hadamard_config", "adapter")
+_UNSUPPORTED_KEYS = ("transform_config", "rotation", "rotation_config", "hadamard_config", "adapter")
 
 
 def encoding_of(source: Source) -> tuple[str, Mapping[str, Any]]:

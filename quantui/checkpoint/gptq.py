@@ -31,12 +31,17 @@ class Decoder:
         self._widths = named_numbers(settings, "bits") & set(range(1, 9))
         self._group_sizes = named_numbers(settings, "group_size") or {-1}
         self._zero_offset = int(stored_layout(settings) != "gptq_v2")
+        # GPTQModel takes v1's ones from a whole word at once, so a zero point of 0 borrows from the next.
+        self._borrows = "gptqmodel:" in str(settings.get("meta")).lower()
 
     def __call__(self, parts: Parts) -> QuantizedWeight | Tensor:
         codes, zeros = (parts.matrix(leaf, torch.int32) for leaf in ("qweight", "qzeros"))
         scales = parts.matrix("scales").T
         bits = parts.only(bits for bits in self._widths if words(len(scales), bits) == zeros.shape[1])
-        zeros = (unpack_codes(zeros, bits, len(scales)) + self._zero_offset) & ((1 << bits) - 1)
+        offset = self._zero_offset
+        if self._borrows and bits in (2, 4, 8):
+            zeros, offset = zeros + offset * (0xFFFFFFFF // ((1 << bits) - 1)), 0
+        zeros = (unpack_codes(zeros, bits, len(scales)) + offset) & ((1 << bits) - 1)
         if "g_idx" in parts:
             groups = parts["g_idx"].long().flatten()
         else:

@@ -68,8 +68,11 @@ def tokenizer(source: Source) -> PreTrainedTokenizerBase:
         raise QuantUIError(f"{source.name} has no tokenizer. {remedy}")
     try:
         if own_code and not source.trust_remote_code:
-            return PreTrainedTokenizerFast.from_pretrained(source.folder)
-        return AutoTokenizer.from_pretrained(source.folder, trust_remote_code=own_code)
+            loaded = PreTrainedTokenizerFast.from_pretrained(source.folder)
+        else:
+            loaded = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=own_code)
+        loaded.decode(loaded("a").input_ids)  # Some settings are not looked at until it is used.
+        return loaded
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise QuantUIError(f"The tokenizer of {source.name} cannot be loaded: {error} {remedy}") from error
 

@@ -14,12 +14,17 @@ def rope_frequencies(config: PreTrainedConfig, head_dim: int, context: int) -> t
     Scalings that depend on length are fixed by `context`, since a change midway would spoil the cache.
     """
     parameters = config.rope_parameters
-    if (kind := parameters["rope_type"]) == "default":
-        frequencies, scale = 1 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
-    elif kind in ROPE_INIT_FUNCTIONS:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, seq_len=context)
-    else:
-        raise QuantUIError(f"transformers does not know {kind!r} RoPE scaling. Mend config.json, or upgrade it.")
+    try:
+        if (kind := parameters["rope_type"]) == "default":
+            frequencies, scale = 1 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
+        elif kind in ROPE_INIT_FUNCTIONS:
+            frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, seq_len=context)
+        else:
+            raise QuantUIError(f"transformers does not know {kind!r} RoPE scaling. Mend config.json, or upgrade it.")
+        if not (frequencies * scale).isfinite().all():
+            raise ValueError("its frequencies are not finite")
+    except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
+        raise QuantUIError(f"The RoPE settings in config.json are malformed ({error}). Mend them.") from error
     if 2 * len(frequencies) != head_dim:
         raise QuantUIError("The attention settings in config.json contradict each other. Restore the original.")
     return frequencies, scale

@@ -54,6 +54,14 @@ def test_a_table_as_spreadsheets_save_it(save, rows, delimiter):
     assert documents(save("rows.CSV", "\ufeff" + table(rows, delimiter=delimiter))) == TEXTS
 
 
+def test_a_table_typed_with_spaces_after_its_commas(save):
+    assert documents(save("rows.csv", 'id, text\n1, One\n2, "Two, three"\n')) == ["One", "Two, three"]
+
+
+def test_an_indented_list_named_jsonl(save):
+    assert documents(save("rows.jsonl", json.dumps([{"text": each} for each in TEXTS], indent=2))) == TEXTS
+
+
 def test_a_cell_that_says_text_is_not_the_header(save):
     with pytest.raises(QuantUIError, match="columns are 'body', 'kind'"):
         documents(save("rows.csv", "body,kind\nFirst,text\nSecond,code\n"))

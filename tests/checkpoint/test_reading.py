@@ -29,6 +29,16 @@ def scheme_of(folder, module=DOWN):
     return getattr(Checkpoint.open(folder).linear(module), "scheme", None)
 
 
+@pytest.mark.parametrize(("bits", "ones"), [(2, 0x55555555), (4, 0x11111111), (8, 0x01010101)])
+def test_gptqmodels_zero_points_borrow_within_a_word(tiny_model, tmp_path, bits, ones):
+    def encode(_, weight):
+        tensors, values = random_linear(weight.shape, "gptq_v2", bits)
+        return tensors | {"qzeros": tensors["qzeros"] - ones}, values
+
+    settings = GPTQ | {"bits": bits, "sym": False, "meta": {"quantizer": ["gptqmodel:7.6.0"]}}
+    assert_holds(tmp_path / "m", save_encoded(tiny_model(), tmp_path / "m", settings, encode))
+
+
 @pytest.mark.parametrize("layout", ["gptq", "gptq_v2"])
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
@@ -163,6 +173,8 @@ def test_chat_eval_and_convert_take_them(tiny_model, tmp_path, family, overrides
         (GPTQ | {"checkpoint_format": "marlin"}, "gptq, marlin"),
         (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "auto_round:mlx"),
         (AUTO_ROUND | {"rotation_config": {"algorithm": "hadamard"}}, "rotation_config"),
+        (GPTQ | {"rotation": "hadamard"}, "gptq, rotation"),
+        (GPTQ | {"checkpoint_format": "gptq_p"}, "gptq_p"),
         ("gptq", "not a JSON object"),
         (None, "has no quantization_config"),
         (GPTQ | {"bits": 8}, "not stored as its config says"),
