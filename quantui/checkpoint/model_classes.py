@@ -1,4 +1,4 @@
-"""A model's config and tokenizer as transformers' objects. The model's own code runs only if trusted and needed."""
+"""A model's config, modules and tokenizer as transformers' objects. Its own code runs only if trusted and needed."""
 
 from __future__ import annotations
 
@@ -45,9 +45,28 @@ def model_config(source: Source) -> PreTrainedConfig:
             config.name_or_path = source.folder
             return config
         settings.pop("auto_map", None)
-        return AutoConfig.for_model(**settings)
+        config = AutoConfig.for_model(**settings)
+        config.to_dict()  # A malformed `dtype` shows no sooner.
+        return config
     except Exception as error:  # Each config class validates in its own way.
         raise QuantUIError(f"transformers refuses the config of {source.name}: {error} Mend config.json.") from error
+
+
+def empty_model(source: Source, attention: str = "sdpa") -> Any:
+    """transformers' own causal LM in float32, on the meta device."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    config = model_config(source)
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention)
+    except Exception as error:  # Each module checks its settings in its own way, or not at all.
+        raise QuantUIError(
+            f"transformers cannot build {source.name} from its config ({error!r}). "
+            "Mend config.json, or upgrade transformers."
+        ) from error
+    return model.eval().requires_grad_(False)
 
 
 def tokenizer(source: Source) -> PreTrainedTokenizerBase:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
+from quantui.checkpoint.model_classes import empty_model
 from quantui.checkpoint.reader import Checkpoint
 from quantui.devices import moved
 from quantui.errors import QuantUIError
@@ -73,16 +73,7 @@ class Branches:
         self.checkpoint, self.device = checkpoint, device
         self.head_module = head_name(checkpoint)
         self._head_size = architecture_of(checkpoint.source).head_dim
-        config, attention = checkpoint.model_config(), "sdpa" if device.type == "cpu" else GPU_ATTENTION
-        try:
-            with torch.device("meta"):
-                model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention)
-        except (KeyError, ValueError) as error:
-            raise QuantUIError(
-                f"transformers cannot build {checkpoint.name} from its config ({error!r}). "
-                "Mend config.json, or upgrade transformers."
-            ) from error
-        decoder = model.model.eval().requires_grad_(False)
+        decoder = empty_model(checkpoint.source, "sdpa" if device.type == "cpu" else GPU_ATTENTION).model
         self._blocks, self._final_norm = decoder.layers, decoder.norm
         self._arguments = _block_arguments(decoder, length, device)
 

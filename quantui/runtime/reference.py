@@ -7,8 +7,9 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, DynamicCache, DynamicLayer
+from transformers import DynamicCache, DynamicLayer
 
+from quantui.checkpoint.model_classes import empty_model
 from quantui.checkpoint.reader import Checkpoint
 from quantui.families.architecture import architecture_of
 from quantui.families.layout import EMBEDDING, block_name
@@ -82,8 +83,7 @@ class TorchDecoder:
     def __init__(self, checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> None:
         torch.set_num_threads(threads)
         config, shape = checkpoint.model_config(), architecture_of(checkpoint.source)
-        with torch.device("meta"):
-            self._body = AutoModelForCausalLM.from_config(config, dtype=torch.float32).model.eval()
+        self._body = empty_model(checkpoint.source).model
         table_shape = (config.vocab_size, config.hidden_size)
         self._embeddings = read_tensor(checkpoint, f"{EMBEDDING}.weight", table_shape)
         self._head = SlabLinear(read_linear(checkpoint, head_name(checkpoint), table_shape), None)

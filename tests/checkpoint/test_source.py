@@ -113,6 +113,23 @@ def test_an_index_must_list_shards_that_are_in_its_folder(model_copy, shard, mes
         inspect_source(folder)
 
 
+@pytest.mark.parametrize(
+    ("file", "settings", "message"),
+    [
+        ("config.json", {"rope_parameters": {"rope_type": "default", "rope_theta": "x"}}, "RoPE settings"),
+        ("config.json", {"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, "RoPE settings"),
+        ("config.json", {"hidden_act": "unheard_of"}, "cannot build"),
+        ("config.json", {"dtype": [0]}, "refuses the config"),
+        ("tokenizer_config.json", {"model_max_length": "x"}, "tokenizer of .* cannot be loaded"),
+    ],
+)
+def test_a_setting_that_transformers_would_trip_on_later_is_refused(model_copy, file, settings, message):
+    path = model_copy() / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    with pytest.raises(QuantUIError, match=message):
+        quantui.load(path.parent)
+
+
 @pytest.mark.parametrize("typed", ["", "./no/such/folder", "two words", "x" * 5000 + "/a/b", "a\0b"])
 def test_a_name_that_is_no_hub_name_never_reaches_the_hub(hub, typed):
     with pytest.raises(QuantUIError, match=r"No model was named|neither a folder nor a Hub name"):
