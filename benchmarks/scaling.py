@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -37,10 +38,13 @@ from safetensors.torch import save_file
 import quantui
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.side_files import copy_side_files
+from quantui.families.streamed import StreamedModel
 from quantui.pipeline.cluster import crew
 from quantui.pipeline.cluster.connection import connected
+from quantui.pipeline.cluster.post import CPU
 from quantui.pipeline.cluster.request import Request
 from quantui.progress import Progress
+from quantui.runtime.in_torch import torch_engine
 from quantui.tracker import QUANTIZING
 
 MODELS = {"quality": "HuggingFaceTB/SmolLM2-135M-Instruct", "speed": "HuggingFaceTB/SmolLM2-360M-Instruct"}
@@ -93,7 +97,8 @@ class Job:
         assert not result.warnings, result.warnings  # Such as that a worker was left out.
         self.losses = losses.call_count
         self.seconds, self.driver_seconds = time.monotonic() - started, time.process_time() - driver
-        print(f"{output.name}: {self.seconds:.1f} s, blocks {np.round(self.each_block(0), 2)}", file=sys.stderr)
+        print(f"{output.name}: {self.seconds:.1f} s, driver {self.driver_seconds:.1f} s", file=sys.stderr)
+        print("Each block's seconds and bytes:", np.round(self.each_block(0), 2), self.each_block(1), file=sys.stderr)
 
     def each_block(self, column: int) -> list[float]:
         return [after[column] - before[column] for before, after in pairwise(self._marks.values())]
@@ -126,8 +131,11 @@ def kill_within_a_block(cluster: Cluster, block_seconds: float) -> None:
 
 
 def speed(args: argparse.Namespace, folder: Path) -> Iterator[Target]:
-    config = Checkpoint.open(args.model).config
-    Checkpoint.open(args.model).tokenizer()  # So that the first job is not charged for the driver's imports.
+    checkpoint = Checkpoint.open(args.model)
+    config = checkpoint.config
+    # So that the first job is not charged for the driver's imports, or for building the kernels.
+    import_module("quantui.pipeline.job")
+    checkpoint.tokenizer(), StreamedModel(checkpoint, LENGTH, CPU), torch_engine(CPU)
     with loopback_cluster(nodes=1) as cluster:
         jobs = {1: Job(args, folder / "one", cluster.address)}
         add_node(cluster)
