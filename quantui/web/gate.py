@@ -56,9 +56,6 @@ class Gate:
         if self._has_login:
             if not follows_link and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
                 return PlainTextResponse("The app does not answer other web pages.", 403)
-            # Gradio asks for the login only on its own routes.
-            if request.scope["path"].startswith("/download/") and not await request.app.is_authenticated(request):
-                return PlainTextResponse("Log in first.", 401)
         elif not self._visitors.limits:
             try:
                 check_access({"host": headers.get("host", "")} if follows_link else headers, None)

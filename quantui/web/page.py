@@ -1,5 +1,7 @@
 """The five tabs, and the ways from one to another."""
 
+import json
+
 import gradio as gr
 
 from quantui.jobs.chat import ChatRoom
@@ -21,6 +23,11 @@ _REMEMBER_TAB = """() => {
     url.searchParams.set("tab", "%s");
     history.replaceState(null, "", url);
 }"""
+# From the address as it was opened: drawing the first tab may have rewritten it by now.
+_REOPEN_TAB = """() => {
+    const tab = new URL(performance.getEntriesByType("navigation")[0].name).searchParams.get("tab");
+    return %s.includes(tab) ? { __type__: "update", selected: tab } : { __type__: "update" };
+}"""
 
 
 def build_page(limits: Limits | None) -> gr.Blocks:
@@ -38,19 +45,17 @@ def build_page(limits: Limits | None) -> gr.Blocks:
             with panes["models"]:
                 models = ModelsTab(panes["models"], room)
             with panes["chat"]:
-                chat = ChatTab(panes["chat"], room)
+                chat = ChatTab(panes["chat"], room, limits)
 
         for name, pane in panes.items():
             on(pane.select, None, js=_REMEMBER_TAB % name)
-        on(page.load, _reopen_tab, outputs=tabs)
+        on(page.load, None, outputs=tabs, js=_REOPEN_TAB % json.dumps(_TABS))
         on(quantize.started.change, _open_job, quantize.started, [jobs, tabs])
-        for results in (models.shelf,):
-            on(results.quantize, lambda: gr.Tabs(selected="quantize"), outputs=tabs)
-            paired = on(results.chat, chat.open_result, chat.turns, chat.pairing)
-            on(paired.then, lambda: gr.Tabs(selected="chat"), outputs=tabs)
         for name, tab in {"quantize": quantize, "models": models, "chat": chat}.items():
-            arrived = on(getattr(links, f"to_{name}"), *getattr(tab, "arrival", [lambda: None]))
-            on(arrived.then, lambda name=name: gr.Tabs(selected=name), outputs=tabs)
+            arrived = on(getattr(links, f"to_{name}"), *tab.arrival)
+            opened = on(arrived.then, lambda name=name: gr.Tabs(selected=name), outputs=tabs)
+            if tab is chat:
+                on(opened.then, *chat.after_arrival)
     # Gradio looks at its queue a thousand times a second, which takes 6% of a core from an app that is only waiting.
     page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.01, 1
     return page
@@ -58,8 +63,3 @@ def build_page(limits: Limits | None) -> gr.Blocks:
 
 def _open_job(started: Started) -> tuple[gr.HTML, gr.Tabs]:
     return gr.HTML(started={"job": started.job_id, "demo": started.is_demo}), gr.Tabs(selected="jobs")
-
-
-def _reopen_tab(request: gr.Request) -> object:
-    name = request.query_params.get("tab")
-    return gr.Tabs(selected=name) if name in _TABS and name != _FIRST_TAB else gr.skip()

@@ -37,6 +37,7 @@ def serve(
     from starlette.middleware import Middleware
 
     from quantui.serving.routes import results_api
+    from quantui.web import downloads
     from quantui.web.gate import Gate
     from quantui.web.page import build_page
     from quantui.web.theme import THEME
@@ -44,7 +45,7 @@ def serve(
 
     limits = Limits() if public else None
     key = os.environ.get("QUANTUI_API_KEY", "").strip() or (auth[1] if auth else None)
-    routes = [] if public else [results_api(key)]  # In a public app, the results are the visitors' own.
+    api = [] if public else [results_api(key)]  # In a public app, the results are the visitors' own.
     with JobQueue():
         page = build_page(limits)
         _, url, _ = page.launch(
@@ -56,7 +57,7 @@ def serve(
             max_file_size=limits.upload_bytes if limits else MAX_UPLOAD_BYTES,
             app_kwargs={
                 "middleware": [Middleware(Gate, Visitors(limits), has_login=auth is not None)],
-                "routes": routes,
+                "routes": [*downloads.router.routes, *api],
             },
             favicon_path=bundled("assets") / "icon.svg",
             footer_links=[],
