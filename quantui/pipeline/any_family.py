@@ -124,16 +124,17 @@ class AnyGptq(AnyRounding):
 
     def _energies(self, block: LoadedBlock) -> dict[Stage, Tensor]:
         """Each input's sum of squares. A sample serves the channel scales."""
-        device, stream = self.setting.store.device, self._quantized
+        device, stream, team = self.setting.store.device, self._quantized, self.setting.team
         sums = {stage: torch.zeros(_width(block, stage), device=device) for stage in _linear_stages(block)}
 
         def add(total: Tensor, inputs: Tensor) -> None:
             total += inputs.reshape(-1, len(total)).square().sum(0)
 
         with _watching(block, {stage: partial(add, total) for stage, total in sums.items()}), block.without_experts():
-            for number in range(0, len(stream), _ENERGY_STRIDE):
-                block(stream[number])
-        self.setting.team.sum(*sums.values())
+            for number in range(len(stream)):
+                if (team.rank + team.size * number) % _ENERGY_STRIDE == 0:  # The same ones in a team of any size.
+                    block(stream[number])
+        team.sum(*sums.values())
         return sums
 
     def _observe(self, stage: Stage, quantized: Passes, original: Passes | None) -> tuple[Tensor, Tensor | None]:

@@ -47,6 +47,8 @@ def connected(request: Request) -> Iterator[None]:
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():  # Ray takes the signal over, and never returns it.
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        # When one worker's failure has been reported, Ray would print a traceback for each of the others'.
+        stack.enter_context(patch.dict(os.environ, RAY_IGNORE_UNHANDLED_ERRORS="1"))
         stack.callback(ray.shutdown)
         try:
             _start(request) if request.address == LOCAL else _join(request.address)

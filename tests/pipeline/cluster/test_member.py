@@ -170,7 +170,6 @@ def test_a_fold_that_fails_on_one_member_is_undone_on_all(first_block, monkeypat
 @pytest.mark.parametrize("method", ["gptq", "awq"])
 def test_each_expert_is_read_and_solved_by_one_member(tmp_path, monkeypatch, method):
     save_tiny_family(tmp_path / "source", "qwen2_moe", num_hidden_layers=1)
-    monkeypatch.setattr("quantui.pipeline.any_family._ENERGY_STRIDE", 1)  # Or each member takes its own sample.
     reads, read = {}, StoredTensors.read
 
     def noted(files, name):
