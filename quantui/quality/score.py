@@ -137,7 +137,8 @@ def _compare(wanted: Tensor, given: Tensor, targets: Tensor) -> Positions:
         rows = slice(first, first + _ROWS_AT_ONCE)
         want, got, target = wanted[rows].log_softmax(-1), given[rows].log_softmax(-1), targets[rows, None]
         losses = (-each.gather(1, target)[:, 0] for each in (want, got))
-        parts.append(Positions((want.exp() * (want - got)).sum(-1), *losses, *want.max(-1), *got.max(-1)))
+        columns = (want.exp() * (want - got)).sum(-1), *losses, *want.max(-1), *got.max(-1)
+        parts.append(Positions._make(columns))
     return _joined(parts)
 
 
