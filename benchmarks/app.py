@@ -20,9 +20,9 @@ from playwright.sync_api import Page, expect, sync_playwright
 
 PATIENCE_SECONDS = 600
 # From a click until the page shows the server's answer to it.
-TIME_CLICK = """async ([selector, awaited]) => {
+TIME_CLICK = """async (button, awaited) => {
     const started = performance.now();
-    document.querySelector(selector).click();
+    button.click();
     while (!document.querySelector(awaited)?.offsetParent) await new Promise((done) => setTimeout(done, 2));
     return performance.now() - started;
 }"""
@@ -42,11 +42,10 @@ def answer_times(page: Page, count: int) -> list[float]:
     """Milliseconds for the wizard's Back button, which goes through the server's queue."""
     page.get_by_role("tab", name="Quantize").click()
     page.get_by_role("tab", name="Recipe").click()
-    back, panel = "#wizard > .tabitem:not([style*=none]) .actions button", "#wizard > .tabitem:has({})"
     times = []
     for _ in range(count):
-        page.wait_for_timeout(500)
-        times.append(page.evaluate(TIME_CLICK, [back, panel.format("#offers")]))
+        page.wait_for_timeout(300)
+        times.append(page.get_by_role("button", name="Back").evaluate(TIME_CLICK, "#offers"))
         page.get_by_role("tab", name="Recipe").click()
     page.get_by_role("tab", name="Jobs").click()
     expect(page.locator(".job .pill")).to_have_text("Running", timeout=5000)
