@@ -10,7 +10,7 @@ from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
 
 FLOAT_TYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
-_MARKS = {"weight_packed", "qweight", "weight_scale", "weight_scale_inv"}
+_MARKS = (".weight_packed", ".qweight", ".weight_scale", ".weight_scale_inv")
 _LAYOUTS = {
     "compressed-tensors": (
         "pack-quantized",
@@ -68,7 +68,7 @@ def named_numbers(settings: object, *keys: str) -> set[int]:
 
 def encoded_modules(tensors: Mapping[str, TensorInfo]) -> set[str]:
     """The modules whose weight is not simply a float tensor."""
-    names = (name for name, info in tensors.items() if info.in_blocks or name.rpartition(".")[2] in _MARKS)
+    names = (name for name, info in tensors.items() if info.in_blocks or name.endswith(_MARKS))
     return {name.rpartition(".")[0] for name in names}
 
 

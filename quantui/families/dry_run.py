@@ -18,6 +18,7 @@ from quantui.families.replay import Call, Handover, Slot
 from quantui.families.skeleton import fill, override, read_rows_with
 
 LARGE = 1 << 22
+_GOLDEN_RATIO = 1.618033988749895
 _READ_NO_VALUES = ("new_", "_like", "type_as")
 
 
@@ -135,9 +136,16 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _scramble(number: int, rows: int, *arguments: Tensor, **options: Tensor) -> Tensor:
-    inputs, picks = (*arguments, *options.values())[0], torch.arange(rows)
-    first, second = (inputs[..., (picks * step + number) % inputs.shape[-1]] for step in (1, 3))
-    return (first * (picks + number).cos() + second / 2).tanh()
+    """Stands for the product of linear `number`, at the cost of its output alone."""
+    inputs = (*arguments, *options.values())[0]
+    copies = [1] * (inputs.ndim - 1) + [-(-rows // inputs.shape[-1])]
+    first, second = (each.repeat(copies)[..., :rows] for each in (inputs, inputs.flip(-1)))
+    return (first * _signs(rows)).add_(second, alpha=0.25 + number * _GOLDEN_RATIO % 1 / 2).tanh_()
+
+
+@functools.lru_cache(64)
+def _signs(rows: int) -> Tensor:
+    return torch.arange(rows).cos()
 
 
 def _waves(width: int, indices: Tensor) -> Tensor:

@@ -64,11 +64,11 @@ def routing(arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Tensor, 
     return inputs, chosen, shares
 
 
-def mix(expert: Callable[[int], Expert], *arguments: Any, **options: Any) -> Tensor:
-    """The forward pass of a module of experts, one expert at a time."""
+def mix(expert: Callable[[int], Expert], count: int, *arguments: Any, **options: Any) -> Tensor:
+    """The forward pass of a module of experts, one expert at a time. A router may also choose none, as `count`."""
     inputs, chosen, shares = routing(arguments, options)
     mixed = torch.zeros_like(inputs)
-    for number in chosen.unique().tolist():
+    for number in chosen[chosen < count].unique().tolist():
         tokens, ranks = torch.where(chosen == number)
         mixed.index_add_(0, tokens, expert(number)(inputs[tokens]) * shares[tokens, ranks, None])
     return mixed

@@ -125,7 +125,8 @@ class LoadedBlock:
 
     def _mixer(self, path: str) -> Callable[..., Tensor]:
         # Weakly, or the block would hold itself and outlive its last user.
-        return functools.partial(mix, functools.partial(LoadedBlock.expert, weakref.proxy(self), path))
+        expert = functools.partial(LoadedBlock.expert, weakref.proxy(self), path)
+        return functools.partial(mix, expert, len(self.experts[path]))
 
     def _linear(self, stored: Stored) -> nn.Linear:
         if file := self._rounded.get(stored.module):

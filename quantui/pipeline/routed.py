@@ -31,7 +31,7 @@ class Routed:
         self._shape, self._window_tokens = (len(self._chosen), 2, inputs.shape[1]), len(inputs)
 
     def counts(self, experts: int) -> Tensor:
-        return self._chosen.flatten().bincount(minlength=experts).to(self._device)
+        return self._chosen.flatten().bincount(minlength=experts)[:experts].to(self._device)
 
     def inputs(self, number: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Some of an expert's tokens at a time: their places, their inputs and its share in each."""

@@ -39,8 +39,9 @@ def plan_chat(source: Source, architecture: Architecture, output: Output, contex
     if needed <= ram:
         return ChatPlan(needed, shares, [], notes)
     every, chosen = expert_bytes(architecture, output.scheme)
-    if every and needed - every + chosen <= ram:
-        return _from_disk(needed, needed - every + chosen, chosen, output.size, shares, notes)
+    least = needed - every + chosen // architecture.blocks  # A token takes its experts a block at a time.
+    if every and least <= ram:
+        return _from_disk(needed, least, chosen, output.size, shares, notes)
 
     shorter = (context >> halvings for halvings in range(1, (context // _SHORTEST_CONTEXT).bit_length()))
     narrower = replace(output, scheme=replace(output.scheme, bits=4), linear_budget=None)

@@ -1,6 +1,7 @@
 """The scheme and the size of a job's result."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -49,10 +50,10 @@ def plan_output(source: Source, architecture: Architecture, recipe: Recipe) -> O
         weights = sum(rows * columns for rows, columns in shapes.values())
         size = (4 if float_type(source) == "F32" else 2) * weights + _HEADER_ENTRY_BYTES * len(shapes)
         return Output(scheme, kept + size, None)
-    sizes = {
-        bits: kept + sum(linear_bytes(shape, replace(scheme, bits=bits), recipe.format) for shape in shapes.values())
-        for bits in widths
-    }
+    counts, sizes = Counter(shapes.values()), {}
+    for bits in widths:
+        own = replace(scheme, bits=bits)
+        sizes[bits] = kept + sum(count * linear_bytes(shape, own, recipe.format) for shape, count in counts.items())
     target = recipe.target_size
     if target is None:
         return Output(scheme, sizes[recipe.bits], None)

@@ -71,7 +71,7 @@ class HostedDecoder:
                 override(module, _by_any_name(self._weights.linear(structure.linears[whole], module.bias)))
                 continue
             expert = functools.cache(functools.partial(self._weights.expert, module, structure.experts[whole]))
-            override(module, functools.partial(mix, expert))
+            override(module, functools.partial(mix, expert, len(structure.experts[whole])))
             for number in range(len(structure.experts[whole]) if self._weights.fit else 0):
                 expert(number)
 
@@ -96,13 +96,14 @@ class HostedDecoder:
         # Taken from the slot meanwhile, since an interrupted pass leaves a cache in no known state.
         (cache, cached), slot.cache, slot.cached = _rewound(slot, position), None, 0
         switches = bool(self._rope_switch) and cached <= self._rope_switch < len(slot.tokens)
-        if switches or self._structure.caching is Caching.NOTHING:
+        keeps = self._structure.caching is not Caching.NOTHING
+        if switches or not keeps:
             cache, cached = None, 0
         states = []
         while cached < len(slot.tokens):
             count = len(slot.tokens) if switches else self._piece(cached, len(slot.tokens))
             piece = slot.tokens[cached : cached + count]
-            cache = continued(self._loader.model, torch.tensor(piece), cache)[1]
+            cache = continued(self._loader.model, torch.tensor(piece), cache, keeps)[1]
             states.append(self._states.pop()[0])
             cached += len(piece)
         slot.cache, slot.cached = cache, cached

@@ -39,7 +39,10 @@ _SIZE_OF = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 
 
 def tiny_config(model_type, **overrides):
-    return CONFIG_MAPPING[model_type](**_shrunk(CONFIG_MAPPING[model_type]()) | overrides)
+    kind = CONFIG_MAPPING[model_type]
+    if model_type == "gemma4_assistant":  # Its own defaults fail its validation.
+        return kind(**OVERRIDES[model_type])
+    return kind(**_shrunk(kind()) | overrides)
 
 
 def _shrunk(full):

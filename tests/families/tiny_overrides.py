@@ -3,13 +3,15 @@
 _HEADS = {"head_dim": 32, "num_key_value_heads": 1}
 _WINDOWED = ["sliding_attention", "full_attention"] * 2
 _SHARED_KEYS = {"layer_types": _WINDOWED, "num_kv_shared_layers": 2}
-_MIXED = ["linear_attention", "hybrid"] * 2
+_MIXED = {"layers_block_type": ["linear_attention", "linear_attention", "hybrid"] * 2, "num_hidden_layers": 6}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16}
 _LATENT = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 32}
 _LATENT |= {"qk_nope_head_dim": 16, "v_head_dim": 32}
 _AUDIO_CHANNELS = {"ext_pw_out_channel": 64, "depthwise_separable_out_channel": 64}
+_ASSISTANT = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 288}
+_ASSISTANT |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 2}
 
-UNBUILDABLE = ("gemma3n", "gemma4_assistant", "musicgen", "musicgen_melody")
+UNBUILDABLE = ("gemma3n", "musicgen", "musicgen_melody")
 """transformers cannot make these as causal models, or not without another package. They get a config alone."""
 
 OVERRIDES = {
@@ -34,6 +36,7 @@ OVERRIDES = {
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1, 1], "codebook_size": 8, "num_res_blocks": 1},
     "gemma3_text": {"layer_types": _WINDOWED},
     "gemma3n_text": _SHARED_KEYS | {"laurel_rank": 32, "intermediate_size": 128},
+    "gemma4_assistant": {"text_config": _ASSISTANT},
     "gemma4_text": _SHARED_KEYS,
     "got_ocr2_vision_model": {"output_channels": 16, "mlp_dim": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
@@ -55,8 +58,9 @@ OVERRIDES = {
     "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4},
     "reformer": {"axial_pos_embds_dim": (32, 32), "attn_layers": ["local"] * 2},
     "roc_bert": {"enable_shape": False, "enable_pronunciation": False, "shape_embed_dim": 8, "pronunciation_embed_dim": 8},
+    "xlstm": {"hidden_size": 128},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"layers_block_type": _MIXED, "attention_hidden_size": 128, "attention_head_dim": 64},
-    "zamba2": {"layers_block_type": _MIXED},
-    "zaya": {"num_experts_per_tok": 1},
+    "zamba": _MIXED | {"intermediate_size": 32, "attention_hidden_size": 128, "attention_head_dim": 64},
+    "zamba2": _MIXED | {"intermediate_size": 32},
+    "zaya": {"router_hidden_size": 32, "num_experts_per_tok": 1},
 }
