@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import regex
-
 from quantui.checkpoint.headers import TensorInfo
+from quantui.checkpoint.patterns import matches
 from quantui.errors import QuantUIError
 
 CONFIG_FILE = "adapter_config.json"
@@ -25,7 +24,7 @@ _UNMERGEABLE = re.compile(
 )
 _FLOATS = ("BF16", "F16", "F32")
 _MAX_PATTERNS = 10_000
-_PATTERN_SECONDS = 1
+_MAX_ALPHA = 1e9
 
 
 @dataclass(frozen=True)
@@ -159,18 +158,13 @@ class Merger:
 
     def _alpha(self, module: str) -> float:
         """`rank_pattern` needs no such search, since the tensors show each module's rank."""
-        patterns = self._settings.get("alpha_pattern") or {}
-        try:
-            if not isinstance(patterns, dict) or len(patterns) > _MAX_PATTERNS:
-                raise ValueError("not a usable table")
-            keys = (key for key in patterns if _matches(key, module))
-            alpha = patterns.get(next(keys, None), self._settings.get("lora_alpha", 8))
-            if type(alpha) not in (int, float):
-                raise ValueError(f"{alpha!r:.40} is not a number")
-        except (regex.error, TimeoutError, ValueError, RecursionError) as error:
-            raise QuantUIError(
-                f"The lora_alpha or alpha_pattern of {self._name} cannot be used ({error}). Mend {CONFIG_FILE}."
-            ) from error
+        patterns, where = self._settings.get("alpha_pattern") or {}, f"the alpha_pattern of {self._name}"
+        if not isinstance(patterns, dict) or len(patterns) > _MAX_PATTERNS:
+            raise QuantUIError(f"There is no table of up to {_MAX_PATTERNS:,} entries in {where}. Mend {CONFIG_FILE}.")
+        keys = (key for key in patterns if matches(rf"(.*\.)?({key})$", module, where))
+        alpha = patterns.get(next(keys, None), self._settings.get("lora_alpha", 8))
+        if type(alpha) not in (int, float) or abs(alpha) > _MAX_ALPHA:
+            raise QuantUIError(f"The alpha of {self._name}, {alpha!r:.40}, is not a usable number. Mend {CONFIG_FILE}.")
         return float(alpha)
 
     def _misfit(self, fault: str) -> QuantUIError:
@@ -178,12 +172,6 @@ class Merger:
             f"The adapter {self._name} does not fit its base model: {fault}. "
             f"Check base_model_name_or_path in {CONFIG_FILE}. If that is right: {MERGE_YOURSELF}"
         )
-
-
-def _matches(key: str, module: str) -> bool:
-    if re.search(r"\{\d{4}", key):  # Compiling unrolls a repeat, and no timeout covers that.
-        raise ValueError("a repeat is too long")
-    return bool(regex.match(rf"(.*\.)?({key})$", module, timeout=_PATTERN_SECONDS))
 
 
 def _core(name: str) -> str:

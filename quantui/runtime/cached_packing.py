@@ -50,7 +50,8 @@ class CachedPacker(Packer):
         self._writable = not self.fits or source.weight_bytes <= cache_limit()
         if not self._writable:
             return
-        described = json.dumps([VERSION, self._sources.stamps, source.config], sort_keys=True, default=str)
+        configs = [each.config for each in source.stored()]
+        described = json.dumps([VERSION, [*self._sources.stamps.values()], configs], sort_keys=True, default=str)
         state = xxhash.xxh3_128_digest(described.encode() + _code_digest(engine.library._name))
         try:
             entry = claim_entry(source.gguf or source.folder, engine.path, state, source.weight_bytes)
@@ -158,16 +159,16 @@ class _SourceFiles:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        files = sorted({tensor.file for tensor in source.tensors.values()})
-        self.stamps = {file: _stamp(source.folder / file) for file in files}
-        self._holding = defaultdict[str, set[str]](set)
-        for name, tensor in source.tensors.items():
-            self._holding[name.rpartition(".")[0]].add(tensor.file)
+        self.stamps = {path: _stamp(path) for path in source.weight_files()}
+        self._holding = defaultdict[str, set[Path]](set)
+        paths = {path.name: path for path in self.stamps}
+        for name, tensor in source.tensors.items() if source.base is None else ():
+            self._holding[name.rpartition(".")[0]].add(paths[tensor.file])
 
     def require_unchanged(self, module: str) -> None:
         """Only its own files, where they are known: a large mixture has thousands of linears in dozens of shards."""
         files = self._holding.get(module) or self.stamps
-        if any(_stamp(self._source.folder / file) != self.stamps[file] for file in files):
+        if any(_stamp(file) != self.stamps[file] for file in files):
             raise QuantUIError(f"The files of {self._source.name} changed while it was in use. Load it again.")
 
 
