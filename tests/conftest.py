@@ -10,7 +10,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-LONGEST_FILES = ("test_smollm.py", "test_whole_path.py", "test_install.py", "test_safety.py")
+LONGEST_FILES = ("test_every_family.py", "test_smollm.py", "test_whole_path.py", "test_install.py", "test_safety.py")
 
 
 def pytest_collection_modifyitems(items):

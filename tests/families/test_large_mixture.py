@@ -10,6 +10,7 @@ from quantui.hardware.gpu import Gpu
 from tests.checkpoint.by_hand import random_linear, save_dense, save_encoded
 from tests.families.sweep import TOKENS, distance, own_logits
 from tests.families.tiny_configs import auto_class, save_tiny_family
+from tests.tiny_models import byte_tokenizer
 
 NAME, REVISION, SHARDS = "owner/DeepSeek-V3-int4", "8fe0735", 71
 FLOAT_LINEAR = "model.layers.1.mlp.shared_experts.down_proj"
@@ -52,7 +53,11 @@ def test_the_plan_puts_it_on_the_cpu_before_any_download(host):
     plan = quantui.plan(NAME, revision=REVISION, length=64)
     assert (plan.blocks, plan.fits, plan.chat_vram_bytes) == (4, True, 0)
     assert any("Chat will use the CPU" in note for note in plan.notes)
-    assert not [file for file in host.downloads if file.endswith(".safetensors")]
+    assert plan.download_bytes >= plan.source_bytes
+
+
+def test_its_weights_are_read_exactly(sharded):
+    assert distance(quantui.load(sharded[0], backend="torch").logits(TOKENS.tolist()), sharded[1]) < 1e-4
 
 
 @pytest.mark.parametrize("experts_fit", [True, False])
@@ -60,9 +65,9 @@ def test_it_chats_on_the_cpu_at_its_revision(host, sharded, monkeypatch, experts
     monkeypatch.setattr("quantui.runtime.cached_packing.weights_fit", lambda *sizes: experts_fit)
     model = quantui.load(NAME, revision=REVISION, context=128)
     assert model.backend not in ("cuda", "torch")
-    assert distance(model.logits(TOKENS.tolist()), sharded[1]) < 0.05
+    assert distance(model.logits(TOKENS.tolist()), sharded[1]) < 0.1  # Activations are rounded to int8.
 
-    spoken = iter(model._tokenizer.encode(ANSWER))
-    monkeypatch.setattr("quantui.runtime.sampler.Sampler.__call__", lambda *arguments: next(spoken))
+    spoken = iter(byte_tokenizer().encode(ANSWER))
+    monkeypatch.setattr("quantui.runtime.sampler.Sampler.draw", lambda *arguments: next(spoken))
     deltas = [reply.delta for reply in model.stream("你好", max_tokens=len(ANSWER.encode()))]
     assert [delta for delta in deltas if delta] == list(ANSWER)

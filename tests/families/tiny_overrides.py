@@ -57,7 +57,12 @@ OVERRIDES = {
     "phi4_multimodal_audio": {"num_blocks": 1, "nemo_conv_channels": 8, **_AUDIO_CHANNELS},
     "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4},
     "reformer": {"axial_pos_embds_dim": (32, 32), "attn_layers": ["local"] * 2},
-    "roc_bert": {"enable_shape": False, "enable_pronunciation": False, "shape_embed_dim": 8, "pronunciation_embed_dim": 8},
+    "roc_bert": {
+        "enable_shape": False,
+        "enable_pronunciation": False,
+        "shape_embed_dim": 8,
+        "pronunciation_embed_dim": 8,
+    },
     "xlstm": {"hidden_size": 128},
     "xmod": {"default_language": "en_XX"},
     "zamba": _MIXED | {"intermediate_size": 32, "attention_hidden_size": 128, "attention_head_dim": 64},
