@@ -98,6 +98,7 @@ def convert(
             record = replace(record, recipe=replace(record.recipe, format=format), size_bytes=size, created=time.time())
             if format == "gguf":  # Its tables are rounded, so the scores no longer hold.
                 record = replace(record, report=None)
+            record = replace(record, transformers_loads="transformers" in runtimes)
             write_record(workspace.result, record)
             write_card(workspace.result, record, runtimes)
         workspace.publish()

@@ -187,6 +187,8 @@ class _Attempt:
         journal.writer.finish()
         copy_side_files(source.folder, folder)
         scores = self._score(read_back(folder, source.trust_remote_code))
+        schemes = with_widths(self._uniform, journal.last.widths).values() if recipe.format != "float" else ()
+        runtimes = runtimes_that_load(self._prepared.architecture, recipe.format, schemes)
         record = Record(
             source=source.name,
             revision=source.revision,
@@ -199,10 +201,9 @@ class _Attempt:
             created=time.time(),
             warnings=journal.warnings,
             report=scores,
+            transformers_loads="transformers" in runtimes,
         )
         write_record(folder, record)
-        schemes = with_widths(self._uniform, journal.last.widths).values() if recipe.format != "float" else ()
-        runtimes = runtimes_that_load(self._prepared.architecture, recipe.format, schemes)
         if self._converts:
             write_conversion_card(folder, source, recipe.format, runtimes)
         else:

@@ -42,6 +42,7 @@ def standing_card(folder: Path, record: Record, licence: Licence | None = None) 
     """The card of a result that is already on disk."""
     widths = named_numbers(read_json_object(folder / "config.json").get("quantization_config"), "bits", "num_bits")
     runtimes = runtimes_for(record.recipe.format, [replace(record.scheme, bits=bits) for bits in widths])
+    runtimes = [runtime for runtime in runtimes if runtime != "transformers" or record.transformers_loads]
     licence = licence or _known_licence(record.source, record.revision) or licence_in(folder / CARD_FILE)
     return _card(record, runtimes, licence)
 

@@ -13,7 +13,8 @@ from quantui.scheme import Scheme
 
 RECORD_FILE = "quantui.json"
 BUILT_IN_TEXT = "built-in held-out text"
-# Version 2 added `recipe.format`. Version 3 added `recipe.tensor_parallel`, `report.layers` and `report.passages`.
+# Version 2 added `recipe.format`.
+# Version 3 added `recipe.tensor_parallel`, `report.layers`, `report.passages` and `transformers_loads`.
 _VERSION = 3
 _Stored = TypeVar("_Stored")
 
@@ -91,6 +92,8 @@ class Record:
     created: float
     warnings: list[str]
     report: Report | None
+    transformers_loads: bool = True
+    """It depends on the family, which a card written later cannot tell without a survey."""
 
 
 def record_text(record: Record) -> str:

@@ -12,6 +12,8 @@ import quantui
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
 from quantui.families.architecture import architecture_of
+from quantui.quality.card import standing_card
+from quantui.quality.record import read_record
 from quantui.runtime.decoder import Step
 from quantui.runtime.opening import open_decoder
 from tests.families.sweep import SMALL_JOB, TOKENS, distance, own_logits, streamed_logits
@@ -35,6 +37,10 @@ def family(tmp_path_factory):
 
 def tensors_of(folder):
     return load_file(folder / "model.safetensors")
+
+
+def loads_in_transformers(folder):
+    return "For QuantUI, transformers" in (folder / "README.md").read_text()
 
 
 def in_transformers(folder, model_type):
@@ -100,7 +106,7 @@ def test_transformers_reads_a_result_as_we_do(family, tmp_path, model_type, opti
     if "target_size" in options:
         options = {"target_size": quantui.plan(source, length=64, bits=4).output_bytes + 9000}
     result = quantui.quantize(source, tmp_path / "result", **JOB | options)
-    assert "transformers" in (result.output / "README.md").read_text()
+    assert loads_in_transformers(result.output)
     wanted = in_transformers(result.output, model_type)
     assert distance(streamed_logits(result.output), wanted) < 2e-3  # transformers unpacks experts in fp16.
     assert distance(quantui.load(result.output, backend="torch").logits(TOKENS.tolist()), wanted) < 2e-3
@@ -111,8 +117,12 @@ def test_transformers_reads_a_result_as_we_do(family, tmp_path, model_type, opti
 
 
 @pytest.mark.parametrize(("model_type", "reason"), [("gpt2", "Conv1D"), ("gpt_oss", "only in one tensor")])
-def test_the_plan_says_when_transformers_would_not_read_the_result(family, model_type, reason):
+def test_plan_and_card_say_when_transformers_would_not_read_the_result(family, tmp_path, model_type, reason):
     assert any(reason in note for note in quantui.plan(family(model_type)[0], length=64).notes)
+    result = quantui.quantize(family(model_type)[0], tmp_path / "result", method="rtn", **JOB).output
+    card = (result / "README.md").read_text()
+    assert card == standing_card(result, read_record(result))
+    assert not loads_in_transformers(result)
 
 
 def test_a_vision_model_keeps_all_but_its_language_part(family, tmp_path):
