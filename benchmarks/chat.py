@@ -25,11 +25,13 @@ def speeds(room: ChatRoom, models: list[str], tokens: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs=2, metavar="MODEL")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=64)
     options = parser.parse_args()
 
     shared, own = ChatRoom(), {model: ChatRoom() for model in options.models}
+    for model, room in own.items():
+        room.prepare(Setup([ChatModel(model)]))
     beside, alone = [], []
     for _ in range(options.rounds):
         beside.append(speeds(shared, options.models, options.tokens))
