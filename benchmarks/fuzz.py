@@ -20,6 +20,7 @@ import time
 import traceback
 import warnings
 from collections import Counter
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -192,14 +193,16 @@ def main() -> int:
     parser.add_argument("--cases", type=int, default=10**9)
     options = parser.parse_args()
     case, end, seconds, outcomes = options.first, options.first + options.cases, 0.0, Counter[str]()
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, suppress(KeyboardInterrupt):  # Ctrl-C still gives the counts.
         os.environ.setdefault("QUANTUI_KERNEL_CACHE", f"{scratch}/kernels")
         os.environ |= {"QUANTUI_HOME": f"{scratch}/home", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         worker = None
         while case < end and seconds < 60 * options.minutes:
             if worker is None:
                 ours, theirs = multiprocessing.Pipe()
-                worker = multiprocessing.Process(target=work, args=(Path(scratch), range(case, end), theirs))
+                worker = multiprocessing.Process(
+                    target=work, args=(Path(scratch), range(case, end), theirs), daemon=True
+                )
                 worker.start()
                 theirs.close()
             file = ours.recv()
