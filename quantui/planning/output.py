@@ -1,6 +1,7 @@
 """The scheme and the size of a job's result."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -49,8 +50,9 @@ def plan_output(source: Source, architecture: Architecture, recipe: Recipe) -> O
         weights = sum(rows * columns for rows, columns in shapes.values())
         size = (4 if float_type(source) == "F32" else 2) * weights + _HEADER_ENTRY_BYTES * len(shapes)
         return Output(scheme, kept + size, None)
+    counts = Counter(shapes.values()).items()
     sizes = {
-        bits: kept + sum(linear_bytes(shape, replace(scheme, bits=bits), recipe.format) for shape in shapes.values())
+        bits: kept + sum(n * linear_bytes(shape, replace(scheme, bits=bits), recipe.format) for shape, n in counts)
         for bits in widths
     }
     target = recipe.target_size
