@@ -22,6 +22,10 @@ def check_tensors(source: Source, architecture: Architecture) -> None:
 
     remedy = "Download the model again, or choose another copy of it."
     for module, shape in shapes.items():
+        if (bias := source.tensors.get(f"{module}.bias")) and bias.shape != shape[:1]:
+            raise QuantUIError(
+                f"In {source.name}, {module}.bias is {list(bias.shape)} but the config says {list(shape[:1])}. {remedy}"
+            )
         if module in encoded:
             continue
         tensor = source.tensors.get(f"{module}.weight")
