@@ -3,6 +3,7 @@
 python benchmarks/more_data.py [BLOCKS [LIMIT]]      the first 2 blocks of SmolLM2-135M, and 1GB, by default
 """
 
+import os
 import random
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from measure import QUANTUI, Target, judge_targets, print_table, run
 
-from quantui.paths import bundled
+from quantui.paths import bundled, home
 from quantui.recipe import Recipe
 from quantui.units import parse_size
 
@@ -28,6 +29,8 @@ def main(blocks: str = "2", limit: str = "1GB") -> None:
     paragraphs = (bundled("assets") / "calibration" / "prose.txt").read_text(encoding="utf-8").split("\n\n")
     rows = {}
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ.setdefault("QUANTUI_KERNEL_CACHE", str(home() / "kernels"))
+        os.environ["QUANTUI_HOME"] = scratch  # Keeps these jobs out of the user's list.
         model, text = Path(scratch, "model"), Path(scratch, "text.txt")
         run([sys.executable, "-c", CUT_MODEL, blocks, model])
         text.write_text("\n\n".join(random.Random(0).choices(paragraphs, k=30 * len(paragraphs))), encoding="utf-8")
