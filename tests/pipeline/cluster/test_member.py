@@ -1,7 +1,8 @@
 """Teams of threads: the logic of a cluster without its processes."""
 
 import copy
-from concurrent.futures import ThreadPoolExecutor
+import queue
+import threading
 from functools import partial
 
 import pytest
@@ -9,15 +10,17 @@ import torch
 
 from quantui.activations import Store
 from quantui.checkpoint.reader import Checkpoint
+from quantui.checkpoint.stored import StoredTensors
 from quantui.families.streamed import StreamedModel
 from quantui.pipeline.choice import choose_method
 from quantui.pipeline.cluster.member import Member
-from quantui.pipeline.cluster.post import CPU, DisbandedError, Mailbox, Parcel
+from quantui.pipeline.cluster.post import CPU, Mailbox, Parcel
 from quantui.pipeline.method import Setting
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.team import ALONE
 from quantui.recipe import Recipe
 from quantui.scheme import Scheme
+from tests.families.tiny_configs import save_tiny_family
 
 LENGTH = 64
 WINDOWS = torch.randint(3, 259, (9, LENGTH), generator=torch.Generator().manual_seed(0))
@@ -34,16 +37,18 @@ def in_a_team(size, work):
     @torch.no_grad()
     def take_part(rank):
         try:
-            return work(Member(rank, size, CPU, mailboxes[rank], send) if size > 1 else ALONE)
-        except DisbandedError:
-            return None
-        except BaseException:
-            for mailbox in mailboxes:
-                mailbox.close()
-            raise
+            ended.put({rank: work(Member(rank, size, CPU, mailboxes[rank], send) if size > 1 else ALONE)})
+        except BaseException as error:
+            ended.put(error)
 
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(take_part, range(size)))
+    ended, results = queue.Queue(), {}
+    for rank in range(size):  # Daemons, since those that wait for a failed one never end.
+        threading.Thread(target=take_part, args=[rank], daemon=True).start()
+    for _ in range(size):
+        if isinstance(result := ended.get(timeout=600), BaseException):
+            raise result
+        results |= result
+    return [results[rank] for rank in range(size)]
 
 
 def test_a_parcel_holds_a_view_without_its_storage_and_any_type():
@@ -109,16 +114,17 @@ def first_block(tiny_model, tmp_path):
     """Runs a method in a team. Gives each member's parameters, warnings and streams after the first block."""
     folder = tiny_model("qwen2")
 
+    @torch.no_grad()
     def run(size, measured=2, **options):
         recipe = Recipe(group_size=32, **options)
         # transformers builds on the meta device by changing a setting that threads share.
         models = [StreamedModel(Checkpoint.open(folder), LENGTH, CPU) for _ in range(size)]
+        sensitivities = Sensitivities(tmp_path, CPU, keep_gradients=False)
+        sensitivities.measure(models[0], WINDOWS[:measured], 0, lambda: None)
 
         def take_part(team):
             model, scratch, warnings, found = models[team.rank], tmp_path / f"{size}.{team.rank}", [], {}
             scratch.mkdir()
-            sensitivities = Sensitivities(scratch, CPU, keep_gradients=False)
-            sensitivities.measure(model, WINDOWS[:measured], 0, lambda: None, team)
             schemes = dict.fromkeys(model.architecture.linear_shapes(), Scheme(4, 32))
             setting = Setting(model, recipe, schemes, Store(scratch, 10**6, CPU), warnings.append, team)
             method = choose_method(setting, team.share(WINDOWS.split(2)), sensitivities)
@@ -159,3 +165,48 @@ def test_a_fold_that_fails_on_one_member_is_undone_on_all(first_block, monkeypat
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert first_warnings == second_warnings
     assert [message.split()[0] for message in first_warnings] == ["model.layers.0.self_attn"]
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_each_expert_is_read_and_solved_by_one_member(tmp_path, monkeypatch, method):
+    save_tiny_family(tmp_path / "source", "qwen2_moe", num_hidden_layers=1)
+    reads, read = {}, StoredTensors.read
+
+    def noted(files, name):
+        reads.setdefault(name, set()).add(threading.current_thread())
+        return read(files, name)
+
+    monkeypatch.setattr(StoredTensors, "read", noted)
+
+    @torch.no_grad()
+    def run(size):
+        models = [StreamedModel(Checkpoint.open(tmp_path / "source"), LENGTH, CPU) for _ in range(size)]
+        blocks = [model.branch(0, *model.layouts(0)) for model in models]
+        for model in models:  # Its first pass traces the model, which threads cannot do at once.
+            model.branch(0, *model.layouts(0))(model.embed(WINDOWS[:1]))
+        reads.clear()
+
+        def take_part(team):
+            model, scratch = models[team.rank], tmp_path / f"{size}.{team.rank}"
+            scratch.mkdir()
+            schemes = dict.fromkeys(model.architecture.linear_shapes(), Scheme(4, 32))
+            setting = Setting(model, Recipe(method=method), schemes, Store(scratch, 10**6, CPU), pytest.fail, team)
+            rounding = choose_method(setting, team.share(WINDOWS.split(2)), None)
+            stages = rounding.quantize(0, blocks[team.rank])
+            weights = {name: weight.dequantize() for stage in stages for name, weight in stage.items()}
+            return weights, {(name, team.rank + size * at): batch for name, at, batch in rounding.export_streams()}
+
+        return in_a_team(size, take_part)
+
+    ((expected, expected_streams),) = run(1)
+    members = run(3)
+    experts = [name for name in expected if ".experts." in name]
+    assert len(experts) == 4 * 3
+    assert [len(reads[f"{name}.weight"]) for name in experts] == [1] * len(experts)
+    assert sorted(sum(name in weights for name in experts) for weights, _ in members) == [3, 3, 6]
+    for weights, streams in members:
+        for name, weight in weights.items():
+            assert (weight - expected[name]).norm() < 0.05 * expected[name].norm()
+        for (name, number), batch in streams.items():
+            wanted = expected_streams[name, number]
+            assert (batch - wanted).norm() < (1e-4 if name == "original" else 0.03) * wanted.norm()
