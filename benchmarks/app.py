@@ -75,7 +75,9 @@ def main() -> None:
             targets.append(Target("seconds until it is drawn", time.monotonic() - started))
             page.get_by_role("button", name="Run the demo").click()
             clicked = time.monotonic()
-            expect(page.locator(".progress")).to_contain_text("blocks")
+            expect(page.locator(".progress:has-text('blocks'), .callout.bad").first).to_be_visible()
+            if refusals := page.locator(".callout.bad").all_inner_texts():
+                sys.exit(refusals[0])
             times = answer_times(page, 20)
             targets.append(Target("ms to answer a click during a job, median", statistics.median(times), most=300))
             targets.append(Target("the slowest of 20", max(times), most=300))
