@@ -175,10 +175,7 @@ def _answer_requests(connection: Connection, model: "Model") -> None:
 
 
 def slices(replies: Iterator[Reply]) -> Iterator[Reply]:
-    """The reply after each slice of time, with the speed of its median token.
-
-    A browser on the same cores stalls a few tokens for long each time it draws, which would halve a mean.
-    """
+    """The reply after each slice of time, with the speed of its median token, which a brief stall does not move."""
     seconds: list[float] = []
     opened = last = perf_counter()
     for reply in replies:
