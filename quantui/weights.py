@@ -26,6 +26,9 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
 def unpack_codes(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` codes of each stream that `pack_codes` made, as uint8."""
     stream = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    if 8 % bits == 0:  # No code spans two bytes.
+        shifted = torch.stack([stream >> shift for shift in range(0, 8, bits)], -1)
+        return shifted.flatten(-2)[..., :count] & ((1 << bits) - 1)
     stream = pad(stream, (0, -stream.shape[-1] % bits)).unflatten(-1, (-1, bits))
     octets = stream.new_empty(*stream.shape[:-1], 8)
     for index in range(8):

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -32,7 +33,12 @@ _STREAM_HEADERS = [
 ]
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
-_Events = asyncio.Queue[Event | ClientDisconnect]
+# Starlette's pool would start a thread, with a heap of its own, for each request of a burst, and the page shares it.
+_THREADS = ThreadPoolExecutor(2)
+
+_Result = TypeVar("_Result")
+_Events = asyncio.Queue[Event | None]
+"""None when the client has hung up."""
 
 
 def results_api(key: str | None) -> Mount:
@@ -118,10 +124,10 @@ class _Completions:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         send = partial(_send_in_time, send)
         with suppress(ClientDisconnect), self.load.holding(1):  # A full queue does not even read the body.
-            body = await run_in_threadpool(self.body.parse, await _read_body(Request(scope, receive)))
+            body = await _aside(partial(self.body.parse, await _read_body(Request(scope, receive))))
             order, events = body.order(), _Events()
             with self.load.holding(order.choices - 1):
-                model, worker = await run_in_threadpool(self.catalogue.worker, body.model)
+                model, worker = await _aside(partial(self.catalogue.worker, body.model))
                 tell = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
                 with worker.order(order, tell), _watching_for_hang_up(receive, events):
                     accepted = await _next(events)
@@ -133,8 +139,12 @@ class _Completions:
                     pieces = []
                     while not answer.complete:
                         pieces.append(await _next_piece(answer, events))
-                response = await run_in_threadpool(lambda: JSONResponse(answer.whole(pieces)))
+                response = await _aside(lambda: JSONResponse(answer.whole(pieces)))
                 await response(scope, receive, send)
+
+
+async def _aside(work: Callable[[], _Result]) -> _Result:
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, work)
 
 
 async def _read_body(request: Request) -> bytes:
@@ -167,7 +177,7 @@ def _watching_for_hang_up(receive: Receive, events: _Events) -> Iterator[None]:
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        events.put_nowait(ClientDisconnect())
+        events.put_nowait(None)
 
     watcher = asyncio.create_task(watch())
     try:
@@ -177,7 +187,9 @@ def _watching_for_hang_up(receive: Receive, events: _Events) -> Iterator[None]:
 
 
 async def _next(events: _Events) -> Accepted | Piece:
-    if isinstance(event := await events.get(), Exception):
+    if (event := await events.get()) is None:
+        raise ClientDisconnect
+    if isinstance(event, ApiError):
         raise event
     return event
 
@@ -196,11 +208,15 @@ async def _stream(answer: Answer, events: _Events, send: Send, with_usage: bool)
             await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    await write(answer.opening_chunks())
+    unsent = answer.opening_chunks()
     try:
         while not answer.complete:
-            await write(answer.chunks(await _next_piece(answer, events)))
-        await write([answer.usage_chunk()] if with_usage else [])
+            if events.empty():  # One write for all that has come, and then a wait in which a hang-up can show.
+                await write(unsent)
+                unsent = []
+            unsent += answer.chunks(await _next_piece(answer, events))
+        unsent += [answer.usage_chunk()] if with_usage else []
     except ApiError as error:
-        await write([error_object(error)])
+        unsent.append(error_object(error))
+    await write(unsent)
     await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

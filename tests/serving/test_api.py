@@ -216,3 +216,17 @@ def test_a_real_quantized_model_scores_and_spells_as_transformers_does(serving, 
     text = "".join(chunk.delta.content or "" for chunk in chunks)
     raw = bytes(itertools.chain(*(entry.bytes for chunk in chunks for entry in chunk.logprobs.content)))
     assert "你好" in text == raw.decode(errors="ignore")
+
+
+def test_a_family_that_transformers_runs_is_served_alike(serving, tiny_model):
+    """Its window is shorter than the prompts, so a slot's cache cannot simply be cut back to a shared opening."""
+    folder = tiny_model("gemma2", sliding_window=8)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    prompts = [TOKENIZER.encode(f"They all begin in the same way, {end}") for end in ("then", "part", "for good")]
+    with serving(folder) as client, torch.no_grad():
+        for some in (prompts[:2], prompts):
+            choices = complete(client, some, max_tokens=4, logprobs=0, logit_bias=LETTERS).choices
+            for prompt, choice in zip(some, choices, strict=True):
+                reply = TOKENIZER.encode(choice.text)
+                expected = model(torch.tensor([prompt + reply])).logits[0, -5:-1].log_softmax(-1)[range(4), reply]
+                np.testing.assert_allclose(choice.logprobs.token_logprobs, expected, atol=0.01)
