@@ -6,7 +6,7 @@ from pathlib import Path
 
 import quantui
 from quantui.checkpoint.padding import widened
-from quantui.checkpoint.source import Source, inspect_source
+from quantui.checkpoint.source import Source, fetch_side_files, inspect_source
 from quantui.errors import QuantUIError
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -34,6 +34,7 @@ class Whereabouts:
         )
         if _digest(source) != self.digest:
             raise QuantUIError(f"{self.name} holds another model there. {remedy}")
+        fetch_side_files(source)
         return source
 
 
