@@ -13,12 +13,13 @@ def test_auth_keeps_the_page_behind_a_login(page, tmp_path):
         press(page, "Login")
         expect(page.get_by_label("Model name or folder")).to_be_visible()
         assert page.request.get(app.url + "/download/result/any").status == 404
+        assert page.request.get(app.url + "/config", headers={"Sec-Fetch-Site": "cross-site"}).status == 403
         page.close()
 
 
 def test_without_a_login_other_sites_are_refused(app, page):
-    assert page.request.get(app.url + "/config", headers={"Origin": "http://localhost:3000"}).ok
-    for headers in ({"Host": "example.test"}, {"Origin": "https://example.test"}, {"Origin": "null"}):
+    assert page.request.get(app.url, headers={"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}).ok
+    for headers in ({"Host": "example.test"}, {"Origin": "http://localhost:3000"}, {"Origin": "null"}):
         refusal = page.request.get(app.url + "/config", headers=headers)
         assert refusal.status == 403
         assert "--auth" in refusal.text()
