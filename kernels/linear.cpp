@@ -27,8 +27,9 @@ void run_lists(Pool& pool, int count, int grain, Size size, Body body) {
 
 // The fewest panels worth handing to a thread.
 int panel_grain(const Matrix& matrix, int tokens) {
-  if (!is_integer(matrix) || tokens == 1) return 4;  // These kernels read four panels side by side.
-  return tokens > kMostStreamedTokens ? 1 : std::max<int>(1, kStreamBytes / panel_bytes(matrix));
+  if (!is_integer(matrix) || tokens == 1) return 4;  // These kernels read up to four panels side by side.
+  // Tiles take up to two.
+  return tokens > kMostStreamedTokens ? 2 : 2 * std::max<int>(1, kStreamBytes / 2 / panel_bytes(matrix));
 }
 
 int64_t block_floats(const Inputs& inputs) {

@@ -10,7 +10,8 @@ namespace {
 
 #include "avx512_vectors.h"
 
-constexpr int kIntegerTile = 16;
+constexpr int kIntegerTile = 16, kTilePanels = 1;
+constexpr bool kSparingPrefetch = false;
 
 #include "../simd/kernels.h"
 
@@ -51,10 +52,10 @@ class MatrixTiles {
     __m512i sums[2][kIntegerTile];
     publish(slab.weights);
     for (int b = 0; b <= slab.blocks; b++) {
-      if (b < slab.blocks) sum_block(b % 2, slab.weights[b], inputs + b * tokens, sums[b % 2]);
+      if (b < slab.blocks) sum_block(b % 2, slab.weights[b][0], inputs + b * tokens, sums[b % 2]);
       if (!b) continue;
       slab.look_ahead();
-      const Unpacked<Columns>& weights = slab.weights[b - 1];
+      const Unpacked<Columns>& weights = slab.weights[b - 1][0];
       for (int t = 0; t < tokens; t++) {
         const Block<Columns>& block = inputs[(b - 1) * tokens + t];
         Sums<Bits> centred;

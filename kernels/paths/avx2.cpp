@@ -10,7 +10,8 @@ namespace {
 
 #include "avx2_vectors.h"
 
-constexpr int kIntegerTile = 5;  // The most tokens whose sums fit in the 16 registers.
+constexpr int kIntegerTile = 5, kTilePanels = 1;  // The most tokens and panels whose sums fit in the 16 registers.
+constexpr bool kSparingPrefetch = false;          // Whether to leave the level 1 cache to the core's own prefetcher.
 
 // From the sums of a block's activations in the first and second halves of each four columns.
 inline int32_t block_start(int first_halves, int second_halves) {

@@ -1,6 +1,6 @@
 // The 16-lane vectors of the avx2 and avx-vnni paths, each in two registers.
 
-constexpr int kFloatTile = 6;  // The most rows whose sums fit in the 16 registers.
+constexpr int kFloatTile = 6, kFloatSums = 6;  // The most rows in a tile, and the most sums that fit in registers.
 
 struct Floats {
   __m256 low, high;

@@ -1,6 +1,6 @@
 // The primitives of the avx512 and amx paths. avx2_vectors.h and avx2.cpp explain each of them.
 
-constexpr int kFloatTile = 10;  // Enough independent sums to keep two multipliers busy.
+constexpr int kFloatTile = 10, kFloatSums = 20;
 
 struct Floats {
   __m512 all;

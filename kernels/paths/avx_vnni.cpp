@@ -10,7 +10,8 @@ namespace {
 
 #include "avx2_vectors.h"
 
-constexpr int kIntegerTile = 6;
+constexpr int kIntegerTile = 6, kTilePanels = 1;
+constexpr bool kSparingPrefetch = false;
 
 inline int32_t block_start(int first_halves, int second_halves) { return -8 * (first_halves + second_halves); }
 

@@ -9,8 +9,9 @@ namespace quantui {
 namespace {
 
 // The most tokens whose sums fit in the 32 registers. A 16-lane vector is four of them.
-constexpr int kIntegerTile = 6;
-constexpr int kFloatTile = 6;
+constexpr int kIntegerTile = 6, kTilePanels = 1;
+constexpr int kFloatTile = 6, kFloatSums = 6;
+constexpr bool kSparingPrefetch = false;
 
 struct Floats {
   float32x4_t parts[4];

@@ -28,7 +28,7 @@ QUANTUI_INLINE void float_tile(const float* rows, int64_t row_stride, const Floa
 template <Element Type, int Rows>
 __attribute__((noinline)) void float_tiles(const float* rows, int64_t row_stride, FloatPanels panels, int count,
                                            Floats* sums) {
-  constexpr int kTogether = 4 * Rows <= kFloatTile ? 4 : 2 * Rows <= kFloatTile ? 2 : 1;
+  constexpr int kTogether = 4 * Rows <= kFloatSums ? 4 : 2 * Rows <= kFloatSums ? 2 : 1;
   const auto emit = [=](int row, int panel, Floats value) { sums[row * count + panel] = value; };
   int panel = 0;
   if constexpr (kTogether > 1) {

@@ -1,8 +1,8 @@
 // Codes times one token. That is bound by memory, so they go straight from it to the multipliers.
 
-// A core reads several streams at once a third faster than it reads one, however far ahead it prefetches.
-constexpr int kStreams = 4;
-constexpr int kStreamLookahead = 512;  // Bytes.
+// Zen 3 reads several streams at once a third faster than it reads one, however far ahead it prefetches.
+constexpr int kStreams = kSparingPrefetch ? 1 : 4;
+constexpr int kStreamLookahead = kSparingPrefetch ? 0 : 512;  // Bytes.
 
 // `Streams` runs of `count` panels each, side by side.
 template <int Bits, int Columns, int Streams>
@@ -29,7 +29,7 @@ void stream_runs(const Matrix& described, const Inputs& inputs, const Outputs& o
             const int8_t* activations = block->codes + strip * kStripColumns;
             QUANTUI_UNROLL for (int s = 0; s < Streams; s++) {
               const uint8_t* own = codes + s * apart + strip * Bits * sizeof(Bytes);
-              for (int line = step * Bits / 8; line < (step + 2) * Bits / 8; line++)
+              for (int line = step * Bits / 8; kLookahead && line < (step + 2) * Bits / 8; line++)
                 prefetch(own, kLookahead + line * kCacheLine);
               sums[s].add(four_codes<Bits>(own, step), four_activations(activations, step));
               sums[s].add(four_codes<Bits>(own, step + 1), four_activations(activations, step + 1));
@@ -44,7 +44,7 @@ void stream_runs(const Matrix& described, const Inputs& inputs, const Outputs& o
               multiply_add(group_shifts<Bits>(matrix, group + s * apart, scales), splat(block->total), totals[s]);
         }
       }
-      for (int s = 0; s < Streams; s++) prefetch(codes, s * apart + kLookahead);
+      for (int s = 0; kLookahead && s < Streams; s++) prefetch(codes, s * apart + kLookahead);
     }
     for (int s = 0; s < Streams; s++) write_panel(matrix, outputs, 0, panel + s * count, totals[s]);
   }

@@ -1,7 +1,7 @@
 // Small helpers over a path's primitives.
 
 #define QUANTUI_INLINE __attribute__((always_inline)) inline
-#define QUANTUI_UNROLL _Pragma("GCC unroll 16")
+#define QUANTUI_UNROLL _Pragma("GCC unroll 32")
 
 constexpr int kLanes = 16;
 constexpr int kCacheLine = 64;
@@ -22,8 +22,9 @@ QUANTUI_INLINE auto with_float_type(Element element, Body body) {
 }
 
 // The address may lie past the end of a buffer, so it is never formed as a pointer into one.
+template <int Level = 1>
 QUANTUI_INLINE void prefetch(const void* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 4 - Level);
 }
 
 QUANTUI_INLINE void prefetch_to_write(void* address) { __builtin_prefetch(address, 1); }
