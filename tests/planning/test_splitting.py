@@ -9,6 +9,7 @@ from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.source import inspect_source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import describe
+from quantui.pipeline.cluster.sources import Whereabouts
 from quantui.planning.splitting import parallel_sizes
 from quantui.recipe import Recipe
 from tests.checkpoint import by_hand
@@ -105,3 +106,8 @@ def test_a_quantized_source_keeps_its_codes_when_padded(tiny_model, tmp_path):
 def test_what_padding_cannot_mend_is_refused(tiny_model, options, message):
     with pytest.raises(QuantUIError, match=message):
         quantui.plan(tiny_model(), **options)
+
+
+def test_a_clusters_worker_finds_the_same_padded_model(tiny_model):
+    padded = widened(inspect_source(tiny_model()), {"intermediate_size": 384})
+    assert Whereabouts.of(padded).find() == padded
