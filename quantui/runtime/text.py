@@ -1,6 +1,5 @@
 """From a conversation or a text to prompt tokens."""
 
-import json
 from bisect import bisect_left
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from quantui.checkpoint.headers import read_json_object
 from quantui.errors import QuantUIError
 from quantui.runtime.reply import Messages
 
@@ -19,11 +19,11 @@ def stop_tokens(folder: Path, config: dict[str, Any], tokenizer: PreTrainedToken
     """Chat models often name their end-of-turn token in only one of three places."""
     named = [tokenizer.eos_token_id, config.get("eos_token_id")]
     if (file := folder / "generation_config.json").is_file():
-        try:
-            named.append(json.loads(file.read_bytes()).get("eos_token_id"))
-        except ValueError as error:
-            raise QuantUIError(f"{file} is not valid JSON ({error}). Mend or delete it.") from error
-    return frozenset(token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids]))
+        named.append(read_json_object(file).get("eos_token_id"))
+    tokens = [token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+    if any(isinstance(token, dict | list) for token in tokens):
+        raise QuantUIError(f"The eos_token_id settings in {folder} are malformed. Give a token's number, or a list.")
+    return frozenset(tokens)
 
 
 def encode_prompt(

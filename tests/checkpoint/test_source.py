@@ -120,6 +120,7 @@ def test_an_index_must_list_shards_that_are_in_its_folder(model_copy, shard, mes
         ("config.json", {"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, "RoPE settings"),
         ("config.json", {"hidden_act": "unheard_of"}, "cannot build"),
         ("config.json", {"dtype": [0]}, "refuses the config"),
+        ("generation_config.json", {"eos_token_id": {"x": 1}}, "eos_token_id settings"),
         ("tokenizer_config.json", {"model_max_length": "x"}, "tokenizer of .* cannot be loaded"),
     ],
 )
