@@ -13,12 +13,13 @@ from torch import Tensor
 
 from quantui.devices import FULL_GPU
 from quantui.errors import QuantUIError
-from quantui.hardware.memory import Budget
+from quantui.hardware.memory import Budget, trim_heap
 
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 _FEWEST_TOKENS = 16
+_TRIM_BYTES = 1 << 25
 
 
 class Piece(NamedTuple):
@@ -53,6 +54,17 @@ class Store:
         self.most_tokens = math.inf
         """In one piece of a batch. It falls when the GPU runs out of memory."""
         self.lists = weakref.WeakSet["Activations"]()
+        self._untrimmed_bytes = 0
+
+    def spill(self, batch: Tensor) -> Path:
+        """With the budget used up there is no room for gaps in the heap, and they grow with the number of batches."""
+        path = self.folder / f"{uuid.uuid4().hex}.activations"
+        path.write_bytes(batch.cpu().numpy().data)
+        self._untrimmed_bytes += batch.nbytes
+        if self._untrimmed_bytes >= _TRIM_BYTES:
+            self._untrimmed_bytes = 0
+            trim_heap()
+        return path
 
     def with_room(self, work: Callable[[], _Result], shrink: Callable[[], bool] = lambda: False) -> _Result:
         """If the GPU runs out, move the activations off it or else `shrink` the work, and try again.
@@ -108,9 +120,7 @@ class Activations:
             store.free_bytes -= batch.nbytes
             self._batches[index] = batch.cpu()
         else:
-            path = store.folder / f"{uuid.uuid4().hex}.activations"
-            path.write_bytes(batch.cpu().numpy().data)
-            self._batches[index] = path, batch.shape
+            self._batches[index] = store.spill(batch), batch.shape
 
     def append(self, batch: Tensor) -> None:
         self[len(self)] = batch

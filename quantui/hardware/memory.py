@@ -1,6 +1,8 @@
 """RAM and disk that this process may really use."""
 
+import ctypes
 import os
+import platform
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +35,12 @@ def probe_memory(root: Path = Path("/")) -> Memory:
 
 def available_memory() -> int:
     return _tightest_limit(Path("/")).available_bytes
+
+
+def trim_heap() -> None:
+    """Give the system the gaps that freed arrays left between live ones, which glibc would keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_disk(path: str | Path) -> int:
