@@ -43,7 +43,7 @@ def zero_some_groups(tensors):
 
 
 def test_awq_of_a_qwen2_with_zero_groups_on_three_datasets_for_two_gpus(model_copy, tmp_path, run):
-    """ms-swift issue 1111. Like Qwen2-72B's, this MLP has an odd number of groups."""
+    """As reported against ms-swift. Like Qwen2-72B's, this MLP has an odd number of groups."""
     source = model_copy("qwen2", edit=zero_some_groups, hidden_size=256, head_dim=64, intermediate_size=384)
     turns = [{"from": "human", "value": "Is it late?"}, {"from": "gpt", "value": "Not yet."}]
     rows = {
@@ -75,7 +75,7 @@ def test_awq_of_a_qwen2_with_zero_groups_on_three_datasets_for_two_gpus(model_co
 
 
 def test_gptq_on_a_cpu_of_a_qwen2_that_came_as_awq(tiny_model, tmp_path, run, monkeypatch):
-    """xFasterTransformer issue 480. Like Qwen2.5-0.5B, this model's head is its embedding table."""
+    """As reported against xFasterTransformer. Like Qwen2.5-0.5B, this model's head is its embedding table."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     original, awq = tiny_model("qwen2", tie_word_embeddings=True), tmp_path / "awq"
     quick = ["--samples", 8, "--length", 64, "--no-report"]

@@ -42,7 +42,7 @@ def has_configs(folder: Path) -> bool:
 
 def data_files(folder: Path, split: str | None) -> tuple[list[Path], list[Path]]:
     """The files to read, in order, and those left out: of another split, or of a kind that is not read."""
-    files = []
+    files: list[Path] = []
     for path in _visible_files(folder):
         if len(files) == MAX_FILES:
             raise QuantUIError(f"{folder} holds over {MAX_FILES:,} files. Give a folder of just the calibration data.")

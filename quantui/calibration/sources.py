@@ -114,7 +114,7 @@ def read_passage(typed: str | Path, tokens: int) -> tuple[str, list[str]]:
             f"{each.rstrip(chr(10))}\n\n" if isinstance(each, str) else as_paragraphs(each)
             for each in source.documents()
         )
-    name, taken = source.name if source.kind == "hub" else source.path.name, []
+    name, taken = source.name if source.kind == "hub" else source.path.name, list[str]()
     for piece in pieces:
         if characters <= 0:
             return f"the start of {name}", taken

@@ -46,7 +46,7 @@ class Checkpoint:
         self.folder = source.folder
         self.config = source.config
         self.tensors = source.tensors
-        self._base = source.base and Checkpoint(source.base)
+        self._base = Checkpoint(source.base) if source.base else None
         self._files = StoredTensors(source.adapter or source)
         self._latest: tuple[str, QuantizedWeight | Tensor] | None = None
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextvars import copy_context
+from functools import partial
 from pathlib import Path
 
 from quantui.checkpoint import hub, pickled
@@ -86,7 +87,7 @@ def download(files: Mapping[tuple[str, Path], int], on_step: OnStep) -> None:
 
     pool = ThreadPoolExecutor(_DOWNLOAD_THREADS)
     try:
-        running = {pool.submit(copy_context().run, fetch, *file) for file in files}
+        running = {pool.submit(copy_context().run, partial(fetch, *file)) for file in files}
         while running:
             done, running = wait(running, _REPORT_SECONDS, FIRST_EXCEPTION)
             for task in done:

@@ -136,7 +136,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 def _join(parts: list[Path], target: Path) -> None:
     """Copy the parts' tensors into one safetensors file, and check each against what it was in memory."""
-    pieces, checksums = [], {}
+    pieces, checksums = [], dict[str, str]()
     for part in parts:
         try:
             entries, data_start = read_header(part)

@@ -85,7 +85,7 @@ class DryRun:
 def handovers(trace: Trace, blocks: str) -> list[Handover]:
     """A tensor beyond the first is handed on if a later block is given it. Others, such as scores, are dropped."""
     paths = [path for path in trace.calls if path.rpartition(".")[0] == blocks]
-    found = []
+    found: list[Handover] = []
     for number, path in enumerate(paths):
         (leaves, tree), following = trace.shared[path], paths[number + 1 : number + 2]
         given = [leaf for later in following for leaf in tree_leaves(tuple(trace.calls[later][0][0]))]

@@ -125,7 +125,8 @@ class LoadedBlock:
 
     def _mixer(self, path: str) -> Callable[..., Tensor]:
         # Weakly, or the block would hold itself and outlive its last user.
-        expert = functools.partial(LoadedBlock.expert, weakref.proxy(self), path)
+        block: Any = weakref.proxy(self)
+        expert = functools.partial(LoadedBlock.expert, block, path)
         return functools.partial(mix, expert, len(self.experts[path]))
 
     def _linear(self, stored: Stored) -> nn.Linear:

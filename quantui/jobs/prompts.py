@@ -54,8 +54,8 @@ def read_prompts_apart(path: Path, column: str, limits: Limits | None) -> Prompt
 
 def read_prompts(path: Path, column: str = "", most: int = MAX_PROMPTS) -> Prompts:
     if path.suffix.lower() in _LINE_SUFFIXES:
-        column, rows = "", ((f"{path}, line {number},", {"text": line}) for number, line in read_lines(path))
-        found = _prompts(_filled(rows), "text", path)
+        column, lines = "", ((f"{path}, line {number},", {"text": line}) for number, line in read_lines(path))
+        found = _prompts(_filled(lines), "text", path)
     else:
         rows = _filled(file_rows(path, column.strip() or _header_column(path)))
         first = list(islice(rows, 1))

@@ -4,7 +4,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
@@ -107,7 +107,7 @@ def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = 
     return require_result(name, owner)
 
 
-def listable_encoding(source: Source) -> tuple[str, dict[str, Any]]:
+def listable_encoding(source: Source) -> tuple[str, Mapping[str, Any]]:
     """Refuses a model that is unreadable, or that its folder alone would not load."""
     if source.adapter:
         raise QuantUIError(f"{source.name} is an adapter, not a whole checkpoint. Quantize it, or type it into Chat.")

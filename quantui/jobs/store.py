@@ -131,7 +131,8 @@ def add_job(order: Order, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER,
         job.folder.mkdir(parents=True)
         order = _with_copies(order, uploads, job.folder)
         with FileLock(jobs_folder() / "names.lock"):
-            taken = [*(each.name for each in (*list_jobs(None), *models_folder().glob("*"))), *read_listings()]
+            taken = [each.name for each in list_jobs(None)] + [path.name for path in models_folder().glob("*")]
+            taken += read_listings()
             job = replace(job, order=order, name=free_name(order.model, order.recipe, taken), created=time.time())
             _tokens[job.id] = token or ""
             save_job(job)

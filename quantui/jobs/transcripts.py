@@ -70,11 +70,11 @@ def _figures(answer: Answer, shown: Shown) -> dict[str, Cell]:
     return {
         "text": answer.text,
         "model": answer.name,
-        "backend": reply and reply.backend,
-        "tokens": reply and len(reply.tokens),
-        "tokens_per_second": reply and round(reply.tokens_per_second, 1),
-        "seconds_to_first_token": reply and round(reply.time_to_first_token, 3),
-        "memory_bytes": answer.memory and answer.memory.resident,
-        "finish_reason": reply and reply.finish_reason,
+        "backend": reply.backend if reply else None,
+        "tokens": len(reply.tokens) if reply else None,
+        "tokens_per_second": round(reply.tokens_per_second, 1) if reply else None,
+        "seconds_to_first_token": round(reply.time_to_first_token, 3) if reply else None,
+        "memory_bytes": answer.memory.resident if answer.memory else None,
+        "finish_reason": reply.finish_reason if reply else None,
         "error": shown(answer.error),
     }

@@ -112,8 +112,8 @@ class AnyGptq(AnyRounding):
         with ExitStack() as kernels:
             for stage in branch.stages:
                 if (path := stage.paths[0]) in branch.experts:
-                    routed = quantized.route(path)
-                    yield from quantize_experts(self.setting, branch, path, routed, original and original.route(path))
+                    routed, as_original = quantized.route(path), original.route(path) if original else None
+                    yield from quantize_experts(self.setting, branch, path, routed, as_original)
                     continue
                 rounded = self._round(branch, stage, *self._observe(stage, quantized, original))
                 yield rounded

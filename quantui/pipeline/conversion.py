@@ -106,7 +106,7 @@ def convert(
 
 
 def stored_schemes(checkpoint: Checkpoint) -> Schemes:
-    schemes = {}
+    schemes: dict[str, Scheme | None] = {}
     for module, shape in architecture_of(checkpoint.source).linear_shapes().items():
         schemes[module] = None
         if checkpoint.encodes(f"{module}.weight"):

@@ -40,7 +40,8 @@ def measure_losses(
                 for quantized in trial.quantize(index, branch):
                     loss = 0.0
                     for number, output in enumerate(map(branch, stream)):
-                        loss += _loss(output - previous[number], original[number], gradient and gradient[number])
+                        slope = gradient[number] if gradient else None
+                        loss += _loss(output - previous[number], original[number], slope)
                         previous[number] = output
                     losses[tuple(quantized)] = loss / 2 / windows.numel()
                 stream.clear()

@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,7 +69,8 @@ class HostedDecoder:
         for path in (path for stage in structure.stages[index] for path in stage.paths):
             module, whole = block.get_submodule(path), f"{structure.blocks}.{index}.{path}"
             if whole in structure.linears:
-                override(module, _by_any_name(self._weights.linear(structure.linears[whole], module.bias)))
+                bias: Any = module.bias
+                override(module, _by_any_name(self._weights.linear(structure.linears[whole], bias)))
                 continue
             expert = functools.cache(functools.partial(self._weights.expert, module, structure.experts[whole]))
             override(module, functools.partial(mix, expert, len(structure.experts[whole])))
@@ -95,7 +97,7 @@ class HostedDecoder:
         slot.tokens[position:] = tokens
         # Taken from the slot meanwhile, since an interrupted pass leaves a cache in no known state.
         (cache, cached), slot.cache, slot.cached = _rewound(slot, position), None, 0
-        switches = bool(self._rope_switch) and cached <= self._rope_switch < len(slot.tokens)
+        switches = self._rope_switch is not None and cached <= self._rope_switch < len(slot.tokens)
         keeps = self._structure.caching is not Caching.NOTHING
         if switches or not keeps:
             cache, cached = None, 0

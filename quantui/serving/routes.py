@@ -128,8 +128,7 @@ class _Completions:
             order, events = body.order(), _Events()
             with self.load.holding(order.choices - 1):
                 model, worker = await _aside(partial(self.catalogue.worker, body.model))
-                tell = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
-                with worker.order(order, tell), _watching_for_hang_up(receive, events):
+                with worker.order(order, _from_any_thread(events)), _watching_for_hang_up(receive, events):
                     accepted = await _next(events)
                     assert isinstance(accepted, Accepted)
                     answer = self.answer(model, order, accepted.prompt_tokens)
@@ -184,6 +183,11 @@ def _watching_for_hang_up(receive: Receive, events: _Events) -> Iterator[None]:
         yield
     finally:
         watcher.cancel()
+
+
+def _from_any_thread(events: _Events) -> Callable[[Event], object]:
+    loop = asyncio.get_running_loop()
+    return lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
 
 
 async def _next(events: _Events) -> Accepted | Piece:

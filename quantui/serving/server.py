@@ -1,6 +1,5 @@
 """`quantui serve`: one model behind the API."""
 
-import errno
 import os
 import socket
 from contextlib import closing, suppress
@@ -17,6 +16,7 @@ from quantui.recipe import require_range
 from quantui.runtime.reply import DEFAULT_CONTEXT, MAX_CONTEXT
 from quantui.serving.access import is_loopback
 from quantui.serving.catalogue import OneModel
+from quantui.serving.listening import listen
 from quantui.serving.orders import ModelOptions
 from quantui.serving.routes import build_api
 
@@ -101,11 +101,6 @@ def _name_of(model: str | Path) -> str:
 
 def _listen(host: str, port: int) -> socket.socket:
     require_range("port", port, 0, 65_535)
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise QuantUIError(f"Port {port} is already in use. Choose another with --port.") from error
-        raise QuantUIError(f"Cannot listen there: {error.strerror}. Choose another --host or --port.") from error
+    listener = listen(host, port)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each token could wait for the last one's ACK.
     return listener

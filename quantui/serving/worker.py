@@ -28,7 +28,7 @@ class Worker:
         self._sender = ThreadPoolExecutor(1)  # A long prompt fills the pipe, and the event loop must not wait.
         self._numbers = itertools.count()
         self._lock, self._settled = threading.Lock(), threading.Event()
-        self._listeners: dict[int, Callable[[Event], None]] = {}
+        self._listeners: dict[int, Callable[[Event], object]] = {}
         self._loaded: Loaded | None = None
         self._ending: ApiError | None = None
         self._claimed = self.last_used = time.monotonic()
@@ -40,8 +40,9 @@ class Worker:
 
     def wait_until_loaded(self) -> Loaded:
         self._settled.wait()
-        if self._ending or not self._loaded:
-            raise QuantUIError(self._ending and self._ending.message)
+        if self._ending:
+            raise QuantUIError(self._ending.message)
+        assert self._loaded
         return self._loaded
 
     def claim(self) -> bool:
@@ -51,7 +52,7 @@ class Worker:
             return not self.ended
 
     @contextmanager
-    def order(self, order: Order, listener: Callable[[Event], None]) -> Iterator[None]:
+    def order(self, order: Order, listener: Callable[[Event], object]) -> Iterator[None]:
         """Meanwhile, `listener` is called from another thread. What is unfinished at the end is withdrawn."""
         request = next(self._numbers)
         with self._lock:
@@ -107,6 +108,6 @@ class Worker:
             self.end(ApiError(500, str(error)))
 
 
-def _tell(listener: Callable[[Event], None], event: Event) -> None:
+def _tell(listener: Callable[[Event], object], event: Event) -> None:
     with suppress(RuntimeError):  # Its event loop has closed.
         listener(event)

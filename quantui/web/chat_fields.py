@@ -72,7 +72,7 @@ class ChatSettings:
         return {*own, *self._sliders.values(), *(field for side in self._sides for field in vars(side).values())}
 
     def read(self, form: Form, visitor: Visitor) -> Setup:
-        seed = (form[self._seed] or "").strip()
+        seed: Any = (form[self._seed] or "").strip()  # `Sampling` refuses other text, and names the range.
         sampling = Sampling(
             **{name: form[slider] for name, slider in self._sliders.items()},
             max_tokens=form[self._max_tokens],

@@ -1,6 +1,7 @@
 """The five tabs, and the ways from one to another."""
 
 import json
+from typing import Any
 
 import gradio as gr
 
@@ -51,10 +52,11 @@ def build_page(limits: Limits | None) -> gr.Blocks:
             on(pane.select, None, js=_REMEMBER_TAB % name)
         on(page.load, None, outputs=tabs, js=_REOPEN_TAB % json.dumps(_TABS))
         on(quantize.started.change, _open_job, quantize.started, [jobs, tabs])
-        for name, tab in {"quantize": quantize, "models": models, "chat": chat}.items():
-            arrived = on(getattr(links, f"to_{name}"), *tab.arrival)
+        arrivals: dict[str, Any] = {"quantize": quantize.arrival, "models": models.arrival, "chat": chat.arrival}
+        for name, arrival in arrivals.items():
+            arrived = on(getattr(links, f"to_{name}"), *arrival)
             opened = on(arrived.then, lambda name=name: gr.Tabs(selected=name), outputs=tabs)
-            if tab is chat:
+            if name == "chat":
                 on(opened.then, *chat.after_arrival)
     # Gradio looks at its queue a thousand times a second, which takes 6% of a core from an app that is only waiting.
     page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.01, 1

@@ -58,7 +58,7 @@ class QuantizeTab:
                 self._fit = view(render("welcome", limits=limits, problem=""), "fit", events=["demo"])
                 self._context = context_field("Plan for chats of up to")
 
-        fields = [*self._recipe.fields, *self._calibration.fields, self._context]
+        fields: list[Any] = [*self._recipe.fields, *self._calibration.fields, self._context]
         form = {self._sources, self._model.name, *fields}
         # Half-typed text would be refused at every key.
         changes = [field.blur if isinstance(field, gr.Textbox) else field.change for field in fields]

@@ -1,8 +1,6 @@
 """Serving the page."""
 
-import errno
 import os
-import socket
 import threading
 
 from quantui.errors import QuantUIError
@@ -13,6 +11,7 @@ from quantui.planning.speed import measure_speed
 from quantui.recipe import require_range
 from quantui.runtime.backends import list_backends
 from quantui.serving.access import is_loopback
+from quantui.serving.listening import listen
 
 MAX_UPLOAD_BYTES = 500_000_000
 
@@ -31,7 +30,9 @@ def serve(
             f"Listening on {host!r} would let anyone on the network read this machine's files and run jobs. "
             "Add --auth USER:PASSWORD or --public, or leave out --host."
         )
-    _check_address(host, port)
+    if port is not None:
+        require_range("port", port, 1, 65_535)
+    listen(host, port or 0).close()
 
     # Importing gradio takes seconds, which a refusal should not wait for.
     from starlette.middleware import Middleware
@@ -79,16 +80,3 @@ def _get_ready() -> None:
     """Time the machine before the compiler makes it look slow, and build the kernels before a chat needs them."""
     measure_speed()
     list_backends()
-
-
-def _check_address(host: str, port: int | None) -> None:
-    if port is not None:
-        require_range("port", port, 1, 65_535)
-    try:
-        socket.create_server((host, port or 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise QuantUIError(
-                f"Port {port} is already in use. Choose another with --port, or leave it out to take a free one."
-            ) from error
-        raise QuantUIError(f"Cannot listen there: {error.strerror}. Choose another --host or --port.") from error

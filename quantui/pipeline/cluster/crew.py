@@ -27,7 +27,7 @@ _LEAVE_SECONDS = 5
 _MOST_LOSSES = 3
 _CALLS_AHEAD = 2
 """For each member."""
-_Actor: Any = ray.remote(concurrency_groups=MAIL_THREADS)(Worker)
+_Actor: Any = ray.remote(concurrency_groups=MAIL_THREADS)(Worker)  # type: ignore[call-overload]
 
 
 class Crew:
@@ -166,6 +166,6 @@ def _answer(call: Any, seat: Seat) -> Any:
         if isinstance(error, RayActorError) and error.actor_init_failed:
             raise QuantUIError(
                 f"A worker cannot start on {seat.host} ({str(error).strip().splitlines()[-1]}). "
-                'Install "quantui-app[ray]" there, in the Python that runs `ray start`.'
+                "Install QuantUI there, in the Python that runs `ray start`."
             ) from error
         raise WorkerLostError(f"{type(error).__name__} on {seat.host}") from error

@@ -27,7 +27,9 @@ class Request:
 
 def ray_obstacle() -> str | None:
     """Why no job can use Ray here, if none can."""
-    return None if find_spec("ray") else 'Ray is not installed. Install it with `pip install "quantui-app[ray]"`.'
+    if find_spec("ray"):
+        return None
+    return 'Ray is not installed. Run `pip install ".[ray]"` in a checkout of QuantUI, with the Python that runs it.'
 
 
 def check_ray(typed: str) -> str:

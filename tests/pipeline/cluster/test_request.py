@@ -26,7 +26,7 @@ def running(monkeypatch, *names):
 
 def test_without_the_extra_the_install_command_is_given(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(QuantUIError, match=r'pip install "quantui-app\[ray\]"'):
+    with pytest.raises(QuantUIError, match=r'pip install "\.\[ray\]"'):
         check_ray("local")
 
 
