@@ -30,9 +30,12 @@ async function follow() {
   setTimeout(follow, 1000);
 }
 
+const openStarted = () => props.started && ask(props.started.demo ? "follow" : "open", props.started.job);
+
+openStarted(); // Gradio may run this script only once the first job has opened the tab.
+watch("started", openStarted);
 follow();
 new IntersectionObserver((seen) => seen.at(-1).isIntersecting && ask()).observe(element);
-watch("started", () => ask(props.started.demo ? "follow" : "open", props.started.job));
 element.addEventListener("click", (event) => {
   const button = event.target.closest("button[data-action]");
   if (button) ask(button.dataset.action, button.value);
