@@ -30,3 +30,14 @@ for (const kind of ["keydown", "click"]) document.addEventListener(kind, () => (
 
 // Gradio's dropdowns open on any key, so one that Tab passes through would be left open.
 addEventListener("keydown", (event) => event.key === "Tab" && event.target.role === "combobox" && event.stopPropagation(), true);
+
+// Gradio names each radio button apart, so the browser's arrow keys do not know them as one group.
+const arrows = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1 };
+document.addEventListener("keydown", (event) => {
+  if (!(event.key in arrows) || event.altKey || !event.target.matches('.segments [type="radio"]')) return;
+  event.preventDefault();
+  const group = [...event.target.closest(".segments").querySelectorAll('[type="radio"]:enabled')];
+  const next = group.at((group.indexOf(event.target) + arrows[event.key]) % group.length);
+  next.focus();
+  next.click();
+});

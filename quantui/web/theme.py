@@ -18,6 +18,8 @@ THEME = themes.Base(primary_hue="teal", secondary_hue="teal", neutral_hue="slate
     border_color_primary="#dde3ea",
     border_color_primary_dark="#293444",
     color_accent="*primary_700",
+    link_text_color="*primary_700",
+    link_text_color_dark="*primary_300",
     block_background_fill="transparent",
     block_background_fill_dark="transparent",
     block_border_width="0px",

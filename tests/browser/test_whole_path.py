@@ -13,7 +13,7 @@ from tests.browser.driver import PATIENCE_MS, answers, radio, tab_to
 
 def test_from_a_hub_name_to_a_chat_beside_the_original_by_keyboard_alone(app, page, smollm, tmp_path):
     def press(role, name):
-        target = page.get_by_role(role, name=name, exact=role == "tab")
+        target = page.get_by_role(role, name=name, exact=role == "tab" or name == "Review")
         expect(target).to_be_enabled()
         tab_to(page, target)
         page.keyboard.press("Enter")
