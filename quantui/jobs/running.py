@@ -49,9 +49,10 @@ class Follower:
     @property
     def ended(self) -> Job:
         """The job as it is to be settled."""
-        return (
-            replace(self._job, progress=replace(self.progress, memory_bytes=self._peak)) if self.progress else self._job
-        )
+        if self.progress is None:
+            return self._job
+        peak = max(self._peak, self.progress.memory_bytes or 0)  # A short job ends before the first refresh.
+        return replace(self._job, progress=replace(self.progress, memory_bytes=peak))
 
     def refresh(self) -> None:
         if (progress := self.progress) is None:
