@@ -20,7 +20,8 @@ def note_unusable(warn: Warn, names: Iterable[str], hessian: Tensor) -> None:
 def note_dead_channels(warn: Warn, linears: Mapping[str, nn.Linear], hessian: Tensor) -> None:
     """Channels whose weights are zeros too, as padding's are, lose nothing."""
     silent = hessian.diagonal() == 0
-    if dead := int(torch.cat([linear.weight[:, silent] for linear in linears.values()]).any(0).sum()):
+    weighted = torch.stack([linear.weight.any(0) for linear in linears.values()]).any(0)
+    if dead := int((silent & weighted).sum()):
         warn(
             f"{dead:,} of {len(silent):,} input channels were always zero in calibration, "
             f"so their weights were rounded to nearest: {', '.join(linears)}."

@@ -1,5 +1,7 @@
 """Plans on described machines, and the arrays that real sizes really allocate on hollow GPUs."""
 
+import re
+
 import pytest
 import torch
 
@@ -11,6 +13,9 @@ from quantui.families.layout import BRANCHES
 from quantui.families.streamed import StreamedModel
 from quantui.hardware.gpu import CONTEXT_BYTES
 from quantui.hardware.memory import Budget
+from quantui.jobs.preflight import admit_source
+from quantui.jobs.review import Draft, review
+from quantui.jobs.store import Order
 from quantui.pipeline.gptq_method import Gptq
 from quantui.pipeline.method import Setting
 from quantui.pipeline.sensitivity import Sensitivities
@@ -23,7 +28,6 @@ from quantui.runtime.opening import open_decoder
 from quantui.scheme import Scheme
 from quantui.terminal.summaries import of_plan
 from quantui.web.parts import render
-from quantui.web.quantize_tab import Order
 from tests.cuda.pretend import PretendGpus
 from tests.cuda.shapes import LLAMA_8B, QWEN_72B, save_hollow_model
 
@@ -65,8 +69,16 @@ def test_eight_gpus_of_24_gb_share_a_large_model_evenly_among_the_fewest(plan, o
     assert len(sizes) == count
     assert max(sizes) - min(sizes) < 3 * GB
     assert of_plan(result).count("Chat runs") == count
-    html = render("plan", plan=result, order=Order("model", Recipe()))
-    assert all(f"VRAM to chat, {share.blocks} blocks on {share.device}" in html for share in result.chat_placement)
+
+
+def test_the_wizard_shows_a_bar_for_each_gpu_that_chat_uses(tmp_path, monkeypatch):
+    monkeypatch.setattr(planner, "free_disk", lambda path: 10_000 * GB)
+    folder = str(save_hollow_model(tmp_path, QWEN_72B))
+    with PretendGpus(*[24 * GB] * 8):
+        checked = review(Draft(Order(folder, Recipe())), admit_source(folder, None))
+    html = render("fit", review=checked)
+    assert re.findall(r"VRAM on (cuda:\d)", html) == list(placed(checked.plan))
+    assert len(placed(checked.plan)) == 2
 
 
 def test_gpus_that_are_too_small_leave_blocks_to_the_cpu(plan):

@@ -9,7 +9,7 @@ from quantui.web.server import serve
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "example.test", "127.0.0.1.example.test"])
 def test_a_network_host_needs_auth(host, monkeypatch):
-    monkeypatch.setattr(server, "_check_address", lambda *_: pytest.fail("It went on to listen."))
+    monkeypatch.setattr(server, "listen", lambda *_: pytest.fail("It went on to listen."))
     with pytest.raises(QuantUIError, match="--auth USER:PASSWORD"):
         serve(host)
 
