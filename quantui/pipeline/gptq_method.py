@@ -1,6 +1,6 @@
 """GPTQ on one branch after another, with the folds and corrections around it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -54,9 +54,10 @@ class Gptq(Rounding):
         readers = branch.stages()[0]
         factor = self._factorize(statistics.inputs, readers)
         if factor and statistics.drift is not None:
-            repair = self._by_rows(factor.solve, statistics.drift)
-            for reader in readers.values():
-                reader.weight.add_(self._by_rows(partial(torch.matmul, other=repair), reader.weight), alpha=CORRECTION)
+            repair = self.with_room(partial(self._team.by_rows, factor.solve, torch.cat, statistics.drift))
+            for name, rows in self._own_rows(readers, sensitivity).items():
+                weight = readers[name].weight[rows]
+                weight.add_(self.with_room(partial(torch.matmul, weight, repair)), alpha=CORRECTION)
         rounded = self._round(readers, factor, sensitivity)
         del statistics, factor
         yield rounded
@@ -70,11 +71,15 @@ class Gptq(Rounding):
         # A GPU works the writer's inputs out again in less time than it would take to store and fetch them.
         inputs = Activations(self.setting.store) if self.setting.store.device.type == "cpu" else None
         with on_kernels(readers, rounded_readers):
-            hessian, shortfall = observe_writer(branch, self._quantized, self._original, emphasis, inputs, self._team)
+            hessian, aims = observe_writer(branch, self._quantized, self._original, emphasis, inputs, self._team)
         factor = self._factorize(hessian, writers)
-        del hessian
+        rows = next(iter(self._own_rows(writers, sensitivity).values()), slice(0))
+        weight = branch.writer.weight[rows]
+        # What the writer gives as it stands is taken off through the Hessian, which saves running it on every token.
+        shortfall = None if aims is None else aims[rows].addmm_(weight, hessian, alpha=-1)
+        del hessian, aims
         if factor and shortfall is not None:
-            branch.writer.weight.add_(self._by_rows(factor.solve, shortfall), alpha=CORRECTION)
+            weight.add_(self.with_room(partial(factor.solve, shortfall)), alpha=CORRECTION)
         del shortfall
         rounded = self._round(writers, factor, sensitivity)
         with on_kernels(writers, rounded):
@@ -83,8 +88,17 @@ class Gptq(Rounding):
             inputs.clear()
         return rounded
 
-    def _by_rows(self, solve: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-        return self.with_room(partial(self._team.by_rows, solve, torch.cat, rows))
+    def _own_rows(self, linears: dict[str, nn.Linear], sensitivity: Sensitivity) -> dict[str, slice]:
+        """Those that this member corrects and rounds. Rows with feedback between them go to the same member."""
+        costs = sensitivity.costs_of(linears)
+        unit, counts = costs[0].shape[1] if costs else 1, [len(linear.weight) for linear in linears.values()]
+        span, own, first = self._team.span(sum(counts) // unit), {}, 0
+        for name, count in zip(linears, counts, strict=True):
+            start, stop = max(0, unit * span.start - first), min(count, unit * span.stop - first)
+            if start < stop:
+                own[name] = slice(start, stop)
+            first += count
+        return own
 
     def _factors(self, weights: Tensor) -> tuple[Tensor, ...]:
         """Square roots of the weight that each token of this member's batches gets in a Hessian."""
@@ -129,21 +143,26 @@ class Gptq(Rounding):
         if factor is None:
             return {name: self.round_plainly(name, linear) for name, linear in linears.items()}
         effort, scheme = self._effort, self.setting.schemes[next(iter(linears))]
-        solve = partial(self.round_rows, partial(gptq, factor=factor, scheme=scheme, candidates=effort.grids))
-        if not sensitivity.costs.keys() >= linears.keys():
-            return {name: self.install(linear, partial(solve, linear.weight)) for name, linear in linears.items()}
+        solve = partial(gptq, factor=factor, scheme=scheme, candidates=effort.grids)
+        own = self._own_rows(linears, sensitivity)
 
-        def round_together() -> QuantizedWeight:
-            """Since the column loop costs much the same for any number of rows."""
-            stacked = torch.cat([linear.weight for linear in linears.values()])
-            costs = torch.cat([sensitivity.costs[name] for name in linears])
-            costs = damp_costs(costs, sensitivity.writer_weights.numel())
-            return two_sided_gptq(stacked, costs, effort.row_passes, solve)
+        def round_own() -> list[QuantizedWeight]:
+            weights = [linears[name].weight[rows] for name, rows in own.items()]
+            if not (own and sensitivity.costs_of(linears)):
+                return list(map(solve, weights))
+            # Together, since the column loop costs much the same for any number of rows.
+            costs = torch.cat(sensitivity.costs_of(linears))
+            span = self._team.span(len(costs))
+            costs = damp_costs(costs, sensitivity.writer_weights.numel())[span.start : span.stop]
+            return [two_sided_gptq(torch.cat(weights), costs, effort.row_passes, solve)]
 
-        rounded = self.with_room(round_together)
+        def round_all() -> QuantizedWeight:
+            return QuantizedWeight.stack_rows([part for parts in self._team.gather(round_own()) for part in parts])
+
+        rounded = self.with_room(round_all)
         rows = torch.arange(rounded.shape[0], device=factor.order.device)
         owned = rows.split([len(linear.weight) for linear in linears.values()])
         return {
-            name: self.install(linear, partial(rounded.take_rows, own))
-            for (name, linear), own in zip(linears.items(), owned, strict=True)
+            name: self.install(linear, partial(rounded.take_rows, its))
+            for (name, linear), its in zip(linears.items(), owned, strict=True)
         }

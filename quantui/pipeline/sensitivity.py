@@ -35,6 +35,10 @@ class Sensitivity:
     """[windows, length]: how much each token's error in the readers counts."""
     writer_weights: Tensor
 
+    def costs_of(self, linears: Iterable[str]) -> list[Tensor]:
+        """Of linears that share an input. All of them have costs, or none."""
+        return [self.costs[name] for name in linears if name in self.costs]
+
 
 class Sensitivities:
     """Every branch's sensitivity. They wait on disk, or memory would grow with depth."""

@@ -94,10 +94,10 @@ def observe_writer(
     inputs: Activations | None,
     team: Team = ALONE,
 ) -> tuple[Tensor, Tensor | None]:
-    """The writer's Hessian, and the sum of (target - quantized output) x (input)ᵀ. Fills any `inputs`."""
+    """The writer's Hessian, and the sum of (the output wanted of its weight) x (input)ᵀ. Fills any `inputs`."""
     weight, bias, with_room = branch.writer.weight, branch.writer.bias, quantized.store.with_room
     hessian = with_room(lambda: Moments(weight.shape[1], weight.device))
-    shortfall = None if targets is None else with_room(lambda: torch.zeros_like(weight))
+    aims = None if targets is None else with_room(lambda: torch.zeros_like(weight))
 
     def observe(piece: Piece) -> None:
         hidden = quantized[piece]
@@ -105,16 +105,14 @@ def observe_writer(
         if inputs is not None:
             inputs.append(mixed)
         mixed = _weigh(mixed, emphasis.writer, piece)
-        if targets is not None and shortfall is not None:
+        if targets is not None and aims is not None:
             wanted = targets[piece] - hidden if bias is None else targets[piece] - hidden - bias
-            shortfall.addmm_(_weigh(wanted, emphasis.writer, piece).T, mixed)
+            aims.addmm_(_weigh(wanted, emphasis.writer, piece).T, mixed)
         hessian.add(mixed)
 
     _run_pass(branch, quantized, observe)
-    team.sum(*hessian.panels(), *([] if shortfall is None else [shortfall]))
-    # What the writer gives as it stands is taken off through the Hessian, which saves running it on every token.
-    total = hessian.total()
-    return total, None if shortfall is None else shortfall.addmm_(weight, total, alpha=-1)
+    team.sum(*hessian.panels(), *([] if aims is None else [aims]))
+    return hessian.total(), aims
 
 
 def advance(branch: LoadedBranch, stream: Activations, inputs: Activations | None) -> None:

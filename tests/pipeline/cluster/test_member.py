@@ -154,6 +154,9 @@ def test_a_team_rounds_as_one_process_does(first_block, options):
     for name in ("input_layernorm", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"):
         name = f"model.layers.0.{name}.weight"
         assert (first[name] == expected[name]).float().mean() > 0.98
+    for name in ("self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"):
+        name = f"model.layers.0.{name}.weight"
+        assert (first[name] - expected[name]).norm() < 0.05 * expected[name].norm()
 
 
 def test_a_fold_that_fails_on_one_member_is_undone_on_all(first_block, monkeypatch):
