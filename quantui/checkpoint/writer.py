@@ -27,7 +27,10 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def require_finite(name: str, tensor: Tensor) -> None:
-    if tensor.is_floating_point() and tensor.numel() and not all(end.isfinite() for end in tensor.aminmax()):
+    if not (tensor.is_floating_point() and tensor.numel()):
+        return
+    comparable = tensor.bfloat16() if tensor.itemsize == 1 else tensor  # torch cannot compare 8-bit floats.
+    if not all(end.isfinite() for end in comparable.aminmax()):
         raise QuantUIError(f"{name} holds NaN or infinite values. The source is damaged: download it again.")
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from quantui.checkpoint.writer import CheckpointWriter
+from quantui.checkpoint.writer import CheckpointWriter, require_finite
 from quantui.errors import QuantUIError
 
 
@@ -36,3 +36,10 @@ def test_parts_join_into_shards_that_safetensors_reads(tmp_path, shard_bytes, sh
 def test_nothing_non_finite_is_saved(tmp_path, value):
     with pytest.raises(QuantUIError, match="norm holds NaN or infinite"):
         CheckpointWriter(tmp_path).add({"norm": torch.tensor([1.0, value, 2.0], dtype=torch.bfloat16)})
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu])
+def test_floats_of_one_byte_are_checked_too(dtype):
+    require_finite("scales", torch.tensor([1.0, 256.0]).to(dtype))
+    with pytest.raises(QuantUIError, match="scales holds NaN"):
+        require_finite("scales", torch.tensor([1.0, torch.nan]).to(dtype))
