@@ -98,3 +98,12 @@ class QuantizedWeight:
         groups -= self.scheme.mid_code if self.zeros is None else self.zeros[..., None]
         groups *= self.scales[..., None]
         return dense
+
+
+def rows_of(table: QuantizedWeight | Tensor, rows: Tensor | slice) -> Tensor:
+    """In float32, for indices of any shape."""
+    if isinstance(table, Tensor):
+        return table[rows].float()
+    if isinstance(rows, slice):
+        return table.take_rows(rows).dequantize()
+    return table.take_rows(rows.flatten()).dequantize().unflatten(0, rows.shape)

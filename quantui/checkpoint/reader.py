@@ -19,7 +19,7 @@ from quantui.checkpoint.source import Source, fetch, inspect_source
 from quantui.checkpoint.stored import StoredTensors
 from quantui.errors import QuantUIError
 from quantui.progress import OnStep, ignore_steps
-from quantui.weights import QuantizedWeight
+from quantui.weights import QuantizedWeight, rows_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -140,12 +140,12 @@ class Checkpoint:
             return weight.dequantize()
         return weight.to(torch.float32, copy=module not in self._encoded)
 
-    def rows(self, module: str, rows: Tensor) -> Tensor:
+    def rows(self, module: str, rows: Tensor | slice) -> Tensor:
         """Some rows of a table in float32, for indices of any shape. The others stay packed."""
-        table = self.linear(module)
-        if isinstance(table, QuantizedWeight):
-            return table.take_rows(rows.flatten()).dequantize().unflatten(0, rows.shape)
-        return table[rows].float()
+        name = f"{module}.weight"
+        if not (self.encodes(name) or name in self.source.changes):
+            return self._base.rows(module, rows) if self._base else self._files.rows(name, rows).float()
+        return rows_of(self.linear(module), rows)
 
     def model_config(self) -> PreTrainedConfig:
         """The config of the same model in floats."""

@@ -1,6 +1,9 @@
 """Tensors as their files hold them."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -36,16 +39,22 @@ class StoredTensors:
             raise QuantUIError(
                 f"{name} in {path} has the type {info.dtype!r:.40}. Choose a bf16, fp16 or float32 copy."
             )
-        try:
+        with _reading(name, path):
             tensor = self._unpickled(path, name, info) if info.offset is None else _mapped(path, info.offset, info)
             if self._gguf and is_interleaved(name, self._gguf.architecture):
                 return blocks.deinterleave(tensor, self._gguf.head_size)
             return tensor
-        except MemoryError:
-            raise
-        except Exception as error:  # torch's loader passes on the errors of zip, pickle and its own checks.
-            cause = str(error).partition("\n")[0]
-            raise QuantUIError(f"{name} cannot be read from {path} ({cause:.200}). {AGAIN}") from error
+
+    def rows(self, name: str, rows: Tensor | slice) -> Tensor:
+        """Of a matrix. `read` would copy all of one that lies unaligned in its file, as GPT-2's do."""
+        path, info = self._locate(name)
+        dtype = DTYPES.get(info.dtype)
+        if self._gguf or not (dtype and info.offset and info.offset % dtype.itemsize) or len(info.shape) != 2:
+            return self.read(name)[rows]
+        as_bytes = replace(info, dtype="U8", shape=(info.shape[0], info.shape[1] * dtype.itemsize))
+        with _reading(name, path):
+            table = _mapped(path, info.offset, as_bytes)
+        return table[rows].clone().view(dtype)
 
     def _locate(self, name: str) -> tuple[Path, TensorInfo]:
         if name not in self._source.tensors:
@@ -67,6 +76,17 @@ class StoredTensors:
         if (tensor.dtype, tensor.shape) != (DTYPES[info.dtype], info.shape):
             raise ValueError("it has changed")
         return tensor.detach().contiguous()
+
+
+@contextmanager
+def _reading(name: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # torch's loader passes on the errors of zip, pickle and its own checks.
+        cause = str(error).partition("\n")[0]
+        raise QuantUIError(f"{name} cannot be read from {path} ({cause:.200}). {AGAIN}") from error
 
 
 def _mapped(path: Path, offset: int, info: TensorInfo) -> Tensor:

@@ -15,7 +15,7 @@ from quantui.families.branches import Branches
 from quantui.families.branches import LoadedBranch as LoadedBranch
 from quantui.families.layout import BRANCHES, WHOLE, Branch
 from quantui.families.whole_blocks import WholeBlocks
-from quantui.weights import QuantizedWeight
+from quantui.weights import QuantizedWeight, rows_of
 
 HEAD_SLICE_ELEMENTS = 1 << 22
 
@@ -65,9 +65,7 @@ class StreamedModel:
         for start in range(0, self.architecture.vocab, step):
             rows = slice(start, min(start + step, self.architecture.vocab))
             # Mapped afresh, so that the rows already read leave memory.
-            head = self.checkpoint.linear(name) if self._head is None else self._head
-            some = head.take_rows(rows).dequantize() if isinstance(head, QuantizedWeight) else head[rows]
-            yield rows, some.float()
+            yield rows, self.checkpoint.rows(name, rows) if self._head is None else rows_of(self._head, rows)
 
     def logits(self, normed: Tensor) -> Tensor:
         logits = normed.new_empty(len(normed), self.architecture.vocab)

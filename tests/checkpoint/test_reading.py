@@ -3,6 +3,7 @@
 import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import quantui
@@ -198,3 +199,17 @@ def test_a_group_index_out_of_range_is_refused(tiny_model, tmp_path):
     save_encoded(tiny_model(), tmp_path / "m", GPTQ, encode)
     with pytest.raises(QuantUIError, match="not stored as its config says"):
         quantui.load(tmp_path / "m")
+
+
+@pytest.mark.parametrize("rows", [torch.tensor([[3, 258], [0, 3]]), slice(5, 9)], ids=["indices", "slice"])
+def test_rows_of_an_unaligned_table_are_read_without_copying_the_rest(model_copy, monkeypatch, rows):
+    file = model_copy() / "model.safetensors"
+    table, data = load_file(file)["model.embed_tokens.weight"].clone(), file.read_bytes()
+    length = int.from_bytes(data[:8], "little")
+    file.write_bytes((length + 1).to_bytes(8, "little") + data[8 : 8 + length] + b" " + data[8 + length :])
+    checkpoint, copied, clone = Checkpoint.open(file.parent), [], torch.Tensor.clone
+    monkeypatch.setattr(torch.Tensor, "clone", lambda tensor: copied.append(tensor.nbytes) or clone(tensor))
+    assert torch.equal(checkpoint.rows("model.embed_tokens", rows), table[rows].float())
+    assert sum(copied) <= table[rows].nbytes
+    assert torch.equal(checkpoint.tensor("model.embed_tokens.weight"), table)
+    assert max(copied) == table.nbytes
