@@ -92,7 +92,7 @@ class Origins:
         dtype = self._source.tensors[name].dtype
         if len(shape) > 1 and (name.endswith(".weight") or len(shape) == 3) and dtype not in FLOAT_TYPES.values():
             raise QuantUIError(
-                f"In {self._source.name}, {name} is stored as {dtype}. Choose a bf16, fp16 or float32 copy."
+                f"In {self._source.name}, {name} is stored as {dtype!r:.40}. Choose a bf16, fp16 or float32 copy."
             )
 
     def experts(self, path: str, module: nn.Module) -> list[tuple[Stored, ...]]:

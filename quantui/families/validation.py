@@ -37,5 +37,6 @@ def check_tensors(source: Source, architecture: Architecture) -> None:
             )
         if tensor.dtype not in FLOAT_TYPES.values():
             raise QuantUIError(
-                f"In {source.name}, {module}.weight is stored as {tensor.dtype}. Choose a bf16, fp16 or float32 copy."
+                f"In {source.name}, {module}.weight is stored as {tensor.dtype!r:.40}. "
+                "Choose a bf16, fp16 or float32 copy."
             )

@@ -32,7 +32,7 @@ def test_the_default_group_is_the_largest_that_fits(tiny_model, width, group_siz
         ({"num_hidden_layers": 3}, None, "lacks the tensor model.layers.2"),
         ({"intermediate_size": 512}, None, r"gate_proj.weight is \[256, 128\] but the config says \[512, 128\]"),
         ({}, lambda tensors: tensors.pop("lm_head.weight"), "lacks the tensor lm_head.weight"),
-        ({}, lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"].char()}), "stored as I8"),
+        ({}, lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"].char()}), "stored as 'I8'"),
         (
             {},
             lambda tensors: tensors.update({"lm_head.bias": tensors["lm_head.weight"][0, 0].clone()}),

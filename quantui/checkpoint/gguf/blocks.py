@@ -52,7 +52,8 @@ class Decoder:
         """Each tensor's type says all there is to know."""
 
     def __call__(self, parts: Parts) -> QuantizedWeight | Tensor:
-        kind, stored = parts.tensors[f"{parts.module}.weight"].dtype, parts["weight"]
+        stored = parts["weight"]
+        kind = parts.tensors[f"{parts.module}.weight"].dtype
         if kind not in _WIDTHS:
             raise _foreign(parts.module, kind)
         bits = _WIDTHS[kind]
