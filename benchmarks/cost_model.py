@@ -7,6 +7,8 @@ from typing import Any
 
 from measure import print_table
 
+from quantui.planning.footprint import cost_block_size
+
 Shape = tuple[int, int]
 """The rows and columns of the linears that share an input."""
 
@@ -23,7 +25,7 @@ class Block:
     summed: float
     """Bytes that the workers add up."""
     gathered: float
-    """Bytes that one worker makes and all of them need."""
+    """Bytes that one process makes and all the workers need."""
     streams: float
     """Bytes of calibration activations after the block."""
     weights: float
@@ -73,11 +75,15 @@ def dense_block(config: Mapping[str, Any], samples: int, length: int) -> Block:
     stages, weights = readers + writers, _weights(readers + writers)
     forward = weights + 2 * length * hidden
     statistics = _squares(stages) / 2 + _squares(readers) + _weights(writers)
+    correcting = _products(stages) + _products(writers) + _cubes(readers)
+    # A writer with one block of costs is rounded by all the workers together, and each needs all of it.
+    whole = _weights(writers) if cost_block_size(hidden) == hidden else 0
+    costs = len(writers) * hidden * cost_block_size(hidden)
     return Block(
-        shared=tokens * (2 * forward + statistics) + _rounding(stages) + _products(stages) + _cubes(readers),
-        repeated=_cubes(stages) / 6 + _products(writers) + 2 * length * forward,
+        shared=tokens * (2 * forward + statistics) + _rounding(stages) + correcting,
+        repeated=_cubes(stages) / 6 + 2 * length * forward,
         summed=_FLOAT * statistics,
-        gathered=_FLOAT * (_squares(readers) + weights) + _CODE * weights,
+        gathered=_FLOAT * (_squares(readers) + whole + costs) + _CODE * weights,
         streams=2 * _FLOAT * tokens * hidden,
         weights=weights,
     )

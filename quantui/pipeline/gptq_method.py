@@ -89,9 +89,9 @@ class Gptq(Rounding):
         return rounded
 
     def _own_rows(self, linears: dict[str, nn.Linear], sensitivity: Sensitivity) -> dict[str, slice]:
-        """Those that this member corrects and rounds. Rows with feedback between them go to the same member."""
-        costs = sensitivity.costs_of(linears)
-        unit, counts = costs[0].shape[1] if costs else 1, [len(linear.weight) for linear in linears.values()]
+        """Those that this member corrects and rounds: whole blocks of costs, if there are enough to go round."""
+        costs, counts = sensitivity.costs_of(linears), [len(linear.weight) for linear in linears.values()]
+        unit = costs[0].shape[1] if sum(map(len, costs)) >= self._team.size else 1
         span, own, first = self._team.span(sum(counts) // unit), {}, 0
         for name, count in zip(linears, counts, strict=True):
             start, stop = max(0, unit * span.start - first), min(count, unit * span.stop - first)
@@ -144,20 +144,21 @@ class Gptq(Rounding):
             return {name: self.round_plainly(name, linear) for name, linear in linears.items()}
         effort, scheme = self._effort, self.setting.schemes[next(iter(linears))]
         solve = partial(gptq, factor=factor, scheme=scheme, candidates=effort.grids)
-        own = self._own_rows(linears, sensitivity)
-
-        def round_own() -> list[QuantizedWeight]:
-            weights = [linears[name].weight[rows] for name, rows in own.items()]
-            if not (own and sensitivity.costs_of(linears)):
-                return list(map(solve, weights))
-            # Together, since the column loop costs much the same for any number of rows.
-            costs = torch.cat(sensitivity.costs_of(linears))
-            span = self._team.span(len(costs))
-            costs = damp_costs(costs, sensitivity.writer_weights.numel())[span.start : span.stop]
-            return [two_sided_gptq(torch.cat(weights), costs, effort.row_passes, solve)]
+        own, team = self._own_rows(linears, sensitivity), self._team
 
         def round_all() -> QuantizedWeight:
-            return QuantizedWeight.stack_rows([part for parts in self._team.gather(round_own()) for part in parts])
+            weights = [linears[name].weight[rows] for name, rows in own.items()]
+            if not (blocks := sensitivity.costs_of(linears)):
+                return joined(list(map(solve, weights)))
+            # Together, since the column loop costs much the same for any number of rows.
+            costs = damp_costs(torch.cat(blocks), sensitivity.writer_weights.numel())
+            if len(costs) < team.size:  # Too few to go round, so the members share each pass.
+                stacked = torch.cat([part for parts in team.gather(weights) for part in parts])
+                return two_sided_gptq(stacked, costs, effort.row_passes, partial(self.round_rows, solve))
+            return joined([two_sided_gptq(torch.cat(weights), costs[team.span(len(costs))], effort.row_passes, solve)])
+
+        def joined(own: list[QuantizedWeight]) -> QuantizedWeight:
+            return QuantizedWeight.stack_rows([part for parts in team.gather(own) for part in parts])
 
         rounded = self.with_room(round_all)
         rows = torch.arange(rounded.shape[0], device=factor.order.device)

@@ -30,9 +30,9 @@ class Team:
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.size]
 
-    def span(self, count: int) -> range:
+    def span(self, count: int) -> slice:
         """This member's share of `count` things, in one run. The runs are in the members' order."""
-        return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def gather(self, own: Item) -> list[Item]:
         return self.divide([lambda: own] * self.size)
