@@ -118,13 +118,18 @@ def _explained(name: str) -> Iterator[None]:
 
 def download_first(name: str, revision: str | None, files: tuple[str, ...]) -> Path:
     """Fetch the first of these JSON files that the model has. Returns its folder, which is named after the commit."""
+
+    def folder_of(file: str) -> Path:
+        if current_token() is not None:
+            # The cache would answer for a model that only another token may read. Mirrors lack `auth_check`'s route.
+            _metadata(hf_hub_url(name, file, revision=revision))
+        return _download(name, revision, file, limit=MAX_JSON_BYTES).parent
+
     with _explained(name):
-        if (token := current_token()) is not None:
-            HfApi(token=token).auth_check(name)  # The cache would answer for a model that only another token may read.
         for file in files[:-1]:
             with suppress(errors.EntryNotFoundError):
-                return _download(name, revision, file, limit=MAX_JSON_BYTES).parent
-        return _download(name, revision, files[-1], limit=MAX_JSON_BYTES).parent
+                return folder_of(file)
+        return folder_of(files[-1])
 
 
 def list_files(name: str, commit: str) -> dict[str, int]:
