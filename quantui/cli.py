@@ -33,6 +33,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _app(**options)
         else:
             _COMMANDS[command](options.pop("json"), **options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in `quantui jobs | head`. Python would flush again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except QuantUIError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         return 1

@@ -131,3 +131,10 @@ def test_a_mistake_gets_its_remedy_and_no_traceback(capsys, tiny_model, argument
 def test_probing_and_planning_do_not_import_torch(tiny_model):
     code = "import sys, quantui; quantui.probe(); quantui.plan(sys.argv[1]); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, tiny_model()], text=True).strip() == "False"
+
+
+def test_a_reader_that_has_left_brings_no_traceback():
+    command = [sys.executable, "-m", "quantui", "jobs", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
