@@ -19,6 +19,8 @@ from quantui.terminal.bars import progress_bars
 from quantui.terminal.chat import converse, printable, stream_reply
 from quantui.units import format_size
 
+_TAKE_RESULTS = ("convert", "eval", "chat", "bench", "serve")
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = build_parser()
@@ -32,6 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if command is None:
             _app(**options)
         else:
+            if command in _TAKE_RESULTS:
+                options["model"] = _as_listed(options["model"])
             _COMMANDS[command](options.pop("json"), **options)
         sys.stdout.flush()
     except BrokenPipeError:  # As in `quantui jobs | head`. Python would flush again on its way out.
@@ -46,6 +50,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os._exit(130)  # The job has tidied up, and unloading torch would hold its memory for over a second more.
         return 130
     return 0
+
+
+def _as_listed(model: str) -> str:
+    """The folder of the result that the app lists under this name. A path comes first."""
+    from quantui.jobs.results import find_result
+
+    result = None if "/" in model or os.path.lexists(model) else find_result(model)
+    return str(result.folder) if result else model
 
 
 def _warnings_on_stderr() -> logging.Handler:

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from quantui.cli import main
+from quantui.jobs.results import list_results
 
 
 def answer(capsys, *arguments):
@@ -93,7 +94,7 @@ def test_a_terminal_gets_progress_bars(capsys, monkeypatch, tiny_model, tmp_path
 
 
 def test_an_interactive_chat_goes_on_after_a_refusal(capsys, monkeypatch, tiny_quantized):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n\n" + "long " * 200 + "\nAgain\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n\n" + "long " * 200 + "\nAgain\nexit\nUnheard\n"))
     assert main(["chat", str(tiny_quantized()), "--max-tokens", "3", "--context", "256", "--seed", "1"]) == 0
     notes = capsys.readouterr().err
     assert notes.count("first token in") == 2
@@ -138,3 +139,9 @@ def test_a_reader_that_has_left_brings_no_traceback():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_a_terminals_result_is_listed_and_found_under_its_folders_name(capsys, tiny_model, tmp_path):
+    answer(capsys, "quantize", tiny_model(), "-o", tmp_path / "smol-4bit", "--method", "rtn", "--no-report")
+    assert [result.name for result in list_results()] == ["smol-4bit"]
+    assert answer(capsys, "chat", "smol-4bit", "--prompt", "Hi", "--max-tokens", 2, "--temperature", 0)["tokens"]

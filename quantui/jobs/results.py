@@ -187,7 +187,8 @@ def _read(name: str, folder: Path, listing: Listing) -> Result:
 
 def _free_name(wanted: str, ending: str = "") -> str:
     stem = (re.sub(r"[^\w.-]+", "-", wanted)[:_MAX_STEM].strip(".-") or "model") + ending
-    taken = [*read_listings(), *(job.name for job in list_jobs(None)), *(p.name for p in models_folder().glob("*"))]
+    coming = (job.name for job in list_jobs(None) if not job.destination)  # A terminal's job writes elsewhere.
+    taken = [*read_listings(), *coming, *(path.name for path in models_folder().glob("*"))]
     folded = {name.casefold() for name in taken}  # Some file systems ignore letter case.
     names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
     return next(name for name in names if name.casefold() not in folded)

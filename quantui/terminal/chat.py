@@ -36,11 +36,11 @@ def stream_reply(model: Model, messages: list[dict[str, str]], settings: dict[st
 
 
 def converse(model: Model, opening: list[dict[str, str]], settings: dict[str, Any]) -> None:
-    print("Type a message. Ctrl-C stops a reply; Ctrl-D leaves.", file=sys.stderr)
+    print("Type a message. Ctrl-C stops a reply; `exit` or Ctrl-D leaves.", file=sys.stderr)
     messages = opening
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        if not (line := sys.stdin.readline()) or line.strip() == "exit":
             print(file=sys.stderr)
             return
         if line.strip():
