@@ -1,9 +1,10 @@
 // Narrows the recipe's choices to what loads where the model will run, from a table that recipe_fields.py makes.
 // It runs here because Gradio's server refuses a value that was sent just before it narrowed the choices itself.
-(table) => (runtime, format, bits, asymmetric) => {
+(table, runtimeChanged) => (runtime, format, bits, asymmetric) => {
   const update = (changes) => ({ __type__: "update", ...changes });
   const formats = table[runtime];
-  if (!(format in formats)) [format] = Object.keys(formats);
+  // GGUF that llama.cpp or Ollama called for must not stay on, unseen, for another runtime.
+  if (!(format in formats) || (runtimeChanged && format === "gguf")) [format] = Object.keys(formats);
   const hasZeros = formats[format].asymmetric.widths.length > 0;
   asymmetric &&= hasZeros;
   const { widths, mixes } = formats[format][asymmetric ? "asymmetric" : "symmetric"];

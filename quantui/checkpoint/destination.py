@@ -51,7 +51,7 @@ def check_destination(output: Path) -> None:
         begun = holds_commit(output) or (output / PARTIAL / MOVING_FILE).exists()
         others = nearest == output and any(path.name not in _LITTER for path in output.iterdir())
         if (others and not begun) or (output / PARTIAL).is_symlink():
-            raise QuantUIError(f"{output} is not empty. Choose a new folder, or delete that one first.")
+            raise QuantUIError(f"{output} is not empty. Choose a new or empty folder.")
     except OSError as error:
         raise QuantUIError(f"{output} cannot be used ({error.strerror}). Choose another folder.") from error
     if not os.access(nearest, os.W_OK | os.X_OK):

@@ -21,7 +21,7 @@ from quantui.errors import QuantUIError
 from quantui.paths import unquote
 
 _UNREACHABLE = (httpx.HTTPError, errors.FileMetadataError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
-_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+_LOG_IN = "give a token: on the page, in HF_TOKEN, or with `hf auth login`"
 _TIMEOUT_SECONDS = 20
 _READ_AHEAD_BYTES = 1 << 18
 _TOKEN: ContextVar[str | bool | None] = ContextVar("hub_token", default=None)

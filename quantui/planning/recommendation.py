@@ -50,7 +50,7 @@ def recommend(
     if "effort" in undecided and recipe.method != "rtn" and plan.device == "cpu" and plan.seconds > patience:
         recipe = replace(recipe, effort="fast")
         why = why or f"keeps most of the quality of balanced effort, which would take {format_duration(plan.seconds)}"
-    if not why and recipe.method == "gptq" and "method" in undecided:
+    if not why and recipe.method == "gptq" and "method" in undecided and recipe.effort != "fast":
         why = "keeps it closest to the original"
     return Recommendation(recipe, _sentence(recipe, plan_for(recipe), size, why))
 
@@ -63,7 +63,8 @@ def _runs_here(plan_for: Callable[[Recipe], Plan], recipe: Recipe) -> bool:
 def _sentence(recipe: Recipe, plan: Plan, size: str, why: str) -> str:
     width = "Mixed widths take" if recipe.target_size else f"{recipe.bits} bits take"
     method = "plain rounding" if recipe.method == "rtn" else f"{_METHODS[recipe.method]} at {recipe.effort} effort"
+    caution = "; below 4 bits, expect clearly worse answers" if recipe.bits < 4 else ""
     return (
         f"{width} it from {format_size(plan.source_bytes)} to {format_size(plan.output_bytes)}{size}, "
-        f"and {method} {why or f'takes about {format_duration(plan.seconds)}'}."
+        f"and {method} {why or f'takes about {format_duration(plan.seconds)}'}{caution}."
     )

@@ -97,7 +97,7 @@ class ModelsTab:
 
     def _delete(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
         result = require_result(event.value, visitor.owner)
-        self._tasks.dismiss(visitor.owner, lambda task: task.subject == result.name)
+        self._tasks.dismiss(visitor.owner, lambda task: result.name in (task.subject, task.outcome))
         self._room.unload(visitor.owner, str(result.folder))
         delete_result(result.name, visitor.owner)
         place.name = place.panel = ""

@@ -52,7 +52,7 @@ class QuantizeTab:
                     self._summary = view(elem_id="plan")
                     self._refusal = view(elem_id="refusal")
                     with gr.Row(elem_classes="actions"):
-                        self._go("Back", "recipe")
+                        self._go("Back", "calibration")
                         self._start = gr.Button("Start quantizing", variant="primary", interactive=False)
             with gr.Column(elem_id="aside"):
                 self._fit = view(render("welcome", limits=limits, problem=""), "fit", events=["demo"])

@@ -52,9 +52,10 @@ class RecipeFields:
         self.fields += self._machine.values()
 
         narrowed = [self._format, self._open["bits"], self._asymmetric, self._target]
-        changes = [self._runtime.input, self._format.input, self._asymmetric.input]
-        narrow = f"(...values) => ({script('narrow')})({json.dumps(_offered())})(...values)"
-        on(changes, None, [self._runtime, *narrowed[:-1]], narrowed, js=narrow, trigger_mode="multiple")
+        for field in (self._runtime, self._format, self._asymmetric):
+            given = json.dumps([_offered(), field is self._runtime])
+            narrow = f"(...values) => ({script('narrow')})(...{given})(...values)"
+            on(field.input, None, [self._runtime, *narrowed[:-1]], narrowed, js=narrow, trigger_mode="multiple")
         on(self._target.change, lambda text: gr.update(interactive=not text.strip()), self._target, self._open["bits"])
 
     def _expert(self) -> None:

@@ -98,6 +98,10 @@ def test_only_what_the_runtime_loads_is_offered(app, page, tiny_model):
     expect(page.get_by_label("Target size")).to_be_disabled()
     expect(radio(page, "8")).to_have_count(0)
 
+    radio(page, "llama.cpp").check()
+    expect(radio(page, "GGUF")).to_be_checked()
+    radio(page, "QuantUI").check()
+    expect(radio(page, "compressed-tensors")).to_be_checked()
     radio(page, "Ollama").check()
     expect(radio(page, "GGUF")).to_be_checked()
     expect(radio(page, "compressed-tensors")).to_have_count(0)

@@ -74,6 +74,7 @@ def test_add_report_download_convert_publish_and_delete(page, tiny_quantized, tm
         assert (app.home / "models" / "my-model-gptq" / "config.json").exists()
         press("Delete for good")
         expect(shelf.locator(".result")).to_have_count(1)
+        expect(shelf).not_to_contain_text("Saved as")
         assert list((app.home / "models").iterdir()) == []
         page.close()
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and TOKEN.encode() in file.read_bytes()]

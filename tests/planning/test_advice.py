@@ -60,6 +60,12 @@ def test_the_recommendation_follows_the_machine(limits, chosen, words):
     assert words in advice.reason
 
 
+def test_a_choice_that_costs_quality_is_not_praised():
+    assert "closest" not in recommend(Recipe(effort="fast"), {"method"}, machine()).reason
+    assert "clearly worse" in recommend(Recipe(bits=2), {"method"}, machine()).reason
+    assert "worse" not in recommend(Recipe(), OPEN, machine()).reason
+
+
 def test_what_the_user_chose_is_kept():
     recipe = Recipe(bits=8, method="awq", effort="best", samples=5)
     assert recommend(recipe, (), machine(chats_at=3, methods=(), seconds=10**6)).recipe == recipe
