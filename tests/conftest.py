@@ -18,6 +18,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Workers must agree on every test's name, and a file's bytes may hold the time at which they were made."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_kernel_cache(tmp_path_factory):
     """Every test has its own home, but the kernels are built once."""
