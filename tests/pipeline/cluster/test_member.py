@@ -3,7 +3,9 @@
 import copy
 import queue
 import threading
+from collections import defaultdict
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,9 +14,11 @@ from quantui.activations import Store
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.stored import StoredTensors
 from quantui.families.streamed import StreamedModel
+from quantui.methods.two_sided import damp_costs
 from quantui.pipeline.choice import choose_method
 from quantui.pipeline.cluster.member import Member
 from quantui.pipeline.cluster.post import CPU, Mailbox, Parcel
+from quantui.pipeline.gptq_method import Gptq
 from quantui.pipeline.method import Setting
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.team import ALONE
@@ -139,24 +143,74 @@ def first_block(tiny_model, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"effort": "fast", "measured": 1}, {"effort": "balanced"}, {"effort": "best", "measured": 9}, {"method": "awq"}],
-    ids=str,
-)
-def test_a_team_rounds_as_one_process_does(first_block, options):
-    ((expected, _, _),) = first_block(1, **options)
-    (first, warnings, _), *others = first_block(3, **options)
+@pytest.fixture
+def gptq_stages(monkeypatch):
+    """What went into and came out of each rounding, by team size, rank and the stage's first linear.
+
+    Sums in another order can tip a value on a tie, and every later row and linear would see that. So after each
+    stage the members carry on from the weights of the single process, which must run first.
+    """
+    stages, factorize, round_stage = defaultdict(SimpleNamespace), Gptq._factorize, Gptq._round
+
+    def stage_of(team, linears):
+        return stages[team.size, team.rank, next(iter(linears))]
+
+    def noted_factorize(method, hessian, linears):
+        stage_of(method.setting.team, linears).hessian = hessian.clone()
+        return factorize(method, hessian, linears)
+
+    def noted_round(method, linears, factor, sensitivity):
+        stage = stage_of(method.setting.team, linears)
+        stage.rows = method._own_rows(linears, sensitivity)
+        stage.wanted = {name: linear.weight.clone() for name, linear in linears.items()}
+        tokens = sensitivity.writer_weights.numel()
+        stage.costs = {name: damp_costs(sensitivity.costs[name], tokens) for name in sensitivity.costs.keys() & linears}
+        stage.rounded = round_stage(method, linears, factor, sensitivity)
+        alone = stage_of(ALONE, linears).rounded
+        return {name: method.install(linear, partial(alone.get, name)) for name, linear in linears.items()}
+
+    monkeypatch.setattr(Gptq, "_factorize", noted_factorize)
+    monkeypatch.setattr(Gptq, "_round", noted_round)
+    return stages
+
+
+def distance(found, wanted):
+    return (found - wanted).norm() / wanted.norm()
+
+
+def loss(stage, name, rounded):
+    """What GPTQ sets out to make small."""
+    costs = torch.block_diag(*stage.costs[name]) if name in stage.costs else torch.eye(rounded.shape[0])
+    error = rounded.dequantize() - stage.wanted[name]
+    return float((error.T @ costs @ error @ stage.hessian).trace())
+
+
+@pytest.mark.parametrize(("effort", "measured"), [("fast", 1), ("balanced", 2), ("best", 9)])
+def test_a_team_runs_gptq_as_one_process_does(first_block, gptq_stages, effort, measured):
+    first_block(1, measured, effort=effort)
+    firsts = [first for _, _, first in gptq_stages]
+    assert len(firsts) == 4
+    assert not [warning for _, warnings, _ in first_block(3, measured, effort=effort) for warning in warnings]
+    for first in firsts:
+        alone, members = gptq_stages[1, 0, first], [gptq_stages[3, rank, first] for rank in range(3)]
+        for member in members:
+            assert distance(member.hessian, alone.hessian) < 1e-5
+            for name, rows in member.rows.items():
+                assert distance(member.wanted[name][rows], alone.wanted[name][rows]) < 1e-4
+        for name, expected in alone.rounded.items():
+            found, *others = (member.rounded[name] for member in members)
+            assert all(torch.equal(other.dequantize(), found.dequantize()) for other in others)
+            assert loss(alone, name, found) == pytest.approx(loss(alone, name, expected), rel=0.03)
+
+
+def test_a_team_runs_awq_as_one_process_does(first_block):
+    ((expected, _, _),) = first_block(1, method="awq")
+    (first, warnings, _), *others = first_block(3, method="awq")
     assert not warnings
     for found, _, _ in others:
         torch.testing.assert_close(found, first, rtol=0, atol=0)
-    # Sums in another order can tip a value on a tie, and every later linear sees that. The first ones see nothing.
-    for name in ("input_layernorm", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"):
-        name = f"model.layers.0.{name}.weight"
-        assert (first[name] == expected[name]).float().mean() > 0.98
-    for name in ("self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"):
-        name = f"model.layers.0.{name}.weight"
-        assert (first[name] - expected[name]).norm() < 0.05 * expected[name].norm()
+    for name, wanted in expected.items():
+        assert torch.isclose(first[name], wanted).float().mean() > 0.98  # A value on a tie may go either way.
 
 
 def test_a_fold_that_fails_on_one_member_is_undone_on_all(first_block, monkeypatch):
