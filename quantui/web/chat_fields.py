@@ -8,7 +8,6 @@ import gradio as gr
 from quantui.jobs.chat import Setup
 from quantui.jobs.chat_worker import ChatModel
 from quantui.jobs.preflight import Limits
-from quantui.runtime.backends import BACKEND_NAMES
 from quantui.runtime.reply import Sampling
 from quantui.web.chats import caller_of
 from quantui.web.parts import context_field
@@ -29,7 +28,8 @@ def side_fields(name: str) -> Side:
     with gr.Row(elem_classes="side"):
         return Side(
             gr.Dropdown([], value="", allow_custom_value=True, label=f"{name} model", scale=3, min_width=200),
-            gr.Dropdown(BACKEND_NAMES, label=f"{name} backend", filterable=False, scale=1, min_width=110),
+            # The others are added when the tab opens: Gradio's list breaks if it shrinks while open.
+            gr.Dropdown(["auto"], label=f"{name} backend", filterable=False, scale=1, min_width=110),
         )
 
 

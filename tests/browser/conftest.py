@@ -52,12 +52,12 @@ def new_page(browser):
         context.set_default_timeout(PATIENCE_MS)
         context.route(re.compile(r"^(?!http://(127\.0\.0\.1|localhost):)"), refuse)
         page = context.new_page()
-        page.on("pageerror", faults.append)
+        page.on("pageerror", lambda error: faults.append(error.stack or error.message))
         return page
 
     with ExitStack() as contexts:
         yield visit
-    assert faults == []
+    assert not faults, "\n".join(faults)
 
 
 @pytest.fixture

@@ -4,8 +4,9 @@ import shutil
 
 from playwright.sync_api import expect
 
+from quantui.runtime.backends import list_backends
 from tests.browser.accessibility import faults_in
-from tests.browser.driver import answers, choose, press, send, tab_to
+from tests.browser.driver import answers, choose, open_tab, press, send, tab_to
 
 MARKUP = '=<img src="/a" onerror="throw 1"> ![x](/b) **bold** ${1+1} {{value}} `a`'
 
@@ -94,3 +95,18 @@ def test_stop_ends_the_reply_and_the_chat_goes_on(app, page, tiny_model):
     page.get_by_label("Longest reply, in tokens").fill("5")
     send(page, "Again")
     assert answers(page, 2)[1].locator(".count").inner_text() == "5 tokens"
+
+
+def test_a_list_of_backends_opened_before_the_server_answers_gains_those_that_run_here(app, page):
+    page.goto(app.url)
+    held = []
+    page.route("**/queue/join*", lambda route: held.append(route))
+    open_tab(page, "Chat")
+    page.get_by_label("Left backend").click()
+    expect(page.get_by_role("option", name="auto")).to_be_visible()
+    page.route("**/queue/join*", lambda route: route.continue_())
+    for route in held:
+        route.continue_()
+    backends = ["auto", *(backend.name for backend in list_backends() if backend.available)]
+    expect(page.get_by_role("option")).to_have_count(len(backends))
+    expect(page.get_by_role("option")).to_contain_text(backends)
