@@ -1,8 +1,12 @@
 """Where a family changes what other runtimes make of a result."""
 
 from collections.abc import Collection
+from pathlib import Path
 
-from quantui.families.architecture import Architecture
+from quantui.checkpoint.encoding import encoding_of, named_numbers
+from quantui.checkpoint.source import inspect_source
+from quantui.errors import QuantUIError
+from quantui.families.architecture import Architecture, architecture_of
 from quantui.formats import DEFAULT_FORMAT, runtimes_for
 from quantui.scheme import Scheme
 
@@ -26,3 +30,18 @@ def transformers_obstacle(architecture: Architecture, format: str, schemes: Coll
 def runtimes_that_load(architecture: Architecture, format: str, schemes: Collection[Scheme | None]) -> list[str]:
     refusing = "transformers" if transformers_obstacle(architecture, format, schemes) else None
     return [runtime for runtime in runtimes_for(format, schemes) if runtime != refusing]
+
+
+def runtimes_of(folder: Path) -> list[str]:
+    """The other runtimes that load a written result, judged by its own files."""
+    source = inspect_source(folder)
+    format, settings = encoding_of(source)
+    if source.gguf or format == "float":
+        return runtimes_for("gguf" if source.gguf else format, ())
+    size, symmetric = min(named_numbers(settings, "group_size")), "sym': False" not in str(settings)
+    symmetric &= not any(name.endswith(".weight_zero_point") for name in source.tensors)
+    schemes = [Scheme(bits, size, symmetric) for bits in named_numbers(settings, "bits", "num_bits")]
+    try:
+        return runtimes_that_load(architecture_of(source), format, schemes)
+    except QuantUIError:  # It brings its own code, which is not run for this.
+        return runtimes_for(format, schemes)
