@@ -1,5 +1,6 @@
 """The `quantui` command."""
 
+import io
 import json
 import logging
 import os
@@ -23,6 +24,8 @@ _TAKE_RESULTS = ("convert", "eval", "chat", "bench", "serve")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A console's code page may lack a name's or a reply's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = build_parser()
     options = vars(parser.parse_args(arguments))
     command = options.pop("command")

@@ -1,6 +1,7 @@
 """Files that are whole or absent after a kill or a power cut."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,5 +35,10 @@ def _flush(path: Path, mode: int) -> None:
     descriptor = os.open(path, mode)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # There fsync stops at the drive's own cache.
+            import fcntl
+
+            with suppress(OSError):  # Network file systems do not offer it.
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)

@@ -141,6 +141,14 @@ def test_a_reader_that_has_left_brings_no_traceback():
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
+def test_a_console_that_lacks_a_letter_gets_its_code(monkeypatch, tiny_model, tmp_path):
+    console = io.TextIOWrapper(io.BytesIO(), encoding="cp1252")
+    monkeypatch.setattr(sys, "stdout", console)
+    assert main(["quantize", str(tiny_model()), "-o", str(tmp_path / "é模"), "--method", "rtn", "--no-report"]) == 0
+    assert main(["jobs"]) == 0
+    assert console.buffer.getvalue().decode("cp1252").count("é\\u6a21") == 2
+
+
 def test_a_terminals_result_is_listed_and_found_under_its_folders_name(capsys, tiny_model, tmp_path):
     answer(capsys, "quantize", tiny_model(), "-o", tmp_path / "smol-4bit", "--method", "rtn", "--no-report")
     assert [result.name for result in list_results()] == ["smol-4bit"]
