@@ -16,7 +16,6 @@ from quantui.web.quantize_tab import QuantizeTab, Started
 
 _TABS = ("hardware", "quantize", "jobs", "models", "chat")
 _FIRST_TAB = "quantize"
-_DAY_SECONDS = 86_400
 
 # The open tab is kept in the address, so that a reload comes back to it.
 _REMEMBER_TAB = """() => {
@@ -33,7 +32,7 @@ _REOPEN_TAB = """() => {
 
 def build_page(limits: Limits | None) -> gr.Blocks:
     room = ChatRoom()
-    with gr.Blocks(title="QuantUI", analytics_enabled=False, delete_cache=(_DAY_SECONDS, _DAY_SECONDS)) as page:
+    with gr.Blocks(title="QuantUI", analytics_enabled=False) as page:
         links = view(render("masthead", public=bool(limits)), "masthead", events=[], script=script("app"))
         with gr.Tabs(selected=_FIRST_TAB, elem_id="tabs", overflow_behavior="wrap") as tabs:
             panes = {name: gr.Tab(name.title(), id=name, elem_id=name, render_children=True) for name in _TABS}

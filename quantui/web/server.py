@@ -4,6 +4,7 @@ import os
 import threading
 
 from quantui.errors import QuantUIError
+from quantui.front_end import word_for_the_page
 from quantui.jobs.preflight import Limits
 from quantui.jobs.queue import JobQueue
 from quantui.paths import bundled
@@ -12,6 +13,7 @@ from quantui.recipe import require_range
 from quantui.runtime.backends import list_backends
 from quantui.serving.access import is_loopback
 from quantui.serving.listening import listen
+from quantui.web.uploads import upload_folder
 
 MAX_UPLOAD_BYTES = 500_000_000
 
@@ -47,7 +49,8 @@ def serve(
     limits = Limits() if public else None
     key = os.environ.get("QUANTUI_API_KEY", "").strip() or (auth[1] if auth else None)
     api = [] if public else [results_api(key)]  # In a public app, the results are the visitors' own.
-    with JobQueue():
+    word_for_the_page()
+    with JobQueue(), upload_folder(public):
         page = build_page(limits)
         _, url, _ = page.launch(
             server_name=f"[{host}]" if ":" in host else host,

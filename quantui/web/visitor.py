@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from quantui import paths
+from quantui.jobs.forms import Forms, RememberedForms, StoredForms
 from quantui.jobs.preflight import Limits
 from quantui.jobs.store import LOCAL_OWNER
 
@@ -42,19 +43,23 @@ class Visitor:
         return _FOLDERS.sub("", text.replace(str(paths.home()), "/state/quantui")) if self.public else text
 
 
-@dataclass(frozen=True)
 class Visitors:
     """One app's visitors. Their tokens are kept here, in memory, and nowhere else."""
 
-    limits: Limits | None
-    tokens: dict[str, str] = field(default_factory=dict, repr=False)
+    def __init__(self, limits: Limits | None) -> None:
+        self.limits = limits
+        self.tokens: dict[str, str] = {}
+        self.forms: Forms = RememberedForms() if limits else StoredForms()
+
+
+def visitors_of(request: gr.Request | Request) -> Visitors:
+    visitors: Visitors = _http(request).app.state.visitors
+    return visitors
 
 
 def visitor_of(request: gr.Request | Request) -> Visitor:
     """Unless the app is public, everyone who gets in is the machine's own user, with or without a login."""
-    http = request if isinstance(request, Request) else request.request
-    assert http is not None
-    visitors: Visitors = http.app.state.visitors
+    http, visitors = _http(request), visitors_of(request)
     owner = LOCAL_OWNER
     if visitors.limits:
         # A browser that refuses the cookie is known only until it reloads.
@@ -65,8 +70,7 @@ def visitor_of(request: gr.Request | Request) -> Visitor:
 
 def keep_token(request: gr.Request, token: str) -> None:
     """An empty one forgets it."""
-    assert request.request is not None
-    tokens, owner = request.request.app.state.visitors.tokens, visitor_of(request).owner
+    tokens, owner = visitors_of(request).tokens, visitor_of(request).owner
     tokens.pop(owner, None)
     if token:
         tokens[owner] = token
@@ -80,3 +84,9 @@ def introduce(request: Request, response: Response) -> None:
         scope = "SameSite=None; Secure; Partitioned" if framed else "SameSite=Lax"
         cookie = f"{COOKIE}={secrets.token_urlsafe()}; Max-Age={_COOKIE_SECONDS}; Path=/; HttpOnly; {scope}"
         response.headers.append("set-cookie", cookie)
+
+
+def _http(request: gr.Request | Request) -> Request:
+    http = request if isinstance(request, Request) else request.request
+    assert http is not None
+    return http

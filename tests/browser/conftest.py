@@ -33,8 +33,9 @@ def running_app(tmp_path_factory):
 
 @pytest.fixture
 def app(running_app):
-    """The shared app, with no results in it."""
-    shutil.rmtree(running_app.home / "models", ignore_errors=True)
+    """The shared app, with no results in it and its forms blank."""
+    for folder in ("models", "forms"):
+        shutil.rmtree(running_app.home / folder, ignore_errors=True)
     return running_app
 
 
