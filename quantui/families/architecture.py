@@ -3,12 +3,13 @@
 import functools
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
 from quantui.families.layout import ATTENTION, MLP, Mixture, block_name
+from quantui.families.rope import rope_parameters, steady_positions, stretched
 from quantui.families.structure import Structure
 from quantui.families.surveys import surveyed
 
@@ -63,8 +64,11 @@ class Architecture:
     kv_heads: int
     head_dim: int
     vocab: int
-    max_positions: int
+    stated_positions: int
+    """The config's maximum, which RoPE scaling may stretch."""
     tied: bool
+    rope: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """As transformers' `config.rope_parameters`."""
     experts: Experts | None = None
     """Of a family that the engine knows."""
     structure: Structure | None = None
@@ -75,6 +79,14 @@ class Architecture:
         """Each tensor that holds many experts, and the first of the weights that a result has in its place."""
         linears = self.structure.all_linears() if self.structure else ()
         return {own.fused.tensor: f"{own.module}.weight" for own in linears if own.fused and own.fused.number == 0}
+
+    @property
+    def max_positions(self) -> int:
+        return stretched(self.stated_positions, self.rope)
+
+    @property
+    def steady_positions(self) -> int | None:
+        return steady_positions(self.stated_positions, self.rope)
 
     @property
     def has_experts(self) -> bool:
@@ -166,8 +178,9 @@ def describe(config: Mapping[str, Any]) -> Architecture:
         kv_heads=kv_heads,
         head_dim=size("head_dim", hidden // heads),
         vocab=size("vocab_size"),
-        max_positions=size("max_position_embeddings"),
+        stated_positions=size("max_position_embeddings"),
         tied=bool(config.get("tie_word_embeddings")),
+        rope=rope_parameters(settings, 1e6 if model_type == "mixtral" else 1e4),
         experts=_experts(model_type, config, size) if model_type in _MIXTURES else None,
     )
 

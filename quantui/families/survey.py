@@ -69,7 +69,8 @@ class _Survey:
             kv_heads=_setting(config, ["num_key_value_heads"], heads),
             head_dim=_setting(config, ["head_dim"], hidden // heads),
             vocab=self._trace.logits.shape[-1],
-            max_positions=_setting(config, _POSITION_KEYS, _ANY_POSITIONS),
+            stated_positions=_setting(config, _POSITION_KEYS, _ANY_POSITIONS),
+            rope=vars(config).get("rope_parameters") or {},
             tied=self._origins.find(f"{self._head}.weight") in map(structure.tensors.get, _weights(structure.tables)),
             structure=structure,
         )

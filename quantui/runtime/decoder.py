@@ -41,6 +41,13 @@ class Rescoring(Protocol):
         """The exact logits of `tokens`, in one row of those that the last `forward` gave."""
 
 
+@runtime_checkable
+class Stretching(Protocol):
+    """A decoder that may rotate every position differently once a text is longer than `steady_positions`."""
+
+    steady_positions: int | None
+
+
 class Row(NamedTuple):
     """The logits after one token. Until the next pass, `exact` gives any of them without the head's rounding."""
 
@@ -71,6 +78,7 @@ class CachedDecoder:
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
+        self._steady = decoder.steady_positions if isinstance(decoder, Stretching) else None
         self._cached: dict[int, list[int]] = {}
         self._lock = threading.Lock()
 
@@ -116,9 +124,9 @@ class CachedDecoder:
         """All but the last fill a whole pass, so no two of them meet in one."""
         cached, first_output = self._cached.setdefault(slot, []), len(tokens) - outputs
         del cached[min(shared_length(cached, tokens), first_output) :]
-        steps = []
-        for position in range(len(cached), len(tokens), PROMPT_CHUNK):
-            chunk = tokens[position : position + PROMPT_CHUNK]
+        steps, size = [], len(tokens) if self._steady and len(tokens) > self._steady else PROMPT_CHUNK
+        for position in range(len(cached), len(tokens), size):
+            chunk = tokens[position : position + size]
             steps.append(Step(slot, position, chunk, min(len(chunk), max(0, position + len(chunk) - first_output))))
         return steps
 

@@ -38,6 +38,8 @@ class _Slot:
     tokens: list[int] = field(default_factory=list)
     cache: Held | None = None
     cached: int = 0
+    stretched: bool = False
+    """Whether the cache was made past the model's steady positions."""
 
 
 class HostedDecoder:
@@ -56,10 +58,8 @@ class HostedDecoder:
             self._bias += self._loader.head.bias.numpy()
         self._states: list[Tensor] = []
         override(self._loader.head, functools.partial(_keep_states, self._states, len(self._bias)))
-        rope = getattr(self._loader.model.config.get_text_config(), "rope_parameters", None) or {}
-        self._rope_switch = (
-            rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-        )
+        self.steady_positions = self._shape.steady_positions
+        self._dynamic = [module for module in self._loader.model.modules() if _is_dynamic_rotary(module)]
         on_step(len(self._loader.blocks) + 1, len(self._loader.blocks) + 1)
 
     def _host_block(self, index: int) -> None:
@@ -95,20 +95,29 @@ class HostedDecoder:
     def _run(self, number: int, position: int, tokens: Sequence[int], outputs: int) -> Tensor:
         slot = self._slots.setdefault(number, _Slot())
         slot.tokens[position:] = tokens
+        stretched = len(slot.tokens) > (self.steady_positions or len(slot.tokens))
+        if stretched and not outputs:  # The prompt's whole length decides its frequencies, so wait for its end.
+            slot.cache, slot.cached = _rewound(slot, position)
+            return torch.empty(0, self._shape.hidden)
+        if self._dynamic:  # As in transformers' `generate`, only a drawn token keeps keys of other frequencies.
+            stale = (stretched or slot.stretched) and (position, len(tokens)) != (slot.cached, 1)
+        else:
+            stale = stretched != slot.stretched
         # Taken from the slot meanwhile, since an interrupted pass leaves a cache in no known state.
         (cache, cached), slot.cache, slot.cached = _rewound(slot, position), None, 0
-        switches = self._rope_switch is not None and cached <= self._rope_switch < len(slot.tokens)
         keeps = self._structure.caching is not Caching.NOTHING
-        if switches or not keeps:
+        if stale or not keeps:
             cache, cached = None, 0
         states = []
         while cached < len(slot.tokens):
-            count = len(slot.tokens) if switches else self._piece(cached, len(slot.tokens))
+            count = len(slot.tokens) if stretched and not cached else self._piece(cached, len(slot.tokens))
             piece = slot.tokens[cached : cached + count]
+            for rotary in self._dynamic:
+                _forget_lengths(rotary)
             cache = continued(self._loader.model, torch.tensor(piece), cache, keeps)[1]
             states.append(self._states.pop()[0])
             cached += len(piece)
-        slot.cache, slot.cached = cache, cached
+        slot.cache, slot.cached, slot.stretched = cache, cached, stretched
         joined = torch.cat(states)
         return joined[len(joined) - outputs :]
 
@@ -128,6 +137,15 @@ def _rewound(slot: _Slot, position: int) -> tuple[Held | None, int]:
     for layer in layers:
         layer.crop(position - slot.cached)
     return slot.cache, position
+
+
+def _is_dynamic_rotary(module: torch.nn.Module) -> bool:
+    return "dynamic" in str(getattr(module, "rope_type", ""))
+
+
+def _forget_lengths(rotary: torch.nn.Module) -> None:
+    """It would keep the frequencies of the longest text that it has seen, which may be another slot's."""
+    vars(rotary).update({name: 0 for name in vars(rotary) if name.endswith("max_seq_len_cached")})
 
 
 def _keep_states(kept: list[Tensor], vocab: int, states: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import logging
 
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
-from quantui.families.architecture import architecture_of
+from quantui.families.architecture import Architecture, architecture_of
 from quantui.progress import OnStep, ignore_steps
 from quantui.runtime.backends import choose_backend, fastest_native, why_none_is_native
 from quantui.runtime.cuda.support import OTHER_FAMILY
@@ -19,8 +19,8 @@ def open_decoder(
 ) -> tuple[str, Decoder]:
     """The backend that will run this model, and its decoder."""
     chosen = choose_backend(backend)
-    if architecture_of(checkpoint.source).structure:
-        return _open_hosted(checkpoint, backend, chosen, context, threads, on_step)
+    if obstacle := _why_hosted(architecture_of(checkpoint.source), context):
+        return _open_hosted(checkpoint, obstacle, backend, chosen, context, threads, on_step)
     if chosen == "cuda":
         opened = _open_cuda(checkpoint, context, threads, on_step)
         if not isinstance(opened, str):
@@ -43,15 +43,24 @@ def open_decoder(
     return "torch", TorchDecoder(checkpoint, context, threads, on_step)
 
 
+def _why_hosted(architecture: Architecture, context: int) -> str:
+    """Why transformers must run the model, or an empty string."""
+    if architecture.structure:
+        return OTHER_FAMILY
+    if (steady := architecture.steady_positions) and context > steady:
+        return f"Its RoPE frequencies change past a context of {steady:,} tokens."
+    return ""
+
+
 def _open_hosted(
-    checkpoint: Checkpoint, asked: str, chosen: str, context: int, threads: int, on_step: OnStep
+    checkpoint: Checkpoint, obstacle: str, asked: str, chosen: str, context: int, threads: int, on_step: OnStep
 ) -> tuple[str, Decoder]:
     from quantui.runtime.hosted import HostedDecoder  # It imports seconds' worth of transformers.
 
     if asked == "cuda":
-        raise QuantUIError(f"The cuda backend cannot run this model. {OTHER_FAMILY} Choose auto to run it on the CPU.")
+        raise QuantUIError(f"The cuda backend cannot run this model. {obstacle} Choose auto to run it on the CPU.")
     if chosen == "cuda":
-        log.warning("Using the CPU, since the cuda backend cannot run this model. %s", OTHER_FAMILY)
+        log.warning("Using the CPU, since the cuda backend cannot run this model. %s", obstacle)
         chosen = fastest_native() or "torch"
     if chosen == "torch" and asked == "auto":
         log.warning("Using the slow torch backend. %s", why_none_is_native())

@@ -7,12 +7,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from quantui.errors import QuantUIError
 
+_WIDEST_WINDOW = 1 << 30  # Past any context, and within the kernels' integers.
+
 
 def rope_frequencies(config: PreTrainedConfig, head_dim: int, context: int) -> tuple[Tensor, float]:
-    """The frequencies, and the factor on their sines and cosines.
-
-    Scalings that depend on length are fixed by `context`, since a change midway would spoil the cache.
-    """
+    """The frequencies, and the factor on their sines and cosines. `context` must lie within the steady positions."""
     parameters = config.rope_parameters
     try:
         if (kind := parameters["rope_type"]) == "default":
@@ -37,4 +36,4 @@ def attention_window(config: PreTrainedConfig, block: int) -> int:
     by_block = config.model_type in ("qwen2", "qwen3", "qwen2_moe")
     if by_block and config.layer_types[block] != "sliding_attention":
         return 0
-    return max(0, min(config.sliding_window or 0, config.max_position_embeddings))
+    return max(0, min(config.sliding_window or 0, _WIDEST_WINDOW))

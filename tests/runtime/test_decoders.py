@@ -25,7 +25,6 @@ from tests.tiny_models import FAMILIES
 TOKENS = torch.randint(259, (200,), generator=torch.Generator().manual_seed(0)).tolist()
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 STRETCHED = {"rope_theta": 1e4, "original_max_position_embeddings": 64}
-LONGROPE = {"rope_type": "longrope", "factor": 64.0, "short_factor": [1.0] * 16, "long_factor": [1.0, 3.0] * 8}
 EXPERTS = {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 VARIANTS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3 | STRETCHED}),
@@ -37,7 +36,6 @@ VARIANTS = {
     ),
     "odd": ("llama", {"hidden_size": 84, "intermediate_size": 50, "head_dim": 22, "dtype": torch.float32}),
     "dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
-    "longrope": ("llama", {"rope_parameters": LONGROPE | STRETCHED}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 64, "sliding_window": 30}),
     "qwen2_moe": (
         "qwen2_moe",
