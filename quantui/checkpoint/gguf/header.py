@@ -23,6 +23,12 @@ class Header:
     head_size: int
     tensors: dict[str, TensorInfo]
     """Under transformers' names."""
+    other_tensors: frozenset[str]
+    """Those that transformers has no name for."""
+    keys: dict[str, Any]
+    """None stands for an array."""
+    length: int
+    """In bytes, without the padding that follows it."""
 
 
 class _Cursor:
@@ -65,9 +71,9 @@ def _parse(cursor: _Cursor, path: Path, size: int) -> Header:
     if (magic, version) != (b"GGUF", 3):
         raise ValueError("not GGUF of version 3")
     values = {cursor.text(): cursor.value() for _ in range(value_count)}
-    tensors, offsets = {}, {}
+    tensors, offsets, others = {}, {}, set()
     for _ in range(tensor_count):
-        name = from_gguf_name(cursor.text())
+        name = from_gguf_name(stored := cursor.text())
         *sides, number, offset = cursor.take(f"{min(cursor.take('I')[0], MAX_DIMENSIONS)}QIQ")
         kind = GGMLQuantizationType(number)
         weights, block_bytes = GGML_QUANT_SIZES[kind]
@@ -78,6 +84,8 @@ def _parse(cursor: _Cursor, path: Path, size: int) -> Header:
                 kind.name, tuple(sides[::-1]), math.prod(sides) // weights * block_bytes, path.name
             )
             offsets[name] = offset
+        else:
+            others.add(stored)
     start = cursor.position + -cursor.position % values.get("general.alignment", ALIGNMENT)
     for name in tensors:
         if start + offsets[name] + tensors[name].nbytes > size:
@@ -87,4 +95,5 @@ def _parse(cursor: _Cursor, path: Path, size: int) -> Header:
     head_size = values.get(f"{own}.attention.key_length", usual)
     if type(head_size) is not int or type(start) is not int or head_size < 1 or start < cursor.position:
         raise ValueError("not a size")
-    return Header(own, head_size, {name: replace(info, offset=start + offsets[name]) for name, info in tensors.items()})
+    placed = {name: replace(info, offset=start + offsets[name]) for name, info in tensors.items()}
+    return Header(own, head_size, placed, frozenset(others), values, cursor.position)

@@ -1,4 +1,4 @@
-"""What GGUF calls the tensors of a dense model."""
+"""What GGUF calls a dense model and its tensors."""
 
 import re
 
@@ -38,3 +38,10 @@ def _rename(name: str, outer: dict[str, str], in_block: dict[str, str], old: str
 def is_interleaved(name: str, architecture: object) -> bool:
     """In llama.cpp's `llama`, RoPE turns adjacent rows of a head together, and not its two halves."""
     return architecture == "llama" and name.rpartition(".")[0].endswith((".q_proj", ".k_proj"))
+
+
+def plain_name(family: str, parameters: int) -> str:
+    """Such as Llama-135M, for a model whose only other name is its folder's."""
+    from gguf.utility import model_weight_count_rounded_notation
+
+    return f"{family.title()}-{model_weight_count_rounded_notation(parameters)}"
