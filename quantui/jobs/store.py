@@ -20,6 +20,7 @@ from quantui.durable import flush
 from quantui.errors import QuantUIError, refuse_tokens
 from quantui.jobs.listings import read_listings
 from quantui.jobs.naming import free_name
+from quantui.jobs.owners import LOCAL_OWNER, owner_folder
 from quantui.pipeline.workspace import discard_partial
 from quantui.progress import Progress
 from quantui.recipe import Recipe
@@ -27,7 +28,6 @@ from quantui.recipe import Recipe
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3  # Each version only added fields, which have defaults.
-LOCAL_OWNER = "local"
 _LOG_TAIL_BYTES = 32_000
 _CLAIM_SECONDS = 1
 _tokens: dict[str, str] = {}
@@ -117,8 +117,8 @@ def jobs_folder() -> Path:
     return paths.home() / "jobs"
 
 
-def models_folder() -> Path:
-    return paths.home() / "models"
+def models_folder(owner: str = LOCAL_OWNER) -> Path:
+    return owner_folder(owner) / "models"
 
 
 def add_job(order: Order, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER, token: str | None = None) -> Job:
