@@ -2,6 +2,8 @@
 
 import re
 
+from quantui.front_end import remedy
+
 _HUB_TOKEN = re.compile(r"\bhf_(?:oauth_[\w.-]{20,}|[A-Za-z0-9]{30,})")
 
 
@@ -20,7 +22,5 @@ def without_tokens(text: str) -> str:
 def refuse_tokens(what: str, *typed: object) -> None:
     """For text that is about to be kept in a job's file or a result's record."""
     if any(_HUB_TOKEN.search(str(text)) for text in typed):
-        raise QuantUIError(
-            f"{what} holds a Hub token, which would be saved with the job. "
-            "Leave it out, and log in with `hf auth login` or set HF_TOKEN."
-        )
+        instead = remedy(command="log in with `hf auth login` or set HF_TOKEN", page="give it in Quantize's Model step")
+        raise QuantUIError(f"{what} holds a Hub token, which would be saved with the job. Leave it out, and {instead}.")

@@ -65,4 +65,5 @@ def require_choice(name: str, value: object, choices: tuple[object, ...]) -> Non
 
 def require_range(name: str, value: object, lowest: int, highest: int) -> None:
     if not isinstance(value, int) or not lowest <= value <= highest:
-        raise QuantUIError(f"The {name} cannot be {value!r}. Give a whole number from {lowest:,} to {highest:,}.")
+        fault = "is empty" if value in (None, "") else f"cannot be {value!r}"
+        raise QuantUIError(f"The {name} {fault}. Give a whole number from {lowest:,} to {highest:,}.")

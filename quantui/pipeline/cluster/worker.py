@@ -64,7 +64,7 @@ class Worker:
         shutil.rmtree(self._folder, ignore_errors=True)
         team = Member(rank, len(members), self._device, self._mailbox, partial(_send, members))
         with self._working():
-            self._folder.mkdir()
+            self._folder.mkdir(mode=0o700)
             self._desk = Desk(brief, team if team.size > 1 else ALONE, self._folder, self._device, self._room)
 
     def work(self, task: str, arguments: Parcel) -> Parcel:
