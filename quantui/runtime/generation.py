@@ -1,18 +1,24 @@
 """Replies in the making: one at a time, or many in a batch."""
 
+import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import perf_counter
+from typing import Any
 
+from quantui.chat_template import ChatTemplate
+from quantui.checkpoint.generation_config import read_generation_config
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
 from quantui.families.architecture import architecture_of
 from quantui.recipe import require_range
 from quantui.runtime.decoder import CachedDecoder, Logits
 from quantui.runtime.reply import FinishReason, Reply, Sampling, Steering
+from quantui.runtime.rules import Rules
 from quantui.runtime.sampler import Sampler, steered
 from quantui.runtime.spelling import Speller, StopStrings, TextStream
-from quantui.runtime.text import stop_tokens
+
+log = logging.getLogger(__name__)
 
 
 class Setup:
@@ -23,7 +29,20 @@ class Setup:
         self.vocab = architecture_of(checkpoint.source).vocab
         self.tokenizer = checkpoint.tokenizer()
         self.speller = Speller(self.tokenizer)
-        self.stop_tokens = stop_tokens(checkpoint.folder, checkpoint.config, self.tokenizer)
+        self.template = ChatTemplate(self.tokenizer)
+        self.special = {
+            id_: token.content for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special
+        }
+        self.config = read_generation_config(checkpoint.folder, checkpoint.config)
+        self.end_tokens = {*self.config.eos_token_id, self.tokenizer.eos_token_id} - {None}
+        self.notice = ""
+        if names := ", ".join(self.config.unsupported):
+            self.notice = f"Replies may differ from transformers': the model asks for {names}, which QuantUI lacks."
+            log.warning(self.notice)
+
+    def sampling(self, asked: Sampling, defaults: Mapping[str, Any]) -> Sampling:
+        """What is left out is the model's own, or else from `defaults`."""
+        return asked.filled({**defaults, **self.config.sampling})
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         require_range("number of tokens", len(tokens), 1, self.context)
@@ -47,15 +66,25 @@ class Generation:
         steering: Steering | None = None,
         continues_text: bool = False,
     ) -> None:
+        """`settings` come from `Setup.sampling`."""
+        assert settings.max_tokens
         self.sequence = list(prompt)
+        self.token = -1
+        """The last one drawn. An end token does not join the sequence."""
         self.finish_reason: FinishReason | None = None
         self.piece = ""
         """What the last token spelled, whether or not a stop string holds it back."""
         self._prompt_tokens, self._limit = len(prompt), min(settings.max_tokens, setup.context - len(prompt))
-        self._setup, self._notice = setup, notice
-        self._sampler, self._steering = Sampler(settings), steering
+        self._setup, self._settings, self._steering = setup, settings, steering
+        self._notice = f"{notice} {setup.notice}".strip()
+        asked, config = steering or Steering(), setup.config
+        self._ends = {*asked.stop_token_ids, *(() if asked.ignore_eos else setup.end_tokens)}
+        if asked.min_tokens is not None:
+            config = config.model_copy(update={"min_new_tokens": asked.min_tokens})
+        ends = [token for token in self._ends if token < setup.vocab]
+        self._sampler = Sampler(settings, Rules(config, ends, len(prompt), self._limit))
         self._pieces = TextStream(setup.tokenizer, continues=continues_text)
-        self._stops = StopStrings(settings.stop)
+        self._stops = StopStrings([*settings.stop, *filter(None, config.stop_strings)], setup.special)
         self._text = ""
         self._first_seconds = self._later_seconds = 0.0
 
@@ -64,14 +93,15 @@ class Generation:
         tokens = self.sequence[self._prompt_tokens :]
         step = len(tokens)
         token = self._sampler.draw(steered(logits, self._steering, tokens) if self._steering else logits, self.sequence)
-        if token in self._setup.stop_tokens:
+        self.token = token
+        if token in self._ends:
             self.finish_reason = "stop"
         else:
             self.sequence.append(token)
             tokens.append(token)
             self.finish_reason = "length" if step == self._limit - 1 else None
         self.piece = self._pieces.advance(tokens, last=self.finish_reason is not None)
-        delta = self._stops.release(self.piece, last=self.finish_reason is not None)
+        delta = self._stops.release(self.piece, token, last=self.finish_reason is not None)
         if self._stops.met:
             self.finish_reason = "stop"
         self._text += delta
@@ -89,6 +119,7 @@ class Generation:
             time_to_first_token=self._first_seconds,
             prompt_tokens=self._prompt_tokens,
             notice=self._notice,
+            sampling=self._settings,
         )
 
 

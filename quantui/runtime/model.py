@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantui.chat_template import Chat
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.source import fetch, inspect_source
 from quantui.errors import QuantUIError
@@ -24,7 +25,7 @@ from quantui.runtime.generation import Generation, Setup, generate_together
 from quantui.runtime.opening import open_decoder
 from quantui.runtime.reply import Messages, Reply, Sampling, TokenScore
 from quantui.runtime.scoring import GivenTokens
-from quantui.runtime.text import encode_prompt
+from quantui.runtime.text import checked_turns, encode_prompt
 
 log = logging.getLogger(__name__)
 
@@ -38,29 +39,39 @@ class Model:
         self._decoder = CachedDecoder(decoder)
         self._setup = Setup(checkpoint, backend, context)
 
+    @property
+    def sampling(self) -> Sampling:
+        """The settings of a reply that gives none: the model's own, and for the rest QuantUI's."""
+        return self._setup.sampling(Sampling(), reply.CHAT_DEFAULTS)
+
     def stream(
         self,
         messages: Messages,
         *,
-        max_tokens: int = reply.DEFAULT_MAX_TOKENS,
-        temperature: float = reply.DEFAULT_TEMPERATURE,
-        top_p: float = reply.DEFAULT_TOP_P,
-        top_k: int = reply.DEFAULT_TOP_K,
-        repetition_penalty: float = reply.DEFAULT_REPETITION_PENALTY,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Reply, None, None]:
         """The reply so far, after each token. Nothing is computed between items, so to stop, stop iterating."""
-        settings = _sampling(
+        generation = self._begin(
+            messages,
+            chat_template_kwargs,
+            stop,
             max_tokens=max_tokens,
             temperature=temperature,
             top_p=top_p,
             top_k=top_k,
+            min_p=min_p,
             repetition_penalty=repetition_penalty,
             seed=seed,
-            stop=stop,
         )
-        return self._generate(self._begin(messages, settings))
+        return self._generate(generation)
 
     def chat(self, messages: Messages, **settings: Any) -> Reply:
         """The whole reply. Takes the settings of `stream`."""
@@ -73,7 +84,7 @@ class Model:
         require_range("batch size", batch, 1, reply.MAX_BATCH)
         if isinstance(conversations, str):
             raise QuantUIError("chat_many takes a list of prompts or conversations. Use chat for a single one.")
-        generations = [self._begin(messages, _sampling(**settings)) for messages in conversations]
+        generations = [self._begin(messages, **settings) for messages in conversations]
         return generate_together(self._decoder, generations, batch)
 
     def logits(self, tokens: Sequence[int]) -> Tensor:
@@ -83,19 +94,38 @@ class Model:
         return torch.from_numpy(self._decoder.logits(ids, outputs=len(ids)))
 
     def review(
-        self, messages: Messages, tokens: list[int], max_tokens: int = reply.DEFAULT_MAX_TOKENS
+        self,
+        messages: Messages,
+        tokens: list[int],
+        max_tokens: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[TokenScore]:
         """How likely this model finds each token of a reply that was drawn with `max_tokens`, and its own choice."""
         if not tokens:
             return []
-        prompt, _ = encode_prompt(self._setup.tokenizer, messages, self.context, max_tokens)
+        prompt, _ = self._prompt(messages, chat_template_kwargs, max_tokens)
         self._setup.check_tokens([*prompt, *tokens])
         scores = GivenTokens(self._setup, tokens, top=1)
         self._decoder.visit([*prompt, *tokens[:-1]], len(tokens), scores.add)
         return scores.scores
 
-    def _begin(self, messages: Messages, settings: Sampling) -> Generation:
-        prompt, left_out = encode_prompt(self._setup.tokenizer, messages, self.context, settings.max_tokens)
+    def _prompt(
+        self, messages: Messages, keywords: Mapping[str, Any] | None, max_tokens: int | None
+    ) -> tuple[list[int], int]:
+        if keywords is not None and not isinstance(keywords, Mapping):
+            raise QuantUIError(
+                f"chat_template_kwargs cannot be {keywords!r:.80}. Give the template's variables by their names."
+            )
+        chat = Chat(checked_turns(messages), keywords=keywords or {})
+        longest = max_tokens or self.sampling.max_tokens or self.context
+        return encode_prompt(self._setup.template, chat, self.context, longest)
+
+    def _begin(
+        self, messages: Messages, chat_template_kwargs: Mapping[str, Any] | None = None, stop: Any = None, **asked: Any
+    ) -> Generation:
+        stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+        settings = self._setup.sampling(Sampling(stop=stops, **asked), reply.CHAT_DEFAULTS)
+        prompt, left_out = self._prompt(messages, chat_template_kwargs, settings.max_tokens)
         self._setup.check_tokens(prompt)
         notice = ""
         if left_out:
@@ -107,10 +137,6 @@ class Model:
         while not generation.finish_reason:
             started = perf_counter()
             yield generation.advance(self._decoder.logits(generation.sequence)[0], started)
-
-
-def _sampling(stop: Any = (), **settings: Any) -> Sampling:
-    return Sampling(stop=tuple(stop) if isinstance(stop, list | tuple) else (stop,), **settings)
 
 
 def load(

@@ -1,8 +1,8 @@
 """What a chat asks for and what it gets back. Free of torch, so that front ends can import it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
 
 from quantui.errors import QuantUIError
 from quantui.recipe import require_range
@@ -18,21 +18,33 @@ MAX_CONTEXT = 1 << 24
 MAX_BATCH = 128
 MAX_STOPS, MAX_STOP_CHARACTERS = 32, 1000
 
-Messages = str | list[dict[str, str]]
+Messages = str | list[dict[str, Any]]
 FinishReason = Literal["stop", "length"]
+
+CHAT_DEFAULTS: Mapping[str, Any] = {
+    "max_tokens": DEFAULT_MAX_TOKENS,
+    "temperature": DEFAULT_TEMPERATURE,
+    "top_p": DEFAULT_TOP_P,
+    "top_k": DEFAULT_TOP_K,
+    "min_p": 0.0,
+    "repetition_penalty": DEFAULT_REPETITION_PENALTY,
+}
+"""For the settings that neither the caller nor the model gives."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How a reply is drawn. Making one checks the settings."""
+    """How a reply is drawn. A setting left out is the model's own. Making one checks the settings."""
 
-    max_tokens: int = DEFAULT_MAX_TOKENS
-    temperature: float = DEFAULT_TEMPERATURE
+    max_tokens: int | None = None
+    temperature: float | None = None
     """0 always takes the likeliest token."""
-    top_p: float = DEFAULT_TOP_P
-    top_k: int = DEFAULT_TOP_K
+    top_p: float | None = None
+    top_k: int | None = None
     """0 sets no limit."""
-    repetition_penalty: float = DEFAULT_REPETITION_PENALTY
+    min_p: float | None = None
+    """Leaves out tokens that are less than this share as likely as the likeliest."""
+    repetition_penalty: float | None = None
     seed: int | None = None
     stop: tuple[str, ...] = ()
     """The reply ends before the first of these."""
@@ -43,15 +55,22 @@ class Sampling:
                 f"The stop strings cannot be {self.stop!r:.200}. "
                 f"Give up to {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS:,} characters."
             )
-        require_range("maximum number of tokens", self.max_tokens, 1, MAX_CONTEXT)
-        require_range("top-k", self.top_k, 0, 2**31 - 1)
-        if self.seed is not None:
-            require_range("seed", self.seed, 0, 2**64 - 1)
+        for name, value, lowest, highest in (
+            ("maximum number of tokens", self.max_tokens, 1, MAX_CONTEXT),
+            ("top-k", self.top_k, 0, 2**31 - 1),
+            ("seed", self.seed, 0, 2**64 - 1),
+        ):
+            if value is not None:
+                require_range(name, value, lowest, highest)
+        _require_number("min-p", self.min_p, "from 0 to 1", lambda value: 0 <= value <= 1)
         _require_number("temperature", self.temperature, "from 0 to 100", lambda value: 0 <= value <= 100)
         _require_number("top-p", self.top_p, "above 0 and at most 1", lambda value: 0 < value <= 1)
         _require_number(
             "repetition penalty", self.repetition_penalty, "from 0.01 to 100", lambda value: 0.01 <= value <= 100
         )
+
+    def filled(self, defaults: Mapping[str, Any]) -> Self:
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
 def _is_stop(stop: object) -> bool:
@@ -59,7 +78,7 @@ def _is_stop(stop: object) -> bool:
 
 
 def _require_number(name: str, value: object, wanted: str, allowed: Callable[[float], bool]) -> None:
-    if not isinstance(value, int | float) or not allowed(value):
+    if value is not None and not (isinstance(value, int | float) and allowed(value)):
         raise QuantUIError(f"The {name} cannot be {value!r}. Give a number {wanted}.")
 
 
@@ -80,17 +99,24 @@ class Reply:
     prompt_tokens: int
     notice: str = ""
     """Something the user should know, such as that early turns were left out."""
+    sampling: Sampling = Sampling()
+    """The settings that it was drawn with, the model's own filled in."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Steering:
-    """What OpenAI's API may add to a token's logit."""
+    """What only a request to the API may ask for."""
 
     presence_penalty: float = 0
     """Taken once from each token that the reply already has."""
     frequency_penalty: float = 0
     """Taken for each time that it has it."""
     logit_bias: tuple[tuple[int, float], ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    """The model's own end tokens do not end the reply."""
+    min_tokens: int | None = None
+    """No end token is drawn before the reply has this many."""
 
 
 class Candidate(NamedTuple):

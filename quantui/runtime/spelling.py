@@ -1,11 +1,12 @@
 """From tokens to text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from transformers import PreTrainedTokenizerBase
 
 _INCOMPLETE = "\ufffd"
+_FIRST_SURROGATE = 0xD800
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary writes each printable byte as itself, and numbers the others from 256.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -36,19 +37,29 @@ class TextStream:
 class StopStrings:
     """Lets text through up to the first stop string, holding back an end that may yet become one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
+    def __init__(self, stops: Sequence[str], special: Mapping[int, str]) -> None:
+        """`special` names the tokens that spell nothing. One that a stop string holds can still be met."""
+        named = [token for token, name in special.items() if any(name in stop for stop in stops)]
+        named.sort(key=lambda token: -len(special[token]))
+        # Each is stood in for by a character that no decoded text has.
+        self._marks = {token: chr(_FIRST_SURROGATE + number) for number, token in enumerate(named)}
+        self._unmarked = dict.fromkeys(map(ord, self._marks.values()))
+        marked = list(stops)
+        for token, mark in self._marks.items():
+            marked = [stop.replace(special[token], mark) for stop in marked]
+        self._stops, self._held = {*stops, *marked}, ""
         self.met = False
 
-    def release(self, piece: str, last: bool) -> str:
-        text = self._held + piece
+    def release(self, piece: str, token: int, last: bool) -> str:
+        """`piece` is what `token` added to the text."""
+        text = self._held + piece + self._marks.get(token, "")
         if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.met = True
-            return text[: min(found)]
-        open_ends = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        end = len(text) if last else next(open_ends, len(text))
+            self.met, end = True, min(found)
+        else:
+            open_ends = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+            end = len(text) if last else next(open_ends, len(text))
         self._held = text[end:]
-        return text[:end]
+        return text[:end].translate(self._unmarked)
 
 
 class Speller:

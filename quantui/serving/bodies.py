@@ -3,32 +3,21 @@
 import codecs
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
+from quantui.chat_template import Chat
 from quantui.errors import QuantUIError
 from quantui.runtime.reply import MAX_CONTEXT, Sampling, Steering
+from quantui.serving.dialects import in_our_terms, refuse_in_messages
 from quantui.serving.orders import MAX_WAITING, ApiError, Order
 
 MAX_CHOICES = MAX_WAITING
+MAX_MESSAGES = 10_000
 _MAX_TOP_LOGPROBS = 20
 _MAX_BIASES = 1024
 _LEAST_TOP_P = 1e-9
+_NO_LIMIT = -1
 _OBJECT = TypeAdapter(dict[str, Any])
-
-# What would change the answer and is not implemented, with the values that ask for nothing. Other fields are ignored.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "audio": (),
-    "web_search_options": (),
-    "moderation": (),
-    "suffix": ("",),
-    "best_of": (1,),
-}
 
 
 def _number(default: float | None, lowest: float, highest: float, kind: str = "a number") -> Any:
@@ -58,21 +47,37 @@ class _TextPart(_Strict):
 
 class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_TextPart]
+    content: str | Annotated[list[_TextPart], Field(fail_fast=True)] | None = None
+    refusal: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
 
-    def turn(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": text}
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError("Only an assistant's turn may have no content.")
+        return self
+
+    def turn(self) -> dict[str, Any]:
+        turn = self.model_dump(exclude={"refusal"}, exclude_none=True)
+        role = "system" if self.role == "developer" else self.role
+        return turn | {"role": role, "content": turn.get("content") or self.refusal or ""}
 
 
 class Body(_Strict):
     """Each field's description completes "It must be ..."."""
 
     model: str = Field("", description="a name from GET /v1/models")
-    temperature: float = _number(1, 0, 2)
-    top_p: float = _number(1, 0, 1)
-    top_k: int = _whole(0, -1, 2**31 - 1)
-    repetition_penalty: float = _number(1, 0.01, 100)
+    max_tokens: int | None = Field(None, ge=_NO_LIMIT, description="a whole number above 0, or -1 for no limit")
+    max_completion_tokens: int | None = Field(None, ge=_NO_LIMIT, description="a whole number above 0, or -1")
+    min_tokens: int | None = _whole(None, 0, MAX_CONTEXT)
+    temperature: float | None = _number(None, 0, 2)
+    top_p: float | None = _number(None, 0, 1)
+    top_k: int | None = _whole(None, -1, 2**31 - 1)
+    min_p: float | None = _number(None, 0, 1)
+    repetition_penalty: float | None = _number(None, 0.01, 100)
     presence_penalty: float = _number(0, -2, 2)
     frequency_penalty: float = _number(0, -2, 2)
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
@@ -81,7 +86,11 @@ class Body(_Strict):
         description=f"a map from up to {_MAX_BIASES:,} token ids to numbers from -100 to 100",
     )
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="a whole number of up to 64 bits")
-    stop: str | list[str] = Field([], description="a string or a list of strings")
+    stop: str | Annotated[list[str], Field(fail_fast=True)] = Field([], description="a string or a list of strings")
+    stop_token_ids: list[int] = Field(
+        [], max_length=_MAX_BIASES, fail_fast=True, description=f"a list of up to {_MAX_BIASES:,} token ids"
+    )
+    ignore_eos: bool = _flag()
     n: int = _whole(1, 1, MAX_CHOICES)
     stream: bool = _flag()
     stream_options: _StreamOptions = Field(_StreamOptions(), description='an object such as {"include_usage": true}')
@@ -94,10 +103,8 @@ class Body(_Strict):
             raise ApiError(
                 400, f"The body is not a JSON object ({error.errors()[0]['msg']}). Send one, in UTF-8."
             ) from error
-        given = {name: value for name, value in given.items() if value is not None}
-        for name, neutral in _UNSUPPORTED.items():
-            if name in given and given[name] not in neutral:
-                raise ApiError(400, f"QuantUI does not support {name}. Leave it out.", "unsupported_parameter", name)
+        given = in_our_terms(given, cls.model_fields.keys())
+        cls._screen(given)
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -105,17 +112,29 @@ class Body(_Strict):
             cause = f"The value of {name} is not valid" if name in given else f"The request has no {name}"
             raise ApiError(400, f"{cause}. It must be {cls.model_fields[name].description}.", param=name) from error
 
+    @classmethod
+    def _screen(cls, given: dict[str, Any]) -> None:
+        """Refuses what would take long to validate, which holds up the other clients."""
+        if isinstance(bias := given.get("logit_bias"), dict) and len(bias) > _MAX_BIASES:
+            raise ApiError(400, f"logit_bias names over {_MAX_BIASES:,} token ids. Give fewer.", param="logit_bias")
+
     def order(self) -> Order:
         raise NotImplementedError
 
-    def _order(self, max_tokens: int, **fields: Any) -> Order:
+    @property
+    def _longest(self) -> int | None:
+        asked = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return MAX_CONTEXT if asked == _NO_LIMIT else asked and min(asked, MAX_CONTEXT)
+
+    def _order(self, max_tokens: int | None, **fields: Any) -> Order:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         try:
             sampling = Sampling(
-                max_tokens=min(max_tokens, MAX_CONTEXT),
+                max_tokens=max_tokens,
                 temperature=self.temperature,
-                top_p=max(self.top_p, _LEAST_TOP_P),
-                top_k=max(self.top_k, 0),
+                top_p=_LEAST_TOP_P if self.top_p == 0 else self.top_p,
+                top_k=self.top_k and max(self.top_k, 0),
+                min_p=self.min_p,
                 repetition_penalty=self.repetition_penalty,
                 seed=None if self.seed is None else self.seed % 2**64,
                 stop=tuple(filter(None, stops)),
@@ -126,6 +145,9 @@ class Body(_Strict):
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias=tuple((int(token), bias) for token, bias in self.logit_bias.items()),
+            stop_token_ids=tuple(self.stop_token_ids),
+            ignore_eos=self.ignore_eos,
+            min_tokens=self.min_tokens,
         )
         return Order(n=self.n, sampling=sampling, steering=None if steering == Steering() else steering, **fields)
 
@@ -137,19 +159,41 @@ class ChatBody(Body):
         description="a list of messages, each with a role (system, developer, user or assistant) and with a string or "
         "text parts as its content. Images, audio, files and tool calls are not supported",
     )
-    max_completion_tokens: int | None = Field(None, ge=1, description="a whole number above 0")
-    max_tokens: int = Field(MAX_CONTEXT, ge=1, description="a whole number above 0")
     logprobs: bool = _flag()
     top_logprobs: int = _whole(0, 0, _MAX_TOP_LOGPROBS)
+    chat_template_kwargs: dict[str, Any] = Field({}, description='an object such as {"enable_thinking": false}')
+    documents: list[dict[str, Any]] = Field([], fail_fast=True, description="a list of objects")
+    enable_thinking: bool | None = Field(None, description="true or false")
+    reasoning_effort: str | None = Field(None, pattern=r"^[a-z_]{1,20}$", description="a level such as none or high")
+    add_generation_prompt: bool = Field(True, description="true or false")
+    continue_final_message: bool = _flag()
+
+    @classmethod
+    def _screen(cls, given: dict[str, Any]) -> None:
+        super()._screen(given)
+        if not isinstance(messages := given.get("messages"), list):
+            return
+        parts = (each["content"] for each in messages if isinstance(each, dict) and "content" in each)
+        if len(messages) > MAX_MESSAGES or sum(len(each) for each in parts if isinstance(each, list)) > MAX_MESSAGES:
+            message = f"There are over {MAX_MESSAGES:,} messages or parts. Leave out the earliest, or join them."
+            raise ApiError(400, message, "context_length_exceeded", "messages")
+        refuse_in_messages(messages)
 
     def order(self) -> Order:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs. Set logprobs to true.", param="top_logprobs")
-        return self._order(
-            self.max_completion_tokens or self.max_tokens,
-            conversation=[message.turn() for message in self.messages],
-            top_logprobs=self.top_logprobs if self.logprobs else None,
+        if self._longest == 0:
+            name = "max_completion_tokens" if self.max_completion_tokens == 0 else "max_tokens"
+            raise ApiError(400, f"A {name} of 0 asks for nothing. Give a whole number above 0.", param=name)
+        keywords = self.model_dump(include={"documents", "enable_thinking"}, exclude_defaults=True)
+        chat = Chat(
+            [message.turn() for message in self.messages],
+            keywords=keywords | self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
         )
+        top = self.top_logprobs if self.logprobs else None
+        return self._order(self._longest, chat=chat, reasoning_effort=self.reasoning_effort, top_logprobs=top)
 
 
 # Without fail_fast, each member of the union would make an error for each of a million items.
@@ -161,7 +205,7 @@ class CompletionBody(Body):
     prompt: _Text | _Tokens | Annotated[list[_Text | _Tokens], Field(min_length=1, fail_fast=True)] = Field(
         description="a string, a list of token ids, or a list of either, and not empty"
     )
-    max_tokens: int = Field(16, ge=0, description="a whole number above 0, or 0 with echo")
+    max_tokens: int = Field(16, ge=_NO_LIMIT, description="a whole number above 0, 0 with echo, or -1 for no limit")
     logprobs: int | None = _whole(None, 0, _MAX_TOP_LOGPROBS)
     echo: bool = _flag()
 
@@ -171,8 +215,8 @@ class CompletionBody(Body):
         if len(texts) * self.n > MAX_CHOICES:
             message = f"The prompts times n come to over {MAX_CHOICES} choices. Split the request."
             raise ApiError(400, message, param="prompt")
-        if not self.max_tokens and not self.echo:
+        if not self._longest and not self.echo:
             raise ApiError(400, "A max_tokens of 0 asks for nothing. Raise it, or set echo.", param="max_tokens")
         return self._order(
-            self.max_tokens or 1, texts=texts, top_logprobs=self.logprobs, echo=self.echo, echo_only=not self.max_tokens
+            self._longest or 1, texts=texts, top_logprobs=self.logprobs, echo=self.echo, echo_only=not self._longest
         )

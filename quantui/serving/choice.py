@@ -3,15 +3,15 @@
 from dataclasses import replace
 from time import perf_counter
 
-from quantui.errors import QuantUIError
 from quantui.runtime.decoder import Row, Step
 from quantui.runtime.generation import Generation, Setup
-from quantui.runtime.reply import Messages
+from quantui.runtime.reply import CHAT_DEFAULTS, MAX_CONTEXT
 from quantui.runtime.scoring import GivenTokens, score_token
 from quantui.runtime.spelling import TextStream
-from quantui.runtime.text import checked_turns, encode_within
-from quantui.serving.orders import ApiError, Order, Piece
+from quantui.serving.orders import Order, Piece
+from quantui.serving.prompts import prompts_of
 
+_OPENAI_DEFAULTS = {**CHAT_DEFAULTS, "max_tokens": MAX_CONTEXT, "temperature": 1.0, "top_p": 1.0}
 _MOST_SCORED = 64  # Prompt tokens in a pass, when each needs a whole row of logits.
 
 
@@ -20,7 +20,8 @@ class Choice:
         self.request, self._index = request, index
         self._setup, self._order, self._prompt_tokens = setup, order, len(prompt)
         seed = order.sampling.seed
-        settings = replace(order.sampling, seed=None if seed is None else (seed + index % order.n) % 2**64)
+        asked = replace(order.sampling, seed=None if seed is None else (seed + index % order.n) % 2**64)
+        settings = setup.sampling(asked, _OPENAI_DEFAULTS)
         self._generation = Generation(
             setup, prompt, settings, steering=order.steering, continues_text=bool(order.texts)
         )
@@ -62,8 +63,9 @@ class Choice:
 
     def _draw(self, row: Row) -> Piece:
         reply, top, scores = self._generation.advance(row.logits, perf_counter()), self._order.top_logprobs, []
-        if top is not None and len(self.tokens) > self.computed:
-            scores.append(score_token(self._setup, row, self.tokens[-1], self._generation.piece, top))
+        # Scorers count a completion's tokens from its end, so the end token has its place there.
+        if top is not None and (self._order.texts or len(self.tokens) > self.computed):
+            scores.append(score_token(self._setup, row, self._generation.token, self._generation.piece, top))
         if not reply.finish_reason:
             return Piece(self._index, reply.delta, scores)
         self.finished = True
@@ -79,42 +81,5 @@ class Choice:
 
 def choices_of(setup: Setup, request: int, order: Order) -> list[Choice]:
     """Refuses the whole order if any of it cannot run."""
-    if order.steering:
-        try:
-            setup.check_vocabulary([token for token, _ in order.steering.logit_bias])
-        except QuantUIError as error:
-            raise ApiError(400, str(error), param="logit_bias") from error
-    param, room = "prompt" if order.texts else "messages", setup.context - (not order.echo_only)
-    try:
-        if order.conversation is None:
-            prompts = [_text_tokens(setup, text, room) for text in order.texts]
-        else:
-            prompts = [_encoded(setup, checked_turns(order.conversation), room)]
-        for prompt in prompts:
-            setup.check_tokens(prompt)
-    except QuantUIError as error:
-        code = "context_length_exceeded" if isinstance(error, _TooLongError) else None
-        raise ApiError(400, str(error), code, param) from error
+    prompts = prompts_of(setup, order)
     return [Choice(setup, request, order, index, prompts[index // order.n]) for index in range(order.choices)]
-
-
-class _TooLongError(QuantUIError):
-    def __init__(self, context: int) -> None:
-        super().__init__(
-            f"The prompt leaves no room for a reply in the maximum context length of {context:,} tokens. "
-            "Shorten it, or serve the model with a longer --context."
-        )
-
-
-def _text_tokens(setup: Setup, text: str | list[int], room: int) -> list[int]:
-    if isinstance(text, str):
-        return _encoded(setup, text, room)
-    if len(text) > room:
-        raise _TooLongError(setup.context)
-    return text
-
-
-def _encoded(setup: Setup, prompt: Messages, room: int) -> list[int]:
-    if (tokens := encode_within(setup.tokenizer, prompt, room)) is None:
-        raise _TooLongError(setup.context)
-    return tokens

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from quantui.runtime.reply import DEFAULT_CONTEXT, FinishReason, Messages, Sampling, Steering, TokenScore
+from quantui.chat_template import Chat
+from quantui.runtime.reply import DEFAULT_CONTEXT, FinishReason, Sampling, Steering, TokenScore
 
 MAX_RUNNING = 16
 """Choices that share a decoder pass."""
@@ -32,9 +33,10 @@ class ModelOptions:
 class Order:
     """One request: `n` choices for each prompt, numbered in that order."""
 
-    conversation: Messages | None = None
+    chat: Chat | None = None
+    reasoning_effort: str | None = None
     texts: tuple[str | list[int], ...] = ()
-    """Prompts to continue as they are, if there is no conversation."""
+    """Prompts to continue as they are, if there is no chat."""
     n: int = 1
     sampling: Sampling
     steering: Steering | None = None

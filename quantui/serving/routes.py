@@ -125,7 +125,7 @@ class _Completions:
         send = partial(_send_in_time, send)
         with suppress(ClientDisconnect), self.load.holding(1):  # A full queue does not even read the body.
             body = await _aside(partial(self.body.parse, await _read_body(Request(scope, receive))))
-            order, events = body.order(), _Events()
+            order, events = await _aside(body.order), _Events()
             with self.load.holding(order.choices - 1):
                 model, worker = await _aside(partial(self.catalogue.worker, body.model))
                 with worker.order(order, _from_any_thread(events)), _watching_for_hang_up(receive, events):

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from itertools import islice
+from typing import NamedTuple
 
 from quantui.errors import QuantUIError
 from quantui.runtime.decoder import Decoder, Step, forward_rows, shared_length
@@ -20,6 +21,12 @@ Events = list[tuple[int, Event]]
 """Each with the number of its request."""
 
 
+class Prepared(NamedTuple):
+    choices: list[Choice]
+    per_prompt: int
+    refusal: ApiError | None = None
+
+
 class Scheduler:
     def __init__(self, setup: Setup, decoder: Decoder, slots: int) -> None:
         self._setup, self._decoder = setup, decoder
@@ -33,13 +40,19 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def submit(self, request: int, order: Order) -> Events:
+    def prepare(self, request: int, order: Order) -> Prepared:
+        """May run on another thread, beside the passes."""
         try:
-            choices = choices_of(self._setup, request, order)
-        except Exception as error:  # A chat template is the model's own program, and can fail in any way.
-            return [(request, _api_error(error))]
+            return Prepared(choices_of(self._setup, request, order), order.n)
+        except Exception as error:
+            return Prepared([], order.n, _api_error(error))
+
+    def submit(self, request: int, prepared: Prepared) -> Events:
+        choices, per_prompt, refusal = prepared
+        if refusal:
+            return [(request, refusal)]
         self._waiting += choices
-        return [(request, Accepted(sum(choice.unread for choice in choices) // order.n))]
+        return [(request, Accepted(sum(choice.unread for choice in choices) // per_prompt))]
 
     def withdraw(self, request: int) -> None:
         self._waiting = deque(choice for choice in self._waiting if choice.request != request)

@@ -6,15 +6,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from quantui.errors import QuantUIError
+from quantui.front_end import remedy
+from quantui.jobs.api_activity import API_ACTIVITY
 from quantui.jobs.child import Child
 from quantui.progress import OnStep, ignore_steps
 from quantui.serving.orders import ApiError, Event, Loaded, Loading, ModelOptions, Order
 from quantui.serving.worker_process import work
 
-_MEMORY_REMEDY = "Close other programs, or serve the model with a shorter context."
 _POLL_SECONDS = 0.5
 _CLAIM_SECONDS = 1.0
 
@@ -23,7 +24,8 @@ class Worker:
     """Takes orders at once, even while its model loads. It ends if it fails, or after `idle_seconds` without any."""
 
     def __init__(self, options: ModelOptions, idle_seconds: float = math.inf, on_step: OnStep = ignore_steps) -> None:
-        self._child = Child(work, options, memory_remedy=_MEMORY_REMEDY)
+        shorter = remedy(command=", or serve the model with a shorter --context", page="")
+        self._child = Child(work, options, memory_remedy=f"Close other programs{shorter}.")
         self._idle_seconds, self._on_step = idle_seconds, on_step
         self._sender = ThreadPoolExecutor(1)  # A long prompt fills the pipe, and the event loop must not wait.
         self._numbers = itertools.count()
@@ -61,7 +63,8 @@ class Worker:
             self._listeners[request], self._claimed = listener, -math.inf
             self._sender.submit(self._child.send, (request, order))
         try:
-            yield
+            with API_ACTIVITY.working():
+                yield
         finally:
             with self._lock:
                 del self._listeners[request]
@@ -92,12 +95,15 @@ class Worker:
         self._settled.set()
 
     def _listen(self) -> None:
+        loading = ExitStack()
+        loading.enter_context(API_ACTIVITY.working())
         try:
             while not self.end_if_idle(self._idle_seconds):
                 message = self._child.receive(_POLL_SECONDS)
                 if isinstance(message, Loading):
                     self._on_step(*message)
                 elif isinstance(message, Loaded):
+                    loading.close()
                     self._loaded = message
                     self._settled.set()
                 else:
@@ -106,6 +112,8 @@ class Worker:
                             _tell(listener, event)
         except QuantUIError as error:
             self.end(ApiError(500, str(error)))
+        finally:
+            loading.close()
 
 
 def _tell(listener: Callable[[Event], object], event: Event) -> None:

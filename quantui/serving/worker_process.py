@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
@@ -16,13 +17,14 @@ from quantui.runtime.footprint import IMPORT_BYTES, chat_bytes
 from quantui.serving.orders import MAX_RUNNING, Loaded, Loading, ModelOptions, Order
 
 if TYPE_CHECKING:
-    from quantui.serving.scheduler import Scheduler
+    from quantui.serving.scheduler import Prepared, Scheduler
 
 _KEEP_CACHES_SECONDS = 300
 _SHARE_FOR_CACHES = 0.8
+_TOKENIZING_THREADS = 4
 
-_Inbox = queue.SimpleQueue[tuple[int, Order | None] | None]
-"""A request's order, or None to withdraw it. None alone ends the worker."""
+_Inbox = queue.SimpleQueue[tuple[int, "Order | Prepared | None"] | None]
+"""A request's order, the same once it is tokenized, or None to withdraw it. None alone ends the worker."""
 
 
 def work(connection: Connection, options: ModelOptions) -> None:
@@ -63,6 +65,13 @@ def _listen(connection: Connection, inbox: _Inbox) -> None:
 
 
 def _answer(connection: Connection, inbox: _Inbox, scheduler: Scheduler) -> None:
+    # A long prompt takes seconds to tokenize, and no other request should wait for that.
+    tokenizing, unready = ThreadPoolExecutor(_TOKENIZING_THREADS), set[int]()
+
+    def prepare(request: int, order: Order) -> None:
+        if request in unready:
+            inbox.put((request, scheduler.prepare(request, order)))
+
     while True:
         if scheduler.busy:
             connection.send(scheduler.run_pass())
@@ -76,6 +85,11 @@ def _answer(connection: Connection, inbox: _Inbox, scheduler: Scheduler) -> None
                 return
             request, order = message
             if order is None:
+                unready.discard(request)
                 scheduler.withdraw(request)
-            else:
+            elif isinstance(order, Order):
+                unready.add(request)
+                tokenizing.submit(prepare, request, order)
+            elif request in unready:
+                unready.remove(request)
                 connection.send(scheduler.submit(request, order))

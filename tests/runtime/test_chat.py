@@ -21,7 +21,6 @@ from quantui.runtime.model import load
 from quantui.runtime.reply import Sampling
 from quantui.runtime.sampler import Sampler
 from quantui.runtime.spelling import Speller, StopStrings, TextStream
-from quantui.runtime.text import encode_prompt
 from tests.tiny_models import byte_tokenizer
 
 
@@ -123,12 +122,6 @@ def test_stop_tokens_come_from_the_generation_config_too(model, tiny_model, tmp_
     assert (reply.tokens, reply.finish_reason) == (tokens[: tokens.index(tokens[3])], "stop")
 
 
-def test_a_base_model_gets_plain_text():
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = None
-    assert tokenizer.decode(encode_prompt(tokenizer, "Once upon", 100, 10)[0]) == "Once upon"
-
-
 def test_characters_are_never_split():
     tokenizer = byte_tokenizer()
     tokens, stream = tokenizer.encode("é 你好 🙂 好")[:-1], TextStream(tokenizer)
@@ -218,8 +211,8 @@ def test_a_stop_string_cuts_the_text(model):
 
 
 def test_text_that_may_begin_a_stop_string_is_held_back():
-    stops = StopStrings(["aab", "END"])
-    assert [stops.release(piece, last=False) for piece in ("xa", "a", "aE", "Na", "abc")] == ["x", "", "aaa", "EN", ""]
+    stops = StopStrings(["aab", "END"], {})
+    assert [stops.release(piece, 0, False) for piece in ("xa", "a", "aE", "Na", "abc")] == ["x", "", "aaa", "EN", ""]
     assert stops.met
 
 
@@ -238,7 +231,8 @@ def test_a_vocabulary_with_word_marks_and_byte_tokens_is_spelled_right():
 def test_a_review_scores_a_given_reply_and_spares_the_cache(model, tiny_model, passes):
     first = model.chat("Hi", max_tokens=20, seed=1)
     scores = model.review("Hi", first.tokens, 20)
-    tokens = torch.tensor([encode_prompt(byte_tokenizer(), "Hi", 128, 20)[0] + first.tokens])
+    prompt = byte_tokenizer().apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)
+    tokens = torch.tensor([prompt["input_ids"] + first.tokens])
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(tiny_model(), dtype=torch.float32)(tokens).logits
     expected = logits[0, first.prompt_tokens - 1 : -1].log_softmax(-1)

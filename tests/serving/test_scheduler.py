@@ -41,6 +41,10 @@ def order(prompt, max_tokens, **fields):
     return Order(texts=(prompt,), sampling=Sampling(max_tokens=max_tokens, seed=0), steering=NO_END, **fields)
 
 
+def submit(scheduler, request, order):
+    scheduler.submit(request, scheduler.prepare(request, order))
+
+
 def finish(scheduler):
     """The requests in the order that they ended, with their texts or errors."""
     texts, ended = {}, {}
@@ -55,16 +59,16 @@ def finish(scheduler):
 
 def test_requests_share_passes_and_a_freed_slot_is_taken_at_once(scheduler, passes):
     for request, length in enumerate((10, 2, 10, 8)):
-        scheduler.submit(request, order([10 + request] * 5, length))
+        submit(scheduler, request, order([10 + request] * 5, length))
     assert len(finish(scheduler)) == 4
     assert [len(steps) for steps in passes] == [3] * 10
 
 
 def test_a_long_prompt_holds_up_neither_replies_nor_short_prompts(scheduler, passes):
-    scheduler.submit(0, order([5], 20))
+    submit(scheduler, 0, order([5], 20))
     scheduler.run_pass()
-    scheduler.submit(1, order([6] * 1000, 1))
-    scheduler.submit(2, order([7] * 10, 1))
+    submit(scheduler, 1, order([6] * 1000, 1))
+    submit(scheduler, 2, order([7] * 10, 1))
     assert list(finish(scheduler)) == [2, 0, 1]
     assert all(steps[0][:2] == (0, position) for position, steps in enumerate(passes[:20]))
     sizes = [sum(len(step.tokens) for step in steps) for steps in passes]
@@ -72,28 +76,28 @@ def test_a_long_prompt_holds_up_neither_replies_nor_short_prompts(scheduler, pas
 
 
 def test_short_prompts_that_keep_coming_do_not_starve_a_long_one(scheduler):
-    scheduler.submit(0, order([6] * 900, 1))
+    submit(scheduler, 0, order([6] * 900, 1))
     for request in range(1, 41):
-        scheduler.submit(request, order([10 + request] * 100, 1))
+        submit(scheduler, request, order([10 + request] * 100, 1))
     assert list(finish(scheduler)).index(0) < 12
 
 
 def test_a_withdrawn_request_leaves_a_cache_that_is_right_to_reuse(scheduler, decoder_and_setup):
     prompt = np.random.default_rng(0).integers(3, 259, 400).tolist()
-    scheduler.submit(0, order(prompt, 8, n=5))
+    submit(scheduler, 0, order(prompt, 8, n=5))
     scheduler.run_pass()
     scheduler.withdraw(0)
     assert not scheduler.busy
-    scheduler.submit(1, order(prompt, 8))
+    submit(scheduler, 1, order(prompt, 8))
     reused = finish(scheduler)
     scheduler.release_caches()
-    scheduler.submit(1, order(prompt, 8))
+    submit(scheduler, 1, order(prompt, 8))
     assert finish(scheduler) == reused
 
 
 def test_a_shared_opening_does_not_cost_another_conversation_its_cache(scheduler, passes):
     for request, prompt in enumerate(([5] * 100, [5] * 10 + [6] * 90, [5] * 101)):
-        scheduler.submit(request, order(prompt, 1))
+        submit(scheduler, request, order(prompt, 1))
         finish(scheduler)
     assert [steps[0][:2] for steps in passes] == [(0, 0), (1, 0), (0, 100)]
 
@@ -103,7 +107,7 @@ def test_a_pass_that_fails_ends_its_requests_and_no_others(scheduler, decoder_an
         raise QuantUIError("There is not enough memory.")
 
     for request in range(4):
-        scheduler.submit(request, order([10 + request], 2))
+        submit(scheduler, request, order([10 + request], 2))
     with monkeypatch.context() as patch:
         patch.setattr(decoder_and_setup[0], "forward", out_of_memory)
         assert [(request, error.status) for request, error in scheduler.run_pass()] == [(0, 500), (1, 500), (2, 500)]
@@ -120,7 +124,7 @@ def test_logits_that_are_not_numbers_end_one_request(scheduler, decoder_and_setu
 
     monkeypatch.setattr(decoder_and_setup[0], "forward", spoiled)
     for request in range(2):
-        scheduler.submit(request, order([10], 3))
+        submit(scheduler, request, order([10], 3))
     damaged, whole = finish(scheduler).values()
     assert "not a number" in damaged.message
     assert isinstance(whole, str)
