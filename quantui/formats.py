@@ -28,11 +28,13 @@ class Support:
 _ANY = Support(STORED_WIDTHS, STORED_WIDTHS, mixed=True)
 _UNIFORM = Support(BIT_WIDTHS, BIT_WIDTHS)
 _AWQ = Support((4,), (4,))
+# Those of Marlin, vLLM's kernel for every NVIDIA GPU. Other widths depend on the GPU and on vLLM's version.
+_MARLIN = Support((4, 8), (4,), mixed=True)
 _GGUF = Support((4, 5, 8), (4,), mixed=True)
 
 RUNTIMES = {
     "transformers": {DEFAULT_FORMAT: _ANY, "gptq": _UNIFORM, "awq": _AWQ, "gguf": _GGUF, "float": _UNIFORM},
-    "vLLM": {DEFAULT_FORMAT: _ANY, "gptq": Support((4, 8), (), mixed=True), "awq": _AWQ, "float": _UNIFORM},
+    "vLLM": {DEFAULT_FORMAT: _MARLIN, "gptq": Support((4, 8), (), mixed=True), "awq": _AWQ, "float": _UNIFORM},
     "llama.cpp": {"gguf": _GGUF},
     "Ollama": {"gguf": _GGUF},
 }
@@ -41,19 +43,25 @@ RUNTIMES = {
 
 def loadable_widths(format: str, symmetric: bool, mixed: bool, runtime: str | None = None) -> tuple[int, ...]:
     """The widths that this runtime loads, or by default that any other than QuantUI does. Nothing else is written."""
-    supports = (own[format] for name, own in RUNTIMES.items() if format in own and runtime in (None, name))
-    return tuple(sorted({bits for support in supports for bits in support.widths(symmetric, mixed)}))
+    widths = {name: own[format].widths(symmetric, mixed) for name, own in RUNTIMES.items() if format in own}
+    written = tuple(sorted({bits for own in widths.values() for bits in own}))
+    own = written if runtime is None else widths.get(runtime, ())
+    return () if mixed and own != written else own  # A size target may use any of them.
 
 
 def runtimes_for(format: str, schemes: Collection[Scheme | None]) -> list[str]:
-    """The other runtimes that load a model whose linears have these schemes. None stands for a float linear."""
-    mixed = len(set(schemes)) > 1
+    """The other runtimes that have kernels for these schemes in this format. None stands for a float linear."""
+    packed = {scheme for scheme in schemes if scheme}
     return [
         runtime
         for runtime, formats in RUNTIMES.items()
         if format in formats
-        and all(each.bits in formats[format].widths(each.symmetric, mixed) for each in set(schemes) if each)
+        and all(each.bits in formats[format].widths(each.symmetric, len(packed) > 1) for each in packed)
     ]
+
+
+def writable(format: str, schemes: Collection[Scheme | None]) -> bool:
+    return bool(runtimes_for(format, schemes))
 
 
 def list_widths(widths: Collection[int]) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from quantui.checkpoint.encoding import named_numbers
+from quantui.checkpoint.module_names import Floats
 from quantui.checkpoint.parts import Parts, half_scales
 from quantui.scheme import Scheme
 from quantui.weights import QuantizedWeight, pack_codes, unpack_codes
@@ -41,14 +42,14 @@ def to_tensors(module: str, weight: QuantizedWeight) -> dict[str, Tensor]:
     }
 
 
-def to_config(schemes: Mapping[str, Scheme], floats: list[str]) -> dict[str, Any]:
+def to_config(schemes: Mapping[str, Scheme], floats: Floats) -> dict[str, Any]:
     return {
         "quant_method": "awq",
         "bits": _BITS,
         "group_size": next(iter(schemes.values())).group_size,
         "zero_point": True,
         "version": "gemm",
-        "modules_to_not_convert": floats or None,
+        "modules_to_not_convert": [*floats.modules, *floats.prefixes] or None,
     }
 
 

@@ -1,5 +1,6 @@
 """The compressed-tensors format. We write its `pack-quantized` layout, and also read its 8-bit ones."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quantui.checkpoint.fp8 import scale_blocks
+from quantui.checkpoint.module_names import Floats
 from quantui.checkpoint.parts import Parts, narrowest_exact, words
 from quantui.checkpoint.patterns import matches
 from quantui.errors import QuantUIError
@@ -80,8 +82,7 @@ def to_tensors(module: str, weight: QuantizedWeight, dtype: torch.dtype) -> dict
     return tensors
 
 
-def to_config(schemes: Mapping[str, Scheme], floats: list[str]) -> dict[str, Any]:
-    """The `quantization_config`. `floats` are the linears that are not quantized."""
+def to_config(schemes: Mapping[str, Scheme], floats: Floats) -> dict[str, Any]:
     distinct = list(dict.fromkeys(schemes.values()))
     groups = {
         f"group_{index}": {
@@ -101,5 +102,5 @@ def to_config(schemes: Mapping[str, Scheme], floats: list[str]) -> dict[str, Any
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": list(dict.fromkeys(["lm_head", *floats])),
+        "ignore": ["lm_head", *floats.modules, *(f"re:^{re.escape(prefix)}" for prefix in floats.prefixes)],
     }

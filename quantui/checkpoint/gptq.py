@@ -9,16 +9,10 @@ import torch
 from torch import Tensor
 
 from quantui.checkpoint.encoding import named_numbers, stored_layout
+from quantui.checkpoint.module_names import Floats, fused_name, is_expert
 from quantui.checkpoint.parts import Parts, half_scales, words
 from quantui.scheme import Scheme
 from quantui.weights import QuantizedWeight, pack_codes, unpack_codes
-
-# vLLM matches `dynamic` against the names of its own fused modules.
-_FUSIONS = (
-    (r"\.experts\.\d+\.\w+$", ".experts"),
-    (r"\.[qkv]_proj$", ".qkv_proj"),
-    (r"\.(gate|up)_proj$", ".gate_up_proj"),
-)
 
 
 class Decoder:
@@ -60,11 +54,14 @@ def to_tensors(module: str, weight: QuantizedWeight) -> dict[str, Tensor]:
     }
 
 
-def to_config(schemes: Mapping[str, Scheme], floats: list[str]) -> dict[str, Any]:
+def to_config(schemes: Mapping[str, Scheme], floats: Floats, blocks: str) -> dict[str, Any]:
+    """`blocks` is the path of the list of blocks in transformers' model."""
     usual = Counter(schemes.values()).most_common(1)[0][0]
-    dynamic: dict[str, dict[str, int]] = {f"-:{_pattern(module)}": {} for module in floats}
+    alone = (module for module in floats.modules if not module.startswith(tuple(floats.prefixes)))
+    skipped = [*map(re.escape, floats.prefixes), *(f"{re.escape(module)}$" for module in alone)]
+    dynamic: dict[str, dict[str, int]] = {f"-:^{pattern}": {} for pattern in skipped}
     dynamic |= {f"+:{_pattern(module)}": {"bits": own.bits} for module, own in schemes.items() if own != usual}
-    return {
+    config = {
         "quant_method": "gptq",
         "bits": usual.bits,
         "group_size": usual.group_size,
@@ -73,9 +70,15 @@ def to_config(schemes: Mapping[str, Scheme], floats: list[str]) -> dict[str, Any
         "lm_head": False,
         # v1, which every loader takes, stores each zero point less one, and so cannot hold 0.
         "checkpoint_format": "gptq" if usual.symmetric else "gptq_v2",
-    } | ({"dynamic": dynamic} if dynamic else {})
+        "block_name_to_quantize": blocks,
+    }
+    # transformers ignores `dynamic`, and without this list takes every linear in the blocks for a packed one.
+    if any(module.startswith(blocks) for module in floats.modules) and not any(map(is_expert, schemes)):
+        config["modules_in_block_to_quantize"] = [list(schemes)]
+    return config | ({"dynamic": dynamic} if dynamic else {})
 
 
 def _pattern(module: str) -> str:
-    fused = next((re.sub(own, name, module) for own, name in _FUSIONS if re.search(own, module)), module)
-    return f"^({'|'.join(map(re.escape, dict.fromkeys((module, fused))))})$"
+    """vLLM matches it against its own name, which is fused and may begin in any way before the block's number."""
+    endings = dict.fromkeys(re.sub(r"^.*?(?=\.\d+\.)", "", name) for name in (module, fused_name(module)))
+    return f".*({'|'.join(map(re.escape, endings))})$"

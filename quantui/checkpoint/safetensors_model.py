@@ -10,26 +10,31 @@ from torch import Tensor
 from quantui.checkpoint import awq, compressed_tensors, gptq
 from quantui.checkpoint.dtypes import DTYPES
 from quantui.checkpoint.encoding import float_type
+from quantui.checkpoint.fused_experts import FusedExperts
+from quantui.checkpoint.headers import read_header
+from quantui.checkpoint.module_names import float_matrices, name_floats
 from quantui.checkpoint.parts import narrowest_exact
 from quantui.checkpoint.source import Source
 from quantui.checkpoint.writer import CheckpointWriter, write_json
+from quantui.families.structure import Stored
 from quantui.scheme import Scheme
 from quantui.weights import QuantizedWeight
-
-_CONFIGS = {"compressed-tensors": compressed_tensors.to_config, "gptq": gptq.to_config, "awq": awq.to_config}
 
 
 @dataclass(frozen=True)
 class Linears:
-    """What a config must tell a loader about a model's linears, by their names on disk."""
+    """What the tensors do not show about a model's linears. Keys are their names on disk."""
 
-    quantizable: Collection[str]
+    blocks: str = "model.layers"
+    """The path of the list of blocks in transformers' model."""
     floats: Sequence[str] = ()
-    """Those that are never quantized, also under any other name that a loader gives them."""
+    """The paths there of those that are never quantized."""
     aliases: Mapping[str, str] = field(default_factory=dict)
-    """A loader's name for a quantizable one, where it differs."""
+    """The path of a quantizable one, where it differs."""
     transposed: Collection[str] = ()
     """Those whose floats are stored as [columns, rows]."""
+    fused: Mapping[str, Stored] = field(default_factory=dict)
+    """Experts whose floats are stored together."""
 
 
 class SafetensorsModel:
@@ -38,40 +43,50 @@ class SafetensorsModel:
         self._config, self._dtype = source.float_config(), DTYPES[float_type(source)]
         self._shards = CheckpointWriter(folder)
         self._schemes: dict[str, Scheme] = {}
-        self._floats: list[str] = []
+        self._fused = linears.fused if format == "float" else {}
+        self._experts = FusedExperts(folder, self._fused, self._dtype)
 
     def add(self, tensors: Mapping[str, QuantizedWeight | Tensor]) -> None:
         stored: dict[str, Tensor] = {}
         for name, tensor in tensors.items():
             module = name.removesuffix(".weight")
-            if isinstance(tensor, QuantizedWeight):
+            if module in self._fused:
+                stored |= self._experts.add(module, tensor if isinstance(tensor, Tensor) else tensor.dequantize())
+            elif isinstance(tensor, QuantizedWeight):
                 self._schemes[module] = tensor.scheme
                 stored |= self._encode(module, tensor)
             else:
                 stored[name] = tensor
-                if name.endswith(".weight") and module in self._linears.quantizable:
-                    self._floats.append(module)
         self._shards.add(stored)
 
     def commit(self) -> dict[str, Any]:
         schemes = {module: astuple(scheme) for module, scheme in self._schemes.items()}
-        return {"parts": self._shards.commit(), "schemes": schemes, "floats": list(self._floats)}
+        return {"parts": self._shards.commit(), "schemes": schemes, "fuses": bool(self._fused)}
 
     def rewind(self, state: Mapping[str, Any]) -> None:
         self._shards.rewind(state["parts"])
         self._schemes = {module: Scheme(*scheme) for module, scheme in state["schemes"].items()}
-        self._floats = list(state["floats"])
+        if not state.get("fuses"):  # A job begun with its experts apart must end so.
+            self._fused = {}
+        self._experts = FusedExperts(self._folder, self._fused, self._dtype)
 
     def finish(self) -> None:
         self._shards.finish()
         if self._format != "float":
-            aliases = self._linears.aliases
-            schemes = self._schemes | {aliases[name]: own for name, own in self._schemes.items() if name in aliases}
-            floats = [*self._linears.floats, *self._floats, *filter(None, map(aliases.get, self._floats))]
-            self._config["quantization_config"] = _CONFIGS[self._format](schemes, floats)
+            self._config["quantization_config"] = self._quantization_config()
         if self._format == "gptq":
             write_json(self._folder / "quantize_config.json", self._config["quantization_config"])
         write_json(self._folder / "config.json", self._config)
+
+    def _quantization_config(self) -> dict[str, Any]:
+        aliases = self._linears.aliases
+        schemes = self._schemes | {aliases[name]: own for name, own in self._schemes.items() if name in aliases}
+        headers = (read_header(shard)[0] for shard in self._folder.glob("*.safetensors"))
+        written = float_matrices({name: entry["shape"] for header in headers for name, entry in header.items()})
+        floats = name_floats([*written, *filter(None, map(aliases.get, written)), *self._linears.floats], schemes)
+        if self._format == "gptq":
+            return gptq.to_config(schemes, floats, self._linears.blocks)
+        return (awq if self._format == "awq" else compressed_tensors).to_config(schemes, floats)
 
     def _encode(self, module: str, weight: QuantizedWeight) -> dict[str, Tensor]:
         if self._format == "float":

@@ -1,47 +1,90 @@
-"""Where a family changes what other runtimes make of a result."""
+"""Which other runtimes load a result, and why the rest do not."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from quantui.checkpoint.encoding import encoding_of, named_numbers
-from quantui.checkpoint.source import inspect_source
+from quantui.checkpoint.encoding import encoded_modules, encoding_of, named_numbers, plain_tensors
+from quantui.checkpoint.gguf.runtimes import gguf_obstacles
+from quantui.checkpoint.module_names import float_matrices
+from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import Architecture, architecture_of
-from quantui.formats import DEFAULT_FORMAT, runtimes_for
+from quantui.families.export import Export
+from quantui.families.in_transformers import saved_as_mixtral, transformers_obstacle
+from quantui.families.in_vllm import vllm_obstacle
+from quantui.formats import RUNTIMES, list_widths, runtimes_for
+from quantui.recipe import Recipe
 from quantui.scheme import Scheme
 
-
-def transformers_obstacle(architecture: Architecture, format: str, schemes: Collection[Scheme | None]) -> str:
-    """Why transformers would not load a result in a format that it otherwise reads, or an empty string."""
-    structure, packed = architecture.structure, {scheme for scheme in schemes if scheme}
-    if structure and not structure.transformers_reads_experts and packed:
-        return "it takes this family's experts only in one tensor, and a result stores each apart"
-    if architecture.has_experts and format in ("gptq", "awq"):
-        return f"it does not read experts in the {format} format"
-    if format != DEFAULT_FORMAT:
-        return ""
-    if architecture.has_experts and (len(packed) > 1 or not all(scheme.symmetric for scheme in packed)):
-        return "it reads experts only if they are symmetric and of one width"
-    if structure and any(stored.transposed for stored in structure.linears.values()):
-        return f"it applies the {format} format to `Linear` layers, and this family has `Conv1D`"
-    return ""
-
-
-def runtimes_that_load(architecture: Architecture, format: str, schemes: Collection[Scheme | None]) -> list[str]:
-    refusing = "transformers" if transformers_obstacle(architecture, format, schemes) else None
-    return [runtime for runtime in runtimes_for(format, schemes) if runtime != refusing]
+_RULES = {"transformers": transformers_obstacle, "vLLM": vllm_obstacle}
 
 
 def runtimes_of(folder: Path) -> list[str]:
     """The other runtimes that load a written result, judged by its own files."""
     source = inspect_source(folder)
-    format, settings = encoding_of(source)
-    if source.gguf or format == "float":
-        return runtimes_for("gguf" if source.gguf else format, ())
-    size, symmetric = min(named_numbers(settings, "group_size")), "sym': False" not in str(settings)
-    symmetric &= not any(name.endswith(".weight_zero_point") for name in source.tensors)
-    schemes = [Scheme(bits, size, symmetric) for bits in named_numbers(settings, "bits", "num_bits")]
+    if source.gguf:
+        return runtimes_without("gguf", gguf_obstacles(source.gguf))
+    export = _written(source)
+    return runtimes_without(export.format, _obstacles(export))
+
+
+def runtimes_without(format: str, obstacles: Mapping[str, str]) -> list[str]:
+    return [runtime for runtime in runtimes_for(format, ()) if runtime not in obstacles]
+
+
+def planned_obstacles(
+    source: Source, architecture: Architecture, recipe: Recipe, schemes: list[Scheme]
+) -> dict[str, str]:
+    """Why each runtime that reads the format would not load the job's result, whose linears may have these schemes."""
+    if recipe.format == "gguf":
+        return {}
+    schemes = [] if recipe.format == "float" else schemes
+    packed = dict.fromkeys(architecture.linear_shapes(), schemes[0]) if schemes else {}
+    structure = None if saved_as_mixtral(source, recipe) else architecture.structure
+    return _obstacles(Export(recipe.format, source.config, structure, packed, set(schemes)))
+
+
+def _obstacles(export: Export) -> dict[str, str]:
+    with_kernels = runtimes_for(export.format, export.schemes)
+    reasons = {
+        runtime: rule(export) if runtime in with_kernels else _widths_of(runtime, export)
+        for runtime, rule in _RULES.items()
+    }
+    return {runtime: reason for runtime, reason in reasons.items() if reason}
+
+
+def _widths_of(runtime: str, export: Export) -> str:
+    symmetric = all(scheme.symmetric for scheme in export.schemes)
+    if widths := RUNTIMES[runtime][export.format].widths(symmetric, export.mixed):
+        return f"its usual kernels take {'' if symmetric else 'asymmetric weights of '}{list_widths(widths)}"
+    return f"it does not take {'mixed widths' if symmetric else 'asymmetric weights'} in the {export.format} format"
+
+
+def _written(source: Source) -> Export:
     try:
-        return runtimes_that_load(architecture_of(source), format, schemes)
+        structure = architecture_of(source).structure
     except QuantUIError:  # It brings its own code, which is not run for this.
-        return runtimes_for(format, schemes)
+        structure = None
+    format, settings = encoding_of(source)
+    size = min(named_numbers(settings, "group_size"), default=0)
+    packed = {
+        module: _scheme(source, module, size, settings.get("sym", False)) for module in encoded_modules(source.tensors)
+    }
+    floats = float_matrices({name: info.shape for name, info in plain_tensors(source.tensors).items()})
+    return Export(format, source.config, structure, packed, set(packed.values()), floats)
+
+
+def _scheme(source: Source, module: str, size: int, symmetric: bool) -> Scheme:
+    """A result has one group size, so a linear's shapes give its width."""
+
+    def shape(leaf: str) -> tuple[int, ...]:
+        return source.tensors[f"{module}.{leaf}"].shape
+
+    if f"{module}.weight_packed" in source.tensors:
+        bits = 32 * shape("weight_packed")[1] // (size * shape("weight_scale")[1])
+        return Scheme(bits, size, f"{module}.weight_zero_point" not in source.tensors)
+    return Scheme(32 * shape("qzeros")[1] // shape("scales")[1], size, symmetric)
+
+
+def runtimes_that_load(architecture: Architecture, format: str, schemes: Collection[Scheme | None]) -> list[str]:
+    return runtimes_for(format, schemes)

@@ -81,10 +81,13 @@ class Structure:
     float_weights: int
     """How many weights text needs beside the quantized linears, the tables and the head."""
     float_linears: tuple[str, ...]
-    """Every other linear, the vision part's included, by path and by name on disk."""
+    """The path of every other linear and router, the vision part's included."""
     unquantized: tuple[str, ...]
     """Those of them in the blocks that are neither routers nor small."""
     transformers_reads_experts: bool
+    """Whether it joins experts that are stored apart."""
+    fused_floats: tuple[Stored, ...]
+    """Where each expert's linears lie in floats, if the source or transformers keeps them together."""
 
     @property
     def head_module(self) -> str:

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeGuard
 
 import torch
@@ -19,10 +19,11 @@ from quantui.families.experts import expert_parts, routing
 from quantui.families.origins import Origins
 from quantui.families.replay import Call, Slot
 from quantui.families.skeleton import UnsupportedModelError, build, plain_linears
-from quantui.families.structure import Converted, Stage, Stored, Structure
+from quantui.families.structure import Converted, Fused, Stage, Stored, Structure
 from quantui.scheme import GROUP_SIZES
 
 _ROUTER = re.compile(r"(^|\.)(router|gate|wg|shared_expert_gate)(\.|$)")
+_INDEXER = re.compile(r"\.indexer\.")
 _FEWEST_ROWS = 32
 _LEAST_QUANTIZED = 0.5
 _LARGEST_FLOAT = 1 << 28
@@ -125,8 +126,7 @@ class _Survey:
             raise self._refuse(f"its experts' widths are not multiples of {min(GROUP_SIZES)}")
 
         floats = [path for path, module in run.modules.items() if isinstance(module, nn.Linear) and path not in linears]
-        on_disk = [name.removesuffix(".weight") for name in map(self._origins.find, _weights(floats)) if _plain(name)]
-        on_disk = [name for name in on_disk if f"{name}.weight" not in map(tensors.get, _weights(tables))]
+        routers = [path for path, module in run.modules.items() if _is_bare_matrix(module) and path not in linears]
         unquantized = [path for path in self._ran(floats) if self._in_blocks(path) and not self._stays_float(path)]
         slots = [[leaf for leaf in each.leaves if isinstance(leaf, Slot)] for each in carried]
         return Structure(
@@ -146,10 +146,22 @@ class _Survey:
             caching=mode,
             cache_bytes_per_token=cache_bytes,
             float_weights=sum(sizes.values()),
-            float_linears=tuple(dict.fromkeys(floats + on_disk)),
+            float_linears=tuple(dict.fromkeys(floats + routers)),
             unquantized=tuple(unquantized),
             transformers_reads_experts=all(self._origins.joins(own[0][0]) for own in experts.values()),
+            fused_floats=tuple(stored for path, own in experts.items() for stored in self._fused_floats(path, own)),
         )
+
+    def _fused_floats(self, path: str, experts: list[tuple[Stored, ...]]) -> Iterator[Stored]:
+        module: Any = self._run.modules[path]
+        if experts[0][0].fused:
+            yield from (stored for expert in experts for stored in expert)
+        elif not self._origins.joins(experts[0][0]):
+            owner = experts[0][0].module.rpartition(".0.")[0]
+            for number, expert in enumerate(experts):
+                for stored, part in zip(expert, expert_parts(module), strict=True):
+                    fused = Fused(f"{owner}.{part.parameter}", number, part.rows)
+                    yield stored._replace(transposed=bool(module.is_transposed), fused=fused)
 
     def _ran(self, paths: Iterable[str]) -> list[str]:
         return [path for path in paths if path in self._trace.calls]
@@ -162,9 +174,9 @@ class _Survey:
         return getattr(self._run.modules[owner], leaf)
 
     def _stays_float(self, path: str) -> bool:
-        """A router's smallest error can send a token to another expert, and narrow gates save next to nothing."""
-        rows = len(self._run.modules[path].weight)
-        return rows < _FEWEST_ROWS or (bool(self._run.experts) and bool(_ROUTER.search(path)))
+        """A small error in a router or an indexer picks another expert or token. Narrow gates save next to nothing."""
+        chooses = _INDEXER.search(path) or (self._run.experts and _ROUTER.search(path))
+        return bool(chooses) or len(self._run.modules[path].weight) < _FEWEST_ROWS
 
     def _quantizable(self, path: str) -> Stored | None:
         weight = self._run.modules[path].weight
@@ -229,6 +241,12 @@ def _same(first: object, second: Tensor) -> bool:
     if not isinstance(first, Tensor) or (first.numel(), first.shape[-1:]) != (second.numel(), second.shape[-1:]):
         return False
     return torch.equal(first.flatten(), second.flatten())
+
+
+def _is_bare_matrix(module: nn.Module) -> bool:
+    """As most routers are in transformers, where other loaders have a linear."""
+    weight = module._parameters.get("weight")
+    return weight is not None and weight.ndim == 2 and not isinstance(module, nn.Embedding)
 
 
 def _weights(paths: Iterable[str]) -> list[str]:

@@ -6,12 +6,16 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from quantui.checkpoint.as_mixtral import GraniteAsMixtral
 from quantui.checkpoint.gguf.header import SUFFIX
 from quantui.checkpoint.parts import narrowest_exact
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.safetensors_model import Linears, SafetensorsModel
 from quantui.families.architecture import Architecture, architecture_of
 from quantui.families.in_gguf import describe_for_gguf
+from quantui.families.in_transformers import saved_as_mixtral
+from quantui.families.layout import Mixture
+from quantui.recipe import Recipe
 from quantui.weights import QuantizedWeight
 
 
@@ -29,32 +33,45 @@ class ModelWriter(Protocol):
         """Completes the weights and config.json. After a commit, it may be cut short and run again."""
 
 
-def open_writer(folder: Path, format: str, checkpoint: Checkpoint, warn: Callable[[str], None]) -> ModelWriter:
-    """Needs the checkpoint's side files, but not yet its weights."""
+def open_writer(
+    folder: Path, format: str, checkpoint: Checkpoint, warn: Callable[[str], None], recipe: Recipe | None = None
+) -> ModelWriter:
+    """Needs the checkpoint's side files, but not yet its weights. With no `recipe`, every value is kept."""
     architecture = architecture_of(checkpoint.source)
     if format == "gguf":
         from quantui.checkpoint.gguf.writer import GgufModel  # Spares other formats the `gguf` package's import.
 
         return GgufModel(folder, checkpoint, describe_for_gguf(checkpoint.source, architecture), warn)
-    return SafetensorsModel(folder, format, checkpoint.source, _linears(architecture))
+    writer = SafetensorsModel(folder, format, checkpoint.source, _linears(architecture))
+    if recipe and saved_as_mixtral(checkpoint.source, recipe):
+        return GraniteAsMixtral(folder, checkpoint, writer)
+    return writer
 
 
 def _linears(architecture: Architecture) -> Linears:
-    quantizable, structure, experts = architecture.linear_shapes(), architecture.structure, architecture.experts
-    if structure:
-        aliases = {stored.module: path for path, stored in structure.linears.items() if stored.module != path}
-        transposed = {stored.module for stored in structure.linears.values() if stored.transposed}
-        return Linears(quantizable, structure.float_linears, aliases, transposed)
-    return Linears(quantizable, experts.gates() if experts else ())
+    structure, experts = architecture.structure, architecture.experts
+    if structure is None:
+        return Linears(floats=[Mixture().router(block) for block in sorted(experts.blocks)] if experts else ())
+    return Linears(
+        blocks=structure.blocks,
+        floats=structure.float_linears,
+        aliases={stored.module: path for path, stored in structure.linears.items() if stored.module != path},
+        transposed={stored.module for stored in structure.linears.values() if stored.transposed},
+        fused={stored.module: stored for stored in structure.fused_floats},
+    )
 
 
 def carry_over(checkpoint: Checkpoint, writer: ModelWriter, written: Container[str]) -> None:
     """Add every other tensor of the source, with its values unchanged."""
-    unfused = architecture_of(checkpoint.source).unfused
+    architecture = architecture_of(checkpoint.source)
+    unfused, transposed = architecture.unfused, _linears(architecture).transposed
     for name in checkpoint.float_names():
         if name not in written and unfused.get(name, name) not in written:
             tensor = checkpoint.tensor(name)
-            writer.add({name: narrowest_exact(tensor, checkpoint.dtype) if checkpoint.encodes(name) else tensor})
+            if checkpoint.encodes(name):
+                tensor = tensor.T if name.removesuffix(".weight") in transposed else tensor
+                tensor = narrowest_exact(tensor, checkpoint.dtype)
+            writer.add({name: tensor})
 
 
 def weight_bytes(folder: Path) -> int:

@@ -11,8 +11,9 @@ from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import Architecture, architecture_of
 from quantui.families.in_gguf import describe_for_gguf
+from quantui.families.in_transformers import saved_as_mixtral
 from quantui.families.layout import EMBEDDING, HEAD
-from quantui.families.portability import runtimes_that_load, transformers_obstacle
+from quantui.families.portability import planned_obstacles, runtimes_without
 from quantui.formats import DEFAULT_FORMAT, GGUF_BLOCK, list_widths, loadable_widths
 from quantui.recipe import Recipe
 from quantui.scheme import BIT_WIDTHS, GROUP_SIZES, Scheme
@@ -83,10 +84,15 @@ def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
         notes.append(
             f"{len(left)} linears ({kinds}) stay in floats, for their width or the way that the model uses them."
         )
-    if obstacle := transformers_obstacle(architecture, recipe.format, schemes):
-        notes.append(f"transformers will not load the result, since {obstacle}.")
+    if saved_as_mixtral(source, recipe):
+        notes.append(
+            "The result is saved as a Mixtral, with Granite's multipliers folded into its weights, since transformers "
+            "cannot read Granite's quantized experts. Keeping the basis saves it as a Granite, which its adapters fit."
+        )
+    obstacles = planned_obstacles(source, architecture, recipe, schemes)
+    notes += [f"The result is not for {runtime}, since {reason}." for runtime, reason in obstacles.items()]
     if recipe.format != DEFAULT_FORMAT:
-        runtimes = runtimes_that_load(architecture, recipe.format, schemes)
+        runtimes = runtimes_without(recipe.format, obstacles)
         notes.append(f"The result is in the {recipe.format} format, for {', '.join(['QuantUI', *runtimes])}.")
     return notes
 

@@ -1,0 +1,30 @@
+"""A result in safetensors, planned or written, as a runtime's rules see it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from quantui.families.structure import Structure
+from quantui.scheme import Scheme
+
+
+@dataclass(frozen=True)
+class Export:
+    format: str
+    config: Mapping[str, Any]
+    structure: Structure | None
+    """Of a family that the engine does not know."""
+    packed: Mapping[str, Scheme]
+    """By each linear's name on disk."""
+    schemes: set[Scheme]
+    """Those in use. A plan with a size target has all that may be, and the first for every linear."""
+    floats: Sequence[str] | None = None
+    """The other matrices, once it is written. Only then does `config` describe its quantization."""
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return self.config.get("quantization_config") or {}
+
+    @property
+    def mixed(self) -> bool:
+        return len(self.schemes) > 1
