@@ -29,7 +29,9 @@ def encode_prompt(template: ChatTemplate, chat: Chat, context: int, max_tokens: 
         start = starts[bisect_left(starts[:-1], True, key=lambda start: encode_from(start, roomy) is not None)]
         tokens = encode_from(start, context - 1)
     if tokens is None:
-        longer = remedy(command="load the model with a longer context", page='raise "Longest conversation"')
+        longer = remedy(
+            command="load the model with a longer context", page="raise Longest conversation in Chat settings"
+        )
         raise QuantUIError(f"The prompt is too long for the context of {context:,} tokens. Shorten it, or {longer}.")
     if not tokens:
         raise QuantUIError("The prompt is empty. Write a message.")

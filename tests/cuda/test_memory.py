@@ -128,6 +128,7 @@ def test_chat_allocates_what_was_planned(tmp_path, monkeypatch):
     settings = LLAMA_8B | {"num_hidden_layers": 3}
     checkpoint = Checkpoint.open(save_hollow_model(tmp_path, settings, Scheme(4, 128)))
     monkeypatch.setattr(decoder, "kernel_problem", lambda device: "")
+    monkeypatch.setattr(decoder, "disagreement", lambda *trial: "")  # A hollow GPU computes nothing.
     needs = decoder.BlockReader(checkpoint, 4096).demand()
     with PretendGpus(hollow=True) as gpus:
         open_decoder(checkpoint, "cuda", 4096, 1)[1].forward([Step(0, 0, [0] * 180, 180)])

@@ -93,6 +93,25 @@ def test_kernels_that_fail_or_miscompute_send_chat_to_the_cpu(small, monkeypatch
     assert reason in caplog.text
 
 
+def test_a_model_whose_logits_are_wrong_on_the_gpu_is_not_run_there(small, monkeypatch, caplog):
+    """The fault is in one shape of layer, which the self-test's random block does not have."""
+    read = TritonLinear.read
+
+    def spoil_the_head(wrong):
+        def faulty(linear, hidden, norm):
+            return wrong(read(linear, hidden, norm)) if linear.rows == 259 else read(linear, hidden, norm)
+
+        monkeypatch.setattr(TritonLinear, "read", faulty)
+
+    with PretendGpus():
+        spoil_the_head(lambda logits: logits.roll(1, 1))
+        assert load(small, context=2).backend != "cuda"
+        spoil_the_head(lambda logits: logits * float("nan"))
+        with pytest.raises(QuantUIError, match="differ from the reference"):
+            load(small, backend="cuda", context=2)
+    assert "differ from the reference" in caplog.text
+
+
 def test_a_gpu_that_is_too_small_or_fills_up(small):
     with PretendGpus(10**8), pytest.raises(QuantUIError, match=r"No GPU has the .* free that one block"):
         load(small, backend="cuda")

@@ -10,8 +10,10 @@ from quantui.checkpoint.reader import Checkpoint
 from quantui.devices import describe_failure
 from quantui.errors import QuantUIError
 from quantui.families.architecture import architecture_of
+from quantui.front_end import remedy
 from quantui.hardware.gpu import probe_gpus
 from quantui.progress import OnStep
+from quantui.runtime.cuda.agreement import disagreement, trial_steps
 from quantui.runtime.cuda.blocks import Block, BlockReader
 from quantui.runtime.cuda.cpu_stage import CpuStage, fastest_linears
 from quantui.runtime.cuda.gpu_stage import GpuStage
@@ -48,10 +50,6 @@ class CudaDecoder:
                 self.stages.append(CpuStage(blocks(share), geometry, fastest_linears()))
             else:
                 self.stages.append(GpuStage(blocks(share), geometry, device, KernelChooser(Recorder(device))))
-        # Compiles the kernels and takes the cache now, while a failure can still be answered with another backend.
-        for tokens in sorted({min(count, self._context) for count in TOKENS_FOR_EACH_KERNEL}):
-            self.forward([Step(0, 0, [0] * tokens, 1)])
-        on_step(total + 1, total + 1)
 
     @torch.no_grad()
     def forward(self, steps: Sequence[Step]) -> Logits:
@@ -67,8 +65,9 @@ class CudaDecoder:
                 hidden = (hidden if len(rows) == len(hidden) else hidden[rows]).to(self._device)
                 return self._head.read(hidden, self._norm).cpu().numpy()
         except torch.OutOfMemoryError:
+            less = remedy(command="the context or the batch size", page="Longest conversation in Chat settings")
             raise QuantUIError(
-                "The GPU ran out of memory. Close other programs that use it, or lower the context or the batch size."
+                f"The GPU ran out of memory. Close other programs that use it, or lower {less}."
             ) from None
 
     def release(self, slot: int) -> None:
@@ -93,8 +92,18 @@ def open_cuda(checkpoint: Checkpoint, context: int, threads: int, on_step: OnSte
     log.log(logging.WARNING if shares[0].device == CPU else logging.INFO, "Placed %s.", ", ".join(map(str, shares)))
     log.info(NOT_RUN_ON_HARDWARE)
     try:
-        return CudaDecoder(reader, shares, on_step)
+        opened = _agreeing(CudaDecoder(reader, shares, on_step), reader, context)
     except Exception as error:  # Triton, its C compiler and the driver each fail in their own way.
-        problem = f"Loading onto the GPU failed. {describe_failure(error)}"
-    torch.cuda.empty_cache()
-    return problem
+        opened = f"Loading onto the GPU failed. {describe_failure(error)}"
+    if isinstance(opened, str):
+        torch.cuda.empty_cache()
+    else:
+        on_step(reader.shape.blocks + 1, reader.shape.blocks + 1)
+    return opened
+
+
+def _agreeing(decoder: CudaDecoder, reader: BlockReader, context: int) -> CudaDecoder | str:
+    """Also compiles each kernel and takes the cache, while a failure can still be answered with another backend."""
+    replays = [count for count in TOKENS_FOR_EACH_KERNEL if count == 1]  # A second decoding step runs as a graph.
+    steps = trial_steps([*TOKENS_FOR_EACH_KERNEL, *replays], context, reader.shape.vocab)
+    return disagreement(reader, steps, np.concatenate([decoder.forward([step]) for step in steps])) or decoder
