@@ -22,13 +22,16 @@ class Handler(BaseHTTPRequestHandler):
         token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
         self.server.tokens_seen.append(token)
         self.server.on_request(self)
+        if self.server.limited(self):
+            return self.answer(429, {"RateLimit": '"api";r=0;t=1'})
         models = {
             name: folder for name, folder in self.server.models.items() if self.server.private.get(name, token) == token
         }
         if url.path == "/api/models":
-            query = parse_qs(url.query).get("search", [""])[0].lower()
-            found = [{"id": name, "downloads": 7, "gated": False} for name in models if query in name.lower()]
-            return self.answer(200, {}, json.dumps(found).encode())
+            return self.search(models, {key: value for key, (value, *_) in parse_qs(url.query).items()})
+        if url.path == "/xet-read-token":
+            grant = {"accessToken": "xet", "exp": 1 << 40, "casUrl": self.server.xet_store}
+            return self.answer(200, {}, json.dumps(grant).encode())
         route = _ROUTE.fullmatch(url.path)
         api, name, revision, file = (part and unquote(part) for part in route.groups()) if route else (None,) * 4
         if name == "owner/gated":
@@ -43,6 +46,12 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def search(self, models, query):
+        tasks = {name: self.server.tasks.get(name, "text-generation") for name in models}
+        named = (name for name in models if query.get("search", "").lower() in name.lower())
+        found = [name for name in named if query.get("pipeline_tag") in (None, tasks[name])]
+        self.answer(200, {}, json.dumps([{"id": name, "downloads": 7, "gated": False} for name in found]).encode())
+
     def describe(self, name, folder):
         files = (path for path in folder.rglob("*") if path.is_file())
         siblings = [{"rfilename": path.relative_to(folder).as_posix(), "size": path.stat().st_size} for path in files]
@@ -53,6 +62,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
         body = (folder / file).read_bytes()
         headers = {"ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
+        if file in self.server.xet_hashes:
+            headers["X-Xet-Hash"] = self.server.xet_hashes[file]
+            headers["X-Xet-Refresh-Route"] = f"{self.server.url}/xet-read-token"
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if self.command == "GET" and not (wanted and wanted[2]):
             self.server.downloads.append(file)
@@ -97,6 +109,12 @@ class Server(ThreadingHTTPServer):
         """How many bytes of each file were asked for."""
         self.allowances = {}
         """For a file, an iterator over how many bytes each reply gets before its connection drops."""
+        self.tasks = {}
+        """A name's pipeline tag, unless it is text-generation."""
+        self.xet_store, self.xet_hashes = None, {}
+        """The address of Xet's storage, and the hash there of each file that it holds."""
+        self.limited = lambda request: False
+        """Whether a request is over the rate limit, which ends a second later."""
         self.tokens_seen = []
         self.on_request = lambda request: None
 

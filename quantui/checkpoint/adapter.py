@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,6 +67,16 @@ def check_settings(name: str, settings: Mapping[str, Any]) -> None:
         raise QuantUIError(f"The adapter {name} is for {settings['task_type']!r:.40}. Choose one for CAUSAL_LM.")
 
 
+def embedding_table(names: Iterable[str]) -> str | None:
+    return min(filter(_TABLE.fullmatch, names), key=len, default=None)
+
+
+def with_settings(config: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """A model that also sees images has them twice."""
+    text = config.get("text_config")
+    return {**config, **settings} | ({"text_config": text | settings} if isinstance(text, dict) else {})
+
+
 class Merger:
     def __init__(
         self, name: str, settings: Mapping[str, Any], config: Mapping[str, Any], base: Mapping[str, TensorInfo]
@@ -77,7 +87,7 @@ class Merger:
         for tensor in base:
             weight = re.sub(r"\.(qweight|weight_packed)$", ".weight", tensor)
             self._by_core[_core(weight)].add(weight)
-        self._table = min(filter(_TABLE.fullmatch, base), key=len, default=None)
+        self._table = embedding_table(base)
         self._tied = self._table is not None and _HEAD not in self._by_core
 
     def merge(self, adapter: Mapping[str, TensorInfo]) -> Merged:
@@ -107,10 +117,7 @@ class Merger:
         settings: dict[str, Any] = {"tie_word_embeddings": False} if unties else {}
         if self._table and tensors[self._table].shape != self._base[self._table].shape:
             settings["vocab_size"] = tensors[self._table].shape[0]
-        config = {**self._config, **settings}
-        if isinstance(config.get("text_config"), dict):
-            config["text_config"] = config["text_config"] | settings
-        return Merged(config, tensors, changes)
+        return Merged(with_settings(self._config, settings), tensors, changes)
 
     def _target(self, name: str) -> str:
         found = self._by_core.get(_core(name), set())

@@ -1,5 +1,6 @@
 """How a checkpoint's weights are encoded, from its config and headers alone."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -81,7 +82,11 @@ def plain_tensors(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
 
 
 def float_type(source: Source) -> str:
-    """The type that loaders will give the model's floats."""
+    """The type of most of the model's floats. Of a quantized model, the one that its config tells loaders to use."""
     named = FLOAT_TYPES.get(str(source.config.get("dtype") or source.config.get("torch_dtype")))
-    stored = Counter(info.dtype for info in source.tensors.values() if info.dtype in FLOAT_TYPES.values())
-    return named or max(stored, key=stored.__getitem__, default="F32")
+    if named and source.quantized:
+        return named
+    values = Counter[str]()
+    for info in source.tensors.values():
+        values[info.dtype] += math.prod(info.shape) * info.is_float
+    return max(+values, key=values.__getitem__, default="F32")

@@ -2,16 +2,18 @@
 
 import json
 import math
+import operator
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from quantui.errors import QuantUIError
 
+SAFETENSORS = ".safetensors"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_JSON_BYTES = 100_000_000  # The safetensors format's own limit on a header.
@@ -36,11 +38,48 @@ class TensorInfo:
     file: str
     offset: int | None = None
     """Where its bytes start in the file, if they can be read from there."""
+    key: str | None = None
+    """Its name in a PyTorch file."""
+    pieces: tuple["Piece", ...] | None = None
+    """What it is put together from, unless it is stored as it stands. It is zero wherever no piece lies."""
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in ("BF16", "F16", "F32")
+
+    @property
+    def stored(self) -> list["TensorInfo"]:
+        """The tensors that are read for it."""
+        return [self] if self.pieces is None else [piece.stored for piece in self.pieces]
 
     @property
     def in_blocks(self) -> bool:
         """Whether it is one of GGUF's quantized types, which keep scales and codes in one tensor."""
-        return self.file.endswith(".gguf") and self.dtype not in ("BF16", "F16", "F32")
+        return self.file.endswith(".gguf") and not self.is_float
+
+
+class Piece(NamedTuple):
+    corner: tuple[int, ...]
+    """Where its first value lies. It may reach outside the tensor, and have more leading axes."""
+    stored: TensorInfo
+
+
+def assembled(like: TensorInfo, shape: tuple[int, ...], pieces: Iterable[Piece]) -> TensorInfo:
+    nbytes = math.prod(shape) * ITEM_BYTES.get(like.dtype, 1)
+    return TensorInfo(like.dtype, shape, nbytes, like.file, pieces=tuple(pieces))
+
+
+def part_of(whole: TensorInfo, corner: tuple[int, ...], shape: tuple[int, ...]) -> TensorInfo:
+    """The part that starts at `corner`, without the leading axes that `shape` lacks."""
+    pieces = whole.pieces or [Piece((0,) * len(corner), whole)]
+    return assembled(whole, shape, (Piece(tuple(map(operator.sub, at, corner)), stored) for at, stored in pieces))
+
+
+def narrowed(info: TensorInfo) -> TensorInfo:
+    """float64 as float32, the widest type that anything is computed in."""
+    if info.dtype != "F64":
+        return info
+    return replace(part_of(info, (0,) * len(info.shape), info.shape), dtype="F32", nbytes=info.nbytes // 2)
 
 
 @contextmanager

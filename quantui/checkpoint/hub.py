@@ -5,23 +5,25 @@ import math
 import re
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 from filelock import FileLock
-from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import HfApi, ModelInfo, constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import httpx, tqdm
 
-from quantui.checkpoint.headers import MAX_JSON_BYTES
-from quantui.checkpoint.transfer import RemoteFile, complete
+from quantui.checkpoint.headers import MAX_JSON_BYTES, SAFETENSORS
+from quantui.checkpoint.transfer import RemoteFile, complete, patiently
 from quantui.errors import QuantUIError
+from quantui.front_end import remedy
 from quantui.paths import unquote
 
 _UNREACHABLE = (httpx.HTTPError, errors.FileMetadataError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
-_LOG_IN = "give a token: on the page, in HF_TOKEN, or with `hf auth login`"
+_TASKS = ("text-generation", "image-text-to-text", "any-to-any")
 _TIMEOUT_SECONDS = 20
 _READ_AHEAD_BYTES = 1 << 18
 _TOKEN: ContextVar[str | bool | None] = ContextVar("hub_token", default=None)
@@ -37,6 +39,22 @@ class Found:
     downloads: int
     parameters: int | None
     gated: bool
+
+
+class HubFile(NamedTuple):
+    model: str
+    snapshot: Path
+    """The commit's folder in the cache, which is named after it."""
+    name: str
+
+    @property
+    def path(self) -> Path:
+        return self.snapshot / self.name
+
+    @property
+    def partial(self) -> Path:
+        """Where its download waits. `hf cache prune` clears files with this ending."""
+        return self.snapshot.parents[1] / "blobs" / f"{self.snapshot.name}-{self.name.replace('/', '--')}.incomplete"
 
 
 @contextmanager
@@ -62,34 +80,40 @@ def current_token() -> str | bool | None:
 
 
 def search_models(query: str, limit: int = 12) -> list[Found]:
-    """The most downloaded text generators whose names hold the query."""
-    try:
-        models = HfApi(token=current_token()).list_models(
-            search=unquote(query),
-            pipeline_tag="text-generation",
-            sort="downloads",
-            limit=limit,
-            expand=["downloads", "gated", "safetensors"],
-        )
+    """The most downloaded text generators whose names hold the query, those that also see images included."""
+    api = HfApi(token=current_token())
+
+    def search(task: str) -> list[ModelInfo]:
+        details: Any = ["downloads", "gated", "safetensors"]
         return [
-            Found(each.id, each.downloads or 0, each.safetensors.total if each.safetensors else None, bool(each.gated))
-            for each in models
+            *api.list_models(search=unquote(query), pipeline_tag=task, sort="downloads", limit=limit, expand=details)
         ]
+
+    try:
+        with ThreadPoolExecutor() as pool:
+            models = {each.id: each for found in pool.map(search, _TASKS) for each in found}
     except _UNREACHABLE as error:
         raise HubUnreachableError("The Hub cannot be searched. Type the model's whole name, or a folder.") from error
+    return [
+        Found(each.id, each.downloads or 0, each.safetensors.total if each.safetensors else None, bool(each.gated))
+        for each in sorted(models.values(), key=lambda each: -(each.downloads or 0))[:limit]
+    ]
 
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
+    log_in = remedy(
+        command="give a token in HF_TOKEN, or with `hf auth login`", page="give a token in the Model step of Quantize"
+    )
     not_found = (
         f"{name!r} is neither a folder here nor a model that the Hub lets you read. "
-        f"Check the spelling (owner/model); if the model is private, {_LOG_IN}."
+        f"Check the spelling (owner/model); if the model is private, {log_in}."
     )
     try:
         yield
     except errors.GatedRepoError as error:
         raise QuantUIError(
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {_LOG_IN}."
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {log_in}."
         ) from error
     except errors.RevisionNotFoundError as error:
         raise QuantUIError(f"{name} has no such revision. Give one of its branches, tags or commits.") from error
@@ -105,14 +129,20 @@ def _explained(name: str) -> Iterator[None]:
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         if response is not None and response.status_code in (401, 403, 404):
             raise QuantUIError(not_found) from error
+        if response is not None and response.status_code == 429:
+            raise HubUnreachableError(
+                f"The Hub still limits requests from here, and {name} is not wholly downloaded. "
+                f"Try again later, which keeps what has arrived, or {log_in}, which raises the limit."
+            ) from error
         raise HubUnreachableError(
             f"The Hub cannot be reached, and {name} is not wholly downloaded. "
             "Check the connection and try again, which keeps what has arrived, or give a folder."
         ) from error
     except OSError as error:
+        otherwise = remedy(command="set HF_HOME to another folder", page="choose a smaller model")
         raise QuantUIError(
             f"{name} cannot be saved in {constants.HF_HUB_CACHE} ({error.strerror or error}). "
-            "Free some space there, or set HF_HOME to another folder."
+            f"Free some space there, or {otherwise}."
         ) from error
 
 
@@ -132,11 +162,17 @@ def download_first(name: str, revision: str | None, files: tuple[str, ...]) -> P
         return folder_of(files[-1])
 
 
-def list_files(name: str, commit: str) -> dict[str, int]:
-    """With their sizes."""
-    with _explained(name):
+def list_files(name: str, snapshot: Path) -> dict[str, int]:
+    """With their sizes. A model that seems wholly downloaded does not wait for a busy Hub."""
+
+    def ask() -> ModelInfo:
         api = HfApi(token=current_token())
-        info = api.model_info(name, revision=commit, timeout=_TIMEOUT_SECONDS, files_metadata=True)
+        return api.model_info(name, revision=snapshot.name, timeout=_TIMEOUT_SECONDS, files_metadata=True)
+
+    unfinished = HubFile(name, snapshot, "*").partial
+    has_weights = any(path.suffix in (SAFETENSORS, ".bin") for path in snapshot.rglob("*"))
+    with _explained(name):
+        info = ask() if has_weights and not any(unfinished.parent.glob(unfinished.name)) else patiently(ask)
     return {file.rfilename: file.size or 0 for file in info.siblings or []}
 
 
@@ -154,33 +190,26 @@ def open_remote(name: str, commit: str, file: str, size: int) -> Iterator[tuple[
         yield cast(BinaryIO, io.BufferedReader(remote, _READ_AHEAD_BYTES)), remote.size
 
 
-def partial_path(folder: Path, file: str) -> Path:
-    """Where a download into this snapshot folder waits. `hf cache prune` clears files with this ending."""
-    return folder.parents[1] / "blobs" / f"{folder.name}-{file}.incomplete"
-
-
-def download_weights(
-    name: str, folder: Path, file: str, advance: Callable[[int], None], stop: threading.Event | None = None
-) -> None:
+def download_weights(file: HubFile, advance: Callable[[int], None], stop: threading.Event) -> None:
     """Into the Hub client's own cache, so that other programs share the file. Reports the bytes that arrive."""
-    commit, partial = folder.name, partial_path(folder, file)
-    locks = folder.parents[2] / ".locks" / folder.parents[1].name
-    with _explained(name):
-        url = hf_hub_url(name, file, revision=commit)
-        found = _metadata(url)
-        # Only the Hub client can fetch the very largest files.
-        if found.size and found.size <= constants.MAX_HTTP_DOWNLOAD_SIZE and re.fullmatch(r"[\w-]+", found.etag or ""):
-            remote, blob = RemoteFile(url, found.size, current_token(), stop), partial.with_name(found.etag)
+    commit, partial = file.snapshot.name, file.partial
+    locks = file.snapshot.parents[2] / ".locks" / file.snapshot.parents[1].name
+    with _explained(file.model):
+        url = hf_hub_url(file.model, file.name, revision=commit)
+        found = _metadata(url, stop)
+        if found.size and re.fullmatch(r"[\w-]+", found.etag or ""):
+            remote = RemoteFile(url, found.size, current_token(), stop, found.xet_file_data)
+            blob = partial.with_name(found.etag)
             with FileLock(locks / f"{partial.name}.lock"):
-                if not blob.exists() and not (folder / file).exists():
+                if not blob.exists() and not file.path.exists():
                     if not complete(partial, remote, found.etag if len(found.etag) == 64 else None, advance):
                         return
                     partial.replace(blob)
-        _download(name, commit, file, advance)
+        _download(file.model, commit, file.name, advance)
 
 
-def _metadata(url: str) -> Any:
-    return get_hf_file_metadata(url, token=current_token(), timeout=_TIMEOUT_SECONDS)
+def _metadata(url: str, stop: threading.Event | None = None) -> Any:
+    return patiently(lambda: get_hf_file_metadata(url, token=current_token(), timeout=_TIMEOUT_SECONDS), stop)
 
 
 def _download(

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantui.checkpoint.headers import read_json_object
 from quantui.checkpoint.side_files import VOCABULARIES
 from quantui.checkpoint.source import Source, fetch_side_files
 from quantui.errors import QuantUIError
+from quantui.front_end import remedy
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+_FEWEST_TOKENS = 8
 
 
 def needs_own_code(source: Source) -> bool:
@@ -45,6 +49,8 @@ def model_config(source: Source) -> PreTrainedConfig:
             config.name_or_path = source.folder
             return config
         settings.pop("auto_map", None)
+        if settings["model_type"] == "mistral" and "layer_types" in settings:  # As `AutoConfig.from_pretrained` does.
+            settings["model_type"] = "ministral"
         config = AutoConfig.for_model(**settings)
         config.to_dict()  # A malformed `dtype` shows no sooner.
         return config
@@ -80,20 +86,33 @@ def tokenizer(source: Source) -> PreTrainedTokenizerBase:
     # A class that transformers lacks would be replaced by a generic one, which may split text differently.
     own_code = bool(settings.get("auto_map")) and not tokenizer_class_from_name(str(settings.get("tokenizer_class")))
     whole = (source.folder / "tokenizer.json").exists()
-    remedy = "Put the original model's tokenizer files beside its weights."
     if own_code and not whole:
         _require_trust(source, "tokenizer")
-    elif not any((source.folder / name).exists() for name in VOCABULARIES):
-        raise QuantUIError(f"{source.name} has no tokenizer. {remedy}")
+    # The class depends on the model's type and Hub name, which an adapter's folder and the Hub's cache do not show.
+    config = model_config(source)
+    config.name_or_path = source.stored()[0].name
+    advice = "Put the original model's tokenizer files beside its weights."
+    missing = QuantUIError(f"{source.name} has no tokenizer. {advice}")
     try:
         if own_code and not source.trust_remote_code:
             loaded = PreTrainedTokenizerFast.from_pretrained(source.folder)
         else:
-            loaded = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=own_code)
+            loaded = AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=own_code)
         loaded.decode(loaded("a").input_ids)  # Some settings are not looked at until it is used.
-        return loaded
     except Exception as error:  # The tokenizers library raises bare Exceptions.
-        raise QuantUIError(f"The tokenizer of {source.name} cannot be loaded: {error} {remedy}") from error
+        if not (own_code or any((source.folder / name).exists() for name in VOCABULARIES)):
+            raise missing from error
+        raise QuantUIError(f"The tokenizer of {source.name} cannot be loaded: {error} {advice}") from error
+    if len(loaded) - len(loaded.added_tokens_decoder) < _FEWEST_TOKENS:  # Given no files, some classes start empty.
+        raise missing
+    loaded.chat_template = loaded.chat_template or _processor_template(source.folder)
+    return loaded
+
+
+def _processor_template(folder: Path) -> Any:
+    """A model that also sees images may keep its template where only its processor looks."""
+    files = (folder / name for name in ("processor_config.json", "chat_template.json"))
+    return next(filter(None, (read_json_object(file).get("chat_template") for file in files if file.exists())), None)
 
 
 def _with_infinity(node: dict[str, Any]) -> Any:
@@ -102,7 +121,12 @@ def _with_infinity(node: dict[str, Any]) -> Any:
 
 def _require_trust(source: Source, part: str) -> None:
     if not source.trust_remote_code:
+        consent = remedy(
+            command="add --trust-remote-code.",
+            page="tick “Trust the model's own code” under Expert settings (in Chat, “Run a model's own Python code”). "
+            "A public app runs no such code.",
+        )
         raise QuantUIError(
             f"transformers has no class for the {part} of {source.name}, which brings Python code of its own. "
-            "Read that code, and if you trust it to run on this machine, add --trust-remote-code."
+            f"Read that code, and if you trust it to run on this machine, {consent}"
         )

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from quantui.checkpoint.headers import ITEM_BYTES, TensorInfo, damaged, is_count, is_shape, opened
 from quantui.errors import QuantUIError
 
-SUFFIX = ".bin"
+SUFFIXES = (".bin", ".pt", ".pth")
 _ZIP_MARK = b"PK\x03\x04"
 _MAX_PICKLE_BYTES = 32_000_000
 _OLD_PICKLE_BYTES = 4_000_000
@@ -74,7 +74,7 @@ class _Tensor:
 
 
 def pickled_contents(file: BinaryIO, size: int, name: str, label: str) -> dict[str, TensorInfo]:
-    """An output head that is the embedding table over again is left out, as safetensors would leave it."""
+    """The names of one shared tensor get equal descriptions."""
     try:
         zipped = file.read(len(_ZIP_MARK)) == _ZIP_MARK
         file.seek(0)
@@ -89,14 +89,13 @@ def pickled_contents(file: BinaryIO, size: int, name: str, label: str) -> dict[s
         ) from error
     except (zipfile.BadZipFile, ValueError, LookupError, TypeError, AttributeError, EOFError, RuntimeError) as error:
         raise damaged(label, "it is not a whole PyTorch file") from error
-    if list(tensors.values()).count(tensors.get("lm_head.weight")) > 1:  # type: ignore[arg-type]
-        del tensors["lm_head.weight"]
-    return {key: TensorInfo(each.dtype, tuple(each.shape), each.nbytes, name) for key, each in tensors.items()}
+    keys = {each: key for key, each in tensors.items()}
+    return {own: TensorInfo(each.dtype, each.shape, each.nbytes, name, key=keys[each]) for own, each in tensors.items()}
 
 
 def is_loaded_whole(path: Path) -> bool:
     """Whether it is a file of the layout before torch 1.6, which cannot be mapped."""
-    if path.suffix != SUFFIX or not path.exists():
+    if path.suffix not in SUFFIXES or not path.exists():
         return False
     with opened(path) as (file, _):
         return file.read(len(_ZIP_MARK)) != _ZIP_MARK
@@ -193,7 +192,7 @@ def _described(maker: Any, arguments: Any) -> Any:
     if not isinstance(storage, _Storage):
         raise ValueError("not a storage")
     dtype = _TYPES[_text(arguments[6])] if maker == _TYPED_TENSOR else storage.dtype
-    return _Tensor(storage, dtype, start, shape, strides)
+    return _Tensor(storage, dtype, start, tuple(shape), tuple(strides))
 
 
 def _text(value: Any) -> str:

@@ -2,92 +2,61 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextvars import copy_context
-from functools import partial
-from pathlib import Path
+from pathlib import PurePosixPath
+from typing import Any
 
 from quantui.checkpoint import hub, pickled
-from quantui.checkpoint.headers import (
-    INDEX_FILE,
-    MAX_JSON_BYTES,
-    SINGLE_FILE,
-    TensorInfo,
-    opened,
-    read_json_object,
-    safetensors_contents,
-)
+from quantui.checkpoint.distributed import distributed_tensors
+from quantui.checkpoint.folders import Folder
+from quantui.checkpoint.headers import INDEX_FILE, SAFETENSORS, SINGLE_FILE, TensorInfo, read_json_object
 from quantui.errors import QuantUIError
 from quantui.progress import OnStep
 
-MODEL_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_MODEL_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
 """In the order of transformers' own preference."""
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 MAX_SHARDS = 4_096
 _INDEX = ".index.json"
-_PLAIN_NAME = re.compile(r"[^/\\:\x00-\x1f\ud800-\udfff]{1,160}")
+_PORTABLE_NAME = re.compile(r"[^\\:\x00-\x1f\ud800-\udfff]{1,160}")
 _HEADER_THREADS, _DOWNLOAD_THREADS = 16, 4
 _REPORT_SECONDS = 0.2
 
 
-def local_tensors(folder: Path, candidates: Iterable[str]) -> dict[str, TensorInfo]:
-    """Empty if the folder has none of the candidates."""
-    first = next((name for name in candidates if (folder / name).exists()), None)
-    if first is None:
-        return {}
-    index = _read_index(folder, first)
-    shards = _shards(first, index)
-    _require_present(str(folder), shards, lambda shard: (folder / shard).exists())
-    return _joined(str(folder), index, [_local_contents(folder, shard) for shard in shards])
+def model_tensors(folder: Folder, config: Mapping[str, Any]) -> dict[str, TensorInfo]:
+    """From the files that transformers would choose. Empty if there are none."""
+    if not folder.revision and (tensors := distributed_tensors(folder)):
+        return tensors
+    if (named := config.get("transformers_weights")) is None:
+        return _first_of(folder, _MODEL_FILES)
+    file = _inside(named, (SAFETENSORS, SAFETENSORS + _INDEX))
+    if not file or not folder.has(file):
+        raise folder.lacking(
+            f"The config of {folder.name} gives transformers_weights as {named!r:.200}, which is no safetensors file "
+            "or index in its folder. Mend that setting, or remove it."
+        )
+    return _first_of(folder, [file])
 
 
-def hub_tensors(name: str, folder: Path, candidates: tuple[str, ...]) -> dict[str, TensorInfo]:
-    """`folder` is the commit's in the cache. The Hub is asked only if that lacks some of the weights."""
-    for first in candidates:
-        if (folder / first).exists() and all(
-            (folder / each).exists() for each in _shards(first, _read_index(folder, first))
-        ):
-            return local_tensors(folder, [first])
-    sizes = hub.list_files(name, folder.name)
-    first = next((each for each in candidates if each in sizes), "")
-    if not first:
-        return {}
-    if first.endswith(_INDEX):
-        if sizes[first] > MAX_JSON_BYTES:
-            raise QuantUIError(f"{first} of {name} is too large for an index. Choose another model.")
-        hub.download_small(name, folder.name, first)
-    index = _read_index(folder, first)
-    shards = _shards(first, index)
-    _require_present(name, shards, sizes.__contains__)
-
-    def contents(shard: str) -> dict[str, TensorInfo]:
-        if (folder / shard).exists():
-            return _local_contents(folder, shard)
-        with hub.open_remote(name, folder.name, shard, sizes[shard]) as (file, size):
-            return _reader(shard)(file, size, shard, f"{shard} of {name}")
-
-    pool = ThreadPoolExecutor(_HEADER_THREADS)
-    try:
-        tasks = [pool.submit(copy_context().run, contents, shard) for shard in shards]
-        return _joined(name, index, [task.result() for task in tasks])
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+def adapter_tensors(folder: Folder) -> dict[str, TensorInfo]:
+    return _first_of(folder, _ADAPTER_FILES)
 
 
-def download(files: Mapping[tuple[str, Path], int], on_step: OnStep) -> None:
-    """Takes the bytes still missing of each file, by its model's name and its path in the cache."""
+def download(files: Mapping[hub.HubFile, int], on_step: OnStep) -> None:
+    """Takes the bytes still missing of each file."""
     total, arrived, stop = sum(files.values()), dict.fromkeys(files, 0), threading.Event()
 
-    def fetch(name: str, path: Path) -> None:
+    def fetch(file: hub.HubFile) -> None:
         def advance(count: int) -> None:
-            arrived[name, path] += count
+            arrived[file] += count
 
-        hub.download_weights(name, path.parent, path.name, advance, stop)
+        hub.download_weights(file, advance, stop)
 
     pool = ThreadPoolExecutor(_DOWNLOAD_THREADS)
     try:
-        running = {pool.submit(copy_context().run, partial(fetch, *file)) for file in files}
+        running = {pool.submit(copy_context().run, fetch, file) for file in files}
         while running:
             done, running = wait(running, _REPORT_SECONDS, FIRST_EXCEPTION)
             for task in done:
@@ -98,54 +67,42 @@ def download(files: Mapping[tuple[str, Path], int], on_step: OnStep) -> None:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _reader(shard: str) -> Callable[..., dict[str, TensorInfo]]:
-    return pickled.pickled_contents if shard.endswith(pickled.SUFFIX) else safetensors_contents
-
-
-def _local_contents(folder: Path, shard: str) -> dict[str, TensorInfo]:
-    with opened(folder / shard) as (file, size):
-        return _reader(shard)(file, size, shard, str(folder / shard))
-
-
-def _read_index(folder: Path, first: str) -> dict[str, str]:
-    """Each tensor's shard; empty for a single file."""
-    if not first.endswith(_INDEX):
+def _first_of(folder: Folder, candidates: Iterable[str]) -> dict[str, TensorInfo]:
+    """As in transformers, an index only names the shards. Where two hold a tensor, the later one's counts."""
+    first = next(filter(folder.has, candidates), None)
+    if first is None:
         return {}
-    index, suffix = read_json_object(folder / first).get("weight_map"), Path(first.removesuffix(_INDEX)).suffix
-    if not (
-        isinstance(index, dict)
-        and all(isinstance(shard, str) for shard in index.values())
-        and 0 < len(shards := set(index.values())) <= MAX_SHARDS
-        and all(_PLAIN_NAME.fullmatch(shard) and shard.endswith(suffix) for shard in shards)
-    ):
-        raise QuantUIError(
-            f"{folder / first} must list 1 to {MAX_SHARDS:,} {suffix} files in its own folder. "
-            "Download the model again."
-        )
-    return index
-
-
-def _shards(first: str, index: Mapping[str, str]) -> list[str]:
-    return sorted(set(index.values())) or [first]
-
-
-def _require_present(model: str, shards: list[str], exists: Callable[[str], bool]) -> None:
-    if missing := [shard for shard in shards if not exists(shard)]:
+    shards = _indexed(folder, first) if first.endswith(_INDEX) else [first]
+    if missing := [shard for shard in shards if not folder.has(shard)]:
         others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise QuantUIError(
-            f"{model} lacks {missing[0]}{others} of its {len(shards)} weight files. "
+        raise folder.lacking(
+            f"{folder.name} lacks {missing[0]}{others} of its {len(shards)} weight files. "
             "Finish the download or copy, or choose another copy."
         )
+    pool = ThreadPoolExecutor(_HEADER_THREADS if folder.revision else 1)
+    try:
+        tasks = [pool.submit(copy_context().run, folder.contents, shard) for shard in shards]
+        return {name: info for task in tasks for name, info in task.result().items()}
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _joined(model: str, index: Mapping[str, str], shards: list[dict[str, TensorInfo]]) -> dict[str, TensorInfo]:
-    """Where two shards hold a tensor, the index decides."""
-    tensors: dict[str, TensorInfo] = {}
-    for shard in shards:
-        tensors |= {name: info for name, info in shard.items() if name not in tensors or index.get(name) == info.file}
-    for name, file in index.items():
-        if name not in tensors and name != "lm_head.weight":  # A tied head may be listed, yet not stored.
-            raise QuantUIError(
-                f"{file} of {model} lacks the tensor {name:.200}, which the index puts there. Download the model again."
-            )
-    return tensors
+def _indexed(folder: Folder, index: str) -> list[str]:
+    path, suffixes = folder.small(index), (SAFETENSORS, *pickled.SUFFIXES)
+    places = read_json_object(path).get("weight_map")
+    named = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+    shards = [shard for name in named if (shard := _inside(name, suffixes))]
+    if not 0 < len(shards) == len(named) <= MAX_SHARDS:
+        raise QuantUIError(
+            f"{path} must list 1 to {MAX_SHARDS:,} safetensors or PyTorch files within its own folder. "
+            "Download the model again."
+        )
+    return shards
+
+
+def _inside(name: object, endings: tuple[str, ...]) -> str | None:
+    """The plain spelling of a file's name, unless it leaves the folder or ends otherwise."""
+    if not (isinstance(name, str) and _PORTABLE_NAME.fullmatch(name) and name.endswith(endings)):
+        return None
+    path = PurePosixPath(name)
+    return None if path.is_absolute() or ".." in path.parts else str(path)

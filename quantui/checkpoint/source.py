@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 from quantui.checkpoint import adapter, hub, pickled, shards
 from quantui.checkpoint.adapter import Merge
+from quantui.checkpoint.folders import Folder, HubFolder
 from quantui.checkpoint.gguf.header import SUFFIX, read_gguf_header
 from quantui.checkpoint.headers import TensorInfo, read_config
 from quantui.checkpoint.names import clean_revision, is_address, split_hub_name
+from quantui.checkpoint.settling import CONFIG_FILE, config_in, settled
 from quantui.checkpoint.side_files import adapted_side_files, gather, is_side_file, side_files
 from quantui.errors import QuantUIError
 from quantui.paths import home, typed_path, unquote
 from quantui.progress import OnStep, ignore_steps
-
-_CONFIG = "config.json"
 
 
 class Widening(NamedTuple):
@@ -52,6 +52,8 @@ class Source:
     """The files of the adapter that `changes` merges in."""
     widths: Mapping[str, int] = field(default_factory=dict)
     """The config's keys that padding has raised."""
+    notes: tuple[str, ...] = ()
+    """What its owner should know about how it is read."""
 
     @property
     def quantized(self) -> bool:
@@ -76,11 +78,14 @@ class Source:
 
     def missing_shards(self) -> dict[tuple[str, Path], int]:
         """The bytes that are still to be downloaded, by each file's model and path."""
+        return {(file.model, file.path): size for file, size in self._missing().items()}
+
+    def _missing(self) -> dict[hub.HubFile, int]:
         return {
-            (each.name, each.folder / file): max(0, size - _size(hub.partial_path(each.folder, file)))
+            file: max(0, size - _size(file.partial))
             for each in self.stored()
-            for file, size in each._file_sizes().items()
-            if each.revision and not (each.folder / file).exists()
+            for name, size in each._file_sizes().items()
+            if each.revision and not (file := hub.HubFile(each.name, each.folder, name)).path.exists()
         }
 
     def reading_bytes(self) -> int:
@@ -99,118 +104,110 @@ class Source:
 
     def _file_sizes(self) -> Counter[str]:
         sizes = Counter[str]()
-        for tensor in self.tensors.values():
+        for tensor in {stored for each in self.tensors.values() for stored in each.stored}:
             sizes[tensor.file] += tensor.nbytes
         return sizes
 
 
-def hub_name(typed: str) -> str | None:
-    """The Hub model that this text would name if no folder had that name."""
-    return (split_hub_name(typed) or [None])[0]
-
-
-def inspect_source(
-    model: str | Path, revision: str | None = None, *, trust_remote_code: bool = False, hub_only: bool = False
-) -> Source:
-    """With `hub_only`, no path is looked at."""
-    source = _inspect(model, revision, hub_only)
-    if _is_adapter(source):
-        source = _merged(source)
+def inspect_source(model: str | Path, revision: str | None = None, *, trust_remote_code: bool = False) -> Source:
+    try:
+        folder, gguf = _find(model, revision)
+        tensors = shards.adapter_tensors(folder) if not gguf and folder.has(adapter.CONFIG_FILE) else {}
+        source = _merged(folder, tensors) if tensors else _whole(folder, gguf)
+    except OSError as error:
+        raise QuantUIError(f"{model} cannot be read ({error.strerror}). Check its permissions.") from error
     return replace(source, trust_remote_code=trust_remote_code)
 
 
-def _inspect(model: str | Path, revision: str | None, hub_only: bool) -> Source:
+def _find(model: str | Path, revision: str | None) -> tuple[Folder, Path | None]:
+    """The model's folder, and the GGUF file if one was named."""
     typed, revision = unquote(str(model)), clean_revision(revision)
     if not typed:
         raise QuantUIError("No model was named. Give a Hub name, such as owner/model, or a folder.")
     path = typed_path(model)
     # Unlike Path.exists, this never raises on an impossible name.
-    if not (hub_only or is_address(typed)) and os.path.exists(path):  # noqa: PTH110
-        if revision:
-            raise QuantUIError(f"{path.resolve()} is on this machine, so it has no revisions. Leave the revision out.")
-        try:
-            return _inspect_path(path)
-        except OSError as error:
-            raise QuantUIError(f"{path} cannot be read ({error.strerror}). Check its permissions.") from error
-    on_hub = split_hub_name(typed) if isinstance(model, str) else None
-    if on_hub:
-        return _inspect_hub(on_hub[0], revision or clean_revision(on_hub[1]))
-    if hub_only:
-        raise QuantUIError(f"{typed!r:.200} is not a Hub name. Write owner/model.")
-    raise QuantUIError(f"{typed!r:.200} is neither a folder nor a Hub name. Check the path, or write owner/model.")
-
-
-def _inspect_path(path: Path) -> Source:
-    named = not path.is_dir()
-    if named and path.suffix != SUFFIX:
+    if is_address(typed) or not os.path.exists(path):  # noqa: PTH110
+        if folder := isinstance(model, str) and _on_hub(typed, revision):
+            return folder, None
+        raise QuantUIError(f"{typed!r:.200} is neither a folder nor a Hub name. Check the path, or write owner/model.")
+    if revision:
+        raise QuantUIError(f"{path.resolve()} is on this machine, so it has no revisions. Leave the revision out.")
+    if path.is_dir():
+        return Folder(path.resolve()), None
+    if path.suffix != SUFFIX:
         raise QuantUIError(f"{path} is a file. Give the folder that holds the model's config.json and weights.")
-    folder = (path.parent if named else path).resolve()
-    tensors = {} if named else shards.local_tensors(folder, shards.MODEL_FILES)
-    files = [folder / path.name] if named else [] if tensors else sorted(folder.glob(f"[!.]*{SUFFIX}"))
-    if not (tensors or files) and (folder / adapter.CONFIG_FILE).exists():
-        return _stored(
-            str(folder), None, folder, adapter.CONFIG_FILE, shards.local_tensors(folder, shards.ADAPTER_FILES)
-        )
-    if not (folder / _CONFIG).exists():
-        remedy = "Give the folder that holds the model's config and weights."
+    return Folder(path.parent.resolve()), path.parent.resolve() / path.name
+
+
+def _on_hub(typed: str, revision: str | None) -> HubFolder | None:
+    if not (named := split_hub_name(typed)):
+        return None
+    revision = revision or clean_revision(named[1])
+    return HubFolder(named[0], hub.download_first(named[0], revision, (CONFIG_FILE, adapter.CONFIG_FILE)))
+
+
+def _whole(folder: Folder, gguf: Path | None) -> Source:
+    """The model whose weights are all in the folder, whatever adapter lies beside them."""
+    files = [gguf] if gguf else [] if folder.revision else sorted(folder.path.glob(f"[!.]*{SUFFIX}"))
+    if not folder.has(CONFIG_FILE):
+        advice = "Give the folder that holds the model's config and weights."
         if files:
-            remedy = "QuantUI reads a GGUF file in the folder that it wrote it to, with the config and tokenizer."
-        raise QuantUIError(f"{folder} has no config.json. {remedy}")
+            advice = "QuantUI reads a GGUF file in the folder that it wrote it to, with the config and tokenizer."
+        elif folder.has(adapter.CONFIG_FILE):
+            advice = "It has an adapter's config: an adapter needs its adapter_model file, and cannot be a base."
+        raise folder.lacking(f"{folder.name} has no config.json. {advice}")
+    config = config_in(folder)
+    if not gguf and (stored := shards.model_tensors(folder, config)):
+        config, tensors, notes = settled(folder, config, stored)
+        return Source(folder.name, folder.revision, folder.path, config, tensors, notes=notes)
     if not files:
-        return _stored(str(folder), None, folder, _CONFIG, tensors)
-    if len(files) > 1:
-        raise QuantUIError(f"{folder} holds {len(files)} GGUF files. Name one of them, such as {files[0]}.")
-    source = _stored(str(files[0] if named else folder), None, folder, _CONFIG, read_gguf_header(files[0]).tensors)
-    return replace(source, gguf=files[0])
-
-
-def _inspect_hub(name: str, revision: str | None) -> Source:
-    folder = hub.download_first(name, revision, (_CONFIG, adapter.CONFIG_FILE))
-    wanted = (*shards.MODEL_FILES, *shards.ADAPTER_FILES) if (folder / _CONFIG).exists() else shards.ADAPTER_FILES
-    tensors = shards.hub_tensors(name, folder, wanted)
-    if wanted is shards.ADAPTER_FILES or any(info.file in shards.ADAPTER_FILES for info in tensors.values()):
-        hub.download_first(name, folder.name, (adapter.CONFIG_FILE,))
-        return _stored(name, folder.name, folder, adapter.CONFIG_FILE, tensors)
-    return _stored(name, folder.name, folder, _CONFIG, tensors)
-
-
-def _stored(name: str, revision: str | None, folder: Path, config: str, tensors: dict[str, TensorInfo]) -> Source:
-    settings = read_config(folder / config)
-    if not tensors:
-        raise QuantUIError(
-            f"{name} has no safetensors or PyTorch .bin weights under the names that transformers gives them. "
+        raise folder.lacking(
+            f"{folder.name} has no safetensors or PyTorch .bin weights under the names that transformers gives them. "
             "Choose a copy that has, or load it and save it again with `save_pretrained`."
         )
-    return Source(name, revision, folder, settings, tensors)
+    if len(files) > 1:
+        raise QuantUIError(f"{folder.name} holds {len(files)} GGUF files. Name one of them, such as {files[0]}.")
+    return Source(str(gguf or folder.name), None, folder.path, config, read_gguf_header(files[0]).tensors, files[0])
 
 
-def _is_adapter(source: Source) -> bool:
-    return next(iter(source.tensors.values())).file in shards.ADAPTER_FILES
-
-
-def _merged(own: Source) -> Source:
+def _merged(folder: Folder, tensors: dict[str, TensorInfo]) -> Source:
+    own = Source(folder.name, folder.revision, folder.path, read_config(folder.small(adapter.CONFIG_FILE)), tensors)
     adapter.check_settings(own.name, own.config)
-    named, revision = own.config.get("base_model_name_or_path"), own.config.get("revision")
-    mend = f"Set base_model_name_or_path in its {adapter.CONFIG_FILE} to the float model's Hub name or folder."
-    if not named or not isinstance(named, str) or not isinstance(revision, str | None):
-        raise QuantUIError(f"The adapter {own.name} does not name its base model. {mend}")
-    beside = not own.revision and named.startswith(".") and os.path.isdir(own.folder / named)  # noqa: PTH112
-    try:
-        # What a stranger wrote on the Hub must not choose among this machine's folders.
-        base = _inspect(own.folder / named if beside else named, revision, hub_only=bool(own.revision))
-    except QuantUIError as error:
-        raise QuantUIError(f"The base model of the adapter {own.name} cannot be used: {error} {mend}") from error
-    if _is_adapter(base) or base.gguf or "bitsandbytes" in str(base.config.get("quantization_config")):
-        raise QuantUIError(f"The base of {own.name}, {base.name}, is an adapter, GGUF or bitsandbytes model. {mend}")
+    base = _base_of(own, folder)
     merged = adapter.Merger(own.name, own.config, base.config, base.tensors).merge(own.tensors)
     facts = [
         (each.name, each.revision or _stamps(map(each.folder.joinpath, side_files(each.folder))))
         for each in (own, base)
     ]
-    folder = home() / "adapters" / hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
-    return Source(
-        own.name, own.revision, folder, merged.config, merged.tensors, base=base, changes=merged.changes, adapter=own
-    )
+    gathered = home() / "adapters" / hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+    view = Source(own.name, own.revision, gathered, merged.config, merged.tensors, notes=base.notes)
+    return replace(view, base=base, changes=merged.changes, adapter=own)
+
+
+def _base_of(own: Source, folder: Folder) -> Source:
+    """As in transformers, a folder's own weights come before the base that its adapter names, but not on the Hub."""
+    named, revision = own.config.get("base_model_name_or_path"), own.config.get("revision")
+    mend = f"Set base_model_name_or_path in its {adapter.CONFIG_FILE} to the float model's Hub name or folder."
+    if folder.has(CONFIG_FILE) and shards.model_tensors(folder, config_in(folder)):
+        mend = f"To use the weights that lie beside the adapter, give a copy of them without {adapter.CONFIG_FILE}."
+        if not own.revision:
+            named, revision = own.name, None
+    if not named or not isinstance(named, str) or not isinstance(revision, str | None):
+        raise QuantUIError(f"The adapter {own.name} does not name its base model. {mend}")
+    try:
+        if not own.revision:
+            beside = named.startswith(".") and os.path.isdir(own.folder / named)  # noqa: PTH112
+            base = _whole(*_find(own.folder / named if beside else named, revision))
+        # What a stranger wrote on the Hub must not choose among this machine's folders.
+        elif on_hub := _on_hub(named, clean_revision(revision)):
+            base = _whole(on_hub, None)
+        else:
+            raise QuantUIError(f"{named!r:.200} is not a Hub name.")
+    except QuantUIError as error:
+        raise QuantUIError(f"The base model of the adapter {own.name} cannot be used: {error} {mend}") from error
+    if base.gguf or "bitsandbytes" in str(base.config.get("quantization_config")):
+        raise QuantUIError(f"The base of {own.name}, {base.name}, is a GGUF or bitsandbytes model. {mend}")
+    return base
 
 
 def fetch_side_files(source: Source) -> None:
@@ -222,7 +219,7 @@ def fetch_side_files(source: Source) -> None:
             gather(adapted_side_files(source.base.folder, source.adapter.folder), source.folder)
     elif source.revision:
         try:
-            files = hub.list_files(source.name, source.revision)
+            files = hub.list_files(source.name, source.folder)
         except hub.HubUnreachableError:
             if source.missing_shards():
                 raise
@@ -235,7 +232,7 @@ def fetch_side_files(source: Source) -> None:
 def fetch(source: Source, on_step: OnStep = ignore_steps) -> Path:
     """Download whatever is missing, reporting bytes, and return the model's folder or GGUF file."""
     fetch_side_files(source)
-    shards.download(source.missing_shards(), on_step)
+    shards.download(source._missing(), on_step)
     return source.gguf or source.folder
 
 
@@ -243,7 +240,7 @@ def fetch_file(source: Source, file: str) -> Path:
     """One weight file, for a reader that needs only some."""
     path = source.folder / file
     if source.revision and not path.exists():
-        shards.download({(source.name, path): 0}, ignore_steps)
+        shards.download({hub.HubFile(source.name, source.folder, file): 0}, ignore_steps)
     return path
 
 

@@ -29,40 +29,56 @@ class StoredTensors:
         self._allowance = 0.0
 
     def place(self, name: str) -> tuple[Path, int] | None:
-        path, info = self._locate(name)
-        return None if info.offset is None else (path, info.offset)
+        info = self._info(name)
+        return None if info.offset is None else (fetch_file(self._source, info.file), info.offset)
 
     def read(self, name: str) -> Tensor:
         """Mapped from the file, so dropping it gives the memory back."""
-        path, info = self._locate(name)
+        return self._read(name, self._info(name))
+
+    def _read(self, name: str, info: TensorInfo) -> Tensor:
+        path = fetch_file(self._source, info.file)
         if not (info.in_blocks or info.dtype in DTYPES):
             raise QuantUIError(
                 f"{name} in {path} has the type {info.dtype!r:.40}. Choose a bf16, fp16 or float32 copy."
             )
+        if info.pieces is not None:
+            return self._assembled(name, info)
         with _reading(name, path):
-            tensor = self._unpickled(path, name, info) if info.offset is None else _mapped(path, info.offset, info)
+            tensor = self._unpickled(path, info) if info.offset is None else _mapped(path, info.offset, info)
             if self._gguf and is_interleaved(name, self._gguf.architecture):
                 return blocks.deinterleave(tensor, self._gguf.head_size)
             return tensor
 
     def rows(self, name: str, rows: Tensor | slice) -> Tensor:
         """Of a matrix. `read` would copy all of one that lies unaligned in its file, as GPT-2's do."""
-        path, info = self._locate(name)
+        info = self._info(name)
         dtype = DTYPES.get(info.dtype)
         if self._gguf or not (dtype and info.offset and info.offset % dtype.itemsize) or len(info.shape) != 2:
             return self.read(name)[rows]
         as_bytes = replace(info, dtype="U8", shape=(info.shape[0], info.shape[1] * dtype.itemsize))
+        path = fetch_file(self._source, info.file)
         with _reading(name, path):
             table = _mapped(path, info.offset, as_bytes)
         return table[rows].clone().view(dtype)
 
-    def _locate(self, name: str) -> tuple[Path, TensorInfo]:
+    def _info(self, name: str) -> TensorInfo:
         if name not in self._source.tensors:
             raise QuantUIError(f"{self._source.name} lacks the tensor {name}. Download or copy the model again.")
-        info = self._source.tensors[name]
-        return fetch_file(self._source, info.file), info
+        return self._source.tensors[name]
 
-    def _unpickled(self, path: Path, name: str, info: TensorInfo) -> Tensor:
+    def _assembled(self, name: str, info: TensorInfo) -> Tensor:
+        whole = torch.zeros(info.shape, dtype=DTYPES[info.dtype])
+        for corner, stored in info.pieces or ():
+            target = whole[(None,) * (len(corner) - whole.ndim)]
+            sides = zip(corner, stored.shape, target.shape, strict=True)
+            spans = [(at, max(at, 0), min(at + side, room)) for at, side, room in sides]
+            if all(first < end for _, first, end in spans):
+                values = self._read(name, stored)[tuple(slice(first - at, end - at) for at, first, end in spans)]
+                target[tuple(slice(first, end) for _, first, end in spans)] = values
+        return whole
+
+    def _unpickled(self, path: Path, info: TensorInfo) -> Tensor:
         """A file's tensors share one mapping, so it is made anew now and then. The old layout cannot be mapped."""
         loaded = self._loaded
         if loaded is None or loaded[0] != path or self._allowance < 0:
@@ -72,7 +88,7 @@ class StoredTensors:
                 self._loaded = loaded = path, torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
             self._allowance = _BYTES_PER_MAPPING if mappable else float("inf")
         self._allowance -= info.nbytes
-        tensor = loaded[1][name]
+        tensor = loaded[1][str(info.key)]
         if (tensor.dtype, tensor.shape) != (DTYPES[info.dtype], info.shape):
             raise ValueError("it has changed")
         return tensor.detach().contiguous()

@@ -1,29 +1,71 @@
 """Byte ranges of the Hub's files: headers without the weights, and downloads that carry on where they stopped.
 
-The Hub client discards a file that was interrupted, which for a shard can be an hour's work.
+The Hub client discards a file that was interrupted, which for a shard can be an hour's work. So its Xet session
+and its HTTP session are asked for just the bytes that are missing.
 """
 
 import hashlib
 import io
+import logging
 import os
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import constants, get_session
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
+from huggingface_hub.utils import XetFileData, build_hf_headers, hf_raise_for_status, httpx, parse_ratelimit_headers
+from huggingface_hub.utils._runtime import is_xet_available
+from huggingface_hub.utils._xet import get_xet_session
 
 from quantui.errors import QuantUIError
 
+log = logging.getLogger(__name__)
+
 _PAUSES_SECONDS = (0.5, 1, 2, 4, 8)
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_LONGEST_WAIT_SECONDS = 600  # The Hub counts requests over five minutes.
+_Answer = TypeVar("_Answer")
+
+
+def patiently(ask: Callable[[], _Answer], stop: threading.Event | None = None) -> _Answer:
+    """Asks again while the Hub is busy, or limits the rate of requests."""
+    pauses, stop = iter(_PAUSES_SECONDS), stop or threading.Event()
+    while True:
+        try:
+            return ask()
+        except httpx.HTTPError as error:
+            if getattr(error, "response", None) is None or not _waited(error, pauses, stop):
+                raise
+
+
+def _waited(error: Exception, pauses: Iterator[float], stop: threading.Event) -> bool:
+    """Waits for as long as the Hub asks, or else the next pause. False if asking again is of no use."""
+    response, pause = getattr(error, "response", None), next(pauses, None)
+    if pause is None or (response is not None and response.status_code not in _PASSING_STATUSES):
+        return False
+    if response is not None and response.status_code == 429:
+        limit, after = parse_ratelimit_headers(response.headers), response.headers.get("Retry-After", "")
+        asked = limit.reset_in_seconds if limit and not limit.remaining else int(after) if after.isdecimal() else 0
+        if (pause := pause + asked) > _LONGEST_WAIT_SECONDS:
+            return False
+        log.warning("The Hub limits the rate of requests. Waiting %.0f s.", pause)
+    stop.wait(pause)
+    return not stop.is_set()
 
 
 class RemoteFile(io.RawIOBase):
-    def __init__(self, url: str, size: int, token: str | bool | None, stop: threading.Event | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        size: int,
+        token: str | bool | None,
+        stop: threading.Event | None = None,
+        xet: XetFileData | None = None,
+    ) -> None:
         self.url, self._token, self.size = url, token, size
+        self._xet = xet if is_xet_available() else None
         self._position = 0
         self.stop = stop or threading.Event()
 
@@ -48,7 +90,9 @@ class RemoteFile(io.RawIOBase):
         pauses = iter(_PAUSES_SECONDS)
         while start < end and not self.stop.is_set():
             try:
-                with closing(self._request(start, end)) as received:
+                with closing(
+                    self._from_xet(self._xet, start, end) if self._xet else self._request(start, end)
+                ) as received:
                     for piece in received:
                         yield piece
                         start, pauses = start + len(piece), iter(_PAUSES_SECONDS)
@@ -56,11 +100,24 @@ class RemoteFile(io.RawIOBase):
                             return
                 raise httpx.ReadError("The reply ended early.")
             except httpx.HTTPError as error:
-                response = getattr(error, "response", None)
-                pause = next(pauses, None)
-                if pause is None or (response is not None and response.status_code not in _PASSING_STATUSES):
+                if not (_waited(error, pauses, self.stop) or self.stop.is_set()):
                     raise
-                self.stop.wait(pause)
+
+    def _from_xet(self, xet: XetFileData, start: int, end: int) -> Generator[bytes, None, None]:
+        from hf_xet import XetFileInfo
+
+        try:
+            group = get_xet_session().new_download_stream_group(
+                token_refresh_url=xet.refresh_route, token_refresh_headers=build_hf_headers(token=self._token)
+            )
+            stream = group.download_stream(XetFileInfo(xet.file_hash, self.size), start=start, end=end)
+            try:
+                yield from stream
+            finally:
+                stream.cancel()
+        except Exception as error:  # It has retried already, and its errors share no class.
+            self._xet = None  # Some networks let only the Hub's own hosts through.
+            raise httpx.ReadError(f"Xet failed: {error}") from error
 
     def _request(self, start: int, end: int) -> Generator[bytes, None, None]:
         headers = build_hf_headers(token=self._token) | {"accept-encoding": "identity"}
@@ -90,5 +147,5 @@ def complete(partial: Path, remote: RemoteFile, sha256: str | None, advance: Cal
         return False
     if size != remote.size or sha256 not in (None, digest.hexdigest()):
         partial.unlink()
-        raise QuantUIError(f"{remote.url} arrived damaged, and was discarded. Run the same command again.")
+        raise QuantUIError(f"{remote.url} arrived damaged, and was discarded. Try again.")
     return True

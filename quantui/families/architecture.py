@@ -13,21 +13,35 @@ from quantui.families.rope import rope_parameters, steady_positions, stretched
 from quantui.families.structure import Structure
 from quantui.families.surveys import surveyed
 
-# Each family's name, and the defaults of its transformers config class that do not follow from other settings.
-FAMILIES: dict[str, tuple[str, dict[str, int]]] = {
-    "llama": ("Llama", {"max_position_embeddings": 2048}),
-    "mistral": ("Mistral", {"max_position_embeddings": 131_072, "num_key_value_heads": 8}),
-    "qwen2": ("Qwen2", {"max_position_embeddings": 32_768, "num_key_value_heads": 32}),
-    "qwen3": ("Qwen3", {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "head_dim": 128}),
-    "mixtral": ("Mixtral", {"max_position_embeddings": 131_072, "num_key_value_heads": 8}),
-    "qwen2_moe": ("Qwen2-MoE", {"max_position_embeddings": 32_768, "num_key_value_heads": 16}),
-    "qwen3_moe": ("Qwen3-MoE", {"max_position_embeddings": 32_768, "num_key_value_heads": 4}),
+_SIZES: tuple[str, ...] = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_SIZES += ("num_key_value_heads", "max_position_embeddings", "num_experts", "num_experts_per_tok")
+
+
+def _defaults(*sizes: int | None, **others: float) -> dict[str, Any]:
+    return dict(zip(_SIZES, sizes, strict=False)) | others
+
+
+# Each family's name, and the defaults of its transformers config class, which a config.json may leave out.
+FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("Llama", _defaults(32_000, 4096, 11_008, 32, 32, None, 2048)),
+    "mistral": ("Mistral", _defaults(32_000, 4096, 14_336, 32, 32, 8, 131_072)),
+    "qwen2": ("Qwen2", _defaults(151_936, 4096, 22_016, 32, 32, 32, 32_768)),
+    "qwen3": ("Qwen3", _defaults(151_936, 4096, 22_016, 32, 32, 32, 32_768, head_dim=128)),
+    "mixtral": ("Mixtral", _defaults(32_000, 4096, 14_336, 32, 32, 8, 131_072, 8, 2, rope_theta=1e6)),
+    "qwen2_moe": (
+        "Qwen2-MoE",
+        _defaults(151_936, 2048, 5632, 24, 16, 16, 32_768, 60, 4)
+        | {"moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632},
+    ),
+    "qwen3_moe": ("Qwen3-MoE", _defaults(151_936, 2048, 6144, 24, 32, 4, 32_768, 128, 8, moe_intermediate_size=768)),
 }
 _MIXTURES = {
     "mixtral": Mixture("block_sparse_moe", ("w1", "w3", "w2")),
     "qwen2_moe": Mixture(),
     "qwen3_moe": Mixture(),
 }
+GENERATES = re.compile(r"CausalLM|LMHead|ConditionalGeneration|Model\b")
+"""The classes whose weights can make text. One saved without its head can, if that is tied to the embeddings."""
 _MAX_BLOCKS = 1024
 _MAX_EXPERTS = 1024
 _MAX_SIZE = 1 << 24
@@ -127,9 +141,12 @@ class Architecture:
 
 def architecture_of(source: Source) -> Architecture:
     """For a family that the engine does not know, this takes some seconds the first time."""
-    if str(source.config.get("model_type")) in FAMILIES:
-        return describe(source.config)
-    _check_counts(source.config)
+    config = source.config
+    # The engine's blocks are all alike, and look only back.
+    usual = not config.get("per_layer_config") and config.get("is_causal", True)
+    if usual and str(config.get("model_type")) in FAMILIES:
+        return describe(config)
+    _check_counts(config)
     return surveyed(source)
 
 
@@ -155,7 +172,7 @@ def describe(config: Mapping[str, Any]) -> Architecture:
         names = ", ".join(name for name, _ in FAMILIES.values())
         raise QuantUIError(f"The architecture {model_type!r} is not supported. Choose a model built on: {names}.")
     classes = config.get("architectures")
-    if classes and "CausalLM" not in str(classes):
+    if classes and not GENERATES.search(str(classes)):
         raise QuantUIError(f"This model ({classes}) does not generate text. Choose a causal language model.")
     settings = {**FAMILIES[model_type][1], **config}
 
@@ -180,13 +197,14 @@ def describe(config: Mapping[str, Any]) -> Architecture:
         vocab=size("vocab_size"),
         stated_positions=size("max_position_embeddings"),
         tied=bool(config.get("tie_word_embeddings")),
-        rope=rope_parameters(settings, 1e6 if model_type == "mixtral" else 1e4),
+        rope=rope_parameters(settings),
         experts=_experts(model_type, config, size) if model_type in _MIXTURES else None,
     )
 
 
 def _experts(model_type: str, config: Mapping[str, Any], size: Callable[..., int]) -> Experts:
-    count = size("num_experts" if "num_experts" in config else "num_local_experts", limit=_MAX_EXPERTS)
+    local = model_type != "qwen2_moe" and "num_local_experts" in config and "num_experts" not in config
+    count = size("num_local_experts" if local else "num_experts", limit=_MAX_EXPERTS)
     step, dense = size("decoder_sparse_step", 1), config.get("mlp_only_layers") or []
     if not isinstance(dense, list):
         raise QuantUIError(f"config.json gives mlp_only_layers as {dense!r}. It must be a list of block numbers.")

@@ -8,12 +8,12 @@ _FROM_ORIGINAL = ("yarn", "llama3", "longrope")
 _MAX_POSITIONS = 1 << 24
 
 
-def rope_parameters(config: Mapping[str, Any], default_theta: float = 10_000.0) -> dict[str, Any]:
+def rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     """What transformers makes `config.rope_parameters`, for a model whose blocks all rotate alike."""
     given = config.get("rope_scaling") or config.get("rope_parameters")
     rope = dict(given) if isinstance(given, dict) else {}
     rope.setdefault("rope_type", rope.get("type", "default"))
-    rope.setdefault("rope_theta", config.get("rope_theta", default_theta))
+    rope.setdefault("rope_theta", config.get("rope_theta", 10_000.0))
     if config.get("partial_rotary_factor") is not None:
         rope.setdefault("partial_rotary_factor", config["partial_rotary_factor"])
     if rope["rope_type"] in _FROM_ORIGINAL:

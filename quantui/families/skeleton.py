@@ -1,7 +1,6 @@
 """transformers' model for a source, with no weights in it."""
 
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from quantui.checkpoint.model_classes import model_config, needs_own_code
 from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
-
-_GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration")
+from quantui.families.architecture import GENERATES
 
 
 class UnsupportedModelError(QuantUIError):
@@ -40,7 +38,7 @@ def build(source: Source) -> Any:
     with torch.device("meta"):
         model = _auto_class(source, config, own_code).from_config(config, **options)
     named = str(source.config.get("architectures") or type(model).__name__)
-    if type(model).__name__ not in named and not _GENERATES.search(named):
+    if type(model).__name__ not in named and not GENERATES.search(named):
         raise UnsupportedModelError(source, f"its class, {named[:80]}, does not generate text")
 
     for module in model.modules():

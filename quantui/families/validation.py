@@ -29,6 +29,11 @@ def check_tensors(source: Source, architecture: Architecture) -> None:
         if module in encoded:
             continue
         tensor = source.tensors.get(f"{module}.weight")
+        if tensor is None and module == HEAD:
+            raise QuantUIError(
+                f"{source.name} lacks the tensor {HEAD}.weight, so it cannot generate text. If its output head is its "
+                "embedding table, set tie_word_embeddings to true in config.json. If not, choose a copy that has it."
+            )
         if tensor is None:
             raise QuantUIError(f"{source.name} lacks the tensor {module}.weight. {remedy}")
         if tensor.shape != shape:

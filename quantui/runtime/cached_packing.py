@@ -161,9 +161,9 @@ class _SourceFiles:
         self._source = source
         self.stamps = {path: _stamp(path) for path in source.weight_files()}
         self._holding = defaultdict[str, set[Path]](set)
-        paths = {path.name: path for path in self.stamps}
+        paths = {path.relative_to(source.folder).as_posix(): path for path in self.stamps} if not source.base else {}
         for name, tensor in source.tensors.items() if source.base is None else ():
-            self._holding[name.rpartition(".")[0]].add(paths[tensor.file])
+            self._holding[name.rpartition(".")[0]].update(paths[stored.file] for stored in tensor.stored)
 
     def require_unchanged(self, module: str) -> None:
         """Only its own files, where they are known: a large mixture has thousands of linears in dozens of shards."""

@@ -8,7 +8,6 @@ from transformers import PreTrainedConfig
 
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
-from quantui.families.architecture import describe
 from quantui.progress import OnStep
 from quantui.runtime.cached_packing import CachedPacker
 from quantui.runtime.decoder import Logits, Step, check_steps
@@ -20,11 +19,11 @@ from quantui.runtime.pages import Pages
 _MAX_HEAD_DIM = 256  # kMaxHeadDim in kernels/types.h.
 
 
-def native_obstacle(config: PreTrainedConfig) -> str:
+def native_obstacle(config: PreTrainedConfig, head_dim: int) -> str:
     """Why the engine cannot run this model, or an empty string."""
     if config.hidden_act not in ("silu", "swish"):
         return f"The engine does not have the {config.hidden_act} activation."
-    if (head_dim := describe(config.to_dict()).head_dim) > _MAX_HEAD_DIM:
+    if head_dim > _MAX_HEAD_DIM:
         return f"The engine takes attention heads up to {_MAX_HEAD_DIM} wide, not {head_dim}."
     return ""
 

@@ -5,6 +5,7 @@ import logging
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
 from quantui.families.architecture import Architecture, architecture_of
+from quantui.families.validation import check_tensors
 from quantui.progress import OnStep, ignore_steps
 from quantui.runtime.backends import choose_backend, fastest_native, why_none_is_native
 from quantui.runtime.cuda.support import OTHER_FAMILY
@@ -19,7 +20,9 @@ def open_decoder(
 ) -> tuple[str, Decoder]:
     """The backend that will run this model, and its decoder."""
     chosen = choose_backend(backend)
-    if obstacle := _why_hosted(architecture_of(checkpoint.source), context):
+    architecture = architecture_of(checkpoint.source)
+    check_tensors(checkpoint.source, architecture)
+    if obstacle := _why_hosted(architecture, context):
         return _open_hosted(checkpoint, obstacle, backend, chosen, context, threads, on_step)
     if chosen == "cuda":
         opened = _open_cuda(checkpoint, context, threads, on_step)
@@ -30,7 +33,7 @@ def open_decoder(
         log.warning("Using the CPU, since the cuda backend cannot run this model. %s", opened)
         chosen = fastest_native() or "torch"
     if chosen != "torch":
-        obstacle = native_obstacle(checkpoint.model_config())
+        obstacle = native_obstacle(checkpoint.model_config(), architecture.head_dim)
         if not obstacle:
             return chosen, NativeDecoder(checkpoint, chosen, context, threads, on_step)
         if backend != "auto":

@@ -33,7 +33,7 @@ def attention_window(config: PreTrainedConfig, block: int) -> int:
     """The positions that a token sees, its own included; 0 for all."""
     if config.model_type == "llama":
         return 0
-    by_block = config.model_type in ("qwen2", "qwen3", "qwen2_moe")
+    by_block = config.model_type in ("qwen2", "qwen3", "qwen2_moe", "ministral")
     if by_block and config.layer_types[block] != "sliding_attention":
         return 0
     return max(0, min(config.sliding_window or 0, _WIDEST_WINDOW))
