@@ -30,6 +30,11 @@ _UNSUPPORTED_KEYS = ("transform_config", "rotation", "rotation_config", "hadamar
 def encoding_of(source: Source) -> tuple[str, Mapping[str, Any]]:
     """The format's name and its settings. Refuses a format that cannot be read."""
     settings = source.config.get("quantization_config")
+    if not (source.gguf or settings) and (encoded := encoded_modules(source.tensors)):
+        raise QuantUIError(
+            f"{min(encoded)} is quantized, but the config of {source.name} has no quantization_config to say how. "
+            "Put that back in config.json, or choose another copy."
+        )
     if source.gguf or not settings:
         return "gguf" if source.quantized else "float", {}
     if not isinstance(settings, dict):

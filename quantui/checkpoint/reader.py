@@ -17,7 +17,6 @@ from quantui.checkpoint.gguf import blocks
 from quantui.checkpoint.parts import Parts
 from quantui.checkpoint.source import Source, fetch, inspect_source
 from quantui.checkpoint.stored import StoredTensors
-from quantui.errors import QuantUIError
 from quantui.progress import OnStep, ignore_steps
 from quantui.weights import QuantizedWeight, rows_of
 
@@ -118,11 +117,7 @@ class Checkpoint:
                 if name in self.source.changes
                 else self._base.linear(module)
             )
-        if self._decode is None:
-            raise QuantUIError(
-                f"{module} is quantized, but the config of {self.name} has no quantization_config to say how. "
-                "Put that back in config.json: it may be in quantize_config.json."
-            )
+        assert self._decode
         if self._latest and self._latest[0] == module:
             return self._latest[1]
         self._latest = None
