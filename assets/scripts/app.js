@@ -6,8 +6,8 @@ const links = ["to_quantize", "to_models", "to_chat"];
 
 document.addEventListener("click", async (event) => {
   const button = event.target.closest("button");
-  const { go, prompt = "", copy } = button?.dataset ?? {};
-  if (links.includes("to_" + go)) trigger("to_" + go, { value: button.value, prompt });
+  const { go, prompt = "", job, copy } = button?.dataset ?? {};
+  if (links.includes("to_" + go)) trigger("to_" + go, { value: button.value, prompt, job });
   if (copy) {
     // The clipboard is closed to a page on plain HTTP, where the selection is the next best thing.
     getSelection().selectAllChildren(button.closest(".command").querySelector("pre"));
@@ -16,6 +16,31 @@ document.addEventListener("click", async (event) => {
     setTimeout(() => (button.textContent = "Copy"), 2000);
   }
 });
+
+// After a button, the rest of a double click would land on whatever took its place.
+let onButton = false;
+addEventListener("click", (event) => {
+  if (event.detail === 1) onButton = Boolean(event.target.closest("button"));
+  if (event.detail > 1 && onButton) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
+}, true);
+
+const logOut = element.querySelector("[data-log-out]");
+if (logOut) {
+  const windows = new BroadcastChannel("log out");
+  windows.onmessage = () => {
+    sessionStorage.clear();
+    location.reload();
+  };
+  logOut.addEventListener("click", async () => {
+    const ended = await fetch("logout", { method: "POST" }).then((response) => response.ok, () => false);
+    if (!ended) return (logOut.textContent = "No answer. Log out again");
+    windows.postMessage(null);
+    windows.onmessage();
+  });
+}
 
 // When a step or tab opens and hides the button that had the focus, the keyboard goes on from the new panel.
 new MutationObserver((changes) => {

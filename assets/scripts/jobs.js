@@ -7,8 +7,11 @@ let problem = "";
 let asked = Promise.resolve();
 
 function ask(action = "refresh", job = null) {
+  const fields = Object.fromEntries(new FormData(element.querySelector("form") ?? undefined));
   asked = asked.then(async () => {
-    const answer = await server.answer({ action, job, focus });
+    // The next job to run must not slip under a pointer that is about to cancel this one.
+    focus.opened ??= element.querySelector(".buttons:is(:hover, :focus-within)")?.dataset.job;
+    const answer = await server.answer({ action, job, fields, focus });
     element.classList.toggle("offline", !answer);
     if (!answer) return;
     focus = answer.focus;
@@ -20,6 +23,7 @@ function ask(action = "refresh", job = null) {
     }
     props.value = problem + answer.board;
     await null; // It is drawn in a microtask.
+    if (action === "open") element.querySelector("form")?.reset(); // What was typed for one job is not for the next.
     element.querySelector("[data-prompt]")?.click();
   });
   return asked;
@@ -38,5 +42,11 @@ follow();
 new IntersectionObserver((seen) => seen.at(-1).isIntersecting && ask()).observe(element);
 element.addEventListener("click", (event) => {
   const button = event.target.closest("button[data-action]");
-  if (button) ask(button.dataset.action, button.value);
+  if (!button) return;
+  button.closest(".buttons")?.focus(); // Gradio reuses the element, so a second Enter would press its successor.
+  ask(button.dataset.action, button.value);
+});
+element.addEventListener("submit", (event) => {
+  event.preventDefault();
+  element.querySelector("[data-action=resume]")?.click();
 });

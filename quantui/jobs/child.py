@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from quantui.errors import QuantUIError, without_tokens
+from quantui.jobs.termination import STOP_SIGNALS, Terminated
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +37,14 @@ class LogFormatter(logging.Formatter):
         return without_tokens(super().format(record))
 
 
+class ChildTerminatedError(QuantUIError):
+    """Something outside told the child to stop, so nothing is wrong with its work."""
+
+
 @dataclass(frozen=True)
 class _Failure:
     message: str
+    foreseen: bool
 
 
 class Child:
@@ -46,6 +52,7 @@ class Child:
 
     def __init__(self, target: Callable[..., None], *args: object, memory_remedy: str, log: Path | None = None) -> None:
         self._memory_remedy = memory_remedy
+        self._output = "the job's log" if log else "the terminal that runs QuantUI"
         self._connection, theirs = _CONTEXT.Pipe()
         self._process = _CONTEXT.Process(target=_main, args=(target, theirs, args, memory_remedy, log), daemon=True)
         with _safe_path():
@@ -67,29 +74,34 @@ class Child:
             message = self._connection.recv() if self._connection.poll(timeout) else None
         except (EOFError, OSError):
             self._process.join(_EXIT_SECONDS)
-            raise QuantUIError(self._cause_of_death()) from None
+            raise self._cause_of_death() from None
         if isinstance(message, _Failure):
-            raise QuantUIError(message.message)
+            raise QuantUIError(message.message + ("" if message.foreseen else f" The details are in {self._output}."))
         return message
 
     def kill(self) -> None:
         self._process.kill()
         self._process.join()
 
-    def _cause_of_death(self) -> str:
+    def _cause_of_death(self) -> QuantUIError:
         code = self._process.exitcode or 0
         if code == -_SIGKILL:
-            return f"The system killed the process, most likely because memory ran out. {self._memory_remedy}"
+            return QuantUIError(
+                f"The system killed the process, most likely because memory ran out. {self._memory_remedy}"
+            )
+        if -code in STOP_SIGNALS:
+            return ChildTerminatedError(str(Terminated(-code)))
         cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-        return f"The process crashed ({cause}). Try again, and report it with the log if it happens twice."
+        return QuantUIError(
+            f"The process crashed ({cause}). Try again. If it happens twice, report what is in {self._output}."
+        )
 
 
 def report_failure(connection: Connection, error: Exception, memory_remedy: str) -> None:
     """In a child: make the parent's next `receive` raise, with a message for the user."""
     if not isinstance(error, QuantUIError):
         logger.error("Unexpected error", exc_info=error)
-    message, foreseen = explain(error, memory_remedy)
-    connection.send(_Failure(message if foreseen else f"{message} The log has the details."))
+    connection.send(_Failure(*explain(error, memory_remedy)))
 
 
 def explain(error: Exception, memory_remedy: str) -> tuple[str, bool]:

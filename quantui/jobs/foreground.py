@@ -18,8 +18,10 @@ from filelock import Timeout
 from quantui.checkpoint.destination import holds_commit
 from quantui.errors import QuantUIError
 from quantui.jobs.child import LogFormatter, explain
+from quantui.jobs.home import prepare_home
 from quantui.jobs.running import POLL_SECONDS, Follower, begin, run_order, settle, settle_abandoned
 from quantui.jobs.store import Job, Order, State, cancel_job, claim, find_job, jobs_folder, list_jobs, new_job
+from quantui.jobs.termination import Terminated, tidy_termination
 from quantui.jobs.witness import witness
 from quantui.progress import OnProgress, Progress
 from quantui.tracker import PREPARING
@@ -61,6 +63,7 @@ def resume_in_foreground(job_id: str, on_progress: OnProgress, **resources: Any)
         return run_in_foreground(replace(job.order, **resources), job.output, on_progress)
 
 
+@tidy_termination()
 def run_in_foreground(order: Order, output: Path, on_progress: OnProgress) -> Result:
     listing = _Listing(order, output)
 
@@ -73,6 +76,10 @@ def run_in_foreground(order: Order, output: Path, on_progress: OnProgress) -> Re
     except KeyboardInterrupt:
         listing.end(State.CANCELLED)
         raise
+    except Terminated as ending:
+        listing.end(State.INTERRUPTED, str(ending))
+        _last_words(f"{ending} Run the command again to go on.")
+        raise
     except Exception as error:
         message, foreseen = explain(error, _MEMORY_REMEDY)
         listing.end(State.FAILED, message)
@@ -81,6 +88,12 @@ def run_in_foreground(order: Order, output: Path, on_progress: OnProgress) -> Re
         raise
     listing.end(State.FINISHED)
     return result
+
+
+def _last_words(text: str) -> None:
+    """Of a process that ends while its progress bars hide the cursor."""
+    with suppress(OSError):  # The terminal may be what closed.
+        print(f"\033[?25h\n{text}" if sys.stderr.isatty() else text, file=sys.stderr, flush=True)
 
 
 class _Log(logging.FileHandler):
@@ -123,7 +136,8 @@ class _Listing:
             new_job(self._order), name=self._output.name, destination=str(self._output)
         )
         job = replace(job, order=self._order, directory=str(Path.cwd()), state=State.RUNNING, error="")
-        job.folder.mkdir(parents=True, exist_ok=True)
+        prepare_home()
+        job.folder.mkdir(exist_ok=True)
         self._held.enter_context(claim(job))
         (job.folder / "cancel").unlink(missing_ok=True)
         self._copy_log_to(job.log)
@@ -153,5 +167,5 @@ class _Listing:
         # Python hears an interrupt only between tensor operations, and one of those can take a minute.
         if not self._ended.wait(_GRACE_SECONDS):
             self.end(State.CANCELLED)
-            print("\033[?25h\nStopped." if sys.stderr.isatty() else "Stopped.", file=sys.stderr, flush=True)
+            _last_words("Stopped.")
             os._exit(130)

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from quantui.calibration.sources import check_sources
+from quantui.calibration.sources import check_sources, parse_source
 from quantui.checkpoint.hub import using_token
 from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
@@ -18,7 +19,7 @@ from quantui.jobs.store import LOCAL_OWNER, Job, Order, State, add_job, delete_j
 from quantui.paths import unquote
 from quantui.pipeline.cluster.request import check_ray
 from quantui.planning.plan import Plan, Preparation, prepare
-from quantui.units import format_duration, format_size
+from quantui.units import format_duration, format_size, parse_size
 
 PUBLIC_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv")
 """No compressed kind, whose size says nothing of what it holds."""
@@ -27,6 +28,7 @@ _HUB_NAME = re.compile(
     r"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?\w[\w.-]*(?:/\w[\w.-]*)?(?:/tree/\w[\w.-]*)?/?", re.ASCII
 )
 _AT_HOME = "or run QuantUI on your own machine"
+_CHOSEN_HERE = "This public app chooses where and how a job runs. Leave those settings as they are."
 _ADMITTING = threading.Lock()
 
 
@@ -78,9 +80,16 @@ def admit_source(
 def admit_files(sources: Sequence[str], uploads: Sequence[str], limits: Limits | None) -> None:
     """Under limits, text comes only from uploads. A Hub dataset's card can name any file or address as its data."""
     for source in sources if limits else ():
-        file = re.sub(r",column=[\w .+-]+$", "", source)
+        file = parse_source(source).name if source.startswith(tuple(uploads)) else source
         if file not in uploads or Path(file).suffix.lower() not in PUBLIC_SUFFIXES:
             raise QuantUIError(f"This public app reads only uploads. Upload a {', '.join(PUBLIC_SUFFIXES)} file.")
+
+
+def require_uploads(uploads: Sequence[str]) -> None:
+    """A window that was left open may list one for longer than the app keeps it."""
+    for upload in map(Path, uploads):
+        if not upload.is_file():
+            raise QuantUIError(f"The app no longer has {upload.name}. Remove it from the list, and upload it again.")
 
 
 def admit_order(order: Order, uploads: Sequence[str], limits: Limits | None) -> None:
@@ -89,7 +98,7 @@ def admit_order(order: Order, uploads: Sequence[str], limits: Limits | None) -> 
     admit_files([*recipe.calibration, *filter(None, [order.report_text])], uploads, limits)
     if limits:
         if order != Order(order.model, recipe, report_text=order.report_text, revision=order.revision):
-            raise QuantUIError("This public app chooses where and how a job runs. Leave those settings as they are.")
+            raise QuantUIError(_CHOSEN_HERE)
         if recipe.samples * recipe.length > limits.calibration_tokens:
             raise QuantUIError(
                 f"This public app calibrates on at most {limits.calibration_tokens:,} tokens. "
@@ -147,10 +156,17 @@ def submit(
         return add_job(order, uploads, owner, token)
 
 
-def submit_again(job_id: str, owner: str, token: str | None, limits: Limits | None, resume: bool) -> Job:
+def submit_again(
+    job_id: str, owner: str, token: str | None, limits: Limits | None, resume: bool, **resources: Any
+) -> Job:
+    """Only a job that resumes takes `resources`, as `resume_job` does."""
+    if limits and resources:
+        raise QuantUIError(_CHOSEN_HERE)
+    if (limit := resources.get("max_memory")) is not None:
+        parse_size(limit)
     with _ADMITTING:
         _require_room(owner, limits, kept=0)
-        return (resume_job if resume else retry_job)(job_id, owner, token)
+        return resume_job(job_id, owner, token, **resources) if resume else retry_job(job_id, owner, token)
 
 
 def _require_room(owner: str, limits: Limits | None, kept: int) -> None:

@@ -13,7 +13,9 @@ from filelock import FileLock, Timeout
 
 from quantui.checkpoint.hub import using_token
 from quantui.errors import QuantUIError
-from quantui.jobs.child import Child
+from quantui.jobs.child import Child, ChildTerminatedError
+from quantui.jobs.home import prepare_home
+from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.running import POLL_SECONDS, Follower, begin, run_order, settle, settle_abandoned
 from quantui.jobs.store import Job, State, claim, find_job, jobs_folder, list_jobs, token_of
 
@@ -21,10 +23,8 @@ logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 10
 _TIDY_SECONDS = 2
-_MEMORY_REMEDY = (
-    "Close other programs or unload the chat models, and resume the job. "
-    "Or lower its memory limit: `quantui jobs --resume {} --max-memory SIZE`."
-)
+_MEMORY_REMEDY = "Close other programs, unload the chat models or set a lower memory limit, and go on with the job."
+_VISITORS_MEMORY_REMEDY = "Go on with the job later, or choose a smaller model."
 _INTERRUPTED = "The app stopped while this job was running."
 _DONE = "done"
 
@@ -39,7 +39,7 @@ class JobQueue:
 
     def __enter__(self) -> Self:
         try:
-            jobs_folder().mkdir(parents=True, exist_ok=True)
+            prepare_home()
             jobs_folder().joinpath("queue.lock").touch()
             settle_abandoned()
         except OSError as error:
@@ -71,21 +71,24 @@ class JobQueue:
                     self._run(replace(job, state=State.RUNNING))
 
     def _run(self, job: Job) -> None:
-        error = ""
         begin(job)
         try:
-            child = Child(_quantize, job, token_of(job), memory_remedy=_MEMORY_REMEDY.format(job.id), log=job.log)
+            remedy = _MEMORY_REMEDY if job.owner == LOCAL_OWNER else _VISITORS_MEMORY_REMEDY
+            child = Child(_quantize, job, token_of(job), memory_remedy=remedy, log=job.log)
             follower = Follower(job, child.pid)
             try:
                 state = self._follow(job, child, follower)
+                error = _INTERRUPTED if state is State.INTERRUPTED else ""
             finally:
                 child.kill()
                 job = follower.ended
+        except ChildTerminatedError as ending:
+            state, error = State.INTERRUPTED, str(ending)
         except QuantUIError as failure:
             state, error = State.FAILED, str(failure)
         except OSError as failure:
             state, error = State.FAILED, f"The job could not go on ({failure.strerror}). Free disk space or memory."
-        settle(job, state, _INTERRUPTED if state is State.INTERRUPTED else error)
+        settle(job, state, error)
 
     def _follow(self, job: Job, child: Child, follower: Follower) -> State:
         tidied_at = time.monotonic()

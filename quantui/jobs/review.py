@@ -9,7 +9,8 @@ from quantui.checkpoint.source import Source
 from quantui.jobs.naming import free_name
 from quantui.jobs.preflight import Limits, admit_order, prepare_order
 from quantui.jobs.preview import Preview, preview
-from quantui.jobs.store import Order
+from quantui.jobs.store import Order, with_moved_files
+from quantui.paths import unquote
 from quantui.planning.breakdown import Breakdown, break_down
 from quantui.planning.command import quantize_command
 from quantui.planning.finding import DEMO_MODEL
@@ -43,6 +44,8 @@ class Review:
     plan: Plan
     breakdown: Breakdown
     command: str
+    upload_names: list[str]
+    """What the command calls the uploads: the app's own copies or, in a public app, files for the user to supply."""
 
 
 def review(draft: Draft, source: Source, limits: Limits | None = None) -> Review:
@@ -60,8 +63,9 @@ def review(draft: Draft, source: Source, limits: Limits | None = None) -> Review
         _PUBLIC_PATIENCE_SECONDS if limits else PATIENCE_SECONDS,
     )
     order, chosen = replace(draft.order, recipe=advice.recipe), prepared(advice.recipe)
-    command = _command(order, source, draft.uploads)
-    return Review(order, advice.reason, chosen.plan, break_down(chosen, advice.recipe), command)
+    names = _plain_names(draft.uploads) if limits else {upload: upload for upload in draft.uploads}
+    command = _command(with_moved_files(order, names), source)
+    return Review(order, advice.reason, chosen.plan, break_down(chosen, advice.recipe), command, [*names.values()])
 
 
 def preview_draft(draft: Draft, source: Source, limits: Limits | None = None) -> Preview:
@@ -70,15 +74,17 @@ def preview_draft(draft: Draft, source: Source, limits: Limits | None = None) ->
         return preview(source.name, draft.order.recipe, source.revision, trust_remote_code=source.trust_remote_code)
 
 
-def _command(order: Order, source: Source, uploads: tuple[str, ...]) -> str:
-    def named(text: str) -> str:
-        """An upload goes by the name that it has on the user's own disk."""
-        return next((text.replace(each, Path(each).name) for each in uploads if text.startswith(each)), text)
+def _plain_names(uploads: tuple[str, ...]) -> dict[str, str]:
+    """All different, and with no first letter that a command would read as a quote, a home folder or an option."""
+    names = {upload: Path(upload).name for upload in uploads}
+    if len({name.casefold() for name in names.values()}) < len(names):
+        names = {upload: f"{number}-{name}" for number, (upload, name) in enumerate(names.items(), 1)}
+    return {upload: name if name[0].isalnum() else f"./{name}" for upload, name in names.items()}
 
-    recipe = replace(order.recipe, calibration=tuple(map(named, order.recipe.calibration)))
-    order = replace(order, report_text=order.report_text and named(order.report_text))
+
+def _command(order: Order, source: Source) -> str:
     usual = asdict(Order(order.model, order.recipe))
     options = {name: value for name, value in asdict(order).items() if value != usual[name]}
     # A pasted address may name a branch, which the name alone would lose.
-    model = order.model.strip() if "/tree/" in order.model and source.revision else source.name
-    return quantize_command(model, free_name(source.name, recipe, ()), recipe, **options)
+    model = unquote(order.model) if "/tree/" in order.model and source.revision else source.name
+    return quantize_command(model, free_name(source.name, order.recipe, ()), order.recipe, **options)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 0.25
 _MEMORY_SECONDS = 2
-_ABANDONED = "Its process was killed, or the machine went down. If memory ran out, set a lower --max-memory."
+_ABANDONED = "Its process was killed, or the machine went down. If memory ran out, go on with a lower memory limit."
 _RESERVE_FILE, _RESERVE_BYTES = "reserve", 1 << 15
 
 
@@ -101,6 +101,8 @@ def settle_abandoned() -> None:
 
 def _has_result(job: Job) -> bool:
     try:
-        return read_record(job.output).recipe == job.order.recipe
+        record = read_record(job.output)
     except (QuantUIError, OSError):
         return False
+    # A job that only converts records the recipe that first made the weights.
+    return record.recipe == job.order.recipe or record.created > job.created

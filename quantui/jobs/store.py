@@ -5,18 +5,19 @@ import logging
 import secrets
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from quantui import paths
 from quantui.checkpoint.destination import holds_commit
-from quantui.durable import flush
+from quantui.durable import replacing
 from quantui.errors import QuantUIError, refuse_tokens
 from quantui.jobs.listings import read_listings
 from quantui.jobs.naming import free_name
@@ -140,7 +141,7 @@ def add_job(order: Order, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER,
         shutil.rmtree(job.folder, ignore_errors=True)
         raise QuantUIError(
             f"The job could not be saved in {jobs_folder()} ({error.strerror}). "
-            "Free some disk space, or set QUANTUI_HOME to a folder that you can write to."
+            "Free some disk space, for example by deleting results in the Models tab."
         ) from error
     return job
 
@@ -170,10 +171,14 @@ def cancel_job(job_id: str, owner: str | None = LOCAL_OWNER) -> None:
             (job.folder / "cancel").touch()
 
 
-def resume_job(job_id: str, owner: str = LOCAL_OWNER, token: str | None = None) -> Job:
-    """Queue a stopped job again, to go on from its last finished block. A `token` replaces the one that it had."""
+def resume_job(job_id: str, owner: str = LOCAL_OWNER, token: str | None = None, **resources: Any) -> Job:
+    """Queue a stopped job again, to go on from its last finished block, if it has one.
+
+    A `token` replaces the one that it had, and `resources` the order's `max_memory`, `threads` or `device`.
+    """
     with _stopped(job_id, owner) as job:
-        return _queue_again(job, token)
+        progress = job.progress if job.resumable else None
+        return _queue_again(replace(job, order=replace(job.order, **resources), progress=progress), token)
 
 
 def retry_job(job_id: str, owner: str = LOCAL_OWNER, token: str | None = None) -> Job:
@@ -235,11 +240,8 @@ def list_jobs(owner: str | None = LOCAL_OWNER) -> list[Job]:
 
 
 def save_job(job: Job) -> None:
-    draft = job.folder / "job.json.new"
-    draft.write_text(json.dumps({"version": FORMAT_VERSION, **asdict(job)}, indent=1), encoding="utf-8")
-    flush(draft)
-    with _file_lock(job.folder):
-        draft.replace(job.folder / "job.json")
+    with _file_lock(job.folder), replacing(job.folder / "job.json") as file:
+        file.write(json.dumps({"version": FORMAT_VERSION, **asdict(job)}, indent=1).encode())
 
 
 def _file_lock(folder: Path) -> FileLock:
@@ -277,14 +279,14 @@ def _with_copies(order: Order, uploads: Sequence[str], folder: Path) -> Order:
         target = folder / f"upload-{number}"
         target.mkdir()
         copies[upload] = str(shutil.copy(upload, target))
+    return with_moved_files(order, copies)
 
-    def copied(source: str) -> str:
+
+def with_moved_files(order: Order, moves: Mapping[str, str]) -> Order:
+    def moved(source: str) -> str:
         """Settings may follow the path, after a comma."""
-        upload = next((upload for upload in copies if f"{source},".startswith(f"{upload},")), None)
-        return source if upload is None else copies[upload] + source.removeprefix(upload)
+        file = max((file for file in moves if f"{source},".startswith(f"{file},")), key=len, default=None)
+        return source if file is None else moves[file] + source.removeprefix(file)
 
-    calibration, report_text = (
-        tuple(map(copied, order.recipe.calibration)),
-        order.report_text and copied(order.report_text),
-    )
-    return replace(order, recipe=replace(order.recipe, calibration=calibration), report_text=report_text)
+    recipe = replace(order.recipe, calibration=tuple(map(moved, order.recipe.calibration)))
+    return replace(order, recipe=recipe, report_text=order.report_text and moved(order.report_text))

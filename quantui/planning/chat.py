@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from quantui import front_end
 from quantui.checkpoint.source import Source
 from quantui.families.architecture import Architecture
 from quantui.hardware.gpu import HOST_BYTES, Gpu
@@ -66,9 +67,13 @@ def _from_disk(whole: int, least: int, chosen: int, size: int, shares: list[Shar
     )
     problems = []
     if size > (free := free_disk(home())):
+        more_room = front_end.remedy(
+            command="Set QUANTUI_HOME to a folder on a larger disk.",
+            page="Free some space, for example by deleting results in the Models tab.",
+        )
         problems.append(
             f"Chatting from disk keeps up to {format_size(size)} of repacked weights in {home()}, and "
-            f"{format_size(free)} is free there. Set QUANTUI_HOME to a folder on a larger disk."
+            f"{format_size(free)} is free there. {more_room}"
         )
     return ChatPlan(least, shares, problems, [*notes, note])
 

@@ -11,7 +11,7 @@ def quantize_command(model: str, output: str, recipe: Recipe, **options: object)
     default = asdict(Recipe())
     settings = {name: value for name, value in asdict(recipe).items() if value != default[name]}
     if recipe.target_size:
-        settings["target_size"] = _exact_size(recipe.target_size)
+        settings["target_size"] = exact_size(recipe.target_size)
     words = ["quantui", "quantize", model, "-o", output]
     for name, value in (settings | options).items():
         flag = "--" + name.replace("_", "-")
@@ -23,6 +23,6 @@ def quantize_command(model: str, output: str, recipe: Recipe, **options: object)
     return shlex.join(words)
 
 
-def _exact_size(size: int) -> str:
+def exact_size(size: int) -> str:
     unit, factor = ("GB", 10**9) if size >= 10**9 else ("MB", 10**6)
     return f"{size / factor:.9f}".rstrip("0").rstrip(".") + unit

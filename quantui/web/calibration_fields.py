@@ -1,15 +1,20 @@
 """The wizard's third step: the text that the model reads, with a preview of it."""
 
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
+from quantui.calibration.sources import parse_source
 from quantui.errors import QuantUIError
+from quantui.jobs.columns import with_columns
 from quantui.jobs.preflight import PUBLIC_SUFFIXES, Limits
+from quantui.jobs.store import Order, jobs_folder
 from quantui.paths import typed_path, unquote
 from quantui.recipe import Recipe
 from quantui.units import format_size
-from quantui.web.parts import Form, heading, line, on, render, segments, view
+from quantui.web.parts import Form, heading, line, on, render, segments, show_changes, view
+from quantui.web.uploads import upload_again
 
 _KINDS = [("Built-in text", "builtin"), ("Upload", "upload"), ("File or folder", "path"), ("Hub dataset", "dataset")]
 _DEFAULT = Recipe()
@@ -43,28 +48,36 @@ class CalibrationFields:
                 "Salesforce/wikitext,config=wikitext-2-raw-v1,split=train",
                 visible=False,
             )
-        self._column = line("Column", "For a table with several columns of text.", "Found by itself", visible=False)
+        self._column = line(
+            "Column",
+            "For a table with several columns of text. If tables differ, part the names with semicolons.",
+            "Found by itself",
+            visible=False,
+        )
         with gr.Row():
             self._samples = gr.Number(_DEFAULT.samples, label="Samples", info="More is better, and slower.")
             self._length = gr.Number(_DEFAULT.length, label="Tokens per sample", info="A token is about ¾ of a word.")
-        offer = render("preview", preview=None, problem="", busy=False)
-        self.preview = view(offer, "preview", events=["show"])
-        with gr.Accordion("Score the result on my own text", open=False, elem_classes="fold"):
+        self.preview = view(render("preview", preview=None, problem="", busy=False), "preview", events=["show"])
+        with gr.Accordion("Score the result on my own text", open=False, elem_classes="fold") as self._fold:
             self._scoring = gr.File(
-                label="A text file that calibration does not use",
+                label="A file that calibration does not use",
                 file_types=types,
                 elem_id="scoring-upload",
             )
-        upload, *typed = [*self._given.values(), self._column]
-        self.fields = [self._kind, upload, *typed, self._samples, self._length, self._scoring]
+            self._scoring_column = line(
+                "Scoring column", "For a table with several columns of text.", "Found by itself"
+            )
+        self.fields = {"kind": self._kind, **self._given, "column": self._column}
+        self.fields |= {"samples": self._samples, "length": self._length}
+        self.previewed = list(self.fields.values())
+        self.fields |= {"scoring": self._scoring, "scoring_column": self._scoring_column}
 
-        on(self._kind.change, self._reveal, self._kind, [upload, *typed], trigger_mode="always_last")
-        on(
-            [field.change for field in self.fields[:-1]],
-            lambda: offer,
-            outputs=self.preview,
-            trigger_mode="always_last",
-        )
+        self._reveal_after(self._kind.change)
+        show_changes(self._scoring.change, self._fold, [self._scoring])
+
+    def follow(self, filling: Any) -> None:
+        self._reveal_after(filling.then)
+        show_changes(filling.then, self._fold, [self._scoring])
 
     def recipe_settings(self, form: Form) -> dict[str, Any]:
         sources = self._sources(form)
@@ -75,11 +88,29 @@ class CalibrationFields:
         return {"calibration": sources, "samples": form[self._samples], "length": form[self._length]}
 
     def report_text(self, form: Form) -> str | None:
-        return str(form[self._scoring]) if form[self._scoring] else None
+        if not form[self._scoring]:
+            return None
+        return with_columns([str(form[self._scoring])], form[self._scoring_column] or "", "scoring")[0]
 
     def uploads(self, form: Form) -> tuple[str, ...]:
         files = (form[self._given["upload"]] or []) if form[self._kind] == "upload" else []
         return tuple(str(file) for file in (*files, form[self._scoring]) if file)
+
+    def values_of(self, order: Order) -> Form:
+        """Of an order that this page made, which has uploads, one path, one dataset or none of them."""
+        values = {field: field.value for field in self.fields.values()}
+        values |= {self._samples: order.recipe.samples, self._length: order.recipe.length}
+        if uploads := list(filter(None, map(_as_upload, order.recipe.calibration))):
+            columns = dict.fromkeys(column for _, column in uploads if column)
+            values |= {self._kind: "upload", self._given["upload"]: [file for file, _ in uploads]}
+            values[self._column] = "; ".join(columns)
+        elif order.recipe.calibration and "path" in self._given:
+            typed = order.recipe.calibration[0]
+            kind = "path" if Path(typed).is_absolute() else "dataset"
+            values |= {self._kind: kind, self._given[kind]: typed}
+        if scoring := order.report_text and _as_upload(order.report_text):
+            values[self._scoring], values[self._scoring_column] = scoring
+        return values
 
     def _sources(self, form: Form) -> tuple[str, ...]:
         kind = form[self._kind]
@@ -87,8 +118,17 @@ class CalibrationFields:
         names = list(map(str, given or []) if kind == "upload" else filter(None, [unquote(given or "")]))
         if kind == "path":
             names = [str(typed_path(name).absolute()) for name in names]
-        column = unquote(form[self._column] or "")
-        return tuple(f"{name},column={column}" if column else name for name in names)
+        return with_columns(names, form[self._column] or "")
 
-    def _reveal(self, kind: str) -> list[Any]:
-        return [*(gr.update(visible=kind == name) for name in self._given), gr.update(visible=kind != "builtin")]
+    def _reveal_after(self, event: Any) -> None:
+        shown = [f"kind === '{name}'" for name in self._given] + ["kind !== 'builtin'"]
+        reveal = f"(kind) => [{', '.join(shown)}].map((visible) => ({{ __type__: 'update', visible }}))"
+        on(event, None, self._kind, [*self._given.values(), self._column], js=reveal, trigger_mode="multiple")
+
+
+def _as_upload(typed: str) -> tuple[str, str] | None:
+    """A new upload of the file, and its column, if this source is a job's copy of one."""
+    if not Path(typed).is_relative_to(jobs_folder()):
+        return None
+    source = parse_source(typed)
+    return upload_again(source.path), source.column or ""

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from quantui.jobs.preflight import Limits
 from quantui.serving.access import check_access
 from quantui.serving.orders import ApiError
+from quantui.web.login import while_logged_in
 from quantui.web.visitor import COOKIE, WINDOW, Visitors, introduce
 
 _API = "/gradio_api/"
@@ -44,7 +45,13 @@ class Gate:
             await self._app(scope, receive, send)  # The OpenAI routes have a guard of their own.
         elif refusal := await self._refusal(Request(scope)):
             await refusal(scope, receive, send)
-        elif limits := self._visitors.limits:
+        elif self._has_login:
+            await while_logged_in(self._admitted, scope, receive, send)
+        else:
+            await self._admitted(scope, receive, send)
+
+    async def _admitted(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if limits := self._visitors.limits:
             await self._public(Request(scope, receive), limits, send)
         else:
             await self._app(scope, receive, send)

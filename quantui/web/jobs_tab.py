@@ -1,6 +1,5 @@
 """Jobs: the list, and one job in full. It shows only what is on disk, so every window agrees."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,15 +10,11 @@ from quantui.jobs.preflight import submit_again
 from quantui.jobs.results import list_results
 from quantui.jobs.review import DEMO_PROMPT
 from quantui.jobs.store import State, cancel_job, delete_job, list_jobs
+from quantui.paths import unquote
 from quantui.web.parts import notice, render, script, view
 from quantui.web.visitor import Visitor, visitor_of
 
-_CHANGES: dict[str, Callable[[str, Visitor], object]] = {
-    "cancel": lambda job, visitor: cancel_job(job, visitor.owner),
-    "resume": lambda job, visitor: submit_again(job, visitor.owner, visitor.hub_token, visitor.limits, resume=True),
-    "retry": lambda job, visitor: submit_again(job, visitor.owner, visitor.hub_token, visitor.limits, resume=False),
-    "remove": lambda job, visitor: delete_job(job, visitor.owner),
-}
+_QUESTIONS = ("ask-remove", "ask-retry")
 
 
 @dataclass
@@ -27,7 +22,8 @@ class Focus:
     """What one window is looking at. The window keeps it."""
 
     opened: str | None = None
-    confirming: str | None = None
+    question: str | None = None
+    """What is being asked about the opened job, before something of it is destroyed."""
     demo: str | None = None
     """The job that opens Chat by itself when it finishes."""
 
@@ -43,14 +39,25 @@ def answer(asked: dict[str, Any], request: gr.Request) -> dict[str, Any]:
     visitor, focus, problem = visitor_of(request), Focus(**asked["focus"]), ""
     action, job = asked["action"], str(asked["job"])
     if action != "refresh":
-        focus = Focus(job, job if action == "confirm" else None, job if action == "follow" else focus.demo)
-    if action in _CHANGES:
-        try:
-            _CHANGES[action](job, visitor)
-        except QuantUIError as error:
-            problem = notice(visitor.shown(str(error)))
+        focus = Focus(job, action if action in _QUESTIONS else None, job if action == "follow" else focus.demo)
+    try:
+        _change(action, job, asked.get("fields") or {}, visitor)
+    except QuantUIError as error:
+        problem = notice(visitor.shown(str(error)))
     board = board_of(visitor, focus)
     return {"board": board, "problem": problem, "focus": asdict(focus)}
+
+
+def _change(action: str, job: str, fields: dict[str, str], visitor: Visitor) -> None:
+    if action == "cancel":
+        cancel_job(job, visitor.owner)
+    elif action == "remove":
+        delete_job(job, visitor.owner)
+    elif action in ("resume", "retry"):
+        resources: dict[str, str | None] = {"device": "cpu"} if "cpu" in fields else {}
+        if "max_memory" in fields:
+            resources["max_memory"] = unquote(fields["max_memory"]) or None
+        submit_again(job, visitor.owner, visitor.hub_token, visitor.limits, action == "resume", **resources)
 
 
 def board_of(visitor: Visitor, focus: Focus) -> str:
@@ -70,7 +77,8 @@ def board_of(visitor: Visitor, focus: Focus) -> str:
         job=job,
         result=result,
         ahead=sum(other.active and other.created < job.created for other in everyones),
-        confirming=job.id == focus.confirming,
+        question=focus.question if job.id == focus.opened else None,
+        public=visitor.public,
         prompt=DEMO_PROMPT if is_demo else "",
         shown=visitor.shown,
     )

@@ -1,5 +1,6 @@
 """The wizard's first step: naming a model, searching for one, and the Hub token that a gated one needs."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import gradio as gr
@@ -8,7 +9,8 @@ from quantui.checkpoint.hub import using_token
 from quantui.errors import QuantUIError
 from quantui.paths import unquote
 from quantui.planning.finding import Offers, offers_for
-from quantui.web.parts import heading, notice, on, render, view
+from quantui.web.answer import Answer
+from quantui.web.parts import Form, button_value, heading, notice, on, render, view
 from quantui.web.visitor import keep_token, visitor_of
 
 _MAX_NAME = 4096
@@ -43,27 +45,21 @@ class ModelPicker:
                 keep = gr.Button("Use token")
             status = view(elem_id="token", events=["forget"])
 
-        on(self.name.change, _search, self.name, self.offers, trigger_mode="always_last")
-        for event in (self.name.input, self.offers.browse):
-            on(event, None, outputs=self.notice, js="() => ''")
-        on(self.offers.browse, _browse, outputs=self.name)
+        # The last offers stay until the next arrive, so that the list does not blink at each key.
+        Answer([self.name], {self.offers: gr.skip()}).ask(self.name.change, self._search)
+        on(self.offers.browse, button_value, outputs=self.name)
         on([keep.click, token.submit], _keep, token, [token, status])
         on(status.forget, _forget, outputs=status)
         on(page.load, _token_status, outputs=status)
 
-
-def _search(typed: str | None, request: gr.Request) -> str:
-    visitor, problem = visitor_of(request), ""
-    try:
-        with using_token(visitor.hub_token):
-            offers = offers_for(typed or "", folders=not visitor.public)
-    except QuantUIError as error:
-        offers, problem = Offers("", []), str(error)
-    return render("offers", offers=offers, browse=not visitor.public and not typed, problem=problem)
-
-
-def _browse(event: gr.EventData) -> str:
-    return event.value
+    def _search(self, form: Form, request: gr.Request) -> Iterator[Form]:
+        visitor, typed, problem = visitor_of(request), form[self.name] or "", ""
+        try:
+            with using_token(visitor.hub_token):
+                offers = offers_for(typed, folders=not visitor.public)
+        except QuantUIError as error:
+            offers, problem = Offers("", []), str(error)
+        yield {self.offers: render("offers", offers=offers, browse=not visitor.public and not typed, problem=problem)}
 
 
 def _keep(token: str | None, request: gr.Request) -> tuple[Any, str]:

@@ -30,10 +30,11 @@ _REOPEN_TAB = """() => {
 }"""
 
 
-def build_page(limits: Limits | None) -> gr.Blocks:
+def build_page(limits: Limits | None, has_login: bool = False) -> gr.Blocks:
     room = ChatRoom()
     with gr.Blocks(title="QuantUI", analytics_enabled=False) as page:
-        links = view(render("masthead", public=bool(limits)), "masthead", events=[], script=script("app"))
+        masthead = render("masthead", public=bool(limits), has_login=has_login)
+        links = view(masthead, "masthead", events=[], script=script("app"))
         with gr.Tabs(selected=_FIRST_TAB, elem_id="tabs", overflow_behavior="wrap") as tabs:
             panes = {name: gr.Tab(name.title(), id=name, elem_id=name, render_children=True) for name in _TABS}
             with panes["hardware"]:
@@ -55,6 +56,8 @@ def build_page(limits: Limits | None) -> gr.Blocks:
         for name, arrival in arrivals.items():
             arrived = on(getattr(links, f"to_{name}"), *arrival)
             opened = on(arrived.then, lambda name=name: gr.Tabs(selected=name), outputs=tabs)
+            if name == "quantize":
+                quantize.follow(arrived)
             if name == "chat":
                 on(opened.then, *chat.after_arrival)
     # Gradio looks at its queue a thousand times a second, which takes 6% of a core from an app that is only waiting.

@@ -3,7 +3,8 @@
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,11 @@ def script(name: str) -> str:
     return (bundled("assets") / "scripts" / f"{name}.js").read_text(encoding="utf-8")
 
 
+def function(name: str, member: str, *settings: object) -> str:
+    """For an event's `js`. The script gives an object, whose member makes the function from these settings."""
+    return f"(...values) => (\n{script(name)}).{member}(...{json.dumps(settings)})(...values)"
+
+
 def notice(error: Exception | str) -> str:
     return render("notice", message=str(error))
 
@@ -104,6 +110,37 @@ def on(events: Any, handler: Callable[..., Any] | None, inputs: Any = None, outp
     if isinstance(events, list):
         return gr.on(events, handler, inputs, outputs, **options)
     return events(handler, inputs, outputs, **options)
+
+
+def button_value(event: gr.EventData) -> str:
+    return event.value
+
+
+def one_at_a_time(handler: Callable[..., Iterator[Form]]) -> Callable[..., Iterator[Form]]:
+    """Drops a window's call while its last one runs, which Gradio fails to do for two that come close together.
+
+    The handler's last argument is the request.
+    """
+    running: dict[str, object] = {}
+
+    @wraps(handler)
+    def guarded(*arguments: Any) -> Iterator[Form]:
+        window, call = arguments[-1].session_hash, object()
+        if running.setdefault(window, call) is not call:
+            yield gr.skip()
+            return
+        try:
+            yield from handler(*arguments)
+        finally:
+            del running[window]
+
+    return guarded
+
+
+def show_changes(events: Any, fold: gr.Accordion, fields: Sequence[Any]) -> None:
+    """A closed fold says how many of its fields were changed, perhaps days ago."""
+    count = function("fold", "label", fold.label, [field.value for field in fields])
+    on(events, None, list(fields), fold, js=count, trigger_mode="multiple")
 
 
 def line(label: str, info: str, placeholder: str, **options: Any) -> gr.Textbox:

@@ -1,6 +1,7 @@
 """Quantize: a wizard of four steps that ends in a queued job, beside a plan that follows every setting."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,19 +10,23 @@ import gradio as gr
 from quantui.checkpoint.hub import using_token
 from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
-from quantui.jobs.preflight import Limits, admit_source, submit
+from quantui.formats import DEFAULT_FORMAT
+from quantui.jobs.preflight import Limits, admit_source, require_uploads, submit
 from quantui.jobs.review import DEMO, Draft, Review, preview_draft, review
-from quantui.jobs.store import Order
+from quantui.jobs.store import Order, find_job
 from quantui.paths import unquote
 from quantui.recipe import Recipe
 from quantui.runtime.reply import DEFAULT_CONTEXT
+from quantui.web.answer import Answer
 from quantui.web.calibration_fields import CalibrationFields
+from quantui.web.kept_form import keep_form
 from quantui.web.model_picker import ModelPicker
-from quantui.web.parts import Form, context_field, notice, on, render, view
+from quantui.web.parts import Form, button_value, context_field, notice, on, one_at_a_time, render, view
 from quantui.web.recipe_fields import RecipeFields
 from quantui.web.visitor import Visitor, visitor_of
 
 _STEPS = ("model", "recipe", "calibration", "review")
+_REOPEN_STEP = """(step) => ({ __type__: "update", ...(step === "model" ? {} : { selected: step }) })"""
 
 
 @dataclass(frozen=True)
@@ -35,46 +40,85 @@ class QuantizeTab:
         self.started = gr.State()
         self._sources = gr.State({})
         """The Hub's last answer, so that changing a setting does not ask it again."""
+        self._welcome = render("welcome", limits=limits, problem="")
         with gr.Row(elem_id="workbench"):
             with gr.Tabs(selected="model", elem_id="wizard", overflow_behavior="wrap") as self._steps:
                 steps = {name: gr.Tab(name.title(), id=name, render_children=True) for name in _STEPS}
                 with steps["model"]:
                     self._model = ModelPicker(page, public=bool(limits))
                     with gr.Row(elem_classes="actions"):
-                        proceed = gr.Button("Continue", variant="primary")
+                        self._clearing = view(render("clear", confirming=False), "clear", ["ask", "keep", "wipe"])
+                        self._proceed = gr.Button("Continue", variant="primary")
                 with steps["recipe"]:
-                    self._recipe = RecipeFields(page, public=bool(limits))
+                    self._recipe = RecipeFields(public=bool(limits))
                     self._ways({"Back": "model", "Calibration text": "calibration", "Review": "review"})
                 with steps["calibration"]:
                     self._calibration = CalibrationFields(limits)
                     self._ways({"Back": "recipe", "Review": "review"})
                 with steps["review"]:
-                    self._summary = view(elem_id="plan")
+                    self._summary = view(elem_id="plan", events=["usual_format"])
                     self._refusal = view(elem_id="refusal")
                     with gr.Row(elem_classes="actions"):
                         self._go("Back", "calibration")
                         self._start = gr.Button("Start quantizing", variant="primary", interactive=False)
             with gr.Column(elem_id="aside"):
-                self._fit = view(render("welcome", limits=limits, problem=""), "fit", events=["demo"])
+                self._fit = view(self._welcome, "fit", events=["demo"])
                 self._context = context_field("Plan for chats of up to")
 
-        fields: list[Any] = [*self._recipe.fields, *self._calibration.fields, self._context]
-        form = {self._sources, self._model.name, *fields}
-        # Half-typed text would be refused at every key.
-        changes = [field.blur if isinstance(field, gr.Textbox) else field.change for field in fields]
-        changes += [field.submit for field in fields if isinstance(field, gr.Textbox)]
-        changes += [steps[name].select for name in _STEPS[1:]]
-        shown = [self._fit, self._recipe.advice, self._summary, self._refusal, self._start]
-        on(changes, self._review, form, shown, trigger_mode="always_last")
+        self._fields = {"model": self._model.name, **self._recipe.fields, **self._calibration.fields}
+        self._fields["context"] = self._context
+        self._plan_as_fields_change([steps[name].select for name in _STEPS[1:]])
+        self._answer_buttons()
+        self._keep_choices(page, steps)
+        self.arrival = (self._arrive, None, [*self._fields.values(), self._steps])
 
-        chosen = [self._model.name, self._model.notice, self._steps]
-        naming = {self._sources, self._model.name, *self._recipe.fields}
-        on([proceed.click, self._model.name.submit], self._choose, naming, chosen)
-        on(self._model.offers.pick, self._pick, naming, chosen)
-        on(self._calibration.preview.show, self._preview, form, self._calibration.preview)
-        on(self._start.click, self._submit, form, [self._refusal, self.started, self._steps])
-        on(self._fit.demo, self._demo, outputs=[self._fit, self.started])
-        self.arrival = (self._arrive, None, [self._model.name, self._steps])
+    def follow(self, filling: Any) -> None:
+        """Bring the rest of the wizard into line, after an event that sets fields."""
+        self._calibration.follow(filling)
+        self._plan.ask(self._recipe.follow(filling).then, self._review, [self._sources])
+
+    def _plan_as_fields_change(self, step_openings: list[Any]) -> None:
+        waiting = render("waiting", message="Working out the plan…")
+        unknown = self._views(self._welcome, waiting, waiting)
+        dimmed = dict.fromkeys((self._fit, self._recipe.advice), gr.update(elem_classes=["view", "outdated"]))
+        self._plan = Answer(list(self._fields.values()), unknown, unknown | dimmed)
+        settings = [field for field in self._fields.values() if field is not self._model.name]
+        # Half-typed text would be refused at every key.
+        changes = [field.blur if isinstance(field, gr.Textbox) else field.change for field in settings]
+        changes += [field.submit for field in settings if isinstance(field, gr.Textbox)]
+        self._plan.ask(changes + step_openings, self._review, [self._sources])
+
+    def _answer_buttons(self) -> None:
+        form, name = {self._sources, *self._fields.values()}, self._model.name
+        picked = on(self._model.offers.pick, button_value, outputs=name)
+        for event in (name.input, self._model.offers.pick):
+            self._recipe.distrust_after(event)
+        naming = Answer([name], {self._model.notice: ""})
+        for events in ([self._proceed.click, name.submit], picked.then):
+            named = naming.ask(events, self._choose, {self._sources, *self._recipe.fields.values()})
+            on(named.then, self._go_on, {self._sources, name, *self._recipe.fields.values()}, self._steps)
+
+        preview = self._calibration.preview
+        previewed = [name, *self._recipe.previewed, *self._calibration.previewed]
+        Answer(previewed, {preview: preview.value}).ask(preview.show, self._preview, form)
+        for shown in (self._recipe.advice, self._summary):
+            self.follow(on(shown.usual_format, self._recipe.usual_format, outputs=list(self._recipe.fields.values())))
+        on(self._start.click, one_at_a_time(self._submit), form, [self._refusal, self.started, self._steps])
+        on(self._fit.demo, one_at_a_time(self._demo), outputs=[self._fit, self.started])
+
+    def _keep_choices(self, page: gr.Blocks, steps: dict[str, gr.Tab]) -> None:
+        step = gr.Textbox("model", visible="hidden", container=False)
+        for name, tab in steps.items():
+            on(tab.select, None, outputs=step, js=f"() => '{name}'")
+        filled = keep_form(page, "quantize", self._fields | {"step": step})
+        on(filled.then, None, step, self._steps, js=_REOPEN_STEP)
+        self.follow(filled)
+
+        clearing = self._clearing
+        blank = {field: field.value for field in self._fields.values()} | {clearing: clearing.value}
+        on(clearing.ask, lambda: render("clear", confirming=True), outputs=clearing)
+        on(clearing.keep, lambda: clearing.value, outputs=clearing)
+        self.follow(on(clearing.wipe, lambda: dict(blank), outputs=list(blank)))
 
     def _ways(self, steps: dict[str, str]) -> None:
         with gr.Row(elem_classes="actions"):
@@ -85,12 +129,15 @@ class QuantizeTab:
         button = gr.Button(label, variant="primary" if step == "review" else "secondary")
         on(button.click, lambda: gr.Tabs(selected=step), outputs=self._steps)
 
-    def _arrive(self, event: gr.EventData) -> tuple[Any, gr.Tabs]:
-        return event.value or gr.skip(), gr.Tabs(selected="model")
-
-    def _pick(self, form: Form, request: gr.Request, event: gr.EventData) -> Iterator[Form]:
-        yield {self._model.name: event.value}
-        yield from self._choose(form | {self._model.name: event.value}, request)
+    def _arrive(self, event: gr.EventData, request: gr.Request) -> Form:
+        """With a job whose settings are to be changed, or with a model's name, or with nothing."""
+        if job_id := getattr(event, "job", None):
+            with suppress(QuantUIError):  # Another window removed it.
+                order = find_job(job_id, visitor_of(request).owner).order
+                settings = self._recipe.values_of(order) | self._calibration.values_of(order)
+                return settings | {self._model.name: order.model, self._steps: gr.Tabs(selected="recipe")}
+        named = {self._model.name: event.value} | self._recipe.distrusted if event.value else {}
+        return named | {self._steps: gr.Tabs(selected="model")}
 
     def _choose(self, form: Form, request: gr.Request) -> Iterator[Form]:
         visitor = visitor_of(request)
@@ -101,48 +148,67 @@ class QuantizeTab:
         except QuantUIError as error:
             yield {self._model.notice: notice(visitor.shown(str(error)))}
         else:
-            yield {self._model.notice: "", self._steps: gr.Tabs(selected="recipe")}
+            yield {self._model.notice: ""}
+
+    def _go_on(self, form: Form, request: gr.Request) -> Any:
+        """Not if the model was refused, or another has been named since."""
+        found = self._key(form, visitor_of(request)) in form[self._sources]
+        return gr.Tabs(selected="recipe") if found else gr.skip()
 
     def _review(self, form: Form, request: gr.Request) -> Iterator[Form]:
         visitor = visitor_of(request)
         if not unquote(form[self._model.name] or ""):
             hint = render("aside", message="Name a model in the first step to see its plan.")
-            yield self._show(render("welcome", limits=visitor.limits, problem=""), hint, hint)
+            yield self._views(self._welcome, hint, hint)
             return
         if self._key(form, visitor) not in form[self._sources]:
             waiting = render("waiting", message="Working out the plan…")
-            yield self._show(waiting, waiting, waiting)
+            yield self._views(waiting, waiting, waiting)
         try:
             checked = self._reviewed(form, visitor)
         except QuantUIError as error:
-            refusal = notice(visitor.shown(str(error)))
-            yield self._show(render("unplanned", message=visitor.shown(str(error))), refusal, refusal)
+            message = visitor.shown(str(error))
+            refusal = render("refusal", message=message, usual_format=self._usual_format_would_do(form, visitor))
+            yield self._views(render("unplanned", message=message), refusal, refusal)
         else:
-            views = (render(name, review=checked, shown=visitor.shown) for name in ("fit", "advice", "plan"))
-            yield self._show(*views) | {self._start: gr.update(interactive=checked.plan.can_quantize)}
+            values = {"review": checked, "shown": visitor.shown, "public": visitor.public}
+            views = (render(name, **values) for name in ("fit", "advice", "plan"))
+            yield self._views(*views) | {self._start: gr.update(interactive=checked.plan.can_quantize)}
 
-    def _show(self, *views: str) -> Form:
-        shown: Form = dict(zip((self._fit, self._recipe.advice, self._summary), views, strict=True))
-        return shown | {self._refusal: "", self._start: gr.update(interactive=False)}
+    def _usual_format_would_do(self, form: Form, visitor: Visitor) -> str | None:
+        """Its name, if so. The choice of a runtime may have taken it off the list of formats."""
+        usual = form | self._recipe.usual_format()
+        if usual != form and self._key(form, visitor) in form[self._sources]:
+            with suppress(QuantUIError):
+                self._reviewed(usual, visitor)
+                return DEFAULT_FORMAT
+        return None
 
-    def _preview(self, form: Form, request: gr.Request) -> Iterator[str]:
-        visitor, found, problem = visitor_of(request), None, ""
-        yield render("preview", preview=None, problem="", busy=True)
+    def _views(self, fit: str, advice: str, summary: str) -> Form:
+        views = {self._fit: fit, self._recipe.advice: advice, self._summary: summary, self._refusal: ""}
+        shown: Form = {view: gr.update(value=html, elem_classes=["view"]) for view, html in views.items()}
+        return shown | {self._start: gr.update(interactive=False)}
+
+    def _preview(self, form: Form, request: gr.Request) -> Iterator[Form]:
+        visitor, found, problem, preview = visitor_of(request), None, "", self._calibration.preview
+        yield {preview: render("preview", preview=None, problem="", busy=True)}
         try:
             with using_token(visitor.hub_token):
                 found = preview_draft(self._draft(form), self._source(form, visitor), visitor.limits)
         except QuantUIError as error:
             problem = visitor.shown(str(error))
-        yield render("preview", preview=found, problem=problem, busy=False, shown=visitor.shown)
+        yield {preview: render("preview", preview=found, problem=problem, busy=False, shown=visitor.shown)}
 
-    def _submit(self, form: Form, request: gr.Request) -> Form:
+    def _submit(self, form: Form, request: gr.Request) -> Iterator[Form]:
         visitor = visitor_of(request)
+        yield {self._refusal: render("waiting", message="Starting…")}
         try:
             draft, checked = self._draft(form), self._reviewed(form, visitor)
             job = submit(checked.order, draft.context, draft.uploads, visitor.owner, visitor.hub_token, visitor.limits)
         except QuantUIError as error:
-            return {self._refusal: notice(visitor.shown(str(error)))}
-        return {self.started: Started(job.id), self._steps: gr.Tabs(selected="model")}
+            yield {self._refusal: notice(visitor.shown(str(error)))}
+        else:
+            yield {self._refusal: "", self.started: Started(job.id), self._steps: gr.Tabs(selected="model")}
 
     def _demo(self, request: gr.Request) -> Iterator[Form]:
         visitor = visitor_of(request)
@@ -152,14 +218,15 @@ class QuantizeTab:
         except QuantUIError as error:
             yield {self._fit: render("welcome", limits=visitor.limits, problem=visitor.shown(str(error)))}
         else:
-            yield {self._fit: render("welcome", limits=visitor.limits, problem=""), self.started: Started(job.id, True)}
+            yield {self._fit: self._welcome, self.started: Started(job.id, True)}
 
     def _draft(self, form: Form) -> Draft:
+        require_uploads(uploads := self._calibration.uploads(form))
         recipe = Recipe(**self._recipe.recipe_settings(form), **self._calibration.recipe_settings(form))
         settings = self._recipe.order_settings(form)
         order = Order(form[self._model.name], recipe, report_text=self._calibration.report_text(form), **settings)
         undecided, runtime = self._recipe.undecided(form), self._recipe.runtime(form)
-        return Draft(order, undecided, runtime, form[self._context], self._calibration.uploads(form))
+        return Draft(order, undecided, runtime, form[self._context], uploads)
 
     def _reviewed(self, form: Form, visitor: Visitor) -> Review:
         with using_token(visitor.hub_token):

@@ -1,18 +1,19 @@
 """The wizard's second step. Where the model will run narrows the other choices to what loads there."""
 
-import json
 from typing import Any
 
 import gradio as gr
 
-from quantui.formats import FORMATS, RUNTIMES, loadable_widths
+from quantui.formats import DEFAULT_FORMAT, FORMATS, RUNTIMES, loadable_widths
 from quantui.hardware.gpu import probe_gpus
+from quantui.jobs.store import Order
 from quantui.paths import unquote
 from quantui.pipeline.cluster.request import ray_obstacle
+from quantui.planning.command import exact_size
 from quantui.recipe import EFFORTS, METHODS, Recipe
 from quantui.scheme import BIT_WIDTHS, GROUP_SIZES
 from quantui.units import parse_size
-from quantui.web.parts import METHOD_NAMES, Form, heading, line, on, script, segments, view
+from quantui.web.parts import METHOD_NAMES, Form, function, heading, line, on, segments, show_changes, view
 
 _HERE = "QuantUI"
 _AUTO = "auto"
@@ -21,12 +22,13 @@ _DEVICES = [_AUTO_CHOICE, ("CPU", "cpu")]
 _RENAMED = {"gptq": "GPTQ format", "awq": "AWQ format", "gguf": "GGUF", "float": "Floats"}
 _FORMAT_NAMES = {format: _RENAMED.get(format, format) for format in FORMATS}
 _DEFAULT = Recipe()
+_ONLY_WITHOUT_TARGET = """(target) => ({ __type__: "update", interactive: !target?.trim() })"""
 
 
 class RecipeFields:
-    def __init__(self, page: gr.Blocks, public: bool) -> None:
+    def __init__(self, public: bool) -> None:
         heading("How should it be rounded?", "Anything left on Auto is chosen for this model and this machine.")
-        self.advice = view(elem_id="advice")
+        self.advice = view(elem_id="advice", events=["usual_format"])
         self._runtime = segments([_HERE, *RUNTIMES], "Where will it run?", "Only what loads there is offered below.")
         self._open = {
             "bits": segments(_numbers(BIT_WIDTHS), "Bits per weight", "Fewer is smaller. Below 4, quality falls fast."),
@@ -43,20 +45,39 @@ class RecipeFields:
             ),
         }
         self._machine: dict[str, Any] = {}
-        with gr.Accordion("Expert settings", open=False, elem_classes="fold"):
+        with gr.Accordion("Expert settings", open=False, elem_classes="fold") as self._fold:
             self._expert()
             if not public:
-                self._machine = _machine_fields(page)
-        self.fields = [self._runtime, *self._open.values(), self._format, self._group, self._asymmetric]
-        self.fields += [self._keep_basis, self._target, self.revision, self._parallel, self._seed]
-        self.fields += self._machine.values()
+                self._machine = _machine_fields()
+        self._folded = {"format": self._format, "group_size": self._group, "target_size": self._target}
+        self._folded |= {"revision": self.revision, "tensor_parallel": self._parallel, "seed": self._seed}
+        self._folded |= {"asymmetric": self._asymmetric, "keep_basis": self._keep_basis, **self._machine}
+        self.fields = {"runtime": self._runtime, **self._open, **self._folded}
+        self.distrusted: Form = {} if public else {self._machine["trust_remote_code"]: False}
+        self.previewed = [self.revision, self._seed, *self.distrusted]
+        """The fields that a preview of the calibration text depends on."""
 
-        narrowed = [self._format, self._open["bits"], self._asymmetric, self._target]
         for field in (self._runtime, self._format, self._asymmetric):
-            given = json.dumps([_offered(), field is self._runtime])
-            narrow = f"(...values) => ({script('narrow')})(...{given})(...values)"
-            on(field.input, None, [self._runtime, *narrowed[:-1]], narrowed, js=narrow, trigger_mode="multiple")
-        on(self._target.change, lambda text: gr.update(interactive=not text.strip()), self._target, self._open["bits"])
+            self._narrow(field.input, runtime_changed=field is self._runtime)
+        on(self._target.change, None, self._target, self._open["bits"], js=_ONLY_WITHOUT_TARGET)
+        show_changes([field.change for field in self._folded.values()], self._fold, [*self._folded.values()])
+
+    def follow(self, filling: Any) -> Any:
+        """Fields in a closed fold tell nobody that they were set. Returns the event after which all are settled."""
+        narrowed = self._narrow(filling.then, runtime_changed=False)
+        on(narrowed.then, None, self._target, self._open["bits"], js=_ONLY_WITHOUT_TARGET)
+        show_changes(narrowed.then, self._fold, [*self._folded.values()])
+        return narrowed
+
+    def distrust_after(self, event: Any) -> None:
+        """Trust is given to one model's code, and must not pass to the next model that is named."""
+        for field in self.distrusted:
+            on(event, None, outputs=field, js="() => false")
+
+    def _narrow(self, event: Any, runtime_changed: bool) -> Any:
+        narrowed = [self._format, self._open["bits"], self._asymmetric, self._target]
+        narrow = function("narrow", "choices", _offered(), runtime_changed)
+        return on(event, None, [self._runtime, *narrowed[:-1]], narrowed, js=narrow, trigger_mode="multiple")
 
     def _expert(self) -> None:
         formats = [(name, format) for format, name in _FORMAT_NAMES.items()]
@@ -75,6 +96,18 @@ class RecipeFields:
         with gr.Row():
             self._asymmetric = gr.Checkbox(label="Asymmetric", info="Gives each group an offset. Fewer tools load it.")
             self._keep_basis = gr.Checkbox(label="Keep the basis", info="Adapters made for the original still fit.")
+
+    def usual_format(self) -> Form:
+        return {self._runtime: _HERE, self._format: DEFAULT_FORMAT}
+
+    def values_of(self, order: Order) -> Form:
+        recipe = order.recipe
+        values = vars(order) | vars(recipe) | {"runtime": _HERE, "group_size": recipe.group_size or _AUTO}
+        values["target_size"] = recipe.target_size and exact_size(recipe.target_size)
+        return {
+            field: str(values[name] or "") if isinstance(field, gr.Textbox) else values[name]
+            for name, field in self.fields.items()
+        }
 
     def undecided(self, form: Form) -> frozenset[str]:
         return frozenset(name for name, field in self._open.items() if form[field] == _AUTO)
@@ -103,8 +136,9 @@ class RecipeFields:
         return {name: value for name, value in given.items() if value not in ("", None)}
 
 
-def _machine_fields(page: gr.Blocks) -> dict[str, Any]:
-    fields: dict[str, Any] = {"device": segments(_DEVICES, "Device", "Where the job computes.")}
+def _machine_fields() -> dict[str, Any]:
+    devices = [*_DEVICES, *((f"GPU {gpu.index}", gpu.device) for gpu in probe_gpus()[0])]
+    fields: dict[str, Any] = {"device": segments(devices, "Device", "Where the job computes.")}
     with gr.Row():
         fields["max_memory"] = line("Memory limit", "The job keeps the rest on disk.", "Such as 4GB")
         fields["threads"] = line("Threads", "Fewer leave the machine usable.", "All cores")
@@ -117,13 +151,7 @@ def _machine_fields(page: gr.Blocks) -> dict[str, Any]:
     fields["trust_remote_code"] = gr.Checkbox(
         label="Trust the model's own code", info="Runs Python files from the model with your rights. Read them first."
     )
-    on(page.load, _device_choices, outputs=fields["device"])
     return fields
-
-
-def _device_choices() -> Any:
-    gpus, _ = probe_gpus()
-    return gr.update(choices=[*_DEVICES, *((f"GPU {gpu.index}", gpu.device) for gpu in gpus)]) if gpus else gr.skip()
 
 
 def _numbers(numbers: tuple[int, ...]) -> list[tuple[str, Any]]:

@@ -7,6 +7,7 @@ from quantui.errors import QuantUIError
 from quantui.front_end import word_for_the_page
 from quantui.jobs.preflight import Limits
 from quantui.jobs.queue import JobQueue
+from quantui.jobs.termination import tidy_termination
 from quantui.paths import bundled
 from quantui.planning.speed import measure_speed
 from quantui.recipe import require_range
@@ -40,7 +41,7 @@ def serve(
     from starlette.middleware import Middleware
 
     from quantui.serving.routes import results_api
-    from quantui.web import downloads
+    from quantui.web import chat_exports, downloads, login
     from quantui.web.gate import Gate
     from quantui.web.page import build_page
     from quantui.web.theme import THEME
@@ -50,8 +51,8 @@ def serve(
     key = os.environ.get("QUANTUI_API_KEY", "").strip() or (auth[1] if auth else None)
     api = [] if public else [results_api(key)]  # In a public app, the results are the visitors' own.
     word_for_the_page()
-    with JobQueue(), upload_folder(public):
-        page = build_page(limits)
+    with tidy_termination(), JobQueue(), upload_folder(public):
+        page = build_page(limits, has_login=auth is not None)
         _, url, _ = page.launch(
             server_name=f"[{host}]" if ":" in host else host,
             server_port=port,
@@ -61,7 +62,7 @@ def serve(
             max_file_size=limits.upload_bytes if limits else MAX_UPLOAD_BYTES,
             app_kwargs={
                 "middleware": [Middleware(Gate, Visitors(limits), has_login=auth is not None)],
-                "routes": [*downloads.router.routes, *api],
+                "routes": [*login.router.routes, *downloads.router.routes, *chat_exports.router.routes, *api],
             },
             favicon_path=bundled("assets") / "icon.svg",
             footer_links=[],

@@ -1,17 +1,21 @@
 """Where uploaded files lie, and for how long."""
 
 import os
+import re
+import secrets
 import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from quantui import paths
 from quantui.jobs.forms import StoredForms
 
+_VARIABLE = "GRADIO_TEMP_DIR"
+_PLACE = re.compile(r"[0-9a-f]{64}/[^/\\:]+")
+_UPLOAD_FOLDER = r"[/\\](?:(?:visitor-)?uploads[/\\][0-9a-f]{64}|jobs[/\\][\w-]+[/\\]upload-\d+)[/\\]"
 _UNUSED_SECONDS = 86_400
 _SWEEP_SECONDS = 3600
 
@@ -19,23 +23,42 @@ _SWEEP_SECONDS = 3600
 @contextmanager
 def upload_folder(public: bool) -> Iterator[None]:
     """Gradio's own is shared with the machine's other users, and is emptied when the app stops."""
-    with ExitStack() as stack:
-        if public:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quantui-"))).resolve()
-        else:
-            folder = paths.home() / "uploads"
-            folder.mkdir(mode=0o700, exist_ok=True)
-        os.environ["GRADIO_TEMP_DIR"] = str(folder)
-        closing = threading.Event()
-        stack.callback(closing.set)
+    folder, closing = paths.home() / ("visitor-uploads" if public else "uploads"), threading.Event()
+    if public:  # Only the app that took them knew whose they were.
+        shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    os.environ[_VARIABLE] = str(folder)
 
-        def sweep() -> None:
-            while not closing.is_set():
-                _remove_unused(folder, set() if public else _in_use())
-                closing.wait(_SWEEP_SECONDS)
+    def sweep() -> None:
+        while not closing.is_set():
+            _remove_unused(folder, set() if public else _in_use())
+            closing.wait(_SWEEP_SECONDS)
 
-        threading.Thread(target=sweep, name="uploads", daemon=True).start()
+    threading.Thread(target=sweep, name="uploads", daemon=True).start()
+    try:
         yield
+    finally:
+        closing.set()
+        if public:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def uploaded_file(place: str) -> Path | None:
+    """`place` is the last two parts of an upload's path, as a form keeps it. It may come from the browser."""
+    file = Path(os.environ[_VARIABLE], place)
+    return file if _PLACE.fullmatch(place) and os.path.isfile(file) else None  # noqa: PTH113 - it never raises.
+
+
+def upload_again(file: Path) -> str:
+    """A copy that an upload field can hold."""
+    folder = Path(os.environ[_VARIABLE], secrets.token_hex(32))
+    folder.mkdir()
+    return str(shutil.copy(file, folder))
+
+
+def without_upload_folders(text: str) -> str:
+    """An upload goes by its name, which is all that its user knows of it."""
+    return re.sub(re.escape(str(paths.home())) + _UPLOAD_FOLDER, "", text)
 
 
 def _in_use() -> set[str]:

@@ -11,8 +11,9 @@ from starlette.responses import Response
 
 from quantui import paths
 from quantui.jobs.forms import Forms, RememberedForms, StoredForms
+from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.preflight import Limits
-from quantui.jobs.store import LOCAL_OWNER
+from quantui.web.uploads import without_upload_folders
 
 COOKIE = "quantui-visitor"
 WINDOW = "quantui.window"
@@ -40,6 +41,7 @@ class Visitor:
 
     def shown(self, text: str) -> str:
         """A message or a log as they may read it. In a public app, only the last part of each path is left."""
+        text = without_upload_folders(text)
         return _FOLDERS.sub("", text.replace(str(paths.home()), "/state/quantui")) if self.public else text
 
 

@@ -34,7 +34,7 @@ def running_app(tmp_path_factory):
 @pytest.fixture
 def app(running_app):
     """The shared app, with no results in it and its forms blank."""
-    for folder in ("models", "forms"):
+    for folder in ("models", "listings", "forms", "conversations", "batches"):
         shutil.rmtree(running_app.home / folder, ignore_errors=True)
     return running_app
 

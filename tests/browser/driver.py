@@ -22,16 +22,18 @@ class App:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url, self.home, self._log = f"http://127.0.0.1:{port}", folder / "home", folder / "app.log"
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, _APP, "--port", str(port), *flags],
-                cwd=folder,
-                env=os.environ | {"QUANTUI_HOME": str(self.home)} | variables,
-                stdout=log,
-                stderr=log,
-            )
+        self._command = [sys.executable, _APP, "--port", str(port), *flags]
+        self._variables = os.environ | {"QUANTUI_HOME": str(self.home)} | variables
+
+    def restart(self):
+        self.__exit__()
+        self.__enter__()
 
     def __enter__(self):
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                self._command, cwd=self._log.parent, env=self._variables, stdout=log, stderr=log
+            )
         wait_for(lambda: self.url in self._log.read_text() or self.process.poll() is not None)
         assert self.process.poll() is None, self._log.read_text()
         return self
@@ -59,6 +61,11 @@ def radio(page, name):
 
 def name_model(page, model):
     page.get_by_label("Model name").fill(str(model))
+
+
+def upload(page, field, *files):
+    page.locator(f"{field} input[type=file]").first.set_input_files(files)
+    expect(page.locator(f"{field} .file-preview")).to_be_visible()
 
 
 def tab_to(page, target):

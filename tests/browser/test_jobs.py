@@ -9,6 +9,11 @@ from tests.browser.driver import name_model, open_tab, press, radio, start_job
 from tests.jobs.waiting import wait_for
 
 
+def job_process(app):
+    children = psutil.Process(app.process.pid).children()
+    return next((each for each in children if any(file.path.endswith("log.txt") for file in each.open_files())), None)
+
+
 def test_refusals_appear_inline_and_can_be_mended(app, page, tiny_model, tmp_path):
     page.goto(app.url)
     start, refusal = page.get_by_role("button", name="Start quantizing"), page.locator("#plan").get_by_role("alert")
@@ -24,7 +29,7 @@ def test_refusals_appear_inline_and_can_be_mended(app, page, tiny_model, tmp_pat
     open_tab(page, "Calibration")
     page.get_by_label("Samples", exact=True).fill("")
     press(page, "Review")
-    expect(refusal).to_contain_text("number of samples")
+    expect(refusal).to_contain_text("number of samples is empty")
 
     open_tab(page, "Calibration")
     page.get_by_label("Samples", exact=True).fill("4")
@@ -120,12 +125,14 @@ def test_a_job_survives_a_reload_and_is_cancelled_resumed_and_removed(app, page,
     radio(page, "Fast").check()
     open_tab(page, "Calibration")
     page.get_by_label("Samples", exact=True).fill("8")
-    start_job(page)
+    open_tab(page, "Review")
+    earlier, start = len(list_jobs()), page.get_by_role("button", name="Start quantizing")
+    expect(start).to_be_enabled()
+    start.evaluate("button => { button.click(); button.click(); }")
+    expect(page.locator(".job")).to_be_visible()
     # It is held still part of the way through, so that a fast machine cannot finish it too soon.
     wait_for(lambda: (progress := list_jobs()[0].progress) and len(progress.block_errors) >= 2)
-    for child in psutil.Process(app.process.pid).children():
-        if any(file.path.endswith("log.txt") for file in child.open_files()):
-            child.suspend()
+    job_process(app).suspend()
     state, blocks = page.locator(".job .pill"), re.compile(r"[1-9]\d* of 48 blocks.*of RAM.*left", re.DOTALL)
     name = page.locator(".job h2").inner_text()
 
@@ -140,9 +147,30 @@ def test_a_job_survives_a_reload_and_is_cancelled_resumed_and_removed(app, page,
     press(second, "Cancel job")
     expect(state).to_have_text("Cancelled")
     second.close()
+    job = list_jobs()[0]
+    assert len(list_jobs()) == earlier + 1
+
+    page.get_by_role("button", name="Start over").dblclick(delay=100)
+    expect(page.locator(".job [role=alert]")).to_contain_text("Delete the work that is done")
+    press(page, "Keep it")
+    page.get_by_label("Memory limit").last.fill("lots")
+    press(page, "Resume")
+    expect(page.locator("#board")).to_contain_text("'lots' is not a size")
+    page.get_by_label("Memory limit").last.fill("3GB")
     press(page, "Resume")
     expect(state).to_have_text("Running")
+    page.mouse.down()  # The second half of a slow double click, and then a second Enter.
+    page.mouse.up()
+    page.keyboard.press("Enter")
+    wait_for(lambda: job_process(app)).terminate()
+    expect(page.locator(".job [role=alert]")).to_contain_text("told to stop (SIGTERM)")
+    expect(state).to_have_text("Interrupted")
+    assert (job.cancel_requested, list_jobs()[0].resumable, list_jobs()[0].order.max_memory) == (False, True, "3GB")
+
+    press(page, "Start over")
+    press(page, "Delete and start over")
     press(page, "Cancel job")
+    expect(page.locator(".job")).to_contain_text("before there was any work to keep")
     press(page, "Remove")
     press(page, "Remove for good")
     expect(page.locator("#board")).not_to_contain_text(name)

@@ -43,7 +43,7 @@ def test_names_logs_and_errors_stay_text(checked):
     checked = replace(checked, command=MARKUP, plan=replace(checked.plan, model=MARKUP, problems=[MARKUP]))
     for html in (
         board_of(LOCAL, Focus()),
-        *(render(name, review=checked, shown=str) for name in ("fit", "advice", "plan")),
+        *(render(name, review=checked, shown=str, public=True) for name in ("fit", "advice", "plan")),
         render("offers", offers=Offers(MARKUP, [Offer(MARKUP)]), browse=True, problem=MARKUP),
         render("preview", preview=Preview([], [MARKUP], [MARKUP]), problem=MARKUP, busy=False, shown=str),
         notice(ValueError(MARKUP)),

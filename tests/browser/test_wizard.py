@@ -1,0 +1,181 @@
+"""The wizard keeps what was chosen, shows nothing out of date, and offers what its messages name."""
+
+import json
+import shlex
+import shutil
+from dataclasses import replace
+
+from playwright.sync_api import expect
+
+from quantui.cli import main
+from quantui.jobs.store import Order, State, add_job, save_job
+from quantui.recipe import Recipe
+from tests.browser.driver import App, name_model, open_tab, press, radio, start_job, upload
+from tests.jobs.waiting import wait_for
+
+
+def write(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def sentences(subject, count=150):
+    return [f"The {subject} came to number {number} in the end." for number in range(count)]
+
+
+def table(path, first, second):
+    rows = zip(sentences(first), sentences(second), strict=True)
+    return write(path, "\n".join(map(",".join, [(first, second), *rows])))
+
+
+def start_button(page):
+    return page.get_by_role("button", name="Start quantizing", include_hidden=True)
+
+
+def test_choices_step_and_uploads_outlast_a_reload_and_a_restart(page, new_page, tiny_model, tmp_path):
+    token = "hf_" + "a1" * 17
+    with App(tmp_path) as app:
+        page.goto(app.url)
+        name_model(page, tiny_model())
+        open_tab(page, "Recipe")
+        page.get_by_role("button", name="Expert settings").click()
+        for choice in ("vLLM", "AWQ format", "Fast"):
+            radio(page, choice).check()
+        page.get_by_label("Seed of the job").fill("7")
+        open_tab(page, "Calibration")
+        radio(page, "Hub dataset").check()
+        page.get_by_label("Dataset name").fill(f"owner/data,token={token}")
+        radio(page, "Upload").check()
+        upload(page, "#calibration-upload", write(tmp_path / "notes.txt", " ".join(sentences("fox"))))
+        page.get_by_label("Samples", exact=True).fill("2")
+        open_tab(page, "Review")
+        expect(start_button(page)).to_be_enabled()
+        command = page.locator(".command pre").inner_text()
+        assert all(words in command for words in ("--effort fast", "notes.txt", "--samples 2 --seed 7 --format awq"))
+
+        page.reload()
+        expect(page.locator(".command pre")).to_have_text(command, use_inner_text=True)
+        stored = app.home / "forms" / "local" / "quantize.json"
+        wait_for(lambda: json.loads(stored.read_text())["values"].get("step") == "review")
+        assert token not in stored.read_text()
+        page.close()
+        app.restart()
+        page = new_page()
+        page.goto(app.url)
+        expect(page.locator(".command pre")).to_be_visible()
+        expect(page.locator(".command pre")).to_have_text(command)
+        open_tab(page, "Calibration")
+        expect(page.locator("#calibration-upload .file-preview")).to_contain_text("notes")
+        open_tab(page, "Recipe")
+        press(page, "Expert settings (2 set)")
+        expect(radio(page, "GGUF")).to_have_count(0)
+        assert not [folder for folder in app.home.iterdir() if folder.stat().st_mode & 0o077]
+
+        shutil.rmtree(next(app.home.glob("uploads/*/notes.txt")).parent)
+        open_tab(page, "Review")
+        expect(page.locator("#plan")).to_contain_text("no longer has notes.txt. Remove it from the list")
+        open_tab(page, "Model")
+        page.get_by_role("button", name="Clear all choices").dblclick(delay=100)
+        press(page, "Clear for good")
+        expect(page.get_by_label("Model name")).to_have_value("")
+        wait_for(lambda: json.loads(stored.read_text())["values"] == {})
+        page.close()
+
+
+def test_an_answer_goes_when_its_question_changes(app, page, tiny_model):
+    first, second = tiny_model(), tiny_model(num_hidden_layers=48)
+    page.goto(app.url)
+    name_model(page, first)
+    open_tab(page, "Recipe")
+    page.get_by_role("button", name="Expert settings").click()
+    page.get_by_label("Trust the model's own code").first.check()
+    open_tab(page, "Calibration")
+    press(page, "Show a preview")
+    expect(page.locator(".excerpts")).to_be_visible()
+    expect(start_button(page)).to_be_enabled()
+
+    # The server's answers are held back, so that only the page itself can take the old ones away.
+    held, released = [], False
+    page.route("**/queue/join*", lambda route: route.continue_() if released else held.append(route))
+    open_tab(page, "Review")
+    open_tab(page, "Model")
+    name_model(page, second)
+    open_tab(page, "Review")
+    expect(page.locator("#plan")).to_have_text("Working out the plan…")
+    expect(start_button(page)).to_be_disabled()
+    expect(page.locator(".excerpts")).to_have_count(0)
+    expect(page.locator("#fit")).not_to_contain_text(first.name)
+
+    page.locator("#plan").evaluate("""plan => {
+        window.seen = [];
+        const changes = { subtree: true, childList: true, characterData: true };
+        new MutationObserver(() => seen.push(plan.textContent)).observe(plan, changes);
+    }""")
+    released = True
+    for route in held:
+        route.continue_()
+    expect(page.locator(".command pre")).to_contain_text(str(second))
+    expect(start_button(page)).to_be_enabled()
+    assert not [text for text in page.evaluate("seen") if f"{first}," in text]
+    expect(page.locator(".command pre")).not_to_contain_text("trust")
+
+
+def test_the_shown_command_makes_the_same_model(app, page, tiny_model, tmp_path):
+    name = """it's "my", notes $1.txt"""
+    texts = [write(tmp_path / each / name, " ".join(sentences(each))) for each in ("cat", "dog")]
+    tables = [table(tmp_path / "a.csv", "title", "body"), table(tmp_path / "b.csv", "remark", "reply")]
+    page.goto(app.url)
+    name_model(page, tiny_model())
+    open_tab(page, "Calibration")
+    radio(page, "Upload").check()
+    upload(page, "#calibration-upload", *texts, *tables)
+    page.get_by_label("Samples", exact=True).fill("4")
+    page.get_by_label("Tokens per sample").fill("64")
+    page.get_by_role("button", name="Score the result on my own text").click()
+    upload(page, "#scoring-upload", table(tmp_path / "held out.csv", "summary", "story"))
+    for label, columns in (("Column", "body; reply"), ("Scoring column", "story")):
+        open_tab(page, "Review")
+        refusal = page.locator("#plan").get_by_role("alert")
+        expect(refusal).to_contain_text("a.csv" if label == "Column" else "held out.csv")
+        assert label in refusal.inner_text()
+        assert not any(words in refusal.inner_text() for words in (",column=", "uploads"))
+        open_tab(page, "Calibration")
+        page.get_by_role("textbox", name=label).nth(0).fill(columns)
+    open_tab(page, "Review")
+    program, *words = shlex.split(page.locator(".command pre").inner_text())
+    start_job(page)
+
+    words[words.index("-o") + 1] = str(tmp_path / "by hand")
+    assert (program, words.count("--calibration"), main(words)) == ("quantui", 4, 0)
+    expect(page.locator(".job .pill")).to_have_text("Finished")
+    made = app.home / "models" / page.locator(".job h2").inner_text()
+    assert (made / "model.safetensors").read_bytes() == (tmp_path / "by hand" / "model.safetensors").read_bytes()
+    assert "upload-" not in page.locator(".job").inner_text()
+
+
+def test_a_failed_jobs_settings_can_be_changed_and_another_format_chosen(app, page, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTUI_HOME", str(tmp_path))  # Until it has failed, the app's queue must not see it.
+    rows, short = table(tmp_path / "rows.csv", "title", "body"), write(tmp_path / "short.txt", "Hi")
+    recipe = Recipe(method="awq", calibration=(f"{rows},column=body",), samples=3, length=64)
+    job = add_job(Order(str(tiny_model("gpt2")), recipe, report_text=str(short)), [str(rows), str(short)])
+    save_job(replace(job, state=State.FAILED, error="Lower the sample length."))
+    stored = job.folder / "job.json"
+    stored.write_text(stored.read_text().replace(str(tmp_path / "jobs"), str(app.home / "jobs")))
+    shutil.move(job.folder, app.home / "jobs")
+
+    page.goto(f"{app.url}?tab=jobs&job={job.id}")
+    press(page, "Change the settings")
+    expect(radio(page, "AWQ")).to_be_checked()
+    expect(page.locator("#advice").get_by_role("alert")).to_contain_text("short.txt")
+    expect(start_button(page)).to_be_disabled()
+    open_tab(page, "Calibration")
+    page.get_by_role("button", name="Score the result on my own text (1 set)").click()
+    page.locator("#scoring-upload").get_by_role("button", name="Clear").click()
+    open_tab(page, "Recipe")
+    radio(page, "Ollama").check()
+    expect(page.locator("#advice")).to_contain_text("GGUF")
+    press(page, "Use the compressed-tensors format")
+    expect(radio(page, "QuantUI")).to_be_checked()
+    expect(page.locator(".command pre")).to_contain_text("rows.csv,column=body --samples 3 --length 64")
+    expect(start_button(page)).to_be_enabled()
