@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 import sys
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from quantui.errors import QuantUIError
+from quantui.runtime.reply import Sampling
 from quantui.terminal.summaries import of_reply
 
 if TYPE_CHECKING:
@@ -18,6 +20,16 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """Without the characters that a terminal would obey."""
     return _CONTROL_CHARACTERS.sub("", text)
+
+
+def take_settings(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes those of `Model.stream` from a command's options. A bad one should not wait for the model to load."""
+    settings = {field.name: options.pop(field.name) for field in fields(Sampling) if field.name in options}
+    settings["stop"] = tuple(settings.get("stop", ()))
+    Sampling(**settings)
+    if not isinstance(keywords := options.pop("chat_template_kwargs", {}), dict):
+        raise QuantUIError("""--chat-template-kwargs is not a JSON object. Write it as '{"enable_thinking": false}'.""")
+    return settings | {"chat_template_kwargs": keywords}
 
 
 def stream_reply(model: Model, messages: list[dict[str, str]], settings: dict[str, Any]) -> str:
