@@ -23,18 +23,25 @@ def pytest_make_parametrize_id(val, argname):
     return argname if isinstance(val, bytes) else None
 
 
+def share_private_facts(home, base):
+    """Results that tests share keep their sources under the home, so all homes have one folder for those."""
+    (base / "private").mkdir(exist_ok=True)
+    (home / "private").symlink_to(base / "private")
+    return home
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_kernel_cache(tmp_path_factory):
     """Every test has its own home, but the kernels are built once."""
     own = tmp_path_factory.getbasetemp()
     shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     os.environ.setdefault("QUANTUI_KERNEL_CACHE", str(shared / "kernels"))
-    os.environ["QUANTUI_HOME"] = str(tmp_path_factory.mktemp("session-home"))
+    os.environ["QUANTUI_HOME"] = str(share_private_facts(tmp_path_factory.mktemp("session-home"), own))
 
 
 @pytest.fixture(autouse=True)
 def scratch_home(tmp_path_factory, monkeypatch):
-    home = tmp_path_factory.mktemp("home")
+    home = share_private_facts(tmp_path_factory.mktemp("home"), tmp_path_factory.getbasetemp())
     monkeypatch.setenv("QUANTUI_HOME", str(home))
     return home
 

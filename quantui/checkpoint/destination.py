@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from quantui.errors import QuantUIError
+from quantui.front_end import remedy
 
 PARTIAL = ".quantui-partial"
 COMMIT_FILE = "commit.json"
 MOVING_FILE = "moving.json"
 SHARD_BYTES = 4_000_000_000
-START_OVER = "To start over, delete the folder {}, or choose Retry in the app."
 _LITTER = {PARTIAL, ".DS_Store", "lost+found"}
 
 
@@ -22,7 +22,16 @@ class DamagedWorkError(QuantUIError):
     def __str__(self) -> str:
         path = Path(self.args[0])
         partial = next((folder for folder in path.parents if folder.name == PARTIAL), path.parent)
-        return f"{path} does not read back as it was written. Check the disk. {START_OVER.format(partial)}"
+        return f"{path} does not read back as it was written. Check the disk. {start_over(partial)}"
+
+
+def start_over(partial: Path) -> str:
+    return remedy(command=f"To start over, delete the folder {partial}.", page="To begin again, choose Start over.")
+
+
+def elsewhere(command: str = "Choose another folder.") -> str:
+    """The page chooses a result's folder itself, so there the remedy is a new job."""
+    return remedy(command=command, page="Move that away and try again, or start a new job in the Quantize tab.")
 
 
 def holds_commit(output: Path) -> bool:
@@ -45,14 +54,16 @@ def check_destination(output: Path) -> None:
     try:
         nearest = next(path for path in (output, *output.parents) if path.exists())
         if not nearest.is_dir():
-            raise QuantUIError(f"{nearest} is a file, so the result cannot go to {output}. Choose another folder.")
+            raise QuantUIError(f"{nearest} is a file, so the result cannot go to {output}. {elsewhere()}")
         if (output / "quantui.json").exists():
-            raise QuantUIError(f"{output} is not empty: it holds a finished result. Use that, or choose a new folder.")
+            how = elsewhere("Use that, or choose a new folder.")
+            raise QuantUIError(f"{output} is not empty: it holds a finished result. {how}")
         begun = holds_commit(output) or (output / PARTIAL / MOVING_FILE).exists()
         others = nearest == output and any(path.name not in _LITTER for path in output.iterdir())
         if (others and not begun) or (output / PARTIAL).is_symlink():
-            raise QuantUIError(f"{output} is not empty. Choose a new or empty folder.")
+            raise QuantUIError(f"{output} is not empty. {elsewhere('Choose a new or empty folder.')}")
     except OSError as error:
-        raise QuantUIError(f"{output} cannot be used ({error.strerror}). Choose another folder.") from error
+        raise QuantUIError(f"{output} cannot be used ({error.strerror}). {elsewhere()}") from error
     if not os.access(nearest, os.W_OK | os.X_OK):
-        raise QuantUIError(f"You may not write to {nearest}. Choose another folder for the result.")
+        how = remedy(command="Choose another folder for the result.", page="Make it writable, then try again.")
+        raise QuantUIError(f"You may not write to {nearest}. {how}")

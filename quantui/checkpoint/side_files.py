@@ -1,52 +1,96 @@
-"""The files beside the weights (tokenizer, templates, licence), which a result keeps byte for byte."""
+"""The files beside the weights that a result keeps: what a runtime reads, and the licence. All else is private."""
 
 import re
 import shutil
 import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 
+from quantui.checkpoint.headers import read_json_object
+from quantui.checkpoint.local_names import cleaned_json
+from quantui.checkpoint.own_code import own_code_files
 from quantui.errors import QuantUIError
 
+CONFIG_FILE = "config.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "spiece.model")
+_TEMPLATES = "additional_chat_templates"
+_SETTINGS = (
+    "tokenizer_config.json",
+    "generation_config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
+# Every name that one of transformers' tokenizers declares, and Mistral's numbered vocabularies.
+_OF_THE_TOKENIZER = re.compile(
+    r"(tokenizer(\.[\d.]+)?|tokenizer_config|special_tokens_map|added_tokens|tekken|chat_template)\.json"
+    r"|(vocab(-src|-tgt)?|(entity|target)_vocab|emoji|normalizer|byte_maps|word_(shape|pronunciation))\.json"
+    r"|(tokenizer|tiktoken|spiece|spm(_char)?|sentencepiece(\.bpe)?)\.model|tokenizer\.model\.v\d+(m\d)?"
+    r"|(vocab|merges|dict)\.txt|bpe\.codes|(source|target)\.spm|prophetnet\.tokenizer"
+    rf"|(chat_template|{_TEMPLATES}/\w[^/]*)\.jinja"
+)
+_NOTICE = re.compile(
+    r"((?i:((model|weights|code|third[-_]party)[-_])?(licen[cs]e|notice)s?|copying|copyright|(acceptable_)?use_policy)"
+    r"|LICEN[CS]E([-_.](?!KEY)[A-Z\d][A-Za-z\d]*)+)(?i:\.(md|txt|rst|pdf|html|docx))?"
+)
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot"}
 _WEIGHT_SUFFIXES |= {".onnx_data", ".tflite", ".npz", ".pkl", ".pickle", ".nemo", ".mlmodel", ".incomplete"}
 _MAX_BYTES = 100_000_000
-_WRITTEN_ANEW = {"config.json", "adapter_config.json", "README.md", "quantui.json"}
-# Loaders trust these, so those of a quantized source must not pass to a result in another format.
-_OF_ONE_FORMAT = {"quantize_config.json", "quant_config.json", "quantization_config.json", "recipe.yaml", "Modelfile"}
-_TEMPLATES = "additional_chat_templates"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "spiece.model")
-_OF_THE_TOKENIZER = re.compile(
-    rf"tokeniz|vocab|merges|tekken|spiece|special_tokens|added_tokens|chat_template|{_TEMPLATES}"
-)
+_BLOB = re.compile(r"[0-9a-f]{30}")  # The Hub's cache, git-annex and DVC name a file by its hash.
+
+Content = Path | bytes
 
 
 def is_side_file(name: str, size: int) -> bool:
+    """Whether a Hub model's file is worth downloading. Its own code may read a vocabulary of any name."""
     path = PurePosixPath(name)
     return (
-        path.parts[:-1] in ((), (_TEMPLATES,))
+        (path.parts[:-1] in ((), (_TEMPLATES,)) or path.suffix == ".py")
         and size <= _MAX_BYTES
         and not path.name.startswith(".")
-        and name not in _WRITTEN_ANEW | _OF_ONE_FORMAT
+        and name not in (CONFIG_FILE, "adapter_config.json", "README.md", "quantui.json")
         and path.suffix not in _WEIGHT_SUFFIXES
         and not name.endswith(".index.json")
     )
 
 
-def side_files(folder: Path) -> list[str]:
-    files = (path for path in (*folder.glob("*"), *folder.glob(f"{_TEMPLATES}/*")) if path.is_file())
-    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
-    return sorted(name for name, size in sizes.items() if is_side_file(name, size))
+def is_for_runtimes(name: str) -> bool:
+    return name in _SETTINGS or bool(_OF_THE_TOKENIZER.fullmatch(name))
 
 
-def copy_side_files(source: Path, target: Path) -> None:
-    _copy({name: source / name for name in side_files(source)}, target)
+def side_files(folder: Path, config: Path | None = None) -> list[str]:
+    """`config` is the model's config.json, where that is not in the folder."""
+    return [name for name in _allowed(folder, config) if not _strays(folder, name)]
+
+
+def side_contents(folder: Path, config: Path | None = None) -> dict[str, Content]:
+    """As a result holds them: byte for byte, unless one names a local folder or file."""
+    names = side_files(folder, config)
+    return {name: cleaned_json(folder / name, folder, names) if name in _SETTINGS else folder / name for name in names}
+
+
+def copy_side_files(source: Path, target: Path, warn: Callable[[str], None] = lambda message: None) -> None:
+    """Also takes local names out of the config.json that a writer has put in `target`."""
+    config = target / CONFIG_FILE
+    files = side_contents(source, config)
+    for name in _allowed(source, config):
+        if name not in files:
+            warn(f"{name} is left out, since it is a link to {(source / name).resolve()}. Copy it in if it belongs.")
+    if isinstance(cleaned := cleaned_json(config, source, files), bytes):
+        files[CONFIG_FILE] = cleaned
+    _copy(files, target)
 
 
 def adapted_side_files(base: Path, adapter: Path) -> dict[str, Path]:
     """The base's, but for what training changes. Two tokenizers' files are never mixed."""
-    own = [name for name in side_files(adapter) if _OF_THE_TOKENIZER.match(name) or name == "generation_config.json"]
+    own = side_files(adapter)
     replaces_tokenizer = any(name in own for name in VOCABULARIES)
-    kept = (name for name in side_files(base) if not (replaces_tokenizer and _OF_THE_TOKENIZER.match(name)))
+    kept = [name for name in side_files(base) if not (replaces_tokenizer and _OF_THE_TOKENIZER.fullmatch(name))]
+    # The base's licence holds whatever the adapter's says.
+    own = [name for name in own if not (name in kept and _NOTICE.fullmatch(name))]
     return {name: base / name for name in kept} | {name: adapter / name for name in own}
 
 
@@ -63,7 +107,34 @@ def gather(files: dict[str, Path], folder: Path) -> None:
             raise QuantUIError(f"{folder} cannot be written ({error.strerror}). Free some space there.") from error
 
 
-def _copy(files: dict[str, Path], target: Path) -> None:
-    for name, path in files.items():
-        (target / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, target / name)
+def _allowed(folder: Path, config: Path | None) -> list[str]:
+    present = (path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob(f"{_TEMPLATES}/*")))
+    names = {name for name in present if is_for_runtimes(name) or _NOTICE.fullmatch(name)}
+    names |= own_code_files(folder, _readable(config or folder / CONFIG_FILE, *map(folder.joinpath, _SETTINGS)))
+    return sorted(name for name in names if (folder / name).is_file())
+
+
+def _readable(*paths: Path) -> Iterator[dict[str, Any]]:
+    for path in paths:
+        with suppress(QuantUIError):  # Whatever loads a damaged one says so.
+            yield read_json_object(path)
+
+
+def _strays(folder: Path, name: str) -> bool:
+    """Whether it is a link to something other than a blob, or than the same file of the model that this came from."""
+    target = (folder / name).resolve()
+    if _BLOB.search(target.name):
+        return False
+    if _NOTICE.fullmatch(name):
+        return not (target.is_relative_to(folder.resolve()) and _NOTICE.fullmatch(target.name))
+    # These two have been loaded as what they claim to be.
+    return target.name != PurePosixPath(name).name and name not in ("tokenizer.json", "tokenizer_config.json")
+
+
+def _copy(files: Mapping[str, Content], target: Path) -> None:
+    for name, content in files.items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, bytes):
+            (target / name).write_bytes(content)
+        else:
+            shutil.copyfile(content, target / name)

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from quantui import paths
+from quantui.durable import replacing
 from quantui.errors import QuantUIError
-from quantui.quality.record import Report, checked, stored_report
+from quantui.jobs.owners import LOCAL_OWNER, owner_folder
+from quantui.quality.record import Score, checked, stored_report
 
-_VERSION = 1
+_VERSION = 2  # It added `comparison`, and `source_digest` to a score.
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,6 @@ class Speed:
     backend: str
     prompt_tokens_per_second: float | None = None
     """Only the speed test measures it; the other figure may come from a chat."""
-
-
-@dataclass(frozen=True)
-class Score:
-    source: str
-    revision: str | None
-    source_bytes: int
-    report: Report
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,19 +37,23 @@ class Listing:
     widths: str = ""
     """With `format`, all that is known of how another tool made it."""
     score: Score | None = None
+    """Against its original, where its own record cannot take it."""
+    comparison: Score | None = None
+    """Against some other model."""
     speed: Speed | None = None
     published: str = ""
 
 
-def read_listings() -> dict[str, Listing]:
+def read_listings(owner: str = LOCAL_OWNER) -> dict[str, Listing]:
     """By name. One that cannot be read is left out."""
     listings = {}
-    for file in _folder().glob("*.json"):
+    for file in _folder(owner).glob("*.json"):
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             stored = json.loads(file.read_bytes())
-            if stored.pop("version") == _VERSION:
-                if score := stored["score"]:
-                    stored["score"] = checked(Score, score | {"report": stored_report(score["report"])})
+            if stored.pop("version") in range(1, _VERSION + 1):
+                for key in ("score", "comparison"):
+                    if score := stored.get(key):
+                        stored[key] = checked(Score, score | {"report": stored_report(score["report"])})
                 stored["speed"] = stored["speed"] and checked(Speed, stored["speed"])
                 listings[file.stem] = checked(Listing, stored)
     return listings
@@ -66,8 +63,8 @@ def read_listings() -> dict[str, Listing]:
 def changing_listings() -> Iterator[None]:
     """Hold this from reading a listing to saving it."""
     try:
-        _folder().mkdir(parents=True, exist_ok=True)
-        with FileLock(_folder() / "listings.lock"):
+        _folder(LOCAL_OWNER).mkdir(parents=True, exist_ok=True)
+        with FileLock(_folder(LOCAL_OWNER) / "listings.lock"):
             yield
     except OSError as error:
         raise QuantUIError(
@@ -77,14 +74,14 @@ def changing_listings() -> Iterator[None]:
 
 
 def save_listing(name: str, listing: Listing) -> None:
-    draft = _folder() / f"{name}.new"
-    draft.write_text(json.dumps({"version": _VERSION, **asdict(listing)}, indent=1), encoding="utf-8")
-    draft.replace(_folder() / f"{name}.json")
+    _folder(listing.owner).mkdir(parents=True, exist_ok=True)
+    with replacing(_folder(listing.owner) / f"{name}.json") as file:
+        file.write(json.dumps({"version": _VERSION, **asdict(listing)}, indent=1).encode())
 
 
-def drop_listing(name: str) -> None:
-    (_folder() / f"{name}.json").unlink(missing_ok=True)
+def drop_listing(name: str, owner: str) -> None:
+    (_folder(owner) / f"{name}.json").unlink(missing_ok=True)
 
 
-def _folder() -> Path:
-    return paths.home() / "listings"
+def _folder(owner: str) -> Path:
+    return owner_folder(owner) / "listings"

@@ -1,11 +1,11 @@
 """The finished models: those in the home folder, and checkpoints elsewhere that were added to the list."""
 
+import os
 import re
 import secrets
 import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -14,11 +14,13 @@ from typing import Any
 from quantui.checkpoint.encoding import encoding_of, named_numbers
 from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
-from quantui.jobs.listings import Listing, Score, changing_listings, drop_listing, read_listings, save_listing
-from quantui.jobs.store import LOCAL_OWNER, list_jobs, models_folder
+from quantui.jobs.listings import Listing, changing_listings, drop_listing, read_listings, save_listing
+from quantui.jobs.owners import LOCAL_OWNER, owners
+from quantui.jobs.store import list_jobs, models_folder
 from quantui.paths import typed_path
-from quantui.quality.card import CARD_FILE, standing_card
-from quantui.quality.record import RECORD_FILE, Record, Report, read_record, write_record
+from quantui.quality.card import standing_card, write_card
+from quantui.quality.private_facts import drop_private_facts
+from quantui.quality.record import RECORD_FILE, Record, Report, Score, read_record, write_record
 from quantui.runtime.cache_folder import drop_deleted_models
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.gguf")
@@ -32,7 +34,7 @@ class Result:
     folder: Path
     owner: str
     record: Record | None
-    """None for another tool's checkpoint."""
+    """With any later score against its original. None for another tool's checkpoint."""
     listing: Listing
     size_bytes: int
     created: float
@@ -48,33 +50,42 @@ class Result:
     @property
     def source(self) -> str:
         """The original's Hub name or folder; empty if it is not known."""
-        return self._origin.source if self._origin else ""
+        return self.origin.source if self.origin else ""
 
     @property
     def revision(self) -> str | None:
-        return self._origin.revision if self._origin else None
+        return self.origin.revision if self.origin else None
 
     @property
     def source_bytes(self) -> int:
-        return self._origin.source_bytes if self._origin else 0
+        return self.origin.source_bytes if self.origin else 0
 
     @property
     def report(self) -> Report | None:
-        return self._origin.report if self._origin else None
+        return self.origin.report if self.origin else None
 
     @property
-    def scored_record(self) -> Record | None:
-        """The record, with a score that only the listing holds."""
-        return self.record and replace(self.record, **(vars(self.listing.score) if self.listing.score else {}))
+    def origin(self) -> Record | Score | None:
+        return self.record or self.listing.score
 
-    @property
-    def _origin(self) -> Score | Record | None:
-        return self.listing.score or self.record
+
+@dataclass(frozen=True)
+class Missing:
+    """A listed model that cannot be opened."""
+
+    name: str
+    folder: Path
+    listing: Listing
+    problem: str
 
 
 def list_results(owner: str | None = LOCAL_OWNER) -> list[Result]:
     """An owner's results, or everyone's for None, newest first. One that nothing claims is the local user's."""
     return sorted(_results(owner), key=lambda result: result.created, reverse=True)
+
+
+def list_missing(owner: str = LOCAL_OWNER) -> list[Missing]:
+    return sorted((each for each in _entries(owner) if isinstance(each, Missing)), key=lambda each: each.name)
 
 
 def find_result(name: str, owner: str = LOCAL_OWNER) -> Result | None:
@@ -89,7 +100,7 @@ def require_result(name: str, owner: str = LOCAL_OWNER) -> Result:
 
 
 def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = "") -> Result:
-    """List a checkpoint, ours or another tool's, where it is. Adding it again changes nothing."""
+    """List a checkpoint, ours or another tool's, where it is. One that was missing gets its listing back."""
     if not str(folder).strip():
         raise QuantUIError("No folder was named. Give the one that holds the checkpoint's config.json and weights.")
     source = inspect_source(typed_path(folder))
@@ -100,9 +111,13 @@ def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = 
         if listed:  # Saved all the same, so that its owner is known after its job is forgotten.
             name, listing = listed.name, listed.listing
         else:
-            name = _free_name(wanted_name or source.folder.name)
-            listing = Listing(owner=owner, added=time.time(), folder=str(source.folder), format=format, widths=widths)
-            _read(name, source.folder, listing)  # Refuses a damaged record.
+            fresh = Listing(owner=owner, added=time.time(), folder=str(source.folder), format=format, widths=widths)
+            listing = _read("", source.folder, fresh).listing  # Refuses a damaged record.
+            moved = (each for each in list_missing(owner) if each.listing.weights == listing.weights)
+            if found := next(moved, None):
+                name, listing = found.name, replace(found.listing, folder=listing.folder, format=format, widths=widths)
+            else:
+                name = _free_name(owner, wanted_name or source.folder.name)
         save_listing(name, listing)
     return require_result(name, owner)
 
@@ -119,14 +134,14 @@ def listable_encoding(source: Source) -> tuple[str, Mapping[str, Any]]:
 def reserve_conversion(result: Result, format: str) -> Path:
     """A new folder in the home folder, for `result` in another format. `release_result` gives it up."""
     with changing_listings():
-        name = _free_name(result.name.removesuffix(f"-{result.format}"), f"-{format}")
+        name = _free_name(result.owner, result.name.removesuffix(f"-{result.format}"), f"-{format}")
         save_listing(name, Listing(owner=result.owner, added=time.time(), format=format, widths=result.listing.widths))
-    return models_folder() / name
+    return models_folder(result.owner) / name
 
 
-def release_result(folder: Path) -> None:
+def release_result(folder: Path, owner: str) -> None:
     _remove(folder)
-    drop_listing(folder.name)
+    drop_listing(folder.name, owner)
 
 
 def note_result(name: str, owner: str, **facts: Any) -> None:
@@ -134,19 +149,22 @@ def note_result(name: str, owner: str, **facts: Any) -> None:
     with changing_listings():
         result = require_result(name, owner)
         if result.record and not result.elsewhere and not result.folder.is_symlink() and "score" in facts:
-            record = replace(result.record, **vars(facts.pop("score")))
+            record = _scored(result.record, facts.pop("score"))
+            write_card(result.folder, standing_card(result.folder, record))
             write_record(result.folder, record)
-            (result.folder / CARD_FILE).write_text(standing_card(result.folder, record), encoding="utf-8")
         save_listing(name, replace(result.listing, **facts))
 
 
 def delete_result(name: str, owner: str = LOCAL_OWNER) -> None:
-    """Of a checkpoint that lives elsewhere, only the listing goes."""
-    result = require_result(name, owner)
+    """Of a checkpoint that lives elsewhere or is missing, only the listing goes."""
+    result = None if name in (each.name for each in list_missing(owner)) else require_result(name, owner)
     try:
-        if not result.elsewhere:
+        if result and not result.elsewhere:
+            facts = result.record.id if result.record and not result.folder.is_symlink() else ""
             _remove(result.folder)
-        drop_listing(name)
+            if facts and not any(each.record and each.record.id == facts for each in _results(None)):
+                drop_private_facts(facts)
+        drop_listing(name, owner)
     except OSError as error:
         raise QuantUIError(
             f"{name} could not be deleted ({error.strerror}). Close any program that is using it, then try again."
@@ -162,15 +180,30 @@ def _remove(folder: Path) -> None:
 
 
 def _results(owner: str | None, only: str | None = None) -> Iterator[Result]:
-    listings, home = read_listings(), models_folder()
-    owners = {job.output: job.owner for job in list_jobs(None)}
-    folders = {folder.name: folder for folder in home.glob("[!.]*")}
-    folders |= {name: Path(listing.folder) for name, listing in listings.items() if listing.folder}
-    for name, folder in folders.items():
-        listing = listings.get(name) or Listing(owner=owners.get(folder, LOCAL_OWNER))
-        if only in (None, name) and owner in (None, listing.owner):
-            with suppress(QuantUIError, OSError):  # Not one of ours, or one that we may not enter, like lost+found.
-                yield _read(name, folder, listing)
+    return (each for each in _entries(owner, only) if isinstance(each, Result))
+
+
+def _entries(owner: str | None, only: str | None = None) -> Iterator[Result | Missing]:
+    made_by = {job.output: job.owner for job in list_jobs(None)}
+    for keeper in [owner] if owner else owners():
+        listings, home = read_listings(keeper), models_folder(keeper)
+        folders = {folder.name: folder for folder in home.glob("[!.]*")}
+        folders |= {name: Path(listing.folder or home / name) for name, listing in listings.items()}
+        for name, folder in folders.items():
+            listing = listings.get(name) or Listing(owner=made_by.get(folder, keeper))
+            if only in (None, name) and owner in (None, listing.owner):
+                try:
+                    yield _read(name, folder, listing)
+                except (QuantUIError, OSError) as error:
+                    # Any other is not one of ours, or is still being written.
+                    if listing.folder or listing.weights or os.path.lexists(folder / RECORD_FILE):
+                        yield Missing(name, folder, listing, _problem(folder, error))
+
+
+def _problem(folder: Path, error: Exception) -> str:
+    if not os.path.isdir(folder):  # noqa: PTH112 - it never raises.
+        return "Its folder is gone. It may have been moved, or be on a drive that is not connected."
+    return f"{error.filename} cannot be read ({error.strerror})." if isinstance(error, OSError) else str(error)
 
 
 def _read(name: str, folder: Path, listing: Listing) -> Result:
@@ -178,17 +211,34 @@ def _read(name: str, folder: Path, listing: Listing) -> Result:
     files = [file.stat() for file in next(filter(None, (list(folder.glob(each)) for each in _WEIGHT_FILES)), [])]
     size, changed = sum(file.st_size for file in files), max((file.st_mtime_ns for file in files), default=0)
     if listing.weights != (weights := f"{size} {changed}"):
-        listing = replace(listing, weights=weights, score=None, speed=None, published="")
+        listing = replace(listing, weights=weights, score=None, comparison=None, speed=None, published="")
+    if record and (score := listing.score):
+        if _is_of_original(score, record):
+            record = _scored(record, score)
+        else:  # A listing of version 1 kept both kinds in one place.
+            listing = replace(listing, score=None, comparison=score)
     if record:
         return Result(name, folder, listing.owner, record, listing, record.size_bytes, listing.added or record.created)
     (folder / "config.json").stat()  # It is written last, so without it a conversion has not finished.
     return Result(name, folder, listing.owner, None, listing, size, listing.added)
 
 
-def _free_name(wanted: str, ending: str = "") -> str:
+def _is_of_original(score: Score, record: Record) -> bool:
+    if record.source_digest:
+        return score.source_digest == record.source_digest
+    return (score.source, score.revision) == (record.source, record.revision)
+
+
+def _scored(record: Record, score: Score) -> Record:
+    """An original that was moved is known by its new folder from then on."""
+    moved = not (record.revision or score.revision or os.path.exists(record.source))  # noqa: PTH110
+    return replace(record, report=score.report, source=score.source if moved else record.source)
+
+
+def _free_name(owner: str, wanted: str, ending: str = "") -> str:
     stem = (re.sub(r"[^\w.-]+", "-", wanted)[:_MAX_STEM].strip(".-") or "model") + ending
-    coming = (job.name for job in list_jobs(None) if not job.destination)  # A terminal's job writes elsewhere.
-    taken = [*read_listings(), *coming, *(path.name for path in models_folder().glob("*"))]
+    coming = (job.name for job in list_jobs(owner) if not job.destination)  # A terminal's job writes elsewhere.
+    taken = [*read_listings(owner), *coming, *(path.name for path in models_folder(owner).glob("*"))]
     folded = {name.casefold() for name in taken}  # Some file systems ignore letter case.
     names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
     return next(name for name in names if name.casefold() not in folded)

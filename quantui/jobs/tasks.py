@@ -11,12 +11,13 @@ from typing import Any
 
 from quantui import api
 from quantui.checkpoint.hub import using_token
-from quantui.checkpoint.source import fetch
+from quantui.checkpoint.lineage import CARD_FILE, fetch_if_there
+from quantui.checkpoint.source import fetch, inspect_source
 from quantui.errors import QuantUIError
 from quantui.formats import FORMATS
 from quantui.jobs.caller import Caller
 from quantui.jobs.child import Child
-from quantui.jobs.listings import Score, Speed
+from quantui.jobs.listings import Speed
 from quantui.jobs.preflight import admit_source
 from quantui.jobs.results import (
     Result,
@@ -28,9 +29,9 @@ from quantui.jobs.results import (
     reserve_conversion,
 )
 from quantui.jobs.sharing import Cpu, Line, Stopped
-from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
 from quantui.progress import OnProgress, Progress
 from quantui.quality.publish import publish, repository_name
+from quantui.quality.record import RECORD_FILE, Score
 from quantui.recipe import require_choice
 from quantui.tracker import DOWNLOADING, Tracker
 
@@ -109,8 +110,9 @@ class Tasks:
             try:
                 task.warnings = self._in_child(task, self._cpu.untimed, caller, _converted, result, output, format)
             except Exception:
-                release_result(output)
+                release_result(output, result.owner)
                 raise
+            note_result(output.name, result.owner)  # From now on it is missed if it goes.
             if result.listing.score and format != "gguf":  # That format rounds the tables, which changes the score.
                 note_result(output.name, result.owner, score=result.listing.score)
             task.outcome = output.name
@@ -121,7 +123,8 @@ class Tasks:
 
     def publish(self, result: Result, repo: str, private: bool, caller: Caller) -> Task:
         def work(task: Task) -> None:
-            task.outcome = self._in_child(task, None, caller, _published, result, repo, private, caller.token)
+            asked = result, repo, private, caller.token
+            task.outcome, task.warnings = self._in_child(task, None, caller, _published, *asked)
             note_result(result.name, result.owner, published=task.outcome)
 
         repository_name(repo)
@@ -129,8 +132,8 @@ class Tasks:
 
     def _scoring(self, result: Result, source: str, caller: Caller) -> Callable[[Task], None]:
         def work(task: Task) -> None:
-            score = self._in_child(task, self._cpu.untimed, caller, _scored, result, source, caller)
-            note_result(result.name, result.owner, score=score)
+            score, own, task.warnings = self._in_child(task, self._cpu.untimed, caller, _scored, result, source, caller)
+            note_result(result.name, result.owner, **{"score" if own else "comparison": score})
 
         return work
 
@@ -189,25 +192,25 @@ def _fetched(on_progress: OnProgress, model: str, caller: Caller) -> tuple[Path,
     source = admit_source(model, caller.limits)
     listable_encoding(source)  # Before it is downloaded.
     fetch(source, Tracker({DOWNLOADING: 1.0}, on_progress).steps(DOWNLOADING, "bytes"))
+    for file in (CARD_FILE, RECORD_FILE):
+        fetch_if_there(source, file)
     return source.folder, Path(source.name).name if source.revision else ""
 
 
-def _scored(on_progress: OnProgress, result: Result, source: str, caller: Caller) -> Score:
-    original = admit_source(source, caller.limits, result.revision if source.strip() == result.source else None)
-    from quantui.quality.evaluate import evaluate  # Brings in torch, which only the child may do.
+def _scored(on_progress: OnProgress, result: Result, source: str, caller: Caller) -> tuple[Score, bool, list[str]]:
+    """The score, whether it is against the result's original, and warnings."""
+    # These bring in torch, which only the child may do.
+    from quantui.quality.evaluate import Comparison
+    from quantui.quality.original import find_original
 
-    report = evaluate(
-        result.folder,
-        original.name,
-        source_revision=original.revision,
-        text=None,
-        windows=REPORT_WINDOWS,
-        length=REPORT_LENGTH,
-        backend=None,
-        threads=None,
-        on_progress=on_progress,
-    )
-    return Score(original.name, original.revision, original.weight_bytes, report)
+    if caller.limits:
+        original = admit_source(source, caller.limits, result.revision if source.strip() == result.source else None)
+    else:
+        original = find_original(result.origin, source, trust_remote_code=False)
+    comparison, warnings = Comparison(inspect_source(result.folder), original, None, on_progress), list[str]()
+    comparison.fetch()
+    own = result.origin is None or comparison.is_with_original(result.origin, warnings.append)
+    return comparison.score(), own, warnings
 
 
 def _timed(on_progress: OnProgress, folder: Path) -> Speed:
@@ -221,5 +224,8 @@ def _converted(on_progress: OnProgress, result: Result, output: Path, format: st
     return api.convert(result.folder, output, format=format, on_progress=on_progress).warnings
 
 
-def _published(on_progress: OnProgress, result: Result, repo: str, private: bool, token: str | None) -> str:
-    return publish(result.folder, repo, private, token, record=result.scored_record)
+def _published(
+    on_progress: OnProgress, result: Result, repo: str, private: bool, token: str | None
+) -> tuple[str, list[str]]:
+    warnings: list[str] = []
+    return publish(result.folder, repo, private, token, record=result.record, warn=warnings.append), warnings

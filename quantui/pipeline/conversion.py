@@ -1,10 +1,8 @@
 """Saves a model in another format, with every quantized weight keeping its value."""
 
 import logging
-import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import starmap
 from pathlib import Path
 
@@ -17,19 +15,18 @@ from quantui.checkpoint.side_files import copy_side_files
 from quantui.checkpoint.source import Source, fetch, fetch_side_files, inspect_source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import architecture_of
-from quantui.families.portability import runtimes_that_load
 from quantui.families.tensors import require_shape
 from quantui.families.validation import check_tensors
 from quantui.formats import DEFAULT_FORMAT, FORMATS, list_widths, loadable_widths, runtimes_for
+from quantui.front_end import remedy
 from quantui.hardware.cpu import choose_threads
 from quantui.paths import typed_path
 from quantui.pipeline.checks import read_back
+from quantui.pipeline.describing import carried_record, describe_conversion
 from quantui.pipeline.saving import ModelWriter, carry_over, open_writer, weight_bytes
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.output import check_rows
 from quantui.progress import OnProgress
-from quantui.quality.card import write_card, write_conversion_card
-from quantui.quality.record import read_record, write_record
 from quantui.recipe import Recipe, require_choice
 from quantui.scheme import Scheme
 from quantui.tracker import DOWNLOADING, SAVING, Tracker
@@ -86,21 +83,12 @@ def convert(
             schemes = _schemes_in(format, checkpoint, schemes)
         copy_model(checkpoint, schemes, writer, tracker.counter(SAVING, "steps", sum(map(bool, schemes.values())) + 1))
         writer.finish()
-        copy_side_files(source.folder, workspace.result)
+        copy_side_files(source.folder, workspace.result, warn)
         written, size = read_back(workspace.result, trust_remote_code), weight_bytes(workspace.result)
-        runtimes = runtimes_that_load(architecture, format, () if format in _TAKE_ANY_WIDTH else schemes.values())
         if format == DEFAULT_FORMAT and _narrows_scales(written):
             warn("The scales are saved exactly, but a loader rounds them unless it runs the model in their own type.")
 
-        write_conversion_card(workspace.result, source, format, runtimes)
-        with suppress(QuantUIError):  # Another tool's checkpoint has no record.
-            record = read_record(source.folder)
-            record = replace(record, recipe=replace(record.recipe, format=format), size_bytes=size, created=time.time())
-            if format == "gguf":  # Its tables are rounded, so the scores no longer hold.
-                record = replace(record, report=None)
-            record = replace(record, transformers_loads="transformers" in runtimes)
-            write_record(workspace.result, record)
-            write_card(workspace.result, record, runtimes)
+        describe_conversion(source, workspace.result, format, carried_record(source, workspace.result, format, warn))
         workspace.publish()
     return Conversion(output, size, warnings)
 
@@ -183,7 +171,8 @@ def _schemes_in(format: str, checkpoint: Checkpoint, stored: Schemes) -> Schemes
 
 
 def _nothing_packed(name: str, format: str) -> QuantUIError:
-    return QuantUIError(f"{name} has no integer weights to save as {format}. Use `quantui quantize`.")
+    how = remedy(command="Use `quantui quantize`.", page="Quantize it in the Quantize tab.")
+    return QuantUIError(f"{name} has no integer weights to save as {format}. {how}")
 
 
 def _narrows_scales(written: Checkpoint) -> bool:

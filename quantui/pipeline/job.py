@@ -2,28 +2,31 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from quantui.activations import Store
+from quantui.calibration.sources import parse_source
 from quantui.calibration.usage import Use
 from quantui.calibration.windows import Windows, calibration_windows
+from quantui.checkpoint.digest import weights_digest
+from quantui.checkpoint.lineage import lineage_of
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.side_files import copy_side_files
 from quantui.checkpoint.source import fetch, fetch_side_files
 from quantui.devices import using_gpu
 from quantui.errors import QuantUIError
-from quantui.families.portability import runtimes_that_load
 from quantui.families.streamed import StreamedModel
 from quantui.hardware.cpu import choose_threads
 from quantui.paths import typed_path
-from quantui.pipeline.blocks import BlockLoop, with_widths
+from quantui.pipeline.blocks import BlockLoop
 from quantui.pipeline.checks import check_source, read_back
 from quantui.pipeline.cluster.request import Request
 from quantui.pipeline.conversion import copy_model, only_format_differs
+from quantui.pipeline.describing import carried_record, describe_conversion
 from quantui.pipeline.executor import Executor, open_executor
 from quantui.pipeline.journal import Journal
 from quantui.pipeline.method import Setting
@@ -34,7 +37,7 @@ from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
 from quantui.planning.plan import Preparation, prepare
 from quantui.planning.resources import torch_device
 from quantui.progress import OnProgress
-from quantui.quality.card import write_card, write_conversion_card
+from quantui.quality.card import card_of, write_card
 from quantui.quality.record import Record, Report, write_record
 from quantui.quality.score import ScoringText, score, scoring_text
 from quantui.recipe import Recipe
@@ -145,6 +148,9 @@ class _Attempt:
         windows = _calibration(self._tokenizer, self._recipe, self._journal)
         self._tokens, self.used = windows.tokens, windows.used
         self._passage = self._text(report_text, REPORT_WINDOWS, REPORT_LENGTH) if report else None
+        self._hub_texts = tuple(filter(_is_on_hub, self._recipe.calibration if self._recipe.calibrates else ()))
+        if self._passage and report_text and _is_on_hub(str(report_text)):
+            self._hub_texts += (self._passage.name,)
 
     def write_tensors(self, executor: Executor, on_cluster: bool) -> None:
         source, checkpoint, journal, recipe = self._source, self._checkpoint, self._journal, self._recipe
@@ -184,11 +190,12 @@ class _Attempt:
     def finish(self) -> Record:
         source, journal, recipe, folder = self._source, self._journal, self._recipe, self._workspace.result
         self._tracker.steps(SAVING, "steps")(0, 1)
+        for path in folder.iterdir():  # Side files from an earlier attempt, which may have chosen them otherwise.
+            if path.is_file() and path.suffix not in (".safetensors", ".gguf"):
+                path.unlink()
         journal.writer.finish()
-        copy_side_files(source.folder, folder)
+        copy_side_files(source.folder, folder, journal.warn)
         scores = self._score(read_back(folder, source.trust_remote_code))
-        schemes = with_widths(self._uniform, journal.last.widths).values() if recipe.format != "float" else ()
-        runtimes = runtimes_that_load(self._prepared.architecture, recipe.format, schemes)
         record = Record(
             source=source.name,
             revision=source.revision,
@@ -201,13 +208,20 @@ class _Attempt:
             created=time.time(),
             warnings=journal.warnings,
             report=scores,
-            transformers_loads="transformers" in runtimes,
+            source_digest=weights_digest(source),
+            lineage=lineage_of(source),
+            hub_texts=self._hub_texts,
+            rounded=recipe.rounds,
+            imported=self._converts,
         )
-        write_record(folder, record)
         if self._converts:
-            write_conversion_card(folder, source, recipe.format, runtimes)
+            carried = carried_record(source, folder, recipe.format, journal.warn)
+            if carried:
+                carried = replace(carried, warnings=list(dict.fromkeys(carried.warnings + journal.warnings)))
+            describe_conversion(source, folder, recipe.format, carried or record)
         else:
-            write_card(folder, record, runtimes)
+            write_card(folder, card_of(folder, record).text())
+            write_record(folder, record)
         return record
 
     def _score(self, written: Checkpoint) -> Report | None:
@@ -224,6 +238,10 @@ class _Attempt:
 
     def _store(self, device: torch.device) -> Store:
         return Store(self._workspace.scratch, self._prepared.activation_budget, device)
+
+
+def _is_on_hub(typed: str) -> bool:
+    return parse_source(typed).kind == "hub"
 
 
 def _calibration(tokenizer: PreTrainedTokenizerBase, recipe: Recipe, journal: Journal) -> Windows:

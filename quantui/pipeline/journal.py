@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from quantui.bundle import Bundle
-from quantui.checkpoint.destination import START_OVER, DamagedWorkError
+from quantui.checkpoint.destination import DamagedWorkError, start_over
 from quantui.checkpoint.source import Source
 from quantui.durable import replacing
 from quantui.errors import QuantUIError, without_tokens
+from quantui.front_end import remedy
 from quantui.pipeline.saving import ModelWriter
 from quantui.pipeline.workspace import Workspace
 from quantui.recipe import Recipe
@@ -61,10 +62,10 @@ class Journal:
             earlier = asdict(Recipe()) | self.last.recipe
             if changed := [name for name, value in settings.items() if earlier[name] != value]:
                 then = ", ".join(f"{name.replace('_', ' ')} {earlier[name]} (now {settings[name]})" for name in changed)
-                self._refuse(f"with {then}. Give the same options to resume it")
+                self._refuse(f"with {then}", "Give the same options to resume it")
             if self.last.source != fresh.source:
                 same = f"the same one, with --revision {self.last.revision}," if self.last.revision else "the same one"
-                self._refuse(f"from another model, or {source.name} has changed since. Give {same} to resume it")
+                self._refuse(f"from another model, or {source.name} has changed since", f"Give {same} to resume it")
         self._started = started - self.last.seconds
         self.warnings: list[str] = []
         for message in self.last.warnings:
@@ -87,13 +88,13 @@ class Journal:
         if not self.resumed:
             self.last = replace(self.last, tokens=digest, writer=writer.commit())
         elif digest != self.last.tokens:
-            self._refuse("on other calibration text, or with another tokenizer. Give the same to resume it")
+            self._refuse("on other calibration text, or with another tokenizer", "Give the same to resume it")
         self.rewind()
 
     def commit(self, streams: Iterable[tuple[str, Tensor]] | None = None, **changes: Any) -> None:
         """The last commit stays whole until this one is."""
         if self._source.fingerprint() != self.last.source:
-            self._refuse(f"before the files of {self._source.name} changed. Put them back to resume it")
+            self._refuse(f"before the files of {self._source.name} changed", "Put them back to resume it")
         commit = replace(self.last, **changes)
         if streams is not None:
             self._streams(commit.blocks).write_named(streams)
@@ -122,15 +123,15 @@ class Journal:
         try:
             fields = json.loads(self.workspace.commit_file.read_bytes())
             if fields.pop("version") != FORMAT_VERSION:
-                self._refuse("by a later version of QuantUI. Upgrade to resume it")
+                self._refuse("by a later version of QuantUI", "Upgrade to resume it")
             return Commit(**fields)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise DamagedWorkError(self.workspace.commit_file) from error
 
-    def _refuse(self, how: str) -> NoReturn:
+    def _refuse(self, how: str, to_resume: str) -> NoReturn:
+        instead = remedy(command=f"{to_resume}, or choose another folder. ", page="")
         raise QuantUIError(
-            f"{self.workspace.output} holds a job that was begun {how}, or choose another folder. "
-            + START_OVER.format(self.workspace.folder)
+            f"{self.workspace.output} holds a job that was begun {how}. {instead}{start_over(self.workspace.folder)}"
         )
 
 

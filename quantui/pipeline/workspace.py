@@ -14,12 +14,14 @@ from quantui.checkpoint.destination import (
     COMMIT_FILE,
     MOVING_FILE,
     PARTIAL,
-    START_OVER,
     check_destination,
+    elsewhere,
     holds_commit,
+    start_over,
 )
 from quantui.durable import flush, replacing
 from quantui.errors import QuantUIError
+from quantui.front_end import remedy
 from quantui.quality.record import RECORD_FILE
 
 # Loaders look for the config and the page for the record, so these two arrive last.
@@ -102,13 +104,15 @@ def open_workspace(output: Path, resumes: bool = False) -> Iterator[Workspace]:
                 if not holds_commit(output):
                     workspace.remove()
     except Timeout:
-        raise QuantUIError(f"Another job is writing to {output}. Wait for it, or choose another folder.") from None
+        how = remedy(command="Wait for it, or choose another folder.", page="Wait for it to end.")
+        raise QuantUIError(f"Another job is writing to {output}. {how}") from None
     except (OSError, SafetensorError) as error:
         kept = " The finished blocks are kept, and the job will go on from them." if holds_commit(output) else ""
-        raise QuantUIError(
-            f"The job could not write or read a file ({error}). Check that {output} and the Hub's cache have "
-            f"free space and are writable, then run it again.{kept}"
-        ) from error
+        how = remedy(
+            command=f"Check that {output} and the Hub's cache have free space and are writable, then run it again.",
+            page="Free some disk space, for example by deleting results in the Models tab, then try again.",
+        )
+        raise QuantUIError(f"The job could not write or read a file ({error}). {how}{kept}") from error
     finally:
         workspace.remove_if_empty(keep_output=existed)
 
@@ -131,8 +135,7 @@ def _prepare(workspace: Workspace, resumes: bool) -> None:
         workspace.empty()
     elif not resumes:
         raise QuantUIError(
-            f"{workspace.output} holds an unfinished quantization. Choose another folder. "
-            + START_OVER.format(workspace.folder)
+            f"{workspace.output} holds an unfinished quantization. {elsewhere()} {start_over(workspace.folder)}"
         )
     shutil.rmtree(workspace.scratch, ignore_errors=True)
     for spilled in workspace.kept.glob("*.activations"):

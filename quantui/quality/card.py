@@ -1,76 +1,104 @@
-"""The model card that goes with a result."""
+"""What the model card says of a result."""
 
 import html
 import re
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
-import yaml
-from huggingface_hub import metadata_load, try_to_load_from_cache
-
-from quantui.checkpoint.encoding import named_numbers
-from quantui.checkpoint.headers import read_json_object
-from quantui.checkpoint.source import Source
-from quantui.formats import DEFAULT_FORMAT, runtimes_for
-from quantui.quality.record import BUILT_IN_TEXT, Record
+from quantui.checkpoint.lineage import CARD_FILE, Lineage
+from quantui.durable import replacing
+from quantui.families.portability import runtimes_of
+from quantui.formats import DEFAULT_FORMAT
+from quantui.quality.card_text import Card
+from quantui.quality.record import Record, Report, shareable
+from quantui.quality.unmarked_cards import with_sections
 from quantui.units import format_size
 
-CARD_FILE = "README.md"
 _METHODS = {"gptq": "GPTQ", "awq": "AWQ", "rtn": "plain rounding"}
-_LICENCE_KEYS = ("license", "license_name", "license_link")
-_HUB_DATASET = re.compile(r"\w[\w.-]*/[\w-]+(\.\d[\w.-]*)?(,.*)?", re.ASCII)
-
-Licence = dict[str, str]
-"""The keys of a card's front matter that name its licence."""
 
 
-def write_card(folder: Path, record: Record, runtimes: list[str]) -> None:
-    text = _card(record, runtimes, _known_licence(record.source, record.revision))
-    (folder / CARD_FILE).write_text(text, encoding="utf-8")
+def card_of(folder: Path, record: Record) -> Card:
+    record, runtimes = shareable(record), runtimes_of(folder)
+    format, lineage = record.recipe.format, record.lineage
+    sizes = f"The weights take {format_size(record.size_bytes)}, and the original's {format_size(record.source_bytes)}."
+    summary = _summary(lineage, format, runtimes, f"{'Converted' if record.imported else 'Made'} with QuantUI. {sizes}")
+    if not record.rounded:
+        summary += ["", "The weights are floats, for another tool to round or read as they are."]
+    sections = {"summary": summary, "quality": _quality(record.report), "recipe": _recipe(record)}
+    return Card(_matter(lineage, format, runtimes), sections)
 
 
-def write_conversion_card(folder: Path, source: Source, format: str, runtimes: list[str]) -> None:
-    name = source.name if source.revision else _leaf(source.name)
-    licence = licence_in(source.folder / CARD_FILE)
-    lines = _opening(name, source.revision, format, runtimes, licence)
-    lines += ["", f"Converted with QuantUI, which kept the linear layers' values. {_terms(licence)}"]
-    (folder / CARD_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
+def unrecorded_card(folder: Path, format: str, lineage: Lineage) -> Card:
+    """For weights that no job of QuantUI's made."""
+    runtimes = runtimes_of(folder)
+    made = "Saved with QuantUI, which did not quantize it and kept the linear layers' values."
+    return Card(_matter(lineage, format, runtimes), {"summary": _summary(lineage, format, runtimes, made)})
 
 
-def standing_card(folder: Path, record: Record, licence: Licence | None = None) -> str:
-    """The card of a result that is already on disk."""
-    widths = named_numbers(read_json_object(folder / "config.json").get("quantization_config"), "bits", "num_bits")
-    runtimes = runtimes_for(record.recipe.format, [replace(record.scheme, bits=bits) for bits in widths])
-    runtimes = [runtime for runtime in runtimes if runtime != "transformers" or record.transformers_loads]
-    licence = licence or _known_licence(record.source, record.revision) or licence_in(folder / CARD_FILE)
-    return _card(record, runtimes, licence)
+def standing_card(folder: Path, record: Record) -> str:
+    """The card of a result that is already on disk: up to date, and with its owner's edits."""
+    return card_of(folder, record).applied_to(read_card(folder / CARD_FILE, record.source))
 
 
-def _card(record: Record, runtimes: list[str], licence: Licence) -> str:
-    record = shareable(record)
-    recipe, report = record.recipe, record.report
-    lines = [
-        *_opening(record.source, record.revision, recipe.format, runtimes, licence),
+def read_card(path: Path, source: str | None) -> str:
+    """Empty if there is none. `source` is as the record beside it gives it."""
+    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape") if path.is_file() else ""
+    if source and f"# {_as_text(source)}," not in text:
+        source = PureWindowsPath(source).name  # It splits at either kind of slash.
+    return with_sections(text, _as_text(source) if source else None)
+
+
+def card_file(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def write_card(folder: Path, text: str) -> None:
+    with replacing(folder / CARD_FILE) as file:
+        file.write(card_file(text))
+
+
+def _matter(lineage: Lineage, format: str, runtimes: list[str]) -> dict[str, Any]:
+    library = "gguf" if format == "gguf" else "transformers" if "transformers" in runtimes else ""
+    matter: dict[str, Any] = {"library_name": library} if library else {}
+    matter |= {"tags": ["quantui", format], **lineage.licence}
+    if bases := list(lineage.base_models):
+        matter |= {"base_model": bases if bases[1:] else bases[0], "base_model_relation": lineage.relation}
+    return matter
+
+
+def _summary(lineage: Lineage, format: str, runtimes: list[str], made: str) -> list[str]:
+    bases = " and ".join(lineage.base_models)
+    name = lineage.name or (f"A model based on {bases}" if bases else "A language model")
+    licence = lineage.licence.get("license_name") or lineage.licence.get("license")
+    return [
+        f"# {_as_text(name)}, in the {format} format",
         "",
-        f"Made with QuantUI. The weights take {format_size(record.size_bytes)}, "
-        f"and the original's {format_size(record.source_bytes)}. {_terms(licence)}",
+        f"For {', '.join(['QuantUI', *runtimes])}.",
+        "",
+        f"{made} The original's licence{f', {_as_text(str(licence))},' if licence else ''} applies.",
     ]
-    if not recipe.rounds:
-        lines += ["", "The weights are floats, for another tool to round or read as they are."]
-    lines += ["", "## Quality", ""]
-    if report:
-        lines += [
-            f"{report.verdict} On {report.tokens:,} tokens ({_as_text(report.text)}):",
-            "",
-            "| KL from the original | top-1 agreement | perplexity | original's perplexity |",
-            "| --- | --- | --- | --- |",
-            f"| {report.kl:.4f} | {report.top1:.1%} | {report.ppl:.2f} | {report.source_ppl:.2f} |",
-        ]
-    else:
-        lines += ["It has not been measured."]
-    lines += ["", "## Recipe", "", "| setting | value |", "| --- | --- |"]
+
+
+def _quality(report: Report | None) -> list[str]:
+    if report is None:
+        return ["## Quality", "", "It has not been measured."]
+    return [
+        "## Quality",
+        "",
+        f"{report.verdict} On {report.tokens:,} tokens ({_as_text(report.text)}):",
+        "",
+        "| KL from the original | top-1 agreement | perplexity | original's perplexity |",
+        "| --- | --- | --- | --- |",
+        f"| {report.kl:.4f} | {report.top1:.1%} | {report.ppl:.2f} | {report.source_ppl:.2f} |",
+    ]
+
+
+def _recipe(record: Record) -> list[str]:
+    recipe = record.recipe
+    lines = ["## Recipe", "", "| setting | value |", "| --- | --- |"]
     lines += [f"| {name} | {_as_text(value)} |" for name, value in _recipe_rows(record).items()]
+    if record.imported:
+        return lines
     lines += ["", "`quantui.json` holds the whole recipe."]
     if recipe.method != "rtn" and not recipe.keep_basis:
         lines += [
@@ -80,70 +108,22 @@ def _card(record: Record, runtimes: list[str], licence: Licence) -> str:
         ]
     if recipe.target_size is not None and recipe.format == DEFAULT_FORMAT:
         lines += ["", "Do not load it with `dequantize=True`, which makes transformers give every layer one width."]
-    return "\n".join(lines) + "\n"
-
-
-def shareable(record: Record) -> Record:
-    """Without paths, which may name their owner; warnings, which quote paths; and passages of a private text."""
-    calibration = (each if _HUB_DATASET.fullmatch(each) else _leaf(each) for each in record.recipe.calibration)
-    report = record.report
-    if report and report.text != BUILT_IN_TEXT:
-        report = replace(report, passages=())
-    return replace(
-        record,
-        source=record.source if record.revision else _leaf(record.source),
-        recipe=replace(record.recipe, calibration=tuple(calibration)),
-        warnings=[],
-        report=report,
-    )
-
-
-def _known_licence(source: str, revision: str | None) -> Licence:
-    """From the original's card, if that is on this machine."""
-    card = try_to_load_from_cache(source, CARD_FILE, revision=revision) if revision else str(Path(source, CARD_FILE))
-    return licence_in(Path(card)) if isinstance(card, str) else {}
-
-
-def licence_in(card: Path) -> Licence:
-    with suppress(OSError, ValueError, yaml.YAMLError):
-        matter = metadata_load(card) or {}
-        return {key: matter[key] for key in _LICENCE_KEYS if isinstance(matter.get(key), str)}
-    return {}
+    return lines
 
 
 def _recipe_rows(record: Record) -> dict[str, str]:
     recipe = record.recipe
-    rows = {"original": f"{record.source}, commit {record.revision}" if record.revision else record.source}
+    rows = {"original": f"{record.source}, commit {record.revision}"} if record.revision else {}
     rows["method"] = _METHODS[recipe.method] + ("" if recipe.method == "rtn" else f", {recipe.effort} effort")
-    rows["weights"] = str(record.scheme)
+    if record.imported:
+        rows["method"] = "not known: the original was already quantized, and its values are kept"
+    rows["weights"] = str(record.scheme) if record.rounded else f"floats, scaled for {record.scheme}"
     if recipe.target_size is not None:
         rows["weights"] = f"a width for each layer, to fill {format_size(recipe.target_size)}"
     if record.calibration_tokens:
         texts = "; ".join(recipe.calibration) or "the built-in text"
         rows["calibration"] = f"{record.calibration_tokens:,} tokens of {texts}, seed {recipe.seed}"
     return rows
-
-
-def _opening(source: str, revision: str | None, format: str, runtimes: list[str], licence: Licence) -> list[str]:
-    matter = {"library_name": "gguf" if format == "gguf" else "transformers", "tags": ["quantui", format], **licence}
-    if revision:
-        matter |= {"base_model": source, "base_model_relation": "quantized"}
-    return [
-        f"---\n{yaml.safe_dump(matter, sort_keys=False, allow_unicode=True)}---",
-        "",
-        f"# {_as_text(source)}, in the {format} format",
-        "",
-        f"For {', '.join(['QuantUI', *runtimes])}.",
-    ]
-
-
-def _terms(licence: Licence) -> str:
-    name = licence.get("license_name") or licence.get("license")
-    return f"The original's licence{f', {_as_text(name)},' if name else ''} applies."
-
-
-def _leaf(path: str) -> str:
-    return PureWindowsPath(path).name  # It splits at either kind of slash.
 
 
 def _as_text(name: str) -> str:

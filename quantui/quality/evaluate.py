@@ -1,14 +1,18 @@
 """Scores any readable checkpoint against its source."""
 
+import logging
 import tempfile
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 from torch import Tensor
 
 from quantui.activations import Store
+from quantui.checkpoint.digest import weights_digest
+from quantui.checkpoint.lineage import fetch_if_there
 from quantui.checkpoint.reader import Checkpoint
-from quantui.checkpoint.source import fetch, fetch_side_files, inspect_source
+from quantui.checkpoint.source import Source, fetch, fetch_side_files, inspect_source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import architecture_of
 from quantui.families.streamed import StreamedModel
@@ -16,14 +20,18 @@ from quantui.families.validation import check_tensors
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.memory import available_memory
 from quantui.paths import home
+from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
 from quantui.planning.resources import torch_device
 from quantui.progress import OnProgress
-from quantui.quality.record import Report, read_record
-from quantui.quality.score import score, scoring_text
+from quantui.quality.original import Origin, find_original, is_original, name_it
+from quantui.quality.record import RECORD_FILE, Report, Score, read_record
+from quantui.quality.score import ScoringText, score, scoring_text
 from quantui.recipe import MAX_LENGTH, MAX_SAMPLES, require_range
 from quantui.runtime.backends import choose_backend
 from quantui.runtime.model import load
 from quantui.tracker import DOWNLOADING, SCORING, Tracker
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -37,47 +45,80 @@ def evaluate(
     threads: int | None,
     on_progress: OnProgress | None,
     trust_remote_code: bool = False,
-    source_revision: str | None = None,
 ) -> Report:
     require_range("number of windows", windows, 1, MAX_SAMPLES)
     require_range("window length", length, 2, MAX_LENGTH)
     if backend is not None:
         choose_backend(backend)
-    device = torch_device("cpu", choose_threads(threads))
-    scored = inspect_source(model, trust_remote_code=trust_remote_code)
-    named = _recorded_source(scored.folder) if source is None else (source, source_revision)
-    original = inspect_source(*named, trust_remote_code=trust_remote_code)
-    for each in (scored, original):
-        check_tensors(each, architecture_of(each))
-    if architecture_of(scored).vocab != architecture_of(original).vocab:
-        raise QuantUIError(
-            f"{scored.name} and {original.name} have different vocabularies. Name the model's own source."
-        )
-    length = min(length, architecture_of(original).max_positions)
-    fetch_side_files(original)
-    passage = scoring_text(Checkpoint(original).tokenizer(), text, windows, length)
-    length = passage.windows.shape[1]
-
-    tracker = Tracker({SCORING: 1.0}, on_progress)
-    for each in (scored, original):
-        fetch(each, tracker.steps(DOWNLOADING, "bytes"))
-    quantized: StreamedModel | Callable[[list[int]], Tensor]
-    if backend is None:
-        quantized = StreamedModel(Checkpoint(scored), length, device)
-    else:
-        quantized = load(
-            model, backend=backend, context=length, threads=threads, trust_remote_code=trust_remote_code
-        ).logits
-    home().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home()) as scratch:
-        store = Store(Path(scratch), available_memory() // 4, device)
-        streamed = StreamedModel(Checkpoint(original), length, device)
-        return score(streamed, quantized, passage, store, tracker)
-
-
-def _recorded_source(folder: Path) -> tuple[str, str | None]:
+    scored, record = inspect_source(model, trust_remote_code=trust_remote_code), None
+    fetch_if_there(scored, RECORD_FILE)
     try:
-        record = read_record(folder)
+        record = read_record(scored.folder)
     except QuantUIError as error:
-        raise QuantUIError(f"{error} Name its original with --source.") from error
-    return record.source, record.revision
+        if source is None:
+            raise QuantUIError(f"{error} {name_it()}") from error
+    comparison = Comparison(scored, find_original(record, source, trust_remote_code), threads, on_progress)
+    passage = comparison.text(text, windows, length)
+    comparison.fetch()
+    if record:
+        comparison.is_with_original(record, lambda message: logger.warning("%s", message))
+    return comparison.report(passage, backend)
+
+
+class Comparison:
+    """Of a model with the one that is named as its original."""
+
+    def __init__(self, scored: Source, original: Source, threads: int | None, on_progress: OnProgress | None) -> None:
+        self._device = torch_device("cpu", choose_threads(threads))
+        for each in (scored, original):
+            check_tensors(each, architecture_of(each))
+        if architecture_of(scored).vocab != architecture_of(original).vocab:
+            raise QuantUIError(
+                f"{scored.name} and {original.name} have different vocabularies. Name the model's own source."
+            )
+        self._scored, self._original, self._threads, self._on_progress = scored, original, threads, on_progress
+
+    def text(self, path: str | Path | None, windows: int, length: int) -> ScoringText:
+        fetch_side_files(self._original)
+        length = min(length, architecture_of(self._original).max_positions)
+        return scoring_text(Checkpoint(self._original).tokenizer(), path, windows, length)
+
+    def fetch(self) -> None:
+        for each in (self._scored, self._original):
+            fetch(each, Tracker({SCORING: 1.0}, self._on_progress).steps(DOWNLOADING, "bytes"))
+
+    def is_with_original(self, origin: Origin, warn: Callable[[str], None]) -> bool:
+        return is_original(origin, self._original, self._digest, self._scored, lambda: self._job_report, warn)
+
+    def score(self) -> Score:
+        """As a job scores its result."""
+        original = self._original
+        return Score(original.name, original.revision, original.weight_bytes, self._job_report, self._digest)
+
+    def report(self, passage: ScoringText, backend: str | None = None) -> Report:
+        scored, device, length = self._scored, self._device, passage.windows.shape[1]
+        quantized: StreamedModel | Callable[[list[int]], Tensor]
+        if backend is None:
+            quantized = StreamedModel(Checkpoint(scored), length, device)
+        else:
+            quantized = load(
+                scored.name,
+                revision=scored.revision,
+                backend=backend,
+                context=length,
+                threads=self._threads,
+                trust_remote_code=scored.trust_remote_code,
+            ).logits
+        home().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=home()) as scratch:
+            store = Store(Path(scratch), available_memory() // 4, device)
+            streamed = StreamedModel(Checkpoint(self._original), length, device)
+            return score(streamed, quantized, passage, store, Tracker({SCORING: 1.0}, self._on_progress))
+
+    @cached_property
+    def _digest(self) -> str:
+        return weights_digest(self._original)
+
+    @cached_property
+    def _job_report(self) -> Report:
+        return self.report(self.text(None, REPORT_WINDOWS, REPORT_LENGTH))

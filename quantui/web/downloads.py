@@ -1,28 +1,20 @@
-"""Results and transcripts as files. A result is streamed from where it lies, so it is never copied first."""
+"""Results as files. One is streamed from where it lies, so it is never copied first."""
 
 import io
 import time
 import zipfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, HTTPException, Request
 from fastapi.responses import FileResponse, Response, StreamingResponse
 
-from quantui.jobs import transcripts
+from quantui.errors import QuantUIError
 from quantui.jobs.results import find_result
-from quantui.quality.publish import shared_files
-from quantui.web.chats import kept_chats
+from quantui.quality.shared_files import SharedFile, shared_files
 from quantui.web.visitor import visitor_of
 
 _CHUNK_BYTES = 1 << 20
-_EXPORTS = {
-    "conversation.txt": transcripts.as_text,
-    "conversation.json": transcripts.as_json,
-    "batch.csv": transcripts.as_csv,
-    "batch.json": transcripts.as_json,
-}
 
 
 async def _require_login(request: Request) -> None:
@@ -36,24 +28,21 @@ router = APIRouter(prefix="/download", dependencies=[Depends(_require_login)])
 
 @router.get("/result/{name}")
 def result_files(name: str, request: Request, gguf: bool = False) -> Response:
-    result = find_result(name, visitor_of(request).owner)
+    visitor = visitor_of(request)
+    result = find_result(name, visitor.owner)
     if result is None:
         raise HTTPException(404, "There is no such result. It may have been deleted.")
-    if gguf and (file := next(result.folder.glob("*.gguf"), None)):
-        return FileResponse(file, filename=f"{name}.gguf")
-    files = shared_files(result.folder, result.scored_record)
-    return StreamingResponse(_zipped(name, files), headers=_attachment(f"{name}.zip"), media_type="application/zip")
-
-
-@router.get("/chat/{chat_id}/{file}")
-def transcript(chat_id: str, file: str, request: Request) -> Response:
-    visitor = visitor_of(request)
-    chat = next((chat for chat in kept_chats(visitor.owner) if chat.id == chat_id), None)
-    turns = chat and (chat.batch and chat.batch.turns if file.startswith("batch") else chat.turns)
-    if not turns or file not in _EXPORTS:
-        raise HTTPException(404, "There is no such conversation. The app may have been started again.")
-    content = _EXPORTS[file](list(turns), visitor.shown)
-    return Response(content, headers=_attachment(file), media_type="application/octet-stream")
+    try:
+        shared = shared_files(result.folder, result.record)
+    except QuantUIError as error:
+        raise HTTPException(409, visitor.shown(str(error))) from error
+    if gguf and (only := next((each for each in shared.files if each.endswith(".gguf")), None)):
+        file = shared.files[only]
+        if file.path and not file.head:  # A browser can resume this kind.
+            return FileResponse(file.path, filename=only)
+        return StreamingResponse(_chunks(file), headers=_attachment(only) | {"Content-Length": str(file.size)})
+    archive = _zipped(shared.name, shared.files)
+    return StreamingResponse(archive, headers=_attachment(f"{shared.name}.zip"), media_type="application/zip")
 
 
 def _attachment(name: str) -> dict[str, str]:
@@ -73,17 +62,20 @@ class _Pipe(io.BytesIO):
         return written
 
 
-def _zipped(folder: str, files: Mapping[str, Path | bytes]) -> Iterator[bytes]:
+def _chunks(content: SharedFile) -> Iterator[bytes]:
+    with content.open() as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk
+
+
+def _zipped(folder: str, files: Mapping[str, SharedFile]) -> Iterator[bytes]:
     pipe = _Pipe()
     with zipfile.ZipFile(pipe, "w") as archive:
         for name, content in files.items():
             entry = zipfile.ZipInfo(f"{folder}/{name}", time.localtime()[:6])
             entry.external_attr = 0o644 << 16
-            with (
-                io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file,
-                archive.open(entry, "w", force_zip64=True) as member,
-            ):
-                while chunk := file.read(_CHUNK_BYTES):
+            with archive.open(entry, "w", force_zip64=True) as member:
+                for chunk in _chunks(content):
                     member.write(chunk)
                     yield pipe.drain()
     yield pipe.drain()

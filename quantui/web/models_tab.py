@@ -1,7 +1,7 @@
 """Models: every result by its original, and one result's report, with what can be done to it."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,35 +10,16 @@ import gradio as gr
 from quantui.errors import QuantUIError
 from quantui.formats import FORMATS, RUNTIMES
 from quantui.jobs.chat import ChatRoom
-from quantui.jobs.results import Result, delete_result, list_results, require_result
+from quantui.jobs.results import Missing, Result, delete_result, find_result, list_missing, list_results, require_result
 from quantui.jobs.tasks import Task, Tasks
-from quantui.quality.card import standing_card
+from quantui.quality.shared_files import Shared, shared_files
 from quantui.web.chats import caller_of
-from quantui.web.parts import on, render, view
+from quantui.web.parts import on, render, script, view
 from quantui.web.result_plots import layer_axis, size_against_kl
 from quantui.web.visitor import Visitor, visitor_of
 
 _EVENTS = ("open", "panel", "time", "remove", "dismiss")
 _LOADED_BY = {format: [name for name, formats in RUNTIMES.items() if format in formats] for format in FORMATS}
-
-# Gradio patches a view's elements in place, so typed text and focus would pass from one screen to the next.
-_SCRIPT = """
-element.addEventListener("submit", (event) => {
-    event.preventDefault();
-    trigger("filled", { value: event.target.dataset.form, fields: Object.fromEntries(new FormData(event.target)) });
-});
-let last = {};
-watch("value", () => {
-    const now = { ...element.querySelector("[data-screen]")?.dataset };
-    if (last.screen !== undefined && (now.screen !== last.screen || now.panel !== last.panel)) {
-        element.querySelectorAll("form").forEach((form) => form.reset());
-        const opener = now.screen === last.screen ? `[data-event=panel][value="${last.panel}"]` : "[data-title]";
-        const row = [...element.querySelectorAll(".result-name")].find((button) => button.value === last.screen);
-        (element.querySelector("[data-first]") ?? row ?? element.querySelector(opener))?.focus();
-    }
-    last = now;
-});
-"""
 
 
 @dataclass
@@ -50,16 +31,18 @@ class Place:
     panel: str = ""
     error: str = ""
     typed: dict[str, str] = field(default_factory=dict, repr=False)
+    shared: Shared | None = field(default=None, repr=False)
+    """What the open Publish panel would upload."""
 
 
 class ModelsTab:
     def __init__(self, tab: gr.Tab, room: ChatRoom) -> None:
         self._room, self._tasks = room, Tasks(room.cpu)
         place, timer = gr.State(Place()), gr.Timer(1, active=False)
-        shelf = view(render("waiting", message="Reading the results…"), "shelf", _EVENTS, _SCRIPT)
+        shelf = view(render("waiting", message="Reading the results…"), "shelf", _EVENTS, script("models"))
 
         shown = [shelf, timer]
-        on([tab.select, timer.tick], self._draw, place, shown, trigger_mode="always_last")
+        on([tab.select, timer.tick, shelf.look], self._draw, place, shown, trigger_mode="always_last")
         actions = [
             (shelf.open, _open),
             (shelf.panel, _toggle_panel),
@@ -87,19 +70,23 @@ class ModelsTab:
         visitor = visitor_of(request)
         tasks = self._tasks.of(visitor.owner)
         working = any(not task.finished.is_set() for task in tasks)  # First, so that no ending is missed.
-        return draw(place, list_results(visitor.owner), tasks, visitor), gr.Timer(active=working)
+        results, missing = list_results(visitor.owner), list_missing(visitor.owner)
+        return draw(place, results, tasks, visitor, missing), gr.Timer(active=working)
 
     def _time(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
         self._tasks.time(require_result(event.value, visitor.owner), caller_of(visitor))
 
     def _dismiss(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
         self._tasks.dismiss(visitor.owner, lambda task: task.id == event.value)
+        if place.panel == f"cancel {event.value}":
+            place.panel = ""
 
     def _delete(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
-        result = require_result(event.value, visitor.owner)
-        self._tasks.dismiss(visitor.owner, lambda task: result.name in (task.subject, task.outcome))
-        self._room.unload(visitor.owner, str(result.folder))
-        delete_result(result.name, visitor.owner)
+        name = str(event.value)
+        self._tasks.dismiss(visitor.owner, lambda task: name in (task.subject, task.outcome))
+        if result := find_result(name, visitor.owner):
+            self._room.unload(visitor.owner, str(result.folder))
+        delete_result(name, visitor.owner)
         place.name = place.panel = ""
 
     def _submit(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
@@ -118,23 +105,20 @@ class ModelsTab:
         place.typed = {name: text for name, text in typed.items() if name != "token"}
 
 
-def draw(place: Place, results: list[Result], tasks: list[Task], visitor: Visitor) -> str:
-    shared = {"place": place, "tasks": tasks, "visitor": visitor}
+def draw(
+    place: Place, results: list[Result], tasks: list[Task], visitor: Visitor, missing: Sequence[Missing] = ()
+) -> str:
+    common = {"tasks": tasks, "visitor": visitor}
     if result := next((result for result in results if result.name == place.name), None):
         axis = result.report and layer_axis(result.report)
-        card = _card(result) if place.panel == "publish" else ""
-        return render("report", result=result, layer_axis=axis, card=card, loaded_by=_LOADED_BY, **shared)
+        return render("report", place=place, result=result, layer_axis=axis, loaded_by=_LOADED_BY, **common)
+    if place.name:  # An old address, or a result that went while its report was open.
+        place = Place(error=f"There is no result named {place.name!r:.200}. It may have been deleted or moved.")
     variants = defaultdict(list)
     for result in results:
         variants[result.source].append(result)
-    return render("models", families=[(each, size_against_kl(each)) for each in variants.values()], **shared)
-
-
-def _card(result: Result) -> str:
-    try:
-        return standing_card(result.folder, result.scored_record) if result.scored_record else ""
-    except QuantUIError as error:
-        return str(error)
+    families = [(each, size_against_kl(each)) for each in variants.values()]
+    return render("models", place=place, families=families, missing=missing, **common)
 
 
 def _open(place: Place, event: gr.EventData, visitor: Visitor) -> None:
@@ -142,4 +126,9 @@ def _open(place: Place, event: gr.EventData, visitor: Visitor) -> None:
 
 
 def _toggle_panel(place: Place, event: gr.EventData, visitor: Visitor) -> None:
+    result = find_result(place.name, visitor.owner)
+    if result is None:
+        place.name = ""
+    elif event.value == "publish" != place.panel:
+        place.shared = shared_files(result.folder, result.record)
     place.panel = "" if place.panel == event.value else str(event.value)

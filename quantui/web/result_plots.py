@@ -4,14 +4,20 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 
 from quantui.jobs.results import Result
-from quantui.quality.record import Report
+from quantui.quality.record import PRIVATE_TEXT, Report
 from quantui.units import format_size
 
 _SMALLEST_KL = 1e-4
-_LABEL_HEIGHT, _LABEL_WIDTH = 8.0, 36.0
+# The plot's height and its least width, in pixels. What is apart at that width is apart at any.
+_WIDTH, _HEIGHT = 220, 200
+_LABEL_WIDTH, _LABEL_HEIGHT, _DOT = 20, 16, 12
 
+Place = tuple[float, float]
+Places = list[Place]
 Ticks = list[tuple[float, str]]
 
 
@@ -20,7 +26,8 @@ class Point:
     result: Result
     x: float
     y: float
-    label_y: float
+    label: Place | None
+    """The middle of its number. None if the plot has no room left for it."""
     best: bool
     """Whether no other is both smaller and closer to the original."""
 
@@ -36,7 +43,8 @@ class Scatter:
 
 def size_against_kl(variants: Sequence[Result]) -> Scatter | None:
     scored = [(result, result.report) for result in variants if result.report]
-    texts = Counter((report.text, report.tokens) for _, report in scored)
+    # One text of another machine's cannot be told from the next.
+    texts = Counter((report.text, report.tokens) for _, report in scored if report.text != PRIVATE_TEXT)
     if not texts or max(texts.values()) < 2:
         return None
     [(text, _)] = texts.most_common(1)
@@ -50,12 +58,11 @@ def size_against_kl(variants: Sequence[Result]) -> Scatter | None:
     left, right = max(0, min(sizes) - margin), max(sizes) + margin
     low, high = min(logs) - 0.25, max(logs) + 0.25
 
-    points: list[Point] = []
-    for result, size, log in sorted(marks, key=lambda mark: -mark[2]):
-        x, y = 100 * (size - left) / (right - left), 100 * (high - log) / (high - low)
-        above = (point.label_y + _LABEL_HEIGHT for point in points if abs(point.x - x) < _LABEL_WIDTH)
-        best = not any(other <= size and other_log < log for _, other, other_log in marks)
-        points.append(Point(result, x, y, max([y, *above]), best))
+    dots = [(100 * (size - left) / (right - left), 100 * (high - log) / (high - low)) for _, size, log in marks]
+    points = [
+        Point(result, *dot, label, best=not any(other <= size and other_log < log for _, other, other_log in marks))
+        for (result, size, log), dot, label in zip(marks, dots, _labels(dots), strict=True)
+    ]
     kls = [digit * 10.0**power for power in range(-4, 3) for digit in ((1, 2, 5) if high - low < 2.2 else (1,))]
     return Scatter(
         sorted(points, key=lambda point: point.x),
@@ -63,6 +70,23 @@ def size_against_kl(variants: Sequence[Result]) -> Scatter | None:
         [(100 * (high - math.log10(kl)) / (high - low), f"{kl:g}") for kl in kls if low <= math.log10(kl) <= high],
         len(scored) - len(marks),
     )
+
+
+def _labels(dots: Places) -> list[Place | None]:
+    """For each dot, the nearest place that covers no dot and no other label."""
+
+    def clear_of(places: Places, taken: Place, wide: float, high: float) -> Places:
+        x, y = taken
+        return [at for at in places if abs(at[0] - x) * _WIDTH >= 100 * wide or abs(at[1] - y) * _HEIGHT >= 100 * high]
+
+    free = list(product(map(float, range(4, 100, 2)), map(float, range(0, 97, 2))))
+    for dot in dots:
+        free = clear_of(free, dot, (_LABEL_WIDTH + _DOT) / 2, (_LABEL_HEIGHT + _DOT) / 2)
+    labels = []
+    for dot in dots:
+        labels.append(label := min(free, key=partial(math.dist, dot), default=None))
+        free = clear_of(free, label, _LABEL_WIDTH, _LABEL_HEIGHT) if label else free
+    return labels
 
 
 def layer_axis(report: Report) -> tuple[float, Ticks]:

@@ -1,0 +1,84 @@
+"""What may be said in public of where a model comes from: names on the Hub, and its licence."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import metadata_load
+
+from quantui.checkpoint import hub
+from quantui.checkpoint.local_names import holds_path, may_be_hub_name
+from quantui.checkpoint.source import Source
+from quantui.errors import QuantUIError
+
+CARD_FILE = "README.md"
+QUANTIZED = "quantized"
+_RELATIONS = (QUANTIZED, "finetune", "merge")
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_SNAPSHOT = re.compile(r"/models--([\w.-]+)/snapshots/[0-9a-f]{40}$")
+
+Licence = dict[str, str]
+"""The keys of a card's front matter that name its licence."""
+
+
+@dataclass(frozen=True)
+class Lineage:
+    name: str = ""
+    """The original's, on the Hub. Empty for one that is only in a folder."""
+    base_models: tuple[str, ...] = ()
+    relation: str = QUANTIZED
+    """Of a quantized copy to `base_models`, in the Hub's words."""
+    licence: Licence = field(default_factory=dict)
+
+
+def lineage_of(source: Source) -> Lineage:
+    """Of a quantized copy of `source`."""
+    model, *adapters = map(_of_stored, source.stored())
+    if not adapters:
+        return model
+    [adapter] = adapters
+    bases = (*model.base_models, *filter(None, [adapter.name]))
+    return Lineage(adapter.name, bases, "merge" if len(bases) > 1 else "finetune", adapter.licence or model.licence)
+
+
+def cached_hub_name(folder: Path) -> str:
+    """The model of which this folder is a snapshot in the Hub's cache, if it is one."""
+    match = _SNAPSHOT.search(folder.as_posix())
+    return match[1].replace("--", "/") if match else ""
+
+
+def fetch_if_there(source: Source, file: str) -> None:
+    if source.revision and not source.base:
+        with suppress(QuantUIError):  # A model needs no card, and one that is downloaded needs no Hub.
+            hub.download_small(source.name, source.revision, file)
+
+
+def licence_in(card: Path) -> Licence:
+    matter = front_matter(card)
+    return {key: text for key in _LICENCE_KEYS if isinstance(text := matter.get(key), str) and not holds_path(text)}
+
+
+def _of_stored(source: Source) -> Lineage:
+    fetch_if_there(source, CARD_FILE)
+    card = source.folder / CARD_FILE
+    lineage = Lineage(licence=licence_in(card))
+    if name := source.name if source.revision else cached_hub_name(source.folder):
+        return replace(lineage, name=name, base_models=(name,))
+    matter = front_matter(card)
+    named = matter.get("base_model")
+    named = named if isinstance(named, list) else [named]
+    bases = tuple(name for name in named if isinstance(name, str) and may_be_hub_name(name, source.folder))
+    relation = matter.get("base_model_relation")
+    if relation not in _RELATIONS:
+        relation = "merge" if len(bases) > 1 else QUANTIZED if source.quantized else "finetune"
+    name = bases[0] if relation == QUANTIZED and len(bases) == 1 else ""
+    return replace(lineage, name=name, base_models=bases, relation=relation)
+
+
+def front_matter(card: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        return metadata_load(card) or {}
+    return {}

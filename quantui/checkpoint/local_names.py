@@ -1,0 +1,72 @@
+"""Takes the names of local folders and files out of a model's settings, where training tools leave them."""
+
+import json
+import os
+import re
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+from quantui.checkpoint.headers import read_json_object
+from quantui.errors import without_tokens
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+# Their values are the model's own text, where a slash means nothing.
+_TEXT_KEY = re.compile(r"\w+_tokens?(_decoder)?|\w*(template|prompt)s?|stop_strings|id2label|label2id|pat_str")
+_PLACE_KEY = re.compile(r"(\w*_)?(path|file|filename|dir|directory|folder|dataset|checkpoint|run_name|repo_id)s?")
+_CREDENTIAL_KEY = re.compile(r"((use_)?auth_|hub_|hf_|access_|api_)?token|\w*(api_key|secret|password)")
+# A loader downloads the part that such a key names.
+_PART_KEY = re.compile(r"\w*(vision|visual|image|audio|speech|encoder)\w*")
+_PATH = re.compile(
+    r"""file://|(?:^|[\s=:,'"(])(?:~?/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\)[\w.]"""
+    r"|^[\w .-]+[/\\][\w .-]*(?:[/\\]|\.(?:jsonl?|csv|tsv|txt|ya?ml|parquet|pt|pth|bin|py|safetensors)$)"
+)
+
+
+def may_be_hub_name(name: str, folder: Path) -> bool:
+    """`clients/merger` is not, if a tool that ran here or above the model's `folder` would have found `clients`."""
+    places = (Path.cwd(), folder, *folder.parents)
+    first = name.partition("/")[0]
+    return bool(_HUB_NAME.fullmatch(name)) and not any(os.path.lexists(place / first) for place in places)
+
+
+def holds_path(text: str) -> bool:
+    return bool(_PATH.search(text))
+
+
+def without_local_names(settings: dict[str, Any], folder: Path, files: Container[str] = ()) -> dict[str, Any]:
+    """Of the model in `folder`. A setting may name one of `files`, which go with it."""
+
+    def is_private(key: str, value: Any) -> bool:
+        if isinstance(value, list):
+            return any(is_private(key, each) for each in value)
+        if not isinstance(value, str) or not value:
+            return False
+        if _CREDENTIAL_KEY.fullmatch(key):
+            return True
+        if _TEXT_KEY.fullmatch(key) or value in files:
+            return False
+        if holds_path(value) or without_tokens(value) != value:
+            return True
+        if _PLACE_KEY.fullmatch(key):
+            return not (_PART_KEY.fullmatch(key) and may_be_hub_name(value, folder))
+        return bool(_HUB_NAME.fullmatch(value)) and not may_be_hub_name(value, folder)
+
+    def cleaned(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(cleaned, node))
+        if not isinstance(node, dict):
+            return node
+        kept = {key: value for key, value in node.items() if not (holds_path(key) or is_private(key, value))}
+        return {key: value if _TEXT_KEY.fullmatch(key) else cleaned(value) for key, value in kept.items()}
+
+    return cleaned(settings)
+
+
+def cleaned_json(path: Path, folder: Path, files: Container[str]) -> Path | bytes:
+    """The file itself if it names nothing local."""
+    settings = read_json_object(path)
+    clean = without_local_names(settings, folder, files)
+    if json.dumps(clean) == json.dumps(settings):  # As text, since NaN equals nothing.
+        return path
+    return (json.dumps(clean, indent=2) + "\n").encode()
