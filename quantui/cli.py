@@ -13,11 +13,10 @@ import quantui
 from quantui.api import RecipeOptions, recipe_from
 from quantui.errors import QuantUIError
 from quantui.paths import typed_path, unquote
-from quantui.runtime.reply import Sampling
 from quantui.terminal import summaries
 from quantui.terminal.arguments import build_parser
 from quantui.terminal.bars import progress_bars
-from quantui.terminal.chat import converse, printable, stream_reply
+from quantui.terminal.chat import converse, printable, stream_reply, take_settings
 from quantui.units import format_size
 
 _TAKE_RESULTS = ("convert", "eval", "chat", "bench", "serve")
@@ -114,8 +113,7 @@ def _eval(as_json: bool, **options: Any) -> None:
 def _chat(as_json: bool, prompt: str | None = None, system: str | None = None, **options: Any) -> None:
     if as_json and prompt is None:
         raise QuantUIError("--json prints a single reply. Give the message with --prompt.")
-    settings = {key: options.pop(key) for key in asdict(Sampling()) if key in options}
-    Sampling(**settings)  # A bad setting should not wait for the model to load.
+    settings = take_settings(options)
     with progress_bars() as on_progress:
         model = quantui.load(**options, on_progress=on_progress)
     opening = [{"role": "system", "content": system}] if system else []

@@ -1,12 +1,16 @@
 """The commands and their options. Options are named as the functions' arguments, and left out when not given."""
 
-from argparse import SUPPRESS, ArgumentParser
+import json
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from contextlib import suppress
 
 from quantui.formats import DEFAULT_FORMAT, FORMATS
 from quantui.recipe import EFFORTS, METHODS, Recipe
 from quantui.runtime import reply
 from quantui.runtime.backends import BACKEND_NAMES
 from quantui.scheme import BIT_WIDTHS, GROUP_SIZES
+
+_TEMPLATE_VARIABLES = """'{"enable_thinking": false}'"""
 
 
 def build_parser() -> ArgumentParser:
@@ -58,15 +62,7 @@ def build_parser() -> ArgumentParser:
     chat = command("chat", "Chat with a quantized model or an original.")
     chat.add_argument("--prompt", metavar="TEXT", help="answer this and exit (default: interactive)")
     chat.add_argument("--system", metavar="TEXT", help="a system prompt")
-    for flag, kind, meaning, default in (
-        ("--max-tokens", int, "longest reply", reply.DEFAULT_MAX_TOKENS),
-        ("--temperature", float, "0 always takes the likeliest token", reply.DEFAULT_TEMPERATURE),
-        ("--top-p", float, "sample within this much probability", reply.DEFAULT_TOP_P),
-        ("--top-k", int, "sample among this many tokens; 0 for all", reply.DEFAULT_TOP_K),
-        ("--repetition-penalty", float, "above 1 discourages repeats", reply.DEFAULT_REPETITION_PENALTY),
-        ("--seed", int, "makes sampling repeatable", "random"),
-    ):
-        chat.add_argument(flag, type=kind, metavar="N", help=f"{meaning} (default: {default})")
+    _add_sampling(chat)
     _add_context(chat)
     _add_revision(chat)
 
@@ -129,6 +125,34 @@ def _add_job_options(parser: ArgumentParser, needs_output: bool) -> None:
     report.add_argument(
         "--report-text", metavar="SOURCE", help="text for that report (default: built-in held-out text)"
     )
+
+
+def _add_sampling(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    for flag, kind, meaning, default in (
+        ("--max-tokens", int, "longest reply", reply.DEFAULT_MAX_TOKENS),
+        ("--temperature", float, "0 always takes the likeliest token", reply.DEFAULT_TEMPERATURE),
+        ("--top-p", float, "sample within this much probability", reply.DEFAULT_TOP_P),
+        ("--top-k", int, "sample among this many tokens; 0 for all", reply.DEFAULT_TOP_K),
+        ("--min-p", float, "leave out tokens under this share of the likeliest one's probability", 0),
+        ("--repetition-penalty", float, "above 1 discourages repeats", reply.DEFAULT_REPETITION_PENALTY),
+    ):
+        add(flag, type=kind, metavar="N", help=f"{meaning} (default: the model's own, or else {default})")
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable (default: random)")
+    add("--stop", action="append", metavar="TEXT", help="end the reply before this; may be repeated")
+    add(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help=f"variables of the chat template, such as {_TEMPLATE_VARIABLES}",
+    )
+
+
+def _json_object(text: str) -> dict[str, object]:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise ArgumentTypeError(f"not a JSON object. Write it as {_TEMPLATE_VARIABLES}")
 
 
 def _add_output(parser: ArgumentParser, required: bool) -> None:

@@ -26,6 +26,7 @@ from quantui.pipeline.cluster.post import Mailbox, Parcel
 from quantui.pipeline.cluster.request import Request
 from quantui.pipeline.cluster.seats import Seat
 from quantui.pipeline.cluster.sources import code_digest
+from quantui.pipeline.gpu_trial import passes_trial
 from quantui.pipeline.team import ALONE
 from quantui.units import parse_size
 
@@ -52,6 +53,7 @@ class Worker:
             if not gpus:
                 raise QuantUIError(f"{why_none} Or choose the cpu device.")
             self._device, vram = torch.device(gpus[0].device), gpus[0].free_bytes
+            passes_trial(self._device, required=True)
         limit = math.inf if request.max_memory is None else parse_size(request.max_memory)
         ram = min(limit, _SHARE_OF_FREE_MEMORY * available_memory() / seat.neighbours)
         self._room = Budget(int(ram), int(_SHARE_OF_FREE_MEMORY * vram))

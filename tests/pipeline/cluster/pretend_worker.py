@@ -12,7 +12,10 @@ from tests.cuda.pretend import PretendGpus
 class PretendWorker(Worker):
     def sit(self, *arguments):
         self._gpus = PretendGpus()
-        with patch("quantui.pipeline.cluster.worker.probe_gpus", lambda: (self._gpus.gpus, "")):
+        with (
+            patch("quantui.pipeline.cluster.worker.probe_gpus", lambda: (self._gpus.gpus, "")),
+            patch("quantui.pipeline.cluster.worker.passes_trial"),
+        ):
             super().sit(*arguments)
 
     @contextmanager
