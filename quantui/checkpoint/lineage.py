@@ -40,7 +40,7 @@ def lineage_of(source: Source) -> Lineage:
     if not adapters:
         return model
     [adapter] = adapters
-    bases = (*model.base_models, *filter(None, [adapter.name]))
+    bases = tuple(dict.fromkeys(filter(None, (*model.base_models, adapter.name))))
     return Lineage(adapter.name, bases, "merge" if len(bases) > 1 else "finetune", adapter.licence or model.licence)
 
 

@@ -17,6 +17,7 @@ _PLACE_KEY = re.compile(r"(\w*_)?(path|file|filename|dir|directory|folder|datase
 _CREDENTIAL_KEY = re.compile(r"((use_)?auth_|hub_|hf_|access_|api_)?token|\w*(api_key|secret|password)")
 # A loader downloads the part that such a key names.
 _PART_KEY = re.compile(r"\w*(vision|visual|image|audio|speech|encoder)\w*")
+_TRAINING_FILES = ("input", "model_prefix", "normalization_rule_tsv", "seed_sentencepieces_file")
 _PATH = re.compile(
     r"""file://|(?:^|[\s=:,'"(])(?:~?/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\)[\w.]"""
     r"|^[\w .-]+[/\\][\w .-]*(?:[/\\]|\.(?:jsonl?|csv|tsv|txt|ya?ml|parquet|pt|pth|bin|py|safetensors)$)"
@@ -61,6 +62,24 @@ def without_local_names(settings: dict[str, Any], folder: Path, files: Container
         return {key: value if _TEXT_KEY.fullmatch(key) else cleaned(value) for key, value in kept.items()}
 
     return cleaned(settings)
+
+
+def cleaned_vocabulary(path: Path) -> Path | bytes:
+    """A SentencePiece model names the files that it was trained on, and may quote lines from them."""
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    try:
+        model = ModelProto.FromString(path.read_bytes())
+    except DecodeError:  # tiktoken's files have the same ending.
+        return path
+    size = model.ByteSize()
+    model.ClearField("self_test_data")
+    for spec in ("trainer_spec", "normalizer_spec", "denormalizer_spec"):
+        for field, _ in getattr(model, spec).ListFields():
+            if field.name in _TRAINING_FILES:
+                getattr(model, spec).ClearField(field.name)
+    return path if model.ByteSize() == size else model.SerializeToString()
 
 
 def cleaned_json(path: Path, folder: Path, files: Container[str]) -> Path | bytes:

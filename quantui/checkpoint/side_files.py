@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from quantui.checkpoint.headers import read_json_object
-from quantui.checkpoint.local_names import cleaned_json
+from quantui.checkpoint.local_names import cleaned_json, cleaned_vocabulary
 from quantui.checkpoint.own_code import own_code_files
 from quantui.errors import QuantUIError
 
@@ -38,6 +38,7 @@ _NOTICE = re.compile(
 )
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot"}
 _WEIGHT_SUFFIXES |= {".onnx_data", ".tflite", ".npz", ".pkl", ".pickle", ".nemo", ".mlmodel", ".incomplete"}
+_ALWAYS_LOADED = (CONFIG_FILE, "tokenizer.json", "tokenizer_config.json")  # So they are what they claim to be.
 _MAX_BYTES = 100_000_000
 _BLOB = re.compile(r"[0-9a-f]{30}")  # The Hub's cache, git-annex and DVC name a file by its hash.
 
@@ -63,13 +64,19 @@ def is_for_runtimes(name: str) -> bool:
 
 def side_files(folder: Path, config: Path | None = None) -> list[str]:
     """`config` is the model's config.json, where that is not in the folder."""
-    return [name for name in _allowed(folder, config) if not _strays(folder, name)]
+    return [name for name in _allowed(folder, config) if not strays(folder, name)]
 
 
 def side_contents(folder: Path, config: Path | None = None) -> dict[str, Content]:
     """As a result holds them: byte for byte, unless one names a local folder or file."""
     names = side_files(folder, config)
-    return {name: cleaned_json(folder / name, folder, names) if name in _SETTINGS else folder / name for name in names}
+
+    def content(name: str) -> Content:
+        if name in _SETTINGS:
+            return cleaned_json(folder / name, folder, names)
+        return cleaned_vocabulary(folder / name) if {".model", ".spm"} & set(Path(name).suffixes) else folder / name
+
+    return {name: content(name) for name in names}
 
 
 def copy_side_files(source: Path, target: Path, warn: Callable[[str], None] = lambda message: None) -> None:
@@ -120,15 +127,14 @@ def _readable(*paths: Path) -> Iterator[dict[str, Any]]:
             yield read_json_object(path)
 
 
-def _strays(folder: Path, name: str) -> bool:
+def strays(folder: Path, name: str) -> bool:
     """Whether it is a link to something other than a blob, or than the same file of the model that this came from."""
     target = (folder / name).resolve()
     if _BLOB.search(target.name):
         return False
     if _NOTICE.fullmatch(name):
         return not (target.is_relative_to(folder.resolve()) and _NOTICE.fullmatch(target.name))
-    # These two have been loaded as what they claim to be.
-    return target.name != PurePosixPath(name).name and name not in ("tokenizer.json", "tokenizer_config.json")
+    return target.name != PurePosixPath(name).name and name not in _ALWAYS_LOADED
 
 
 def _copy(files: Mapping[str, Content], target: Path) -> None:

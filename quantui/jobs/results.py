@@ -93,6 +93,14 @@ def find_result(name: str, owner: str = LOCAL_OWNER) -> Result | None:
     return next(_results(owner, name), None)
 
 
+def listed_folder(name: str) -> Path | None:
+    """Refuses a name that is listed, but missing."""
+    entry = next(_entries(LOCAL_OWNER, name), None)
+    if isinstance(entry, Missing):
+        raise QuantUIError(f"{name} was at {entry.folder}. {entry.problem} Give the folder where it is now.")
+    return entry and entry.folder
+
+
 def require_result(name: str, owner: str = LOCAL_OWNER) -> Result:
     if result := find_result(name, owner):
         return result

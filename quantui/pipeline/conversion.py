@@ -17,7 +17,7 @@ from quantui.errors import QuantUIError
 from quantui.families.architecture import architecture_of
 from quantui.families.tensors import require_shape
 from quantui.families.validation import check_tensors
-from quantui.formats import DEFAULT_FORMAT, FORMATS, list_widths, loadable_widths, runtimes_for
+from quantui.formats import DEFAULT_FORMAT, FORMATS, list_widths, loadable_widths, writable
 from quantui.front_end import remedy
 from quantui.hardware.cpu import choose_threads
 from quantui.paths import typed_path
@@ -159,7 +159,7 @@ def _schemes_in(format: str, checkpoint: Checkpoint, stored: Schemes) -> Schemes
     size, symmetric = min(each.group_size for each in packed), all(each.symmetric for each in packed)
     schemes = {module: scheme and Scheme(scheme.bits, size, symmetric) for module, scheme in stored.items()}
     # AWQ can leave linears out, though it cannot mix widths.
-    if not runtimes_for(format, [each for each in schemes.values() if each or format != "awq"]):
+    if not writable(format, [each for each in schemes.values() if each or format != "awq"]):
         found = "; ".join(sorted({str(scheme or "float") for scheme in schemes.values()}))
         raise QuantUIError(
             f"No other runtime would load these linears ({found}) in the {format} format. "

@@ -28,6 +28,7 @@ from quantui.pipeline.cluster.request import Request
 from quantui.pipeline.conversion import copy_model, only_format_differs
 from quantui.pipeline.describing import carried_record, describe_conversion
 from quantui.pipeline.executor import Executor, open_executor
+from quantui.pipeline.gpu_trial import passes_trial
 from quantui.pipeline.journal import Journal
 from quantui.pipeline.method import Setting
 from quantui.pipeline.probe import PROBE_TOKENS
@@ -81,11 +82,18 @@ def run_job(
     on_progress: OnProgress | None = None,
 ) -> Result:
     started = time.monotonic()
-    prepared = prepare(
-        model, recipe, DEFAULT_CONTEXT, device, max_memory, threads, revision, output, report, trust_remote_code
-    )
-    if prepared.obstacles:
-        raise QuantUIError(" ".join(prepared.obstacles))
+
+    def prepared_on(device: str) -> Preparation:
+        prepared = prepare(
+            model, recipe, DEFAULT_CONTEXT, device, max_memory, threads, revision, output, report, trust_remote_code
+        )
+        if prepared.obstacles:
+            raise QuantUIError(" ".join(prepared.obstacles))
+        return prepared
+
+    prepared = prepared_on(device)
+    if not passes_trial(torch.device(prepared.plan.device), required=device.strip().lower() != "auto"):
+        prepared = prepared_on("cpu")
     output, plan = typed_path(output).resolve(), prepared.plan
     compute = torch_device(plan.device, choose_threads(threads))
     logger.info("%s: %s, %s, on %s", prepared.source.name, recipe.method, plan.scheme, plan.device)

@@ -106,5 +106,7 @@ def _differing_settings(original: Source, scored: Source) -> str:
         config = model_config(source).get_text_config().to_dict()
         return {key: value for key, value in config.items() if _ARITHMETIC.search(key)}
 
+    if original.config.get("model_type") != scored.config.get("model_type"):  # It was saved as another family.
+        return ""
     theirs, ours = settings(original), settings(scored)
     return ", ".join(key for key in theirs if key in ours and theirs[key] != ours[key])

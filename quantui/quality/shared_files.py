@@ -14,7 +14,7 @@ from quantui.checkpoint.gguf.sharing import without_local_name
 from quantui.checkpoint.headers import read_json_object
 from quantui.checkpoint.lineage import CARD_FILE, Lineage, cached_hub_name, lineage_of
 from quantui.checkpoint.local_names import cleaned_json
-from quantui.checkpoint.side_files import CONFIG_FILE, Content, side_contents
+from quantui.checkpoint.side_files import CONFIG_FILE, Content, side_contents, strays
 from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
 from quantui.quality.card import card_file, read_card, standing_card, unrecorded_card
@@ -59,9 +59,13 @@ def shared_files(folder: Path, record: Record | None) -> Shared:
     lineage = record.lineage if record else lineage_of(source)
     weights = {path.relative_to(source.folder).as_posix(): path for path in source.weight_files()}
     contents = side_contents(folder)
-    for name in (CONFIG_FILE, *FORMAT_FILES, *_indexes(folder, set(weights))):
-        if (path := folder / name).is_file():
-            contents[name] = cleaned_json(path, folder, [*contents, *weights]) if name.endswith(".json") else path
+    versions = read_json_object(folder / CONFIG_FILE).get("configuration_files") or ()
+    settings = [path.name for path in folder.glob("config.*.json") if path.name in versions]
+    settings += [CONFIG_FILE, *_indexes(folder, set(weights)), *FORMAT_FILES]
+    for name in settings:
+        if (path := folder / name).is_file() and not strays(folder, name):
+            named = [*contents, *weights, *settings]
+            contents[name] = cleaned_json(path, folder, named) if name.endswith(".json") else path
     contents[CARD_FILE] = card_file(standing_card(folder, record) if record else _card(source, format, lineage))
     if record:
         contents[RECORD_FILE] = record_file(record)
