@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from quantui.calibration import files, rows
 from quantui.calibration.encoder import Encoder
+from quantui.calibration.notes import Notes
 from quantui.calibration.text import read_text
 from quantui.paths import bundled
 
@@ -17,7 +18,7 @@ _DOCUMENT_BREAK = re.compile(r"^%%$", re.MULTILINE)
 def builtin_documents() -> dict[str, list[rows.Document]]:
     folder = bundled("assets") / "calibration"
     chat = folder / "chat.jsonl"
-    kinds = {"chat": list(rows.documents(files.jsonl_rows(chat), "messages", str(chat)))}
+    kinds = {"chat": list(rows.documents(files.jsonl_rows(chat, Notes()), "messages", str(chat), Notes()))}
     for kind in _TEXT_KINDS:
         parts = _DOCUMENT_BREAK.split(read_text(folder / f"{kind}.txt"))
         kinds[kind] = [part.strip("\n") for part in parts if part.strip()]
@@ -30,7 +31,7 @@ def shuffled_tokens(documents: list[rows.Document], encoder: Encoder, width: int
     What does not fit in a window waits until every other document has had a turn. So a script that takes many
     tokens a word gets one window at most before the rest get theirs.
     """
-    queue = deque(encoder.document(document) for document in rng.sample(documents, len(documents)))
+    queue = deque(encoder.document(document, Notes()) for document in rng.sample(documents, len(documents)))
     filled = 0
     while queue:
         tokens = queue.popleft()

@@ -1,12 +1,18 @@
 """OpenAI, ShareGPT and Alpaca rows as the messages that a chat template takes."""
 
+import ast
+import json
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeGuard
 
+from quantui.calibration.columns import fold, is_blank
+from quantui.calibration.notes import Notes, listed
 from quantui.calibration.text import clean_text
 from quantui.errors import QuantUIError
 
-Conversation = list[dict[str, Any]]
+Messages = list[dict[str, Any]]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _OTHER_NAMES = {
@@ -14,12 +20,21 @@ _OTHER_NAMES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function_response", "ipython"), "tool"),
 }
-_SPEAKER_KEYS = {"role", "from", "human"}
+_INSTEAD_OF_CONTENT = {"tool_calls", "reasoning_content", "reasoning", "thinking", "refusal"}
 
 
-def folded(row: Mapping[str, Any]) -> dict[str, Any]:
-    """With keys in one letter case. Datasets give every row every key, with nulls, which are left out."""
-    return {key.strip().casefold(): value for key, value in row.items() if value is not None}
+@dataclass(frozen=True)
+class Conversation:
+    messages: Messages
+    tools: list[dict[str, Any]] | None = None
+
+    @property
+    def dialogue(self) -> str:
+        """What was said, without the system prompt, which many conversations share."""
+        return "\n".join(turn["content"] for turn in self.messages if turn["role"] not in ("system", "developer"))
+
+    def as_paragraphs(self) -> str:
+        return "".join(f"{turn['role'].capitalize()}: {turn['content']}\n\n" for turn in self.messages)
 
 
 def is_objects(value: Any) -> TypeGuard[list[dict[str, Any]]]:
@@ -27,63 +42,90 @@ def is_objects(value: Any) -> TypeGuard[list[dict[str, Any]]]:
 
 
 def is_conversation(value: Any) -> bool:
-    return is_objects(value) and not _SPEAKER_KEYS.isdisjoint(folded(value[0]))
+    keys = _folded(value[0]).keys() if is_objects(value) else set[str]()
+    return (
+        "human" in keys or {"from", "value"} <= keys or ("role" in keys and not keys.isdisjoint(("content", "value")))
+    )
 
 
-def from_turns(turns: list[dict[str, Any]], system: Any, where: str) -> Conversation:
+def parsed(value: Any) -> Any:
+    """A table keeps a list or an object in one cell, as JSON or as Python prints it."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return json.loads(json.dumps(parse(value.strip())))
+    return value
+
+
+def from_turns(turns: list[dict[str, Any]], where: str, notes: Notes) -> Messages:
     messages = []
-    for turn in map(folded, turns):
+    for turn in map(_folded, turns):
         if "role" not in turn and {"human", "assistant"} <= turn.keys():
-            messages += _exchange(turn["human"], turn["assistant"], where)
+            messages += from_exchange([turn.pop("human")], turn.pop("assistant"), where)
+            notes.leave_out(f"messages.{key}" for key in turn)
         else:
-            messages.append(_message(turn, where))
-    return _opened(messages, system, where)
-
-
-def from_exchange(prompts: list[Any], answer: Any, system: Any, history: Any, where: str) -> Conversation:
-    """`prompts` are the parts of the user's turn, such as Alpaca's instruction and input."""
-    history = history or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise QuantUIError(f"{where} has a history that is not a list of [question, answer] pairs. Mend the row.")
-    prompt = "\n\n".join(text for part in prompts if (text := _text(part, where)).strip())
-    messages = [message for pair in (*history, [prompt, answer]) for message in _exchange(pair[0], pair[1], where)]
-    return _opened(messages, system, where)
-
-
-def as_paragraphs(conversation: Conversation) -> str:
-    return "".join(f"{turn['role'].capitalize()}: {turn['content']}\n\n" for turn in conversation)
-
-
-def _exchange(question: Any, answer: Any, where: str) -> Conversation:
-    turns = (("user", _text(question, where)), ("assistant", _text(answer, where)))
-    return [{"role": role, "content": text} for role, text in turns if text.strip()]
-
-
-def _opened(messages: Conversation, system: Any, where: str) -> Conversation:
-    if messages and isinstance(system, str) and system.strip() and messages[0]["role"] != "system":
-        return [{"role": "system", "content": clean_text(system, where)}, *messages]
+            messages.append(_message(turn, where, notes))
     return messages
 
 
-def _text(value: Any, where: str) -> str:
-    if isinstance(value, list | dict):
-        raise QuantUIError(f"{where} holds {value!r:.40} where text should be. Mend the row.")
-    return "" if value is None else clean_text(str(value), where)  # An answer may be a number.
+def from_exchange(prompts: list[Any], answer: Any, where: str) -> Messages:
+    """`prompts` are the parts of the user's turn, such as Alpaca's instruction and input."""
+    prompt = "\n\n".join(text for part in prompts if (text := as_text(part, where)).strip())
+    turns = (("user", prompt), ("assistant", as_text(answer, where)))
+    return [{"role": role, "content": text} for role, text in turns if text.strip()]
 
 
-def _message(turn: dict[str, Any], where: str) -> dict[str, Any]:
+def from_history(history: Any, where: str, notes: Notes) -> Messages:
+    if is_objects(history):
+        return from_turns(history, where, notes)
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise QuantUIError(
+            f"{where} has a history that is not a list of messages or of [question, answer] pairs. Mend the row."
+        )
+    return [message for question, answer in history for message in from_exchange([question], answer, where)]
+
+
+def as_text(value: Any, where: str) -> str:
+    """A list of strings is paragraphs. An answer may be a number, and a context an object."""
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        value = "\n\n".join(value)
+    elif isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else clean_text(str(value), where)
+
+
+def _folded(turn: Mapping[str, Any]) -> dict[str, Any]:
+    """With keys in one letter case. Datasets give every row every key, with nulls, which are left out."""
+    return {fold(key): value for key, value in turn.items() if value is not None}
+
+
+def _message(turn: dict[str, Any], where: str, notes: Notes) -> dict[str, Any]:
     message = dict(turn)
-    role = message.get("role", message.pop("from", None))
-    content = message.get("content", message.pop("value", "" if "tool_calls" in message else None))
-    if is_objects(content) and all(isinstance(folded(part).get("text"), str) for part in content):
-        content = "".join(folded(part)["text"] for part in content)
+    role = message.pop("role" if "role" in message else "from", None)
+    content = message.pop("content" if "content" in message else "value", None)
+    if content is None and not _INSTEAD_OF_CONTENT.isdisjoint(message):
+        content = ""
+    elif is_objects(content):
+        parts = list(map(_folded, content))
+        notes.leave_out(f"messages.content.{key}" for part in parts for key in part if key not in ("type", "text"))
+        content = "".join(str(part.get("text", "")) for part in parts)
     if not isinstance(role, str) or not isinstance(content, str):
         raise QuantUIError(
-            f"{where} has a message without a role and text content (its keys are {', '.join(map(repr, turn)):.200}). "
+            f"{where} has a message without a role and text content (its keys are {listed(turn)}). "
             'Write each as {"role": "user", "content": "..."}.'
         )
     role = role.strip().lower()
     role = _OTHER_NAMES.get(role, role)
     if role not in _ROLES:  # some templates would drop the message without a word
         raise QuantUIError(f"{where} has a message with the role {role!r:.40}. Use one of {', '.join(_ROLES)}.")
-    return message | {"role": role, "content": clean_text(content, where)}
+    if is_objects(calls := parsed(message.get("tool_calls"))):
+        message["tool_calls"] = list(map(_tool_call, calls))
+    others = {key: value for key, value in message.items() if not is_blank(value)}
+    return {"role": role, "content": clean_text(content, where), **others}
+
+
+def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI writes the arguments as a string of JSON, and templates take an object."""
+    if isinstance(function := call.get("function"), dict):
+        return call | {"function": _tool_call(function)}
+    return call | {"arguments": parsed(call["arguments"])} if "arguments" in call else call

@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
-from quantui.calibration.rows import Rows
+from quantui.calibration.columns import Rows
 from quantui.checkpoint.hub import current_token
 from quantui.errors import QuantUIError
+from quantui.front_end import remedy
 
 _HUB_TIMEOUT_SECONDS = 20
 _PLAIN_PATH = re.compile(r"(?!.*\.\.)[^/\\:][^\\:]*")
@@ -17,16 +18,15 @@ def require_on_hub(name: str, purpose: str) -> None:
 
     api = HfApi(token=current_token())
     not_here = f"There is no {purpose} file or folder at {Path(name).absolute()}"
+    log_in = remedy(command="run `hf auth login` or set HF_TOKEN", page="give a token in the Model step of Quantize")
     try:
         if api.dataset_info(name, timeout=_HUB_TIMEOUT_SECONDS, expand=["gated"]).gated:
             api.auth_check(name, repo_type="dataset")
     except GatedRepoError as error:
-        raise QuantUIError(
-            f"The dataset {name} is gated. Accept its terms on its Hub page, then run `hf auth login` or set HF_TOKEN."
-        ) from error
+        raise QuantUIError(f"The dataset {name} is gated. Accept its terms on its Hub page, then {log_in}.") from error
     except (RepositoryNotFoundError, HFValidationError) as error:
         raise QuantUIError(
-            f"{not_here}, and the Hub shows no dataset {name}. Check the spelling; a private dataset needs HF_TOKEN."
+            f"{not_here}, and the Hub shows no dataset {name}. Check the spelling; for a private one, {log_in}."
         ) from error
     except Exception as error:  # the Hub's errors and its HTTP client's share no other base
         raise QuantUIError(

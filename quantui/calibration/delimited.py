@@ -1,51 +1,104 @@
-"""The rows of a CSV or TSV file, as spreadsheets save them. Every cell stays text: `NA` and `007` are not values."""
+"""The rows of a CSV or TSV file, as spreadsheets save them and as people type them."""
 
 import csv
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from itertools import chain, dropwhile, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from quantui.calibration.rows import Rows, names_content
+from quantui.calibration.columns import Rows
+from quantui.calibration.notes import Notes
+from quantui.calibration.tables import OPENING_ROWS, Cells, Header, find_header, table_rows, trimmed
 from quantui.calibration.text import MAX_ROW_CHARACTERS, read_lines
 from quantui.errors import QuantUIError
 
-_DELIMITERS = ",;\t|"
+if TYPE_CHECKING:
+    from _csv import Reader
+
 # With one column there is nothing to separate, and spreadsheets quote only their own delimiter.
 _NO_DELIMITER = "\x1f"
-_LINES_SEARCHED = 20
-_COLUMN_NAME = re.compile(r"[^\W\d]\w{0,39}")
+_DELIMITERS = f"\t;,|{_NO_DELIMITER}"
+_DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_SAMPLE_CHARACTERS = 1_000_000
+_OPENING_QUOTE = re.compile(r'(?<![^\t\n]) *+"')
+_QUOTED_CELL = re.compile(rf'{_OPENING_QUOTE.pattern}(?:[^"]++|"")*+"(?![^\t\n])')
+_OPEN_CELL = re.compile(rf'{_OPENING_QUOTE.pattern}(?:[^"]++|"")*+\Z')
+_Evidence = IntEnum("_Evidence", "NONE ONE_COLUMN EVEN_ROWS ONE_NAME NAMES KNOWN_NAMES")
 
 
-def delimited_rows(path: Path, column: str | None) -> Rows:
+def delimited_rows(path: Path, column: str | None, notes: Notes) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    lines = (line for _, line in read_lines(path))
-    opening = list(islice(lines, _LINES_SEARCHED))
-    skipped, delimiter, names = _find_header(path, opening, column)
-    header = opening[skipped - 1]
-    spaced = header.count(delimiter) == header.count(f"{delimiter} ") > 0  # As a table is typed by hand.
-    records = _records(path, chain(opening[skipped:], lines), delimiter, spaced, skipped)
-    for number, cells in records:
-        where = f"{path}, line {number},"
-        if _trimmed(cells) == names:  # Files that were joined repeat their header.
-            continue
-        if len(_trimmed(cells)) > len(names):
-            raise QuantUIError(
-                f"{where} has {len(_trimmed(cells))} cells under {len(names)} column names. "
-                f"Put quotes round text that holds {delimiter!r}."
-            )
-        yield where, {name: cell for name, cell in zip(names, chain(cells, [""] * len(names)), strict=False) if name}
+    lines, sample, characters = read_lines(path, notes), [], 0
+    while characters < _SAMPLE_CHARACTERS and (line := next(lines, "")):
+        sample.append(line)
+        characters += len(line)
+    delimiters = _DELIMITERS
+    if sample and (declared := _DECLARED.fullmatch(sample[0])):
+        delimiters, sample[0] = declared[1], "\n"
+    if not "".join(sample).strip(f'{delimiters}" \n'):
+        raise QuantUIError(f"{path} is empty. Choose a file that holds some text.")
+
+    delimiter = max(delimiters, key=lambda each: _fit(sample, each, column))
+    quoted = _uses_quotes(sample, delimiter)
+    opening = _opening(sample, delimiter, quoted)
+    header = find_header(opening, column)
+    width = len(opening[header.index]) if header else 0
+    records = _records(path, chain(sample, lines), delimiter, quoted)
+    yield from table_rows(_within(records, header, width, delimiter), header, str(path), notes)
 
 
-def _records(
-    path: Path, lines: Iterator[str], delimiter: str, spaced: bool, skipped: int
-) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    start = skipped + 1
+def _reader(lines: Iterable[str], delimiter: str, quoted: bool, strict: bool) -> "Reader":
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+
+
+def _opening(sample: list[str], delimiter: str, quoted: bool) -> list[Cells]:
+    return list(islice(_reader(sample, delimiter, quoted, strict=False), OPENING_ROWS))
+
+
+def _fit(sample: list[str], delimiter: str, column: str | None) -> tuple[_Evidence, int]:
+    """How surely a delimiter is the file's. Prose is full of commas, so the header counts for more than the rows."""
+    opening = _opening(sample, delimiter, _uses_quotes(sample, delimiter))
+    header = find_header(opening, column)
+    if delimiter == _NO_DELIMITER:
+        return _Evidence.ONE_NAME if header else _Evidence.ONE_COLUMN, 1
+    rows = [cells for cells in opening[header.index if header else 0 :] if trimmed(cells)]
+    width = len(rows[0]) if rows else 0
+    if width > 1 and header and header.certain:
+        return _Evidence.KNOWN_NAMES, width
+    if width < 2 or sum(len(cells) == width or (bool(header) and len(cells) > 1) for cells in rows) * 2 <= len(rows):
+        return _Evidence.NONE, 0
+    text = "".join(sample[: header.index + 1 if header else OPENING_ROWS][header.index if header else 0 :])
+    as_in_prose = delimiter != "\t" and text.count(delimiter) == text.count(f"{delimiter} ")
+    if header:
+        return _Evidence.EVEN_ROWS if as_in_prose else _Evidence.NAMES, width
+    return _Evidence.NONE if as_in_prose else _Evidence.EVEN_ROWS, width
+
+
+def _uses_quotes(sample: list[str], delimiter: str) -> bool:
+    """Many programs write a TSV file or a list without quoting, and then a quote mark is only text."""
+    if delimiter not in ("\t", _NO_DELIMITER):
+        return True
+    text = "".join(sample)
+    rest = _QUOTED_CELL.sub("", text)
+    if len(text) >= _SAMPLE_CHARACTERS:  # The sample may end inside a quoted cell.
+        rest = _OPEN_CELL.sub("", rest)
+    if _OPENING_QUOTE.search(rest):
+        return False
+    tabs = [line.count(delimiter) for line in sample if not line.isspace()]
+    every_line_a_row = len(set(dropwhile(lambda count: not count, tabs))) == 1
+    merges_rows = '""' not in text and any("\n" in cell and "\t" in cell for cell in _QUOTED_CELL.findall(text))
+    return not (every_line_a_row and (merges_rows or '"' in rest))
+
+
+def _records(path: Path, lines: Iterator[str], delimiter: str, quoted: bool) -> Iterator[tuple[str, Cells]]:
+    reader, start = _reader(lines, delimiter, quoted, strict=True), 1
     try:
         for cells in reader:
-            yield start, cells
-            start = skipped + reader.line_num + 1
+            yield f"{path}, line {start},", cells
+            start = reader.line_num + 1
     except csv.Error as error:
         raise QuantUIError(
             f'{path}, line {start}, has a quote that does not close its cell ({error}). Write a quote as "" '
@@ -53,44 +106,14 @@ def _records(
         ) from error
 
 
-def _find_header(path: Path, lines: list[str], column: str | None) -> tuple[int, str, list[str]]:
-    """How many lines end with the header, its delimiter, and its names. Titles and notes may stand above it."""
-    filled = [(index + 1, *_split(line)) for index, line in enumerate(lines) if line.strip(f'{_DELIMITERS}" \n')]
-    if not filled:
-        raise QuantUIError(f"{path} is empty. Choose a file that holds some text.")
-    for end, delimiter, names in filled:
-        above = (_cells(line, delimiter) for line in lines[: end - 1])
-        if names_content(names, column) and all(sum(map(bool, cells)) < max(2, len(names)) for cells in above):
-            return end, delimiter, _distinct(path, names)
-    end, delimiter, names = filled[0]
-    if len(names) == 1 and not _COLUMN_NAME.fullmatch(names[0]):
-        raise QuantUIError(
-            f"{path} starts with {names[0]!r:.60}, which is not a row of column names. "
-            "Put one first, with `text` above the text."
-        )
-    return end, delimiter, _distinct(path, names)
-
-
-def _split(line: str) -> tuple[str, list[str]]:
-    delimiter = max(_DELIMITERS, key=lambda each: len(_cells(line, each)))
-    cells = _cells(line, delimiter)
-    return (delimiter if len(cells) > 1 else _NO_DELIMITER), _trimmed(cells)
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    stripped = [cell.strip() for cell in cells]
-    while stripped and not stripped[-1]:
-        stripped.pop()
-    return stripped
-
-
-def _distinct(path: Path, names: list[str]) -> list[str]:
-    named = [name for name in names if name]
-    if len(set(named)) < len(named):
-        twice = next(name for name in named if named.count(name) > 1)
-        raise QuantUIError(f"{path} has two columns named {twice!r:.60}. Rename one.")
-    return names
+def _within(
+    records: Iterator[tuple[str, Cells]], header: Header | None, width: int, delimiter: str
+) -> Iterator[tuple[str, Cells]]:
+    """A row wider than the header has had a cell cut in two."""
+    for index, (where, cells) in enumerate(records):
+        if header and index > header.index and len(trimmed(cells)) > width:
+            raise QuantUIError(
+                f"{where} has {len(trimmed(cells))} cells under {width} column names. "
+                f"Put quotes round text that holds {delimiter!r}."
+            )
+        yield where, cells

@@ -2,20 +2,27 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, cast
 
-from quantui.calibration.conversations import Conversation, as_paragraphs
+from quantui.calibration.conversations import Conversation
+from quantui.calibration.notes import Notes
 from quantui.calibration.rows import Document
 from quantui.calibration.text import CHUNK_CHARACTERS
+from quantui.chat_template import Chat, ChatTemplate
+from quantui.errors import QuantUIError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _SEPARATOR = "\n\n"
+_REFUSED = "Some conversations were used as plain text."
 _WORD_END = re.compile(r"(?<=[^\W\d_])\W")
 _CONTEXT_CHARACTERS = 2_048  # well beyond the longest token of any vocabulary
 _CUTS_TRIED = 32
+_MOST_AT_ONCE = 131_072  # characters, each of which costs a tokenizer hundreds of bytes
 
 
 class Encoder:
@@ -24,12 +31,42 @@ class Encoder:
         adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self.opening: list[int] = [cast(int, tokenizer.bos_token_id)] if adds_bos else []
         """What the tokenizer puts before every real input."""
-        self.template_refusals: list[str] = []
-        """For each conversation that the chat template refused, its reason."""
+        self._template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+        self._written = set[str]()
 
-    def document(self, document: Document) -> Iterator[int]:
-        text = document.rstrip("\n") + _SEPARATOR if isinstance(document, str) else self._render(document)
-        return self.stream(text[start : start + CHUNK_CHARACTERS] for start in range(0, len(text), CHUNK_CHARACTERS))
+    def document(self, document: Document, notes: Notes) -> Iterator[int]:
+        """Without the opening, which each window has once."""
+        tokens = self.whole_document(document, notes)
+        first = list(islice(tokens, len(self.opening)))
+        yield from () if first == self.opening else first
+        yield from tokens
+
+    def whole_document(self, document: Document, notes: Notes) -> Iterator[int]:
+        if isinstance(document, str):
+            return self.stream(chunked(document.rstrip("\n") + _SEPARATOR))
+        if self._template:
+            chat = Chat(document.messages, document.tools, add_generation_prompt=False)
+            try:
+                text = self._template.render(chat)
+                notes.leave_out(self._ignored_fields(self._template, chat, text))
+                return self.stream(chunked(text)) if len(text) > _MOST_AT_ONCE else iter(self._template.encode(chat))
+            except QuantUIError as error:
+                if not any(remark.startswith(_REFUSED) for remark in notes.remarks):
+                    notes.remark(f"{_REFUSED} {str(error).rpartition('. ')[0]}.")
+        notes.leave_out(_extra_fields(document))
+        return self.stream(chunked(document.as_paragraphs()))
+
+    def _ignored_fields(self, template: ChatTemplate, chat: Chat, text: str) -> Iterator[str]:
+        """Those without which the template writes the same text."""
+        for name in _extra_fields(chat):
+            if name in self._written:
+                continue
+            bare = [{key: each[key] for key in each if f"messages.{key}" != name} for each in chat.messages]
+            with suppress(QuantUIError):  # Then the template needs it.
+                if template.render(replace(chat, messages=bare, tools=None if name == "tools" else chat.tools)) == text:
+                    yield name
+                    continue
+            self._written.add(name)
 
     def stream(self, chunks: Iterable[str]) -> Iterator[int]:
         """The ids of the joined chunks, tokenised a stretch at a time.
@@ -46,6 +83,9 @@ class Encoder:
                 yield from self._ids(text[:cut])[skip:]
                 text = text[cut - _CONTEXT_CHARACTERS :]
                 skip = len(self._ids(text[:_CONTEXT_CHARACTERS]))
+            elif len(text) >= _MOST_AT_ONCE:  # Digits or symbols without end: one token may be cut in two.
+                yield from self._ids(text)[skip:]
+                text, skip = "", 0
         yield from self._ids(text)[skip:]
 
     def _token_boundary(self, text: str, start: int) -> int | None:
@@ -60,12 +100,11 @@ class Encoder:
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _render(self, conversation: Conversation) -> str:
-        if self._tokenizer.chat_template:
-            try:
-                text = cast(str, self._tokenizer.apply_chat_template(conversation, tokenize=False))
-            except Exception as error:  # A template is a program, and can fail in any way.
-                self.template_refusals.append(str(error))
-            else:
-                return text.removeprefix(str(self._tokenizer.bos_token)) if self.opening else text
-        return as_paragraphs(conversation)
+
+def chunked(text: str) -> Iterator[str]:
+    return (text[start : start + CHUNK_CHARACTERS] for start in range(0, len(text), CHUNK_CHARACTERS))
+
+
+def _extra_fields(chat: Chat | Conversation) -> list[str]:
+    keys = dict.fromkeys(key for message in chat.messages for key in message if key not in ("role", "content"))
+    return ["tools"] * bool(chat.tools) + [f"messages.{key}" for key in keys]

@@ -7,59 +7,53 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from quantui.calibration.conversations import is_conversation
-from quantui.calibration.rows import Rows
-from quantui.calibration.text import MAX_ROW_CHARACTERS, read_chunks, read_lines, too_long
+from quantui.calibration.columns import Row, Rows
+from quantui.calibration.notes import Notes
+from quantui.calibration.text import CODE_FENCE, MAX_ROW_CHARACTERS, read_chunks, read_lines, too_long
 from quantui.errors import QuantUIError
 
 _JSON_REMEDY = 'Give a list of JSON objects, or one on each line, such as {"text": "..."}.'
-_BETWEEN_ROWS = re.compile(r"[\s,]*")
+_BETWEEN_ROWS = re.compile(rf"(?:[\s,]++|//.*\n|{CODE_FENCE.pattern})*+")
 _BATCH_ROWS = 64
 
 
-def jsonl_rows(path: Path) -> Rows:
-    for number, line in read_lines(path):
-        if line.isspace():
-            continue
-        if number == 1 and line.strip() in ("[", "{"):  # Indented JSON, under the wrong suffix.
-            yield from json_rows(path)
-            return
+def jsonl_rows(path: Path, notes: Notes) -> Rows:
+    first = True
+    for number, line in enumerate(read_lines(path, notes), start=1):
         where = f"{path}, line {number},"
+        if _BETWEEN_ROWS.fullmatch(line):
+            yield where, {}
+            continue
         try:
-            row = json.loads(line)
+            value = json.loads(line.rstrip().removesuffix(","))
         except (ValueError, RecursionError) as error:
+            if first and line.lstrip().startswith(("[", "{")):  # Indented JSON, under the wrong suffix.
+                yield from json_rows(path, notes)
+                return
             cause = f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
             raise QuantUIError(f"{where} is not valid JSON ({cause}). {_JSON_REMEDY}") from error
-        yield from _as_rows(row, where)
+        first = False
+        yield where, _as_row(value, where)
 
 
-def json_rows(path: Path) -> Rows:
-    """A list of rows, rows one after another, or an object that holds the list."""
-    for line, value in _JsonStream(path).values():
-        yield from _as_rows(value, f"{path}, line {line},")
+def json_rows(path: Path, notes: Notes) -> Rows:
+    """A list of rows, rows one after another, or one object."""
+    for line, value in _JsonStream(path, notes).values():
+        where = f"{path}, line {line},"
+        yield where, _as_row(value, where)
 
 
-def _as_rows(value: Any, where: str) -> Rows:
-    held = value
-    if isinstance(value, dict) and not any(isinstance(each, str) and " " in each for each in value.values()):
-        lists = [value[key] for key in value if key.casefold() in ("data", "rows", "train", "examples", "instances")]
-        held = lists[0] if len(lists) == 1 and isinstance(lists[0], list) else value
-    if isinstance(held, str) or is_conversation(held):
-        yield where, {"text": held}
-    elif isinstance(held, dict):
-        yield where, held
-    elif isinstance(held, list) and all(isinstance(row, dict | str) for row in held):
-        for number, row in enumerate(held, start=1):
-            yield f"{where} row {number},", row if isinstance(row, dict) else {"text": row}
-    elif held is not None:
+def _as_row(value: Any, where: str) -> Row:
+    if isinstance(value, int | float):
         raise QuantUIError(f"{where} is not a JSON object. {_JSON_REMEDY}")
+    return value if isinstance(value, dict) else {"text": value}
 
 
 class _JsonStream:
     """Decodes one row at a time, since a list of conversations can run to gigabytes."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._chunks = path, read_chunks(path)
+    def __init__(self, path: Path, notes: Notes) -> None:
+        self._path, self._chunks = path, read_chunks(path, notes)
         self._text, self._position, self._line = "", 0, 1
 
     def values(self) -> Iterator[tuple[int, Any]]:

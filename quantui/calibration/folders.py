@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from quantui.calibration import workbook
 from quantui.errors import QuantUIError
 
-FileKind = Literal["text", "jsonl", "json", "csv", "arrow"]
+FileKind = Literal["text", "jsonl", "json", "csv", "workbook", "arrow"]
 
 KINDS: dict[str, FileKind] = {
     ".txt": "text",
@@ -22,12 +23,17 @@ KINDS: dict[str, FileKind] = {
     ".json": "json",
     ".csv": "csv",
     ".tsv": "csv",
+    **dict.fromkeys(workbook.SUFFIXES, "workbook"),
     ".parquet": "arrow",
     ".arrow": "arrow",
 }
-UNREAD_SUFFIXES = {".xlsx", ".xls", ".ods", ".docx", ".doc", ".rtf", ".pdf", ".zip", ".tar", ".zst", ".xz", ".bz2"}
+UNREAD_SUFFIXES = {".xls", ".numbers", ".ods", ".docx", ".doc", ".rtf", ".pdf", ".zip", ".tar", ".zst", ".xz", ".bz2"}
+PUBLIC_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".xlsx")
+"""What a public app takes. Of the packed kinds, only a workbook can be held to a size before it is read."""
+UPLOAD_SUFFIXES = (*PUBLIC_SUFFIXES, *(suffix for suffix in KINDS if suffix not in PUBLIC_SUFFIXES), ".gz")
 MAX_FILES = 100_000
-_ABOUT_THE_DATA = {"readme.md", "license.txt", "license.md", "state.json", "dataset_dict.json"}
+_ABOUT_THE_DATA = ("readme.md", "license.txt", "license.md", "state.json", "dataset_dict.json", "dataset_info")
+_HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 
 
 def data_suffix(path: Path) -> str:
@@ -45,23 +51,35 @@ def data_files(folder: Path, split: str | None) -> tuple[list[Path], list[Path]]
     files: list[Path] = []
     for path in _visible_files(folder):
         if len(files) == MAX_FILES:
-            raise QuantUIError(f"{folder} holds over {MAX_FILES:,} files. Give a folder of just the calibration data.")
-        if path.name.lower() not in _ABOUT_THE_DATA and not path.name.startswith("dataset_info"):
-            files.append(path)
+            raise QuantUIError(f"{folder} holds over {MAX_FILES:,} files. Give a folder of just the data.")
+        files.append(path)
     data = [path for path in files if data_suffix(path) in KINDS and path.stat().st_size]
+    data = [path for path in data if not path.name.lower().startswith(_ABOUT_THE_DATA)]
     if not data:
-        raise QuantUIError(f"{folder} holds no text, Markdown, JSON, CSV or Parquet file. Choose another folder.")
+        raise QuantUIError(
+            f"{folder} holds no text, Markdown, JSON, CSV, Excel or Parquet file. Choose another folder."
+        )
 
     def in_split(*names: str) -> list[Path]:
-        word = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, names))})(?![a-z])", re.IGNORECASE)
-        return [path for path in data if word.search(str(path.relative_to(folder)))]
+        word = rf"(?<![a-z])(?:{'|'.join(map(re.escape, names))})(?![a-z])"
+        return [path for path in data if _is_of_split(path.relative_to(folder), word, asked=bool(split))]
 
     chosen = in_split(split or "train")
     if split and not chosen:
         raise QuantUIError(f"No file in {folder} has the split {split!r} in its name. Check it, or leave it out.")
-    if not split and not (chosen and in_split("test", "validation", "valid", "val", "dev", "eval")):
-        chosen = data
+    if not split:
+        held_out = in_split(*_HELD_OUT_SPLITS)
+        if not (chosen and held_out and len({*chosen, *held_out}) * 2 > len(data)):
+            chosen = data
     return chosen, sorted({*files} - {*chosen})
+
+
+def _is_of_split(path: Path, word: str, asked: bool) -> bool:
+    """`wiki.train.raw` and `train_sft-0.parquet` are, but a note named `train-times.md` only if that is asked for."""
+    if asked:
+        return bool(re.search(word, str(path), re.IGNORECASE))
+    name = rf"{word}(?:-\d+-of-\d+)?\.\w+(?:\.gz)?$" if KINDS[data_suffix(path)] == "text" else rf"{word}[^/]*$"
+    return bool(re.search(rf"{word}(?:[_-]\w+)?/|{name}", path.as_posix(), re.IGNORECASE))
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:

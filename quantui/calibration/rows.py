@@ -1,126 +1,170 @@
 """Rows of a file or a dataset, turned into documents: texts and conversations."""
 
-import ast
-import json
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from quantui.calibration.conversations import Conversation, folded, from_exchange, from_turns, is_objects
-from quantui.calibration.text import clean_text
+from quantui.calibration import columns
+from quantui.calibration.columns import Row, Rows, fold, has_column, is_blank, key_of, names_content
+from quantui.calibration.conversations import (
+    Conversation,
+    Messages,
+    as_text,
+    from_exchange,
+    from_history,
+    from_turns,
+    is_conversation,
+    is_objects,
+    parsed,
+)
+from quantui.calibration.nesting import unnested
+from quantui.calibration.notes import Notes, listed
 from quantui.errors import QuantUIError
+from quantui.front_end import remedy
 
-Row = dict[str, Any]
-Rows = Iterator[tuple[str, Row]]
-"""Each row, after the words that say where it is."""
 Document = str | Conversation
 
-_TURNS = ("messages", "conversations", "conversation")
-_PROMPTS = ("instruction", "prompt", "query")
-_INPUTS = ("input", "context")
-_ANSWERS = ("output", "response", "completion")
-_NUMBER = re.compile(r"[\d\s.,:/+-]*\d[\d\s.,:/+-]*")
-_CHOOSE = "by adding ,column=NAME after the source (or ,column=QUESTION+ANSWER for a chat)."
+
+@dataclass(frozen=True)
+class Entry:
+    cells: Row
+    column: str
+    """The one that gave the document."""
+    document: Document | None
 
 
-def names_content(names: Iterable[str], column: str | None) -> bool:
-    """Whether a table with these columns could be read without guessing."""
-    have = folded(dict.fromkeys(names, "")).keys()
-    if column:
-        return _fold(column) in have or {*map(_fold, column.split("+"))} <= have
-    return not have.isdisjoint((*_TURNS, "text")) or not (have.isdisjoint(_PROMPTS) or have.isdisjoint(_ANSWERS))
-
-
-def documents(rows: Iterable[tuple[str, Row]], column: str | None, source: str) -> Iterator[Document]:
-    """The document in each row that is not blank."""
-    first = empty = True
-    for where, row in rows:
-        if all(map(_is_blank, row.values())):
-            continue
-        if first and not names_content(row, column):
-            column = column or _only_text_column(row, where)
-        first = False
-        if not names_content(row, column):
-            raise QuantUIError(
-                f"{where} has no column {column or 'text'!r}. Its columns are {_listed(row)}. "
-                f"Name one that every row has, {_CHOOSE}"
-            )
-        if document := _named(row, column, where) if column else _recognised(folded(row), where):
+def documents(rows: Rows, column: str | None, source: str, notes: Notes) -> Iterator[Document]:
+    """The document in each row that has one."""
+    empty = True
+    for entry in entries((each for each in rows if each[1]), column, notes, as_prompts=False):
+        if entry.document:
             empty = False
-            yield document
+            yield entry.document
     if empty:
         raise QuantUIError(f"{source} is empty: no row holds any text. Choose another source or column.")
 
 
-def _recognised(row: Row, where: str) -> Document | None:
-    """A conversation beats `text`, which beside one is usually the same words in another model's template."""
-    system = _first(row, ("system", "system_prompt"))
-    if turns := _first(row, _TURNS):
-        return _document(_parsed(turns), where, system)
-    prompts, answer = [_first(row, _PROMPTS), _first(row, _INPUTS)], _first(row, _ANSWERS)
-    if is_objects(prompts[0]) and is_objects(answer):
-        return from_turns(prompts[0] + answer, system, where)
-    if "text" not in row or (prompts[0] is not None and answer is not None):
-        return from_exchange(prompts, answer, system, _parsed(_first(row, ["history"])), where)
-    return _document(row["text"], where)
+def entries(rows: Rows, column: str | None, notes: Notes, *, as_prompts: bool) -> Iterator[Entry]:
+    """One for every row. `as_prompts` makes each document a conversation, and leaves out the columns of answers."""
+    rows, column = unnested(rows, column, notes)
+    sample, rows = columns.sampled(rows)
+    guessed = None
+    if sample and not column and not any(names_content(row) for _, row in sample):
+        guessed = columns.text_column([row for _, row in sample])
+        if guessed is None:
+            raise QuantUIError(
+                f"{sample[0][0]} is not a text, Alpaca, ShareGPT or messages row, and has no single column of text. "
+                f"Its columns are {listed(sample[0][1])}. Choose one {_how_to_choose(as_prompts)}"
+            )
+    wanted = column or guessed
+
+    def is_complete(row: Row) -> bool:
+        return has_column(row, wanted) if wanted else names_content(row)
+
+    usual = {*chain.from_iterable(row for _, row in sample if is_complete(row))}
+    for where, row in rows:
+        if is_complete(row):
+            yield _Fields(row, where, notes, as_prompts).entry(wanted)
+        elif all(key in usual or is_blank(value) for key, value in row.items()):  # Many writers leave out a null.
+            yield Entry(row, "", None)
+        else:
+            raise QuantUIError(
+                f"{where} has no column {wanted or ('prompt' if as_prompts else 'text')!r}. Its columns are "
+                f"{listed(row)}. Name one that every row has, {_how_to_choose(as_prompts)}"
+            )
 
 
-def _named(row: Row, column: str, where: str) -> Document | None:
-    cells = folded(row)
-    if _fold(column) in map(_fold, row):
-        value = row.get(column, cells.get(_fold(column)))  # An exact spelling comes first.
-        return _document(_parsed(value) if _fold(column) in _TURNS else value, where)
-    *prompts, answer = (cells.get(_fold(part)) for part in column.split("+"))
-    return from_exchange(prompts, answer, None, None, where)
+class _Fields:
+    """One row. Whatever is not taken from it is named as unused."""
+
+    def __init__(self, row: Row, where: str, notes: Notes, as_prompts: bool) -> None:
+        self._row, self._where, self._notes, self._as_prompts = row, where, notes, as_prompts
+        self._left = {key: value for key, value in row.items() if not is_blank(value)}
+        self._keys = {fold(key): key for key in reversed(self._left)}
+
+    def entry(self, column: str | None) -> Entry:
+        key = key_of(self._row, column) if column else self._main_key()
+        if key is not None:
+            document = self._document(key, named=bool(column))
+        elif column:
+            *prompts, answer = (self._take(fold(part)) for part in column.split("+"))
+            document = self._conversation(self._exchange(prompts, answer))
+        else:
+            document = None
+        if document:
+            self._notes.leave_out(self._left)
+        return Entry(self._row, key or column or "", document)
+
+    def _main_key(self) -> str | None:
+        """A conversation beats `text`, which beside one is usually the same words in another model's template."""
+        is_exchange = self._as_prompts or self._has(*columns.ANSWERS)
+        first = (*columns.PROMPTS, *(columns.QUESTIONS if self._as_prompts else ())) if is_exchange else ()
+        order = (*columns.TURNS, *first, "text", *columns.PROMPTS, *columns.QUESTIONS)
+        # In a batch, a blank prompt is not made good by its input.
+        has_prompt = self._as_prompts and any(fold(key) in order for key in self._row)
+        return next(
+            (self._keys[name] for name in order if name in self._keys), None if has_prompt else self._keys.get("input")
+        )
+
+    def _document(self, key: str, named: bool) -> Document | None:
+        value = self._left.pop(key, None)
+        if value is None:
+            return None
+        if fold(key) in columns.TURNS or is_conversation(parsed(value)):
+            value = parsed(value)
+        if is_objects(value):
+            answer = None if self._as_prompts or named else parsed(self._take(*columns.ANSWERS))
+            turns = from_turns(value + answer if is_objects(answer) else value, self._where, self._notes)
+            return self._conversation(turns if is_objects(answer) else turns + from_exchange([], answer, self._where))
+        if not isinstance(value, str | list):
+            raise QuantUIError(
+                f"{self._where} holds {value!r:.40} where text or a list of messages should be. "
+                f"Mend the row, or choose another column {_how_to_choose(self._as_prompts)}"
+            )
+        in_a_chat = self._has(*columns.ANSWERS, *columns.INPUTS, *columns.SYSTEM, *columns.HISTORY, *columns.TOOLS)
+        if self._as_prompts or (in_a_chat and not named and fold(key) != "text"):
+            answer = None if self._as_prompts else self._take(*columns.ANSWERS)
+            return self._conversation(self._exchange([value, *map(self._take, columns.INPUTS)], answer))
+        return as_text(value, self._where)
+
+    def _exchange(self, prompts: list[Any], answer: Any) -> Messages:
+        history = parsed(self._take(*columns.HISTORY)) or []
+        if isinstance(history, str):  # Written out in prose, it has no turns to tell apart.
+            history, prompts = [], [history, *prompts]
+        if self._as_prompts:
+            prompts = [part.strip() if isinstance(part, str) else part for part in prompts]
+        if is_conversation(answer):
+            exchange = from_exchange(prompts, None, self._where) + from_turns(answer, self._where, self._notes)
+        else:
+            exchange = from_exchange(prompts, answer, self._where)
+        return exchange and from_history(history, self._where, self._notes) + exchange
+
+    def _conversation(self, messages: Messages) -> Conversation | None:
+        if not messages:
+            return None
+        if messages[0]["role"] != "system" and (system := self._take(*columns.SYSTEM)):
+            messages = [{"role": "system", "content": as_text(system, self._where)}, *messages]
+        key = next((self._keys[name] for name in columns.TOOLS if name in self._keys), "")
+        tools = parsed(self._left.get(key))
+        tools = list(map(parsed, tools if isinstance(tools, list) else [tools]))
+        if self._as_prompts or not is_objects(tools):
+            return Conversation(messages)
+        del self._left[key]
+        return Conversation(messages, tools)
+
+    def _has(self, *names: str) -> bool:
+        return any(self._keys.get(name) in self._left for name in names)
+
+    def _take(self, *names: str) -> Any:
+        return next((self._left.pop(self._keys[name]) for name in names if self._has(name)), None)
 
 
-def _only_text_column(row: Row, where: str) -> str:
-    # A null or a list of turns may be the real content, and then the one string is only its label.
-    candidates = [name for name, value in row.items() if value is None or isinstance(value, str) or is_objects(value)]
-    if len(candidates) > 1:  # In a CSV file, numbers are strings too.
-        candidates = [name for name in candidates if not _NUMBER.fullmatch(str(row[name])[:40])]
-    if len(candidates) == 1 and candidates[0]:
-        return candidates[0]
-    raise QuantUIError(
-        f"{where} is not a text, Alpaca, ShareGPT or messages row, and has no single column of text. "
-        f"Its columns are {_listed(row)}. Choose one {_CHOOSE}"
+def _how_to_choose(as_prompts: bool) -> str:
+    if as_prompts:
+        return "by typing its name into Column of prompts."
+    return remedy(
+        command="by adding ,column=NAME after the source (or ,column=QUESTION+ANSWER for a chat).",
+        page="by typing its name into Column, or into Scoring column for the text to score on "
+        "(QUESTION+ANSWER makes a chat).",
     )
-
-
-def _document(value: Any, where: str, system: Any = None) -> Document | None:
-    if _is_blank(value):
-        return None
-    if isinstance(value, str):
-        return clean_text(value, where)
-    if is_objects(value):
-        return from_turns(value, system, where)
-    raise QuantUIError(
-        f"{where} holds {value!r:.40} where text or a list of messages should be. "
-        f"Mend the row, or choose another column {_CHOOSE}"
-    )
-
-
-def _parsed(value: Any) -> Any:
-    """A table keeps a list in one cell, as JSON or as Python prints it."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return json.loads(json.dumps(parse(value.strip())))
-    return value
-
-
-def _first(row: Row, names: Iterable[str]) -> Any:
-    return next((row[name] for name in names if not _is_blank(row.get(name))), None)
-
-
-def _fold(name: str) -> str:
-    return name.strip().casefold()
-
-
-def _is_blank(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
-
-
-def _listed(row: Row) -> str:
-    return f"{', '.join(map(repr, row)):.400}"

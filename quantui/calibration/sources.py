@@ -1,9 +1,8 @@
-"""What a calibration source names, and a cheap check that it can be read."""
+"""What a source of text names, the documents in it, and a cheap check that it can be read."""
 
 import math
 import os
 import re
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -12,20 +11,21 @@ from typing import Any, Literal
 from urllib.parse import unquote as unquote_url
 
 from quantui.calibration import dataset, files, folders, rows
-from quantui.calibration.conversations import as_paragraphs
+from quantui.calibration.columns import Rows
 from quantui.calibration.delimited import delimited_rows
+from quantui.calibration.notes import Notes, listed
 from quantui.calibration.text import read_chunks
+from quantui.calibration.workbook import workbook_rows
 from quantui.errors import QuantUIError
+from quantui.front_end import remedy
 from quantui.paths import typed_path, unquote
 
 Kind = folders.FileKind | Literal["folder", "hub"]
 
 MAX_SOURCES = 64
-MAX_SCORING_CHARACTERS = 16_000_000
-_SCORING_CHARACTERS_PER_TOKEN = 32  # Several times what a token takes, so that the windows lie apart.
 _DATASET_SETTINGS = ("config", "split", "column", "weight")
-_SETTINGS_OF = {"text": ("weight",), "folder": _DATASET_SETTINGS, "hub": (*_DATASET_SETTINGS, "file")}
-_LAST_SETTING = re.compile(r"(.*),\s*(\w+)\s*=([^,]*)", re.DOTALL)
+_SETTINGS_OF = {"folder": _DATASET_SETTINGS, "hub": (*_DATASET_SETTINGS, "file")}
+_LAST_SETTING = re.compile(r"(.*),\s*(\w+)\s*=(.*)", re.DOTALL)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HUB_PAGE = re.compile(
     rf"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)datasets/(?P<name>{_HUB_NAME.pattern})"
@@ -34,7 +34,9 @@ _HUB_PAGE = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _MAX_TYPED = 8_192
-_PREFLIGHT_CHUNKS, _PREFLIGHT_ROWS = 64, 2_000
+_ROWS_READ, _BYTES_READ = 2_000, 4_000_000
+_BYTES_PER_MESSAGE = 20  # What a chat template adds.
+_MAX_PARTS = 32  # Each holds a file open.
 _FILE_CHUNKS = 256  # A text file in a folder is one document, cut after 16 million characters.
 
 
@@ -58,69 +60,87 @@ class Source:
     def path(self) -> Path:
         return Path(self.name)
 
-    def documents(self) -> Iterator[rows.Document]:
+    def documents(self, notes: Notes) -> Iterator[rows.Document]:
+        return chain.from_iterable(self.parts(1, notes))
+
+    def parts(self, most: int, notes: Notes) -> list[Iterator[rows.Document]]:
+        """The documents in up to `most` runs of files, so that a reader of a few can take some from all over."""
         if self.needs_datasets:
             found = dataset.stream_rows(self.name, self.config, self.split, self.file, on_hub=self.kind == "hub")
-            return rows.documents(found, self.column, self.name)
-        paths = folders.data_files(self.path, self.split)[0] if self.kind == "folder" else [self.path]
-        return chain.from_iterable(_file_documents(path, self.column) for path in paths)
+            return [rows.documents(found, self.column, self.name, notes)]
+        paths, left_out = folders.data_files(self.path, self.split) if self.kind == "folder" else ([self.path], [])
+        if left_out:
+            notes.remark(
+                f"Of the files in {self.name}, {listed(path.name for path in left_out)} "
+                f"{'is' if len(left_out) == 1 else 'are'} left out: empty, of another split, about the data, "
+                "or not text, Markdown, JSON, CSV, Excel or Parquet."
+            )
+        count = min(len(paths), most, _MAX_PARTS)
+        runs = (paths[len(paths) * part // count : len(paths) * (part + 1) // count] for part in range(count))
+        return [chain.from_iterable(_file_documents(path, self.column, notes) for path in run) for run in runs]
 
-    def left_out(self) -> list[Path]:
-        """The files of a folder that are not read."""
-        return folders.data_files(self.path, self.split)[1] if self.kind == "folder" and not self.needs_datasets else []
 
-
-def _file_documents(path: Path, column: str | None) -> Iterator[rows.Document]:
-    kind = folders.KINDS.get(folders.data_suffix(path), "text")
-    if kind == "text":
-        chunks = read_chunks(path)
+def _file_documents(path: Path, column: str | None, notes: Notes) -> Iterator[rows.Document]:
+    if folders.KINDS.get(folders.data_suffix(path), "text") == "text":
+        chunks = read_chunks(path, notes)
         return iter(lambda: "".join(islice(chunks, _FILE_CHUNKS)), "")
-    return rows.documents(file_rows(path, column), column, str(path))
+    return rows.documents(file_rows(path, column, notes), column, str(path), notes)
 
 
-def file_rows(path: Path, column: str | None = None) -> rows.Rows:
-    """Of a JSON, JSONL, CSV, TSV or Parquet file. `column` helps to find a table's header under a title."""
-    kind = folders.KINDS.get(folders.data_suffix(path))
-    if kind == "csv":
-        return delimited_rows(path, column)
-    return {"json": files.json_rows, "arrow": files.arrow_rows}.get(str(kind), files.jsonl_rows)(path)
+def file_rows(path: Path, column: str | None, notes: Notes) -> Rows:
+    """Of any file but plain text. `column` helps to find a table's header under a title."""
+    match folders.KINDS[folders.data_suffix(path)]:
+        case "csv":
+            return delimited_rows(path, column, notes)
+        case "workbook":
+            return workbook_rows(path, column, notes)
+        case "json":
+            return files.json_rows(path, notes)
+        case "arrow":
+            return files.arrow_rows(path)
+        case _:
+            return files.jsonl_rows(path, notes)
 
 
-def check_sources(sources: Sequence[str], purpose: str = "calibration") -> None:
-    """Reads the start of each file and asks the Hub about each dataset, without importing torch or datasets."""
+@dataclass(frozen=True)
+class Checked:
+    source: Source
+    size: int | None
+    """About how many bytes of text it holds. None if it was not read to its end."""
+    notes: list[str]
+
+
+def check_sources(sources: Sequence[str], purpose: str = "calibration") -> list[Checked]:
+    """Reads the start of each file, and asks the Hub about each dataset, without importing torch or datasets."""
     if len(sources) > MAX_SOURCES:
-        raise QuantUIError(f"{len(sources):,} calibration sources are over the limit of {MAX_SOURCES}. Use a folder.")
-    for source in (parse_source(typed, purpose) for typed in sources):
-        if source.kind == "text":
-            deque(islice(read_chunks(source.path), _PREFLIGHT_CHUNKS), maxlen=0)
-        elif source.kind == "hub":
-            dataset.require_on_hub(source.name, purpose)
-        elif not source.needs_datasets:
-            deque(islice(source.documents(), _PREFLIGHT_ROWS), maxlen=0)
+        fewer = remedy(command="Use a folder.", page="Join them into fewer files.")
+        raise QuantUIError(f"{len(sources):,} calibration sources are over the limit of {MAX_SOURCES}. {fewer}")
+    return [_check(parse_source(typed, purpose), purpose) for typed in sources]
 
 
-def read_passage(typed: str | Path, tokens: int) -> tuple[str, list[str]]:
-    """A source's name, and the pieces of one text from which to take this many tokens for scoring.
+def _check(source: Source, purpose: str) -> Checked:
+    if source.kind == "hub":
+        dataset.require_on_hub(source.name, purpose)
+    if source.needs_datasets:
+        return Checked(source, None, [])
+    notes, size = Notes(), 0
+    if source.kind == "text" and source.column:
+        notes.remark(f"{source.name} is read as plain text, which has no columns.")
+    documents = read_chunks(source.path, notes) if source.kind == "text" else source.documents(notes)
+    for document in islice(documents, _ROWS_READ):
+        if (size := size + _bytes(document)) > _BYTES_READ:
+            break
+    whole = next(documents, None) is None
+    return Checked(source, size if whole else None, notes.sentences(source.name))
 
-    That is all of a text file, within a limit, but only the first rows of anything else.
-    """
-    check_sources([str(typed)], "scoring")
-    source, characters = parse_source(str(typed)), MAX_SCORING_CHARACTERS
-    if source.kind == "text":
-        pieces = read_chunks(source.path)
-    else:
-        characters = min(characters, tokens * _SCORING_CHARACTERS_PER_TOKEN)
-        pieces = (
-            f"{each.rstrip(chr(10))}\n\n" if isinstance(each, str) else as_paragraphs(each)
-            for each in source.documents()
-        )
-    name, taken = source.name if source.kind == "hub" else source.path.name, list[str]()
-    for piece in pieces:
-        if characters <= 0:
-            return f"the start of {name}", taken
-        taken.append(piece)
-        characters -= len(piece)
-    return name, taken
+
+def _bytes(document: rows.Document) -> int:
+    if isinstance(document, str):
+        return len(document.strip().encode())
+    values = [document.tools or "", *(value for message in document.messages for value in message.values())]
+    return sum(len(str(value).encode(errors="replace")) for value in values) + _BYTES_PER_MESSAGE * len(
+        document.messages
+    )
 
 
 def parse_source(typed: str, purpose: str = "calibration") -> Source:
@@ -178,7 +198,9 @@ def _locate(name: str, purpose: str, names_dataset: bool) -> tuple[Kind, str]:
         if not path.is_file():
             raise QuantUIError(f"{path} is a pipe or a device, which cannot be read twice. Save the text to a file.")
         if suffix in folders.UNREAD_SUFFIXES:
-            raise QuantUIError(f"{path} is a {suffix} file, which is not read. Unpack it, or export it as text or CSV.")
+            raise QuantUIError(
+                f"{path} is a {suffix} file, which is not read. Unpack it, or export it as text, CSV or .xlsx."
+            )
         return folders.KINDS.get(suffix, "text"), str(path)
     looks_like_file = suffix in {*folders.KINDS, *folders.UNREAD_SUFFIXES} or _exists(str(path.parent))
     if _HUB_NAME.fullmatch(name) and (names_dataset or not looks_like_file):

@@ -1,7 +1,8 @@
-"""UTF-8 files, read with or without a byte-order mark and with any line ends."""
+"""Text files, in the encodings and with the line ends that editors and spreadsheets save."""
 
 import gzip
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,18 +10,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+import chardet
+
+from quantui.calibration.notes import Notes
 from quantui.errors import QuantUIError
 from quantui.paths import bundled, typed_path
 
 CHUNK_CHARACTERS = 65_536
 MAX_ROW_CHARACTERS = 100_000_000
+CODE_FENCE = re.compile(r"```\w*[ \t]*(?:\n|\Z)")
+"""What stands round data that was copied from a chat or a README."""
 
-# Undecodable bytes arrive as surrogates. NULs decode, but only UTF-16 and binary files have them.
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_SAMPLE_BYTES = 4_000_000
+_SURROGATE = re.compile("[\ud800-\udfff]")  # As which undecodable bytes arrive.
+_SAVE_AS_UTF_8 = "Save the file in UTF-8 (in Excel, CSV UTF-8)."
 
 
 def read_text(path: str | Path) -> str:
-    return "".join(read_chunks(typed_path(path)))
+    return "".join(read_chunks(typed_path(path), Notes()))
 
 
 def held_out_text() -> str:
@@ -28,26 +35,35 @@ def held_out_text() -> str:
     return read_text(bundled("assets") / "held_out.txt")
 
 
-def read_chunks(path: Path) -> Iterator[str]:
+def read_chunks(path: Path, notes: Notes) -> Iterator[str]:
     line, blank = 1, True
-    with _open(path) as file:
+    with _open(path, notes) as file:
         while chunk := file.read(CHUNK_CHARACTERS):
-            _require_text(chunk, path, line)
+            _require_text(chunk, file, path, line)
             line += chunk.count("\n")
             blank = blank and chunk.isspace()
-            yield chunk
+            yield _normalized(chunk)
     if blank:
         raise QuantUIError(f"{path} is empty. Choose a file that holds some text.")
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line, with its number."""
-    with _open(path) as file:
-        for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), start=1):
+def read_lines(path: Path, notes: Notes) -> Iterator[str]:
+    """The lines of a file of rows. A code fence round them gives blank ones."""
+    with _open(path, notes) as file:
+        lines = iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), "")
+        fenced, held = False, ""
+        for number, line in enumerate(lines, start=1):
             if len(line) > MAX_ROW_CHARACTERS:
                 raise too_long(path, number)
-            _require_text(line, path, number)
-            yield number, line.removeprefix("\ufeff") or "\n"  # Files that were joined keep their marks.
+            _require_text(line, file, path, number)
+            if number == 1 and CODE_FENCE.fullmatch(line):
+                fenced, line = True, "\n"
+            elif fenced and (CODE_FENCE.fullmatch(line) or (held and line.isspace())):
+                held += line  # It closes the fence only if nothing follows.
+                continue
+            yield from held.splitlines(keepends=True)
+            held = ""
+            yield _normalized(line.removeprefix("\ufeff")) or "\n"  # Files that were joined keep their marks.
 
 
 def too_long(path: Path, line: int) -> QuantUIError:
@@ -58,24 +74,41 @@ def too_long(path: Path, line: int) -> QuantUIError:
 
 
 def clean_text(text: str, where: str) -> str:
-    """A cell's text, with the line ends that a file's would have."""
-    if fault := _NOT_TEXT.search(text):
+    """A cell's text, as a file's would be."""
+    if fault := _SURROGATE.search(text):
         raise QuantUIError(f"{where} holds {fault.group()!a}, which is not a character of text. Remove it.")
-    return text.replace("\r\n", "\n")
+    return _normalized(text.replace("\r\n", "\n"))
+
+
+def _normalized(text: str) -> str:
+    """macOS stores an accent apart from its letter, and fixed-width exports pad with NULs."""
+    return unicodedata.normalize("NFC", text.replace("\0", ""))
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[TextIO]:
+def _open(path: Path, notes: Notes) -> Iterator[TextIO]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        with opener(path, "rb") as file:
+            sample = file.read(_SAMPLE_BYTES)
+        found = chardet.detect(
+            sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_SAMPLE_BYTES, prefer_superset=False
+        )["encoding"]
+        if found is None:
+            raise QuantUIError(f"{path} is not a text file. Export it as text or CSV.")
+        encoding = "utf-8" if found == "ascii" else found  # Accents may follow the sample.
+        if not encoding.lower().startswith("utf"):
+            notes.remark(f"{path} is not UTF-8, and was read as {encoding}. If letters look wrong, save it in UTF-8.")
+        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
             yield file
     except (OSError, EOFError, ValueError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
-        raise QuantUIError(f"Cannot read {path}: {cause}. Give the path of a readable text file.") from error
+        raise QuantUIError(f"Cannot read {path}: {cause}. Give a readable text file.") from error
 
 
-def _require_text(text: str, path: Path, first_line: int) -> None:
-    if fault := _NOT_TEXT.search(text):
+def _require_text(text: str, file: TextIO, path: Path, first_line: int) -> None:
+    if fault := _SURROGATE.search(text):
         line = first_line + text.count("\n", 0, fault.start())
-        raise QuantUIError(f"{path}, line {line}, is not UTF-8 text. Save the file in UTF-8 (in Excel, CSV UTF-8).")
+        raise QuantUIError(
+            f"{path}, line {line}, is not in the encoding of the lines before it ({file.encoding}). {_SAVE_AS_UTF_8}"
+        )

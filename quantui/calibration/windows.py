@@ -2,24 +2,31 @@
 
 import math
 import random
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
 from quantui.calibration.builtin import builtin_documents, shuffled_tokens
+from quantui.calibration.checks import too_little_to_calibrate
+from quantui.calibration.conversations import Conversation
 from quantui.calibration.encoder import Encoder
+from quantui.calibration.notes import Notes
+from quantui.calibration.rows import Document
+from quantui.calibration.seen import Seen
 from quantui.calibration.sources import Source, check_sources, parse_source
 from quantui.calibration.text import read_chunks
 from quantui.calibration.usage import Use
-from quantui.errors import QuantUIError
+from quantui.front_end import remedy
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+_LEAST_TOKENS = 32
+_TOKENS_DECODED = 65_536
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Windows:
     """int64 [windows, length]. Too little text gives fewer windows, or a single shorter one."""
     warnings: list[str]
     used: list[Use]
+    seen: Seen = field(default_factory=Seen)
 
 
 @dataclass(eq=False)
@@ -38,6 +46,8 @@ class _Supply:
     rows: int | None = None
     taken: int = 0
     ran_out: bool = False
+    notes: Notes = field(default_factory=Notes)
+    dialogues: list[str] = field(default_factory=list)
 
 
 def calibration_windows(
@@ -51,7 +61,7 @@ def calibration_windows(
     width = length - len(encoder.opening)
     parsed = [parse_source(source) for source in sources]
     if sources:
-        supplies = [_supply(source, encoder) for source in parsed]
+        supplies = [_supply(source, encoder, samples, width) for source in parsed]
     else:
         rng = random.Random(seed)
         supplies = [
@@ -61,35 +71,59 @@ def calibration_windows(
 
     pieces = _mix(supplies, samples, width)
     text = torch.cat([piece for _, piece in pieces])
-    if not len(text):
-        raise QuantUIError("The model's tokenizer finds no tokens in the calibration text. Choose another source.")
+    remarks = [sentence for supply in supplies for sentence in supply.notes.sentences(supply.name)]
+    if len(text) < min(_LEAST_TOKENS, samples * width):
+        raise too_little_to_calibrate(parsed, f"{len(text):,} tokens", remarks)
     count, width = max(1, len(text) // width), min(width, len(text))
     tokens = torch.cat([opening.expand(count, -1), text[: count * width].view(count, width)], dim=1)
 
-    warnings = _uneven_shares(supplies) if len(sources) > 1 else []
-    warnings += [_left_out(source.name, files) for source in parsed if (files := source.left_out())]
+    warnings = (_uneven_shares(supplies) if len(sources) > 1 else []) + remarks
     if tokens.numel() < samples * length:
         warnings.append(_shortfall(tokens, samples * length, left_over=len(text) - count * width, builtin=not sources))
-    if refusals := encoder.template_refusals:
-        warnings.append(
-            f"The model's chat template refused {len(refusals):,} of the calibration conversations ({refusals[0]}), "
-            "so they were used as plain text."
-        )
     used = _uses(supplies, pieces, count * width, width, len(encoder.opening))
-    return Windows(tokens, warnings, used if sources else [Use("the built-in text", None, tokens.numel())])
+    seen = Seen.of(_texts_seen(tokenizer, supplies, pieces, count * width))
+    return Windows(tokens, warnings, used if sources else [Use("the built-in text", None, tokens.numel())], seen)
 
 
-def _supply(source: Source, encoder: Encoder) -> _Supply:
+def _supply(source: Source, encoder: Encoder, samples: int, width: int) -> _Supply:
+    notes = Notes()
     if source.kind == "text":
-        return _Supply(source.name, encoder.stream(read_chunks(source.path)), source.weight)
+        return _Supply(source.name, encoder.stream(read_chunks(source.path, notes)), source.weight, notes=notes)
 
-    def tokens() -> Iterator[int]:
-        for number, document in enumerate(source.documents(), start=1):
-            supply.rows = number
-            yield from encoder.document(document)
+    def tokens(documents: Iterator[Document]) -> Iterator[int]:
+        for document in documents:
+            supply.rows = (supply.rows or 0) + 1
+            if isinstance(document, Conversation):
+                supply.dialogues.append(document.dialogue)
+            yield from encoder.document(document, notes)
 
-    supply = _Supply(source.name, tokens(), source.weight, rows=0)
+    parts = deque(map(tokens, source.parts(samples, notes)))
+    supply = _Supply(source.name, _in_turns(parts, width), source.weight, rows=0, notes=notes)
     return supply
+
+
+def _in_turns(parts: deque[Iterator[int]], width: int) -> Iterator[int]:
+    """A window from each, so that a folder's first file does not crowd out the rest."""
+    while parts:
+        part = parts.popleft()
+        piece = list(islice(part, width))
+        if len(piece) == width:
+            parts.append(part)
+        yield from piece
+
+
+def _texts_seen(
+    tokenizer: "PreTrainedTokenizerBase", supplies: list[_Supply], pieces: list[tuple[_Supply, torch.Tensor]], kept: int
+) -> Iterator[str]:
+    given = {supply: [torch.empty(0, dtype=torch.int64)] for supply in supplies}
+    for supply, piece in pieces:
+        given[supply].append(piece[: max(0, kept)])
+        kept -= len(piece)
+    for supply, tokens in given.items():
+        for stretch in torch.cat(tokens).split(_TOKENS_DECODED):
+            yield str(tokenizer.decode(stretch.tolist(), clean_up_tokenization_spaces=False))
+        # A template may put its own words on a short message's line.
+        yield from (dialogue[:_TOKENS_DECODED] for dialogue in supply.dialogues)
 
 
 def _mix(supplies: list[_Supply], samples: int, width: int) -> list[tuple[_Supply, torch.Tensor]]:
@@ -118,19 +152,13 @@ def _uses(
     return [Use(supply.name, supply.rows, tokens[supply]) for supply in supplies]
 
 
-def _left_out(folder: str, files: list[Path]) -> str:
-    return (
-        f"Calibration left out {len(files):,} of the files in {folder}, such as {files[0].name}: "
-        "they are empty, of another split, or not text, Markdown, JSON, CSV or Parquet."
-    )
-
-
 def _uneven_shares(supplies: list[_Supply]) -> list[str]:
     largest = max(supply.taken / supply.weight for supply in supplies)
     warnings = []
     for supply in supplies:
         if not supply.taken:
-            warnings.append(f"{supply.name} was not used. Ask for more samples, or raise its weight.")
+            more = remedy(command="Ask for more samples, or raise its weight.", page="Ask for more samples.")
+            warnings.append(f"{supply.name} was not used. {more}")
         elif supply.ran_out and supply.taken / supply.weight < largest:
             warnings.append(f"{supply.name} ran out after {supply.taken:,} tokens, so the sources are mixed unevenly.")
     return warnings
@@ -141,5 +169,5 @@ def _shortfall(tokens: torch.Tensor, asked: int, left_over: int, builtin: bool) 
     rest = f"; the last {left_over:,} did not fill a window" if left_over else ""
     return (
         f"Calibration used {tokens.numel():,} tokens ({count:,} x {length:,}) of the {asked:,} asked for, because "
-        f"{'the built-in text' if builtin else 'the text'} ran out{rest}. Give a longer file or a dataset for more."
+        f"{'the built-in text' if builtin else 'the text'} ran out{rest}. Give more text."
     )

@@ -1,28 +1,31 @@
 """A file of prompts for a batch."""
 
+import json
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from quantui.calibration.rows import Row, Rows, documents
+from quantui.calibration import folders
+from quantui.calibration.columns import Rows, is_blank
+from quantui.calibration.conversations import Conversation
+from quantui.calibration.notes import Notes
+from quantui.calibration.rows import Entry, entries
 from quantui.calibration.sources import file_rows
 from quantui.calibration.text import read_lines
+from quantui.calibration.workbook import require_unpacks_within
 from quantui.errors import QuantUIError
 from quantui.jobs.chat_worker import Messages
 from quantui.jobs.child import Child
-from quantui.jobs.preflight import PUBLIC_SUFFIXES, Limits
+from quantui.jobs.preflight import Limits
 
 MAX_PROMPTS = 1000
+_MAX_ROWS = 100_000
 _TIMEOUT_SECONDS = 60
 _POLL_SECONDS = 0.1
-_LINE_SUFFIXES = (".txt", ".md")
-_USUAL_COLUMNS = ("messages", "conversations", "prompt", "prompts", "instruction", "question", "query", "text", "input")
+_MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id", "name", "reasoning_content")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Prompts:
     """Every row of the file in order, so that the answers can be joined back to it."""
     unused: list[str]
     """The columns and fields that the models are not given."""
+    notes: list[str] = field(default_factory=list)
+    """What else reading left out or had to decide, as sentences."""
 
     @property
     def columns(self) -> list[str]:
@@ -57,15 +62,14 @@ class Prompts:
 
 
 def suffixes(limits: Limits | None) -> tuple[str, ...]:
-    return PUBLIC_SUFFIXES if limits else (*PUBLIC_SUFFIXES, ".parquet")
+    return folders.PUBLIC_SUFFIXES if limits else folders.UPLOAD_SUFFIXES
 
 
 def read_prompts_apart(path: Path, column: str, limits: Limits | None, stop: threading.Event | None = None) -> Prompts:
     """In a child process, so that a damaged or huge file cannot harm the app."""
     if path.suffix.lower() not in suffixes(limits):
         raise QuantUIError(f"{path.name} is not a kind of file that is read. Save it as {', '.join(suffixes(limits))}.")
-    most = limits.batch_prompts if limits else MAX_PROMPTS
-    child = Child(_send_prompts, path, column, most, memory_remedy="Split the file.")
+    child = Child(_send_prompts, path, column, limits, memory_remedy="Split the file.")
     deadline, prompts = time.monotonic() + _TIMEOUT_SECONDS, None
     try:
         while prompts is None and time.monotonic() < deadline:
@@ -82,82 +86,56 @@ def read_prompts_apart(path: Path, column: str, limits: Limits | None, stop: thr
 
 
 def read_prompts(path: Path, column: str = "", most: int = MAX_PROMPTS) -> Prompts:
-    if path.suffix.lower() in _LINE_SUFFIXES:
-        column, lines = "", ((f"{path}, line {number},", {"text": line}) for number, line in read_lines(path))
-        found = _prompts(_filled(lines), "text", path)
-    else:
-        rows = _filled(file_rows(path, column.strip() or _header_column(path)))
-        first = list(islice(rows, 1))
-        column = _choose_column(first[0][1], column.strip(), path) if first else ""
-        found = _prompts(chain(first, rows), column, path)
-    conversations, taken = [], []
-    for cells, prompt in found:
-        conversations += [prompt] if prompt else []
-        taken.append(PromptRow(cells, prompt))
-        if len(conversations) > most:
-            raise QuantUIError(f"{path} holds more than {most:,} prompts, the most that a batch takes. Split the file.")
-    if not conversations:
+    notes, rows, columns, count = Notes(), list[PromptRow](), dict[str, None](), 0
+    is_text = folders.KINDS.get(folders.data_suffix(path), "text") == "text"
+    named = None if is_text else column.strip() or None
+    found = _lines(path, notes) if is_text else file_rows(path, named, notes)
+    for entry in entries(_bounded(found, path), named, notes, as_prompts=True):
+        row = _prompt_row(entry, notes)
+        rows.append(row)
+        if row.conversation:
+            columns[entry.column] = None
+            if (count := count + 1) > most:
+                raise _too_many(path, f"{most:,} prompts")
+    if not count:
         raise QuantUIError(f"{path} holds no prompts. Put one on each line, or in a column named prompt.")
-    unused = dict.fromkeys(name for row in taken for name in row.cells if name != (column or "text"))
-    return Prompts(path.name, column, taken, list(unused))
+    while not rows[-1].cells:  # Spreadsheets save empty rows below a table.
+        rows.pop()
+    remarks = [remark.replace(str(path), path.name) for remark in notes.remarks]
+    return Prompts(path.name, "" if is_text else ", ".join(columns), rows, list(notes.unused), remarks)
 
 
-def _send_prompts(connection: Connection, path: Path, column: str, most: int) -> None:
-    connection.send(read_prompts(path, column, most))
+def _send_prompts(connection: Connection, path: Path, column: str, limits: Limits | None) -> None:
+    if limits:
+        require_unpacks_within(path, limits.upload_bytes)
+    connection.send(read_prompts(path, column, limits.batch_prompts if limits else MAX_PROMPTS))
 
 
-def _header_column(path: Path) -> str | None:
-    """The usual name that finds the header, which in a spreadsheet may stand under a title."""
-    for name in _USUAL_COLUMNS if path.suffix.lower() in (".csv", ".tsv") else ():
-        with suppress(QuantUIError, StopIteration):
-            if _key(next(file_rows(path, name))[1], name):
-                return name
-    return None
+def _lines(path: Path, notes: Notes) -> Rows:
+    for number, line in enumerate(read_lines(path, notes), start=1):
+        yield f"{path}, line {number},", {"prompt": line.strip()}
 
 
-def _choose_column(row: Row, named: str, path: Path) -> str:
-    if key := next(filter(None, (_key(row, name) for name in ([named] if named else _USUAL_COLUMNS))), None):
-        return key
-    if len(row) == 1 and not named:
-        return next(iter(row))
-    raise QuantUIError(
-        f"{path} has no column named {named or 'prompt'!r}. Its columns are {', '.join(map(repr, row)):.400}. "
-        "Type the one that holds the prompts."
-    )
+def _bounded(rows: Rows, path: Path) -> Rows:
+    for index, (where, row) in enumerate(rows):
+        if index < _MAX_ROWS:
+            yield where, row
+        elif not all(map(is_blank, row.values())):
+            raise _too_many(path, f"{_MAX_ROWS:,} rows")
 
 
-def _prompts(rows: Rows, column: str, path: Path) -> Iterator[tuple[Row, Messages]]:
-    """An empty one for each row whose prompt is blank."""
-    for where, row in rows:
-        if not (key := _key(row, column)):
-            raise QuantUIError(f"{where} has no {column!r}. Give every row one.")
-        if _is_blank(row[key]):
-            yield row, []
-            continue
-        if isinstance(row[key], list) and all(isinstance(each, str) for each in row[key]):
-            yield from _prompts(((where, {key: each}) for each in row[key]), key, path)
-            continue
-        if not isinstance(row[key], str | list):
-            raise QuantUIError(f"{where} holds {row[key]!r:.40} where a prompt should be. Put it in quotes.")
-        [document] = documents([(where, {key: row[key]})], key, str(path))
-        if isinstance(document, str):
-            # An Alpaca row keeps what its instruction is about in a column of its own.
-            about = row.get(_key(row, "input")) if key.strip().casefold() == "instruction" else None
-            parts = [document, about] if isinstance(about, str) and about.strip() else [document]
-            document = [{"role": "user", "content": "\n\n".join(part.strip() for part in parts)}]
-        messages = [{"role": turn["role"], "content": turn["content"]} for turn in document]
-        while messages and messages[-1]["role"] != "user":  # A recorded answer is the models' to give.
-            messages.pop()
-        yield row, messages
+def _too_many(path: Path, what: str) -> QuantUIError:
+    return QuantUIError(f"{path} holds more than {what}, the most that a batch takes. Split the file.")
 
 
-def _filled(rows: Rows) -> Rows:
-    return ((where, row) for where, row in rows if not all(map(_is_blank, row.values())))
-
-
-def _key(row: Row, name: str) -> str:
-    return next((key for key in row if key.strip().casefold() == name.strip().casefold()), "")
-
-
-def _is_blank(value: object) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+def _prompt_row(entry: Entry, notes: Notes) -> PromptRow:
+    if all(map(is_blank, entry.cells.values())):
+        return PromptRow({}, [])
+    turns = list(entry.document.messages) if isinstance(entry.document, Conversation) else []
+    while turns and turns[-1]["role"] != "user":  # A recorded answer is the models' to give.
+        notes.leave_out([f"the last answer in {entry.column}"])
+        turns.pop()
+    notes.leave_out(f"messages.{key}" for turn in turns for key in turn if key not in _MESSAGE_KEYS)
+    messages = [{key: turn[key] for key in turn if key in _MESSAGE_KEYS} for turn in turns]
+    # Parquet has dates and bytes, and Python's JSON has NaN.
+    return PromptRow(json.loads(json.dumps(entry.cells, default=str), parse_constant=str), messages)

@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantui.calibration.sources import check_sources
+from quantui.calibration.checks import check_texts
 from quantui.checkpoint.destination import SHARD_BYTES, check_destination, held_bytes
 from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import Architecture, architecture_of
 from quantui.families.validation import check_tensors
+from quantui.front_end import remedy
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.memory import Budget, available_memory, free_disk
 from quantui.paths import home, typed_path
@@ -96,9 +97,10 @@ def plan(
     output: str | Path | None = None,
     report: bool = True,
     trust_remote_code: bool = False,
+    report_text: str | Path | None = None,
 ) -> Plan:
     return prepare(
-        model, recipe, context, device, max_memory, threads, revision, output, report, trust_remote_code
+        model, recipe, context, device, max_memory, threads, revision, output, report, trust_remote_code, report_text
     ).plan
 
 
@@ -113,6 +115,7 @@ def prepare(
     output: str | Path | None,
     report: bool,
     trust_remote_code: bool = False,
+    report_text: str | Path | None = None,
 ) -> Preparation:
     require_range("context length", context, 1, MAX_CONTEXT)
     threads = choose_threads(threads)
@@ -120,7 +123,7 @@ def prepare(
     destination = home() if output is None else typed_path(output).resolve()
     if output is not None:
         check_destination(destination)
-    check_sources(recipe.calibration)
+    text_notes = check_texts(recipe, str(report_text) if report and report_text is not None else None)
 
     source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
     architecture = architecture_of(source)
@@ -153,12 +156,13 @@ def prepare(
     chat = plan_chat(source, architecture, planned, context, ram)
     seconds = stage_seconds(architecture, recipe, threads, planned.linear_budget is not None, report)
 
-    obstacles, notes = [], []
+    obstacles, notes = [], text_notes
     lighter = "" if recipe.method == "rtn" else ", or use plain rounding, which needs less"
     if limit is not None and least > limit * _SHARE_OF_LIMIT:
         obstacles.append(
             f"Quantizing needs at least {format_size(math.ceil(least / _SHARE_OF_LIMIT))} of memory, "
-            f"over the limit of {format_size(limit)}. Raise the limit{lighter}."
+            f"over the limit of {format_size(limit)}. "
+            f"{remedy(command='Raise the limit', page='Raise the Memory limit under Expert settings')}{lighter}."
         )
     elif least > ram:
         obstacles.append(
@@ -226,11 +230,12 @@ def _disk_problems(source: Source, download: int, destination: Path, written: in
 
     cache = next((path.parent for _, path in source.missing_shards()), destination)
     shared = volume(cache) == volume(destination)
-    needs = [(destination, written + download * shared, "Free some space, or write the result to another disk.")]
+    needs = [(destination, written + download * shared, "write the result to another disk")]
     if not shared:
-        needs.append((cache, download, "Free some space, or set HF_HOME to a folder on another disk."))
+        needs.append((cache, download, "set HF_HOME to a folder on another disk"))
     return [
-        f"The job needs {format_size(needed)} of disk at {path}, and {format_size(free_disk(path))} is free. {remedy}"
-        for path, needed, remedy in needs
+        f"The job needs {format_size(needed)} of disk at {path}, and {format_size(free_disk(path))} is free. "
+        f"Free some space, or {remedy(command=elsewhere, page='choose a smaller model')}."
+        for path, needed, elsewhere in needs
         if needed > free_disk(path)
     ]

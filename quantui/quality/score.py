@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from quantui.activations import Activations, Store
 from quantui.calibration.encoder import Encoder
-from quantui.calibration.sources import read_passage
-from quantui.calibration.text import held_out_text
+from quantui.calibration.scoring import builtin_windows, source_windows
+from quantui.calibration.seen import Seen
 from quantui.errors import QuantUIError
 from quantui.families.streamed import StreamedModel
 from quantui.planning.footprint import LOGIT_ROWS, windows_per_batch
@@ -28,17 +28,19 @@ class ScoringText:
     name: str
     windows: Tensor
     tokenizer: PreTrainedTokenizerBase
+    warnings: list[str]
 
 
-def scoring_text(tokenizer: PreTrainedTokenizerBase, path: str | Path | None, count: int, length: int) -> ScoringText:
-    """`count` evenly spaced windows of `length` tokens. A text shorter than one window is taken whole."""
-    name, pieces = (BUILT_IN_TEXT, [held_out_text()]) if path is None else read_passage(path, count * length)
-    tokens = torch.tensor(list(Encoder(tokenizer).stream(pieces)))
-    if len(tokens) < 2:
-        raise QuantUIError(f"{name} is too short to score. Give a text of a few thousand words.")
-    length = min(length, len(tokens))
-    windows = tokens[: len(tokens) // length * length].view(-1, length)
-    return ScoringText(name, windows[:: max(1, len(windows) // count)][:count].clone(), tokenizer)
+def scoring_text(
+    tokenizer: PreTrainedTokenizerBase, path: str | Path | None, count: int, length: int, seen: Seen | None = None
+) -> ScoringText:
+    """Up to `count` windows of `length` tokens, of text that is not `seen`."""
+    encoder, seen = Encoder(tokenizer), seen or Seen()
+    if path is None:
+        chosen = builtin_windows(encoder, BUILT_IN_TEXT, count, length, seen)
+    else:
+        chosen = source_windows(encoder, str(path), count, length, seen)
+    return ScoringText(chosen.name, torch.from_numpy(chosen.windows), tokenizer, chosen.warnings)
 
 
 class _Pass:

@@ -6,6 +6,7 @@ import torch
 
 from quantui.calibration.builtin import builtin_documents
 from quantui.calibration.encoder import Encoder
+from quantui.calibration.notes import Notes
 from quantui.calibration.text import held_out_text
 from quantui.calibration.windows import calibration_windows
 from tests.tiny_models import byte_tokenizer
@@ -15,7 +16,7 @@ from tests.tiny_models import byte_tokenizer
 def texts():
     """Each document's own words, without a chat template's."""
     return [
-        document if isinstance(document, str) else "\n".join(turn["content"] for turn in document)
+        document if isinstance(document, str) else "\n".join(turn["content"] for turn in document.messages)
         for documents in builtin_documents().values()
         for document in documents
     ]
@@ -47,7 +48,7 @@ def test_the_held_out_text_is_held_out(texts):
 def test_each_kind_gets_windows_by_its_number_of_documents(tokenizer, bytewise, seed):
     tokenizer = byte_tokenizer() if bytewise else tokenizer  # bytes make other scripts three times as long
     encoder, kinds = Encoder(tokenizer), builtin_documents()
-    starts = [(list(encoder.document(document))[:64], kind) for kind in kinds for document in kinds[kind]]
+    starts = [(list(encoder.document(document, Notes()))[:64], kind) for kind in kinds for document in kinds[kind]]
     windows = calibration_windows(tokenizer, [], 32, 512, seed)
     assert (windows.tokens.shape, windows.warnings) == ((32, 512), [])
     rows = windows.tokens.tolist()
@@ -65,7 +66,10 @@ def test_the_seed_decides_the_draw(tokenizer):
 def test_asking_for_more_uses_every_token_once_and_says_so(tokenizer):
     encoder = Encoder(tokenizer)
     everything = Counter(
-        token for kind in builtin_documents().values() for document in kind for token in encoder.document(document)
+        token
+        for kind in builtin_documents().values()
+        for document in kind
+        for token in encoder.document(document, Notes())
     )
     windows = calibration_windows(tokenizer, [], 512, 512, 0)
     assert len(windows.tokens) == everything.total() // 512

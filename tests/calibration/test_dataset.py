@@ -11,10 +11,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from quantui.calibration.sources import check_sources, parse_source
+from quantui.calibration.sources import check_sources
 from quantui.calibration.windows import calibration_windows
 from quantui.checkpoint.hub import using_token
 from quantui.errors import QuantUIError
+from tests.calibration.reading import documents
 
 CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
 COMMIT = "c" * 40
@@ -117,11 +118,11 @@ def name(request, save, tmp_path):
     ],
 )
 def test_config_and_split_choose_the_rows(name, settings, first):
-    assert next(parse_source(f"{name},{settings}").documents()) == first
+    assert documents(f"{name},{settings}")[0] == first
 
 
 def test_one_file_of_a_dataset():
-    assert list(parse_source("org/set,file=dogs.jsonl").documents()) == ["A dog ran."]
+    assert documents("org/set,file=dogs.jsonl") == ["A dog ran."]
 
 
 def test_a_hub_dataset_cannot_read_this_machines_files(save, monkeypatch):
@@ -130,13 +131,13 @@ def test_a_hub_dataset_cannot_read_this_machines_files(save, monkeypatch):
     monkeypatch.setitem(FILES, "README.md", card)
     for source, words in (("org/set", "belong to org/set"), (f"org/set,file={private}", "not a file inside")):
         with pytest.raises(QuantUIError, match=words):
-            next(parse_source(source).documents())
+            documents(source)
 
 
 def test_a_visitors_token_reaches_every_request(hub):
     with using_token("visitor"):
         check_sources(["org/set"])
-        next(parse_source("org/set,config=pets").documents())
+        documents("org/set,config=pets")
     assert hub.tokens == {"Bearer visitor"}
 
 
@@ -158,7 +159,7 @@ def test_only_the_files_needed_are_fetched(tokenizer, hub):
 )
 def test_a_wrong_setting_lists_the_choices(name, settings, words):
     with pytest.raises(QuantUIError, match=words):
-        next(parse_source(name + settings).documents())
+        documents(name + settings)
 
 
 @pytest.mark.parametrize(
@@ -179,10 +180,10 @@ def test_a_folder_of_parquet_named_like_a_builder(tmp_path, monkeypatch):
     table = pyarrow.table({"question": ["Why?", None], "answer": ["Because.", "So."]})
     pyarrow.parquet.write_table(table, tmp_path / "text" / "rows.parquet")
     monkeypatch.chdir(tmp_path)
-    assert list(parse_source("text,column=Answer").documents()) == ["Because.", "So."]
+    assert documents("text,column=Answer") == ["Because.", "So."]
 
 
 def test_a_folder_with_no_data(tmp_path):
     (tmp_path / "empty").mkdir()
     with pytest.raises(QuantUIError, match="empty holds no text"):
-        next(parse_source(str(tmp_path / "empty")).documents())
+        documents(str(tmp_path / "empty"))

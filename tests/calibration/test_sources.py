@@ -10,6 +10,7 @@ from quantui.calibration.sources import Source, check_sources, parse_source
 from quantui.calibration.text import read_text
 from quantui.calibration.windows import calibration_windows
 from quantui.errors import QuantUIError
+from tests.calibration.reading import documents
 
 TEXTS = ["Première ligne.\nSecond line.", "量化模型\u2028很小。"]
 CHAT = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": "Hi"}]
@@ -24,13 +25,9 @@ def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def documents(source):
-    return list(parse_source(source).documents())
-
-
 @pytest.mark.parametrize("change", AS_SAVED.values(), ids=AS_SAVED)
 def test_text_as_saved_gives_the_same_tokens(tokenizer, save, change):
-    text = "\n\n".join(TEXTS) + "\n"
+    text = "\n\n".join(TEXTS * 3) + "\n"
     source = save("notes.txt", change(text))
     assert read_text(source) == text
     assert calibration_windows(tokenizer, [source], 1, 512, 0).tokens.tolist() == [tokenizer(text).input_ids]
@@ -56,7 +53,11 @@ def test_jsonl_as_saved_gives_the_same_documents(save, change):
     "row",
     [
         {"prompt": "Hello there", "Messages": CHAT},
-        {"id": 1, "dialogue": CHAT},
+        {"id": "a", "dialogue": CHAT},
+        {"question": "Hello there", "answer": "Hi"},
+        {"input": "Hello there", "output": "Hi"},
+        {"custom_id": "a", "method": "POST", "body": {"model": "m", "messages": CHAT}},
+        {"messages": CHAT[:1], "response": "Hi"},
         CHAT,
         {"instruction": "Hello there", "input": "", "output": "Hi", "text": "### Instruction: ..."},
         {"Instruction": "", "Input": "Hello there", "Output": "Hi"},
@@ -100,17 +101,14 @@ def test_a_named_column_wins(save):
     [
         ("a.txt", "", "is empty"),
         ("a.txt", "\ufeff \r\n\n", "is empty"),
-        ("a.txt", "fine\r\nfine\r\ncafé".encode("cp1252"), "line 3, is not UTF-8"),
-        pytest.param("a.txt", b"fine\n" * 40_000 + b"\xff", "line 40001, is not UTF-8", id="late-byte"),
-        ("a.txt", "hello".encode("utf-16"), "line 1, is not UTF-8"),
-        ("a.txt", "hello".encode("utf-16-le"), "line 1, is not UTF-8"),
-        ("a.xlsx", "PK", "export it as text or CSV"),
+        pytest.param("a.txt", b"fine\n" * 800_001 + b"\xff", "line 800002, is not in the encoding", id="late-byte"),
+        ("a.txt", bytes(range(256)), "is not a text file"),
+        ("a.xls", "a", "export it as text, CSV or .xlsx"),
+        ("a.xlsx", "PK", "cannot be read as a workbook"),
         ("a.txt.gz", gzip.compress(b"some text")[:-6], "Cannot read"),
         ("a.parquet", "PAR1", "cannot be read as a table"),
         ("a.csv", " \n,,\n", "is empty"),
-        ("a.csv", "Just a sentence.\nAnd another.\n", "not a row of column names"),
-        ("a.csv", "title;body\nA;B\n", "columns are 'title', 'body'"),
-        ("a.csv", "id,text,text\n1,a,b\n", "two columns named 'text'"),
+        ("a.csv", "english;french\nA;B\n", "columns are 'english', 'french'"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,one, two\n', "line 4, has 3 cells under 2"),
         ("a.csv", 'id,text\n1,"open\n2,b\n', "line 2, has a quote that does not close"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "never closed"),
@@ -118,19 +116,16 @@ def test_a_named_column_wins(save):
         ("a.jsonl", [{"instruction": "a", "output": "b", "history": ["c"]}], "history that is not a list"),
         ("a.jsonl", "\n\n", "is empty"),
         ("a.jsonl", [{"text": ""}], "is empty"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2, is not UTF-8"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "cut', "line 3, is not valid JSON"),
         pytest.param("a.jsonl", "[" * 200_000, "line 1, is not valid JSON", id="deep"),
         ("a.json", "[7]", "line 1, is not a JSON object"),
-        ("a.jsonl", [{"question": "a", "answer": "b"}], "columns are 'question', 'answer'"),
-        ("a.jsonl", [{"id": "a", "body": None}], "columns are 'id', 'body'"),
-        ("a.jsonl", [{"id": "a", "turns": CHAT}], "columns are 'id', 'turns'"),
+        ("a.jsonl", [{"q": "a", "a": "b"}], "columns are 'q', 'a'"),
         ("a.jsonl", [{"text": "a"}, {"body": "b"}], "line 2, has no column 'text'"),
         ("a.jsonl", [{"messages": [{"role": "chef", "content": "a"}]}], "the role 'chef'. Use one of"),
         ("a.jsonl", [{"text": 7}], "line 1, holds 7 where text"),
         ("a.jsonl", [{"text": "half \ud83d"}], "line 1, holds '\\ud83d'"),
         ("a.jsonl", [{"messages": [{"who": "human", "said": "a"}]}], "keys are 'who', 'said'"),
-        ("a.jsonl", [{"messages": [{"role": "user", "content": [{"image_url": "x"}]}]}], "text content"),
+        ("a.jsonl", [{"messages": [{"role": "user", "content": 7}]}], "text content"),
     ],
 )
 def test_the_preflight_names_the_file_and_its_fault(save, name, content, words):
@@ -174,7 +169,7 @@ def test_a_mistyped_path_is_not_taken_for_a_dataset(tmp_path, monkeypatch, typed
         *((f"org/set,weight={weight}", "Give a number above 0") for weight in ("0", "-1", "nan", "inf", "two", "")),
         ("https://example.com/a.txt", "download the file"),
         ("org/set,split=a,split=b", "sets split twice"),
-        (f"{__file__},column=x", "'column' does not apply"),
+        (f"{__file__},split=x", "'split' does not apply"),
     ],
 )
 def test_bad_settings(typed, words):

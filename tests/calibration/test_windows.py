@@ -62,13 +62,13 @@ def test_tokenising_in_stretches_equals_tokenising_whole(name, seed, request, mo
     assert list(encoder.Encoder(tokenizer).stream(chunks)) == ids(tokenizer, text)
 
 
-@pytest.mark.parametrize("sentence", ["One line with no end. ", "量化模型很小。"])
+@pytest.mark.parametrize("sentence", ["One line with no end. ", "量化模型很小。", "1234567890" * 2])
 def test_a_huge_file_is_not_tokenised_whole(tokenizer, save, monkeypatch, sentence):
     seen, original = [], encoder.Encoder._ids
     monkeypatch.setattr(encoder.Encoder, "_ids", lambda self, text: seen.append(len(text)) or original(self, text))
     windows = calibration_windows(tokenizer, [save("huge.txt", sentence * 1_000_000)], 4, 512, 0)
     assert windows.tokens.flatten().tolist() == ids(tokenizer, sentence * 1000)[:2048]
-    assert sum(seen) < 100_000
+    assert sum(seen) < 150_000
 
 
 def test_every_window_opens_with_bos_and_no_text_is_lost_to_it(bos_tokenizer, save):
@@ -97,21 +97,21 @@ def test_rows_are_packed_in_order_and_conversations_use_the_template(tokenizer, 
 def test_without_a_willing_template_a_conversation_is_plain_text(tokenizer, save, template):
     tokenizer = copy.copy(tokenizer)
     tokenizer.chat_template = template
-    windows = calibration_windows(tokenizer, [save("chat.jsonl", [{"messages": CHAT}])], 1, 512, 0)
-    assert tokenizer.decode(windows.tokens[0]) == "User: What is a quark?\n\nAssistant: A small particle.\n\n"
-    assert any("refused 1 of" in text and "No such role" in text for text in windows.warnings) == bool(template)
+    windows = calibration_windows(tokenizer, [save("chat.jsonl", [{"messages": CHAT}] * 3)], 1, 512, 0)
+    assert tokenizer.decode(windows.tokens[0]) == "User: What is a quark?\n\nAssistant: A small particle.\n\n" * 3
+    assert any("as plain text" in text and "No such role" in text for text in windows.warnings) == bool(template)
 
 
 @pytest.mark.parametrize(
     ("count", "shape", "words"),
     [
-        (5, (1, 5), ["used 5 tokens", "of the 64 asked"]),
-        (32, (2, 16), ["used 32 tokens", "ran out."]),
-        (37, (2, 16), ["used 32 tokens", "the last 5 did not fill"]),
+        (35, (1, 35), ["used 35 tokens", "of the 160 asked"]),
+        (80, (2, 40), ["used 80 tokens", "ran out."]),
+        (85, (2, 40), ["used 80 tokens", "the last 5 did not fill"]),
     ],
 )
 def test_too_little_text_is_never_padded(tokenizer, save, count, shape, words):
-    windows = calibration_windows(tokenizer, [save("short.txt", " cat" * count)], 4, 16, 0)
+    windows = calibration_windows(tokenizer, [save("short.txt", " cat" * count)], 4, 40, 0)
     assert windows.tokens.shape == shape
     assert windows.tokens.unique().tolist() == ids(tokenizer, " cat")
     (warning,) = windows.warnings
@@ -146,7 +146,7 @@ def test_sources_mix_by_weight_and_say_what_they_gave(tokenizer, save):
     assert list(map(str, windows.used)) == [f"96 tokens from {cats}", f"32 tokens from {-(-32 // row)} rows of {dogs}"]
 
 
-@pytest.mark.parametrize("counts", [(5, 500), (40, 9), (3, 4)])
+@pytest.mark.parametrize("counts", [(5, 500), (120, 27), (60, 40)])
 def test_the_tokens_reported_add_up_to_those_used(bos_tokenizer, save, counts):
     sources = [save(f"{count}.txt", " the" * count) for count in counts]
     windows = calibration_windows(bos_tokenizer, sources, 6, 16, 0)
@@ -157,4 +157,4 @@ def test_files_left_out_of_a_folder_are_counted(tokenizer, save, tmp_path):
     for name in ("train.txt", "test.txt", "scan.pdf", "README.md", ".DS_Store"):
         save(f"data/{name}", " cat" * 99)
     (warning,) = calibration_windows(tokenizer, [str(tmp_path / "data")], 1, 16, 0).warnings
-    assert "left out 2 of the files" in warning
+    assert "'README.md', 'scan.pdf', 'test.txt' are left out" in warning

@@ -1,5 +1,7 @@
 import json
+import threading
 
+import openpyxl
 import pytest
 
 from quantui.errors import QuantUIError
@@ -57,8 +59,7 @@ def test_an_ambiguous_table_lists_its_columns_and_takes_the_one_named(tmp_path):
     [
         ("a.txt", " \n", "no prompts"),
         ("a.jsonl", '{"prompt": 5}', "line 1, holds 5"),
-        ("a.jsonl", '{"prompt": "a"}\n{"other": "b"}', "line 2, has no 'prompt'"),
-        ("a.csv", "Why is it so?\nHow?\n", "not a row of column names"),
+        ("a.jsonl", '{"prompt": "a"}\n{"other": "b"}', "line 2, has no column 'prompt'"),
     ],
 )
 def test_an_unusable_file_is_refused_with_its_cause(tmp_path, name, text, cause):
@@ -66,7 +67,85 @@ def test_an_unusable_file_is_refused_with_its_cause(tmp_path, name, text, cause)
         read_prompts(saved(tmp_path, name, text))
 
 
-@pytest.mark.parametrize(("name", "cause"), [("a.txt", "^a.txt holds more than 20 prompts"), ("a.xlsx", "Save it as")])
+@pytest.mark.parametrize(("name", "cause"), [("a.txt", "^a.txt holds more than 20 prompts"), ("a.pdf", "Save it as")])
 def test_an_upload_is_held_to_the_limits_and_named_without_its_folder(tmp_path, name, cause):
     with pytest.raises(QuantUIError, match=cause):
         read_prompts_apart(saved(tmp_path, name, "Hello\n" * 21), "", Limits())
+
+
+def asked(found):
+    return [conversation[-1]["content"] for conversation in found.conversations]
+
+
+@pytest.mark.parametrize(
+    ("text", "header"),
+    [
+        ("为什么天空是蓝色的\n请写一首关于秋天的诗，四句。\n", 0),
+        ("你好\n为什么天空是蓝色的？\n", 0),
+        ("Hello\nWhy is the sky blue?\n", 0),
+        ("Summarize this text\nWhy, then, is the sky blue?\n", 0),
+        ("问题\n为什么天空是蓝色的？\n", 1),
+        ("Review Text\nWhy, then, is the sky blue?\n", 1),
+    ],
+)
+def test_a_first_row_is_a_prompt_unless_it_names_the_column(tmp_path, text, header):
+    assert asked(read_prompts(saved(tmp_path, "a.csv", text))) == text.splitlines()[header:]
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ['"Hello," she said. Go on.', "Next."],
+        ['"Never closed', "Between.", 'A nail of 5"'],
+        ['"Quoted whole"', '"Half" quoted', 'A 5" nail'],
+    ],
+)
+@pytest.mark.parametrize("row", ["{1}", "{0}\t{1}", "{1}\t{0}"])
+def test_a_quote_mark_in_a_tsv_is_text(tmp_path, prompts, row):
+    if row == "{1}" and "Between." in prompts:
+        prompts = prompts[:2]  # In one column, the three lines are also one well-quoted cell.
+    lines = [row.format("id", "prompt"), *(row.format(*each) for each in enumerate(prompts))]
+    assert asked(read_prompts(saved(tmp_path, "a.tsv", "\n".join(lines)))) == prompts
+
+
+def test_a_rows_system_history_input_and_context_reach_the_model_and_the_rest_is_named(tmp_path):
+    text = (
+        "id,system,history,prompt,input,context,expected\n"
+        """7,Be brief.,"[['Hi', 'Hello']]",Translate.,Bonjour,It is French.,Hello\n"""
+        "\n8,,,,,,None\n9,,,Why?,,,\n,,,,,,\n"
+    )
+    found = read_prompts(saved(tmp_path, "a.csv", text))
+    assert [(turn["role"], turn["content"]) for turn in found.conversations[0]] == [
+        ("system", "Be brief."),
+        ("user", "Hi"),
+        ("assistant", "Hello"),
+        ("user", "Translate.\n\nBonjour\n\nIt is French."),
+    ]
+    assert (found.column, found.unused) == ("prompt", ["id", "expected"])
+    assert [(row.cells.get("id"), bool(row.conversation)) for row in found.rows] == [
+        ("7", True),
+        (None, False),
+        ("8", False),
+        ("9", True),
+    ]
+
+
+def test_a_system_prompt_beside_a_list_is_every_prompts(tmp_path):
+    found = read_prompts(saved(tmp_path, "a.json", json.dumps({"system": "Be brief.", "prompts": PROMPTS})))
+    assert [[turn["content"] for turn in each] for each in found.conversations] == [["Be brief.", x] for x in PROMPTS]
+
+
+def test_a_public_app_takes_a_workbook_only_if_it_unpacks_within_the_limit(tmp_path):
+    book = openpyxl.Workbook()
+    for cell in ("prompt", *PROMPTS):
+        book.active.append([cell])
+    book.save(path := tmp_path / "a.xlsx")
+    assert asked(read_prompts_apart(path, "", Limits())) == PROMPTS
+    with pytest.raises(QuantUIError, match=r"^a.xlsx unpacks to"):
+        read_prompts_apart(path, "", Limits(upload_bytes=path.stat().st_size))
+
+
+def test_reading_can_be_stopped(tmp_path):
+    (stop := threading.Event()).set()
+    with pytest.raises(QuantUIError, match="was stopped"):
+        read_prompts_apart(saved(tmp_path, "a.txt", "Hello"), "", None, stop)
