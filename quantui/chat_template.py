@@ -22,7 +22,7 @@ Message = Mapping[str, Any]
 # Stands in for a message's words. Digits survive a template's changes of case, trimming and escaping.
 _STAND_IN = "7305{:07d}9146"
 _STAND_INS = re.compile(r"7305\d{7}9146")
-_PRINTED_PART = re.compile(rf"""['"]text['"]: ['"]{_STAND_INS.pattern}""")  # A list of parts, printed whole.
+_PRINTED_PARTS = re.compile(rf"""['"]text['"]: ['"]{_STAND_INS.pattern}""", re.IGNORECASE)
 _MOST_CHARACTERS_PER_TOKEN = 64
 _PIECE_CHARACTERS = 16_384
 _TOKENS_FROM_A_CUT = 16
@@ -108,14 +108,14 @@ class ChatTemplate:
         trial = [_with_stand_ins(message, numbers) for message in chat.messages]
         refused: list[set[str] | None] = []
         least_lost: list[int] = []
-        for in_parts in _forms(chat.messages):
+        for in_parts in _forms(chat.messages, as_given=self._may_keep_parts(chat.messages)):
             try:
                 text = self._apply(replace(chat, messages=_reshaped(trial, in_parts)))
             except QuantUIError as error:
                 # The template's own `raise_exception` says more than a mishap with the wrong form does.
                 refused += [in_parts] if type(error.__cause__) is TemplateError else []
                 continue
-            if in_parts != set() and _PRINTED_PART.search(text):
+            if in_parts != set() and _PRINTED_PARTS.search(text):
                 continue
             if not (lost := _lost(trial, text)):
                 return replace(chat, messages=_reshaped(chat.messages, in_parts))
@@ -127,6 +127,12 @@ class ChatTemplate:
             f"The model's chat template leaves out message {index + 1} ({chat.messages[index]['role']}), so the model "
             "would never see it. Remove that message, or move its text into the last user message."
         )
+
+    def _may_keep_parts(self, messages: Sequence[Message]) -> bool:
+        """Not if they could be joined into a control token."""
+        lists = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+        joined = ("".join(part["text"].strip() for part in parts) for parts in lists if len(parts) > 1)
+        return bool(lists) and not any(map(self._control.search, joined))
 
     def check_keywords(self, keywords: Mapping[str, Any]) -> None:
         arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - {"documents"}
@@ -187,9 +193,9 @@ def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def _forms(messages: Sequence[Message]) -> Iterator[set[str] | None]:
+def _forms(messages: Sequence[Message], as_given: bool) -> Iterator[set[str] | None]:
     """The roles whose content is to be parts, fewest first. None is the messages as they were given."""
-    if any(isinstance(message.get("content"), list) for message in messages):
+    if as_given:
         yield None
     roles = sorted({message["role"] for message in messages})
     for size in range(len(roles) + 1):

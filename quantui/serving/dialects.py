@@ -35,7 +35,7 @@ _REFUSED = {
     # Constraints.
     **_fields("response_format", {"type": "text"}, {}),
     **_fields("guided_json json_schema"),
-    **_fields("guided_regex guided_choice guided_grammar structured_outputs structural_tag", *_EMPTY),
+    **_fields("guided_regex guided_choice guided_grammar guided_decoding structured_outputs structural_tag", *_EMPTY),
     **_fields("grammar grammar_string regex ebnf format stop_regex", *_EMPTY),
     **_fields("allowed_token_ids bad_words bad_words_ids banned_strings banned_tokens suppress_tokens", *_EMPTY),
     # The prompt.
@@ -58,7 +58,7 @@ _REFUSED = {
     **_fields("dry_multiplier xtc_probability top_a epsilon_cutoff eta_cutoff penalty_alpha", *_EMPTY),
     **_fields("no_repeat_ngram_size token_healing samplers sampler_order repetition_detection", *_EMPTY),
     **_fields("logits_processors custom_logit_processor vllm_xargs lora lora_path ban_eos_token", *_EMPTY),
-    **_fields("top_n_sigma n_indent t_max_predict_ms", *_OFF),
+    **_fields("top_n_sigma n_indent t_max_predict_ms max_time min_length", *_OFF),
     **_fields("adaptive_target", -1),
     **_fields("min_keep", 0, 1),
     # What the answer holds.
@@ -84,6 +84,8 @@ def in_our_terms(body: Mapping[str, Any], obeyed: Collection[str]) -> dict[str, 
         given |= {ours: stated[theirs] for theirs, ours in _OTHER_NAMES.items() if theirs in stated} | stated
     if given.get("logit_bias") == []:
         del given["logit_bias"]
+    if given.get("seed") == -1:
+        del given["seed"]
     if given.get("do_sample") is False:
         given["temperature"] = 0
     if given.get("think") is False:

@@ -67,6 +67,6 @@ def _reasoning(template: ChatTemplate, effort: str) -> dict[str, Any]:
     reasons = template.mentions("think") or template.mentions("thinking")
     if levels or (effort == "none" and (switch or not reasons)):
         return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    mend = 'Leave it out, or give "none".' if switch else "Leave it out."
+    mend = 'Leave it out, or give "none".' if switch else "Leave it out, or use chat_template_kwargs."
     message = f"The model's chat template has no reasoning_effort of {effort}. {mend}"
     raise ApiError(400, message, "unsupported_parameter", "reasoning_effort")
