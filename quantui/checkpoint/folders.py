@@ -1,5 +1,6 @@
 """A model's files, looked into alike on this machine and on the Hub."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from quantui.checkpoint import hub, pickled
@@ -21,9 +22,8 @@ class Folder:
         return self.path / file
 
     def contents(self, shard: str) -> dict[str, TensorInfo]:
-        read = safetensors_contents if shard.endswith(SAFETENSORS) else pickled.pickled_contents
         with opened(self.path / shard) as (file, size):
-            return read(file, size, shard, str(self.path / shard))
+            return _reader(shard)(file, size, shard, str(self.path / shard))
 
     def lacking(self, message: str) -> QuantUIError:
         """The error for a file that is not there."""
@@ -54,9 +54,12 @@ class HubFolder(Folder):
     def contents(self, shard: str) -> dict[str, TensorInfo]:
         if super().has(shard):
             return super().contents(shard)
-        read = safetensors_contents if shard.endswith(SAFETENSORS) else pickled.pickled_contents
         with hub.open_remote(self.name, self.path.name, shard, self._sizes[shard]) as (file, size):
-            return read(file, size, shard, f"{shard} of {self.name}")
+            return _reader(shard)(file, size, shard, f"{shard} of {self.name}")
 
     def lacking(self, message: str) -> QuantUIError:
         return self._unreachable or super().lacking(message)
+
+
+def _reader(shard: str) -> Callable[..., dict[str, TensorInfo]]:
+    return safetensors_contents if shard.endswith(SAFETENSORS) else pickled.pickled_contents

@@ -24,7 +24,7 @@ _BIASES: dict[str, dict[str, tuple[str | None, bool]]] = {
 }
 _IN_BODY = re.compile(r"^(model\.){0,2}(?=(embed_tokens|layers|norm)\.)")
 _OF_THE_MODEL = re.compile(r"lm_head\.|model\.(embed_tokens|layers|norm)\.")
-_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+_FUSED_EXPERTS = re.compile(r"(model\.layers\.\d{1,3}\.(?:mlp|block_sparse_moe)\.experts)\.(gate_up|down)_proj")
 _MAX_EXPERTS = 1024
 
 Tensors = dict[str, TensorInfo]

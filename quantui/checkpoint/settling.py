@@ -19,7 +19,7 @@ _OF_ONE_FOLDER = ("transformers_weights", "configuration_files")
 _VERSIONED = re.compile(r"config\.([\w.+-]+)\.json")
 # Other methods may keep floats, and round or rotate them as they run.
 _STORE_NO_FLOATS = re.compile(r"gptq|awq|.*auto-round|bitsandbytes|compressed-tensors|fp8|mxfp4", re.IGNORECASE)
-_OLD_BUFFER = re.compile(r"\.(bias|masked_bias|causal_mask|position_ids)$")
+_OLD_MASK = re.compile(r"(attn|attention)\.(bias|masked_bias|causal_mask)$")
 
 
 class Settled(NamedTuple):
@@ -45,7 +45,11 @@ def config_in(folder: Folder) -> dict[str, Any]:
 
 def settled(folder: Folder, config: dict[str, Any], stored: Tensors) -> Settled:
     config = {key: value for key, value in config.items() if key not in _OF_ONE_FOLDER}
-    tensors = {name: narrowed(info) if name.endswith((".weight", ".bias")) else info for name, info in stored.items()}
+    tensors = {
+        name: narrowed(info) if name.endswith((".weight", ".bias")) else info
+        for name, info in stored.items()
+        if not _is_old_mask(name, info)
+    }
     notes = _settle_quantization(folder, config, tensors)
     if llama_tensors.is_llama_like(config):
         tensors, ignored = llama_tensors.declared_biases(config, llama_tensors.usual_names(config, tensors))
@@ -61,6 +65,11 @@ def settled(folder: Folder, config: dict[str, Any], stored: Tensors) -> Settled:
         del tensors[HEAD]
         config["tie_word_embeddings"] = True
     return Settled(config, tensors, tuple(notes))
+
+
+def _is_old_mask(name: str, info: TensorInfo) -> bool:
+    """transformers once saved them. They take room, and in fp16 may be infinite."""
+    return len(info.shape) in (0, 4) and bool(_OLD_MASK.search(name))
 
 
 def _settle_quantization(folder: Folder, config: dict[str, Any], tensors: Tensors) -> list[str]:
@@ -81,7 +90,7 @@ def _settle_quantization(folder: Folder, config: dict[str, Any], tensors: Tensor
 
 def _is_encoded(tensor: tuple[str, TensorInfo]) -> bool:
     name, info = tensor
-    return name.endswith(".weight_scale") or not (info.is_float or _OLD_BUFFER.search(name))
+    return name.endswith(".weight_scale") or not (info.is_float or name.endswith("position_ids"))
 
 
 def _label_beside(folder: Folder) -> dict[str, Any]:

@@ -40,6 +40,10 @@ def model_tensors(folder: Folder, config: Mapping[str, Any]) -> dict[str, Tensor
     return _first_of(folder, [file])
 
 
+def has_model(folder: Folder, config: Mapping[str, Any]) -> bool:
+    return "transformers_weights" in config or any(map(folder.has, _MODEL_FILES))
+
+
 def adapter_tensors(folder: Folder) -> dict[str, TensorInfo]:
     return _first_of(folder, _ADAPTER_FILES)
 

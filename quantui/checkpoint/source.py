@@ -188,7 +188,7 @@ def _base_of(own: Source, folder: Folder) -> Source:
     """As in transformers, a folder's own weights come before the base that its adapter names, but not on the Hub."""
     named, revision = own.config.get("base_model_name_or_path"), own.config.get("revision")
     mend = f"Set base_model_name_or_path in its {adapter.CONFIG_FILE} to the float model's Hub name or folder."
-    if folder.has(CONFIG_FILE) and shards.model_tensors(folder, config_in(folder)):
+    if folder.has(CONFIG_FILE) and shards.has_model(folder, config_in(folder)):
         mend = f"To use the weights that lie beside the adapter, give a copy of them without {adapter.CONFIG_FILE}."
         if not own.revision:
             named, revision = own.name, None

@@ -1,9 +1,10 @@
 """Byte ranges of the Hub's files: headers without the weights, and downloads that carry on where they stopped.
 
-The Hub client discards a file that was interrupted, which for a shard can be an hour's work. So its Xet session
-and its HTTP session are asked for just the bytes that are missing.
+The Hub client discards a file that was interrupted, which for a shard can be an hour's work. So Xet, or else
+plain HTTP, is asked for just the bytes that are missing.
 """
 
+import functools
 import hashlib
 import io
 import logging
@@ -16,8 +17,6 @@ from typing import Any, TypeVar
 
 from huggingface_hub import constants, get_session
 from huggingface_hub.utils import XetFileData, build_hf_headers, hf_raise_for_status, httpx, parse_ratelimit_headers
-from huggingface_hub.utils._runtime import is_xet_available
-from huggingface_hub.utils._xet import get_xet_session
 
 from quantui.errors import QuantUIError
 
@@ -65,7 +64,7 @@ class RemoteFile(io.RawIOBase):
         xet: XetFileData | None = None,
     ) -> None:
         self.url, self._token, self.size = url, token, size
-        self._xet = xet if is_xet_available() else None
+        self._xet = None if constants.HF_HUB_DISABLE_XET else xet
         self._position = 0
         self.stop = stop or threading.Event()
 
@@ -104,10 +103,10 @@ class RemoteFile(io.RawIOBase):
                     raise
 
     def _from_xet(self, xet: XetFileData, start: int, end: int) -> Generator[bytes, None, None]:
-        from hf_xet import XetFileInfo
-
         try:
-            group = get_xet_session().new_download_stream_group(
+            from hf_xet import XetFileInfo  # The Hub client brings it on most platforms.
+
+            group = _xet_session().new_download_stream_group(
                 token_refresh_url=xet.refresh_route, token_refresh_headers=build_hf_headers(token=self._token)
             )
             stream = group.download_stream(XetFileInfo(xet.file_hash, self.size), start=start, end=end)
@@ -129,6 +128,13 @@ class RemoteFile(io.RawIOBase):
                 if wanted := piece[max(0, start - position) : end - position]:
                     yield wanted
                 position += len(piece)
+
+
+@functools.cache
+def _xet_session() -> Any:
+    from hf_xet import XetSession
+
+    return XetSession()
 
 
 def complete(partial: Path, remote: RemoteFile, sha256: str | None, advance: Callable[[int], None]) -> bool:

@@ -62,11 +62,6 @@ class Experts:
     normalized: bool
     """Whether the chosen experts' shares are made to sum to 1."""
 
-    def gates(self) -> list[str]:
-        """The linears that choose and weigh the experts."""
-        kinds = [self.names.router] + [self.names.shared_gate] * bool(self.shared_width)
-        return [name(block) for block in sorted(self.blocks) for name in kinds]
-
 
 @dataclass(frozen=True)
 class Architecture:

@@ -3,8 +3,8 @@
 import time
 
 import pytest
+from hf_xet import XetSession
 from huggingface_hub import constants
-from huggingface_hub.utils._xet import get_xet_session
 
 import quantui
 from quantui.checkpoint import transfer
@@ -57,7 +57,7 @@ def on_xet(hub, tiny_model, tmp_path, monkeypatch):
     """A source whose weights are also in Xet storage, which hf_xet keeps in a folder; and those weights."""
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
     hub.models["owner/tiny"], hub.xet_store = tiny_model(), f"local://{tmp_path / 'xet'}"
-    with get_xet_session().new_upload_commit(endpoint=hub.xet_store) as commit:
+    with XetSession().new_upload_commit(endpoint=hub.xet_store) as commit:
         upload = commit.start_upload_file(str(tiny_model() / WEIGHTS))
     hub.xet_hashes[WEIGHTS] = upload.result().xet_info.hash
     return inspect_source("owner/tiny"), (tiny_model() / WEIGHTS).read_bytes()

@@ -121,10 +121,11 @@ def a_base_model_without_the_prefix(folder):
     configure(folder, architectures=["Qwen2Model"])
 
 
-@way("granite", **TIED)
-def a_surveyed_base_model(folder):
-    put(folder, {name.removeprefix("model."): tensor for name, tensor in take(folder).items()})
-    configure(folder, architectures=["GraniteModel"])
+@way("gpt2", **TIED)
+def a_surveyed_base_model_with_old_masks(folder):
+    masks = {"h.0.attn.bias": torch.ones(1, 1, 8, 8).tril(), "h.0.attn.masked_bias": torch.tensor(-1e9).half()}
+    put(folder, {name.removeprefix("transformer."): tensor for name, tensor in take(folder).items()} | masks)
+    configure(folder, "tie_word_embeddings", architectures=["GPT2Model"])
 
 
 @way()

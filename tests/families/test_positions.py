@@ -50,6 +50,16 @@ def test_a_scaled_model_reads_512_tokens_as_transformers_does(scaled, case):
         assert (model.logits(TOKENS[:length]) - expected).norm() / expected.norm() < 2e-3
 
 
+def test_a_maximum_that_gemma_3_states_after_scaling_is_kept(model_copy):
+    config = {
+        "max_position_embeddings": 512,
+        "rope_parameters": None,
+        "rope_scaling": {"rope_type": "linear", "factor": 8},
+    }
+    folder = model_copy("gemma3_text", config, layer_types=["sliding_attention", "full_attention"])
+    assert quantui.load(folder).context == 512
+
+
 def test_a_reply_that_crosses_into_dynamic_scaling_is_that_of_transformers(scaled):
     folder = scaled("dynamic")
     prompts = [[{"role": "user", "content": "word " * count}] for count in (60, 20)]
