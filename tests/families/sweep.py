@@ -1,5 +1,6 @@
 """Takes a small random model of one type through the whole product. Run as a module, it rewrites the docs' table."""
 
+import copy
 import re
 import tempfile
 from collections import defaultdict
@@ -21,12 +22,14 @@ PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 TABLE = re.compile(r"(?<=<!-- sweep -->\n).*?(?=<!-- end -->)", re.DOTALL)
 TOKENS = torch.randint(3, 250, (40,), generator=torch.Generator().manual_seed(0))
 SMALL_JOB = {"samples": 2, "length": 40, "effort": "fast", "report": False, "threads": 1}
+IN_A_BLOCK = re.compile(r"\.\d+\.")
+QUARTILE, NOISE_MARGIN = 0.25, 2.5
 
 
-def distance(found, wanted):
-    """The median over tokens, since a token that rounding sends to another expert is far off in a random model."""
+def distance(found, wanted, quantile=0.5):
+    """A quantile over tokens, since a token that rounding sends to another expert is far off in a random model."""
     wanted = wanted[:, : found.shape[1]]
-    return float(((found - wanted).norm(dim=1) / wanted.norm(dim=1)).median())
+    return float(((found - wanted).norm(dim=1) / wanted.norm(dim=1)).quantile(quantile))
 
 
 @torch.no_grad()
@@ -45,6 +48,32 @@ def streamed_logits(folder, trust_remote_code=False):
     return model.logits(model.final_norm()(hidden).flatten(0, -2))
 
 
+def rounded(weight):
+    step = weight.abs().amax(-1, keepdim=True).clamp_min(1e-12) / 127
+    return torch.nn.Parameter((weight / step).round() * step, requires_grad=False)
+
+
+def check_result(result, original):
+    """Random models differ a hundredfold in how they magnify rounding, so the bound is each one's own noise."""
+    wanted, plain = own_logits(original), copy.deepcopy(original)
+    for name, weight in plain.named_parameters():
+        if weight.ndim > 1 and IN_A_BLOCK.search(name):
+            weight.copy_(rounded(weight))
+    noise = distance(own_logits(plain), wanted, QUARTILE)
+    stored = streamed_logits(result)
+    error = distance(stored, wanted, QUARTILE)
+    assert 0 < error < NOISE_MARGIN * noise, f"The weights are off by {error:.4f}, and plain rounding by {noise:.4f}."
+
+    exact, native = (quantui.load(result, backend=backend, context=64, threads=1) for backend in ("torch", "auto"))
+    assert distance(exact.logits(TOKENS.tolist()), stored) < 1e-4, "Chat runs another model than the one stored."
+    head = plain.get_output_embeddings()
+    head.weight = rounded(head.weight)  # The native kernels round the head, and the activations, to 8 bits too.
+    noise = distance(own_logits(plain), wanted, QUARTILE)
+    error = distance(native.logits(TOKENS.tolist()), stored, QUARTILE)
+    assert error < NOISE_MARGIN * noise, f"The kernels are off by {error:.4f}, and plain rounding by {noise:.4f}."
+    assert native.chat("Hi", max_tokens=3, temperature=0).finish_reason
+
+
 def outcome(model_type, folder, method="gptq"):
     """The row of the table that the type belongs in. Fails if it neither works nor is refused in the plan."""
     source, result = folder / "source", folder / "result"
@@ -54,25 +83,22 @@ def outcome(model_type, folder, method="gptq"):
     except UnsupportedModelError as refusal:
         return f"refused, since {refusal.reason.partition(' (')[0]}"
     wanted = own_logits(original)
-    assert distance(streamed_logits(source), wanted) < 1e-3, "A block at a time differs from transformers."
+    assert distance(streamed_logits(source), wanted) < 1e-3, (
+        "A block at a time differs from transformers."
+    )
 
     quantui.quantize(source, result, method=method, bits=8, **SMALL_JOB)
-    model = quantui.load(result, context=64, threads=1)
-    error = distance(model.logits(TOKENS.tolist()), wanted)
-    # Deep random mixtures magnify the least rounding. Unrelated logits would be off by 1.4.
-    assert 0 < error < 0.2, f"The 8-bit result is off by {error:.3f}."
-    assert model.chat("Hi", max_tokens=3, temperature=0).finish_reason
+    check_result(result, original)
 
     architecture = architecture_of(Checkpoint.open(result).source)
     return "works, " + ("in transformers on our kernels" if architecture.structure else "in the native engine")
 
 
 def documented():
-    """Each type's row in the docs, if they were written for the installed transformers."""
+    """Each type's row in the docs."""
     table = TABLE.search(PAGE.read_text(encoding="utf-8"))[0]
     rows = re.findall(r"^\| (.+?) \| \d+ \| (.+) \|$", table, re.MULTILINE)
-    current = f"transformers {transformers.__version__} " in table
-    return {name: row for row, names in rows if current for name in re.findall("`(.+?)`", names)}
+    return {name: row for row, names in rows for name in re.findall("`(.+?)`", names)}
 
 
 def main():

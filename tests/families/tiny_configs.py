@@ -61,8 +61,7 @@ def _shrunk(full):
         settings.pop("head_dim", None)
     if "is_decoder" in declared:
         settings["is_decoder"] = True
-    if "initializer_range" in declared:
-        settings["initializer_range"] = 0.08
+    settings |= dict.fromkeys(declared.keys() & {"initializer_range", "init_std"}, 0.08)
     return settings | OVERRIDES.get(full.model_type, {})
 
 
