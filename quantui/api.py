@@ -74,6 +74,7 @@ def plan(
     revision: str | None = None,
     trust_remote_code: bool = False,
     report: bool = True,
+    report_text: str | Path | None = None,
     **options: Unpack[RecipeOptions],
 ) -> Plan:
     """What quantizing `model` and chatting with the result would take. Downloads no weights."""
@@ -89,6 +90,7 @@ def plan(
         revision=revision,
         output=output,
         report=report,
+        report_text=report_text,
         trust_remote_code=trust_remote_code,
     )
 

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import quantui
@@ -56,10 +57,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _as_listed(model: str) -> str:
     """The folder of the result that the app lists under this name. A path comes first."""
-    from quantui.jobs.results import find_result
+    from quantui.jobs.results import listed_folder
 
-    result = None if "/" in model or os.path.lexists(model) else find_result(model)
-    return str(result.folder) if result else model
+    return model if "/" in model or os.path.lexists(model) else str(listed_folder(model) or model)
 
 
 def _warnings_on_stderr() -> logging.Handler:
@@ -83,7 +83,7 @@ def _probe(as_json: bool) -> None:
     _show(as_json, quantui.probe(), summaries.of_probe)
 
 
-def _plan(as_json: bool, report_text: str | None = None, ray: str | None = None, **options: Any) -> None:
+def _plan(as_json: bool, ray: str | None = None, **options: Any) -> None:
     _show(as_json, quantui.plan(**options), summaries.of_plan)
 
 
@@ -156,10 +156,12 @@ def _jobs(as_json: bool, cancel: str | None = None, resume: str | None = None, *
     print(json.dumps({"jobs": listed}) if as_json else printable(summaries.of_jobs(jobs)))
 
 
-def _publish(as_json: bool, **options: Any) -> None:
+def _publish(as_json: bool, folder: str, repo: str, private: bool = True, yes: bool = False) -> None:
     from quantui.quality.publish import publish
+    from quantui.terminal.review import review_upload
 
-    url = publish(**options)
+    review = partial(review_upload, repo=repo, private=private, asks=not (yes or as_json))
+    url = publish(_as_listed(folder), repo, private, review=review)
     print(json.dumps({"url": url}) if as_json else printable(f"Published at {url}"))
 
 

@@ -112,6 +112,7 @@ def test_an_interactive_chat_goes_on_after_a_refusal(capsys, monkeypatch, tiny_q
         (["convert", "-o", "unwritten"], "Use `quantui quantize`"),
         (["plan", "--device", "tpu"], "Choose auto, cpu, cuda"),
         (["plan", "--device", "cuda:99"], "cuda:99 is not available"),
+        (["plan", "--report-text", "nope.txt"], "nope.txt"),
         (["plan", "--threads", "0"], "number of threads"),
         (["plan", "--revision", "main"], "has no revisions"),
         (["plan", "--tensor-parallel", "0"], "tensor-parallel size"),

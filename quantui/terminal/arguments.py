@@ -92,7 +92,10 @@ def build_parser() -> ArgumentParser:
     publish = command("publish", "Upload a result to the Hugging Face Hub.", takes_model=False)
     publish.add_argument("folder", metavar="DIR", help="a finished result")
     publish.add_argument("repo", metavar="REPO", help="the repository, as owner/name")
-    publish.add_argument("--private", action="store_true", help="make a new repository private")
+    seen_by = publish.add_mutually_exclusive_group()
+    seen_by.add_argument("--private", action="store_true", help="keep the repository private (the default)")
+    seen_by.add_argument("--public", dest="private", action="store_false", help="let anyone see it")
+    publish.add_argument("--yes", action="store_true", help="do not ask before uploading")
     return parser
 
 
