@@ -221,7 +221,8 @@ def prepare(
 
 def _source_notes(source: Source) -> list[str]:
     base, *adapters = source.stored()
-    return [f"The adapter {each.name} is merged into {base.name}, in floats, before rounding." for each in adapters]
+    merged = (f"The adapter {each.name} is merged into {base.name}, in floats, before rounding." for each in adapters)
+    return [*source.notes, *merged]
 
 
 def _disk_problems(source: Source, download: int, destination: Path, written: int) -> list[str]:
