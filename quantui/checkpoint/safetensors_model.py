@@ -14,6 +14,7 @@ from quantui.checkpoint.fused_experts import FusedExperts
 from quantui.checkpoint.headers import read_header
 from quantui.checkpoint.module_names import float_matrices, name_floats
 from quantui.checkpoint.parts import narrowest_exact
+from quantui.checkpoint.saved_config import saved_config
 from quantui.checkpoint.source import Source
 from quantui.checkpoint.writer import CheckpointWriter, write_json
 from quantui.families.structure import Stored
@@ -40,7 +41,7 @@ class Linears:
 class SafetensorsModel:
     def __init__(self, folder: Path, format: str, source: Source, linears: Linears) -> None:
         self._folder, self._format, self._linears = folder, format, linears
-        self._config, self._dtype = source.float_config(), DTYPES[float_type(source)]
+        self._source, self._dtype = source, DTYPES[float_type(source)]
         self._shards = CheckpointWriter(folder)
         self._schemes: dict[str, Scheme] = {}
         self._fused = linears.fused if format == "float" else {}
@@ -72,11 +73,12 @@ class SafetensorsModel:
 
     def finish(self) -> None:
         self._shards.finish()
+        config = saved_config(self._source)
         if self._format != "float":
-            self._config["quantization_config"] = self._quantization_config()
+            config["quantization_config"] = self._quantization_config()
         if self._format == "gptq":
-            write_json(self._folder / "quantize_config.json", self._config["quantization_config"])
-        write_json(self._folder / "config.json", self._config)
+            write_json(self._folder / "quantize_config.json", config["quantization_config"])
+        write_json(self._folder / "config.json", config)
 
     def _quantization_config(self) -> dict[str, Any]:
         aliases = self._linears.aliases

@@ -47,10 +47,9 @@ def _in_experts(export: Export) -> str:
 
 
 def _in_linears(export: Export) -> str:
-    format, linears = export.format, export.structure.linears.values() if export.structure else ()
-    if format in (DEFAULT_FORMAT, "awq") and any(stored.transposed for stored in linears):
-        return f"it applies the {format} format to `Linear` layers, and this family has `Conv1D`"
-    if format == "awq" and export.config.get("model_type") in _SCALED_ACTIVATIONS:
+    if export.structure and (reason := export.structure.transformers_obstacles.get(export.format)):
+        return reason
+    if export.format == "awq" and export.config.get("model_type") in _SCALED_ACTIVATIONS:
         return "it wants scales for this family's activations, which the other readers of the awq format refuse"
     return ""
 
@@ -60,11 +59,9 @@ def _in_config(export: Export) -> str:
     if export.format != "gptq" or export.floats is None or "block_name_to_quantize" in export.settings:
         return ""
     structure = export.structure
-    if structure and structure.blocks not in _USUAL_BLOCKS:
+    blocks, floats = (structure.blocks, structure.float_linears) if structure else ("model.layers", export.floats)
+    if blocks not in _USUAL_BLOCKS:
         return "the config does not say where the blocks are"
-    if any(
-        path.startswith(structure.blocks if structure else "model.layers")
-        for path in (structure.float_linears if structure else export.floats)
-    ):
+    if any(path.startswith(blocks) for path in floats):
         return "the config does not tell it which linears are floats"
     return ""

@@ -1,6 +1,6 @@
 """Which other runtimes load a result, and why the rest do not."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from quantui.checkpoint.encoding import encoded_modules, encoding_of, named_numbers, plain_tensors
@@ -84,7 +84,3 @@ def _scheme(source: Source, module: str, size: int, symmetric: bool) -> Scheme:
         bits = 32 * shape("weight_packed")[1] // (size * shape("weight_scale")[1])
         return Scheme(bits, size, f"{module}.weight_zero_point" not in source.tensors)
     return Scheme(32 * shape("qzeros")[1] // shape("scales")[1], size, symmetric)
-
-
-def runtimes_that_load(architecture: Architecture, format: str, schemes: Collection[Scheme | None]) -> list[str]:
-    return runtimes_for(format, schemes)

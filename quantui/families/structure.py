@@ -86,6 +86,8 @@ class Structure:
     """Those of them in the blocks that are neither routers nor small."""
     transformers_reads_experts: bool
     """Whether it joins experts that are stored apart."""
+    transformers_obstacles: dict[str, str]
+    """By format, why it cannot load the linears."""
     fused_floats: tuple[Stored, ...]
     """Where each expert's linears lie in floats, if the source or transformers keeps them together."""
 

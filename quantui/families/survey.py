@@ -17,6 +17,7 @@ from quantui.families.dry_checks import LENGTH, caching, logit_transform, replay
 from quantui.families.dry_run import DryRun, handovers
 from quantui.families.experts import expert_parts, routing
 from quantui.families.origins import Origins
+from quantui.families.packed_trial import packing_obstacles
 from quantui.families.replay import Call, Slot
 from quantui.families.skeleton import UnsupportedModelError, build, plain_linears
 from quantui.families.structure import Converted, Fused, Stage, Stored, Structure
@@ -149,6 +150,7 @@ class _Survey:
             float_linears=tuple(dict.fromkeys(floats + routers)),
             unquantized=tuple(unquantized),
             transformers_reads_experts=all(self._origins.joins(own[0][0]) for own in experts.values()),
+            transformers_obstacles=packing_obstacles(self._source, self._origins, linears),
             fused_floats=tuple(stored for path, own in experts.items() for stored in self._fused_floats(path, own)),
         )
 

@@ -1,6 +1,7 @@
-"""Run by a Python that has GPTQModel: `with_gptqmodel.py MODEL FOLDER OURS...`.
+"""Run by a Python that has GPTQModel and optimum, on the results in a folder: `with_gptqmodel FOLDER [MODEL]`.
 
-It quantizes MODEL into FOLDER in several ways, then saves beside those and ours the logits that its loader gives.
+Beside each result it saves the logits that transformers gives, if the card names it. It quantizes MODEL into FOLDER
+in several ways, and then also saves the logits that GPTQModel's own loader gives for those and for ours of MODEL.
 """
 
 import sys
@@ -11,6 +12,8 @@ from gptqmodel import BACKEND, GPTQModel
 from gptqmodel.quantization import FORMAT, AWQConfig, GPTQConfig
 from safetensors.torch import save_file
 
+from tests.checkpoint.exported import TOKENS, claimed, config_of, logits_in_transformers
+
 DYNAMIC = {r"+:.*\.0\.mlp\.down_proj": {"bits": 8, "group_size": 64}, r"-:.*\.1\.self_attn\.o_proj": {}}
 RECIPES = {
     "dynamic": (GPTQConfig, {"bits": 4, "dynamic": DYNAMIC}),
@@ -20,19 +23,36 @@ RECIPES = {
 }
 
 
-def backend_for(name):
-    return BACKEND.AWQ_TORCH if "awq" in name else BACKEND.GPTQ_TORCH
+def backend_for(folder):
+    return BACKEND.AWQ_TORCH if "awq" in folder.name else BACKEND.GPTQ_TORCH
 
 
-source, output, *ours = sys.argv[1:]
-torch.manual_seed(0)
-samples = [{"input_ids": row.tolist(), "attention_mask": [1] * len(row)} for row in torch.randint(3, 259, (4, 128))]
-for name, (config, options) in RECIPES.items():
-    model = GPTQModel.load(source, config(group_size=32, device="cpu", offload_to_disk=False, **options))
-    model.quantize(samples, backend=backend_for(name))
-    model.save(str(Path(output, name)))
-for folder in (*(Path(output, name) for name in RECIPES), *map(Path, ours)):
-    model = GPTQModel.load(str(folder), device="cpu", backend=backend_for(folder.name), dtype=torch.float16)
-    tokens = torch.arange(3, 200, 4)
-    with torch.no_grad():
-        save_file({"tokens": tokens, "logits": model(tokens[None]).logits[0].float()}, folder / "own.logits")
+def results_in(output):
+    return [config.parent for config in output.glob("*/config.json")]
+
+
+def quantize(source, output):
+    torch.manual_seed(0)
+    samples = [{"input_ids": row, "attention_mask": [1] * len(row)} for row in torch.randint(3, 259, (4, 128)).tolist()]
+    for name, (config, options) in RECIPES.items():
+        model = GPTQModel.load(str(source), config(group_size=32, device="cpu", offload_to_disk=False, **options))
+        model.quantize(samples, backend=backend_for(output / name))
+        model.save(str(output / name))
+
+
+def main(output, source=None):
+    for folder in results_in(output):
+        if "transformers" in claimed(folder):
+            logits = logits_in_transformers(folder, torch.float16)
+            save_file({"tokens": TOKENS, "logits": logits}, folder / "transformers.logits")
+    if source:
+        quantize(source, output)
+        for folder in results_in(output):
+            if config_of(folder)["model_type"] == config_of(source)["model_type"]:
+                model = GPTQModel.load(str(folder), device="cpu", backend=backend_for(folder), dtype=torch.float16)
+                with torch.no_grad():
+                    logits = model(TOKENS[None]).logits[0].float()
+                save_file({"tokens": TOKENS, "logits": logits}, folder / "own.logits")
+
+
+main(*map(Path, sys.argv[1:]))
