@@ -4,7 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from quantui.checkpoint.generation_config import read_generation_config
 from quantui.checkpoint.gguf.description import Description
+from quantui.checkpoint.gguf.modelfile import modelfile_settings
+from quantui.checkpoint.gguf.names import plain_name
+from quantui.checkpoint.lineage import lineage_of
 from quantui.checkpoint.source import Source, fetch_side_files
 from quantui.errors import QuantUIError
 from quantui.families.architecture import Architecture
@@ -12,24 +16,31 @@ from quantui.families.layout import ATTENTION, BRANCHES, EMBEDDING, FINAL_NORM, 
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _PLAIN_YARN = {"attention_factor": None, "mscale": None, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+# llama.cpp's converter writes these, though llama.cpp reads none of them for these families.
+_YARN_LABELS = {"extrapolation_factor": "yarn_ext_factor", "attn_factor": "yarn_attn_factor"}
+_YARN_LABELS |= {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
 
 
 def describe_for_gguf(source: Source, shape: Architecture) -> Description:
     """Downloads the tokenizer, if need be."""
-    from quantui.checkpoint.gguf.vocabulary import tokenizer_keys  # Spares other formats the `gguf` package's import.
+    # Spares other formats the `gguf` package's import.
+    from quantui.checkpoint.gguf.general import origin_keys, sampling_keys, sampling_warnings
+    from quantui.checkpoint.gguf.text import describe_text
 
     config = source.config
     if shape.model_type not in _ARCHITECTURES:
         raise _refusal(f"the {shape.model_type} architecture")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise _refusal(f"the {config['hidden_act']} activation")
+    if config.get("is_causal") is False:
+        raise _refusal("a model whose attention is not causal")
     if shape.model_type == "qwen2" and shape.heads * shape.head_dim != shape.hidden:
         raise _refusal("a Qwen2 model whose heads do not add up to its width")
     if shape.model_type == "qwen3" and config.get("attention_bias"):
         raise _refusal("a Qwen3 model with attention biases")
-    name = _ARCHITECTURES[shape.model_type]
+    family = _ARCHITECTURES[shape.model_type]
     try:
-        rope, factors = _rope(config, shape)
+        rope, factors = _rope(shape)
         settings = rope | {
             "vocab_size": shape.vocab,
             "block_count": shape.blocks,
@@ -45,27 +56,50 @@ def describe_for_gguf(source: Source, shape: Architecture) -> Description:
     except (LookupError, TypeError, ValueError, ArithmeticError) as error:
         raise QuantUIError(f"A setting in the config of {source.name} is malformed ({error!r}). Mend it.") from error
     fetch_side_files(source)
-    keys = {f"{name}.{key}": value for key, value in settings.items()} | tokenizer_keys(source, shape.vocab)
-    return Description(name, shape.head_dim, keys, _tensors(config, shape), factors)
+    generation, lineage = read_generation_config(source.folder, config), lineage_of(source)
+    text, tensors = describe_text(source, shape.vocab, generation.eos_token_id), _tensors(config, shape)
+    parameters = _parameters(source, shape, tensors)
+    name = lineage.name.rpartition("/")[2] or plain_name(shape.model_type, parameters)
+    keys = origin_keys(source, lineage, name, parameters, text.strips_as_phi3)
+    keys |= sampling_keys(source, generation.sampling)
+    keys |= {f"{family}.{key}": value for key, value in settings.items()} | text.keys
+    for_ollama = modelfile_settings(text.go_template, [*text.stops, *generation.stop_strings], generation.sampling)
+    warnings = [*text.warnings, *sampling_warnings(generation)]
+    return Description(name, family, shape.head_dim, keys, tensors, factors, for_ollama, warnings)
 
 
 def _context(config: Mapping[str, Any], shape: Architecture) -> int:
-    """llama.cpp gives these families no sliding window, so it agrees with them only within one."""
-    slides = shape.model_type == "mistral" or (shape.model_type != "llama" and config.get("use_sliding_window"))
-    return min(shape.max_positions, int((slides and config.get("sliding_window", 4096)) or shape.max_positions))
+    """llama.cpp gives these families no sliding window and no dynamic RoPE, so it agrees only until they start."""
+    window = _slides(config, shape) and config.get("sliding_window", 4096)
+    return min(int(limit) for limit in (shape.max_positions, shape.steady_positions, window) if limit)
 
 
-def _rope(config: Mapping[str, Any], shape: Architecture) -> tuple[dict[str, Any], list[float]]:
+def _slides(config: Mapping[str, Any], shape: Architecture) -> bool:
+    if shape.model_type == "llama" or not (shape.model_type == "mistral" or config.get("use_sliding_window")):
+        return False
+    if kinds := config.get("layer_types"):
+        return "sliding_attention" in kinds
+    return shape.model_type == "mistral" or config.get("max_window_layers", 28) < shape.blocks
+
+
+def _parameters(source: Source, shape: Architecture, tensors: frozenset[str]) -> int:
+    vectors = (info.shape for name, info in source.tensors.items() if name in tensors and len(info.shape) == 1)
+    tables = [(shape.vocab, shape.hidden)] * (1 if shape.tied else 2)
+    return sum(map(math.prod, (*shape.linear_shapes().values(), *tables, *vectors)))
+
+
+def _rope(shape: Architecture) -> tuple[dict[str, Any], list[float]]:
     """The settings, and for Llama 3 what each frequency is divided by."""
-    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    base = float(rope.get("rope_theta") or config.get("rope_theta") or 10_000)
-    trained = int(rope.get("original_max_position_embeddings") or shape.max_positions)
+    rope, kind, base = shape.rope, shape.rope["rope_type"], float(shape.rope["rope_theta"])
+    trained = int(rope.get("original_max_position_embeddings") or shape.stated_positions)
     settings: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": shape.head_dim}
-    if kind in ("default", "dynamic"):  # Dynamic scaling starts only past the model's own context.
+    if kind in ("default", "dynamic"):
         return settings, []
     if kind == "linear" or (kind == "yarn" and all(rope.get(key) in (None, own) for key, own in _PLAIN_YARN.items())):
-        scaling = {"type": kind, "factor": float(rope["factor"]), "original_context_length": trained}
+        scaling = {"type": kind, "factor": float(rope["factor"] or shape.stated_positions / trained)}
+        if kind == "yarn":
+            scaling["original_context_length"] = trained
+            scaling |= {key: float(rope[own]) for own, key in _YARN_LABELS.items() if rope.get(own) is not None}
         return settings | {f"rope.scaling.{key}": value for key, value in scaling.items()}, []
     if kind != "llama3" or _ARCHITECTURES[shape.model_type] != "llama":
         raise _refusal(f"this model's {kind} RoPE scaling")

@@ -2,27 +2,25 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import gguf
 import pytest
 import torch
+from tokenizers import AddedToken
 from transformers import AutoModelForCausalLM
 
 import quantui
-from quantui.checkpoint.gguf.modelfile import go_template
 from quantui.checkpoint.reader import Checkpoint
 from quantui.errors import QuantUIError
 from quantui.families.architecture import describe
 from tests.checkpoint.by_hand import save_random
+from tests.checkpoint.gguf_cases import LLAMA3, STRETCHED, VOCAB, gguf_file, metadata, save_tokenizer, update_json
 from tests.tiny_models import CHAT_TEMPLATE, byte_tokenizer
 
 TOKENS = torch.randint(259, (64,), generator=torch.Generator().manual_seed(0))
 QUICK = {"method": "rtn", "format": "gguf", "samples": 4, "length": 128, "report": False}
-
-
-def gguf_file(folder):
-    (file,) = folder.glob("*.gguf")
-    return file
 
 
 def assert_holds_the_linears_of(folder, source, kinds):
@@ -119,17 +117,102 @@ def test_the_tokenizer_and_template_go_with_it(model_copy, tmp_path):
     assert (keys["pre"], keys["chat_template"], keys["add_bos_token"]) == ("gpt-2", CHAT_TEMPLATE, False)
     assert (keys["eos_token_id"], keys["eot_token_id"]) == (2, 0)
     first, template, *stops = (file.parent / "Modelfile").read_text(encoding="utf-8").splitlines()
-    assert first == "FROM ./model-copy-模型-Q4_0.gguf"
-    assert '{{ .Content }}{{ "<|im_end|>\\n<|im_start|>assistant\\n" }}' in template
+    assert first == "FROM ./Llama-369K-Q4_0.gguf"
+    assert '{{ "<|im_end|>\\n<|im_start|>assistant\\n" }}' in template
     assert stops == ['PARAMETER stop "<|im_end|>"', 'PARAMETER stop "<|endoftext|>"']
 
 
-def test_a_template_stays_text_or_is_left_out():
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = '{% raw %}"""{{ .X }}{% endraw %}' + CHAT_TEMPLATE
-    assert '{{ "\\u0022\\u0022\\u0022{{ .X }}<|im_start|>user\\n" }}' in go_template(tokenizer, adds_bos=False)
-    tokenizer.chat_template = "{{ messages | length }}" + CHAT_TEMPLATE
-    assert go_template(tokenizer, adds_bos=False) is None
+@pytest.mark.parametrize("opening", ["{{ messages | length }}", "{{ strftime_now('%Y') | int - 1 }}"])
+def test_a_template_that_ollama_cannot_follow_is_left_out_and_said_so(model_copy, tmp_path, opening):
+    source = model_copy()
+    (source / "chat_template.jinja").write_text(opening + CHAT_TEMPLATE)
+    result = quantui.convert(source, tmp_path / "out", format="gguf")
+    assert ["no simple form for Ollama" in warning for warning in result.warnings] == [True]
+    assert "TEMPLATE" not in (result.output / "Modelfile").read_text()
+    assert "Ollama" not in (result.output / "README.md").read_text()
+
+
+def test_settings_that_gguf_cannot_hold_are_named(model_copy, tmp_path):
+    source = model_copy()
+    update_json(source / "generation_config.json", no_repeat_ngram_size=3, typical_p=1.0, num_beams=2, do_sample=False)
+    result = quantui.convert(source, tmp_path / "out", format="gguf")
+    assert ["model's no_repeat_ngram_size, num_beams." in warning for warning in result.warnings] == [True]
+    assert metadata(gguf_file(result.output))["general.sampling.temp"] == 0
+
+
+def test_no_local_name_is_in_the_file_or_the_modelfile(model_copy, tmp_path):
+    (tmp_path / "secret-client").mkdir()
+    source = model_copy(config={"_name_or_path": "secret-run"}).rename(tmp_path / "secret-client" / "secret-7B")
+    (source / "README.md").write_text(
+        "---\nlicense: mit\nmodel_name: secret-7B\n"
+        "base_model: [/home/secret/base, some-lab/base, secret-client/base]\n"
+        "datasets: [secret-client/rows, secret.jsonl]\ntags: [secret-run, 'base_model:adapter:/home/secret/base']\n---\n"
+    )
+    file = gguf_file(quantui.convert(source, tmp_path / "secret-out", format="gguf").output)
+    assert b"secret" not in (file.name.encode() + file.read_bytes() + file.with_name("Modelfile").read_bytes()).lower()
+    keys = metadata(file)
+    assert (keys["general.name"], keys["general.license"]) == ("Llama 362K", "mit")
+    assert keys["general.base_model.0.repo_url"] == "https://huggingface.co/some-lab/base"
+
+
+@pytest.mark.parametrize(
+    ("rope", "context"),
+    [({"rope_type": "yarn"}, 512), ({"rope_type": "linear"}, 512), ({"rope_type": "dynamic"}, 128)],
+)
+def test_the_context_is_as_far_as_llama_cpp_follows_the_scaling(model_copy, tmp_path, rope, context):
+    source = model_copy(config={"max_position_embeddings": 128, "rope_parameters": rope | {"factor": 4.0}})
+    keys = metadata(gguf_file(quantui.convert(source, tmp_path / "out", format="gguf").output))
+    assert keys["llama.context_length"] == context
+    assert keys.get("llama.rope.scaling.original_context_length") == {"yarn": 128}.get(rope["rope_type"])
+
+
+@pytest.mark.parametrize(("full_blocks", "context"), [(1, 64), (2, 4096)])
+def test_the_context_is_the_window_if_a_block_has_one(model_copy, tmp_path, full_blocks, context):
+    window = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": full_blocks, "layer_types": None}
+    result = quantui.convert(model_copy("qwen2", config=window), tmp_path / "out", format="gguf")
+    assert metadata(gguf_file(result.output))["qwen2.context_length"] == context
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "claimed"),
+    [
+        ("mistral", {"head_dim": 64}, True),
+        ("qwen3", {"head_dim": 128}, True),
+        ("qwen3", {}, False),
+        ("llama", {"attention_bias": True}, False),
+        ("llama", {"rope_parameters": LLAMA3}, False),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn"} | STRETCHED}, False),
+    ],
+)
+@torch.no_grad()
+def test_the_card_names_transformers_only_if_it_runs_the_same_model(tiny_model, tmp_path, family, overrides, claimed):
+    source = tiny_model(family, **overrides)
+    file = gguf_file(quantui.convert(source, tmp_path, format="gguf").output)
+    expected = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(TOKENS[None]).logits
+    try:
+        found = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, dtype=torch.float32)(TOKENS[None])
+        agrees = torch.allclose(found.logits, expected, atol=1e-3)
+    except RuntimeError:  # The shapes do not fit.
+        agrees = False
+    assert agrees == claimed == ("transformers" in (tmp_path / "README.md").read_text())
+
+
+def test_the_plan_reads_the_tokenizer_without_torch(model_copy):
+    source = model_copy(vocab_size=VOCAB)
+    save_tokenizer(source, added=[AddedToken("<sep>", lstrip=True)])
+    code = "import sys, quantui\ntry: quantui.plan(sys.argv[1], format='gguf')\nfinally: print('torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code, source], capture_output=True, text=True, check=False)
+    assert done.stdout == "False\n"
+    assert "sets lstrip on the token '<sep>'" in done.stderr
+
+
+def test_more_end_tokens_than_llama_cpp_takes_are_refused_until_they_are_fewer(model_copy):
+    source = model_copy()
+    update_json(source / "generation_config.json", eos_token_id=list(range(10, 16)))
+    with pytest.raises(QuantUIError, match=r"has 7 end tokens.*shorten eos_token_id"):
+        quantui.plan(source, format="gguf")
+    update_json(source / "generation_config.json", eos_token_id=list(range(10, 15)))
+    assert quantui.plan(source, format="gguf").can_quantize
 
 
 @pytest.mark.parametrize(
@@ -142,7 +225,7 @@ def test_a_template_stays_text_or_is_left_out():
         ({"rope_parameters": {"rope_type": "longrope"}}, {}, {}, "longrope RoPE scaling"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "beta_fast": 8}}, {}, {}, "yarn RoPE scaling"),
         ({}, {"pre_tokenizer": {"type": "Whitespace"}}, {}, "would then read other tokens"),
-        ({}, {"model": {}}, {}, "is malformed"),
+        ({}, {"model": {}}, {}, "cannot be loaded"),
     ],
 )
 def test_the_plan_refuses_what_llama_cpp_would_get_wrong(hub, model_copy, config, tokenizer, options, message):

@@ -6,17 +6,21 @@ from typing import Any
 from quantui.checkpoint.gguf.header import ALIGNMENT
 
 _TENSOR_ENTRY_BYTES = 68  # At most.
-_OPENING_BYTES = 480  # At most: the counts, the `general.*` keys and the padding.
+_OPENING_BYTES = 192  # At most: the counts, the three keys that the writer adds and the padding.
 
 
 @dataclass(frozen=True)
 class Description:
+    name: str
+    """For the file."""
     architecture: str
     head_size: int
     keys: dict[str, Any]
     tensors: frozenset[str]
     """The tensors that llama.cpp will use, under transformers' names."""
     rope_factors: list[float]
+    modelfile_settings: str
+    warnings: list[str]
 
     @property
     def nbytes(self) -> int:

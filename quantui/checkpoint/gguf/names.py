@@ -2,6 +2,8 @@
 
 import re
 
+PHI3 = re.compile(r"(phi)-?3", re.IGNORECASE)
+"""With this in a model's name, llama.cpp lets special tokens take the spaces after them."""
 _OUTER = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
 _IN_BLOCK = {
     "input_layernorm": "attn_norm",

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from quantui.checkpoint.gguf.header import read_gguf_header
 from quantui.checkpoint.gguf.modelfile import MODELFILE
+from quantui.checkpoint.gguf.names import PHI3
 
 _QWEN3_HEAD_SIZE = 128
 
@@ -26,6 +27,9 @@ def gguf_obstacles(path: Path) -> dict[str, str]:
         obstacles["Ollama"] = "it splits the text of every Qwen3 as Qwen's own tokenizer does"
     elif "tokenizer.chat_template" in keys and not _has_template(path.with_name(MODELFILE)):
         obstacles["Ollama"] = "the chat template has no form that it reads"
+    if PHI3.search(str(keys.get("general.name"))):
+        blind = ["transformers", "Ollama"] if family == "qwen3" else ["transformers"]
+        obstacles |= dict.fromkeys(blind, "it does not let a GGUF file's special tokens take the spaces after them")
     return obstacles
 
 

@@ -1,142 +1,98 @@
-"""A model's tokenizer files as GGUF's `tokenizer.*` keys."""
+"""A tokenizer's tokens and their roles, as GGUF's `tokenizer.ggml.*` keys."""
 
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from gguf import TokenType
 
-from quantui.checkpoint.headers import read_json_object
-from quantui.checkpoint.source import Source
+from quantui.checkpoint.gguf.splitting import SPACE
 from quantui.errors import QuantUIError
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
-_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp does not read how to split a text: it has each way built in, under a name.
-_SPLITTINGS = {
-    ("words",): "gpt-2",
-    ("digits", "words"): "smollm",
-    (_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES, "bytes"): "llama-bpe",
-    (_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES, "bytes"): "qwen2",
-    (_CASED_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES, "bytes"): "tekken",
-}
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# GGUF's own spelling.
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
+# llama.cpp ends a reply at a token in any of these roles, and has no list. The last three otherwise serve only infill.
+_ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_ENDS_BY_NAME = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<EOT>"}
+_CODE_LLAMA_END = f"{SPACE}<EOT>"
+# llama.cpp's converter makes these control tokens even where a tokenizer does not call them special.
+_LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL)
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
-def tokenizer_keys(source: Source, size: int) -> dict[str, Any]:
-    """`size` is the number of rows in the embedding table. The source's side files must be there."""
-    if not (source.folder / "tokenizer.json").exists():
-        raise QuantUIError(
-            f"{source.name} has no tokenizer.json, which GGUF is made from. "
-            "Load its tokenizer in transformers and save it beside the weights with `save_pretrained`."
-        )
-    try:
-        return _keys(source, size)
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
-        raise QuantUIError(f"The tokenizer of {source.name} is malformed ({error!r}). Download it again.") from error
-
-
-def _keys(source: Source, size: int) -> dict[str, Any]:
-    tokenizer = read_json_object(source.folder / "tokenizer.json")
-    settings = _optional(source.folder / "special_tokens_map.json") | _optional(source.folder / "tokenizer_config.json")
-    keys = _algorithm(tokenizer, source.name)
-    model = tokenizer["model"]
-    added = {int(number): token for number, token in settings.get("added_tokens_decoder", {}).items()}
-    added |= {token["id"]: token for token in tokenizer.get("added_tokens") or ()}
+def token_keys(tokenizer: "PreTrainedTokenizerBase", model: dict[str, Any], size: int, scored: bool) -> dict[str, Any]:
+    """`model` is that of tokenizer.json, and `size` the number of rows in the embedding table."""
+    added = tokenizer.added_tokens_decoder
     texts = {number: text for text, number in model["vocab"].items()}
-    texts |= {number: token["content"] for number, token in added.items()}
-    numbers = {text: number for number, text in texts.items() if number < size}
-    bytes_as_tokens = {f"<0x{byte:02X}>" for byte in range(256)} if keys["model"] == "llama" else set()
+    texts |= {number: token.content for number, token in added.items()}
 
-    def kind(number: int) -> TokenType:
-        if number not in texts:
-            return TokenType.UNUSED
-        if texts[number] in bytes_as_tokens:
-            return TokenType.BYTE
-        if texts[number] == model.get("unk_token"):
-            return TokenType.UNKNOWN
-        if number in added:
-            return TokenType.CONTROL if added[number].get("special") else TokenType.USER_DEFINED
-        return TokenType.NORMAL
+    def entry(number: int) -> tuple[str, TokenType]:
+        text = texts.get(number)
+        if text is None:
+            return f"[PAD{number}]", TokenType.UNUSED
+        if scored and _BYTE.fullmatch(text):
+            return text, TokenType.BYTE
+        if number not in added:
+            return text, TokenType.UNKNOWN if text == model["unk_token"] else TokenType.NORMAL
+        if added[number].special or _LOOKS_SPECIAL.fullmatch(text):
+            return text, TokenType.CONTROL
+        return text.replace(SPACE, " "), TokenType.USER_DEFINED  # It is matched and printed as it stands.
 
-    keys["tokens"] = [texts.get(number, f"[PAD{number}]") for number in range(size)]
-    keys["token_type"] = [int(kind(number)) for number in range(size)]
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-    if keys["model"] == "llama":
+    tokens, kinds = zip(*map(entry, range(size)), strict=True)
+    keys: dict[str, Any] = {"tokens": list(tokens), "token_type": list(map(int, kinds))}
+    if scored:
         # It joins the pair whose result scores highest, so a token scores by the first merge that makes it.
-        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
-        keys["scores"] = [-float(ranks.get(text, len(merges))) for text in keys["tokens"]]
-    elif merges:
-        keys["merges"] = [" ".join(pair) for pair in merges]
-    keys |= _special_tokens(source, tokenizer, settings, numbers)
-    template = _chat_template(source.folder, settings)
-    named = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return named | ({"tokenizer.chat_template": template} if template else {})
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
+        keys["scores"] = [-float(ranks.get(text, len(model["merges"]))) for text in tokens]
+    return keys
 
 
-def _algorithm(tokenizer: dict[str, Any], name: str) -> dict[str, Any]:
-    model = tokenizer["model"]
-    normalizers = {step["type"] for step in _steps(tokenizer.get("normalizer"), "normalizers")}
-    splitters = _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
-    splitting = tuple(map(_describe, splitters))
-    if model.get("type", "BPE") == "BPE":
-        if splitting in _SPLITTINGS and normalizers <= {"NFC"}:
-            return {"model": "gpt2", "pre": _SPLITTINGS[splitting], "normalizer.nfc": bool(normalizers)}
-        if model.get("byte_fallback") and splitting in ((), ("Metaspace",)) and normalizers <= {"Prepend", "Replace"}:
-            spaced = "Prepend" in normalizers or any(step.get("prepend_scheme") != "never" for step in splitters)
-            return {"model": "llama", "pre": "default", "add_space_prefix": spaced}
-    raise QuantUIError(
-        f"{name} splits text in a way that QuantUI cannot describe to llama.cpp, which would then read other tokens. "
-        "Choose another format."
-    )
-
-
-def _describe(splitter: dict[str, Any]) -> str:
-    if splitter["type"] == "ByteLevel" and not splitter.get("add_prefix_space"):
-        return "words" if splitter.get("use_regex", True) else "bytes"
-    if splitter["type"] == "Digits" and splitter.get("individual_digits"):
-        return "digits"
-    return splitter["pattern"].get("Regex", "") if splitter["type"] == "Split" else splitter["type"]
-
-
-def _special_tokens(
-    source: Source, tokenizer: dict[str, Any], settings: dict[str, Any], numbers: dict[str, int]
+def role_keys(
+    tokenizer: "PreTrainedTokenizerBase", config: Mapping[str, Any], ends: Sequence[int], tokens: list[str], name: str
 ) -> dict[str, Any]:
-    known, ids = set(numbers.values()), {}
-    for ours, theirs in _ROLES.items():
-        token, fallback = settings.get(f"{ours}_token"), source.config.get(f"{ours}_token_id")
-        ids[theirs] = numbers.get(token["content"] if isinstance(token, dict) else str(token), _listed(fallback)[0])
-    templates = [step for step in _steps(tokenizer.get("post_processor"), "processors") if step.get("single")]
-    opening = next((step["single"][0].get("SpecialToken") for step in templates), None)
-    if opening:
-        ids["bos"] = numbers[opening["id"]]
-    # Chat models often name their end-of-turn token in only one of three places.
-    configs = source.config, _optional(source.folder / "generation_config.json")
-    stops = [stop for config in configs for stop in _listed(config.get("eos_token_id")) if stop != ids["eos"]]
-    ids |= zip(("eot", "eom"), dict.fromkeys(stop for stop in stops if stop in known), strict=False)
-    if ids["bos"] not in known:  # Or llama.cpp takes token 11.
-        ids["bos"] = ids["eos"]
-    keys = {f"{role}_token_id": number for role, number in ids.items() if number in known}
-    return keys | {"add_bos_token": bool(opening), "add_eos_token": False}
+    """`ends` are the end tokens that the configs name."""
+
+    def known(*numbers: Any) -> list[int]:
+        return list(dict.fromkeys(each for each in numbers if type(each) is int and 0 <= each < len(tokens)))
+
+    ids = {
+        theirs: known(getattr(tokenizer, f"{ours}_token_id"), config.get(f"{ours}_token_id"))
+        for ours, theirs in _ROLES.items()
+    }
+    before, after = _around_a_text(tokenizer, name)
+    ends = known(*after, *ids["eos"], *ends, *(number for number, text in enumerate(tokens) if text == _CODE_LLAMA_END))
+    ids["bos"], ids["eos"] = known(*before, *ids["bos"], *ends), ends  # With no BOS, llama.cpp takes token 11.
+    pair = tokenizer("a", "a").input_ids[len(before) :]
+    separates = [] if after else [number for number in (*ids["seperator"], *ends[:1]) if number in pair]
+    ids["seperator"] += separates
+    keys: dict[str, Any] = {f"{role}_token_id": numbers[0] for role, numbers in ids.items() if numbers}
+    keys |= _other_ends(ends[1:], tokens, name)
+    if len(ends) > 1:  # Ollama's own engine reads these, and none of the roles.
+        keys["eos_token_ids"] = ends
+    return keys | {"add_bos_token": bool(before), "add_eos_token": bool(after), "add_sep_token": bool(separates)}
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
-        return file.read_text(encoding="utf-8-sig")
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        return next((each["template"] for each in template if each["name"] == "default"), None)
-    return template
+def _around_a_text(tokenizer: "PreTrainedTokenizerBase", name: str) -> tuple[list[int], list[int]]:
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    own = [place for place, added in enumerate(encoded.special_tokens_mask) if not added] or [len(encoded.input_ids)]
+    before, after = encoded.input_ids[: own[0]], encoded.input_ids[own[-1] + 1 :]
+    if len(before) > 1 or len(after) > 1:
+        raise QuantUIError(
+            f"The tokenizer of {name} adds several tokens at one end of every text, and llama.cpp adds only one. "
+            "Choose another format."
+        )
+    return before, after
 
 
-def _steps(node: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    return node.get(key, [node]) if node else []
-
-
-def _listed(ids: Any) -> list[Any]:
-    return (ids or [None]) if isinstance(ids, list) else [ids]
-
-
-def _optional(path: Path) -> dict[str, Any]:
-    return read_json_object(path) if path.exists() else {}
+def _other_ends(ends: Sequence[int], tokens: list[str], name: str) -> dict[str, int]:
+    if len(ends) > 2:  # Infill's roles go only to tokens that need them.
+        ends = [number for number in ends if tokens[number] not in _ENDS_BY_NAME]
+    if len(ends) > len(_ENDING_ROLES):
+        raise QuantUIError(
+            f"{name} has {len(ends) + 1} end tokens, and llama.cpp can be told of {len(_ENDING_ROLES) + 1}. Choose "
+            "another format, or shorten eos_token_id in a copy of its generation_config.json and config.json."
+        )
+    return {f"{role}_token_id": number for role, number in zip(_ENDING_ROLES, ends, strict=False)}

@@ -1,8 +1,8 @@
 """Writes a GGUF file. Its header must come first, so tensors wait on disk until all of them are known."""
 
 import os
-import re
 import shutil
+import struct
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 import torch
+from gguf import GGUFValueType
 from torch import Tensor
 
 from quantui.checkpoint.destination import DamagedWorkError
@@ -19,7 +20,7 @@ from quantui.checkpoint.dtypes import DTYPES
 from quantui.checkpoint.gguf import blocks
 from quantui.checkpoint.gguf.description import Description
 from quantui.checkpoint.gguf.header import SUFFIX
-from quantui.checkpoint.gguf.modelfile import MODELFILE, go_template, modelfile
+from quantui.checkpoint.gguf.modelfile import MODELFILE
 from quantui.checkpoint.gguf.names import is_interleaved, to_gguf_name
 from quantui.checkpoint.reader import Checkpoint
 from quantui.checkpoint.writer import PartFiles, checksum_of, read_range, require_finite, write_json
@@ -38,15 +39,23 @@ class _Spooled(NamedTuple):
     checksum: int
 
 
+class _HeaderWriter(gguf.GGUFWriter):
+    def _pack_val(
+        self, val: Any, vtype: GGUFValueType, add_vtype: bool, sub_type: GGUFValueType | None = None
+    ) -> bytes:
+        """llama.cpp needs the key for merges even if there are none, and `gguf` refuses an empty array."""
+        if vtype == GGUFValueType.ARRAY and not val:
+            return struct.pack("<IIQ", vtype, GGUFValueType.STRING, 0)
+        return super()._pack_val(val, vtype, add_vtype, sub_type)
+
+
 class GgufModel:
     def __init__(
         self, folder: Path, checkpoint: Checkpoint, description: Description, warn: Callable[[str], None]
     ) -> None:
         self._folder, self._source, self._description, self._warn = folder, checkpoint.source, description, warn
-        tokenizer, adds_bos = checkpoint.tokenizer(), description.keys["tokenizer.ggml.add_bos_token"]
-        self._template = go_template(tokenizer, adds_bos) if tokenizer.chat_template else None
-        if tokenizer.chat_template and not self._template:
-            warn(f"The chat template has no simple form for Ollama, so the {MODELFILE} may need a TEMPLATE from you.")
+        for warning in description.warnings:
+            warn(warning)
         self._parts = PartFiles(folder)
         self._spooled: list[_Spooled] = []
         self._linear_kinds = Counter[str]()
@@ -89,27 +98,24 @@ class GgufModel:
     def finish(self) -> None:
         """After a commit, it may be cut short and run again: a part goes only when its place has read back whole."""
         kind = self._linear_kinds.most_common(1)[0][0]
-        stem = re.sub(r"[^\w.-]+", "-", Path(self._source.name).name.removesuffix(SUFFIX))[:60].strip(".-") or "model"
-        path = next(self._folder.glob(f"*{SUFFIX}"), self._folder / f"{stem}-{kind}{SUFFIX}")
+        path = next(self._folder.glob(f"*{SUFFIX}"), self._folder / f"{self._description.name}-{kind}{SUFFIX}")
         if not path.exists():
-            self._write_header(path, stem, kind)
+            self._write_header(path, kind)
         self._write_tensors(path)
         shutil.rmtree(self._parts.folder)
-        text = modelfile(path.name, self._template, self._description.keys)
-        (self._folder / MODELFILE).write_text(text, encoding="utf-8")
+        text = f"FROM ./{path.name}\n{self._description.modelfile_settings}"
+        (self._folder / MODELFILE).write_bytes(text.encode())
         write_json(self._folder / "config.json", self._source.float_config())
         if self._widenings:
             self._warn(f"To keep them exact, GGUF takes more room for weights of {'; '.join(sorted(self._widenings))}.")
 
-    def _write_header(self, path: Path, name: str, kind: str) -> None:
-        writer, draft = gguf.GGUFWriter(None, self._description.architecture), self._parts.folder / "header"
-        writer.add_name(name)
+    def _write_header(self, path: Path, kind: str) -> None:
+        writer, draft = _HeaderWriter(None, self._description.architecture), self._parts.folder / "header"
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in self._description.keys.items():
-            writer.add_key_value(
-                key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            )
+            unsigned = type(value) is int and not key.startswith("general.sampling.")
+            writer.add_key_value(key, value, GGUFValueType.UINT32 if unsigned else GGUFValueType.get_type(value))
         for tensor, size in zip(self._spooled, self._parts.sizes, strict=True):
             dtype = gguf.GGMLQuantizationType[tensor.kind]
             writer.add_tensor_info(tensor.name, tensor.byte_shape, np.dtype(np.uint8), size, dtype)
