@@ -1,7 +1,6 @@
 """What a result must not hold, since it names this machine's folders or quotes its texts. It stays in the home."""
 
 import json
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -40,6 +39,4 @@ def drop_private_facts(result_id: str) -> None:
 
 
 def _path(result_id: str) -> Path:
-    if not re.fullmatch(r"[0-9a-f]{32}", result_id):  # It comes from a file that anyone may have written.
-        raise TypeError(f"id cannot be {result_id!r:.40}")
     return paths.home() / "private" / f"{result_id}.json"

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import secrets
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -192,6 +193,8 @@ def _stored_record(stored: dict[str, Any]) -> Record:
     if lineage := stored.get("lineage"):
         parts = {"base_models": tuple(map(str, lineage["base_models"])), "licence": dict(lineage["licence"])}
         fields["lineage"] = checked(Lineage, {**lineage, **parts})
+    if not re.fullmatch(r"([0-9a-f]{32})?", fields.get("id", "")):  # It names a file.
+        raise ValueError("its id is not one")
     return checked(Record, fields)
 
 

@@ -1,15 +1,17 @@
 import json
 import shutil
+from dataclasses import asdict
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from quantui.cli import main
 from quantui.errors import QuantUIError
-from quantui.jobs.listings import Score, Speed
-from quantui.jobs.results import add_result, delete_result, list_results, note_result
+from quantui.jobs.listings import Speed
+from quantui.jobs.results import add_result, delete_result, list_missing, list_results, note_result
 from quantui.jobs.store import Order, add_job, models_folder
-from quantui.quality.record import Report, read_record
+from quantui.quality.record import Report, Score, read_record
 from quantui.recipe import Recipe
 
 SCORE = Score("owner/base", "abc", 300, Report(0.1, 0.8, 21.0, 20.0, 4096, "a text"))
@@ -73,7 +75,7 @@ def test_an_added_checkpoint_is_never_changed_or_deleted(tiny_quantized, tmp_pat
     assert add_result(folder).name == name == "my-模型"
     [result] = list_results()
     assert (result.format, result.listing.widths, bool(result.record)) == ("compressed-tensors", "4", ours)
-    assert (result.source, result.report, result.listing.speed) == ("owner/base", SCORE.report, Speed(10.0, "avx2"))
+    assert (result.listing.comparison if ours else result.origin, result.listing.speed) == (SCORE, Speed(10.0, "avx2"))
     assert list_results("ada") == []
     delete_result(name)
     assert list_results() == []
@@ -102,6 +104,32 @@ def test_a_result_keeps_its_owner_once_its_job_is_gone_and_a_score_goes_into_its
     assert list_results() == []
     note_result(job.name, "ada", score=SCORE)
     assert read_record(job.output).report == SCORE.report
+
+
+def test_a_moved_checkpoint_is_missing_until_it_is_added_again(tiny_quantized, tmp_path, capsys):
+    folder = shutil.copytree(tiny_quantized(), tmp_path / "model")
+    note_result(add_result(folder).name, "local", speed=Speed(10.0, "avx2"))
+    moved = folder.rename(tmp_path / "moved")
+    assert ([each.name for each in list_missing()], list_results()) == (["model"], [])
+    assert main(["eval", "model"]) == 1
+    assert f"model was at {folder}. Its folder is gone." in capsys.readouterr().err
+    found = add_result(moved)
+    assert (found.name, found.folder, found.listing.speed, list_missing()) == ("model", moved, Speed(10.0, "avx2"), [])
+
+    (moved / "quantui.json").write_text("{")
+    assert "cannot be read as JSON" in list_missing()[0].problem
+    delete_result("model")
+    assert (list_missing(), (moved / "model.safetensors").exists()) == ([], True)
+
+
+def test_a_listing_of_version_1_opens_whole(tiny_model, scratch_home):
+    add_result(tiny_model(), wanted_name="old")
+    file = scratch_home / "listings" / "old.json"
+    stored = json.loads(file.read_text()) | {"version": 1, "score": asdict(SCORE), "published": "there"}
+    del stored["comparison"], stored["score"]["source_digest"]
+    file.write_text(json.dumps(stored))
+    [result] = list_results()
+    assert (result.origin, result.listing.published) == (SCORE, "there")
 
 
 def test_two_folders_of_one_name_are_told_apart(tiny_model, tmp_path):

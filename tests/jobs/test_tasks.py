@@ -3,9 +3,8 @@ import threading
 
 import pytest
 
-from quantui.api import evaluate
+from quantui.api import evaluate, quantize
 from quantui.errors import QuantUIError
-from quantui.jobs import tasks as module
 from quantui.jobs.caller import Caller
 from quantui.jobs.preflight import Limits
 from quantui.jobs.results import add_result, find_result, list_results
@@ -26,8 +25,8 @@ def cpu():
 @pytest.fixture
 def tasks(cpu, monkeypatch):
     run_children_in_threads(monkeypatch)
-    monkeypatch.setattr(module, "REPORT_WINDOWS", 2)
-    monkeypatch.setattr(module, "REPORT_LENGTH", 64)
+    monkeypatch.setattr("quantui.quality.evaluate.REPORT_WINDOWS", 2)
+    monkeypatch.setattr("quantui.quality.evaluate.REPORT_LENGTH", 64)
     return Tasks(cpu)
 
 
@@ -59,6 +58,32 @@ def test_another_tools_checkpoint_is_added_scored_and_converted_with_its_score(t
     )
     assert copy.report.kl == pytest.approx(evaluate(copy.folder, tiny_model("llama"), windows=2, length=64).kl)
     assert list_results() == [copy, result]
+
+
+def test_scoring_again_keeps_origin_and_edits_and_stops_at_a_changed_source(tasks, model_copy, tiny_model):
+    source, other = model_copy(), tiny_model(num_hidden_layers=1)
+    (source / "README.md").write_text("---\nlicense: mit\n---\n")
+    folder = quantize(source, models_folder() / "result", method="rtn", report=False).output
+    card = folder / "README.md"
+    card.write_text(card.read_text() + "My words.\n")
+    before = card.read_text(), (folder / "quantui.json").read_text()
+
+    task = finished(tasks.score(find_result("result"), str(other), LOCAL))
+    result = find_result("result")
+    assert "is not the original" in task.warnings[0]
+    assert (result.source, result.report, result.listing.comparison.source) == (str(source), None, str(other))
+    assert (card.read_text(), (folder / "quantui.json").read_text()) == before
+
+    moved = source.rename(source.with_name("moved"))
+    assert finished(tasks.score(result, str(moved), LOCAL)).error == ""
+    result = find_result("result")
+    assert result.source == str(moved)
+    assert all(words in card.read_text() for words in ("license: mit", f"| {result.report.kl:.4f} |", "My words."))
+    assert "not been measured" not in card.read_text()
+
+    shutil.copytree(other, moved, dirs_exist_ok=True)
+    assert "have changed since" in finished(tasks.score(result, str(moved), LOCAL)).error
+    assert find_result("result") == result
 
 
 def test_a_refused_conversion_leaves_nothing(tasks, tiny_quantized):

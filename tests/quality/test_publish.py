@@ -1,44 +1,31 @@
 """The real huggingface_hub client, against a stand-in that speaks Git LFS. Xet uploads are not covered."""
 
 import json
-import shutil
+import io
 from dataclasses import replace
 
 import pytest
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 
+import quantui
+from quantui.checkpoint.lineage import Lineage
 from quantui.cli import main
 from quantui.errors import QuantUIError
 from quantui.quality.publish import publish
-from quantui.quality.record import Passage, Report, read_record, write_record
-from tests.quality.hub_for_uploads import COMMIT, TOKEN, Repository, serve_uploads
+from quantui.quality.record import Report, read_record, write_record
+from tests.quality.hub_for_uploads import COMMIT, TOKEN, Repository
+from tests.quality.version_3 import as_version_3
 
-REPORT = Report(0.0812, 0.85, 21.0, 20.0, 4096, "diary.txt", (), (Passage("my secret", "", 2.0, "a", 0.9, "b", 0.4),))
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    with serve_uploads() as server:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        yield server
+REPORT = Report(0.0812, 0.85, 21.0, 20.0, 4096, "diary.txt")
 
 
-@pytest.fixture
-def result(tiny_quantized, tmp_path):
-    return shutil.copytree(tiny_quantized(), tmp_path / "result")
+def test_the_card_holds_recipe_quality_licence_and_base_model(uploads, result):
+    uploads.repositories["maker/base"] = Repository(files={"README.md": b"---\nlicense: mit\n---\n# Base"})
+    origin = {"source": "maker/base", "revision": COMMIT, "lineage": Lineage("maker/base", ("maker/base",))}
+    write_record(result, replace(read_record(result), report=REPORT, **origin))
+    assert publish(result, " https://huggingface.co/ada/small/ ", True, f"{TOKEN}\n") == f"{uploads.url}/ada/small"
 
-
-def test_the_card_holds_recipe_quality_licence_and_base_model(hub, result):
-    hub.repositories["maker/base"] = Repository(files={"README.md": b"---\nlicense: mit\n---\n# Base"})
-    write_record(result, replace(read_record(result), source="maker/base", revision=COMMIT, report=REPORT))
-    assert publish(result, " https://huggingface.co/ada/small/ ", True, f"{TOKEN}\n") == f"{hub.url}/ada/small"
-
-    repository = hub.repositories["ada/small"]
+    repository = uploads.repositories["ada/small"]
     assert repository.private
     assert repository.files["model.safetensors"] == (result / "model.safetensors").read_bytes()
     assert set(repository.files) == {".gitattributes", *(file.name for file in result.iterdir())}
@@ -48,44 +35,87 @@ def test_the_card_holds_recipe_quality_licence_and_base_model(hub, result):
         assert words in card.text
 
 
-def test_nothing_local_or_private_is_published(hub, result, tmp_path):
-    source = tmp_path / "ada-home" / "base"
-    source.mkdir(parents=True)
-    (source / "README.md").write_text("---\nlicense: other\nlicense_name: own-terms\n---\n")
-    (result / ".env").write_text(TOKEN)
-    record = read_record(result)
-    recipe = replace(record.recipe, calibration=(f"{source}/notes.txt", "ada-home/notes.md", "maker/set,split=train"))
-    changes = {"source": str(source), "recipe": recipe, "calibration_tokens": 9, "warnings": [f"{source} is short."]}
-    write_record(result, replace(record, report=REPORT, **changes))
-    publish(result, "small", token=TOKEN)
-
-    files = hub.repositories["ada/small"].files
-    everything = b"".join(files.values())
-    assert not [word for word in ("ada-home", str(tmp_path), TOKEN, "my secret") if word.encode() in everything]
-    assert b"notes.txt; notes.md; maker/set,split=train" in files["README.md"]
-    assert ModelCard(files["README.md"].decode()).data.license_name == "own-terms"
-    (tmp_path / "quantui.json").write_bytes(files["quantui.json"])
-    assert read_record(tmp_path).report.kl == REPORT.kl
+def published(uploads, folder, *flags):
+    assert main(["publish", str(folder), "ada/small", *flags]) == 0
+    return uploads.repositories["ada/small"]
 
 
-def test_the_command_publishes_with_this_machines_login(hub, result, monkeypatch, capsys):
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    assert main(["publish", str(result), "ada/small", "--private", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out) == {"url": f"{hub.url}/ada/small"}
-    assert hub.repositories["ada/small"].private
+@pytest.mark.parametrize(("flags", "private"), [((), True), (("--private",), True), (("--public",), False)])
+def test_the_command_lists_its_files_and_is_private_unless_asked(uploads, result, capsys, flags, private):
+    (result / "notes.txt").touch()
+    repository = published(uploads, result, "--json", *flags)
+    printed = capsys.readouterr()
+    assert (repository.private, json.loads(printed.out)) == (private, {"url": f"{uploads.url}/ada/small"})
+    listed, left_out = printed.err.split("Left out")
+    assert {line.split()[-1] for line in listed.splitlines()[1:]} == repository.files.keys() - {".gitattributes"}
+    assert "notes.txt" in left_out
 
 
-def test_publishing_again_leaves_no_earlier_weights(hub, result):
-    hub.repositories["ada/small"] = Repository(files={"quantui.json": b"{}", "old.safetensors": b"", "notes.md": b""})
-    publish(result, "ada/small", token=TOKEN)
-    assert set(hub.repositories["ada/small"].files) == {"notes.md", *(file.name for file in result.iterdir())}
+def test_a_terminal_is_asked_first(uploads, result, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr("sys.stdin", Terminal("\ny\n"))
+    monkeypatch.setattr("sys.stderr", Terminal())
+    assert (main(["publish", str(result), "ada/small"]), uploads.repositories) == (1, {})
+    assert "model.safetensors" in published(uploads, result).files
+    published(uploads, result, "--yes")
+
+
+def test_a_private_repository_is_said_to_stay_private(uploads, result, caplog):
+    published(uploads, result)
+    assert published(uploads, result, "--public").private
+    assert f"already private, and stays so. To make it public, go to {uploads.url}/ada/small/settings" in caplog.text
+
+
+def test_publishing_in_another_format_removes_our_files_and_no_others(uploads, result, tmp_path):
+    files = published(uploads, quantui.convert(result, tmp_path / "gguf", format="gguf").output).files
+    files |= {"theirs.gguf": b"", "notes.md": b""}
+    for folder in (quantui.convert(result, tmp_path / "gptq", format="gptq").output, result):
+        own = {file.name for file in folder.iterdir()}
+        assert published(uploads, folder).files.keys() == own | {".gitattributes", "theirs.gguf", "notes.md"}
+        assert files["README.md"] == (folder / "README.md").read_bytes()
+
+
+def test_an_upload_that_kept_no_list_loses_its_stale_files_and_its_secrets(uploads, result, tiny_model):
+    (as_version_3(result, tiny_model()) / "secrets.env").touch()
+    earlier = dict.fromkeys(("old.gguf", "Modelfile", "quantize_config.json", "secrets.env", "notes.md"), b"")
+    earlier |= {name: (result / name).read_bytes() for name in ("quantui.json", "README.md")}
+    uploads.repositories["ada/small"] = Repository(True, earlier)
+    files = published(uploads, result).files
+    assert files.keys() == {"notes.md", *(file.name for file in result.iterdir())} - {"secrets.env"}
+    assert tiny_model().name.encode() not in files["README.md"]
+
+
+def test_edits_to_the_card_are_published_and_those_on_the_hub_are_kept(uploads, result, tmp_path, caplog):
+    for edit in ("First words.\n", "Second words.\n"):
+        (result / "README.md").write_text((result / "README.md").read_text() + edit)
+        files = published(uploads, result).files
+        assert files["README.md"] == (result / "README.md").read_bytes()
+    assert "written on the Hub" not in caplog.text
+
+    files["README.md"] += b"Words from the Hub.\n"
+    copy = quantui.convert(result, tmp_path / "gptq", format="gptq").output
+    for _ in range(2):
+        assert published(uploads, copy).files["README.md"] == (copy / "README.md").read_bytes() + b"Words from the Hub.\n"
+    assert "written on the Hub" in caplog.text
+
+
+def test_a_readme_from_the_hub_is_kept_unless_it_only_names_a_licence(uploads, result):
+    uploads.repositories["ada/small"] = Repository(True, {"README.md": b"# Mine\r\n"})
+    files = published(uploads, result).files
+    assert files["README.md"] == b"# Mine\r\n"
+    files["README.md"] = b"---\nlicense: mit\n---\n"
+    card = ModelCard(published(uploads, result).files["README.md"].decode())
+    assert (card.data.license, "## Recipe" in card.text) == ("mit", True)
 
 
 @pytest.mark.parametrize(
     ("repo", "options", "cause"),
     [
-        ("ada/original", {}, "files that QuantUI did not make"),
-        ("ada/open", {"private": True}, "is public"),
+        ("ada/original", {"private": False}, "files that QuantUI did not make"),
+        ("ada/open", {}, "is public. Add --public"),
         ("bob/small", {}, "may not write to bob/small"),
         ("ada/small", {"token": "hf_wrong"}, "does not accept the token"),
         ("ada/small", {"token": "hf_wr\nong"}, "Copy it again"),
@@ -93,17 +123,16 @@ def test_publishing_again_leaves_no_earlier_weights(hub, result):
         ("ada/two words", {}, "cannot name a repository"),
     ],
 )
-def test_a_refusal_changes_no_repository(hub, result, monkeypatch, repo, options, cause):
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
+def test_a_refusal_changes_no_repository(uploads, result, repo, options, cause):
     before = {"ada/original": Repository(files={"model.safetensors": b"floats"}), "ada/open": Repository()}
-    hub.repositories.update({name: replace(each, files=dict(each.files)) for name, each in before.items()})
+    uploads.repositories.update({name: replace(each, files=dict(each.files)) for name, each in before.items()})
     with pytest.raises(QuantUIError, match=cause):
         publish(result, repo, **options)
-    assert hub.repositories == before
+    assert uploads.repositories == before
 
 
-def test_a_failed_upload_commits_nothing(hub, result):
-    hub.upload_status = 400
+def test_a_failed_upload_commits_nothing(uploads, result):
+    uploads.upload_status = 400
     with pytest.raises(QuantUIError, match="nothing was committed"):
         publish(result, "ada/small", token=TOKEN)
-    assert hub.repositories == {"ada/small": Repository()}
+    assert uploads.repositories == {"ada/small": Repository(private=True)}

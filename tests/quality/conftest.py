@@ -1,0 +1,25 @@
+import shutil
+
+import pytest
+from huggingface_hub import constants
+
+from tests.quality.hub_for_uploads import TOKEN, serve_uploads
+
+
+@pytest.fixture
+def uploads(monkeypatch, tmp_path):
+    """Points the Hub client at a stand-in that takes uploads, and logs in there."""
+    with serve_uploads() as server:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield server
+
+
+@pytest.fixture
+def result(tiny_quantized, tmp_path):
+    return shutil.copytree(tiny_quantized(), tmp_path / "result")
