@@ -65,7 +65,7 @@ def without_local_names(settings: dict[str, Any], folder: Path, files: Container
 
 
 def cleaned_vocabulary(path: Path) -> Path | bytes:
-    """A SentencePiece model names the files that it was trained on, and may quote lines from them."""
+    """A SentencePiece model names the files that it was trained on."""
     from google.protobuf.message import DecodeError
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
@@ -74,7 +74,6 @@ def cleaned_vocabulary(path: Path) -> Path | bytes:
     except DecodeError:  # tiktoken's files have the same ending.
         return path
     size = model.ByteSize()
-    model.ClearField("self_test_data")
     for spec in ("trainer_spec", "normalizer_spec", "denormalizer_spec"):
         for field, _ in getattr(model, spec).ListFields():
             if field.name in _TRAINING_FILES:

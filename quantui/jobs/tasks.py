@@ -207,9 +207,10 @@ def _scored(on_progress: OnProgress, result: Result, source: str, caller: Caller
         original = admit_source(source, caller.limits, result.revision if source.strip() == result.source else None)
     else:
         original = find_original(result.origin, source, trust_remote_code=False)
-    comparison, warnings = Comparison(inspect_source(result.folder), original, None, on_progress), list[str]()
+    warnings: list[str] = []
+    comparison = Comparison(inspect_source(result.folder), original, result.origin, None, on_progress, warnings.append)
     comparison.fetch()
-    own = result.origin is None or comparison.is_with_original(result.origin, warnings.append)
+    own = comparison.is_with_original()
     return comparison.score(), own, warnings
 
 

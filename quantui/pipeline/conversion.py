@@ -71,6 +71,8 @@ def convert(
         logger.warning("%s", message)
         warnings.append(message)
 
+    for note in source.notes:
+        warn(note)
     with open_workspace(output) as workspace:
         fetch_side_files(source)
         checkpoint = Checkpoint(source)

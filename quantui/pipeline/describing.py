@@ -11,6 +11,7 @@ from quantui.errors import QuantUIError
 from quantui.pipeline.saving import weight_bytes
 from quantui.quality.card import card_of, read_card, unrecorded_card, write_card
 from quantui.quality.card_text import has_sections
+from quantui.quality.private_facts import keep_seen_text, new_result_id, read_seen_text
 from quantui.quality.record import RECORD_FILE, Record, read_record, write_record
 
 
@@ -24,6 +25,7 @@ def carried_record(source: Source, folder: Path, format: str, warn: Callable[[st
     except QuantUIError as error:
         warn(f"The copy does not say how it was quantized: {error}")
         return None
+    keep_seen_text(own_id := new_result_id(), read_seen_text(record.id))
     rounds_tables = format == "gguf" and not source.gguf
     return replace(
         record,
@@ -31,7 +33,7 @@ def carried_record(source: Source, folder: Path, format: str, warn: Callable[[st
         size_bytes=weight_bytes(folder),
         created=time.time(),
         report=None if rounds_tables else record.report,
-        id="",
+        id=own_id,
     )
 
 

@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from quantui.activations import Store
+from quantui.calibration.seen import Seen
 from quantui.calibration.sources import parse_source
 from quantui.calibration.usage import Use
 from quantui.calibration.windows import Windows, calibration_windows
@@ -39,6 +40,7 @@ from quantui.planning.plan import Preparation, prepare
 from quantui.planning.resources import torch_device
 from quantui.progress import OnProgress
 from quantui.quality.card import card_of, write_card
+from quantui.quality.private_facts import keep_seen_text, new_result_id
 from quantui.quality.record import Record, Report, write_record
 from quantui.quality.score import ScoringText, score, scoring_text
 from quantui.recipe import Recipe
@@ -84,8 +86,9 @@ def run_job(
     started = time.monotonic()
 
     def prepared_on(device: str) -> Preparation:
+        resources = device, max_memory, threads
         prepared = prepare(
-            model, recipe, DEFAULT_CONTEXT, device, max_memory, threads, revision, output, report, trust_remote_code
+            model, recipe, DEFAULT_CONTEXT, *resources, revision, output, report, trust_remote_code, report_text
         )
         if prepared.obstacles:
             raise QuantUIError(" ".join(prepared.obstacles))
@@ -154,8 +157,10 @@ class _Attempt:
         self._checkpoint = Checkpoint(self._source)
         self._tokenizer = self._checkpoint.tokenizer()
         windows = _calibration(self._tokenizer, self._recipe, self._journal)
-        self._tokens, self.used = windows.tokens, windows.used
-        self._passage = self._text(report_text, REPORT_WINDOWS, REPORT_LENGTH) if report else None
+        self._tokens, self.used, self._seen = windows.tokens, windows.used, windows.seen
+        self._passage = self._text(report_text, REPORT_WINDOWS, REPORT_LENGTH, self._seen) if report else None
+        for message in (*self._source.notes, *(self._passage.warnings if self._passage else ())):
+            self._journal.warn(message)
         self._hub_texts = tuple(filter(_is_on_hub, self._recipe.calibration if self._recipe.calibrates else ()))
         if self._passage and report_text and _is_on_hub(str(report_text)):
             self._hub_texts += (self._passage.name,)
@@ -166,7 +171,9 @@ class _Attempt:
         device = torch.device("cpu") if on_cluster else self._device
         probe = self._tokens[:1] if recipe.calibrates and not on_cluster else self._text(None, 1, PROBE_TOKENS).windows
         streamed = StreamedModel(checkpoint, probe.shape[1], device)
-        journal.attach(self._tokens, open_writer(self._workspace.result, recipe.format, checkpoint, journal.warn))
+        journal.attach(
+            self._tokens, open_writer(self._workspace.result, recipe.format, checkpoint, journal.warn, recipe)
+        )
         self._tracker.steps(PREPARING, "steps")(1, 1)
         if journal.last.blocks:
             logger.info("Resuming after block %d of %d", journal.last.blocks, self._prepared.architecture.blocks)
@@ -221,6 +228,7 @@ class _Attempt:
             hub_texts=self._hub_texts,
             rounded=recipe.rounds,
             imported=self._converts,
+            id=new_result_id(),
         )
         if self._converts:
             carried = carried_record(source, folder, recipe.format, journal.warn)
@@ -228,6 +236,7 @@ class _Attempt:
                 carried = replace(carried, warnings=list(dict.fromkeys(carried.warnings + journal.warnings)))
             describe_conversion(source, folder, recipe.format, carried or record)
         else:
+            keep_seen_text(record.id, self._seen.to_bytes())
             write_card(folder, card_of(folder, record).text())
             write_record(folder, record)
         return record
@@ -241,8 +250,9 @@ class _Attempt:
         logger.info("KL %.4f, top-1 agreement %.1f%%", scores.kl, 100 * scores.top1)
         return scores
 
-    def _text(self, path: str | Path | None, windows: int, length: int) -> ScoringText:
-        return scoring_text(self._tokenizer, path, windows, min(length, self._prepared.architecture.max_positions))
+    def _text(self, path: str | Path | None, windows: int, length: int, seen: Seen | None = None) -> ScoringText:
+        length = min(length, self._prepared.architecture.max_positions)
+        return scoring_text(self._tokenizer, path, windows, length, seen)
 
     def _store(self, device: torch.device) -> Store:
         return Store(self._workspace.scratch, self._prepared.activation_budget, device)

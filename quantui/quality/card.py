@@ -5,8 +5,10 @@ import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from quantui.checkpoint.headers import read_json_object
 from quantui.checkpoint.lineage import CARD_FILE, Lineage
 from quantui.durable import replacing
+from quantui.families.in_transformers import ORIGINAL_TYPE
 from quantui.families.portability import runtimes_of
 from quantui.formats import DEFAULT_FORMAT
 from quantui.quality.card_text import Card
@@ -24,7 +26,8 @@ def card_of(folder: Path, record: Record) -> Card:
     summary = _summary(lineage, format, runtimes, f"{'Converted' if record.imported else 'Made'} with QuantUI. {sizes}")
     if not record.rounded:
         summary += ["", "The weights are floats, for another tool to round or read as they are."]
-    sections = {"summary": summary, "quality": _quality(record.report), "recipe": _recipe(record)}
+    as_mixtral = ORIGINAL_TYPE in read_json_object(folder / "config.json")
+    sections = {"summary": summary, "quality": _quality(record.report), "recipe": _recipe(record, as_mixtral)}
     return Card(_matter(lineage, format, runtimes), sections)
 
 
@@ -93,17 +96,20 @@ def _quality(report: Report | None) -> list[str]:
     ]
 
 
-def _recipe(record: Record) -> list[str]:
+def _recipe(record: Record, as_mixtral: bool) -> list[str]:
     recipe = record.recipe
     lines = ["## Recipe", "", "| setting | value |", "| --- | --- |"]
     lines += [f"| {name} | {_as_text(value)} |" for name, value in _recipe_rows(record).items()]
     if record.imported:
         return lines
     lines += ["", "`quantui.json` holds the whole recipe."]
-    if recipe.method != "rtn" and not recipe.keep_basis:
+    if as_mixtral or (recipe.method != "rtn" and not recipe.keep_basis):
+        folded = "Changes of basis are folded into these weights"
+        if as_mixtral:
+            folded = "It is saved as a Mixtral, which transformers loads, with Granite's multipliers folded in"
         lines += [
             "",
-            "Changes of basis are folded into these weights, so adapters (LoRA) trained on the original will not "
+            f"{folded}, so adapters (LoRA) trained on the original will not "
             "work with them. Quantize with `--keep-basis` for a model that takes such adapters.",
         ]
     if recipe.target_size is not None and recipe.format == DEFAULT_FORMAT:

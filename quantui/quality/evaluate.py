@@ -3,12 +3,15 @@
 import logging
 import tempfile
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from quantui.activations import Store
+from quantui.calibration.seen import Seen
+from quantui.calibration.windows import calibration_windows
 from quantui.checkpoint.digest import weights_digest
 from quantui.checkpoint.lineage import fetch_if_there
 from quantui.checkpoint.reader import Checkpoint
@@ -24,7 +27,8 @@ from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
 from quantui.planning.resources import torch_device
 from quantui.progress import OnProgress
 from quantui.quality.original import Origin, find_original, is_original, name_it
-from quantui.quality.record import RECORD_FILE, Report, Score, read_record
+from quantui.quality.private_facts import read_seen_text
+from quantui.quality.record import RECORD_FILE, Record, Report, Score, read_record
 from quantui.quality.score import ScoringText, score, scoring_text
 from quantui.recipe import MAX_LENGTH, MAX_SAMPLES, require_range
 from quantui.runtime.backends import choose_backend
@@ -57,18 +61,26 @@ def evaluate(
     except QuantUIError as error:
         if source is None:
             raise QuantUIError(f"{error} {name_it()}") from error
-    comparison = Comparison(scored, find_original(record, source, trust_remote_code), threads, on_progress)
+    original = find_original(record, source, trust_remote_code)
+    comparison = Comparison(scored, original, record, threads, on_progress, partial(logger.warning, "%s"))
     passage = comparison.text(text, windows, length)
     comparison.fetch()
-    if record:
-        comparison.is_with_original(record, lambda message: logger.warning("%s", message))
+    comparison.is_with_original()
     return comparison.report(passage, backend)
 
 
 class Comparison:
     """Of a model with the one that is named as its original."""
 
-    def __init__(self, scored: Source, original: Source, threads: int | None, on_progress: OnProgress | None) -> None:
+    def __init__(
+        self,
+        scored: Source,
+        original: Source,
+        origin: Origin | None,
+        threads: int | None,
+        on_progress: OnProgress | None,
+        warn: Callable[[str], None],
+    ) -> None:
         self._device = torch_device("cpu", choose_threads(threads))
         for each in (scored, original):
             check_tensors(each, architecture_of(each))
@@ -77,18 +89,26 @@ class Comparison:
                 f"{scored.name} and {original.name} have different vocabularies. Name the model's own source."
             )
         self._scored, self._original, self._threads, self._on_progress = scored, original, threads, on_progress
+        self._origin, self._warn = origin, warn
 
     def text(self, path: str | Path | None, windows: int, length: int) -> ScoringText:
         fetch_side_files(self._original)
         length = min(length, architecture_of(self._original).max_positions)
-        return scoring_text(Checkpoint(self._original).tokenizer(), path, windows, length)
+        tokenizer = Checkpoint(self._original).tokenizer()
+        passage = scoring_text(tokenizer, path, windows, length, self._seen(tokenizer, own_text=path is not None))
+        for message in passage.warnings:
+            self._warn(message)
+        return passage
 
     def fetch(self) -> None:
         for each in (self._scored, self._original):
             fetch(each, Tracker({SCORING: 1.0}, self._on_progress).steps(DOWNLOADING, "bytes"))
 
-    def is_with_original(self, origin: Origin, warn: Callable[[str], None]) -> bool:
-        return is_original(origin, self._original, self._digest, self._scored, lambda: self._job_report, warn)
+    def is_with_original(self) -> bool:
+        """Refuses an original that has changed."""
+        return self._origin is None or is_original(
+            self._origin, self._original, self._digest, self._scored, lambda: self._job_report, self._warn
+        )
 
     def score(self) -> Score:
         """As a job scores its result."""
@@ -114,6 +134,20 @@ class Comparison:
             store = Store(Path(scratch), available_memory() // 4, device)
             streamed = StreamedModel(Checkpoint(self._original), length, device)
             return score(streamed, quantized, passage, store, Tracker({SCORING: 1.0}, self._on_progress))
+
+    def _seen(self, tokenizer: PreTrainedTokenizerBase, own_text: bool) -> Seen:
+        """What the result was calibrated on. Where that was not kept, it is read again for the user's own text."""
+        record = self._origin
+        if not (isinstance(record, Record) and record.calibration_tokens):
+            return Seen()
+        if (kept := read_seen_text(record.id)) or not own_text:
+            return Seen.from_bytes(kept)
+        recipe = record.recipe
+        try:
+            return calibration_windows(tokenizer, recipe.calibration, recipe.samples, recipe.length, recipe.seed).seen
+        except QuantUIError:
+            self._warn("Its calibration text is not at hand. If this text overlaps that, the score is too good.")
+            return Seen()
 
     @cached_property
     def _digest(self) -> str:

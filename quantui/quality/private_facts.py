@@ -1,6 +1,7 @@
 """What a result must not hold, since it names this machine's folders or quotes its texts. It stays in the home."""
 
 import json
+import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,24 @@ from quantui.errors import QuantUIError
 _VERSION = 1
 
 
+def new_result_id() -> str:
+    return secrets.token_hex(16)
+
+
 def keep_private_facts(result_id: str, facts: dict[str, Any]) -> None:
-    path = _path(result_id)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(json.dumps({"version": _VERSION, **facts}, indent=1).encode())
-    except OSError as error:
-        raise QuantUIError(
-            f"Where the result comes from cannot be saved in {path.parent} ({error.strerror}). "
-            "Free some disk space, or set QUANTUI_HOME to a folder that you can write to. Then run it again."
-        ) from error
+    _write(_path(result_id), json.dumps({"version": _VERSION, **facts}, indent=1).encode())
+
+
+def keep_seen_text(result_id: str, seen: bytes) -> None:
+    """Hashes of the calibration text, by which a guess at that text could be confirmed."""
+    if seen:
+        _write(_path(result_id, "seen"), seen)
+
+
+def read_seen_text(result_id: str) -> bytes:
+    with suppress(OSError):
+        return _path(result_id, "seen").read_bytes()
+    return b""
 
 
 def read_private_facts(result_id: str) -> dict[str, Any]:
@@ -35,8 +43,21 @@ def read_private_facts(result_id: str) -> dict[str, Any]:
 
 
 def drop_private_facts(result_id: str) -> None:
-    _path(result_id).unlink(missing_ok=True)
+    for kind in ("json", "seen"):
+        _path(result_id, kind).unlink(missing_ok=True)
 
 
-def _path(result_id: str) -> Path:
-    return paths.home() / "private" / f"{result_id}.json"
+def _path(result_id: str, kind: str = "json") -> Path:
+    return paths.home() / "private" / f"{result_id}.{kind}"
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(content)
+    except OSError as error:
+        raise QuantUIError(
+            f"Where the result comes from cannot be saved in {path.parent} ({error.strerror}). "
+            "Free some disk space, or set QUANTUI_HOME to a folder that you can write to. Then run it again."
+        ) from error

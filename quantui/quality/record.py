@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import secrets
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from quantui.checkpoint.headers import read_json_object
 from quantui.checkpoint.lineage import CARD_FILE, Lineage, cached_hub_name, licence_in
 from quantui.durable import replacing
 from quantui.errors import QuantUIError
-from quantui.quality.private_facts import keep_private_facts, read_private_facts
+from quantui.quality.private_facts import keep_private_facts, new_result_id, read_private_facts
 from quantui.recipe import Recipe
 from quantui.scheme import Scheme
 
@@ -152,7 +151,7 @@ def record_file(record: Record, **extras: Any) -> bytes:
 
 
 def write_record(folder: Path, record: Record) -> None:
-    record = replace(record, id=record.id or secrets.token_hex(16))
+    record = replace(record, id=record.id or new_result_id())
     facts: dict[str, Any] = {
         "source": record.source,
         "calibration": record.recipe.calibration,

@@ -42,7 +42,8 @@ class ModelsTab:
         shelf = view(render("waiting", message="Reading the results…"), "shelf", _EVENTS, script("models"))
 
         shown = [shelf, timer]
-        on([tab.select, timer.tick, shelf.look], self._draw, place, shown, trigger_mode="always_last")
+        on([tab.select, timer.tick], self._draw, place, shown, trigger_mode="always_last")
+        on(shelf.look, self._draw, place, shown)
         actions = [
             (shelf.open, _open),
             (shelf.panel, _toggle_panel),

@@ -60,18 +60,25 @@ def test_another_tools_weights_are_not_credited_to_a_recipe(result, tmp_path):
 
 
 @pytest.mark.parametrize("old", [False, True])
-def test_a_conversion_keeps_every_edit_to_the_card(result, tiny_model, tmp_path, old):
-    file = (as_version_3(result, tiny_model()) if old else result) / "README.md"
+def test_a_conversion_keeps_every_edit_to_the_card(result, tmp_path, old):
+    file = (as_version_3(result) if old else result) / "README.md"
     text = file.read_text().replace("tags:\n", "language: fr\ntags:\n- legal\n")
     text = text.replace("## Recipe\n", "Good at contracts.\n\n## Recipe\n").replace("\nFor Q", "\nMy café's.\n\nFor Q")
     file.write_bytes(b"\xef\xbb\xbf" + (text + "\n## Use\n\nAsk it.\n").replace("\n", "\r\n").encode())
     card = card_in(quantui.convert(result, tmp_path / "copy", format="gguf").output)
     assert (card.data.language, card.data.library_name) == ("fr", "gguf")
     assert card.data.tags == ["legal", "quantui", "gguf"]
-    for words in ("Good at contracts.", "My café's.", "## Use\n\nAsk it.", "in the gguf format", "## Recipe", "llama.cpp"):
+    for words in (
+        "Good at contracts.",
+        "My café's.",
+        "## Use\n\nAsk it.",
+        "in the gguf format",
+        "## Recipe",
+        "llama.cpp",
+    ):
         assert card.text.count(words) == 1
     assert "compressed-tensors" not in card.text
-    assert tiny_model().name not in card.text
+    assert "tiny-llama" not in card.text
 
 
 def test_a_card_that_is_wholly_its_owners_stays_as_it_is(result, tmp_path):

@@ -31,7 +31,7 @@ def source(model_copy):
 def test_changed_weights_stop_the_score_of_a_result_and_of_its_conversion(source, tmp_path, old, report):
     result = quantui.quantize(source, tmp_path / "result", method="rtn", report=report).output
     if old:
-        as_version_3(result, source)
+        as_version_3(result)
     expected, kept = quantui.evaluate(result, **SHORT), shutil.copytree(source, tmp_path / "kept")
     (source / "model.safetensors").touch()
     assert quantui.evaluate(result, **SHORT) == expected

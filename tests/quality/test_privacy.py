@@ -59,7 +59,9 @@ def uploaded(folder, hub):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_no_mark_is_in_any_format(made, uploads, tmp_path, format):
-    folder = made.output if format == FORMATS[0] else quantui.convert(made.output, tmp_path / MARK, format=format).output
+    folder = (
+        made.output if format == FORMATS[0] else quantui.convert(made.output, tmp_path / MARK, format=format).output
+    )
     on_disk = files_in(folder)
     for files in (on_disk, zipped(folder), uploaded(folder, uploads)):
         assert marked(files) == []
@@ -119,8 +121,8 @@ def test_links_to_the_hubs_blobs_and_to_a_base_models_tokenizer_are_followed(mod
 
 
 @pytest.mark.parametrize("ours", [True, False])
-def test_a_folder_that_holds_secrets_is_shared_and_converted_without_them(made, source, uploads, tmp_path, ours):
-    folder = as_version_3(shutil.copytree(made.output, tmp_path / MARK), source)
+def test_a_folder_that_holds_secrets_is_shared_and_converted_without_them(made, uploads, tmp_path, ours):
+    folder = as_version_3(shutil.copytree(made.output, tmp_path / MARK))
     add_private_files(folder)
     if not ours:
         (folder / "quantui.json").unlink()
@@ -133,8 +135,8 @@ def test_a_folder_that_holds_secrets_is_shared_and_converted_without_them(made, 
     assert files_in(folder) == before
 
 
-def test_a_gguf_file_that_is_named_after_its_folder_is_shared_under_another_name(made, source, uploads, tmp_path):
-    folder = as_version_3(quantui.convert(made.output, tmp_path / "old", format="gguf").output, source)
+def test_a_gguf_file_that_is_named_after_its_folder_is_shared_under_another_name(made, uploads, tmp_path):
+    folder = as_version_3(quantui.convert(made.output, tmp_path / "old", format="gguf").output)
     [file] = folder.glob("*.gguf")
     name = GGUFReader(file).fields["general.name"].contents().encode()
     key = b"general.name\x08\0\0\0" + len(name).to_bytes(8, "little")

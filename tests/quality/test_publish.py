@@ -1,7 +1,7 @@
 """The real huggingface_hub client, against a stand-in that speaks Git LFS. Xet uploads are not covered."""
 
-import json
 import io
+import json
 from dataclasses import replace
 
 import pytest
@@ -78,14 +78,14 @@ def test_publishing_in_another_format_removes_our_files_and_no_others(uploads, r
         assert files["README.md"] == (folder / "README.md").read_bytes()
 
 
-def test_an_upload_that_kept_no_list_loses_its_stale_files_and_its_secrets(uploads, result, tiny_model):
-    (as_version_3(result, tiny_model()) / "secrets.env").touch()
+def test_an_upload_that_kept_no_list_loses_its_stale_files_and_its_secrets(uploads, result):
+    (as_version_3(result) / "secrets.env").touch()
     earlier = dict.fromkeys(("old.gguf", "Modelfile", "quantize_config.json", "secrets.env", "notes.md"), b"")
     earlier |= {name: (result / name).read_bytes() for name in ("quantui.json", "README.md")}
     uploads.repositories["ada/small"] = Repository(True, earlier)
     files = published(uploads, result).files
     assert files.keys() == {"notes.md", *(file.name for file in result.iterdir())} - {"secrets.env"}
-    assert tiny_model().name.encode() not in files["README.md"]
+    assert b"tiny-llama" not in files["README.md"]
 
 
 def test_edits_to_the_card_are_published_and_those_on_the_hub_are_kept(uploads, result, tmp_path, caplog):
@@ -98,7 +98,9 @@ def test_edits_to_the_card_are_published_and_those_on_the_hub_are_kept(uploads, 
     files["README.md"] += b"Words from the Hub.\n"
     copy = quantui.convert(result, tmp_path / "gptq", format="gptq").output
     for _ in range(2):
-        assert published(uploads, copy).files["README.md"] == (copy / "README.md").read_bytes() + b"Words from the Hub.\n"
+        assert (
+            published(uploads, copy).files["README.md"] == (copy / "README.md").read_bytes() + b"Words from the Hub.\n"
+        )
     assert "written on the Hub" in caplog.text
 
 

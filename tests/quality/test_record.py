@@ -44,7 +44,9 @@ RECORD = Record("owner/model", "abc", RECIPE, Scheme(4, 64), 16384, 1.5, 100, 30
 RECORD = replace(RECORD, lineage=Lineage("owner/model", ("owner/model",)))
 
 
-@pytest.mark.parametrize(("stored", "format"), [(VERSION_1, "compressed-tensors"), (VERSION_2, "gptq"), (VERSION_3, "gptq")])
+@pytest.mark.parametrize(
+    ("stored", "format"), [(VERSION_1, "compressed-tensors"), (VERSION_2, "gptq"), (VERSION_3, "gptq")]
+)
 def test_earlier_versions_still_open(tmp_path, stored, format):
     (tmp_path / "quantui.json").write_text(json.dumps(stored))
     assert read_record(tmp_path) == replace(RECORD, recipe=replace(RECIPE, format=format))

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 from quantui.quality.record import read_record
 
@@ -41,9 +42,9 @@ Close to the original. It picks the same next token 85% of the time. On 256 toke
 """
 
 
-def as_version_3(folder, source):
+def as_version_3(folder):
     record = read_record(folder)
     stored = {key: value for key, value in asdict(record).items() if key not in _LATER}
     (folder / "quantui.json").write_text(json.dumps(stored | {"version": 3, "transformers_loads": True}))
-    (folder / "README.md").write_text(CARD.format(name=source.name, format=record.recipe.format))
+    (folder / "README.md").write_text(CARD.format(name=Path(record.source).name, format=record.recipe.format))
     return folder

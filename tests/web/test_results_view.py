@@ -1,24 +1,17 @@
-import re
 import shutil
 from dataclasses import replace
 
 import pytest
 
-from quantui.jobs.conversation import Run
-from quantui.jobs.disagreement import Disagreement, Mark
-from quantui.jobs.listings import Score, Speed
+from quantui.jobs.listings import Speed
 from quantui.jobs.preflight import Limits
-from quantui.jobs.prompts import Prompts
-from quantui.jobs.results import add_result
+from quantui.jobs.results import Missing, add_result
 from quantui.jobs.tasks import Task
-from quantui.quality.record import LayerError, Passage, Report
-from quantui.web.chat_batch import table_of
-from quantui.web.chat_tab import transcript_of
-from quantui.web.chats import Chat
+from quantui.quality.record import LayerError, Passage, Report, Score
+from quantui.quality.shared_files import Shared, SharedFile
 from quantui.web.models_tab import Place, draw
 from quantui.web.result_plots import layer_axis, size_against_kl
 from quantui.web.visitor import Visitor
-from tests.web.conversations import turn_of
 
 MARKUP = '"><img src=x>'
 LOCAL = Visitor("local")
@@ -33,7 +26,8 @@ def result(tiny_quantized, tmp_path):
 
 def variant(result, size, source="maker/base", **report):
     score = Score(source, None, 1000, replace(REPORT, **report))
-    return replace(result, size_bytes=size, listing=replace(result.listing, score=score))
+    record = replace(result.record, source=source, report=score.report)
+    return replace(result, size_bytes=size, record=record, listing=replace(result.listing, comparison=score))
 
 
 def failed_task(subject, error):
@@ -47,10 +41,12 @@ def test_names_passages_and_errors_of_results_stay_text(result):
     result = replace(variant(result, 5, MARKUP, text=MARKUP, passages=(passage,)), name=MARKUP)
     record, listing = replace(result.record, warnings=[MARKUP]), replace(result.listing, speed=Speed(1.0, MARKUP))
     result = replace(result, record=record, listing=listing)
+    shared = Shared(MARKUP, dict.fromkeys((MARKUP, "README.md"), SharedFile(MARKUP.encode())), [MARKUP])
+    missing = [Missing(MARKUP, result.folder, listing, MARKUP)]
     for name in ("", MARKUP):
         for panel in PANELS:
-            place = Place(name, panel, MARKUP, dict.fromkeys(("model", "source", "repo"), MARKUP))
-            html = draw(place, [result, replace(result, size_bytes=9)], [failed_task(MARKUP, MARKUP)], LOCAL)
+            place = Place(name, panel, MARKUP, dict.fromkeys(("model", "source", "repo"), MARKUP), shared)
+            html = draw(place, [result, replace(result, size_bytes=9)], [failed_task(MARKUP, MARKUP)], LOCAL, missing)
             assert "&lt;img" in html
             assert "<img" not in html
 
@@ -62,25 +58,6 @@ def test_a_visitor_sees_no_folder_of_the_server(result, tmp_path):
         for panel in PANELS:
             html = draw(Place(name, panel), [variant(result, 5)], tasks, Visitor("ada", limits=Limits()))
             assert str(tmp_path.parent) not in html
-
-
-def test_prompts_replies_and_tokens_stay_text():
-    turn = turn_of(MARKUP, MARKUP, MARKUP, name=MARKUP)
-    turn.disagreement = Disagreement((Mark(MARKUP, 0.9, 0.1, 3, MARKUP, 0.8), Mark(MARKUP, 0.9, 0.9, 0, None, 0.9)))
-    chat = Chat(turns=[turn], batch=Run([turn]), prompts=Prompts(MARKUP, MARKUP, [], 0))
-    coloured = transcript_of(replace(chat, coloured=True), LOCAL)
-    assert re.search('<mark class="level-3" title="90% here, 10% in [^"]*">&#34;&gt;&lt;img', coloured)
-    for html in (coloured, transcript_of(chat, LOCAL, error=MARKUP), table_of(chat, LOCAL)):
-        assert "&lt;img" in html
-        assert "<img" not in html
-
-
-def test_the_page_says_when_models_take_turns():
-    turn = replace(turn_of("Hi", "a", "b"), shortfall=(9 * 10**9, 6 * 10**9))
-    chat = Chat(turns=[turn], batch=Run([turn]), prompts=Prompts("a.txt", "", [], 0))
-    for html in (transcript_of(chat, LOCAL), table_of(chat, LOCAL)):
-        assert re.search(r"take turns.*9\.0+ GB.*6\.0+ GB is free", html)
-    assert "take turns" not in transcript_of(Chat(turns=[turn_of("Hi", "a", "b")]), LOCAL)
 
 
 def test_the_plot_puts_kl_on_a_log_scale_and_joins_the_variants_that_nothing_beats(result):
