@@ -10,19 +10,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from quantui.calibration.sources import check_sources, parse_source
+from quantui.calibration.folders import PUBLIC_SUFFIXES
+from quantui.calibration.sources import parse_source
+from quantui.calibration.workbook import require_unpacks_within
 from quantui.checkpoint.hub import using_token
 from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
+from quantui.jobs.owners import LOCAL_OWNER, owners, remove_if_empty
 from quantui.jobs.results import delete_result, list_results
-from quantui.jobs.store import LOCAL_OWNER, Job, Order, State, add_job, delete_job, list_jobs, resume_job, retry_job
+from quantui.jobs.store import Job, Order, State, add_job, delete_job, list_jobs, resume_job, retry_job
 from quantui.paths import unquote
 from quantui.pipeline.cluster.request import check_ray
 from quantui.planning.plan import Plan, Preparation, prepare
 from quantui.units import format_duration, format_size, parse_size
-
-PUBLIC_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv")
-"""No compressed kind, whose size says nothing of what it holds."""
 
 _HUB_NAME = re.compile(
     r"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?\w[\w.-]*(?:/\w[\w.-]*)?(?:/tree/\w[\w.-]*)?/?", re.ASCII
@@ -79,17 +79,20 @@ def admit_source(
 
 def admit_files(sources: Sequence[str], uploads: Sequence[str], limits: Limits | None) -> None:
     """Under limits, text comes only from uploads. A Hub dataset's card can name any file or address as its data."""
-    for source in sources if limits else ():
+    if limits is None:
+        return
+    for source in sources:
         file = parse_source(source).name if source.startswith(tuple(uploads)) else source
         if file not in uploads or Path(file).suffix.lower() not in PUBLIC_SUFFIXES:
             raise QuantUIError(f"This public app reads only uploads. Upload a {', '.join(PUBLIC_SUFFIXES)} file.")
+        require_unpacks_within(Path(file), limits.upload_bytes)
 
 
-def require_uploads(uploads: Sequence[str]) -> None:
-    """A window that was left open may list one for longer than the app keeps it."""
+def admit_uploads(uploads: Sequence[str], limits: Limits | None) -> None:
     for upload in map(Path, uploads):
-        if not upload.is_file():
+        if not upload.is_file():  # A window that was left open may list one for longer than the app keeps it.
             raise QuantUIError(f"The app no longer has {upload.name}. Remove it from the list, and upload it again.")
+    admit_files(uploads, uploads, limits)
 
 
 def admit_order(order: Order, uploads: Sequence[str], limits: Limits | None) -> None:
@@ -104,8 +107,6 @@ def admit_order(order: Order, uploads: Sequence[str], limits: Limits | None) -> 
                 f"This public app calibrates on at most {limits.calibration_tokens:,} tokens. "
                 f"Use fewer or shorter samples, {_AT_HOME}."
             )
-    if order.report_text:
-        check_sources([order.report_text], "scoring")
 
 
 def prepare_order(order: Order, source: Source, context: int, limits: Limits | None = None) -> Preparation:
@@ -121,6 +122,7 @@ def prepare_order(order: Order, source: Source, context: int, limits: Limits | N
         None,
         order.report,
         order.trust_remote_code,
+        report_text=order.report_text,
     )
     return replace(prepared, plan=_held_to(prepared.plan, limits)) if limits else prepared
 
@@ -197,3 +199,5 @@ def _expire(limits: Limits) -> None:
         if result.owner != LOCAL_OWNER and time.time() - result.created > limits.keep_seconds:
             with suppress(QuantUIError):
                 delete_result(result.name, result.owner)
+    for visitor in set(owners()) - {LOCAL_OWNER, *(job.owner for job in list_jobs(None))}:
+        remove_if_empty(visitor)

@@ -52,17 +52,21 @@ def review(draft: Draft, source: Source, limits: Limits | None = None) -> Review
     admit_order(draft.order, draft.uploads, limits)
 
     @cache
-    def prepared(recipe: Recipe) -> Preparation:
-        return prepare_order(replace(draft.order, recipe=recipe), source, draft.context, limits)
+    def prepared(order: Order) -> Preparation:
+        return prepare_order(order, source, draft.context, limits)
+
+    def plan_without_texts(recipe: Recipe) -> Plan:
+        """Checking a text reads it, or asks the Hub, each time."""
+        return prepared(replace(draft.order, recipe=replace(recipe, calibration=()), report_text=None)).plan
 
     advice = recommend(
         draft.order.recipe,
         draft.undecided,
-        lambda recipe: prepared(replace(recipe, calibration=())).plan,  # Checking a dataset asks the Hub each time.
+        plan_without_texts,
         draft.runtime,
         _PUBLIC_PATIENCE_SECONDS if limits else PATIENCE_SECONDS,
     )
-    order, chosen = replace(draft.order, recipe=advice.recipe), prepared(advice.recipe)
+    chosen = prepared(order := replace(draft.order, recipe=advice.recipe))
     names = _plain_names(draft.uploads) if limits else {upload: upload for upload in draft.uploads}
     command = _command(with_moved_files(order, names), source)
     return Review(order, advice.reason, chosen.plan, break_down(chosen, advice.recipe), command, [*names.values()])

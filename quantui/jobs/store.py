@@ -28,7 +28,7 @@ from quantui.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3  # Each version only added fields, which have defaults.
+FORMAT_VERSION = 4  # Versions 2 and 3 added fields, which have defaults. In 4, a visitor's result has moved.
 _LOG_TAIL_BYTES = 32_000
 _CLAIM_SECONDS = 1
 _tokens: dict[str, str] = {}
@@ -98,7 +98,7 @@ class Job:
 
     @property
     def output(self) -> Path:
-        return Path(self.destination) if self.destination else models_folder() / self.name
+        return Path(self.destination) if self.destination else models_folder(self.owner) / self.name
 
     @property
     def log(self) -> Path:
@@ -123,7 +123,7 @@ def models_folder(owner: str = LOCAL_OWNER) -> Path:
 
 
 def add_job(order: Order, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER, token: str | None = None) -> Job:
-    """Queue a job under a result name that no other job or folder has. It keeps its own copy of `uploads`.
+    """Queue a job under a result name that its owner does not use yet. It keeps its own copy of `uploads`.
 
     `token` is for the Hub, and stays in this process's memory: empty for none, or None for this machine's login.
     """
@@ -132,8 +132,8 @@ def add_job(order: Order, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER,
         job.folder.mkdir(parents=True)
         order = _with_copies(order, uploads, job.folder)
         with FileLock(jobs_folder() / "names.lock"):
-            taken = [each.name for each in list_jobs(None)] + [path.name for path in models_folder().glob("*")]
-            taken += read_listings()
+            taken = [each.name for each in list_jobs(owner)] + [path.name for path in models_folder(owner).glob("*")]
+            taken += read_listings(owner)
             job = replace(job, order=order, name=free_name(order.model, order.recipe, taken), created=time.time())
             _tokens[job.id] = token or ""
             save_job(job)
@@ -242,6 +242,11 @@ def list_jobs(owner: str | None = LOCAL_OWNER) -> list[Job]:
 def save_job(job: Job) -> None:
     with _file_lock(job.folder), replacing(job.folder / "job.json") as file:
         file.write(json.dumps({"version": FORMAT_VERSION, **asdict(job)}, indent=1).encode())
+
+
+def stored_version(job: Job) -> int:
+    with _file_lock(job.folder):
+        return int(json.loads((job.folder / "job.json").read_bytes())["version"])
 
 
 def _file_lock(folder: Path) -> FileLock:

@@ -5,10 +5,11 @@ from typing import Any
 
 import gradio as gr
 
+from quantui.calibration.folders import PUBLIC_SUFFIXES
 from quantui.calibration.sources import parse_source
 from quantui.errors import QuantUIError
 from quantui.jobs.columns import with_columns
-from quantui.jobs.preflight import PUBLIC_SUFFIXES, Limits
+from quantui.jobs.preflight import Limits
 from quantui.jobs.store import Order, jobs_folder
 from quantui.paths import typed_path, unquote
 from quantui.recipe import Recipe
@@ -31,9 +32,9 @@ class CalibrationFields:
         types = list(PUBLIC_SUFFIXES) if limits else None
         self._given: dict[str, Any] = {
             "upload": gr.File(
-                label=f"Text, JSON or CSV, up to {format_size(limits.upload_bytes)}"
+                label=f"Text, JSON, CSV or Excel, up to {format_size(limits.upload_bytes)}"
                 if limits
-                else "Text, JSON, CSV or Parquet",
+                else "Text, JSON, CSV, Excel or Parquet",
                 file_count="multiple",
                 file_types=types,
                 visible=False,
@@ -41,7 +42,7 @@ class CalibrationFields:
             )
         }
         if not limits:
-            self._given["path"] = line("Path", "Text, Markdown, JSON, CSV or Parquet.", "~/notes.txt", visible=False)
+            self._given["path"] = line("Path", "Text, JSON, CSV, Excel or Parquet.", "~/notes.txt", visible=False)
             self._given["dataset"] = line(
                 "Dataset name",
                 "Settings may follow the name, after commas.",

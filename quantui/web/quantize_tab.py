@@ -11,7 +11,7 @@ from quantui.checkpoint.hub import using_token
 from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
 from quantui.formats import DEFAULT_FORMAT
-from quantui.jobs.preflight import Limits, admit_source, require_uploads, submit
+from quantui.jobs.preflight import Limits, admit_source, admit_uploads, submit
 from quantui.jobs.review import DEMO, Draft, Review, preview_draft, review
 from quantui.jobs.store import Order, find_job
 from quantui.paths import unquote
@@ -37,6 +37,7 @@ class Started:
 
 class QuantizeTab:
     def __init__(self, page: gr.Blocks, limits: Limits | None) -> None:
+        self._limits = limits
         self.started = gr.State()
         self._sources = gr.State({})
         """The Hub's last answer, so that changing a setting does not ask it again."""
@@ -221,7 +222,7 @@ class QuantizeTab:
             yield {self._fit: self._welcome, self.started: Started(job.id, True)}
 
     def _draft(self, form: Form) -> Draft:
-        require_uploads(uploads := self._calibration.uploads(form))
+        admit_uploads(uploads := self._calibration.uploads(form), self._limits)  # Before a column is looked for.
         recipe = Recipe(**self._recipe.recipe_settings(form), **self._calibration.recipe_settings(form))
         settings = self._recipe.order_settings(form)
         order = Order(form[self._model.name], recipe, report_text=self._calibration.report_text(form), **settings)

@@ -22,6 +22,10 @@ class App:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url, self.home, self._log = f"http://127.0.0.1:{port}", folder / "home", folder / "app.log"
+        if not (self.home / "private").exists():  # So that the app knows the originals of results made by the tests.
+            self.home.mkdir(exist_ok=True)
+            (shared := Path(os.environ["QUANTUI_HOME"], "private")).mkdir(mode=0o700, exist_ok=True)
+            (self.home / "private").symlink_to(shared)
         self._command = [sys.executable, _APP, "--port", str(port), *flags]
         self._variables = os.environ | {"QUANTUI_HOME": str(self.home)} | variables
 

@@ -97,7 +97,7 @@ def test_only_the_jobs_own_files_are_discarded(cancelled, action):
     assert [job.state for job in list_jobs()] == [State.QUEUED] * (action is retry_job)
 
 
-@pytest.mark.parametrize("ending", ["cancelled", "interrupted"])
+@pytest.mark.parametrize("ending", ["cancelled", "interrupted", "terminated"])
 def test_a_stuck_job_can_be_cancelled_and_a_killed_one_is_noticed(capsys, tmp_path, ending):
     command = [sys.executable, "-c", STUCK, tmp_path / "result"]
     with subprocess.Popen(command, stdin=PIPE, stderr=PIPE, cwd=bundled("assets").parent) as terminal:
@@ -109,12 +109,18 @@ def test_a_stuck_job_can_be_cancelled_and_a_killed_one_is_noticed(capsys, tmp_pa
             if ending == "cancelled":
                 listed(capsys, "--cancel", job.id)
                 assert terminal.wait(PATIENCE_SECONDS) == 130
+            elif ending == "terminated":
+                terminal.terminate()
+                assert terminal.wait(PATIENCE_SECONDS) == -signal.SIGTERM
         finally:
             terminal.kill()
         assert (b"memory ran out. Set a lower --max-memory" in terminal.stderr.read()) == (ending == "interrupted")
     (shown,) = listed(capsys)
-    assert shown["state"] == ending
-    assert ("--max-memory" in shown["error"]) == (ending == "interrupted")
+    assert shown["state"] == ending.replace("terminated", "interrupted")
+    assert ("memory" in shown["error"], "SIGTERM" in shown["error"]) == (
+        ending == "interrupted",
+        ending == "terminated",
+    )
 
 
 def test_a_job_runs_even_if_it_cannot_be_listed(tiny_model, tmp_path, monkeypatch, caplog):

@@ -1,4 +1,8 @@
+import json
+import shlex
+import shutil
 import time
+import zipfile
 from dataclasses import replace
 
 import pytest
@@ -6,7 +10,8 @@ import pytest
 from quantui.checkpoint.source import inspect_source
 from quantui.errors import QuantUIError
 from quantui.jobs.preflight import Limits, admit_source, submit, submit_again
-from quantui.jobs.results import add_result, list_results
+from quantui.jobs.queue import JobQueue
+from quantui.jobs.results import add_result, delete_result, list_results
 from quantui.jobs.review import Draft, review
 from quantui.jobs.store import Order, State, add_job, cancel_job, list_jobs, save_job
 from quantui.recipe import Recipe
@@ -57,13 +62,19 @@ def test_an_order_past_a_limit_is_refused(changes, limits, words):
 
 def test_an_upload_is_read_only_if_it_is_plain(tmp_path):
     for name in ("rows.jsonl", "rows.gz"):
-        (tmp_path / name).write_text('{"a": "One row.", "b": "Another."}\n')
+        (tmp_path / name).write_text('{"a": "One row.", "b (in full)": "Another."}\n' * 50)
     plain, packed = str(tmp_path / "rows.jsonl"), str(tmp_path / "rows.gz")
-    for source, upload in ((packed, packed), (f"{plain},column=/../rows.gz", plain)):
-        with pytest.raises(QuantUIError, match="reads only uploads"):
+    with zipfile.ZipFile(swollen := str(tmp_path / "rows.xlsx"), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("sheet.xml", " " * (LIMITS.upload_bytes + 1))
+    for source, upload, words in (
+        (packed, packed, "reads only uploads"),
+        (f"{plain},column=/../rows.gz", plain, "no column"),
+        (swollen, swollen, "over the limit of 10"),
+    ):
+        with pytest.raises(QuantUIError, match=words):
             ask(replace(ORDER, recipe=Recipe(calibration=(source,))), uploads=[upload])
-    job = ask(replace(ORDER, recipe=Recipe(calibration=(f"{plain},column=b",))), uploads=[plain])
-    assert job.order.recipe.calibration == (f"{job.folder}/upload-1/rows.jsonl,column=b",)
+    job = ask(replace(ORDER, recipe=Recipe(calibration=(f"{plain},column=b (in full)",))), uploads=[plain])
+    assert job.order.recipe.calibration == (f"{job.folder}/upload-1/rows.jsonl,column=b (in full)",)
 
 
 def test_the_queue_is_limited_for_each_visitor_and_for_all():
@@ -96,12 +107,56 @@ def test_a_checkpoint_that_a_visitor_added_goes_too(tiny_model):
     assert [result.owner for result in list_results(None)] == ["local"]
 
 
-def test_a_review_decides_what_is_open_and_names_an_upload_as_the_user_does(tiny_model, tmp_path):
-    upload = tmp_path / "my notes.txt"
-    upload.write_text("Some notes.")
-    order = Order(str(tiny_model()), Recipe(bits=8, calibration=(str(upload),)), "cpu", str(upload))
-    checked = review(Draft(order, frozenset({"method"}), uploads=(str(upload),)), inspect_source(order.model))
-    assert checked.order.recipe.method == "rtn"
-    assert checked.command.endswith(
-        "-rtn-8bit --method rtn --bits 8 --calibration 'my notes.txt' --device cpu --report-text 'my notes.txt'"
-    )
+def test_each_visitor_has_names_of_their_own():
+    jobs = [ask(owner=owner) for owner in ("ada", "bob", "local", "ada")]
+    assert [job.name for job in jobs] == ["tiny-gptq-4bit"] * 3 + ["tiny-gptq-4bit-2"]
+    assert len({job.output for job in jobs}) == 4
+
+
+def test_an_earlier_versions_home_opens_with_its_visitors_apart_and_closed_to_others(scratch_home, tiny_quantized):
+    job = replace(ask(), state=State.FINISHED)
+    save_job(job)
+    file = job.folder / "job.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 3}))
+    for name in (job.name, "converted", "mine"):
+        shutil.copytree(tiny_quantized(), scratch_home / "models" / name)
+    (scratch_home / "listings").mkdir(exist_ok=True)
+    listing = {"version": 1, "owner": "bob", "score": None, "speed": None, "published": ""}
+    (scratch_home / "listings" / "converted.json").write_text(json.dumps(listing))
+    for folder in scratch_home.iterdir():
+        folder.chmod(0o755)
+
+    def names():
+        with JobQueue():
+            return [sorted(result.name for result in list_results(owner)) for owner in ("ada", "bob", "local")]
+
+    assert names() == [[job.name], ["converted"], ["mine"]]
+    assert [(scratch_home / name).stat().st_mode & 0o077 for name in ("jobs", "models", "visitors")] == [0, 0, 0]
+    delete_result(job.name, "ada")
+    shutil.copytree(tiny_quantized(), scratch_home / "models" / job.name)
+    assert names() == [[], ["converted"], ["mine", job.name]]
+
+
+@pytest.mark.parametrize(
+    ("uploaded", "named"),
+    [
+        (["a/my notes.txt", "b/-it's, more.txt"], ["my notes.txt", "./-it's, more.txt"]),
+        (["a/notes.txt", "b/Notes.txt"], ["1-notes.txt", "2-Notes.txt"]),
+    ],
+)
+def test_a_public_review_decides_what_is_open_and_names_each_upload_apart(tmp_path, uploaded, named):
+    for name in uploaded:
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(f"Some notes in {name}. " * 50)
+    uploads = tuple(str(tmp_path / name) for name in uploaded)
+    order = Order("owner/tiny", Recipe(bits=8, calibration=uploads[:1]), report_text=uploads[1])
+    checked = review(Draft(order, frozenset({"method"}), uploads=uploads), inspect_source(order.model), LIMITS)
+    expected = ["--method", "rtn", "--bits", "8", "--calibration", named[0], "--report-text", named[1]]
+    assert (shlex.split(checked.command)[5:], checked.upload_names) == (expected, named)
+
+
+def test_a_review_refuses_text_that_the_job_would_stop_on(tmp_path):
+    (short := tmp_path / "short.txt").write_text("Hi")
+    for order in (replace(ORDER, recipe=Recipe(calibration=(str(short),))), replace(ORDER, report_text=str(short))):
+        with pytest.raises(QuantUIError, match="too short"):
+            review(Draft(order, frozenset({"method"})), inspect_source(order.model))

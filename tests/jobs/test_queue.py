@@ -123,6 +123,19 @@ def test_a_killed_app_leaves_no_process_and_no_running_job(slow):
     assert current(job).resumable
 
 
+def test_an_app_that_is_told_to_stop_blames_no_memory(slow):
+    job = add_job(slow)
+    script = "import quantui.web.server as server\nwith server.tidy_termination(), server.JobQueue(): input()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, cwd=bundled("assets").parent) as app:
+        wait_for(lambda: current(job).state is State.RUNNING)
+        app.terminate()
+        app.wait()
+    assert (current(job).state, current(job).error) == (
+        State.INTERRUPTED,
+        "The app stopped while this job was running.",
+    )
+
+
 def is_working(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE

@@ -15,7 +15,7 @@ def test_a_job_reads_back_as_it_was_added():
     order = Order("owner/模型", Recipe(method="awq", calibration=("a,column=b",)), "cpu", "scoring.txt")
     job = add_job(order)
     assert list_jobs() == [job]
-    assert json.loads((job.folder / "job.json").read_text())["version"] == 3
+    assert json.loads((job.folder / "job.json").read_text())["version"] == 4
 
 
 def test_a_job_of_version_1_still_opens():
