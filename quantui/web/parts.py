@@ -4,8 +4,9 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import gradio as gr
@@ -108,7 +109,11 @@ def on(events: Any, handler: Callable[..., Any] | None, inputs: Any = None, outp
     """Attach a handler that only the page calls, and that never waits behind another visitor's call."""
     options |= {"api_visibility": "private", "show_progress": "hidden", "concurrency_limit": None}
     if isinstance(events, list):
-        return gr.on(events, handler, inputs, outputs, **options)
+        # Gradio gives a view's own events as partial functions, yet takes only methods here.
+        methods: list[Any] = [
+            MethodType(each.func, *each.args) if isinstance(each, partial) else each for each in events
+        ]
+        return gr.on(methods, handler, inputs, outputs, **options)
     return events(handler, inputs, outputs, **options)
 
 
