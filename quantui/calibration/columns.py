@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import chain
 from statistics import mean
-from typing import Any
+from typing import Any, TypeGuard
 
 import regex
 
@@ -27,7 +28,7 @@ TOOLS = ("tools", "functions")
 _CONTENT = {*TURNS, *PROMPTS, *QUESTIONS, "text", "input"}
 _NAME_OF_TEXT = re.compile(
     r"(?:\w+[ _-])?(?:text|prompt|question|instruction|content|body|review|comment|message|sentence|document)s?"
-    r"|\w{0,4}(?:问题|問題|提问|提示|提示词|指令|输入|文本|正文|内容|內容|句子|评论|質問|本文|テキスト|プロンプト|질문|내용|텍스트|프롬프트)"
+    r"|\w{0,2}(?:问题|問題|提问|提示|提示词|指令|输入|文本|正文|内容|內容|句子|评论|質問|本文|テキスト|プロンプト|질문|내용|텍스트|프롬프트)"
 )
 _NUMBER = re.compile(r"[\d\s.,:/+%$€£-]*\d[\d\s.,:/+%$€£eETZ-]*")
 # Scripts without spaces take about two letters to a word.
@@ -36,6 +37,7 @@ _LABEL_WORDS = 3
 _SAMPLE_ROWS = 50
 
 
+@lru_cache(maxsize=4096)
 def fold(name: str) -> str:
     return unquote(name).casefold()
 
@@ -63,6 +65,22 @@ def is_blank(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value in ([], {})
 
 
+def folded(turn: Row) -> dict[str, Any]:
+    """With keys in one letter case. Datasets give every row every key, with nulls, which are left out."""
+    return {fold(key): value for key, value in turn.items() if value is not None}
+
+
+def is_objects(value: Any) -> TypeGuard[list[dict[str, Any]]]:
+    return isinstance(value, list) and bool(value) and all(isinstance(each, dict) for each in value)
+
+
+def is_conversation(value: Any) -> bool:
+    keys = folded(value[0]).keys() if is_objects(value) else set[str]()
+    return (
+        "human" in keys or {"from", "value"} <= keys or ("role" in keys and not keys.isdisjoint(("content", "value")))
+    )
+
+
 def is_number(cell: str) -> bool:
     """Or a date. In a table, they are strings too."""
     return bool(_NUMBER.fullmatch(cell[:40]))
@@ -84,12 +102,18 @@ def sampled(rows: Rows) -> tuple[list[tuple[str, Row]], Rows]:
     return sample, chain(read, rows)
 
 
+def _may_be_text(value: Any) -> bool:
+    if isinstance(value, list):
+        return isinstance(value[0], str) or is_conversation(value)
+    return isinstance(value, str) and not is_number(value)
+
+
 def text_column(sample: Sequence[Row]) -> str | None:
     """The one column of text among numbers, dates and labels, if there is just one."""
     words: dict[str, float] = {}
     for name in dict.fromkeys(chain.from_iterable(sample)):
         values = [row[name] for row in sample if not is_blank(row.get(name))]
-        texts = [str(each) for each in values if isinstance(each, list | str) and not is_number(str(each))]
+        texts = [str(each) for each in values if _may_be_text(each)]
         if len(texts) * 2 > len(values) and fold(name) not in (*SYSTEM, *HISTORY, *TOOLS):
             words[name] = mean(map(word_count, texts))
     # A field that every row repeats, such as a file's description, is not what the rows are there for.

@@ -2,12 +2,11 @@
 
 import ast
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
-from quantui.calibration.columns import fold, is_blank
+from quantui.calibration.columns import folded, is_blank, is_objects
 from quantui.calibration.notes import Notes, listed
 from quantui.calibration.text import clean_text
 from quantui.errors import QuantUIError
@@ -37,17 +36,6 @@ class Conversation:
         return "".join(f"{turn['role'].capitalize()}: {turn['content']}\n\n" for turn in self.messages)
 
 
-def is_objects(value: Any) -> TypeGuard[list[dict[str, Any]]]:
-    return isinstance(value, list) and bool(value) and all(isinstance(each, dict) for each in value)
-
-
-def is_conversation(value: Any) -> bool:
-    keys = _folded(value[0]).keys() if is_objects(value) else set[str]()
-    return (
-        "human" in keys or {"from", "value"} <= keys or ("role" in keys and not keys.isdisjoint(("content", "value")))
-    )
-
-
 def parsed(value: Any) -> Any:
     """A table keeps a list or an object in one cell, as JSON or as Python prints it."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
@@ -59,7 +47,7 @@ def parsed(value: Any) -> Any:
 
 def from_turns(turns: list[dict[str, Any]], where: str, notes: Notes) -> Messages:
     messages = []
-    for turn in map(_folded, turns):
+    for turn in map(folded, turns):
         if "role" not in turn and {"human", "assistant"} <= turn.keys():
             messages += from_exchange([turn.pop("human")], turn.pop("assistant"), where)
             notes.leave_out(f"messages.{key}" for key in turn)
@@ -94,11 +82,6 @@ def as_text(value: Any, where: str) -> str:
     return "" if value is None else clean_text(str(value), where)
 
 
-def _folded(turn: Mapping[str, Any]) -> dict[str, Any]:
-    """With keys in one letter case. Datasets give every row every key, with nulls, which are left out."""
-    return {fold(key): value for key, value in turn.items() if value is not None}
-
-
 def _message(turn: dict[str, Any], where: str, notes: Notes) -> dict[str, Any]:
     message = dict(turn)
     role = message.pop("role" if "role" in message else "from", None)
@@ -106,7 +89,7 @@ def _message(turn: dict[str, Any], where: str, notes: Notes) -> dict[str, Any]:
     if content is None and not _INSTEAD_OF_CONTENT.isdisjoint(message):
         content = ""
     elif is_objects(content):
-        parts = list(map(_folded, content))
+        parts = list(map(folded, content))
         notes.leave_out(f"messages.content.{key}" for part in parts for key in part if key not in ("type", "text"))
         content = "".join(str(part.get("text", "")) for part in parts)
     if not isinstance(role, str) or not isinstance(content, str):

@@ -40,12 +40,13 @@ def delimited_rows(path: Path, column: str | None, notes: Notes) -> Rows:
     if not "".join(sample).strip(f'{delimiters}" \n'):
         raise QuantUIError(f"{path} is empty. Choose a file that holds some text.")
 
+    lines, sample = chain(sample, lines), [line[:_SAMPLE_CHARACTERS] for line in sample]
     delimiter = max(delimiters, key=lambda each: _fit(sample, each, column))
     quoted = _uses_quotes(sample, delimiter)
     opening = _opening(sample, delimiter, quoted)
     header = find_header(opening, column)
     width = len(opening[header.index]) if header else 0
-    records = _records(path, chain(sample, lines), delimiter, quoted)
+    records = _records(path, lines, delimiter, quoted)
     yield from table_rows(_within(records, header, width, delimiter), header, str(path), notes)
 
 
@@ -79,9 +80,9 @@ def _fit(sample: list[str], delimiter: str, column: str | None) -> tuple[_Eviden
 
 def _uses_quotes(sample: list[str], delimiter: str) -> bool:
     """Many programs write a TSV file or a list without quoting, and then a quote mark is only text."""
-    if delimiter not in ("\t", _NO_DELIMITER):
-        return True
     text = "".join(sample)
+    if delimiter not in ("\t", _NO_DELIMITER) or '"' not in text:
+        return True
     rest = _QUOTED_CELL.sub("", text)
     if len(text) >= _SAMPLE_CHARACTERS:  # The sample may end inside a quoted cell.
         rest = _OPEN_CELL.sub("", rest)

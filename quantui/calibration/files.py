@@ -30,7 +30,7 @@ def jsonl_rows(path: Path, notes: Notes) -> Rows:
             if first and line.lstrip().startswith(("[", "{")):  # Indented JSON, under the wrong suffix.
                 yield from json_rows(path, notes)
                 return
-            cause = f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+            cause = f"{_cause(error)}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
             raise QuantUIError(f"{where} is not valid JSON ({cause}). {_JSON_REMEDY}") from error
         first = False
         yield where, _as_row(value, where)
@@ -47,6 +47,11 @@ def _as_row(value: Any, where: str) -> Row:
     if isinstance(value, int | float):
         raise QuantUIError(f"{where} is not a JSON object. {_JSON_REMEDY}")
     return value if isinstance(value, dict) else {"text": value}
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, at = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 1]
+    return "a comma after the last item" if before.endswith(",") and at in ("]", "}") else error.msg.removesuffix(" at")
 
 
 class _JsonStream:
@@ -83,7 +88,7 @@ class _JsonStream:
                 line = self._line + self._text.count("\n", self._position, error.pos)
                 cut_by_us = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if not (cut_by_us and self._read_more()):
-                    raise self._invalid(line, error.msg.removesuffix(" at")) from error
+                    raise self._invalid(line, _cause(error)) from error
             except (ValueError, RecursionError) as error:
                 raise self._invalid(self._line, error) from error
             else:

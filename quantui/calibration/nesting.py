@@ -7,8 +7,17 @@ from itertools import chain
 from typing import Any
 
 from quantui.calibration import columns
-from quantui.calibration.columns import Row, Rows, fold, has_column, is_blank, key_of, names_content
-from quantui.calibration.conversations import is_conversation, is_objects
+from quantui.calibration.columns import (
+    Row,
+    Rows,
+    fold,
+    has_column,
+    is_blank,
+    is_conversation,
+    is_objects,
+    key_of,
+    names_content,
+)
 from quantui.calibration.notes import Notes
 
 _MAX_DEPTH = 8

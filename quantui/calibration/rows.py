@@ -6,7 +6,17 @@ from itertools import chain
 from typing import Any
 
 from quantui.calibration import columns
-from quantui.calibration.columns import Row, Rows, fold, has_column, is_blank, key_of, names_content
+from quantui.calibration.columns import (
+    Row,
+    Rows,
+    fold,
+    has_column,
+    is_blank,
+    is_conversation,
+    is_objects,
+    key_of,
+    names_content,
+)
 from quantui.calibration.conversations import (
     Conversation,
     Messages,
@@ -14,8 +24,6 @@ from quantui.calibration.conversations import (
     from_exchange,
     from_history,
     from_turns,
-    is_conversation,
-    is_objects,
     parsed,
 )
 from quantui.calibration.nesting import unnested
@@ -117,7 +125,7 @@ class _Fields:
             answer = None if self._as_prompts or named else parsed(self._take(*columns.ANSWERS))
             turns = from_turns(value + answer if is_objects(answer) else value, self._where, self._notes)
             return self._conversation(turns if is_objects(answer) else turns + from_exchange([], answer, self._where))
-        if not isinstance(value, str | list):
+        if not all(isinstance(each, str) for each in (value if isinstance(value, list) else [value])):
             raise QuantUIError(
                 f"{self._where} holds {value!r:.40} where text or a list of messages should be. "
                 f"Mend the row, or choose another column {_how_to_choose(self._as_prompts)}"

@@ -1,6 +1,5 @@
 """The windows that a result is scored on: from all over a source, and none that calibration saw."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby, islice
@@ -24,8 +23,6 @@ _CHARACTERS_PER_TOKEN = 32  # Several times what a token takes, so that the wind
 _LEAST_SHARE = 32  # tokens, from each file of a folder
 _FEW_TOKENS = 128
 _LEAST_STRIDE = 4
-# To the first line end after 200 characters, or failing that a space, so that a paragraph is kept or left out whole.
-_BLOCK = re.compile(r".{200}[^\n]{0,800}\n|.{200,1000}\s|.{1,1000}", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Selection:
 def builtin_windows(encoder: Encoder, name: str, count: int, length: int, seen: Seen) -> Selection:
     """Always at a whole stride, so that every result of a model is scored on the same windows."""
     unseen = _Unseen(seen)
-    tokens = np.fromiter(encoder.stream(unseen.blocks(held_out_text())), np.int64)
+    tokens = np.fromiter(encoder.stream([unseen.new_part(held_out_text())]), np.int64)
     warnings = unseen.warnings(name, len(tokens), length)
     return Selection(name, _spread(tokens, count, min(length, len(tokens)), least_stride=0), warnings)
 
@@ -76,8 +73,11 @@ class _Unseen:
         self._left_out += len(text) * covered
         return not covered
 
-    def blocks(self, text: str) -> Iterator[str]:
-        return chunked("".join(filter(self.is_new, _BLOCK.findall(text))))
+    def new_part(self, text: str) -> str:
+        kept = self._seen.without(text)
+        self._characters += len(text)
+        self._left_out += len(text) - len(kept)
+        return kept
 
     def warnings(self, name: str, tokens_left: int, length: int) -> list[str]:
         if not self._left_out:
@@ -120,14 +120,14 @@ def _tokens(encoder: Encoder, source: Source, documents: list[Document], unseen:
     def tokens() -> Iterator[Iterator[int]]:
         for is_text, run in groupby(documents, key=lambda document: isinstance(document, str)):
             if is_text:
-                yield encoder.stream(chain.from_iterable(map(blocks, map(str, run))))
+                yield encoder.stream(map(new_part, map(str, run)))
                 continue
             for chat in run:
                 if not isinstance(chat, str) and unseen.is_new(chat.dialogue[:CHUNK_CHARACTERS]):
                     yield islice(encoder.whole_document(chat, notes), CHUNK_CHARACTERS)
 
-    def blocks(text: str) -> Iterator[str]:
-        return unseen.blocks(text if source.kind == "text" else text.rstrip("\n") + "\n\n")
+    def new_part(text: str) -> str:
+        return unseen.new_part(text if source.kind == "text" else text.rstrip("\n") + "\n\n")
 
     return np.fromiter(chain.from_iterable(tokens()), np.int64)
 

@@ -12,7 +12,9 @@ from xxhash import xxh3_64_intdigest
 _WORD = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|[\w--[\p{Han}\p{Hiragana}\p{Katakana}]]{1,16}|\S", regex.V1
 )
+_STRETCH = regex.compile(r"(?:.{20}[^\n]{0,200}\n|.{20,220}\s|.{1,220})\s*", regex.DOTALL)
 _RUN_WORDS = 13  # Unrelated texts hardly ever share so many in a row.
+_LINE_WORDS = 5  # Inside a text, a shorter line such as `return 0;` matches by chance.
 _MAGIC = b"QUANTUI-SEEN 1\n"
 _HASH = np.dtype("<u8")
 
@@ -38,14 +40,29 @@ class Seen:
 
     def covers(self, text: str) -> bool:
         """Whether most of the text was seen. Rows of one dataset may share a stock phrase and still be new."""
+        return bool(len(self.hashes)) and _mostly(self._words(text, least=1)[1])
+
+    def without(self, text: str) -> str:
+        """The text less the lines, or stretches of a long line, that were mostly seen."""
         if not len(self.hashes):
-            return False
+            return text
+        starts, seen = self._words(text, least=_LINE_WORDS if "\n" in text.strip() else 1)
+        stretches = _STRETCH.finditer(text)
+        return "".join(each[0] for each in stretches if not _mostly(seen[slice(*starts.searchsorted(each.span()))]))
+
+    def _words(self, text: str, least: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """Where each starts, and whether it is in a run or a line of `least` words that was seen."""
+        starts = np.array([word.start() for word in _WORD.finditer(text)], np.int64)
         hashes, spans = _spans(text)
-        places = np.searchsorted(self.hashes, hashes).clip(max=len(self.hashes) - 1)
-        covered = np.zeros(spans.max(initial=0), bool)
-        for start, end in spans[self.hashes[places] == hashes]:
-            covered[start:end] = True
-        return bool(covered.sum() * 2 > len(covered))
+        places = self.hashes.searchsorted(hashes).clip(max=len(self.hashes) - 1)
+        seen = np.zeros(len(starts), bool)
+        for start, end in spans[(self.hashes[places] == hashes) & (spans[:, 1] - spans[:, 0] >= least)]:
+            seen[start:end] = True
+        return starts, seen
+
+
+def _mostly(seen: NDArray[np.bool_]) -> bool:
+    return bool(seen.sum() * 2 > len(seen))
 
 
 def _spans(text: str) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:

@@ -8,6 +8,7 @@ from statistics import multimode
 
 from quantui.calibration.columns import Rows, fold, has_column, is_number, names_content, names_text, word_count
 from quantui.calibration.notes import Notes
+from quantui.errors import QuantUIError
 from quantui.front_end import remedy
 
 Cells = list[str]
@@ -15,6 +16,7 @@ Cells = list[str]
 OPENING_ROWS = 40
 """As many as `find_header` needs."""
 _HEADER_ROWS = 20
+_MAX_COLUMNS = 4096
 _NAME_CHARACTERS, _NAME_WORDS = 40, 4
 _SENTENCE_MARK = re.compile(r"[.?!]$|[。？！，、\n]")
 _ONE_NAME = re.compile(r"[^\W\d]\w*")
@@ -39,7 +41,7 @@ def trimmed(cells: Iterable[str]) -> Cells:
 
 def find_header(opening: Sequence[Cells], column: str | None) -> Header | None:
     """Titles and notes may stand above it."""
-    rows = list(map(trimmed, opening))
+    rows = [trimmed(cells[:_MAX_COLUMNS]) for cells in opening]
     filled = [index for index, cells in enumerate(rows) if cells]
     if not filled:
         return None
@@ -56,13 +58,14 @@ def find_header(opening: Sequence[Cells], column: str | None) -> Header | None:
     # The first row of full width, or else one above it: a header need not name every column.
     first_full = next(index for index in filled if _size(rows[index]) >= width)
     candidates = filled[:_HEADER_ROWS] if width == 1 else [index for index in reversed(filled) if index <= first_full]
+    if width == 1:  # A title in title case gives way to a name such as "Review Text".
+        candidates.sort(key=lambda index: not names_text(rows[index][-1]))
     for index in candidates:
         below = [rows[each] for each in filled if each > index]
         if _size(rows[index]) > 1:
             found = index in clear and _names_columns(rows[index], below)
         else:
             found = width == 1 and _names_a_column(rows[index][-1], below, first=index == filled[0])
-            found = found and index - 1 not in filled[1:]
         if found:
             return Header(index, rows[index], certain=False)
     return None
@@ -81,18 +84,21 @@ def table_rows(records: Iterable[tuple[str, Cells]], header: Header | None, sour
         notes.remark(f"{names[-1]!r} is taken for the header of {source}. If it is data, put a row with `text` above.")
 
     keys: Cells = []
+    named = set(names)
     for where, record in records:
         cells = trimmed(record)
+        if len(cells) > _MAX_COLUMNS:
+            raise QuantUIError(f"{where} has over {_MAX_COLUMNS:,} cells. Keep only the columns that are needed.")
         while len(keys) < max(len(cells), len(names)):
             name = names[len(keys)] if len(keys) < len(names) else ""
-            keys.append(name if name and name not in names[: len(keys)] else f"column {len(keys) + 1}")
+            keys.append(name if name and name not in keys else f"column {len(keys) + 1}")
         if _is_total(cells):
             notes.remark(f"{where} holds totals, and is not used.")
         if not cells or cells == names or _is_total(cells):  # Files that were joined repeat their header.
             yield where, {}
         else:
             cells += [""] * (len(keys) - len(cells))
-            yield where, {key: cell for key, cell in zip(keys, cells, strict=True) if cell or key in names}
+            yield where, {key: cell for key, cell in zip(keys, cells, strict=True) if cell or key in named}
 
 
 def _size(cells: Cells) -> int:
@@ -120,10 +126,10 @@ def _names_columns(cells: Cells, below: Sequence[Cells]) -> bool:
 
 def _names_a_column(cell: str, below: Sequence[Cells], first: bool) -> bool:
     """One word, or a few in title case, over longer text. A script without case does not show the difference."""
+    like_name = bool(_ONE_NAME.fullmatch(cell)) or (cell.istitle() and cell.replace(" ", "", 2).isalpha())
     if names_text(cell):
-        return True
-    cased = cell.lower() != cell.upper() and fold(cell) not in _GREETINGS
-    like_name = cased and _could_be_name(cell) and (cell.istitle() or bool(_ONE_NAME.fullmatch(cell)))
+        return like_name or first
+    like_name = like_name and cell.lower() != cell.upper() and fold(cell) not in _GREETINGS and _could_be_name(cell)
     return first and like_name and any(not _could_be_name(row[-1]) or len(row[-1]) > 2 * len(cell) for row in below)
 
 

@@ -81,8 +81,8 @@ def clean_text(text: str, where: str) -> str:
 
 
 def _normalized(text: str) -> str:
-    """macOS stores an accent apart from its letter, and fixed-width exports pad with NULs."""
-    return unicodedata.normalize("NFC", text.replace("\0", ""))
+    """macOS stores an accent apart from its letter, exports pad with NULs, and web pages give no-break spaces."""
+    return unicodedata.normalize("NFC", text.replace("\0", "").replace("\xa0", " "))
 
 
 @contextmanager

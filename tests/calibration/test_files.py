@@ -11,7 +11,7 @@ import openpyxl
 import pandas
 import pytest
 
-from quantui.calibration import files, text
+from quantui.calibration import files, text, workbook
 from quantui.calibration.notes import Notes
 from quantui.calibration.sources import parse_source
 from quantui.errors import QuantUIError
@@ -134,7 +134,9 @@ REVIEWS = ["Good value, and it came early.", "Too small for two people.", "Broke
         "```csv\n" + table([["text"], *zip(REVIEWS)]) + "```\n",
         table([["text", "stars"], *zip(REVIEWS, "512", strict=True), ["Total", 8]]),
         table([["text", "note", "note"], *([each, "a", "b"] for each in REVIEWS)]),
-        "\n".join(REVIEWS),
+        "# Exported: 2024-05-01\n# Source: shop\n" + table([["Review Text"], *zip(REVIEWS)]),
+        "Nr, Meinung\n" + "".join(f'{number}, "{each}"\n' for number, each in enumerate(REVIEWS)),
+        "\n".join(REVIEWS).replace(" ", "\xa0"),
         table(enumerate(REVIEWS)),
     ],
 )
@@ -179,10 +181,11 @@ def test_a_workbook_gives_the_sheet_with_the_table_and_names_the_others(tmp_path
     assert "'Data' is read, and not 'Sheet'" in next(iter(notes.remarks))
 
 
-def test_a_workbook_that_unpacks_hugely_is_refused_unopened(tmp_path):
+def test_a_workbook_that_unpacks_hugely_is_refused_unopened(tmp_path, monkeypatch):
+    monkeypatch.setattr(workbook, "MAX_UNPACKED_BYTES", 1_000_000)
     with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr("xl/sharedStrings.xml", bytes(201_000_000))
-    with pytest.raises(QuantUIError, match="unpacks to 201 MB, over the limit"):
+        archive.writestr("xl/sharedStrings.xml", bytes(2_000_000))
+    with pytest.raises(QuantUIError, match=r"unpacks to 2.* MB, over the limit"):
         documents(tmp_path / "a.xlsx")
 
 

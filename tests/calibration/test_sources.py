@@ -118,6 +118,7 @@ def test_a_named_column_wins(save):
         ("a.jsonl", [{"text": ""}], "is empty"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "cut', "line 3, is not valid JSON"),
         pytest.param("a.jsonl", "[" * 200_000, "line 1, is not valid JSON", id="deep"),
+        ("a.json", '{"texts": [\n"a",\n]}', "a comma after the last item"),
         ("a.json", "[7]", "line 1, is not a JSON object"),
         ("a.jsonl", [{"q": "a", "a": "b"}], "columns are 'q', 'a'"),
         ("a.jsonl", [{"text": "a"}, {"body": "b"}], "line 2, has no column 'text'"),

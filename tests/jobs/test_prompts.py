@@ -140,7 +140,7 @@ def test_a_public_app_takes_a_workbook_only_if_it_unpacks_within_the_limit(tmp_p
     for cell in ("prompt", *PROMPTS):
         book.active.append([cell])
     book.save(path := tmp_path / "a.xlsx")
-    assert asked(read_prompts_apart(path, "", Limits())) == PROMPTS
+    assert asked(read_prompts(path)) == PROMPTS
     with pytest.raises(QuantUIError, match=r"^a.xlsx unpacks to"):
         read_prompts_apart(path, "", Limits(upload_bytes=path.stat().st_size))
 
