@@ -89,6 +89,8 @@ def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
             "The result is saved as a Mixtral, with Granite's multipliers folded into its weights, since transformers "
             "cannot read Granite's quantized experts. Keeping the basis saves it as a Granite, which its adapters fit."
         )
+    if recipe.format == "gguf":
+        notes += describe_for_gguf(source, architecture).warnings
     obstacles = planned_obstacles(source, architecture, recipe, schemes)
     notes += [f"The result is not for {runtime}, since {reason}." for runtime, reason in obstacles.items()]
     if recipe.format != DEFAULT_FORMAT:

@@ -20,9 +20,9 @@ def claimed(folder):
 
 
 @torch.no_grad()
-def logits_in_transformers(folder, dtype=torch.float32):
+def logits_in_transformers(folder, dtype=torch.float32, **options):
     kind = auto_class(config_of(folder)["model_type"])
-    model, loading = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    model, loading = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     assert not any(loading.values()), (folder.name, loading)
     return model(input_ids=TOKENS[None], use_cache=False).logits[0].float()
 

@@ -4,10 +4,12 @@ Beside each result it saves the logits that transformers gives, if the card name
 in several ways, and then also saves the logits that GPTQModel's own loader gives for those and for ours of MODEL.
 """
 
+import gc
 import sys
 from pathlib import Path
 
 import torch
+import transformers
 from gptqmodel import BACKEND, GPTQModel
 from gptqmodel.quantization import FORMAT, AWQConfig, GPTQConfig
 from safetensors.torch import save_file
@@ -20,6 +22,10 @@ RECIPES = {
     "asymmetric-v1": (GPTQConfig, {"bits": 2, "sym": False}),
     "ordered-v2": (GPTQConfig, {"bits": 3, "sym": False, "desc_act": True, "format": FORMAT.GPTQ_V2}),
     "awq": (AWQConfig, {"bits": 4, "sym": False}),
+}
+EXACT_KERNELS = {
+    "gptq": transformers.GPTQConfig(bits=4, backend="gptq_torch"),
+    "awq": transformers.AwqConfig(backend="torch_awq"),
 }
 
 
@@ -43,7 +49,9 @@ def quantize(source, output):
 def main(output, source=None):
     for folder in results_in(output):
         if "transformers" in claimed(folder):
-            logits = logits_in_transformers(folder, torch.float16)
+            # The kernels that it would choose compute in bf16, which could hide a small fault.
+            exact = EXACT_KERNELS[config_of(folder)["quantization_config"]["quant_method"]]
+            logits = logits_in_transformers(folder, torch.float16, quantization_config=exact)
             save_file({"tokens": TOKENS, "logits": logits}, folder / "transformers.logits")
     if source:
         quantize(source, output)
@@ -55,4 +63,5 @@ def main(output, source=None):
                 save_file({"tokens": TOKENS, "logits": logits}, folder / "own.logits")
 
 
+gc.freeze()  # GPTQModel collects after each layer, which would take most of the time.
 main(*map(Path, sys.argv[1:]))
