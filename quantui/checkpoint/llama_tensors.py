@@ -13,7 +13,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _QKV = r"self_attn\.[qkv]_proj"
 _ATTENTION = {r"self_attn\.[qkvo]_proj": ("attention_bias", False)}
 # For each family, the linears that can have biases, with the setting that says so and its default.
-_BIASES: dict[str, dict[str, tuple[str | None, bool]]] = {
+_BIASES: dict[str, Mapping[str, tuple[str | None, bool]]] = {
     "llama": _ATTENTION | {r"mlp\.(gate|up|down)_proj": ("mlp_bias", False)},
     "mistral": {},
     "mixtral": {},
@@ -36,7 +36,7 @@ def is_llama_like(config: Mapping[str, Any]) -> bool:
 
 def usual_names(config: Mapping[str, Any], stored: Tensors) -> Tensors:
     """With the `model.` prefix, each expert on its own, and no rotary buffers, which are worked out anew."""
-    mixtral, tensors = config["model_type"] == "mixtral", {}
+    mixtral, tensors = config["model_type"] == "mixtral", Tensors()
     for own, whole in stored.items():
         name = _IN_BODY.sub("model.", own).replace("model.lm_head.", "lm_head.")
         if mixtral:

@@ -61,7 +61,8 @@ def settled(folder: Folder, config: dict[str, Any], stored: Tensors) -> Settled:
                 "They are left out, as in transformers."
             )
     # A PyTorch file lists a shared tensor under each of its names.
-    if config.get("tie_word_embeddings") is not False and list(tensors.values()).count(tensors.get(HEAD)) > 1:  # type: ignore[arg-type]
+    shared = HEAD in tensors and list(tensors.values()).count(tensors[HEAD]) > 1
+    if shared and config.get("tie_word_embeddings") is not False:
         del tensors[HEAD]
         config["tie_word_embeddings"] = True
     return Settled(config, tensors, tuple(notes))

@@ -104,7 +104,7 @@ class RemoteFile(io.RawIOBase):
 
     def _from_xet(self, xet: XetFileData, start: int, end: int) -> Generator[bytes, None, None]:
         try:
-            from hf_xet import XetFileInfo  # The Hub client brings it on most platforms.
+            from hf_xet import XetFileInfo  # type: ignore[import-untyped]  # Some platforms lack it.
 
             group = _xet_session().new_download_stream_group(
                 token_refresh_url=xet.refresh_route, token_refresh_headers=build_hf_headers(token=self._token)

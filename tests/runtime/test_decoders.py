@@ -152,7 +152,7 @@ def test_values_beyond_float16_survive_the_cache(tiny_model, backend, tmp_path):
 def test_a_config_that_contradicts_the_tensors_is_refused(tiny_model, backend, tmp_path, change):
     file = shutil.copytree(tiny_model(), tmp_path / "model") / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
-    with pytest.raises(QuantUIError, match=r"shape|tensor"):
+    with pytest.raises(QuantUIError, match=r"but the config says|lacks the tensor"):
         load(file.parent, backend=backend)
 
 
