@@ -9,7 +9,7 @@ import gguf
 import pytest
 import torch
 from tokenizers import AddedToken
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import quantui
 from quantui.checkpoint.reader import Checkpoint
@@ -113,6 +113,9 @@ def test_the_tokenizer_and_template_go_with_it(model_copy, tmp_path):
     file = gguf_file(quantui.quantize(source, tmp_path / "out", **QUICK).output)
     keys = {name.rpartition(".")[2]: field.contents() for name, field in gguf.GGUFReader(file).fields.items()}
     assert keys["tokens"][:259] == byte_tokenizer().convert_ids_to_tokens(list(range(259)))
+    alone = shutil.copy(file, tmp_path)
+    read = AutoTokenizer.from_pretrained(tmp_path, gguf_file=alone)
+    assert read.encode("<|im_start|>It's 你") == byte_tokenizer().encode("<|im_start|>It's 你")
     assert keys["token_type"] == [3] * 3 + [1] * 256 + [5] * 29
     assert (keys["pre"], keys["chat_template"], keys["add_bos_token"]) == ("gpt-2", CHAT_TEMPLATE, False)
     assert (keys["eos_token_id"], keys["eot_token_id"]) == (2, 0)
@@ -132,6 +135,16 @@ def test_a_template_that_ollama_cannot_follow_is_left_out_and_said_so(model_copy
     assert "Ollama" not in (result.output / "README.md").read_text()
 
 
+def test_smollm_keeps_the_splitting_that_the_converter_names(model_copy, tmp_path):
+    source = model_copy()
+    words = json.loads((source / "tokenizer.json").read_text())["pre_tokenizer"]
+    steps = [{"type": "Digits", "individual_digits": True}, words]
+    update_json(source / "tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
+    update_json(source / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    keys = metadata(gguf_file(quantui.convert(source, tmp_path / "out", format="gguf").output))
+    assert (keys["tokenizer.ggml.pre"], keys["tokenizer.ggml.add_space_prefix"]) == ("smollm", False)
+
+
 def test_settings_that_gguf_cannot_hold_are_named(model_copy, tmp_path):
     source = model_copy()
     update_json(source / "generation_config.json", no_repeat_ngram_size=3, typical_p=1.0, num_beams=2, do_sample=False)
@@ -146,7 +159,8 @@ def test_no_local_name_is_in_the_file_or_the_modelfile(model_copy, tmp_path):
     (source / "README.md").write_text(
         "---\nlicense: mit\nmodel_name: secret-7B\n"
         "base_model: [/home/secret/base, some-lab/base, secret-client/base]\n"
-        "datasets: [secret-client/rows, secret.jsonl]\ntags: [secret-run, 'base_model:adapter:/home/secret/base']\n---\n"
+        "datasets: [secret-client/rows, secret.jsonl]\n"
+        "tags: [secret-run, 'base_model:adapter:/home/secret/base']\n---\n"
     )
     file = gguf_file(quantui.convert(source, tmp_path / "secret-out", format="gguf").output)
     assert b"secret" not in (file.name.encode() + file.read_bytes() + file.with_name("Modelfile").read_bytes()).lower()

@@ -10,6 +10,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from huggingface_hub import snapshot_download
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
@@ -146,15 +147,9 @@ def test_we_write_every_key_and_tensor_that_it_does(sources, hub, tmp_path, name
 
 @pytest.mark.slow
 def test_smollm_too(smollm, tmp_path):
-    from huggingface_hub import snapshot_download
-
     folder = tmp_path / smollm.partition("/")[2]
-    snapshot_download(
-        smollm,
-        local_dir=folder,
-        allow_patterns=["*.json", "*.txt", "README.md", "model.safetensors"],
-        ignore_patterns="*/*",
-    )
+    wanted = ["*.json", "*.txt", "README.md", "model.safetensors"]
+    folder.symlink_to(snapshot_download(smollm, allow_patterns=wanted, ignore_patterns="*/*"))
     convert([folder])
     output = quantui.convert(smollm, tmp_path / "out", format="gguf").output
     assert_holds_all_of(Path(f"{folder}.gguf"), gguf_file(output))

@@ -50,7 +50,8 @@ def _byte_level(rules: dict[str, Any]) -> dict[str, Any] | None:
             return None
         name = names[own]
     merges = [" ".join(pair) for pair in rules["model"]["merges"]]
-    return {"model": "gpt2", "pre": name, "merges": merges, "normalizer.nfc": bool(_normalizers(rules))}
+    keys = {"model": "gpt2", "pre": name, "merges": merges, "add_space_prefix": False}
+    return keys | {"normalizer.nfc": bool(_normalizers(rules))}
 
 
 def _sentencepiece(rules: dict[str, Any]) -> dict[str, Any] | None:
@@ -66,6 +67,15 @@ def _sentencepiece(rules: dict[str, Any]) -> dict[str, Any] | None:
     else:
         return None
     return {"model": "llama", "pre": "default", "add_space_prefix": spaced}
+
+
+def was_trained_as_smollm(saved: dict[str, Any], rules: dict[str, Any]) -> bool:
+    """transformers' GPT-2 class drops the `saved` rule that parts digits, which llama.cpp's converter keeps.
+
+    With no token that joins a digit to anything, only a run of spaces before a digit shows it.
+    """
+    parted = [step.get("individual_digits") for step in _steps(saved.get("pre_tokenizer"), "pretokenizers")]
+    return parted == [True, None] and not any(re.search("[0-9]", "".join(pair)) for pair in rules["model"]["merges"])
 
 
 def adds_spaces_to(prompt: str, rules: dict[str, Any]) -> bool:

@@ -17,8 +17,9 @@ from quantui.chat_template import Chat, ChatTemplate
 from quantui.checkpoint import model_classes
 from quantui.checkpoint.gguf.go_template import go_template
 from quantui.checkpoint.gguf.modelfile import MODELFILE
-from quantui.checkpoint.gguf.splitting import adds_spaces_to, algorithm_keys, strips_as_phi3
+from quantui.checkpoint.gguf.splitting import adds_spaces_to, algorithm_keys, strips_as_phi3, was_trained_as_smollm
 from quantui.checkpoint.gguf.vocabulary import role_keys, token_keys
+from quantui.checkpoint.headers import read_json_object
 from quantui.checkpoint.side_files import side_files
 from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
@@ -64,6 +65,9 @@ def _describe(source: Source, size: int, ends: Sequence[int]) -> Text:
         )
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     keys = algorithm_keys(rules, source.name)
+    saved = source.folder / "tokenizer.json"
+    if keys["pre"] == "gpt-2" and saved.is_file() and was_trained_as_smollm(read_json_object(saved), rules):
+        keys["pre"] = "smollm"
     keys |= token_keys(tokenizer, rules["model"], size, scored=keys["model"] == "llama")
     keys |= role_keys(tokenizer, source.config, ends, keys["tokens"], source.name)
     added = {number: token for number, token in tokenizer.added_tokens_decoder.items() if number < size}
