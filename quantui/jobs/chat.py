@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 
 from quantui.errors import QuantUIError
 from quantui.jobs.caller import Caller
+from quantui.jobs.chat_pairing import pair_up
 from quantui.jobs.chat_play import Play
 from quantui.jobs.chat_worker import ChatModel, Messages
-from quantui.jobs.chat_workers import ChatWorkers, locate
-from quantui.jobs.conversation import Answer, Run, Turn, history
+from quantui.jobs.chat_workers import ChatWorkers
+from quantui.jobs.conversation import Answer, Run, Turn
 from quantui.jobs.sharing import Cpu, Stopped
 from quantui.paths import unquote
-from quantui.runtime.reply import Sampling
+from quantui.runtime.reply import DEFAULT_MAX_TOKENS, Sampling
 
 MAX_PROMPT_CHARACTERS = 1_000_000
 PUBLIC_RUNS, PUBLIC_OWN_RUNS = 16, 3
@@ -41,7 +42,7 @@ class ChatRoom:
 
     def prepare(self, setup: Setup) -> Run:
         """Start loading the models while the user types."""
-        return self._start(Play.prepare, [Turn(setup.sampling, _seats(setup))], setup.caller)
+        return self._start(Play.prepare, [Turn([], setup.sampling, _seats(setup))], setup.caller)
 
     def ask(self, earlier: Sequence[Turn], prompt: str, setup: Setup) -> Run:
         if not prompt.strip():
@@ -49,31 +50,33 @@ class ChatRoom:
         turn = _turn(_seats(setup), earlier, [{"role": "user", "content": prompt}], setup)
         return self._answer([turn], setup.caller)
 
-    def ask_each(self, prompts: Sequence[Messages], setup: Setup) -> Run:
+    def ask_each(self, prompts: Sequence[Messages], setup: Setup, stop: threading.Event | None = None) -> Run:
         """Each prompt is a conversation of its own."""
         seats = _seats(setup)
-        return self._answer([_turn(seats, [], prompt, setup) for prompt in prompts], setup.caller)
+        return self._answer([_turn(seats, [], prompt, setup) for prompt in prompts], setup.caller, stop)
 
     def compare(self, turns: Sequence[Turn], caller: Caller) -> Run:
         """Find the disagreement in each of these turns that still lacks it."""
-        return self._start(Play.compare, [turn for turn in turns if turn.judging and not turn.disagreement], caller)
+        return self._start(Play.compare, [turn for turn in turns if turn.uncompared], caller)
 
     def unload(self, owner: str, model: str | None = None) -> None:
         """Free the memory of one of an owner's models, or of all."""
         self._workers.unload(owner, lambda choice: model in (None, choice.model))
 
-    def _answer(self, turns: list[Turn], caller: Caller) -> Run:
+    def _answer(self, turns: list[Turn], caller: Caller, stop: threading.Event | None = None) -> Run:
         with self._admitting:
             self._runs = [(owner, run) for owner, run in self._runs if not run.finished.is_set()]
             if caller.limits and sum(owner == caller.owner for owner, _ in self._runs) >= PUBLIC_OWN_RUNS:
                 raise QuantUIError(f"You have {PUBLIC_OWN_RUNS} chats under way here. Wait for one, or stop it.")
             if caller.limits and len(self._runs) >= PUBLIC_RUNS:
                 raise QuantUIError(f"{PUBLIC_RUNS} chats are waiting for the CPU. Send it again in a minute.")
-            run = self._start(Play.answer, turns, caller)
+            run = self._start(Play.answer, turns, caller, stop)
             self._runs.append((caller.owner, run))
         return run
 
-    def _start(self, work: Callable[[Play], None], turns: list[Turn], caller: Caller) -> Run:
+    def _start(
+        self, work: Callable[[Play], None], turns: list[Turn], caller: Caller, stop: threading.Event | None = None
+    ) -> Run:
         def play() -> None:
             try:
                 with suppress(Stopped):
@@ -84,39 +87,39 @@ class ChatRoom:
                         answer.done = True
                 run.finished.set()
 
-        run = Run(turns)
+        run = Run(turns, stop or threading.Event())
         threading.Thread(target=play, daemon=True).start()
         return run
 
 
 def _seats(setup: Setup) -> dict[int, Answer]:
     """Each side's answer, before it has messages."""
-    names = {side: name for side, choice in enumerate(setup.sides) if (name := unquote(choice.model))}
-    if not names:
+    chosen = {side: replace(each, model=name) for side, each in enumerate(setup.sides) if (name := unquote(each.model))}
+    if not chosen:
         raise QuantUIError("No model is chosen. Pick a result, or type a model's name.")
     if limits := setup.caller.limits:
-        if setup.sampling.max_tokens > limits.reply_tokens:
+        if (setup.sampling.max_tokens or 0) > limits.reply_tokens:
             raise QuantUIError(
-                f"This public app writes replies of up to {limits.reply_tokens:,} tokens. Ask for fewer."
+                f"This public app writes replies of up to {limits.reply_tokens:,} tokens. "
+                "Lower Longest reply in Chat settings."
             )
         if any(choice.context > limits.context or choice.trust_remote_code for choice in setup.sides):
             raise QuantUIError(
                 f"This public app holds conversations of up to {limits.context:,} tokens, and runs no model's own "
-                "code. Change the chat settings."
+                "code. Lower Longest conversation in Chat settings."
             )
-    seats = {}
-    for side, name in names.items():
-        model, original = locate(replace(setup.sides[side], model=name), names.values(), setup.caller.owner)
-        seats[side] = Answer(name, model, [], original)
-    return seats
+    return pair_up(chosen, setup.caller)
 
 
 def _turn(seats: dict[int, Answer], earlier: Sequence[Turn], prompt: Messages, setup: Setup) -> Turn:
-    if len(setup.system) + sum(len(message["content"]) for message in prompt) > MAX_PROMPT_CHARACTERS:
+    if len(setup.system) + sum(len(message.get("content") or "") for message in prompt) > MAX_PROMPT_CHARACTERS:
         raise QuantUIError(f"The message is too long. Keep it under {MAX_PROMPT_CHARACTERS:,} characters.")
     instructed = setup.system.strip() and prompt[0]["role"] != "system"
     system = [{"role": "system", "content": setup.system}] if instructed else []
-    answers = {side: replace(seat, messages=system + history(earlier, side) + prompt) for side, seat in seats.items()}
     # With one seed, sampling alone never makes the sides differ.
-    seed = secrets.randbelow(10**9) if setup.sampling.seed is None else setup.sampling.seed
-    return Turn(replace(setup.sampling, seed=seed), answers)
+    sampling = setup.sampling.filled({"seed": secrets.randbelow(10**9)})
+    if limits := setup.caller.limits:  # A model's own length might pass the limit.
+        sampling = sampling.filled({"max_tokens": min(DEFAULT_MAX_TOKENS, limits.reply_tokens)})
+    turn = Turn(system + prompt, sampling, {side: replace(seat) for side, seat in seats.items()})
+    turn.address(earlier)
+    return turn

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from quantui.errors import QuantUIError
 from quantui.jobs.caller import Caller
@@ -14,7 +15,7 @@ from quantui.jobs.disagreement import Disagreement, mark_tokens
 from quantui.jobs.listings import Speed
 from quantui.jobs.results import find_result, note_result
 from quantui.jobs.sharing import Cpu, Stopped
-from quantui.runtime.reply import TokenScore
+from quantui.runtime.reply import CHAT_DEFAULTS, TokenScore
 
 _SETTLE_SECONDS = 0.01  # A model's threads spin for a moment after its slice, and would slow the other's.
 
@@ -25,6 +26,8 @@ class Play:
     caller: Caller
     cpu: Cpu
     workers: ChatWorkers
+    _shared_defaults: dict[str, Any] = field(default_factory=dict)
+    """The original's, by which its result samples too."""
 
     def prepare(self) -> None:
         sides = self._groups()[0]
@@ -50,12 +53,13 @@ class Play:
             assert turn.judging
             judged, judge = turn.judging
             assert judged.reply
+            assert judged.reply.sampling.max_tokens
             try:
                 with self._floor():
                     worker = self.workers.get(answer.model, self.caller)
                     self.workers.make_room([worker], worker.needs(self.run.stop))
                     list(worker.load(self.run.stop))
-                    reply = judged.messages, judged.reply.tokens, turn.sampling.max_tokens
+                    reply = judged.messages, judged.reply.tokens, judged.reply.sampling.max_tokens
                     scores[id(answer)] = worker.review(*reply, self.run.stop)
                 if id(judged) in scores and id(judge) in scores:
                     turn.disagreement = Disagreement(mark_tokens(judged.text, scores[id(judged)], scores[id(judge)]))
@@ -81,6 +85,8 @@ class Play:
     def _answer_together(self, turn: Turn, sides: list[int]) -> None:
         """The sides take slices of time in turn, so that both replies grow at once and each is timed alone."""
         stop, workers = self.run.stop, self._loaded(turn, sides)
+        sampling = turn.sampling.filled(self._shared_defaults)
+        watch = self.cpu.watch([worker.pid for worker in workers.values()])
         turn.crowded |= self.cpu.crowded
         while pending := [side for side in workers if not turn.answers[side].done]:
             shared = workers[pending[0]] is workers[pending[-1]]  # One worker holds one reply at a time.
@@ -90,10 +96,10 @@ class Play:
                 answer, worker = turn.answers[side], workers[side]
                 with _failing([answer]):
                     answer.started = True
-                    reply = worker.go_on(stop) if answer.reply else worker.begin(answer.messages, turn.sampling, stop)
+                    reply = worker.go_on(stop) if answer.reply else worker.begin(answer.messages, sampling, stop)
                     answer.reply, answer.memory, answer.done = reply, worker.memory, bool(reply.finish_reason)
                 time.sleep(_SETTLE_SECONDS * (not shared))
-        turn.crowded |= self.cpu.crowded
+        turn.crowded |= all(worker.alive for worker in workers.values()) and watch.crowded
 
     def _loaded(self, turn: Turn, sides: list[int]) -> dict[int, ChatWorker]:
         workers = self._start_loading(turn, sides)
@@ -127,7 +133,10 @@ class Play:
                 turn.answers[side].loading = None if workers[side].loaded else Loading()
         for side, worker in workers.items():
             with self._failing_side(side):
-                worker.needs(self.run.stop)
+                facts, answer = worker.facts(self.run.stop), turn.answers[side]
+                answer.quantized = facts.quantized
+                if answer.original:
+                    self._shared_defaults = {**CHAT_DEFAULTS, **facts.sampling}
         return {side: worker for side, worker in workers.items() if not turn.answers[side].done}
 
     def _failing_side(self, side: int) -> AbstractContextManager[None]:

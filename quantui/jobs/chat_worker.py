@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from quantui.checkpoint.encoding import encoding_of
+from quantui.checkpoint.generation_config import read_generation_config
 from quantui.checkpoint.hub import using_token
-from quantui.checkpoint.source import Source, fetch
+from quantui.checkpoint.source import Source, fetch, fetch_side_files
 from quantui.errors import QuantUIError
 from quantui.families.architecture import architecture_of
 from quantui.jobs.caller import Caller
@@ -29,9 +30,9 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.1
 _SLICE_SECONDS = 0.15
 _STOP_GRACE_SECONDS = 2.0
-_MEMORY_REMEDY = "Close other programs, shorten the longest conversation, or chat with one model at a time."
+_MEMORY_REMEDY = "Close other programs, lower Longest conversation in Chat settings, or set one side to No model."
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,17 @@ class ChatModel:
     revision: str | None = None
     listed: bool = False
     """Whether `model` is the folder of one of the caller's results, which needs no admitting."""
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What is known of a model before it loads."""
+
+    needed_bytes: int
+    """With its context full."""
+    quantized: bool
+    sampling: dict[str, Any]
+    """Its own defaults."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +75,8 @@ class Memory:
 class ChatWorker:
     def __init__(self, model: ChatModel, caller: Caller) -> None:
         self._child = Child(_serve, model, caller, memory_remedy=_MEMORY_REMEDY)
-        self._needs = 0
+        self.pid = self._child.pid
+        self._facts: ModelFacts | None = None
         self._why_gone = ""
         self.in_memory = self.loaded = False
         """In memory from the start of loading."""
@@ -73,14 +86,17 @@ class ChatWorker:
     def alive(self) -> bool:
         return self._child.alive
 
-    def unload(self, why: str = "The model was unloaded. Regenerate the reply to load it again.") -> None:
+    def unload(self, why: str = "The model was unloaded. Ask again, and it loads again.") -> None:
         self._why_gone, self.in_memory, self.loaded = why, False, False
         self._child.kill()
 
+    def facts(self, stop: threading.Event) -> ModelFacts:
+        facts: ModelFacts = self._facts or self._while_starting(stop)
+        self._facts = facts
+        return facts
+
     def needs(self, stop: threading.Event) -> int:
-        """The memory that it takes with its context full, known before it loads."""
-        self._needs = self._needs or self._while_starting(stop)
-        return self._needs
+        return self.facts(stop).needed_bytes
 
     def start_loading(self) -> None:
         if not self.in_memory and not self._why_gone:
@@ -142,7 +158,9 @@ def _serve(connection: Connection, choice: ChatModel, caller: Caller) -> None:
         limits = None if choice.listed else caller.limits
         source = admit_source(choice.model, limits, choice.revision, choice.trust_remote_code)
         encoding_of(source)  # Refuses an unreadable format before it is downloaded.
-        connection.send(_needed_bytes(source, choice))
+        fetch_side_files(source)
+        defaults = read_generation_config(source.folder, source.config).sampling
+        connection.send(ModelFacts(_needed_bytes(source, choice), source.quantized, defaults))
         connection.recv()
         fetch(source, steps("Downloading"))
         connection.send(Loading())

@@ -2,14 +2,11 @@
 
 import threading
 from collections.abc import Callable, Collection
-from dataclasses import replace
 
 from quantui.errors import QuantUIError
 from quantui.hardware.memory import available_memory
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat_worker import ChatModel, ChatWorker
-from quantui.jobs.results import list_results
-from quantui.jobs.store import list_jobs
 
 MAX_LOADED = 4
 """Of all visitors together. None shares a worker with another, since one may read models that another may not."""
@@ -56,18 +53,3 @@ class ChatWorkers:
         with self._lock:
             for key in [key for key in self._held if key[0] == owner and unwanted(key[1])]:
                 self._held.pop(key).unload()
-
-
-def locate(choice: ChatModel, beside: Collection[str], owner: str) -> tuple[ChatModel, bool]:
-    """A result's name becomes its folder. The original of a result `beside` it is taken at the recorded commit.
-
-    Also returns whether it is such an original.
-    """
-    results = list_results(owner)
-    if result := next((result for result in results if result.name == choice.model), None):
-        return replace(choice, model=str(result.folder), listed=True), False
-    if child := next((result for result in results if result.name in beside and result.source == choice.model), None):
-        return replace(choice, revision=child.revision), True
-    if any(job.name == choice.model and not job.destination for job in list_jobs(owner)):
-        raise QuantUIError(f"The result {choice.model} has been deleted, or is not finished. Choose another model.")
-    return choice, False

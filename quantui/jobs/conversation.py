@@ -3,6 +3,9 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
 
 from quantui.jobs.chat_worker import ChatModel, Loading, Memory, Messages
 from quantui.jobs.disagreement import Disagreement
@@ -10,6 +13,7 @@ from quantui.runtime.reply import Reply, Sampling
 
 LEAST_TIMED_TOKENS = 16
 """A shorter reply's speed is too rough to compare or keep."""
+_NOT_SAVED = Field(exclude=True)
 
 
 @dataclass
@@ -17,39 +21,65 @@ class Answer:
     name: str
     """As the user chose it."""
     model: ChatModel
-    messages: Messages
+    messages: Annotated[Messages, _NOT_SAVED] = field(default_factory=list)
+    """All that the model is sent. They follow from the earlier turns."""
     original: bool = False
     """Whether the other side was made from this model."""
-    loading: Loading | None = None
+    quantized: bool = False
+    loading: Annotated[Loading | None, _NOT_SAVED] = None
     started: bool = False
     reply: Reply | None = None
     memory: Memory | None = None
     error: str = ""
     done: bool = False
+    interrupted: bool = False
+    """Whether the app ended before it was done."""
 
     @property
     def text(self) -> str:
         return self.reply.text if self.reply else ""
 
     @property
+    def finished(self) -> bool:
+        return bool(self.reply and self.reply.finish_reason)
+
+    @property
     def speed(self) -> float | None:
         return self.reply.tokens_per_second if self.reply and len(self.reply.tokens) >= LEAST_TIMED_TOKENS else None
+
+    @property
+    def cut(self) -> str:
+        """Why the reply ends before the model ended it, unless an error says so."""
+        if self.reply and self.reply.finish_reason:
+            return "reached the length limit" if self.reply.finish_reason == "length" else ""
+        if self.error or not self.done:
+            return ""
+        return "cut off when the app ended" if self.interrupted else "stopped"
 
 
 @dataclass
 class Turn:
+    messages: Annotated[Messages, Field(min_length=1)]
+    """Any system prompt, then what this turn adds to the conversation."""
     sampling: Sampling
-    answers: dict[int, Answer]
+    """As asked for, with a seed. Each reply has the settings that it was drawn with."""
+    answers: Annotated[dict[int, Answer], Field(min_length=1)]
     """By side."""
     shortfall: tuple[int, int] | None = None
     """The bytes needed and the bytes free, if the models did not fit together and took turns."""
     crowded: bool = False
-    """Whether a job shared the CPU."""
+    """Whether other work shared the CPU."""
     disagreement: Disagreement | None = None
+    retry: "Turn | None" = None
+    """The same message answered again, for as long as that cannot take this turn's place."""
 
     @property
     def prompt(self) -> str:
-        return next(iter(self.answers.values())).messages[-1]["content"]
+        return str(self.messages[-1]["content"])
+
+    @property
+    def system(self) -> str:
+        return str(self.messages[0]["content"]) if self.messages[0]["role"] == "system" else ""
 
     @property
     def done(self) -> bool:
@@ -57,7 +87,7 @@ class Turn:
 
     @property
     def answered(self) -> bool:
-        return all(answer.reply and answer.reply.finish_reason for answer in self.answers.values())
+        return all(answer.finished for answer in self.answers.values())
 
     @property
     def same(self) -> bool:
@@ -65,12 +95,33 @@ class Turn:
         return self.answered and len(texts) == 2 and texts[0] == texts[1]
 
     @property
+    def used(self) -> list[Sampling]:
+        """The settings that the replies were drawn with: one item if the sides sampled alike."""
+        return list(dict.fromkeys(answer.reply.sampling for answer in self.answers.values() if answer.reply))
+
+    @property
     def judging(self) -> tuple[Answer, Answer] | None:
-        """The answer to colour, then the side that judges it: its original, or else the right one."""
+        """The answer to colour, then the side that judges it: its original, a float model, or else the right one."""
         if len(self.answers) != 2 or any(answer.error for answer in self.answers.values()):
             return None
-        judged, judge = sorted(self.answers.values(), key=lambda answer: answer.original)
+        judged, judge = sorted(self.answers.values(), key=lambda answer: (answer.original, not answer.quantized))
         return (judged, judge) if judged.text else None
+
+    @property
+    def uncompared(self) -> bool:
+        return bool(self.judging and not self.disagreement)
+
+    def address(self, earlier: Sequence["Turn"]) -> None:
+        """Give each side its messages, with its own replies to the earlier turns among them."""
+        opening = int(self.messages[0]["role"] == "system")
+        for side, answer in self.answers.items():
+            answer.messages = [*self.messages[:opening], *_history(earlier, side), *self.messages[opening:]]
+
+    def supersedes(self, old: "Turn") -> bool:
+        """Whether no text of `old` would be lost without a whole new reply in its place."""
+        spoke = [side for side, answer in old.answers.items() if answer.text]
+        again = [self.answers[side] for side in spoke if side in self.answers] or self.answers.values()
+        return not spoke or all(answer.finished for answer in again)
 
 
 @dataclass
@@ -84,7 +135,7 @@ class Run:
     """Whether another chat or a speed test has the CPU."""
 
 
-def history(earlier: Sequence[Turn], side: int) -> Messages:
+def _history(earlier: Sequence[Turn], side: int) -> Messages:
     """Turns that this side did not answer are left out, since chat templates need the roles to alternate."""
     messages = []
     for turn in earlier:

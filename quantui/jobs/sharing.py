@@ -1,13 +1,20 @@
 """Who may compute when, so that a measured speed is the model's own."""
 
 import threading
+import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 
+import psutil
+
+from quantui.jobs.api_activity import API_ACTIVITY
 from quantui.jobs.store import State, list_jobs
 
 _POLL_SECONDS = 0.1
+# What the app's own processes may compute beside a timed model: seconds, and a share of the time that passes.
+_CHILDREN_ALLOWANCE = 0.1, 0.02
+_PAGE_ALLOWANCE = 0.5, 0.4  # The web process draws the replies as they grow.
 
 
 class Stopped(Exception):
@@ -52,4 +59,38 @@ class Cpu:
     @property
     def crowded(self) -> bool:
         """Whether other work is slowing whatever is timed now."""
-        return self.untimed.busy or any(job.state is State.RUNNING for job in list_jobs(None))
+        serving = API_ACTIVITY.worked_since(time.monotonic())
+        return serving or self.untimed.busy or any(job.state is State.RUNNING for job in list_jobs(None))
+
+    def watch(self, timed: Collection[int]) -> "Watch":
+        """From now on. `timed` has the ids of the processes whose speed is measured."""
+        return Watch(self, timed)
+
+
+class Watch:
+    """Counts the CPU time of all the app's other processes, so that work which does not announce itself is seen."""
+
+    def __init__(self, cpu: Cpu, timed: Collection[int]) -> None:
+        self._cpu, self._timed = cpu, timed
+        self._was_crowded = cpu.crowded
+        self._began, self._used = time.monotonic(), _cpu_seconds(timed)
+
+    @property
+    def crowded(self) -> bool:
+        """Whether other work has had a share of the CPU. Ask before the timed processes end."""
+        passed = time.monotonic() - self._began
+        uses = zip(self._used, _cpu_seconds(self._timed), (_PAGE_ALLOWANCE, _CHILDREN_ALLOWANCE), strict=True)
+        worked = any(now - before > seconds + share * passed for before, now, (seconds, share) in uses)
+        return worked or API_ACTIVITY.worked_since(self._began) or self._was_crowded or self._cpu.crowded
+
+
+def _cpu_seconds(timed: Collection[int]) -> tuple[float, float]:
+    """Of this process, and of all that it has started, without the timed ones and theirs."""
+    app = psutil.Process()
+    own = app.cpu_times()
+    children = own.children_user + own.children_system
+    for process in app.children(recursive=True):
+        with suppress(psutil.Error):
+            if not any(each.pid in timed for each in (process, *process.parents()) if each.pid != app.pid):
+                children += sum(process.cpu_times()[:4])
+    return 0 if app.pid in timed else own.user + own.system, children

@@ -1,68 +1,99 @@
-"""Turns as files: text or JSON for a conversation, and CSV or JSON for a batch."""
+"""Chats as files to export: text or JSON for a conversation, and CSV or JSON for a batch."""
 
 import csv
 import io
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from typing import Any
 
+from quantui.jobs.chat_store import Chat
 from quantui.jobs.conversation import Answer, Turn
+from quantui.jobs.prompts import PromptRow, Prompts
 
-_VERSION = 1
+_VERSION = 2
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+_NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", re.IGNORECASE)
 
 Shown = Callable[[str], str]
 """Turns an error message into what its reader may see."""
 Cell = str | float | None
 
 
-def as_text(turns: Sequence[Turn], shown: Shown) -> bytes:
+def as_text(chat: Chat, shown: Shown) -> bytes:
     parts, system = [], ""
-    for turn in turns:
-        first = next(iter(turn.answers.values())).messages[0]
-        if first["role"] == "system" and first["content"] != system:
-            parts.append(f"[System]\n{(system := first['content'])}")
+    for turn in chat.turns:
+        if turn.system != system:
+            parts.append(f"[System]\n{turn.system}" if turn.system else "[No system prompt from here on]")
+        system = turn.system
         parts.append(f"[You]\n{turn.prompt}")
-        parts += (f"[{answer.name}]\n{answer.text or shown(answer.error)}" for answer in turn.answers.values())
+        parts += (_answer_text(answer, shown) for answer in turn.answers.values())
     return ("\n\n".join(parts) + "\n").encode(errors="replace")
 
 
-def as_json(turns: Sequence[Turn], shown: Shown) -> bytes:
+def as_json(chat: Chat, shown: Shown) -> bytes:
+    exported: dict[str, object] = {"version": _VERSION, "turns": [_turn_json(turn, shown) for turn in chat.turns]}
+    if prompts := chat.prompts:
+        rows = [{"cells": row.cells, "turn": place} for row, place in _rows(prompts)]
+        exported |= {"file": prompts.file, "column": prompts.column, "unused": prompts.unused, "rows": rows}
+    return json.dumps(exported, indent=2, ensure_ascii=False).encode(errors="replace")
+
+
+def as_csv(chat: Chat, shown: Shown) -> bytes:
+    """A row for each row of the batch's file: its own cells, then the answers."""
+    assert chat.prompts
+    answers = [_turn_cells(turn, shown) for turn in chat.turns]
+    names, file = _column_names(chat, list(answers[0])), io.StringIO()
+    columns = list(dict.fromkeys([*names.values(), *answers[0]]))
+    writer = csv.DictWriter(file, columns, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow({column: _inert(column) for column in columns})
+    for row, place in _rows(chat.prompts):
+        cells = {} if place is None else {name: _inert(cell) for name, cell in answers[place].items()}
+        writer.writerow(cells | {names[name]: _file_cell(cell) for name, cell in row.cells.items() if name in names})
+    return file.getvalue().encode("utf-8-sig", errors="replace")  # Excel needs the mark.
+
+
+def _answer_text(answer: Answer, shown: Shown) -> str:
+    notes = [
+        answer.cut.capitalize() if answer.done else "Still being written",
+        answer.error and f"Error: {shown(answer.error)}",
+        answer.reply.notice if answer.reply else "",
+    ]
+    return "\n".join(filter(None, [f"[{answer.name}]", answer.text, *(f"[{note}]" for note in notes if note)]))
+
+
+def _turn_json(turn: Turn, shown: Shown) -> dict[str, object]:
     def described(answer: Answer) -> dict[str, object]:
-        tokens = answer.reply.tokens if answer.reply else []
         return {
             **_figures(answer, shown),
             "revision": answer.model.revision,
             "messages": answer.messages,
-            "ids": tokens,
+            "ids": answer.reply.tokens if answer.reply else [],
+            "sampling": asdict(answer.reply.sampling) if answer.reply else None,
         }
 
-    listed = [
-        {"prompt": turn.prompt, "sampling": asdict(turn.sampling), "answers": [*map(described, turn.answers.values())]}
-        for turn in turns
-    ]
-    return json.dumps({"version": _VERSION, "turns": listed}, indent=2, ensure_ascii=False).encode(errors="replace")
+    first, *others = map(asdict, turn.used or [turn.sampling])
+    return {
+        "prompt": turn.prompt,
+        "sampling": {
+            key: value if all(each[key] == value for each in others) else None for key, value in first.items()
+        },
+        "cpu_shared": turn.crowded,
+        "answers": [*map(described, turn.answers.values())],
+        **({"retry": _turn_json(turn.retry, shown)} if turn.retry else {}),
+    }
 
 
-def as_csv(turns: Sequence[Turn], shown: Shown) -> bytes:
-    """CSV has no types, so an apostrophe keeps a spreadsheet from running a cell as a formula."""
-
-    def inert(cell: Cell) -> Cell:
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell
-
-    file = io.StringIO()
-    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(inert, row) for row in _table(turns, shown))
-    return file.getvalue().encode("utf-8-sig", errors="replace")  # Excel needs the mark.
-
-
-def _table(turns: Sequence[Turn], shown: Shown) -> list[list[Cell]]:
-    rows = []
-    for turn in turns:
-        row: dict[str, Cell] = {"prompt": turn.prompt}
-        for side, answer in turn.answers.items():
-            row |= {f"{('left', 'right')[side]}_{key}": value for key, value in _figures(answer, shown).items()}
-        rows.append(row | {"seed": turn.sampling.seed})
-    return [list(rows[0]), *(list(row.values()) for row in rows)]
+def _turn_cells(turn: Turn, shown: Shown) -> dict[str, Cell]:
+    cells: dict[str, Cell] = {"prompt": turn.prompt}
+    for side, answer in turn.answers.items():
+        figures = _figures(answer, shown) | {
+            name: getattr(answer.reply.sampling, name) if answer.reply else None
+            for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
+        }
+        cells |= {f"{('left', 'right')[side]}_{key}": value for key, value in figures.items()}
+    return cells | {"seed": turn.sampling.seed, "system_prompt": turn.system, "cpu_shared": json.dumps(turn.crowded)}
 
 
 def _figures(answer: Answer, shown: Shown) -> dict[str, Cell]:
@@ -77,4 +108,40 @@ def _figures(answer: Answer, shown: Shown) -> dict[str, Cell]:
         "memory_bytes": answer.memory.resident if answer.memory else None,
         "finish_reason": reply.finish_reason if reply else None,
         "error": shown(answer.error),
+        "notice": reply.notice if reply else "",
     }
+
+
+def _rows(prompts: Prompts) -> Iterator[tuple[PromptRow, int | None]]:
+    """Each row of the file, with the place of the turn that answers it."""
+    places = iter(range(len(prompts.rows)))
+    return ((row, next(places) if row.conversation else None) for row in prompts.rows)
+
+
+def _column_names(chat: Chat, ours: list[str]) -> dict[str, str]:
+    """The name of each of the file's columns in the export. Ours keep theirs, so that a script can rely on them."""
+    assert chat.prompts
+    columns, names = chat.prompts.columns, {}
+    asked = zip((row for row in chat.prompts.rows if row.conversation), chat.turns, strict=True)
+    if all(str(row.cells.get("prompt")).strip() == turn.prompt.strip() for row, turn in asked):
+        ours = [name for name in ours if name != "prompt"]  # The file's own says the same.
+    elif len(columns) == 1 and not chat.prompts.column:  # A text file's lines are the prompts.
+        return {}
+    for column in columns:
+        name = column
+        while name in ours or name in names.values() or (name != column and name in columns):
+            name = f"file_{name}"
+        names[column] = name
+    return names
+
+
+def _file_cell(cell: Any) -> Cell:
+    """A negative number stays as it was, so that it can be joined on."""
+    if isinstance(cell, bool | list | dict):
+        return json.dumps(cell, ensure_ascii=False)
+    return cell if isinstance(cell, str) and _NUMBER.fullmatch(cell) else _inert(cell)
+
+
+def _inert(cell: Cell) -> Cell:
+    """CSV has no types, so an apostrophe keeps a spreadsheet from running a cell as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell

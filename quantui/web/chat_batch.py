@@ -1,27 +1,30 @@
 """A file of prompts, answered by both models into a table."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import gradio as gr
 
 from quantui.errors import QuantUIError
 from quantui.jobs.chat import ChatRoom
+from quantui.jobs.chat_actions import start_batch
+from quantui.jobs.chat_store import BATCHES
+from quantui.jobs.conversation import Turn
 from quantui.jobs.preflight import Limits
-from quantui.jobs.prompts import read_prompts_apart, suffixes
-from quantui.web.chat_fields import ChatSettings, Form
-from quantui.web.chats import Chat
-from quantui.web.parts import notice, on, render, view
-from quantui.web.visitor import Visitor, visitor_of
+from quantui.jobs.prompts import suffixes
+from quantui.web.chat_fields import ChatSettings
+from quantui.web.chat_visits import BATCH_FORM
+from quantui.web.chats import Call, Pane, Showing
+from quantui.web.kept_form import keep_form
 
 _REDRAW_SECONDS = 1.0
 _SHOWN_ROWS = 200
 
 
 class Batch:
-    def __init__(self, room: ChatRoom, chat: gr.State, settings: ChatSettings, limits: Limits | None) -> None:
-        self._room, self._chat, self._settings = room, chat, settings
+    def __init__(self, page: gr.Blocks, room: ChatRoom, settings: ChatSettings, limits: Limits | None) -> None:
+        self._room, self._settings = room, settings
         with gr.Row(elem_id="batch-fields"):
             self._file = gr.File(label="File of prompts", show_label=False, elem_id="prompts-upload", height=132)
             with gr.Column():
@@ -33,44 +36,50 @@ class Batch:
                     max_length=200,
                 )
                 with gr.Row(elem_classes="actions"):
-                    self._run = gr.Button("Run the prompts", variant="primary")
-                    self._stop = gr.Button("Stop the batch", interactive=False)
-        self._table = view(elem_id="batch", events=())
+                    run = gr.Button("Run the prompts", variant="primary")
+                    stop = gr.Button("Stop the batch", interactive=False)
+        self._pane = pane = Pane(page, "batch", "batch", BATCHES, (), _figures, _REDRAW_SECONDS)
+        keep_form(page, BATCH_FORM, {"file": self._file, "column": self._column})
 
-        form = {chat, self._file, self._column, *settings.fields}
-        on(self._run.click, self._start, form, [self._table, self._run, self._stop])
-        on(self._stop.click, Chat.stop_batch, chat)
+        pane.attach(run, stop)
+        pane.when_idle = _fall_back
+        pane.on(pane.recalled.then, _fall_back)
+        pane.on(run.click, self._start, [self._file, self._column, *settings.fields], trigger_mode="once")
+        pane.on(pane.view.open, self._open)
 
-    def _start(self, form: Form, request: gr.Request) -> Iterator[Form]:
-        chat, visitor = form[self._chat], visitor_of(request)
-        chat.stop_batch()
-        try:
-            if not form[self._file]:
-                raise QuantUIError("No file is chosen. Upload a file of prompts first.")
-            setup = self._settings.read(form, visitor)
-            yield self._drawn(render("waiting", message="Reading the file…"), busy=True)
-            prompts = read_prompts_apart(Path(form[self._file]), form[self._column] or "", visitor.limits)
-            chat.batch, chat.prompts = self._room.ask_each(prompts.conversations, setup), prompts
-        except QuantUIError as error:
-            refusal = notice(QuantUIError(visitor.shown(str(error))))
-            yield self._drawn(refusal + (table_of(chat, visitor) if chat.batch else ""), busy=False)
-            return
-        chat.keep(visitor.owner)
-        try:
-            while not chat.batch.finished.wait(_REDRAW_SECONDS):
-                yield self._drawn(table_of(chat, visitor), busy=True)
-        except GeneratorExit:  # The page was closed.
-            chat.stop_batch()
-            raise
-        yield self._drawn(table_of(chat, visitor), busy=False)
+    def _start(self, call: Call) -> None:
+        if not (file := call.form[self._file]):
+            raise QuantUIError("No file is chosen. Upload a file of prompts first.")
+        column = call.form[self._column] or ""
+        call.showing.chat = start_batch(self._room, Path(file), column, self._settings.read(call))
 
-    def _drawn(self, html: str, busy: bool) -> Form:
-        return {self._table: html, self._run: gr.update(interactive=not busy), self._stop: gr.update(interactive=busy)}
+    def _open(self, call: Call) -> None:
+        self._pane.open(call)
 
 
-def table_of(chat: Chat, visitor: Visitor) -> str:
-    assert chat.batch
-    turns = chat.batch.turns
-    replies = {side: [reply for turn in turns if (reply := turn.answers[side].reply)] for side in turns[0].answers}
-    speeds = {side: median(reply.tokens_per_second for reply in each) for side, each in replies.items() if each}
-    return render("batch", chat=chat, turns=turns, speeds=speeds, most=_SHOWN_ROWS, shown=visitor.shown)
+def _fall_back(call: Call) -> None:
+    """With none open, or in place of one whose file was refused, the latest batch is shown."""
+    showing = call.showing
+    if showing.chat and (showing.chat.turns or showing.busy):
+        return
+    showing.error = showing.chat.problem if showing.chat else showing.error
+    latest = next((entry for entry in BATCHES.entries(call.caller) if not entry.problem), None)
+    showing.chat = latest and BATCHES.find(latest.id, call.caller)
+
+
+def _figures(showing: Showing) -> dict[str, Any]:
+    turns = showing.chat.turns if showing.chat else []
+    speeds: dict[int, list[float]] = {}
+    for turn in turns:
+        for side, answer in turn.answers.items():
+            if answer.reply:
+                speeds.setdefault(side, []).append(answer.reply.tokens_per_second)
+    medians = {side: median(each) for side, each in speeds.items()}
+    return {"turns": turns, "speeds": medians, "most": _SHOWN_ROWS, "ending_of_batch": _ending(turns)}
+
+
+def _ending(turns: list[Turn]) -> str:
+    unfinished = [each for turn in turns for each in turn.answers.values() if not each.finished and not each.error]
+    if any(answer.interrupted for answer in unfinished):
+        return "Cut off when the app ended"
+    return "Stopped" if unfinished else "Finished"

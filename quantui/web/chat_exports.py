@@ -3,8 +3,10 @@
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import Response
 
+from quantui.errors import QuantUIError
 from quantui.jobs import transcripts
-from quantui.web.chats import kept_chats
+from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
+from quantui.web.chats import caller_of
 from quantui.web.downloads import router as downloads
 from quantui.web.visitor import visitor_of
 
@@ -21,9 +23,11 @@ router = APIRouter(prefix=downloads.prefix, dependencies=downloads.dependencies)
 @router.get("/chat/{chat_id}/{file}")
 def export(chat_id: str, file: str, request: Request) -> Response:
     visitor = visitor_of(request)
-    chat = next((chat for chat in kept_chats(visitor.owner) if chat.id == chat_id), None)
-    turns = chat and (chat.batch and chat.batch.turns if file.startswith("batch") else chat.turns)
-    if not turns or file not in _EXPORTS:
-        raise HTTPException(404, "There is no such conversation. The app may have been started again.")
+    try:
+        chat = (BATCHES if file.startswith("batch") else CONVERSATIONS).find(chat_id, caller_of(visitor))
+    except QuantUIError as error:
+        raise HTTPException(409, str(error)) from error
+    if not chat or not chat.turns or file not in _EXPORTS:
+        raise HTTPException(404, "There is no such conversation or batch. It may have been deleted.")
     headers = {"Content-Disposition": f"attachment; filename={file}", "Cache-Control": "no-store"}
-    return Response(_EXPORTS[file](list(turns), visitor.shown), headers=headers, media_type="application/octet-stream")
+    return Response(_EXPORTS[file](chat, visitor.shown), headers=headers, media_type="application/octet-stream")

@@ -1,90 +1,106 @@
-"""The controls that say which models answer, and how."""
+"""The controls that say how the models answer."""
 
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
 import gradio as gr
 
 from quantui.jobs.chat import Setup
+from quantui.jobs.chat_store import Chat
 from quantui.jobs.chat_worker import ChatModel
 from quantui.jobs.preflight import Limits
-from quantui.runtime.reply import Sampling
-from quantui.web.chats import caller_of
-from quantui.web.parts import context_field
-from quantui.web.visitor import Visitor
+from quantui.runtime.reply import DEFAULT_MAX_TOKENS, Sampling
+from quantui.web.chat_sides import SIDE_NAMES, Sides
+from quantui.web.chats import Call
+from quantui.web.parts import Form, context_field, line
 
-_DEFAULT = Sampling()
-
-Form = dict[Any, Any]
-
-
-@dataclass(frozen=True)
-class Side:
-    model: gr.Dropdown
-    backend: gr.Dropdown
-
-
-def side_fields(name: str) -> Side:
-    with gr.Row(elem_classes="side"):
-        return Side(
-            gr.Dropdown([], value="", allow_custom_value=True, label=f"{name} model", scale=3, min_width=200),
-            # The others are added when the tab opens: Gradio's list breaks if it shrinks while open.
-            gr.Dropdown(["auto"], label=f"{name} backend", filterable=False, scale=1, min_width=110),
-        )
+_OWN = "The model's own"
 
 
 class ChatSettings:
-    def __init__(self, sides: tuple[Side, Side], limits: Limits | None) -> None:
+    def __init__(self, sides: Sides, limits: Limits | None) -> None:
         self._sides = sides
-        self._system = gr.Textbox(label="System prompt", info="Standing instructions for both models.", max_lines=8)
+        self.system = gr.Textbox(label="System prompt", info="Standing instructions for both models.", max_lines=8)
+        # Text fields, since Gradio's sliders and number fields cannot be left empty.
         with gr.Row():
-            self._sliders = {
-                "temperature": _slider(
-                    "Temperature", 0, 2, 0.05, _DEFAULT.temperature, "0 always takes the likeliest token."
-                ),
-                "top_p": _slider(
-                    "Top-p", 0.05, 1, 0.01, _DEFAULT.top_p, "Draws from tokens that hold this much probability."
-                ),
+            self._numbers = {
+                "temperature": _number_field("Temperature", "0 always takes the likeliest token."),
+                "top_p": _number_field("Top-p", "Draws from this much of the probability."),
+                "top_k": _number_field("Top-k", "Draws from this many tokens; 0 is no limit."),
+                "min_p": _number_field("Min-p", "The least chance, against the likeliest's."),
             }
         with gr.Row():
-            self._sliders |= {
-                "top_k": _slider("Top-k", 0, 200, 1, _DEFAULT.top_k, "Draws from this many tokens; 0 is no limit."),
-                "repetition_penalty": _slider(
-                    "Repetition penalty", 1, 2, 0.01, _DEFAULT.repetition_penalty, "Above 1 discourages repeats."
+            self._numbers |= {
+                "repetition_penalty": _number_field("Repetition penalty", "Above 1 discourages repeats."),
+                "max_tokens": _number_field(
+                    "Longest reply, in tokens",
+                    "A longer one is cut off.",
+                    f"{DEFAULT_MAX_TOKENS}" if limits else f"{_OWN}, or {DEFAULT_MAX_TOKENS}",
                 ),
+                "seed": _number_field("Seed", "The same one repeats a reply.", "A new one for each message"),
             }
-        with gr.Row():
-            self._max_tokens = gr.Number(_DEFAULT.max_tokens, label="Longest reply, in tokens")
-            self._seed = gr.Textbox(label="Seed", placeholder="A new one for each message", max_lines=1, max_length=20)
-            self.context = context_field("Longest conversation")
+            self._context = context_field("Longest conversation")
+            self._context.info, self._context.min_width = "Earlier turns are left out.", 220
         self._stop = gr.Textbox(
             label="Stop strings", info=r"A reply ends before any of these. One to a line; \n is a line break.", lines=2
         )
         self._own_code = gr.Checkbox(
-            label="Run a model's own Python code",
-            info="A few models need it. That code can do whatever you can on this machine.",
+            label="Trust the model's own code",
+            info="A few models need it. Their Python can do whatever you can on this machine.",
             visible=limits is None,
         )
 
     @property
-    def fields(self) -> set[Any]:
-        own = {self._system, self._max_tokens, self._seed, self.context, self._stop, self._own_code}
-        return {*own, *self._sliders.values(), *(field for side in self._sides for field in vars(side).values())}
+    def named(self) -> dict[str, Any]:
+        sides = self._sides
+        return {
+            **{f"{side}_model": model for side, model in zip(SIDE_NAMES, sides.models, strict=True)},
+            **{f"{side}_backend": backend for side, backend in zip(SIDE_NAMES, sides.backends, strict=True)},
+            "automatic": sides.automatic,
+            "system": self.system,
+            **self._numbers,
+            "context": self._context,
+            "stop": self._stop,
+            "own_code": self._own_code,
+        }
 
-    def read(self, form: Form, visitor: Visitor) -> Setup:
-        seed: Any = (form[self._seed] or "").strip()  # `Sampling` refuses other text, and names the range.
+    @property
+    def fields(self) -> list[Any]:
+        return list(self.named.values())
+
+    def read(self, call: Call) -> Setup:
+        form = call.form
         sampling = Sampling(
-            **{name: form[slider] for name, slider in self._sliders.items()},
-            max_tokens=form[self._max_tokens],
-            seed=int(seed) if seed.isdecimal() else seed or None,
-            stop=tuple(line.replace(r"\n", "\n") for line in (form[self._stop] or "").splitlines() if line.strip()),
+            **{name: _number(form[field] or "") for name, field in self._numbers.items()},
+            stop=tuple(each.replace(r"\n", "\n") for each in (form[self._stop] or "").splitlines() if each.strip()),
         )
         sides = [
-            ChatModel(form[side.model] or "", form[side.backend], form[self.context], bool(form[self._own_code]))
-            for side in self._sides
+            ChatModel(form[model] or "", form[backend], form[self._context], bool(form[self._own_code]))
+            for model, backend in zip(self._sides.models, self._sides.backends, strict=True)
         ]
-        return Setup(sides, form[self._system] or "", sampling, caller_of(visitor))
+        return Setup(sides, form[self.system] or "", sampling, call.caller)
+
+    def as_in(self, chat: Chat) -> Form:
+        """The values with which a conversation goes on as it was. A model's code is never trusted unasked."""
+        turn, sides = chat.turns[-1], self._sides
+        numbers = {field: getattr(chat.sampling, name) for name, field in self._numbers.items()}
+        values: Form = {field: "" if number is None else str(number) for field, number in numbers.items()}
+        values |= dict.fromkeys(sides.models, "") | {sides.automatic: False, self.system: turn.system}
+        values[self._stop] = "\n".join(each.replace("\n", r"\n") for each in chat.sampling.stop)
+        for side, answer in turn.answers.items():
+            values |= {sides.models[side]: answer.name, sides.backends[side]: answer.model.backend}
+            values[self._context] = answer.model.context
+        return values
 
 
-def _slider(label: str, lowest: float, highest: float, step: float, value: float, info: str) -> gr.Slider:
-    return gr.Slider(lowest, highest, value, step=step, label=label, info=info, min_width=280)
+def _number_field(label: str, info: str, placeholder: str = _OWN) -> gr.Textbox:
+    return line(label, info, placeholder, max_length=24, min_width=220)
+
+
+def _number(typed: str) -> Any:
+    """Other text is passed on: `Sampling` refuses it, and names the range."""
+    with suppress(ValueError):
+        return int(typed)
+    with suppress(ValueError):
+        return int(number) if (number := float(typed)).is_integer() else number
+    return typed.strip() or None

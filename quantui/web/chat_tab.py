@@ -1,212 +1,141 @@
 """Chat: two models side by side, answering the same messages."""
 
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import gradio as gr
 
 from quantui.errors import QuantUIError
+from quantui.jobs import chat_actions
 from quantui.jobs.chat import ChatRoom
+from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
 from quantui.jobs.disagreement import LEVELS
 from quantui.jobs.preflight import Limits
-from quantui.jobs.results import Result, find_result, list_results
-from quantui.runtime.backends import list_backends
+from quantui.jobs.results import find_result
 from quantui.web.chat_batch import Batch
-from quantui.web.chat_fields import ChatSettings, Form, side_fields
-from quantui.web.chats import Chat, caller_of, kept_chats
-from quantui.web.parts import SUGGESTED_MODEL, on, render, view
-from quantui.web.visitor import Visitor, visitor_of
+from quantui.web.chat_fields import ChatSettings
+from quantui.web.chat_sides import Sides
+from quantui.web.chat_visits import MESSAGE_FORM, SETTINGS_FORM
+from quantui.web.chats import Call, Pane
+from quantui.web.kept_form import keep_form
+from quantui.web.parts import Form
 
 _REDRAW_SECONDS = 0.25  # Drawing shares the CPU with the model being timed.
-_EVENTS = ("suggest", "regenerate", "colour", "restart", "reopen", "release")
+_EVENTS = ("suggest", "regenerate", "colour", "restart", "browse", "release")
 _STARTERS = (
     "Explain why the sky is blue, in three sentences.",
     "Write a Python function that tests whether a number is prime.",
     "A train goes 150 km in 2 hours. How far does it go in 5?",
 )
-# These buttons vanish once pressed, and the keyboard would be left nowhere.
-_BACK_TO_MESSAGE = """
-element.addEventListener("click", (event) => {
-    if (event.target.closest("[data-then-type]") && matchMedia("(pointer: fine)").matches) {
-        document.querySelector("#composer textarea").focus();
-    }
-});
-"""
+_WORDS = {"starters": _STARTERS, "levels": LEVELS}
 
 
 class ChatTab:
-    def __init__(self, tab: gr.Tab, room: ChatRoom, limits: Limits | None) -> None:
+    def __init__(self, page: gr.Blocks, tab: gr.Tab, room: ChatRoom, limits: Limits | None) -> None:
         self._room = room
-        self._chat = chat = gr.State(Chat())
-        with gr.Row(elem_id="sides"):
-            self._sides = left, right = side_fields("Left"), side_fields("Right")
-        self._transcript = view(transcript_of(Chat(), Visitor("")), "transcript", _EVENTS, _BACK_TO_MESSAGE)
+        self._sides = sides = Sides(tab)
+        self._pane = pane = Pane(page, "chat", "transcript", CONVERSATIONS, _EVENTS, lambda _: _WORDS, _REDRAW_SECONDS)
         with gr.Row(elem_id="composer"):
             self._message = gr.Textbox(
                 label="Message", show_label=False, placeholder="Ask both models something", max_lines=8
             )
-            self._send = gr.Button("Send", variant="primary")
-            self._stop = gr.Button("Stop", interactive=False)
+            send, stop = gr.Button("Send", variant="primary"), gr.Button("Stop", interactive=False)
         with gr.Accordion("Chat settings", open=False, elem_classes="fold"):
-            self._settings = ChatSettings(self._sides, limits)
+            self._settings = ChatSettings(sides, limits)
         with gr.Accordion("Run a file of prompts", open=False, elem_classes="fold"):
-            Batch(room, chat, self._settings, limits)
+            Batch(page, room, self._settings, limits)
+        self._coloured = gr.Checkbox(visible="hidden")
 
-        transcript, models = self._transcript, [left.model, right.model]
-        form = {chat, self._message, *self._settings.fields}
-        shown = [transcript, self._message, self._send, self._stop]
-        on([self._send.click, self._message.submit], self._ask, form, shown)
-        on(transcript.suggest, self._ask_suggested, form, shown)
-        on(transcript.regenerate, self._regenerate, form, shown)
-        on(transcript.colour, self._colour, chat, shown, trigger_mode="multiple")
-        on(self._stop.click, Chat.stop, chat)
-        on(transcript.restart, _restart, chat, transcript)
-        on(transcript.reopen, _reopen, chat, [*models, transcript])
-        on(transcript.release, self._unload, chat, transcript)
-        on(left.model.input, _follow_left, [chat, *models], right.model)
-        on(right.model.input, lambda chat: setattr(chat, "paired", True), chat)
-        on(tab.select, _opened, chat, [*models, transcript])
-        on(tab.select, _backend_choices, outputs=[left.backend, right.backend])
-        self.arrival = self._arrive, chat, [*models, transcript, self._message]
-        self.after_arrival = self._settle_in, form, shown
+        # A form of its own, so that a setting changed in one window does not replace what was typed in another.
+        keep_form(page, MESSAGE_FORM, {"message": self._message})
+        filled = keep_form(page, SETTINGS_FORM, self._settings.named | {"coloured": self._coloured})
+        sides.choose_after(filled)
 
-    def _arrive(self, chat: Chat, event: gr.EventData, request: gr.Request) -> object:
-        result = find_result(event.value, visitor_of(request).owner)
+        transcript, settings = pane.view, self._settings.fields
+        pane.attach(send, stop)
+        pane.when_idle = self._compare
+        pane.on(filled.then, self._restore, [self._coloured])
+        pane.on(tab.select, lambda call: None)
+        asking = [self._message, *settings], [self._message, sides.automatic]
+        pane.on([send.click, self._message.submit], self._send, *asking, trigger_mode="once")
+        pane.on(transcript.suggest, lambda call: self._ask(call, call.value), *asking, trigger_mode="once")
+        pane.on(transcript.regenerate, self._regenerate, settings, trigger_mode="once")
+        pane.on(transcript.colour, self._colour, writes=[self._coloured])
+        pane.on(transcript.open, self._open, settings, settings)
+        pane.on(transcript.browse, lambda call: setattr(call.showing, "listing", not call.showing.listing))
+        pane.on(transcript.restart, _restart)
+        pane.on(transcript.release, self._unload)
+        self.arrival = self._arrive, pane.inputs, [*sides.models, sides.automatic]
+        self.after_arrival = pane.handler(self._settle_in, *asking)
+
+    def _restore(self, call: Call) -> None:
+        call.showing.coloured, call.showing.wants_colours = bool(call.form[self._coloured]), call.showing.busy
+
+    def _arrive(self, form: Form, event: gr.EventData, request: gr.Request) -> object:
+        call = self._pane.call(form, event, request)
+        result = find_result(call.value, call.visitor.owner)
         if result is None:
             return gr.skip()
-        prompt = str(getattr(event, "prompt", "") or "")
-        chat.paired, chat.send_on_arrival = True, bool(prompt)
-        return *_pair(result), _restart(chat, request), prompt or gr.skip()
+        _restart(call)
+        call.showing.queued = str(getattr(event, "prompt", "") or "")
+        return result.name, result.source, False
 
-    def _settle_in(self, form: Form, request: gr.Request) -> Iterator[Form]:
-        chat, visitor = form[self._chat], visitor_of(request)
-        if chat.send_on_arrival:
-            chat.send_on_arrival = False
-            yield from self._ask(form, request)
-            return
-        if not visitor.public:  # There, loading unasked would slow someone else's reply.
+    def _settle_in(self, call: Call) -> Form | None:
+        prompt, call.showing.queued = call.showing.queued, ""
+        if prompt:
+            return self._ask(call, prompt)
+        if not call.visitor.public:  # There, loading unasked would slow someone else's reply.
             with suppress(QuantUIError):
-                self._room.prepare(self._settings.read(form, visitor))
-        yield self._drawn(chat, visitor)
+                self._room.prepare(self._settings.read(call))
+        return None
 
-    def _ask(self, form: Form, request: gr.Request) -> Iterator[Form]:
-        yield from self._converse(form, request, form[self._message] or "", {self._message: ""})
+    def _send(self, call: Call) -> Form:
+        return self._ask(call, call.form[self._message] or "") | {self._message: ""}
 
-    def _ask_suggested(self, form: Form, event: gr.EventData, request: gr.Request) -> Iterator[Form]:
-        yield from self._converse(form, request, str(event.value), {})
+    def _ask(self, call: Call, prompt: str) -> Form:
+        chat = call.showing.chat or CONVERSATIONS.new(call.caller)
+        chat_actions.send(self._room, chat, prompt, self._settings.read(call))
+        call.showing.chat, call.showing.listing, call.showing.wants_colours = chat, False, True
+        return {self._sides.automatic: False}
 
-    def _regenerate(self, form: Form, request: gr.Request) -> Iterator[Form]:
-        turns = form[self._chat].turns
-        yield from self._converse(form, request, turns[-1].prompt if turns else "", {}, replaced=1)
+    def _regenerate(self, call: Call) -> None:
+        if chat := call.showing.chat:
+            if call.value != str(len(chat.turns)):
+                raise QuantUIError("Another window has added to this conversation. Read on, then press Regenerate.")
+            chat_actions.regenerate(self._room, chat, self._settings.read(call))
+            call.showing.wants_colours = True
 
-    def _converse(
-        self, form: Form, request: gr.Request, prompt: str, once_sent: Form, replaced: int = 0
-    ) -> Iterator[Form]:
-        chat, visitor = form[self._chat], visitor_of(request)
-        earlier = chat.turns[: len(chat.turns) - replaced]
-        if not chat.busy:
-            try:
-                chat.run = self._room.ask(earlier, prompt, self._settings.read(form, visitor))
-            except QuantUIError as error:
-                yield self._drawn(chat, visitor, error=str(error))
-                return
-            chat.turns = earlier + chat.run.turns
-            chat.keep(visitor.owner)
-            yield self._drawn(chat, visitor) | once_sent
-        yield from self._follow(chat, visitor)
+    def _colour(self, call: Call) -> Form:
+        showing = call.showing
+        showing.coloured, showing.wants_colours = not showing.coloured, True
+        for turn in showing.chat.turns if showing.chat else ():
+            if turn.disagreement and turn.disagreement.error:  # Its cause may have been mended.
+                turn.disagreement = None
+        return {self._coloured: showing.coloured}
 
-    def _colour(self, chat: Chat, request: gr.Request) -> Iterator[Form]:
-        chat.coloured, visitor = not chat.coloured, visitor_of(request)
-        if chat.busy:  # Whoever is following it goes on to the colours.
-            yield self._drawn(chat, visitor)
-        else:
-            chat.run = None
-            yield from self._follow(chat, visitor)
+    def _compare(self, call: Call) -> None:
+        showing = call.showing
+        if showing.coloured and showing.wants_colours and showing.chat:
+            showing.wants_colours = False
+            chat_actions.compare(self._room, showing.chat, call.caller)
 
-    def _follow(self, chat: Chat, visitor: Visitor) -> Iterator[Form]:
-        try:
-            yield from self._until_finished(chat, visitor)
-            if chat.coloured and not chat.busy and not (chat.run and chat.run.stop.is_set()):
-                chat.run = self._room.compare(chat.turns, caller_of(visitor))
-                yield from self._until_finished(chat, visitor)
-        except GeneratorExit:  # The page was closed.
-            chat.stop()
-            raise
-        yield self._drawn(chat, visitor)
+    def _open(self, call: Call) -> Form:
+        chat, system = self._pane.open(call), self._settings.system
+        call.showing.wants_colours = True
+        changes, typed = self._settings.as_in(chat), call.form[system] or ""
+        if typed.strip() and all(entry.system != typed for entry in CONVERSATIONS.entries(call.caller)):
+            del changes[system]
+            call.showing.aside = (
+                "Chat settings keep the system prompt that you typed, which is not this conversation's."
+            )
+        return changes
 
-    def _until_finished(self, chat: Chat, visitor: Visitor) -> Iterator[Form]:
-        run, last = chat.run, ""
-        while run and not run.finished.wait(_REDRAW_SECONDS):
-            html = transcript_of(chat, visitor)
-            # The buttons change only once. An unchanged page is still answered, which is how a closed one is noticed.
-            yield {self._transcript: gr.skip() if html == last else html} if last else self._drawn(chat, visitor)
-            last = html
-
-    def _drawn(self, chat: Chat, visitor: Visitor, error: str = "") -> Form:
-        busy = chat.busy
-        return {
-            self._transcript: transcript_of(chat, visitor, error=error),
-            self._send: gr.update(interactive=not busy),
-            self._stop: gr.update(interactive=busy),
-        }
-
-    def _unload(self, chat: Chat, request: gr.Request) -> str:
-        visitor = visitor_of(request)
-        chat.stop()
-        chat.stop_batch()
-        self._room.unload(visitor.owner)
-        return transcript_of(chat, visitor, aside="The models are unloaded. The next message loads them again.")
+    def _unload(self, call: Call) -> None:
+        for store in (CONVERSATIONS, BATCHES):
+            store.stop(call.visitor.owner)
+        self._room.unload(call.visitor.owner)
+        call.showing.wants_colours = False
+        call.showing.aside = "The models are unloaded. The next message loads them again."
 
 
-def transcript_of(chat: Chat, visitor: Visitor, error: str = "", aside: str = "") -> str:
-    earlier = None if chat.turns else _last_conversation(visitor)
-    words = {"error": error, "aside": aside, "starters": _STARTERS, "levels": LEVELS}
-    return render("chat", chat=chat, earlier=earlier, shown=visitor.shown, **words)
-
-
-def _last_conversation(visitor: Visitor) -> Chat | None:
-    return next((chat for chat in kept_chats(visitor.owner) if chat.turns and not chat.busy), None)
-
-
-def _restart(chat: Chat, request: gr.Request) -> str:
-    chat.stop()
-    chat.turns = []
-    return transcript_of(chat, visitor_of(request))
-
-
-def _reopen(chat: Chat, request: gr.Request) -> object:
-    visitor = visitor_of(request)
-    if chat.turns or (earlier := _last_conversation(visitor)) is None:
-        return gr.skip(), gr.skip(), transcript_of(chat, visitor)
-    chat.turns, chat.paired = list(earlier.turns), True
-    chat.keep(visitor.owner)
-    answers = chat.turns[-1].answers
-    return *(answers[side].name if side in answers else "" for side in (0, 1)), transcript_of(chat, visitor)
-
-
-def _pair(result: Result | None) -> tuple[str, str]:
-    return (result.name, result.source) if result else (SUGGESTED_MODEL, "")
-
-
-def _follow_left(chat: Chat, left: str, right: str, request: gr.Request) -> object:
-    """An original on the right follows the result on the left."""
-    chat.paired = True
-    sources = {result.name: result.source for result in list_results(visitor_of(request).owner) if result.source}
-    return sources[left] if left in sources and right != sources[left] and right in sources.values() else gr.skip()
-
-
-def _opened(chat: Chat, request: gr.Request) -> list[Any]:
-    visitor = visitor_of(request)
-    results = list_results(visitor.owner)
-    names = [*(result.name for result in results), *(result.source for result in results), SUGGESTED_MODEL]
-    choices = [*((name, name) for name in dict.fromkeys(names) if name), ("No model", "")]
-    if chat.paired or chat.turns:
-        return [gr.update(choices=choices), gr.update(choices=choices), gr.skip()]
-    pair = _pair(next(iter(results), None))
-    return [*(gr.update(choices=choices, value=name) for name in pair), transcript_of(chat, visitor)]
-
-
-def _backend_choices() -> list[Any]:
-    choices = ["auto", *(backend.name for backend in list_backends() if backend.available)]
-    return [gr.update(choices=choices), gr.update(choices=choices)]
+def _restart(call: Call) -> None:
+    call.showing.chat, call.showing.listing = None, False

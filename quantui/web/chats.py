@@ -1,57 +1,194 @@
-"""Each window's conversation and batch. The latest stay in memory, for exports and for coming back to."""
+"""The conversation or the batch that a window has open, and what the two share: a list, Stop and redrawing."""
 
-import secrets
-import threading
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
+import gradio as gr
+
+from quantui.errors import QuantUIError
 from quantui.jobs.caller import Caller
-from quantui.jobs.conversation import Run, Turn
-from quantui.jobs.prompts import Prompts
-from quantui.web.visitor import Visitor
+from quantui.jobs.chat_store import Chat, ChatStore
+from quantui.web.chat_visits import VISITS
+from quantui.web.parts import Form, on, render, script, view
+from quantui.web.visitor import Visitor, visitor_of
 
-_KEPT = 100
-_kept: dict[str, "Chat"] = {}
-_lock = threading.Lock()
+_LIST_EVENTS = ("open", "confirm", "remove")
+_POLL_SECONDS = 0.05
+# The view's script stores the id, for this window alone.
+_RECALL = """() => { try { return sessionStorage.getItem("quantui-%s") ?? ""; } catch { return ""; } }"""
 
 
 @dataclass
-class Chat:
-    id: str = ""
-    owner: str = ""
-    turns: list[Turn] = field(default_factory=list)
-    run: Run | None = None
-    batch: Run | None = None
-    prompts: Prompts | None = None
+class Showing:
+    """What one window shows."""
+
+    chat: Chat | None = None
+    restored: bool = False
+    listing: bool = False
     coloured: bool = False
-    paired: bool = False
-    """Whether the models are the user's choice, and so must not follow the newest result."""
-    send_on_arrival: bool = False
+    wants_colours: bool = False
+    """Whether to ask the models for the disagreement that is missing, once they are free."""
+    deleting: str = ""
+    """The id of the saved one whose deletion is being asked about."""
+    queued: str = ""
+    """A message to send as soon as the tab has opened."""
+    error: str = ""
+    aside: str = ""
+    follower: object = None
+    """The latest of the window's events. Only that one goes on redrawing."""
 
     @property
     def busy(self) -> bool:
-        return self.run is not None and not self.run.finished.is_set()
-
-    def stop(self) -> None:
-        if self.run:
-            self.run.stop.set()
-
-    def stop_batch(self) -> None:
-        if self.batch:
-            self.batch.stop.set()
-
-    def keep(self, owner: str) -> None:
-        with _lock:
-            self.id, self.owner = self.id or secrets.token_urlsafe(), owner
-            _kept.pop(self.id, None)
-            _kept[self.id] = self
-            if len(_kept) > _KEPT:
-                del _kept[next(iter(_kept))]
+        return bool(self.chat and self.chat.busy)
 
 
-def kept_chats(owner: str) -> list[Chat]:
-    """The latest first."""
-    with _lock:
-        return [chat for chat in reversed(_kept.values()) if chat.owner == owner]
+@dataclass(frozen=True)
+class Call:
+    """One event of one window."""
+
+    form: Form
+    value: str
+    """What the button carried."""
+    showing: Showing
+    visitor: Visitor
+
+    @property
+    def caller(self) -> Caller:
+        return caller_of(self.visitor)
+
+
+Action = Callable[[Call], Form | None]
+"""May return new values for fields. What it raises is shown."""
+
+
+class Pane:
+    """A view of one of `store`'s chats, drawn by the template `name`."""
+
+    def __init__(
+        self,
+        page: gr.Blocks,
+        name: str,
+        elem_id: str,
+        store: ChatStore,
+        events: Iterable[str],
+        values: Callable[[Showing], dict[str, Any]],
+        redraw_seconds: float,
+    ) -> None:
+        self._name, self._store, self._values, self._redraw_seconds = name, store, values, redraw_seconds
+        self._showing = gr.State(Showing())
+        self._open_id = gr.Textbox(visible=False)
+        """Held by the browser, so that it outlasts the app."""
+        self.view = view("", elem_id, [*_LIST_EVENTS, *events], script("chat"))
+        self.when_idle: Callable[[Call], None] = lambda call: None
+        """May start more work."""
+        self.recalled = on(page.load, None, outputs=self._open_id, js=_RECALL % name)
+
+    def attach(self, start: gr.Button, stop: gr.Button) -> None:
+        """`start` is offered while the chat is idle, and `stop` while it is busy."""
+        self._start, self._stop = start, stop
+        self.on(stop.click, _stop)
+        self.on(self.view.confirm, lambda call: setattr(call.showing, "deleting", call.value))
+        self.on(self.view.remove, self._delete)
+
+    def on(
+        self, events: Any, action: Action, reads: Iterable[Any] = (), writes: Iterable[Any] = (), **options: Any
+    ) -> None:
+        on(events, *self.handler(action, reads, writes), **{"trigger_mode": "multiple"} | options)
+
+    def handler(
+        self, action: Action, reads: Iterable[Any] = (), writes: Iterable[Any] = ()
+    ) -> tuple[Callable[..., Any], set[Any], list[Any]]:
+        """The function, inputs and outputs of an event that acts, then redraws for as long as the chat is busy."""
+
+        def handle(form: Form, event: gr.EventData, request: gr.Request) -> Iterator[Form]:
+            call, changes = self.call(form, event, request), None
+            try:
+                changes = action(call)
+            except QuantUIError as error:
+                call.showing.error = str(error)
+            yield from self._follow(call, changes or {})
+
+        return handle, {*self.inputs, *reads}, [self.view, self._open_id, self._start, self._stop, *writes]
+
+    @property
+    def inputs(self) -> set[Any]:
+        return {self._showing, self._open_id}
+
+    def call(self, form: Form, event: gr.EventData, request: gr.Request) -> Call:
+        VISITS.note(request)
+        showing = form[self._showing]
+        showing.error = showing.aside = showing.deleting = ""
+        carried = event._data if isinstance(event._data, dict) else {}  # Gradio's own events carry none.
+        call = Call(form, str(carried.get("value", "")), showing, visitor_of(request))
+        if not showing.restored:
+            try:
+                showing.chat = self._store.find(form[self._open_id] or "", call.caller)
+            except QuantUIError as error:
+                showing.error = str(error)
+            showing.restored = True
+        elif showing.chat:
+            self._store.refresh(showing.chat)
+            if showing.chat.deleted:
+                showing.chat, showing.aside = None, "What this window had open has been deleted."
+        return call
+
+    def open(self, call: Call) -> Chat:
+        chat = self._store.find(call.value, call.caller)
+        if chat is None:
+            raise QuantUIError("That has been deleted. Choose another from the list.")
+        call.showing.chat, call.showing.listing = chat, False
+        return chat
+
+    def _delete(self, call: Call) -> None:
+        self._store.delete(call.value, call.caller)
+        if call.showing.chat and call.showing.chat.deleted:
+            call.showing.chat = None
+
+    def _follow(self, call: Call, changes: Form) -> Iterator[Form]:
+        showing = call.showing
+        last: Form = {}
+        showing.follower = call
+        while showing.follower is call:
+            if not showing.busy:
+                self.when_idle(call)
+            if not showing.busy:
+                break
+            drawn, due = self._drawn(call), time.monotonic() + self._redraw_seconds
+            # An unchanged page is still answered, which is how a closed one is noticed.
+            yield {part: gr.skip() if value == last.get(part) else value for part, value in drawn.items()} | changes
+            last, changes = drawn, {}
+            while showing.busy and time.monotonic() < due:
+                time.sleep(_POLL_SECONDS)
+        # Also when a later event has taken over, in case this one's last drawing reached the page after that one's.
+        yield self._drawn(call) | changes
+
+    def _drawn(self, call: Call) -> Form:
+        showing = call.showing
+        chat, busy = showing.chat, showing.busy
+        html = render(
+            self._name,
+            chat=chat,
+            busy=busy,
+            showing=showing,
+            entries=lambda: self._store.entries(call.caller),
+            visitor=call.visitor,
+            shown=call.visitor.shown,
+            **self._values(showing),
+        )
+        return {
+            self.view: html.encode(errors="replace").decode(),  # Half an emoji would fail the whole answer.
+            self._open_id: chat.id if chat else "",
+            self._start: gr.update(interactive=not busy),
+            self._stop: gr.update(interactive=busy),
+        }
+
+
+def _stop(call: Call) -> None:
+    call.showing.wants_colours = False
+    if call.showing.chat:
+        call.showing.chat.stop()
 
 
 def caller_of(visitor: Visitor) -> Caller:

@@ -8,6 +8,7 @@ import gradio as gr
 from quantui.jobs.chat import ChatRoom
 from quantui.jobs.preflight import Limits
 from quantui.web.chat_tab import ChatTab
+from quantui.web.chat_visits import VISITS
 from quantui.web.hardware_tab import hardware_tab
 from quantui.web.jobs_tab import jobs_tab
 from quantui.web.models_tab import ModelsTab
@@ -46,7 +47,9 @@ def build_page(limits: Limits | None, has_login: bool = False) -> gr.Blocks:
             with panes["models"]:
                 models = ModelsTab(panes["models"], room)
             with panes["chat"]:
-                chat = ChatTab(panes["chat"], room, limits)
+                chat = ChatTab(page, panes["chat"], room, limits)
+        if limits:
+            VISITS.follow_windows()
 
         for name, pane in panes.items():
             on(pane.select, None, js=_REMEMBER_TAB % name)

@@ -62,7 +62,6 @@ def test_a_conversation_and_a_batch_by_keyboard_with_markup_kept_as_text(app, pa
     assert faults_in(page, "#chat") == []
 
     page.reload()
-    hit("Reopen the last conversation")
     expect(page.locator(".prompt")).to_have_text(MARKUP)
     choose(page, "Right model", tmp_path / "<i>nothing")
     send(page, "Go on")
@@ -85,7 +84,7 @@ def test_stop_ends_the_reply_and_the_chat_goes_on(app, page, tiny_model):
     ):
         page.get_by_label(label).click()
         page.get_by_role("option", name=option).click()
-    page.get_by_label("number input for Temperature").fill("0")
+    page.get_by_label("Temperature").fill("0")
     page.get_by_label("Longest reply, in tokens").fill("60000")
     send(page, "Hello")
     expect(page.locator(".answer .backend")).to_have_text("torch")

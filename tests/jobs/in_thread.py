@@ -1,6 +1,7 @@
 """A stand-in for `Child` that runs its function in a thread, since a process takes seconds to import torch."""
 
 import multiprocessing
+import os
 import threading
 from contextlib import suppress
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ class ThreadChild(Child):
         self._connection, theirs = multiprocessing.Pipe()
         self._thread = threading.Thread(target=run, daemon=True)
         self._process = SimpleNamespace(join=self._thread.join, is_alive=self._thread.is_alive, exitcode=1)
+        self.pid = os.getpid()
         self._thread.start()
 
     def kill(self):
