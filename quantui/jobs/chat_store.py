@@ -218,8 +218,7 @@ class ChatStore:
             stored = json.loads(file.read_bytes())
             if stored["version"] > FORMAT_VERSION:
                 raise QuantUIError(f"{file} was saved by a later QuantUI. Upgrade to open it.")
-            content = _CONTENT.validate_python(stored)
-            _settle(content)
+            content = _restored(stored)
         except OSError as error:
             raise QuantUIError(f"{file} cannot be read ({error.strerror}). Check its permissions.") from error
         except (ValueError, LookupError, TypeError, RecursionError) as error:
@@ -241,15 +240,24 @@ def _stamp(file: Path) -> _Stamp | None:
     return status.st_mtime_ns, status.st_size, status.st_ino
 
 
-def _settle(content: _Content) -> None:
-    """Restore what is not saved, and end what the app was still writing."""
+def _restored(stored: object) -> _Content:
+    """With the messages that are not saved, and an end to each reply that the app was still writing."""
+    try:
+        content = _CONTENT.validate_python(stored)
+    except QuantUIError as error:  # From a setting that is out of range.
+        raise ValueError(error) from error
     if content.prompts and len(content.prompts.conversations) != len(content.turns):
         raise ValueError("The turns are not those of the prompts.")
     for place, turn in enumerate(content.turns):
         for attempt in filter(None, (turn, turn.retry)):
+            if not all(
+                message.keys() >= {"role", "content"} for message in (attempt.messages[0], attempt.messages[-1])
+            ):
+                raise ValueError("A message lacks its role or its content.")
             attempt.address([] if content.prompts else content.turns[:place])
             for answer in attempt.answers.values():
                 answer.interrupted, answer.done = answer.interrupted or not answer.done, True
+    return content
 
 
 def _entry(chat_id: str, content: _Content, busy: bool = False) -> Entry:

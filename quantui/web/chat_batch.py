@@ -38,7 +38,7 @@ class Batch:
                 with gr.Row(elem_classes="actions"):
                     run = gr.Button("Run the prompts", variant="primary")
                     stop = gr.Button("Stop the batch", interactive=False)
-        self._pane = pane = Pane(page, "batch", "batch", BATCHES, (), _figures, _REDRAW_SECONDS)
+        self._pane = pane = Pane(page, "batch", "batch", BATCHES, (), batch_figures, _REDRAW_SECONDS)
         keep_form(page, BATCH_FORM, {"file": self._file, "column": self._column})
 
         pane.attach(run, stop)
@@ -67,7 +67,7 @@ def _fall_back(call: Call) -> None:
     showing.chat = latest and BATCHES.find(latest.id, call.caller)
 
 
-def _figures(showing: Showing) -> dict[str, Any]:
+def batch_figures(showing: Showing) -> dict[str, Any]:
     turns = showing.chat.turns if showing.chat else []
     speeds: dict[int, list[float]] = {}
     for turn in turns:

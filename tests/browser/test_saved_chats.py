@@ -165,5 +165,8 @@ def test_conversations_and_a_batch_outlast_reloads_a_second_window_and_a_kill(pa
         expect(last.locator(".count")).to_have_text("7 tokens")
         sent = json.loads(exported(page, "#transcript", "Export JSON"))["turns"][1]["answers"][0]["messages"]
         assert [each["content"] for each in sent[:2] + sent[3:]] == ["Be brief.", "Second", "More"]
-        assert sent[2]["content"] == json.loads(exported(page, "#transcript", "Export JSON"))["turns"][0]["answers"][0]["text"]
+        assert (
+            sent[2]["content"]
+            == json.loads(exported(page, "#transcript", "Export JSON"))["turns"][0]["answers"][0]["text"]
+        )
         page.close()

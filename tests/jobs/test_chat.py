@@ -1,6 +1,9 @@
+import json
 import math
 import multiprocessing
 import shutil
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 from itertools import groupby
@@ -10,13 +13,17 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quantui.errors import QuantUIError
+from quantui.jobs import chat_actions
+from quantui.jobs.api_activity import API_ACTIVITY
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat import MAX_PROMPT_CHARACTERS, ChatRoom, Setup
+from quantui.jobs.chat_store import CONVERSATIONS, ChatStore
 from quantui.jobs.chat_worker import ChatModel, ChatWorker, slices
 from quantui.jobs.chat_workers import ChatWorkers
 from quantui.jobs.disagreement import LEVELS
 from quantui.jobs.preflight import Limits
 from quantui.jobs.results import list_results
+from quantui.jobs.sharing import Cpu
 from quantui.jobs.store import LOCAL_OWNER, Order, add_job, models_folder
 from quantui.quality.record import read_record, write_record
 from quantui.recipe import Recipe
@@ -166,6 +173,68 @@ def test_disagreement_is_the_originals_view_of_the_quantized_reply(room, loads, 
     assert {mark.choice is None for mark in marks} == {mark.level > 0 for mark in marks} == {True, False}
 
 
+@pytest.mark.parametrize("named", ["listed", "unlisted", "linked", "of another tool"])
+def test_a_result_on_the_right_is_the_one_judged_however_it_is_named(room, loads, pair, tmp_path, named):
+    folder = models_folder() / "result"
+    if named == "linked":
+        (tmp_path / "link").symlink_to(folder)
+        folder = tmp_path / "link"
+    elif named != "listed":
+        folder = shutil.move(folder, tmp_path / "elsewhere")
+    if named == "of another tool":
+        (folder / "quantui.json").unlink()
+    turn = ask(room, "Hi", [ChatModel(pair[1].model + "/", "torch"), ChatModel(f"{folder}/", "torch")])
+    assert turn.judging == (turn.answers[1], turn.answers[0])
+    assert turn.answers[0].original == (named != "of another tool")
+
+
+def test_each_model_samples_by_its_own_defaults_but_a_result_by_its_originals(room, loads, pair, tmp_path):
+    result, original = models_folder() / "result", shutil.copytree(pair[1].model, tmp_path / "original")
+    write_record(result, replace(read_record(result), source=str(original)))
+    own = {"do_sample": True, "max_new_tokens": 3}
+    (original / "generation_config.json").write_text(json.dumps(own | {"temperature": 0.3, "top_k": 5}))
+    (result / "generation_config.json").write_text(json.dumps(own | {"temperature": 1.5, "repetition_penalty": 1.2}))
+
+    def used(right, **settings):
+        turn = ask(room, "Hi", [pair[0], right], Sampling(**settings))
+        return [(each.temperature, each.top_k, each.repetition_penalty) for each in turn.used]
+
+    assert used(ChatModel(str(original), "torch")) == [(0.3, 5, 1)]
+    assert used(ChatModel(str(original), "torch"), top_k=9) == [(0.3, 9, 1)]
+    assert used(pair[1], max_tokens=3) == [(1.5, 50, 1.2), (0.7, 0, 1)]
+
+
+def test_regenerate_keeps_a_reply_until_a_whole_new_one_takes_its_place(room, loads, talker, tmp_path):
+    def saved():
+        wait_for(lambda: not chat.busy)
+        [turn] = ChatStore("conversations").find(chat.id, Caller()).turns
+        return turn
+
+    chat, broken = CONVERSATIONS.new(Caller()), ChatModel(str(tmp_path))
+    chat_actions.send(room, chat, "Hi", Setup([talker, broken], sampling=SHORT))
+    first = saved().answers[0].reply
+    chat_actions.regenerate(room, chat, Setup([broken, talker], sampling=SHORT))
+    assert (saved().answers[0].reply, bool(saved().retry.answers[0].error)) == (first, True)
+
+    chat_actions.regenerate(room, chat, Setup([talker], sampling=ENDLESS))
+    wait_for(lambda: chat.turns[0].retry.answers[0].text)
+    with pytest.raises(QuantUIError, match="still being answered"):
+        chat_actions.send(room, chat, "From another window", Setup([talker]))
+    chat.stop()
+    assert (saved().answers[0].reply, saved().retry.answers[0].cut) == (first, "stopped")
+
+    chat_actions.regenerate(room, chat, Setup([talker, broken], sampling=replace(SHORT, max_tokens=9)))
+    assert (len(saved().answers[0].reply.tokens), saved().retry) == (9, None)
+
+
+def test_stop_ends_a_batch_whose_file_is_still_being_read(room, talker, tmp_path):
+    (tmp_path / "prompts.txt").write_text("Hi")
+    batch = chat_actions.start_batch(room, tmp_path / "prompts.txt", "", Setup([talker]))
+    batch.stop()
+    wait_for(lambda: not batch.busy)
+    assert (batch.turns, batch.problem) == ([], "Reading prompts.txt was stopped.")
+
+
 def test_a_model_never_disagrees_with_itself_however_it_samples(room, loads, pair):
     turn = ask(room, "Hello", [pair[1]] * 2, Sampling(max_tokens=24, temperature=2, seed=1))
     finished(room.compare([turn], Caller()))
@@ -207,13 +276,29 @@ def test_the_original_is_loaded_at_the_recorded_commit(room, loads, hub, pair, t
     assert (beside.original, alone.original) == (True, False)
 
 
-def test_a_chat_leaves_its_speed_on_the_result_unless_the_cpu_was_shared(room, loads, pair):
+def test_a_chat_leaves_its_speed_on_the_result_unless_the_cpu_was_shared(room, loads, pair, monkeypatch):
+    def begin_beside_the_api(*args, begin=ChatWorker.begin):
+        with API_ACTIVITY.working():
+            return begin(*args)
+
     sides, sampling = [ChatModel("result")], Sampling(max_tokens=16, temperature=0)
     with room.cpu.untimed.turn(threading.Event()):
+        assert ask(room, "Hello", sides, sampling).crowded
+    with monkeypatch.context() as patch:
+        patch.setattr(ChatWorker, "begin", begin_beside_the_api)
         assert ask(room, "Hello", sides, sampling).crowded
     assert list_results()[0].listing.speed is None
     speed = ask(room, "Hello", sides, sampling).answers[0].reply.tokens_per_second
     assert list_results()[0].listing.speed.tokens_per_second == speed
+
+
+def test_any_other_process_of_the_app_crowds_a_timed_one():
+    spin = "import time\nwhile time.process_time() < 0.6: pass\nprint(flush=True)\ninput()"
+    with subprocess.Popen([sys.executable, "-c", spin], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        timed, other = Cpu().watch([child.pid]), Cpu().watch([])
+        child.stdout.readline()
+        assert (timed.crowded, other.crowded) == (False, True)
+        child.communicate(b"\n")
 
 
 def test_stop_ends_both_replies_and_the_models_stay_loaded(room, loads, talker):

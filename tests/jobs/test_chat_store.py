@@ -1,0 +1,139 @@
+"""A new `ChatStore` stands for an app that was started again, or for another that shares the home folder."""
+
+import errno
+import json
+import os
+
+import pytest
+
+from quantui import paths
+from quantui.errors import QuantUIError
+from quantui.jobs.caller import Caller
+from quantui.jobs.chat_store import ChatStore
+from quantui.jobs.disagreement import Disagreement, Mark
+from quantui.jobs.preflight import Limits
+from tests.web.conversations import turn_of
+
+ME = Caller()
+REPLY = {"text": "Hel", "delta": "l", "tokens": [5, 6], "finish_reason": None, "backend": "avx2", "prompt_tokens": 3}
+VERSION_1 = {
+    "version": 1,
+    "owner": "local",
+    "changed": 1_700_000_000.0,
+    "turns": [
+        {
+            "messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}],
+            "sampling": {"seed": 7, "stop": ["."]},
+            "answers": {
+                "1": {
+                    "name": "result",
+                    "model": {"model": "/models/result", "backend": "auto", "context": 4096},
+                    "reply": REPLY | {"tokens_per_second": 12.5, "time_to_first_token": 0.25},
+                }
+            },
+        }
+    ],
+}
+
+
+def app():
+    return ChatStore("conversations")
+
+
+def keep(store, *turns):
+    chat = store.new(ME)
+    chat.turns = list(turns)
+    store.save(chat)
+    return chat
+
+
+def write(name, content):
+    file = paths.home() / "conversations" / f"{name}.json"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+    return file
+
+
+def test_a_conversation_comes_back_as_it_was_and_to_its_owner_alone():
+    first, second = turn_of("你好 \ud83d", "a", "b", system="Be brief."), turn_of("More", "c", "d")
+    first.disagreement, first.shortfall = Disagreement((Mark("a", 0.9, 0.1, 3, "x", 0.8),)), (9, 6)
+    second.retry = turn_of("More", "e")
+    for turn in (second, second.retry):
+        turn.address([first])
+    chat, later = keep(app(), first, second), app()
+    assert later.find(chat.id, ME).turns == [first, second]
+    for other in (Caller("ada"), Caller(ME.owner, limits=Limits())):
+        later = app()
+        assert (later.entries(other), later.find(chat.id, other)) == ([], None)
+        later.delete(chat.id, other)
+    assert [entry.turns for entry in app().entries(ME)] == [2]
+    assert later.find(f"../conversations/{chat.id}", ME) is None
+
+
+def test_version_1_opens_and_a_reply_that_was_under_way_says_so():
+    write("old", VERSION_1)
+    [turn] = app().find("old", ME).turns
+    assert (turn.system, turn.prompt, turn.sampling.stop) == ("Be brief.", "Hi", (".",))
+    assert (turn.answers[1].text, turn.answers[1].cut) == ("Hel", "cut off when the app ended")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        *((each, "damaged") for each in (b"", b'{"version": 1, "tur', b"\xff\x00", [], {"version": "1"})),
+        *((VERSION_1 | change, "damaged") for change in ({"turns": []}, {"changed": 1e300})),
+        (VERSION_1 | {"turns": [VERSION_1["turns"][0] | {"messages": [{"role": "user"}]}]}, "damaged"),
+        (VERSION_1 | {"turns": [VERSION_1["turns"][0] | {"sampling": {"top_p": 9}}]}, "damaged"),
+        (VERSION_1 | {"version": 2}, "later QuantUI"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named_in_the_list_and_kept_until_deleted(content, cause):
+    store, file = app(), write("odd [1]", content)
+    keep(store, turn_of("Hi", "a"))
+    odd, whole = store.entries(ME)
+    assert (whole.title, whole.problem) == ("Hi", "")
+    assert str(file) in odd.problem
+    with pytest.raises(QuantUIError, match=cause):
+        store.find(odd.id, ME)
+    assert file.exists()
+    store.delete(odd.id, ME)
+    assert store.entries(ME) == [whole]
+
+
+def test_two_apps_see_each_others_turns_and_overwrite_none():
+    one, two = app(), app()
+    ours = keep(one, turn_of("First", "a"))
+    theirs = two.find(ours.id, ME)
+    theirs.turns.append(turn_of("Second", "b"))
+    two.save(theirs)
+    one.refresh(ours)
+    for store, chat, prompt in ((one, ours, "Ours"), (two, theirs, "Theirs")):
+        chat.turns.append(turn_of(prompt, "c"))
+        store.save(chat)
+    kept = {tuple(turn.prompt for turn in app().find(entry.id, ME).turns) for entry in app().entries(ME)}
+    assert kept == {("First", "Second", "Ours"), ("First", "Second", "Theirs")}
+
+
+def test_a_full_disk_is_reported_and_loses_nothing(monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    store = app()
+    chat = keep(store, turn_of("First", "a"))
+    chat.turns.append(turn_of("Second", "b"))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        store.save(chat)
+    assert "No space left" in chat.problem
+    assert [each.entries(ME)[0].turns for each in (store, app())] == [2, 1]
+    store.save(chat)
+    assert (chat.problem, app().entries(ME)[0].turns) == ("", 2)
+
+
+def test_a_deleted_conversation_is_not_written_again_by_its_last_reply():
+    store = app()
+    chat = keep(store, turn_of("Hi", "a"))
+    write(f"{chat.id}.json", b"").rename(paths.home() / "conversations" / f"{chat.id}.json.new")
+    store.delete(chat.id, ME)
+    store.save(chat)
+    assert list((paths.home() / "conversations").iterdir()) == []

@@ -1,0 +1,50 @@
+import re
+from dataclasses import replace
+
+import pytest
+
+from quantui.jobs.chat_store import Chat, Entry
+from quantui.jobs.disagreement import LEVELS, Disagreement, Mark
+from quantui.jobs.prompts import PromptRow, Prompts
+from quantui.web.chat_batch import batch_figures
+from quantui.web.chats import Showing
+from quantui.web.parts import render
+from quantui.web.visitor import Visitor
+from tests.web.conversations import turn_of
+
+MARKUP = '"><img src=x>'
+
+
+def drawn(name, turn, entries=(), **showing):
+    prompts = Prompts(turn.prompt, turn.prompt, [PromptRow({}, turn.messages)], [turn.prompt])
+    showing = Showing(Chat(owner="local", public=False, turns=[turn], prompts=prompts), **showing)
+    shared = {"showing": showing, "entries": lambda: entries, "visitor": Visitor("local"), "shown": str}
+    return render(name, chat=showing.chat, busy=False, levels=LEVELS, **shared, **batch_figures(showing))
+
+
+def test_prompts_replies_tokens_and_titles_stay_text():
+    turn = turn_of(MARKUP, MARKUP, MARKUP, name=MARKUP, system=MARKUP)
+    turn.retry = turn_of(MARKUP, MARKUP)
+    turn.disagreement = Disagreement((Mark(MARKUP, 0.9, 0.1, 3, MARKUP, 0.8), Mark(MARKUP, 0.9, 0.9, 0, None, 0.9)))
+    coloured = drawn("chat", turn, coloured=True)
+    assert re.search('<mark class="level-3" title="90% here, 10% in [^"]*">&#34;&gt;&lt;img', coloured)
+    entries = [Entry(MARKUP, "local", MARKUP, 0, 1, (MARKUP,)), Entry(MARKUP, "local", MARKUP, 0, problem=MARKUP)]
+    lists = [drawn(name, turn, entries, listing=True, deleting=id) for name in ("chat", "batch") for id in ("", MARKUP)]
+    for html in (coloured, drawn("chat", turn, error=MARKUP), *lists):
+        assert "&lt;img" in html
+        assert "<img" not in html
+
+
+@pytest.mark.parametrize("name", ["chat", "batch"])
+def test_the_page_says_when_models_take_turns(name):
+    turn = turn_of("Hi", "a", "b")
+    assert "take turns" not in drawn(name, turn)
+    assert re.search(r"take turns.*9\.0+ GB.*6\.0+ GB is free", drawn(name, replace(turn, shortfall=(9e9, 6e9))))
+
+
+def test_the_page_says_how_each_side_sampled():
+    turn = turn_of("Hi", "a", "b")
+    assert "Sampled at temperature 0.7, top-p 0.95 with seed 7." in drawn("chat", turn)
+    right = turn.answers[1]
+    right.reply = replace(right.reply, sampling=replace(right.reply.sampling, temperature=0, repetition_penalty=1.1))
+    assert "top-p 0.95 on the left; the likeliest token, repetition penalty 1.1 on the right" in drawn("chat", turn)
