@@ -168,9 +168,12 @@ class Tasks:
             task.started = True
             child = Child(_run, caller.token, work, args, memory_remedy=_MEMORY_REMEDY)
             try:
+                watch = self._cpu.watch([child.pid]) if line is self._cpu.timed else None
                 while not task.stop.is_set():
                     message = child.receive(_POLL_SECONDS)
                     if isinstance(message, _Value):
+                        if watch and watch.crowded:
+                            raise QuantUIError("Other work used the CPU during the test. Measure when it has ended.")
                         return message.value
                     task.progress = message or task.progress
                 raise Stopped

@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 
+import pytest
 from playwright.sync_api import expect
 
 from quantui.runtime.backends import list_backends
@@ -68,7 +69,14 @@ def test_a_conversation_and_a_batch_by_keyboard_with_markup_kept_as_text(app, pa
     left, right = answers(page, 4)[2:]
     assert "tokens/s" in left.inner_text()
     assert "<i>nothing' is neither a folder" in right.get_by_role("alert").inner_text()
-    hit("New conversation")
+
+    page.set_viewport_size({"width": 390, "height": 844})
+    page.evaluate("scrollTo(0, 0)")
+    for part in (page.get_by_label("Message", exact=True), page.locator(".chat-tools")):
+        expect(part).to_be_in_viewport(ratio=1)
+    open_tab(page, "Models")
+    press(page, "Chat with result")
+    expect(page.locator(".saved").first).to_contain_text("2 messages")
     expect(page.locator(".answer")).to_have_count(0)
 
 
@@ -92,20 +100,36 @@ def test_stop_ends_the_reply_and_the_chat_goes_on(app, page, tiny_model):
     assert answers(page, 1)[0].locator(".tags .warn").inner_text() == "stopped"
 
     page.get_by_label("Longest reply, in tokens").fill("5")
+    page.get_by_label("Top-p").fill("most")
     send(page, "Again")
+    expect(page.locator("#transcript").get_by_role("alert")).to_contain_text("top-p cannot be 'most'")
+    page.get_by_label("Top-p").fill("")
+    press(page, "Send")
     assert answers(page, 2)[1].locator(".count").inner_text() == "5 tokens"
 
 
-def test_a_list_of_backends_opened_before_the_server_answers_gains_those_that_run_here(app, page):
-    page.goto(app.url)
+@pytest.mark.parametrize("label", ["Left model", "Left backend"])
+def test_a_list_may_shrink_while_it_is_open(app, page, tiny_quantized, label):
+    for name in ("kept", "gone"):
+        shutil.copytree(tiny_quantized(bits=3), app.home / "models" / name)
+    page.goto(app.url + "?tab=chat" * (label == "Left model"))
+    if label == "Left model":
+        page.get_by_label(label).click()
+        expect(page.get_by_role("option", name="gone")).to_be_visible()
+        open_tab(page, "Jobs")
+        shutil.rmtree(app.home / "models" / "gone")
+        left = ["kept", "tiny-llama", "SmolLM2", "No model"]
+    else:
+        expect(page.get_by_label("Left model")).not_to_have_value("")
+        left = ["auto", *(backend.name for backend in list_backends() if backend.available)]
     held = []
     page.route("**/queue/join*", lambda route: held.append(route))
     open_tab(page, "Chat")
-    page.get_by_label("Left backend").click()
-    expect(page.get_by_role("option", name="auto")).to_be_visible()
+    page.get_by_label(label).click()
+    expect(page.get_by_role("option").nth(len(left))).to_be_visible()
     page.route("**/queue/join*", lambda route: route.continue_())
     for route in held:
         route.continue_()
-    backends = ["auto", *(backend.name for backend in list_backends() if backend.available)]
-    expect(page.get_by_role("option")).to_have_count(len(backends))
-    expect(page.get_by_role("option")).to_contain_text(backends)
+    expect(page.get_by_role("option")).to_have_count(len(left))
+    expect(page.get_by_role("option")).to_contain_text(left)
+    expect(page.get_by_label(label)).to_be_focused()

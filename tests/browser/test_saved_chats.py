@@ -45,11 +45,6 @@ def saved(page, within="#transcript"):
     return page.locator(f"{within} .saved li")
 
 
-def kept(app, words):
-    """Wait until the app has been told of the last change to a field."""
-    wait_for(lambda: any(words in file.read_text() for file in app.home.glob("forms/*/*.json")))
-
-
 def test_conversations_and_a_batch_outlast_reloads_a_second_window_and_a_kill(page, talker, tmp_path):
     settings = {"System prompt": "Be brief.", "Temperature": "0", "Seed": "7", "Stop strings": "never said"}
     (tmp_path / "cases.csv").write_text("id,prompt,expected\n-1,One,1\n,,\n3,,none\n4,Two,2\n")
@@ -101,7 +96,7 @@ def test_conversations_and_a_batch_outlast_reloads_a_second_window_and_a_kill(pa
         press(page, "Run the prompts")
         expect(page.locator(".batch")).to_contain_text("Running")
         page.get_by_label("Message", exact=True).fill("Not sent yet")
-        kept(app, "Not sent yet")
+        page.wait_for_function("JSON.stringify(sessionStorage).includes('Not sent yet')")
         page.reload()
         expect(page.locator(".prompt")).to_have_text(["First", "From the other window"])
         expect(page.get_by_label("Message", exact=True)).to_have_value("Not sent yet")

@@ -16,7 +16,7 @@ MARKUP = '"><img src=x>'
 
 
 def drawn(name, turn, entries=(), **showing):
-    prompts = Prompts(turn.prompt, turn.prompt, [PromptRow({}, turn.messages)], [turn.prompt])
+    prompts = Prompts(turn.prompt, turn.prompt, [PromptRow({}, turn.messages)], [turn.prompt], [turn.prompt])
     showing = Showing(Chat(owner="local", public=False, turns=[turn], prompts=prompts), **showing)
     shared = {"showing": showing, "entries": lambda: entries, "visitor": Visitor("local"), "shown": str}
     return render(name, chat=showing.chat, busy=False, levels=LEVELS, **shared, **batch_figures(showing))
