@@ -78,10 +78,20 @@ class GenerationConfig(BaseModel):
             settings["top_k"] = max(settings["top_k"], 0)
         return settings | ({"max_tokens": min(self.max_new_tokens, _LONGEST_REPLY)} if self.max_new_tokens else {})
 
+    def check_vocabulary(self, size: int) -> None:
+        """Of the tokens that are forced or biased. One that is only suppressed or awaited may lie anywhere."""
+        sequences = [*self.bad_words_ids, *(ids for ids, _ in self.sequence_bias), self.forced_eos_token_id]
+        if (last := max([self.forced_bos_token_id or 0, *(token for ids in sequences for token in ids)])) >= size:
+            raise QuantUIError(
+                f"The model's generation settings name the token {last}, but its vocabulary has only {size:,}. "
+                f"Mend them in its {FILE}."
+            )
+
 
 def read_generation_config(folder: Path, config: Mapping[str, Any]) -> GenerationConfig:
     """`config` is the content of config.json, whose settings count only in a folder from before the other file."""
-    text_config = next((config[name] for name in _TEXT_CONFIGS if isinstance(config.get(name), dict)), {})
+    nested = (config[name] for name in _TEXT_CONFIGS if isinstance(config.get(name), dict))
+    text_config: dict[str, Any] = next(nested, {})
     own_file = (folder / FILE).is_file()
     stated = _given(read_json_object(folder / FILE)) if own_file else _chosen(text_config) | _chosen(config)
     named = (layer.get("eos_token_id") for layer in (stated, config, text_config))

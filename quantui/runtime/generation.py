@@ -34,6 +34,7 @@ class Setup:
             id_: token.content for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special
         }
         self.config = read_generation_config(checkpoint.folder, checkpoint.config)
+        self.config.check_vocabulary(self.vocab)
         self.end_tokens = {*self.config.eos_token_id, self.tokenizer.eos_token_id} - {None}
         self.notice = ""
         if names := ", ".join(self.config.unsupported):

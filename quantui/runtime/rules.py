@@ -1,6 +1,7 @@
 """The rarer settings of a generation config. transformers' own processors apply them, for the few models with any."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,8 @@ class Rules:
         ends, shortest = sorted(end_tokens), max(config.min_length or 0, prompt + (config.min_new_tokens or 0))
         self._bans, self._cuts = hf.LogitsProcessorList(), hf.LogitsProcessorList()
         if config.sequence_bias:
-            self._bans.append(hf.SequenceBiasLogitsProcessor({tuple(ids): bias for ids, bias in config.sequence_bias}))
+            biases: Any = {tuple(ids): bias for ids, bias in config.sequence_bias}
+            self._bans.append(hf.SequenceBiasLogitsProcessor(biases))
         if config.no_repeat_ngram_size:
             self._bans.append(hf.NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size))
         if words := [ids for ids in config.bad_words_ids if len(ids) > 1 or ids[0] not in ends]:
@@ -52,4 +54,4 @@ class Rules:
 
 
 def _apply(processors: hf.LogitsProcessorList, logits: Logits, history: Sequence[int]) -> Logits:
-    return processors(torch.tensor([history], dtype=torch.long), torch.tensor(logits)[None])[0].numpy()
+    return processors(torch.LongTensor([history]), torch.tensor(logits)[None])[0].numpy()

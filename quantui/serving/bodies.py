@@ -12,7 +12,7 @@ from quantui.serving.dialects import in_our_terms, refuse_in_messages
 from quantui.serving.orders import MAX_WAITING, ApiError, Order
 
 MAX_CHOICES = MAX_WAITING
-MAX_MESSAGES = 10_000
+MAX_MESSAGES = MAX_TEMPLATE_VALUES = 10_000
 _MAX_TOP_LOGPROBS = 20
 _MAX_BIASES = 1024
 _LEAST_TOP_P = 1e-9
@@ -30,6 +30,17 @@ def _whole(default: int | None, lowest: int, highest: int) -> Any:
 
 def _flag() -> Any:
     return Field(False, description="true or false")
+
+
+def _holds_over(value: object, most: int) -> bool:
+    """Whether more values than that are nested in it."""
+    found = [value]
+    for each in found:
+        if isinstance(each, dict | list):
+            found += each.values() if isinstance(each, dict) else each
+        if len(found) > most + 1:
+            return True
+    return False
 
 
 class _Strict(BaseModel):
@@ -171,6 +182,9 @@ class ChatBody(Body):
     @classmethod
     def _screen(cls, given: dict[str, Any]) -> None:
         super()._screen(given)
+        for name in ("chat_template_kwargs", "documents"):
+            if _holds_over(given.get(name), MAX_TEMPLATE_VALUES):
+                raise ApiError(400, f"{name} holds over {MAX_TEMPLATE_VALUES:,} values. Give fewer.", param=name)
         if not isinstance(messages := given.get("messages"), list):
             return
         parts = (each["content"] for each in messages if isinstance(each, dict) and "content" in each)
@@ -209,14 +223,27 @@ class CompletionBody(Body):
     logprobs: int | None = _whole(None, 0, _MAX_TOP_LOGPROBS)
     echo: bool = _flag()
 
+    @classmethod
+    def _screen(cls, given: dict[str, Any]) -> None:
+        super()._screen(given)
+        _limit_choices(len(_texts(given.get("prompt"))))
+
     def order(self) -> Order:
-        several = isinstance(self.prompt, list) and not isinstance(self.prompt[0], int)
-        texts = tuple(self.prompt) if several else (self.prompt,)
-        if len(texts) * self.n > MAX_CHOICES:
-            message = f"The prompts times n come to over {MAX_CHOICES} choices. Split the request."
-            raise ApiError(400, message, param="prompt")
+        texts = _texts(self.prompt)
+        _limit_choices(len(texts) * self.n)
         if not self._longest and not self.echo:
             raise ApiError(400, "A max_tokens of 0 asks for nothing. Raise it, or set echo.", param="max_tokens")
         return self._order(
             self._longest or 1, texts=texts, top_logprobs=self.logprobs, echo=self.echo, echo_only=not self._longest
         )
+
+
+def _texts(prompt: Any) -> tuple[Any, ...]:
+    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    return tuple(prompt) if several else (prompt,)
+
+
+def _limit_choices(choices: int) -> None:
+    if choices > MAX_CHOICES:
+        message = f"The prompts times n come to over {MAX_CHOICES} choices. Split the request."
+        raise ApiError(400, message, param="prompt")

@@ -27,9 +27,7 @@ def take_settings(options: dict[str, Any]) -> dict[str, Any]:
     settings = {field.name: options.pop(field.name) for field in fields(Sampling) if field.name in options}
     settings["stop"] = tuple(settings.get("stop", ()))
     Sampling(**settings)
-    if not isinstance(keywords := options.pop("chat_template_kwargs", {}), dict):
-        raise QuantUIError("""--chat-template-kwargs is not a JSON object. Write it as '{"enable_thinking": false}'.""")
-    return settings | {"chat_template_kwargs": keywords}
+    return settings | {"chat_template_kwargs": options.pop("chat_template_kwargs", None)}
 
 
 def stream_reply(model: Model, messages: list[dict[str, str]], settings: dict[str, Any]) -> str:

@@ -4,9 +4,25 @@ import pytest
 import torch
 
 import quantui
+from quantui.errors import QuantUIError
 from quantui.families.streamed import LoadedBranch
+from quantui.pipeline import gpu_trial
 
 QUICK = {"samples": 4, "length": 64, "effort": "fast"}
+
+
+@pytest.fixture(autouse=True)
+def short_trial(monkeypatch):
+    """Triton's interpreter is slow, and the column loop has tests of its own."""
+
+    def in_plain_torch(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr("quantui.methods.gptq.fused_kernel", lambda *arguments: None)
+            return gptq(*arguments)
+
+    gptq = gpu_trial.gptq
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(gpu_trial, "gptq", in_plain_torch)
 
 
 @pytest.fixture
@@ -53,3 +69,19 @@ def test_running_out_of_vram_shrinks_the_batch_and_carries_on(gpus, job, monkeyp
     assert "batches shrink to 128 tokens" in caplog.text
     scores = [quantui.evaluate(each.output, windows=2, length=64).kl for each in (found, expected)]
     assert scores[0] == pytest.approx(scores[1], rel=0.1)
+
+
+def test_a_gpu_that_miscomputes_is_given_no_job(gpus, job, monkeypatch, caplog):
+    solve = torch.linalg.solve_triangular
+
+    def faulty(matrix, *arguments, **options):
+        return solve(matrix, *arguments, **options) * (1 if matrix.device.type == "cpu" else 1.1)
+
+    expected = job("cpu", report=False).output / "model.safetensors"
+    monkeypatch.setattr(torch.linalg, "solve_triangular", faulty)
+    with gpus():
+        with pytest.raises(QuantUIError, match=r"a solved system differed from the CPU's.*--device cpu"):
+            job("cuda")
+        found = job("auto", report=False).output / "model.safetensors"
+    assert found.read_bytes() == expected.read_bytes()
+    assert "Using the CPU, since the GPU cannot be trusted" in caplog.text

@@ -104,9 +104,10 @@ def test_its_stop_strings_end_a_reply_and_what_cannot_be_obeyed_is_named(stating
     assert "num_beams" in reply.notice
 
 
-def test_a_malformed_setting_is_named(stating):
-    with pytest.raises(QuantUIError, match=r"top_p settings .* generation_config\.json"):
-        quantui.load(stating({"top_p": 95}))
+@pytest.mark.parametrize(("settings", "cause"), [({"top_p": 95}, "top_p"), ({"bad_words_ids": [[259]]}, "token 259")])
+def test_a_malformed_setting_is_named(stating, settings, cause):
+    with pytest.raises(QuantUIError, match=rf"{cause}.* generation_config\.json"):
+        quantui.load(stating(settings))
 
 
 @pytest.mark.parametrize(

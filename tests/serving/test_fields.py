@@ -188,6 +188,19 @@ def test_more_messages_than_could_fit_never_reach_the_template(client, monkeypat
     rendered.assert_not_called()
 
 
+@pytest.mark.parametrize(
+    ("ask", "fields", "words"),
+    [
+        (complete, {"prompt": [[1]] * 40 + [None]}, "over 32 choices"),
+        (chat, {"chat_template_kwargs": {"a": [[{}] * 100] * 100}}, "over 10,000 values"),
+        (chat, {"documents": [{}] * 10_001}, "over 10,000 values"),
+    ],
+)
+def test_other_long_lists_are_refused_before_their_items_are_looked_at(client, ask, fields, words):
+    with pytest.raises(openai.BadRequestError, match=words):
+        ask(client, extra_body=fields)
+
+
 def test_others_are_answered_while_a_prompt_is_tokenized_and_the_work_is_known(client, monkeypatch):
     begun, done, encode = threading.Event(), threading.Event(), ChatTemplate.encode_within
 
