@@ -67,6 +67,11 @@ def side_files(folder: Path, config: Path | None = None) -> list[str]:
     return [name for name in _allowed(folder, config) if not strays(folder, name)]
 
 
+def stray_links(folder: Path, config: Path | None = None) -> list[str]:
+    """The files that would be kept, if they were not links to something else."""
+    return [name for name in _allowed(folder, config) if strays(folder, name)]
+
+
 def side_contents(folder: Path, config: Path | None = None) -> dict[str, Content]:
     """As a result holds them: byte for byte, unless one names a local folder or file."""
     names = side_files(folder, config)
@@ -83,9 +88,8 @@ def copy_side_files(source: Path, target: Path, warn: Callable[[str], None] = la
     """Also takes local names out of the config.json that a writer has put in `target`."""
     config = target / CONFIG_FILE
     files = side_contents(source, config)
-    for name in _allowed(source, config):
-        if name not in files:
-            warn(f"{name} is left out, since it is a link to {(source / name).resolve()}. Copy it in if it belongs.")
+    for name in stray_links(source, config):
+        warn(f"{name} is left out, since it is a link to {(source / name).resolve()}. Copy it in if it belongs.")
     if isinstance(cleaned := cleaned_json(config, source, files), bytes):
         files[CONFIG_FILE] = cleaned
     _copy(files, target)
@@ -134,7 +138,9 @@ def strays(folder: Path, name: str) -> bool:
         return False
     if _NOTICE.fullmatch(name):
         return not (target.is_relative_to(folder.resolve()) and _NOTICE.fullmatch(target.name))
-    return target.name != PurePosixPath(name).name and name not in _ALWAYS_LOADED
+    if name in _ALWAYS_LOADED or target.suffix == PurePosixPath(name).suffix in (".jinja", ".model"):
+        return False
+    return target.name != PurePosixPath(name).name
 
 
 def _copy(files: Mapping[str, Content], target: Path) -> None:

@@ -13,6 +13,7 @@ from quantui.quality.card import card_of, read_card, unrecorded_card, write_card
 from quantui.quality.card_text import has_sections
 from quantui.quality.private_facts import keep_seen_text, new_result_id, read_seen_text
 from quantui.quality.record import RECORD_FILE, Record, read_record, write_record
+from quantui.quality.shared_files import copied_through_links
 
 
 def carried_record(source: Source, folder: Path, format: str, warn: Callable[[str], None]) -> Record | None:
@@ -42,6 +43,8 @@ def describe_conversion(source: Source, folder: Path, format: str, record: Recor
     fetch_if_there(source, CARD_FILE)
     ours = (source.folder / RECORD_FILE).exists()
     earlier = read_card(source.folder / CARD_FILE, record.source if record and ours else None)
+    for name in copied_through_links(record):
+        (folder / name).unlink(missing_ok=True)
     card = card_of(folder, record) if record else unrecorded_card(folder, format, lineage_of(source))
     write_card(folder, card.applied_to(earlier if ours or has_sections(earlier) else ""))
     if record:

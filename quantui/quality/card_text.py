@@ -35,7 +35,7 @@ class Card:
         theirs, body = _split(revised)
         if theirs is None:
             return revised
-        matter = merged_matter(self.matter, theirs)
+        matter = _merged_matter(self.matter, theirs)
         return revised if matter == theirs else _joined(matter, body)
 
     def _revised(self, section: re.Match[str]) -> str:
@@ -62,16 +62,19 @@ def is_written_by_hand(text: str) -> bool:
 
 def with_matter_of(other: str, text: str) -> str:
     (theirs, _), (ours, body) = _split(other), _split(text)
-    matter = merged_matter(ours or {}, theirs or {})
+    matter = _merged_matter(ours or {}, theirs or {})
     return text if ours is None or matter == ours else _joined(matter, body)
 
 
-def merged_matter(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+def _merged_matter(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
     """Theirs wins, except where it tells the format."""
-    matter = ours | {key: value for key, value in theirs.items() if key != "library_name" or value not in _LIBRARIES}
-    if isinstance(tags := theirs.get("tags"), list) and isinstance(own := ours.get("tags"), list):
-        matter["tags"] = [tag for tag in tags if tag in own or tag not in FORMATS]
-        matter["tags"] += [tag for tag in own if tag not in tags]
+    # `license_name` goes with `license`, and `base_model_relation` with `base_model`.
+    changed = tuple(key for key in ("license", "base_model") if theirs.get(key, ours.get(key)) != ours.get(key))
+    matter = {key: value for key, value in ours.items() if not key.startswith(changed)}
+    matter |= {key: value for key, value in theirs.items() if key != "library_name" or value not in _LIBRARIES}
+    tags, own = theirs.get("tags"), ours.get("tags")
+    if isinstance(tags, list) and isinstance(own, list) and (new := [tag for tag in own if tag not in tags]):
+        matter["tags"] = [*(tag for tag in tags if tag in own or tag not in FORMATS), *new]
     return matter
 
 

@@ -158,7 +158,7 @@ def _card_to_upload(folder: Path, record: Record, ours: str, there: _Repository)
 def _stale_files(there: _Repository, shared: Shared) -> list[str]:
     def was_uploaded(name: str) -> bool:
         if there.published:
-            return name in there.published["files"]
+            return name in there.published.get("files", ())
         # Such an upload kept no list, and took all that was in the folder.
         left_out = (name.startswith(each) if each.endswith("/") else name == each for each in shared.left_out)
         return name.endswith(_WEIGHTS) or name in FORMAT_FILES or is_for_runtimes(name) or any(left_out)

@@ -14,7 +14,7 @@ from quantui.checkpoint.gguf.sharing import without_local_name
 from quantui.checkpoint.headers import read_json_object
 from quantui.checkpoint.lineage import CARD_FILE, Lineage, cached_hub_name, lineage_of
 from quantui.checkpoint.local_names import cleaned_json
-from quantui.checkpoint.side_files import CONFIG_FILE, Content, side_contents, strays
+from quantui.checkpoint.side_files import CONFIG_FILE, Content, side_contents, stray_links, strays
 from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
 from quantui.quality.card import card_file, read_card, standing_card, unrecorded_card
@@ -58,7 +58,8 @@ def shared_files(folder: Path, record: Record | None) -> Shared:
     format = record.recipe.format if record else encoding_of(source)[0]
     lineage = record.lineage if record else lineage_of(source)
     weights = {path.relative_to(source.folder).as_posix(): path for path in source.weight_files()}
-    contents = side_contents(folder)
+    linked = copied_through_links(record)
+    contents = {name: content for name, content in side_contents(folder).items() if name not in linked}
     versions = read_json_object(folder / CONFIG_FILE).get("configuration_files") or ()
     settings = [path.name for path in folder.glob("config.*.json") if path.name in versions]
     settings += [CONFIG_FILE, *_indexes(folder, set(weights)), *FORMAT_FILES]
@@ -80,6 +81,15 @@ def shared_files(folder: Path, record: Record | None) -> Shared:
         if MODELFILE in files:
             files[MODELFILE] = SharedFile(renamed.modelfile((folder / MODELFILE).read_bytes()))
     return Shared(f"{lineage.name.rpartition('/')[2] or 'model'}-{format}", dict(sorted(files.items())), left_out)
+
+
+def copied_through_links(record: Record | None) -> list[str]:
+    """Before record version 4, a job copied whatever its source's links led to."""
+    if record is None or record.source_digest or not Path(record.source).is_absolute():
+        return []
+    with suppress(OSError):
+        return stray_links(Path(record.source))
+    return []
 
 
 def _whole(content: Content) -> SharedFile:

@@ -14,7 +14,7 @@ from quantui.units import format_size
 _SMALLEST_KL = 1e-4
 # The plot's height and its least width, in pixels. What is apart at that width is apart at any.
 _WIDTH, _HEIGHT = 220, 200
-_LABEL_WIDTH, _LABEL_HEIGHT, _DOT = 20, 16, 12
+_LABEL_WIDTH, _LABEL_HEIGHT, _DOT = 20, 20, 12
 
 Place = tuple[float, float]
 Places = list[Place]

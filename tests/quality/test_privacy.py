@@ -97,7 +97,7 @@ def test_the_private_facts_follow_a_result_that_moves_and_go_when_it_is_deleted(
     assert quantui.evaluate(result.folder, windows=1, length=16).kl > 0
     kept = set((scratch_home / "private").iterdir())
     delete_result("renamed")
-    assert len(kept - set((scratch_home / "private").iterdir())) == 1
+    assert {path.stem for path in kept - set((scratch_home / "private").iterdir())} == {result.record.id}
 
 
 def test_another_machine_is_asked_for_the_original(made, source, monkeypatch, tmp_path):
@@ -121,9 +121,12 @@ def test_links_to_the_hubs_blobs_and_to_a_base_models_tokenizer_are_followed(mod
 
 
 @pytest.mark.parametrize("ours", [True, False])
-def test_a_folder_that_holds_secrets_is_shared_and_converted_without_them(made, uploads, tmp_path, ours):
+def test_a_folder_that_holds_secrets_is_shared_and_converted_without_them(made, source, uploads, tmp_path, ours):
     folder = as_version_3(shutil.copytree(made.output, tmp_path / MARK))
     add_private_files(folder)
+    if ours:  # Such a job copied what the source's links led to.
+        (folder / "COPYING").unlink()
+        shutil.copy(source / "COPYING", folder)
     if not ours:
         (folder / "quantui.json").unlink()
         (folder / "README.md").write_text(f"Trained in /home/{MARK}")
