@@ -19,7 +19,7 @@ from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
 from quantui.quality.card import card_file, read_card, standing_card, unrecorded_card
 from quantui.quality.card_text import has_sections
-from quantui.quality.record import RECORD_FILE, Record, record_file
+from quantui.quality.record import RECORD_FILE, Record, read_record, record_file
 
 FORMAT_FILES = ("quantize_config.json", "quant_config.json", MODELFILE)
 _LENGTH = struct.Struct("<Q")
@@ -87,9 +87,12 @@ def copied_through_links(record: Record | None) -> list[str]:
     """Before record version 4, a job copied whatever its source's links led to."""
     if record is None or record.source_digest or not Path(record.source).is_absolute():
         return []
-    with suppress(OSError):
-        return stray_links(Path(record.source))
-    return []
+    names = []
+    with suppress(OSError, QuantUIError):
+        names = stray_links(Path(record.source))
+        if (earlier := read_record(Path(record.source))).created < record.created:  # It was made from a result.
+            names += copied_through_links(earlier)
+    return names
 
 
 def _whole(content: Content) -> SharedFile:
