@@ -15,9 +15,9 @@ def check_texts(recipe: Recipe, report_text: str | None) -> list[str]:
     """Refuses texts that the job would stop on, and returns notes on the others."""
     calibration = check_sources(recipe.calibration)
     scoring = check_scoring(report_text) if report_text else None
-    if not recipe.calibrates:
-        calibration = []
     notes = [note for each in calibration for note in each.notes]
+    if calibration and not recipe.calibrates:
+        calibration, notes = [], ["Plain rounding does not use the calibration text."]
     sizes = [each.size for each in calibration if each.size is not None]
     size, asked = sum(sizes) if calibration and len(sizes) == len(calibration) else None, recipe.samples * recipe.length
     if size is not None and size < min(_LEAST_CALIBRATION_TOKENS, asked) * _BYTES_PER_TOKEN:

@@ -51,8 +51,9 @@ def delimited_rows(path: Path, column: str | None, notes: Notes) -> Rows:
 
 
 def _reader(lines: Iterable[str], delimiter: str, quoted: bool, strict: bool) -> "Reader":
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+    return csv.reader(
+        lines, delimiter=delimiter, quotechar='"' if quoted else None, skipinitialspace=True, strict=strict
+    )
 
 
 def _opening(sample: list[str], delimiter: str, quoted: bool) -> list[Cells]:

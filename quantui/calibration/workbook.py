@@ -63,7 +63,8 @@ def _cells(sheet: "ReadOnlyWorksheet") -> Iterator[Cells]:
 
     sheet.reset_dimensions()  # Some programs state them wrongly, which would cut the table short.
     size = 0
-    for values in islice(sheet.iter_rows(values_only=True), _EXCEL_ROWS):
+    rows = sheet.iter_rows(values_only=True)  # type: ignore[misc]  # The stubs borrow it from another class.
+    for values in islice(rows, _EXCEL_ROWS):
         cells = ["" if value is None else unescape(str(value)) for value in values]
         size += len(cells) + sum(map(len, cells))
         if size > MAX_UNPACKED_BYTES:  # Any number of cells can share one stored string.
