@@ -51,17 +51,18 @@ class ChatSettings:
         )
 
     @property
+    def folded(self) -> dict[str, Any]:
+        others = {"context": self._context, "stop": self._stop, "own_code": self._own_code}
+        return {"system": self.system, **self._numbers, **others}
+
+    @property
     def named(self) -> dict[str, Any]:
         sides = self._sides
         return {
             **{f"{side}_model": model for side, model in zip(SIDE_NAMES, sides.models, strict=True)},
             **{f"{side}_backend": backend for side, backend in zip(SIDE_NAMES, sides.backends, strict=True)},
             "automatic": sides.automatic,
-            "system": self.system,
-            **self._numbers,
-            "context": self._context,
-            "stop": self._stop,
-            "own_code": self._own_code,
+            **self.folded,
         }
 
     @property

@@ -17,7 +17,7 @@ from quantui.web.chat_sides import Sides
 from quantui.web.chat_visits import MESSAGE_FORM, SETTINGS_FORM
 from quantui.web.chats import Call, Pane
 from quantui.web.kept_form import keep_form
-from quantui.web.parts import Form
+from quantui.web.parts import Form, show_changes
 
 _REDRAW_SECONDS = 0.25  # Drawing shares the CPU with the model being timed.
 _EVENTS = ("suggest", "regenerate", "colour", "restart", "browse", "release")
@@ -39,7 +39,7 @@ class ChatTab:
                 label="Message", show_label=False, placeholder="Ask both models something", max_lines=8
             )
             send, stop = gr.Button("Send", variant="primary"), gr.Button("Stop", interactive=False)
-        with gr.Accordion("Chat settings", open=False, elem_classes="fold"):
+        with gr.Accordion("Chat settings", open=False, elem_classes="fold") as fold:
             self._settings = ChatSettings(sides, limits)
         with gr.Accordion("Run a file of prompts", open=False, elem_classes="fold"):
             Batch(page, room, self._settings, limits)
@@ -49,6 +49,9 @@ class ChatTab:
         keep_form(page, MESSAGE_FORM, {"message": self._message})
         filled = keep_form(page, SETTINGS_FORM, self._settings.named | {"coloured": self._coloured})
         sides.choose_after(filled)
+        folded = [*self._settings.folded.values()]
+        for events in (filled.then, [field.change for field in folded]):
+            show_changes(events, fold, folded)
 
         transcript, settings = pane.view, self._settings.fields
         pane.attach(send, stop)

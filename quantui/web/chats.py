@@ -153,8 +153,8 @@ class Pane:
         while showing.follower is call:
             if not showing.busy:
                 self.when_idle(call)
-            if not showing.busy:
-                break
+                if not showing.busy:
+                    break
             drawn, due = self._drawn(call), time.monotonic() + self._redraw_seconds
             # An unchanged page is still answered, which is how a closed one is noticed.
             yield {part: gr.skip() if value == last.get(part) else value for part, value in drawn.items()} | changes

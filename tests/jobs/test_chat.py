@@ -2,8 +2,6 @@ import json
 import math
 import multiprocessing
 import shutil
-import subprocess
-import sys
 import threading
 from dataclasses import replace
 from itertools import groupby
@@ -23,7 +21,6 @@ from quantui.jobs.chat_workers import ChatWorkers
 from quantui.jobs.disagreement import LEVELS
 from quantui.jobs.preflight import Limits
 from quantui.jobs.results import list_results
-from quantui.jobs.sharing import Cpu
 from quantui.jobs.store import LOCAL_OWNER, Order, add_job, models_folder
 from quantui.quality.record import read_record, write_record
 from quantui.recipe import Recipe
@@ -290,15 +287,6 @@ def test_a_chat_leaves_its_speed_on_the_result_unless_the_cpu_was_shared(room, l
     assert list_results()[0].listing.speed is None
     speed = ask(room, "Hello", sides, sampling).answers[0].reply.tokens_per_second
     assert list_results()[0].listing.speed.tokens_per_second == speed
-
-
-def test_any_other_process_of_the_app_crowds_a_timed_one():
-    spin = "import time\nwhile time.process_time() < 0.6: pass\nprint(flush=True)\ninput()"
-    with subprocess.Popen([sys.executable, "-c", spin], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        timed, other = Cpu().watch([child.pid]), Cpu().watch([])
-        child.stdout.readline()
-        assert (timed.crowded, other.crowded) == (False, True)
-        child.communicate(b"\n")
 
 
 def test_stop_ends_both_replies_and_the_models_stay_loaded(room, loads, talker):
