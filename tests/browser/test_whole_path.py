@@ -71,7 +71,7 @@ def test_from_a_hub_name_to_a_chat_beside_the_original_by_keyboard_alone(app, pa
     press("tab", "Jobs")
     press("button", "Chat beside the original")
     press("button", "Chat settings")
-    write("number input for Temperature", "0")
+    write("Temperature", "0")
     write("Longest reply, in tokens", "16")
     write("Message", "What is the capital of France?")
     press("button", "Send")

@@ -30,7 +30,7 @@ def table(path, first, second):
 
 
 def start_button(page):
-    return page.get_by_role("button", name="Start quantizing", include_hidden=True)
+    return page.get_by_role("button", name="Start quantizing")
 
 
 def test_choices_step_and_uploads_outlast_a_reload_and_a_restart(page, new_page, tiny_model, tmp_path):
@@ -68,7 +68,7 @@ def test_choices_step_and_uploads_outlast_a_reload_and_a_restart(page, new_page,
         open_tab(page, "Calibration")
         expect(page.locator("#calibration-upload .file-preview")).to_contain_text("notes")
         open_tab(page, "Recipe")
-        press(page, "Expert settings (2 set)")
+        page.get_by_role("button", name="Expert settings (2 set)").click()
         expect(radio(page, "GGUF")).to_have_count(0)
         assert not [folder for folder in app.home.iterdir() if folder.stat().st_mode & 0o077]
 
@@ -93,12 +93,13 @@ def test_an_answer_goes_when_its_question_changes(app, page, tiny_model):
     open_tab(page, "Calibration")
     press(page, "Show a preview")
     expect(page.locator(".excerpts")).to_be_visible()
+    open_tab(page, "Review")
     expect(start_button(page)).to_be_enabled()
 
     # The server's answers are held back, so that only the page itself can take the old ones away.
     held, released = [], False
     page.route("**/queue/join*", lambda route: route.continue_() if released else held.append(route))
-    open_tab(page, "Review")
+    open_tab(page, "Recipe")
     open_tab(page, "Model")
     name_model(page, second)
     open_tab(page, "Review")
@@ -124,7 +125,7 @@ def test_an_answer_goes_when_its_question_changes(app, page, tiny_model):
 def test_the_shown_command_makes_the_same_model(app, page, tiny_model, tmp_path):
     name = """it's "my", notes $1.txt"""
     texts = [write(tmp_path / each / name, " ".join(sentences(each))) for each in ("cat", "dog")]
-    tables = [table(tmp_path / "a.csv", "title", "body"), table(tmp_path / "b.csv", "remark", "reply")]
+    tables = [table(tmp_path / "a.csv", "claim", "proof"), table(tmp_path / "b.csv", "remark", "reply")]
     page.goto(app.url)
     name_model(page, tiny_model())
     open_tab(page, "Calibration")
@@ -133,8 +134,8 @@ def test_the_shown_command_makes_the_same_model(app, page, tiny_model, tmp_path)
     page.get_by_label("Samples", exact=True).fill("4")
     page.get_by_label("Tokens per sample").fill("64")
     page.get_by_role("button", name="Score the result on my own text").click()
-    upload(page, "#scoring-upload", table(tmp_path / "held out.csv", "summary", "story"))
-    for label, columns in (("Column", "body; reply"), ("Scoring column", "story")):
+    upload(page, "#scoring-upload", table(tmp_path / "held out.csv", "plot", "moral"))
+    for label, columns in (("Column", "proof; reply"), ("Scoring column", "moral")):
         open_tab(page, "Review")
         refusal = page.locator("#plan").get_by_role("alert")
         expect(refusal).to_contain_text("a.csv" if label == "Column" else "held out.csv")
@@ -167,7 +168,8 @@ def test_a_failed_jobs_settings_can_be_changed_and_another_format_chosen(app, pa
     page.goto(f"{app.url}?tab=jobs&job={job.id}")
     press(page, "Change the settings")
     expect(radio(page, "AWQ")).to_be_checked()
-    expect(page.locator("#advice").get_by_role("alert")).to_contain_text("short.txt")
+    expect(page.locator("#advice").get_by_role("alert")).to_contain_text("short.txt is too short")
+    open_tab(page, "Review")
     expect(start_button(page)).to_be_disabled()
     open_tab(page, "Calibration")
     page.get_by_role("button", name="Score the result on my own text (1 set)").click()
@@ -177,5 +179,6 @@ def test_a_failed_jobs_settings_can_be_changed_and_another_format_chosen(app, pa
     expect(page.locator("#advice")).to_contain_text("GGUF")
     press(page, "Use the compressed-tensors format")
     expect(radio(page, "QuantUI")).to_be_checked()
+    open_tab(page, "Review")
     expect(page.locator(".command pre")).to_contain_text("rows.csv,column=body --samples 3 --length 64")
     expect(start_button(page)).to_be_enabled()
