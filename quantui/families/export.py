@@ -28,3 +28,7 @@ class Export:
     @property
     def mixed(self) -> bool:
         return len(self.schemes) > 1
+
+    @property
+    def float_experts_apart(self) -> bool:
+        return any(".experts.0." in module for module in self.floats or ())

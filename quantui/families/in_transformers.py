@@ -36,7 +36,7 @@ def transformers_obstacle(export: Export) -> str:
 def _in_experts(export: Export) -> str:
     structure = export.structure
     schemes = {scheme for module, scheme in export.packed.items() if is_expert(module)}
-    apart = schemes or any(".experts.0." in module for module in export.floats or ())
+    apart = schemes or export.float_experts_apart
     if apart and structure and not structure.transformers_reads_experts:
         return "it takes this family's experts only in one tensor, and the result stores each apart"
     if schemes and export.format != DEFAULT_FORMAT:
@@ -55,7 +55,7 @@ def _in_linears(export: Export) -> str:
 
 
 def _in_config(export: Export) -> str:
-    """What an earlier version left out."""
+    """What a config may lack that was not written by this version."""
     if export.format != "gptq" or export.floats is None or "block_name_to_quantize" in export.settings:
         return ""
     structure = export.structure

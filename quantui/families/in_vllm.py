@@ -22,10 +22,8 @@ def vllm_obstacle(export: Export) -> str:
     if not architecture:
         return "it does not list this architecture"
     if export.format == "float":
-        apart = any(".experts.0." in module for module in export.floats or ())
-        return (
-            "it takes this family's experts only in one tensor" if apart and architecture.startswith("GptOss") else ""
-        )
+        refused = export.float_experts_apart and architecture.startswith("GptOss")
+        return "it takes this family's experts only in one tensor" if refused else ""
     if architecture.startswith(_FLOATS_ONLY):
         return "it cannot take all of this family's linears as integers"
     if any(".indexer." in module for module in export.packed):
@@ -49,7 +47,7 @@ def _in_fusions(export: Export) -> str:
 
 
 def _in_config(export: Export) -> str:
-    """What an earlier version left out."""
+    """What a config may lack that was not written by this version."""
     settings, floats = export.settings, export.floats
     if floats is None:
         return ""
@@ -58,8 +56,7 @@ def _in_config(export: Export) -> str:
         renamed = "text_config" in export.config or "vision_config" in export.config
         return "the config gives the widths under other names than its own" if anchored and renamed else ""
     listed = settings.get("ignore" if export.format == DEFAULT_FORMAT else "modules_to_not_convert")
-    # A router is built in floats whatever the config says.
-    missing = {module for module in floats if _KEPT_NAME.search(module) and module.endswith("_proj")} - {
-        *(listed or floats)
-    }
+    # It builds a router in floats whatever the config says, and with no list it goes by the tensors.
+    linears = {module for module in floats if module.endswith("_proj")}
+    missing = linears - {*listed} if listed else set()
     return f"the config does not tell it that {min(missing)} is in floats" if missing else ""

@@ -12,18 +12,20 @@ from quantui.families.architecture import Architecture, architecture_of
 from quantui.families.export import Export
 from quantui.families.in_transformers import saved_as_mixtral, transformers_obstacle
 from quantui.families.in_vllm import vllm_obstacle
-from quantui.formats import RUNTIMES, list_widths, runtimes_for
+from quantui.formats import FORMATS, RUNTIMES, list_widths, runtimes_for
 from quantui.recipe import Recipe
-from quantui.scheme import Scheme
+from quantui.scheme import GROUP_SIZES, Scheme
 
 _RULES = {"transformers": transformers_obstacle, "vLLM": vllm_obstacle}
 
 
 def runtimes_of(folder: Path) -> list[str]:
-    """The other runtimes that load a written result, judged by its own files."""
+    """The other runtimes that load a checkpoint, judged by its own files. None, for a layout that we do not write."""
     source = inspect_source(folder)
     if source.gguf:
         return runtimes_without("gguf", gguf_obstacles(source.gguf))
+    if source.quantized and not _in_our_layout(source):
+        return []
     export = _written(source)
     return runtimes_without(export.format, _obstacles(export))
 
@@ -60,6 +62,14 @@ def _widths_of(runtime: str, export: Export) -> str:
     return f"it does not take {'mixed widths' if symmetric else 'asymmetric weights'} in the {export.format} format"
 
 
+def _in_our_layout(source: Source) -> bool:
+    settings, sizes = source.config["quantization_config"], named_numbers(encoding_of(source)[1], "group_size")
+    packed = {name.rpartition(".")[0] for name in source.tensors if name.endswith((".weight_packed", ".qweight"))}
+    reordered = settings.get("desc_act") or any(name.endswith(".weight_g_idx") for name in source.tensors)
+    usual_groups = len(sizes) == 1 and sizes <= {*GROUP_SIZES} and not reordered
+    return settings["quant_method"] in FORMATS and usual_groups and packed == encoded_modules(source.tensors)
+
+
 def _written(source: Source) -> Export:
     try:
         structure = architecture_of(source).structure
@@ -75,7 +85,7 @@ def _written(source: Source) -> Export:
 
 
 def _scheme(source: Source, module: str, size: int, symmetric: bool) -> Scheme:
-    """A result has one group size, so a linear's shapes give its width."""
+    """With one group size, a linear's shapes give its width."""
 
     def shape(leaf: str) -> tuple[int, ...]:
         return source.tensors[f"{module}.{leaf}"].shape

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import quantui
 from quantui.families.portability import runtimes_of
+from tests.checkpoint import by_hand
 from tests.checkpoint.exported import PLAINLY, TOKENS, claimed, config_of, error, logits_in_transformers
 from tests.families.tiny_configs import save_tiny_family
 
@@ -56,12 +57,34 @@ def left_in_floats(folder, module):
     return next((each[0] for each in settings["dynamic"] if re.match(each[2:], module)), "") == "-"
 
 
+def quantize_one_block(source, output, **options):
+    def stop(progress):
+        if progress.block_errors:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        quantui.quantize(source, output, on_progress=stop, **options)
+
+
+def test_a_job_begun_under_granites_names_ends_under_them(family, tmp_path, monkeypatch):
+    source = family("granitemoe")
+    with monkeypatch.context() as patches:
+        patches.setattr("quantui.pipeline.saving.saved_as_mixtral", lambda *_: False)
+        quantize_one_block(source, tmp_path / "result", bits=8, **PLAINLY)
+    result = quantui.quantize(source, tmp_path / "result", bits=8, **PLAINLY)
+    assert (result.resumed_blocks, claimed(result.output)) == (1, ["vLLM"])
+    assert error(our_logits(result.output), logits_in_transformers(source)) < 0.01
+
+
 @pytest.mark.parametrize("tied", [True, False])
 def test_transformers_runs_a_granite_mixture_as_it_was_scored(tmp_path, tied):
-    source = tmp_path / "source"
+    source, result = tmp_path / "source", tmp_path / "result"
     save_tiny_family(source, "granitemoe", **GRANITE, tie_word_embeddings=tied)
     assert any("saved as a Mixtral" in note for note in quantui.plan(source, length=64).notes)
-    result = quantui.quantize(source, tmp_path / "result", bits=8, **PLAINLY).output
+    quantize_one_block(source, result, bits=8, **PLAINLY)
+    made = quantui.quantize(source, result, bits=8, **PLAINLY | {"report": tied})
+    assert made.resumed_blocks == 1
+    assert not tied or all(0 < layer.own < 0.05 for layer in made.report.layers)
     assert_transformers_agrees(result)
     assert error(logits_in_transformers(result), logits_in_transformers(source)) < 0.01
     assert "model.layers.0.block_sparse_moe.experts.3.w2.weight_packed" in load_file(result / "model.safetensors")
@@ -141,6 +164,7 @@ def test_a_vision_models_widths_are_found_under_vllms_names(family, tmp_path):
         ("llama", {"format": "gptq", "asymmetric": True}, "vLLM", "asymmetric weights in the gptq"),
         ("helium", {"format": "float"}, "vLLM", "does not list this architecture"),
         ("falcon", {}, "transformers", "wants float weights"),
+        ("olmo_hybrid", {}, "transformers", "cannot rearrange"),
         ("gpt2", {"format": "gptq"}, "transformers", "wants float weights"),
         ("gpt_neox", {"format": "awq"}, "transformers", "wants scales"),
     ],
@@ -162,13 +186,20 @@ def test_a_result_whose_config_lacks_what_a_runtime_needs_is_not_claimed_for_it(
     assert runtimes_of(result) == ["vLLM"]
 
 
+def test_no_runtime_is_vouched_for_with_a_layout_that_we_do_not_write(tiny_model, tmp_path):
+    by_hand.save_fp8(tiny_model(), tmp_path / "fp8")
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": True}
+    by_hand.save_random(tiny_model(), tmp_path / "ordered", settings, "gptq", order="columns")
+    assert runtimes_of(tmp_path / "fp8") == runtimes_of(tmp_path / "ordered") == []
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"bits": 2}, {"bits": 3}, {"bits": 8}, {"asymmetric": True}, {"format": "float"}], ids=str
 )
 @pytest.mark.parametrize(
     "model_type",
-    ["llama", "phi3", "gpt2", "falcon", "smolvlm", "qwen3_5", "mixtral", "olmoe", "granitemoe", "qwen3_vl_moe"],
+    ["llama", "phi3", "gpt2", "falcon", "smolvlm", "qwen3_5", "mixtral", "olmoe", "granitemoe", "olmo_hybrid"],
 )
 def test_transformers_reads_a_result_exactly_if_its_card_says_so(family, tmp_path, model_type, options):
     result = quantui.quantize(family(model_type), tmp_path, **PLAINLY | options).output
