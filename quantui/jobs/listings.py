@@ -11,6 +11,7 @@ from filelock import FileLock
 from quantui.durable import replacing
 from quantui.errors import QuantUIError
 from quantui.jobs.owners import LOCAL_OWNER, owner_folder
+from quantui.quality.private_facts import make_room
 from quantui.quality.record import Score, checked, stored_report
 
 _VERSION = 2  # It added `comparison`, and `source_digest` to a score.
@@ -67,10 +68,7 @@ def changing_listings() -> Iterator[None]:
         with FileLock(_folder(LOCAL_OWNER) / "listings.lock"):
             yield
     except OSError as error:
-        raise QuantUIError(
-            f"The list of models cannot be saved ({error.strerror}). "
-            "Free some disk space, or set QUANTUI_HOME to a folder that you can write to."
-        ) from error
+        raise QuantUIError(f"The list of models cannot be saved ({error.strerror}). {make_room()}") from error
 
 
 def save_listing(name: str, listing: Listing) -> None:

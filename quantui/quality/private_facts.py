@@ -9,6 +9,7 @@ from typing import Any
 from quantui import paths
 from quantui.durable import replacing
 from quantui.errors import QuantUIError
+from quantui.front_end import remedy
 
 _VERSION = 1
 
@@ -47,17 +48,22 @@ def drop_private_facts(result_id: str) -> None:
         _path(result_id, kind).unlink(missing_ok=True)
 
 
+def make_room() -> str:
+    return remedy(
+        command="Free some disk space, or set QUANTUI_HOME to a folder that you can write to.",
+        page="Free some disk space, for example by deleting results in the Models tab.",
+    )
+
+
 def _path(result_id: str, kind: str = "json") -> Path:
     return paths.home() / "private" / f"{result_id}.{kind}"
 
 
 def _write(path: Path, content: bytes) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with replacing(path) as file:
             file.write(content)
     except OSError as error:
-        raise QuantUIError(
-            f"Where the result comes from cannot be saved in {path.parent} ({error.strerror}). "
-            "Free some disk space, or set QUANTUI_HOME to a folder that you can write to. Then run it again."
-        ) from error
+        cause = f"Where the result comes from cannot be saved in {path.parent} ({error.strerror})."
+        raise QuantUIError(f"{cause} {make_room()} Then try again.") from error
