@@ -25,7 +25,7 @@ _SAMPLE_CHARACTERS = 1_000_000
 _OPENING_QUOTE = re.compile(r'(?<![^\t\n]) *+"')
 _QUOTED_CELL = re.compile(rf'{_OPENING_QUOTE.pattern}(?:[^"]++|"")*+"(?![^\t\n])')
 _OPEN_CELL = re.compile(rf'{_OPENING_QUOTE.pattern}(?:[^"]++|"")*+\Z')
-_Evidence = IntEnum("_Evidence", "NONE ONE_COLUMN EVEN_ROWS ONE_NAME NAMES KNOWN_NAMES")
+_Evidence = IntEnum("_Evidence", "NONE ONE_COLUMN EVEN_ROWS ONE_NAME NAMES ONE_KNOWN_NAME KNOWN_NAMES")
 
 
 def delimited_rows(path: Path, column: str | None, notes: Notes) -> Rows:
@@ -65,6 +65,8 @@ def _fit(sample: list[str], delimiter: str, column: str | None) -> tuple[_Eviden
     opening = _opening(sample, delimiter, _uses_quotes(sample, delimiter))
     header = find_header(opening, column)
     if delimiter == _NO_DELIMITER:
+        if header and header.certain and header.names[0].islower():  # With a capital, it may be a title.
+            return _Evidence.ONE_KNOWN_NAME, 1
         return _Evidence.ONE_NAME if header else _Evidence.ONE_COLUMN, 1
     rows = [cells for cells in opening[header.index if header else 0 :] if trimmed(cells)]
     width = len(rows[0]) if rows else 0
@@ -72,7 +74,7 @@ def _fit(sample: list[str], delimiter: str, column: str | None) -> tuple[_Eviden
         return _Evidence.KNOWN_NAMES, width
     if width < 2 or sum(len(cells) == width or (bool(header) and len(cells) > 1) for cells in rows) * 2 <= len(rows):
         return _Evidence.NONE, 0
-    text = "".join(sample[: header.index + 1 if header else OPENING_ROWS][header.index if header else 0 :])
+    text = sample[header.index] if header else "".join(sample[:OPENING_ROWS])
     as_in_prose = delimiter != "\t" and text.count(delimiter) == text.count(f"{delimiter} ")
     if header:
         return _Evidence.EVEN_ROWS if as_in_prose else _Evidence.NAMES, width

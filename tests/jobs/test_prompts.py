@@ -84,6 +84,7 @@ def asked(found):
         ("你好\n为什么天空是蓝色的？\n", 0),
         ("Hello\nWhy is the sky blue?\n", 0),
         ("Summarize this text\nWhy, then, is the sky blue?\n", 0),
+        ("prompt\n你好,请问\n谢谢,再见\n", 1),
         ("问题\n为什么天空是蓝色的？\n", 1),
         ("Review Text\nWhy, then, is the sky blue?\n", 1),
     ],
