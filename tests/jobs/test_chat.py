@@ -311,7 +311,7 @@ def test_stop_while_loading_ends_the_process(room, talker):
 def test_a_crash_becomes_a_message_and_the_next_turn_loads_it_again(room, talker):
     run = room.ask([], "Hello", Setup([talker], sampling=ENDLESS))
     wait_for(workers).pop().terminate()
-    assert "crashed" in finished(run)[0].answers[0].error
+    assert "told to stop" in finished(run)[0].answers[0].error
     assert ask(room, "Hello", [talker]).answered
 
 
