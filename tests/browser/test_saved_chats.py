@@ -121,9 +121,7 @@ def test_conversations_and_a_batch_outlast_reloads_a_second_window_and_a_kill(pa
 
     assert {stat.S_IMODE(each.stat().st_mode) for each in files.glob("*.json")} == {0o600}
     (files / "broken.json").write_bytes(next(files.glob("*.json")).read_bytes()[:100])
-    again = App(tmp_path, "--port", app.url.rpartition(":")[2])
-    again.url = app.url
-    with again:
+    with app:
         page.goto(app.url + "?tab=chat")
         expect(answers(page, 3)[2].locator(".tags .warn")).to_have_text("cut off when the app ended")
         assert exported(page, "#transcript", "Export text").endswith("\n[Cut off when the app ended]\n")
