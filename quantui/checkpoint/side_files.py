@@ -85,12 +85,12 @@ def side_contents(folder: Path, config: Path | None = None) -> dict[str, Content
 
 
 def copy_side_files(source: Path, target: Path, warn: Callable[[str], None] = lambda message: None) -> None:
-    """Also takes local names out of the config.json that a writer has put in `target`."""
+    """Also takes local names out of any config.json that a writer has put in `target`."""
     config = target / CONFIG_FILE
     files = side_contents(source, config)
     for name in stray_links(source, config):
         warn(f"{name} is left out, since it is a link to {(source / name).resolve()}. Copy it in if it belongs.")
-    if isinstance(cleaned := cleaned_json(config, source, files), bytes):
+    if config.exists() and isinstance(cleaned := cleaned_json(config, source, files), bytes):
         files[CONFIG_FILE] = cleaned
     _copy(files, target)
 

@@ -118,11 +118,13 @@ def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = 
         listed = next((result for result in _results(owner) if result.folder.resolve() == source.folder), None)
         if listed:  # Saved all the same, so that its owner is known after its job is forgotten.
             name, listing = listed.name, listed.listing
+            if name not in read_listings(owner) and (found := _missing_with(listing.weights, owner)):
+                listing = replace(found.listing, folder="")
+                drop_listing(found.name, owner)
         else:
             fresh = Listing(owner=owner, added=time.time(), folder=str(source.folder), format=format, widths=widths)
             listing = _read("", source.folder, fresh).listing  # Refuses a damaged record.
-            moved = (each for each in list_missing(owner) if each.listing.weights == listing.weights)
-            if found := next(moved, None):
+            if found := _missing_with(listing.weights, owner):
                 name, listing = found.name, replace(found.listing, folder=listing.folder, format=format, widths=widths)
             else:
                 name = _free_name(owner, wanted_name or source.folder.name)
@@ -206,6 +208,10 @@ def _entries(owner: str | None, only: str | None = None) -> Iterator[Result | Mi
                     # Any other is not one of ours, or is still being written.
                     if listing.folder or listing.weights or os.path.lexists(folder / RECORD_FILE):
                         yield Missing(name, folder, listing, _problem(folder, error))
+
+
+def _missing_with(weights: str, owner: str) -> Missing | None:
+    return next((each for each in list_missing(owner) if each.listing.weights == weights), None)
 
 
 def _problem(folder: Path, error: Exception) -> str:

@@ -118,7 +118,7 @@ def draw(
     variants = defaultdict(list)
     for result in results:
         variants[result.source].append(result)
-    families = [(each, size_against_kl(each)) for each in variants.values()]
+    families = [(each, size_against_kl(each) if source else None) for source, each in variants.items()]
     return render("models", place=place, families=families, missing=missing, **common)
 
 

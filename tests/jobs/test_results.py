@@ -25,7 +25,7 @@ def test_a_result_is_listed_and_deleted_only_by_its_owner(tiny_quantized):
     with pytest.raises(QuantUIError, match="no result"):
         delete_result(job.name)
     delete_result(job.name, "ada")
-    assert list(models_folder().iterdir()) == []
+    assert list(models_folder("ada").iterdir()) == []
 
 
 def test_nothing_but_our_own_results_can_be_deleted(tiny_model, tiny_quantized, scratch_home):
@@ -120,6 +120,13 @@ def test_a_moved_checkpoint_is_missing_until_it_is_added_again(tiny_quantized, t
     assert "cannot be read as JSON" in list_missing()[0].problem
     delete_result("model")
     assert (list_missing(), (moved / "model.safetensors").exists()) == ([], True)
+
+
+def test_a_result_that_is_renamed_in_the_home_takes_its_figures_along_once_it_is_added(tiny_quantized):
+    folder = shutil.copytree(tiny_quantized(), models_folder() / "old")
+    note_result("old", "local", speed=Speed(10.0, "avx2"))
+    found = add_result(folder.rename(folder.with_name("new")))
+    assert (found.name, found.elsewhere, found.listing.speed, list_missing()) == ("new", False, Speed(10.0, "avx2"), [])
 
 
 def test_a_listing_of_version_1_opens_whole(tiny_model, scratch_home):
