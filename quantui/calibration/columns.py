@@ -1,6 +1,7 @@
 """What a row's fields are for, by their names and by what they hold."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
@@ -39,7 +40,7 @@ _SAMPLE_ROWS = 50
 
 @lru_cache(maxsize=4096)
 def fold(name: str) -> str:
-    return unquote(name).casefold()
+    return unicodedata.normalize("NFKC", unquote(name)).casefold()
 
 
 def key_of(row: Iterable[str], name: str) -> str | None:

@@ -75,7 +75,7 @@ def _fit(sample: list[str], delimiter: str, column: str | None) -> tuple[_Eviden
     if width < 2 or sum(len(cells) == width or (bool(header) and len(cells) > 1) for cells in rows) * 2 <= len(rows):
         return _Evidence.NONE, 0
     text = sample[header.index] if header else "".join(sample[:OPENING_ROWS])
-    as_in_prose = delimiter != "\t" and text.count(delimiter) == text.count(f"{delimiter} ")
+    as_in_prose = delimiter != "\t" and text.count(delimiter) == text.replace("\xa0", " ").count(f"{delimiter} ")
     if header:
         return _Evidence.EVEN_ROWS if as_in_prose else _Evidence.NAMES, width
     return _Evidence.NONE if as_in_prose else _Evidence.EVEN_ROWS, width

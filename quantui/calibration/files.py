@@ -9,7 +9,7 @@ from typing import Any
 
 from quantui.calibration.columns import Row, Rows
 from quantui.calibration.notes import Notes
-from quantui.calibration.text import CODE_FENCE, MAX_ROW_CHARACTERS, read_chunks, read_lines, too_long
+from quantui.calibration.text import CODE_FENCE, MAX_ROW_CHARACTERS, raw_chunks, read_lines, too_long
 from quantui.errors import QuantUIError
 
 _JSON_REMEDY = 'Give a list of JSON objects, or one on each line, such as {"text": "..."}.'
@@ -58,7 +58,7 @@ class _JsonStream:
     """Decodes one row at a time, since a list of conversations can run to gigabytes."""
 
     def __init__(self, path: Path, notes: Notes) -> None:
-        self._path, self._chunks = path, read_chunks(path, notes)
+        self._path, self._chunks = path, raw_chunks(path, notes)
         self._text, self._position, self._line = "", 0, 1
 
     def values(self) -> Iterator[tuple[int, Any]]:

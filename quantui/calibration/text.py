@@ -23,6 +23,7 @@ CODE_FENCE = re.compile(r"```\w*[ \t]*(?:\n|\Z)")
 
 _SAMPLE_BYTES = 4_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")  # As which undecodable bytes arrive.
+_LOOSE_ACCENT = re.compile(r"[^\W\d_][\u0300-\u036f\u3099\u309a]+")
 _SAVE_AS_UTF_8 = "Save the file in UTF-8 (in Excel, CSV UTF-8)."
 
 
@@ -36,13 +37,18 @@ def held_out_text() -> str:
 
 
 def read_chunks(path: Path, notes: Notes) -> Iterator[str]:
+    return map(_normalized, raw_chunks(path, notes))
+
+
+def raw_chunks(path: Path, notes: Notes) -> Iterator[str]:
+    """For rows, whose cells stay as the file has them."""
     line, blank = 1, True
     with _open(path, notes) as file:
         while chunk := file.read(CHUNK_CHARACTERS):
             _require_text(chunk, file, path, line)
             line += chunk.count("\n")
             blank = blank and chunk.isspace()
-            yield _normalized(chunk)
+            yield chunk
     if blank:
         raise QuantUIError(f"{path} is empty. Choose a file that holds some text.")
 
@@ -63,7 +69,7 @@ def read_lines(path: Path, notes: Notes) -> Iterator[str]:
                 continue
             yield from held.splitlines(keepends=True)
             held = ""
-            yield _normalized(line.removeprefix("\ufeff")) or "\n"  # Files that were joined keep their marks.
+            yield line.removeprefix("\ufeff") or "\n"  # Files that were joined keep their marks.
 
 
 def too_long(path: Path, line: int) -> QuantUIError:
@@ -81,8 +87,12 @@ def clean_text(text: str, where: str) -> str:
 
 
 def _normalized(text: str) -> str:
-    """macOS stores an accent apart from its letter, exports pad with NULs, and web pages give no-break spaces."""
-    return unicodedata.normalize("NFC", text.replace("\0", "").replace("\xa0", " "))
+    """Undoes only what saving and pasting do: an accent apart from its letter, and a line of no-break spaces."""
+    text = _LOOSE_ACCENT.sub(lambda letter: unicodedata.normalize("NFC", letter[0]), text.replace("\0", ""))
+    if "\xa0" not in text:
+        return text
+    lines = text.split("\n")
+    return "\n".join(line if " " in line or line.count("\xa0") < 2 else line.replace("\xa0", " ") for line in lines)
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import hashlib
 import re
 from collections import Counter
 
@@ -55,6 +56,12 @@ def test_each_kind_gets_windows_by_its_number_of_documents(tokenizer, bytewise, 
     counts = Counter(next(kind for start, kind in starts if row[: len(start)] == start) for row in rows)
     assert counts == {kind: pytest.approx(32 * len(kinds[kind]) / len(starts), abs=1) for kind in kinds}
     assert len({tuple(row) for row in rows}) == 32
+
+
+def test_the_default_windows_are_those_that_unfinished_jobs_began_on(tokenizer):
+    """A job resumes only on the same tokens. The digest is of what version 0.1.0 gives."""
+    tokens = calibration_windows(tokenizer, [], 32, 512, 0).tokens.tolist()
+    assert hashlib.sha256(str(tokens).encode()).hexdigest().startswith("970b6c079d84214f")
 
 
 def test_the_seed_decides_the_draw(tokenizer):

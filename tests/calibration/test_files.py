@@ -169,6 +169,11 @@ def test_accents_that_come_late_are_still_utf_8(save, monkeypatch):
     assert documents(save("a.txt", "plain " * 50 + "cafe\u0301")) == ["plain " * 50 + "café"]
 
 
+def test_text_keeps_the_characters_that_its_writer_chose(save):
+    written = "Pourquoi\xa0? Il fait 20\xa0°C, à 5\u212b près. \u095b"
+    assert documents(save("a.txt", written)) == documents(save("a.jsonl", [{"text": written}])) == [written]
+
+
 def test_a_workbook_gives_the_sheet_with_the_table_and_names_the_others(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["These reviews were gathered in May, from everyone who bought a tent. " * 9])

@@ -33,17 +33,17 @@ def test_the_default_group_is_the_largest_that_fits(tiny_model, width, group_siz
         ({"intermediate_size": 512}, None, r"gate_proj.weight is \[256, 128\] but the config says \[512, 128\]"),
         ({}, lambda tensors: tensors.pop("lm_head.weight"), "lacks the tensor lm_head.weight"),
         ({}, lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"].char()}), "stored as 'I8'"),
-        (
-            {},
-            lambda tensors: tensors.update({"lm_head.bias": tensors["lm_head.weight"][0, 0].clone()}),
-            r"lm_head.bias is \[\] but the config says \[259\]",
-        ),
         ({"architectures": ["LlamaForSequenceClassification"]}, None, "does not generate text"),
     ],
 )
 def test_tensors_that_contradict_the_config_are_named(model_copy, config, edit, message):
     with pytest.raises(QuantUIError, match=message):
         quantui.plan(model_copy(config=config, edit=edit))
+
+
+def test_a_bias_that_the_config_does_not_declare_is_named_as_left_out(model_copy):
+    model = model_copy(edit=lambda tensors: tensors.update({"lm_head.bias": tensors["lm_head.weight"][:, 0].clone()}))
+    assert any("does not declare, such as lm_head.bias" in note for note in quantui.plan(model).notes)
 
 
 def test_activations_beyond_a_memory_limit_are_planned_onto_disk(tiny_model):
