@@ -66,8 +66,8 @@ def without_local_names(settings: dict[str, Any], folder: Path, files: Container
 
 def cleaned_vocabulary(path: Path) -> Path | bytes:
     """A SentencePiece model names the files that it was trained on."""
-    from google.protobuf.message import DecodeError
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     try:
         model = ModelProto.FromString(path.read_bytes())

@@ -98,7 +98,7 @@ def listed_folder(name: str) -> Path | None:
     entry = next(_entries(LOCAL_OWNER, name), None)
     if isinstance(entry, Missing):
         raise QuantUIError(f"{name} was at {entry.folder}. {entry.problem} Give the folder where it is now.")
-    return entry and entry.folder
+    return entry.folder if entry else None
 
 
 def require_result(name: str, owner: str = LOCAL_OWNER) -> Result:
