@@ -88,7 +88,10 @@ class Journal:
         if not self.resumed:
             self.last = replace(self.last, tokens=digest, writer=writer.commit())
         elif digest != self.last.tokens:
-            self._refuse("on other calibration text, or with another tokenizer", "Give the same to resume it")
+            self._refuse(
+                "on other calibration text, with another tokenizer, or by a QuantUI that read that text differently",
+                "Give the same text and tokenizer to resume it, in the version that began it",
+            )
         self.rewind()
 
     def commit(self, streams: Iterable[tuple[str, Tensor]] | None = None, **changes: Any) -> None:
