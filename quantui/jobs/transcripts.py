@@ -121,7 +121,8 @@ def _rows(prompts: Prompts) -> Iterator[tuple[PromptRow, int | None]]:
 def _column_names(chat: Chat, ours: list[str]) -> dict[str, str]:
     """The name of each of the file's columns in the export. Ours keep theirs, so that a script can rely on them."""
     assert chat.prompts
-    columns, names = chat.prompts.columns, {}
+    columns = chat.prompts.columns
+    names: dict[str, str] = {}
     asked = zip((row for row in chat.prompts.rows if row.conversation), chat.turns, strict=True)
     if all(str(row.cells.get("prompt")).strip() == turn.prompt.strip() for row, turn in asked):
         ours = [name for name in ours if name != "prompt"]  # The file's own says the same.

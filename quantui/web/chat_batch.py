@@ -64,7 +64,7 @@ def _fall_back(call: Call) -> None:
         return
     showing.error = showing.chat.problem if showing.chat else showing.error
     latest = next((entry for entry in BATCHES.entries(call.caller) if not entry.problem), None)
-    showing.chat = latest and BATCHES.find(latest.id, call.caller)
+    showing.chat = BATCHES.find(latest.id, call.caller) if latest else None
 
 
 def batch_figures(showing: Showing) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Chat: two models side by side, answering the same messages."""
 
+import secrets
 from contextlib import suppress
 
 import gradio as gr
@@ -44,13 +45,16 @@ class ChatTab:
         with gr.Accordion("Run a file of prompts", open=False, elem_classes="fold"):
             Batch(page, room, self._settings, limits)
         self._coloured = gr.Checkbox(visible="hidden")
+        self._revision = gr.Textbox(visible="hidden")
+        """Changed to have the settings kept, since a field that is set before it is drawn reports no change."""
 
         # A form of its own, so that a setting changed in one window does not replace what was typed in another.
         keep_form(page, MESSAGE_FORM, {"message": self._message})
-        filled = keep_form(page, SETTINGS_FORM, self._settings.named | {"coloured": self._coloured})
+        hidden = {"coloured": self._coloured, "revision": self._revision}
+        filled = keep_form(page, SETTINGS_FORM, self._settings.named | hidden)
         sides.choose_after(filled)
         folded = [*self._settings.folded.values()]
-        for events in (filled.then, [field.change for field in folded]):
+        for events in (filled.then, [field.change for field in (*folded, self._revision)]):
             show_changes(events, fold, folded)
 
         transcript, settings = pane.view, self._settings.fields
@@ -58,12 +62,12 @@ class ChatTab:
         pane.when_idle = self._compare
         pane.on(filled.then, self._restore, [self._coloured])
         pane.on(tab.select, lambda call: None)
-        asking = [self._message, *settings], [self._message, sides.automatic]
+        asking = [self._message, *settings], [self._message, sides.automatic, self._revision]
         pane.on([send.click, self._message.submit], self._send, *asking, trigger_mode="once")
         pane.on(transcript.suggest, lambda call: self._ask(call, call.value), *asking, trigger_mode="once")
         pane.on(transcript.regenerate, self._regenerate, settings, trigger_mode="once")
         pane.on(transcript.colour, self._colour, writes=[self._coloured])
-        pane.on(transcript.open, self._open, settings, settings)
+        pane.on(transcript.open, self._open, settings, [*settings, self._revision])
         pane.on(transcript.browse, lambda call: setattr(call.showing, "listing", not call.showing.listing))
         pane.on(transcript.restart, _restart)
         pane.on(transcript.release, self._unload)
@@ -82,14 +86,17 @@ class ChatTab:
         call.showing.queued = str(getattr(event, "prompt", "") or "")
         return result.name, result.source, False
 
-    def _settle_in(self, call: Call) -> Form | None:
+    def _settle_in(self, call: Call) -> Form:
         prompt, call.showing.queued = call.showing.queued, ""
         if prompt:
             return self._ask(call, prompt)
         if not call.visitor.public:  # There, loading unasked would slow someone else's reply.
             with suppress(QuantUIError):
                 self._room.prepare(self._settings.read(call))
-        return None
+        return self._chosen()
+
+    def _chosen(self) -> Form:
+        return {self._sides.automatic: False, self._revision: secrets.token_hex(4)}
 
     def _send(self, call: Call) -> Form:
         return self._ask(call, call.form[self._message] or "") | {self._message: ""}
@@ -98,7 +105,7 @@ class ChatTab:
         chat = call.showing.chat or CONVERSATIONS.new(call.caller)
         chat_actions.send(self._room, chat, prompt, self._settings.read(call))
         call.showing.chat, call.showing.listing, call.showing.wants_colours = chat, False, True
-        return {self._sides.automatic: False}
+        return self._chosen()
 
     def _regenerate(self, call: Call) -> None:
         if chat := call.showing.chat:
@@ -130,7 +137,7 @@ class ChatTab:
             call.showing.aside = (
                 "Chat settings keep the system prompt that you typed, which is not this conversation's."
             )
-        return changes
+        return changes | self._chosen()
 
     def _unload(self, call: Call) -> None:
         for store in (CONVERSATIONS, BATCHES):

@@ -93,9 +93,15 @@ class Pane:
         self.on(self.view.remove, self._delete)
 
     def on(
-        self, events: Any, action: Action, reads: Iterable[Any] = (), writes: Iterable[Any] = (), **options: Any
+        self,
+        events: Any,
+        action: Action,
+        reads: Iterable[Any] = (),
+        writes: Iterable[Any] = (),
+        trigger_mode: str = "multiple",
     ) -> None:
-        on(events, *self.handler(action, reads, writes), **{"trigger_mode": "multiple"} | options)
+        handle, inputs, outputs = self.handler(action, reads, writes)
+        on(events, handle, inputs, outputs, trigger_mode=trigger_mode)
 
     def handler(
         self, action: Action, reads: Iterable[Any] = (), writes: Iterable[Any] = ()

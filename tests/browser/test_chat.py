@@ -2,7 +2,6 @@ import csv
 import json
 import shutil
 
-import pytest
 from playwright.sync_api import expect
 
 from quantui.runtime.backends import list_backends
@@ -44,7 +43,7 @@ def test_a_conversation_and_a_batch_by_keyboard_with_markup_kept_as_text(app, pa
 
     write("Seed", "8")
     hit("Regenerate")
-    expect(page.locator(".footnote")).to_contain_text("with seed 8")
+    expect(page.locator(".footnote").first).to_contain_text("with seed 8")
     [turn] = json.loads(exported("Export JSON"))["turns"]
     assert [message["content"] for message in turn["answers"][1]["messages"]] == ["Be brief.", MARKUP]
     hit("Show disagreement", "switch")
@@ -108,28 +107,37 @@ def test_stop_ends_the_reply_and_the_chat_goes_on(app, page, tiny_model):
     assert answers(page, 2)[1].locator(".count").inner_text() == "5 tokens"
 
 
-@pytest.mark.parametrize("label", ["Left model", "Left backend"])
-def test_a_list_may_shrink_while_it_is_open(app, page, tiny_quantized, label):
+def test_a_list_may_shrink_while_it_is_open(app, page, tiny_quantized):
     for name in ("kept", "gone"):
         shutil.copytree(tiny_quantized(bits=3), app.home / "models" / name)
-    page.goto(app.url + "?tab=chat" * (label == "Left model"))
-    if label == "Left model":
-        page.get_by_label(label).click()
-        expect(page.get_by_role("option", name="gone")).to_be_visible()
-        open_tab(page, "Jobs")
-        shutil.rmtree(app.home / "models" / "gone")
-        left = ["kept", "tiny-llama", "SmolLM2", "No model"]
-    else:
-        expect(page.get_by_label("Left model")).not_to_have_value("")
-        left = ["auto", *(backend.name for backend in list_backends() if backend.available)]
+    page.goto(app.url + "?tab=chat")
+    models, options = page.get_by_label("Left model"), page.get_by_role("option")
+    models.click()
+    expect(page.get_by_role("option", name="gone")).to_be_visible()
+    open_tab(page, "Jobs")
+    shutil.rmtree(app.home / "models" / "gone")
     held = []
     page.route("**/queue/join*", lambda route: held.append(route))
     open_tab(page, "Chat")
-    page.get_by_label(label).click()
-    expect(page.get_by_role("option").nth(len(left))).to_be_visible()
+    models.click()
+    expect(options).to_have_count(5)
     page.route("**/queue/join*", lambda route: route.continue_())
     for route in held:
         route.continue_()
-    expect(page.get_by_role("option")).to_have_count(len(left))
-    expect(page.get_by_role("option")).to_contain_text(left)
-    expect(page.get_by_label(label)).to_be_focused()
+    expect(options).to_have_count(4)
+    expect(options).to_contain_text(["kept", "tiny-llama", "SmolLM2", "No model"])
+    expect(models).to_be_focused()
+
+
+def test_the_models_that_chat_was_opened_with_outlast_a_reload(app, page, tiny_quantized):
+    for name in ("first", "second"):
+        shutil.copytree(tiny_quantized(bits=3), app.home / "models" / name)
+    page.goto(app.url + "?tab=models")
+    press(page, "Chat with second")
+    page.wait_for_function("JSON.stringify(sessionStorage).includes('second')")
+    page.reload()
+    expect(page.get_by_label("Left model")).to_have_value("second")
+    backends = ["auto", *(backend.name for backend in list_backends() if backend.available)]
+    page.get_by_label("Left backend").click()
+    expect(page.get_by_role("option")).to_have_count(len(backends))
+    expect(page.get_by_role("option")).to_contain_text(backends)
