@@ -141,7 +141,7 @@ def add_job(order: Order, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER,
         shutil.rmtree(job.folder, ignore_errors=True)
         raise QuantUIError(
             f"The job could not be saved in {jobs_folder()} ({error.strerror}). "
-            "Free some disk space, for example by deleting results in the Models tab."
+            "Make that folder writable, or free some disk space, for example by deleting results in the Models tab."
         ) from error
     return job
 

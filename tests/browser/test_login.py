@@ -1,10 +1,11 @@
-import os
 import shutil
 from http.client import IncompleteRead
 from urllib.request import Request, urlopen
 
 import pytest
+import torch
 from playwright.sync_api import expect
+from safetensors.torch import load_file, save_file
 
 from tests.browser.driver import App, press
 
@@ -24,7 +25,10 @@ def test_auth_keeps_the_page_behind_a_login_until_it_logs_out(page, new_page, tm
         assert page.request.get(app.url + "/config", headers={"Sec-Fetch-Site": "cross-site"}).status == 403
 
         result = shutil.copytree(tiny_quantized(), app.home / "models" / "result")
-        os.truncate(result / "model.safetensors", 200_000_000)  # More than the sockets hold.
+        ballast = {"ballast": torch.zeros(25_000_000)}  # More than the sockets hold.
+        save_file(
+            load_file(tiny_quantized() / "model.safetensors") | ballast, result / "model.safetensors", {"format": "pt"}
+        )
         cookies = [f"{cookie['name']}={cookie['value']}" for cookie in page.context.cookies()]
         address = app.url + "/download/result/result"
         with urlopen(Request(address, headers={"Cookie": "; ".join(cookies)})) as download:

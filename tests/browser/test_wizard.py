@@ -159,7 +159,9 @@ def test_a_failed_jobs_settings_can_be_changed_and_another_format_chosen(app, pa
     monkeypatch.setenv("QUANTUI_HOME", str(tmp_path))  # Until it has failed, the app's queue must not see it.
     rows, short = table(tmp_path / "rows.csv", "title", "body"), write(tmp_path / "short.txt", "Hi")
     recipe = Recipe(method="awq", calibration=(f"{rows},column=body",), samples=3, length=64)
-    job = add_job(Order(str(tiny_model("gpt2")), recipe, report_text=str(short)), [str(rows), str(short)])
+    job = add_job(
+        Order(str(tiny_model("qwen3", attention_bias=True)), recipe, report_text=str(short)), [str(rows), str(short)]
+    )
     save_job(replace(job, state=State.FAILED, error="Lower the sample length."))
     stored = job.folder / "job.json"
     stored.write_text(stored.read_text().replace(str(tmp_path / "jobs"), str(app.home / "jobs")))

@@ -97,7 +97,7 @@ def test_a_job_keeps_its_uploads(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda text: text[:40], lambda text: "[]", lambda text: text.replace('"version": 3', '"version": 99')]
+    "damage", [lambda text: text[:40], lambda text: "[]", lambda text: text.replace('"version": 4', '"version": 99')]
 )
 def test_an_unreadable_job_is_named_and_hides_no_other(damage, caplog):
     good, file = add_job(ORDER), add_job(ORDER).folder / "job.json"
@@ -109,7 +109,7 @@ def test_an_unreadable_job_is_named_and_hides_no_other(damage, caplog):
 def test_an_unwritable_home_is_refused_with_the_remedy(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("QUANTUI_HOME", str(tmp_path / "file"))
-    with pytest.raises(QuantUIError, match="QUANTUI_HOME"):
+    with pytest.raises(QuantUIError, match="Make that folder writable"):
         add_job(ORDER)
 
 
