@@ -9,7 +9,7 @@ from quantui.jobs.listings import read_listings
 from quantui.jobs.owners import LOCAL_OWNER, owner_folder
 from quantui.jobs.store import jobs_folder, list_jobs, save_job, stored_version
 
-_PRIVATE = ("models", "listings", "visitors", "packed", "adapters")
+_PRIVATE = ("models", "listings", "private", "forms", "visitors", "packed", "adapters")
 
 
 def prepare_home() -> None:
