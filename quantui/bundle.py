@@ -48,6 +48,10 @@ class Bundle:
     def notes(self) -> Any:
         return self._index["notes"]
 
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return {name: shape for name, (_, shape, _) in self._index["places"].items()}
+
     def __iter__(self) -> Iterator[Tensor]:
         return (self[name] for name in self._index["places"])
 

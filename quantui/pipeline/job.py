@@ -171,9 +171,8 @@ class _Attempt:
         device = torch.device("cpu") if on_cluster else self._device
         probe = self._tokens[:1] if recipe.calibrates and not on_cluster else self._text(None, 1, PROBE_TOKENS).windows
         streamed = StreamedModel(checkpoint, probe.shape[1], device)
-        journal.attach(
-            self._tokens, open_writer(self._workspace.result, recipe.format, checkpoint, journal.warn, recipe)
-        )
+        writer = open_writer(self._workspace.result, recipe.format, checkpoint, journal.warn, recipe)
+        journal.attach(self._tokens, writer, from_rows=any(use.rows for use in self.used))
         self._tracker.steps(PREPARING, "steps")(1, 1)
         if journal.last.blocks:
             logger.info("Resuming after block %d of %d", journal.last.blocks, self._prepared.architecture.blocks)

@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NoReturn
@@ -24,11 +25,13 @@ from quantui.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+# Version 2 reads folders and files of rows into other tokens, and added keys to the writer's state.
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Commit:
+    version: int = FORMAT_VERSION
     recipe: dict[str, Any]
     source: str
     """A digest, as is `tokens`."""
@@ -82,16 +85,19 @@ class Journal:
             logger.warning("%s", message)
             self.warnings.append(message)
 
-    def attach(self, tokens: Tensor, writer: ModelWriter) -> None:
+    def attach(self, tokens: Tensor, writer: ModelWriter, *, from_rows: bool) -> None:
         """Refuses other calibration tokens, and brings the writer to the last commit."""
         self.writer, digest = writer, _digest(tokens.to(torch.int64).contiguous().numpy().tobytes())
         if not self.resumed:
-            self.last = replace(self.last, tokens=digest, writer=writer.commit())
+            self.last = replace(self.last, writer=writer.commit())
         elif digest != self.last.tokens:
-            self._refuse(
-                "on other calibration text, with another tokenizer, or by a QuantUI that read that text differently",
-                "Give the same text and tokenizer to resume it, in the version that began it",
+            if not (self.last.version == 1 and from_rows and self._has_activations_like(tokens)):
+                self._refuse("on other calibration text, or with another tokenizer", "Give the same to resume it")
+            self.warn(
+                "An earlier version of QuantUI began this job, and read other tokens from its calibration text. "
+                "It goes on with those. To calibrate on the text as it is now read, quantize it anew."
             )
+        self.last = replace(self.last, version=FORMAT_VERSION, tokens=digest)
         self.rewind()
 
     def commit(self, streams: Iterable[tuple[str, Tensor]] | None = None, **changes: Any) -> None:
@@ -103,7 +109,7 @@ class Journal:
             self._streams(commit.blocks).write_named(streams)
         commit = replace(commit, writer=self.writer.commit(), warnings=list(self.warnings), seconds=self.seconds)
         with replacing(self.workspace.commit_file) as file:
-            file.write(json.dumps({"version": FORMAT_VERSION, **vars(commit)}).encode())
+            file.write(json.dumps(vars(commit)).encode())
         self.last = commit
         if commit.complete:
             shutil.rmtree(self.workspace.kept, ignore_errors=True)
@@ -119,13 +125,24 @@ class Journal:
     def streams(self) -> Bundle:
         return self._streams(self.last.blocks)
 
+    def _has_activations_like(self, tokens: Tensor) -> bool:
+        """After its first block, a job goes on from its activations, and needs only the tokens' shape."""
+        if not self.streams.exists():
+            return self.last.blocks > 0
+        windows = Counter[tuple[str, int]]()
+        for name, shape in self.streams.shapes.items():
+            stream, numbered, _ = name.rpartition(".")
+            if numbered:
+                windows[stream, shape[1]] += shape[0]
+        return all((count, length) == tokens.shape for (_, length), count in windows.items())
+
     def _streams(self, blocks: int) -> Bundle:
         return Bundle(self.workspace.kept / f"{blocks}.streams", torch.device("cpu"))
 
     def _read(self) -> Commit:
         try:
             fields = json.loads(self.workspace.commit_file.read_bytes())
-            if fields.pop("version") != FORMAT_VERSION:
+            if fields["version"] not in range(1, FORMAT_VERSION + 1):
                 self._refuse("by a later version of QuantUI", "Upgrade to resume it")
             return Commit(**fields)
         except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -225,6 +225,24 @@ def test_damaged_work_is_named_and_never_published(tiny_model, tmp_path, pattern
     assert [path.name for path in tmp_path.iterdir()] == [PARTIAL]
 
 
+def test_a_commit_of_version_1_goes_on_with_the_rows_as_it_read_them(tiny_model, tmp_path):
+    source, output, rows = tiny_model(), tmp_path / "result", tmp_path / "rows.jsonl"
+    rows.write_text(json.dumps({"text": "As they were read then. " * 20}))
+    whole = quantui.quantize(source, tmp_path / "whole", calibration=rows, **QUICK).output
+    stop_at("Quantizing", 1, source, output, calibration=rows)
+    rows.write_text(json.dumps({"text": "The way that they read now. " * 20}))
+    with pytest.raises(QuantUIError, match="other calibration text"):
+        quantui.quantize(source, output, calibration=rows, **QUICK)
+
+    file = output / PARTIAL / "commit.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 1}))
+    with pytest.raises(QuantUIError, match="other calibration text"):
+        quantui.quantize(source, output, **QUICK)
+    result = quantui.quantize(source, output, calibration=rows, **QUICK)
+    assert (result.resumed_blocks, contents(output)) == (1, contents(whole))
+    assert any("It goes on with those" in warning for warning in result.warnings)
+
+
 def test_a_commit_of_a_later_version_is_left_alone(tiny_model, tmp_path):
     stop_at("Quantizing", 1, tiny_model(), tmp_path, method="rtn")
     file = tmp_path / PARTIAL / "commit.json"
