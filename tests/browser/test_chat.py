@@ -133,10 +133,12 @@ def test_the_models_that_chat_was_opened_with_outlast_a_reload(app, page, tiny_q
     for name in ("first", "second"):
         shutil.copytree(tiny_quantized(bits=3), app.home / "models" / name)
     page.goto(app.url + "?tab=models")
-    press(page, "Chat with second")
-    page.wait_for_function("JSON.stringify(sessionStorage).includes('second')")
+    oldest = page.get_by_role("button", name="Chat with").nth(1)  # Unasked, Chat takes the newest.
+    name = oldest.get_attribute("value")
+    oldest.click()
+    page.wait_for_function("JSON.stringify(sessionStorage).includes('revision')")
     page.reload()
-    expect(page.get_by_label("Left model")).to_have_value("second")
+    expect(page.get_by_label("Left model")).to_have_value(name)
     backends = ["auto", *(backend.name for backend in list_backends() if backend.available)]
     page.get_by_label("Left backend").click()
     expect(page.get_by_role("option")).to_have_count(len(backends))
