@@ -30,12 +30,15 @@ class Sides:
         self.automatic = gr.Checkbox(visible="hidden")
         """Whether the page chose the models, which then follow the newest result."""
 
-        offered = gr.JSON(visible=False)
-        listed = on(tab.select, _offer, self.backends, offered)
-        on(listed.then, None, offered, [*self.models, *self.backends], js=script("chat_choices"))
+        self._offered = gr.JSON(visible=False)
+        self.offer_choices(tab.select)
         on(tab.select, self._follow_newest, {self.automatic, *self.models}, self.models)
         on(self.models[0].input, _follow_left, self.models, self.models[1])
         on([model.input for model in self.models], None, outputs=self.automatic, js="() => false")
+
+    def offer_choices(self, event: Any) -> None:
+        listed = on(event, _offer, self.backends, self._offered)
+        on(listed.then, None, self._offered, [*self.models, *self.backends], js=script("chat_choices"))
 
     def choose_after(self, filled: Dependency) -> None:
         """If no model was kept, the page chooses."""

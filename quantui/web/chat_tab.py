@@ -4,6 +4,7 @@ import secrets
 from contextlib import suppress
 
 import gradio as gr
+from gradio.events import Dependency
 
 from quantui.errors import QuantUIError
 from quantui.jobs import chat_actions
@@ -72,7 +73,12 @@ class ChatTab:
         pane.on(transcript.restart, _restart)
         pane.on(transcript.release, self._unload)
         self.arrival = self._arrive, pane.inputs, [*sides.models, sides.automatic]
-        self.after_arrival = pane.handler(self._settle_in, *asking)
+        self._asking = asking
+
+    def follow(self, opened: Dependency) -> None:
+        """`opened` is the event that opens the tab after an `arrival`."""
+        self._sides.offer_choices(opened.then)
+        self._pane.on(opened.then, self._settle_in, *self._asking)
 
     def _restore(self, call: Call) -> None:
         call.showing.coloured, call.showing.wants_colours = bool(call.form[self._coloured]), call.showing.busy

@@ -100,13 +100,7 @@ class Pane:
         writes: Iterable[Any] = (),
         trigger_mode: str = "multiple",
     ) -> None:
-        handle, inputs, outputs = self.handler(action, reads, writes)
-        on(events, handle, inputs, outputs, trigger_mode=trigger_mode)
-
-    def handler(
-        self, action: Action, reads: Iterable[Any] = (), writes: Iterable[Any] = ()
-    ) -> tuple[Callable[..., Any], set[Any], list[Any]]:
-        """The function, inputs and outputs of an event that acts, then redraws for as long as the chat is busy."""
+        """Act, then redraw for as long as the chat is busy."""
 
         def handle(form: Form, event: gr.EventData, request: gr.Request) -> Iterator[Form]:
             call, changes = self.call(form, event, request), None
@@ -116,7 +110,8 @@ class Pane:
                 call.showing.error = str(error)
             yield from self._follow(call, changes or {})
 
-        return handle, {*self.inputs, *reads}, [self.view, self._open_id, self._start, self._stop, *writes]
+        outputs = [self.view, self._open_id, self._start, self._stop, *writes]
+        on(events, handle, {*self.inputs, *reads}, outputs, trigger_mode=trigger_mode)
 
     @property
     def inputs(self) -> set[Any]:

@@ -59,10 +59,11 @@ def build_page(limits: Limits | None, has_login: bool = False) -> gr.Blocks:
         for name, arrival in arrivals.items():
             arrived = on(getattr(links, f"to_{name}"), *arrival)
             opened = on(arrived.then, lambda name=name: gr.Tabs(selected=name), outputs=tabs)
+            on(opened.then, None, js=_REMEMBER_TAB % name)  # Gradio may not report a tab that the server opens.
             if name == "quantize":
                 quantize.follow(arrived)
             if name == "chat":
-                on(opened.then, *chat.after_arrival)
+                chat.follow(opened)
     # Gradio looks at its queue a thousand times a second, which takes 6% of a core from an app that is only waiting.
     page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.01, 1
     return page
