@@ -90,7 +90,7 @@ def outcome(model_type, folder, method="gptq"):
     quantui.quantize(source, result, method=method, bits=8, **SMALL_JOB)
     check_result(result, original)
 
-    architecture = architecture_of(Checkpoint.open(result).source)
+    architecture = architecture_of(Checkpoint.open(source).source)
     return "works, " + ("in transformers on our kernels" if architecture.structure else "in the native engine")
 
 
