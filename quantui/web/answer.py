@@ -32,7 +32,9 @@ class Answer:
 
         places = inputs.index(self._carrier), [inputs.index(field) for field in self._about]
         stamped = function("answer", "ask", len(inputs), *places)
-        return on(events, answer, set(inputs), self._carrier, js=stamped, trigger_mode="always_last")
+        # Gradio runs an event's handlers in turn, so the server's would hold up those that take old answers away.
+        noted = on(events, None, js="() => {}", trigger_mode="multiple")
+        return on(noted.then, answer, set(inputs), self._carrier, js=stamped, trigger_mode="always_last")
 
     def _updates(self, shown: Form) -> list[Any]:
         return [shown.get(view, gr.skip()) for view in self._views]

@@ -49,7 +49,7 @@ class RecipeFields:
             self._expert()
             if not public:
                 self._machine = _machine_fields()
-        self._folded = {"format": self._format, "group_size": self._group, "target_size": self._target}
+        self._folded: dict[str, Any] = {"format": self._format, "group_size": self._group, "target_size": self._target}
         self._folded |= {"revision": self.revision, "tensor_parallel": self._parallel, "seed": self._seed}
         self._folded |= {"asymmetric": self._asymmetric, "keep_basis": self._keep_basis, **self._machine}
         self.fields = {"runtime": self._runtime, **self._open, **self._folded}

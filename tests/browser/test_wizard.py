@@ -102,10 +102,11 @@ def test_an_answer_goes_when_its_question_changes(app, page, tiny_model):
     open_tab(page, "Recipe")
     open_tab(page, "Model")
     name_model(page, second)
+    open_tab(page, "Calibration")
+    expect(page.locator(".excerpts")).to_have_count(0)
     open_tab(page, "Review")
     expect(page.locator("#plan")).to_have_text("Working out the plan…")
     expect(start_button(page)).to_be_disabled()
-    expect(page.locator(".excerpts")).to_have_count(0)
     expect(page.locator("#fit")).not_to_contain_text(first.name)
 
     page.locator("#plan").evaluate("""plan => {
