@@ -83,9 +83,7 @@ def outcome(model_type, folder, method="gptq"):
     except UnsupportedModelError as refusal:
         return f"refused, since {refusal.reason.partition(' (')[0]}"
     wanted = own_logits(original)
-    assert distance(streamed_logits(source), wanted) < 1e-3, (
-        "A block at a time differs from transformers."
-    )
+    assert distance(streamed_logits(source), wanted) < 1e-3, "A block at a time differs from transformers."
 
     quantui.quantize(source, result, method=method, bits=8, **SMALL_JOB)
     check_result(result, original)
