@@ -26,12 +26,21 @@ SYSTEM = ("system", "system_prompt", "system prompt", "system_message")
 HISTORY = ("history", "chat_history")
 TOOLS = ("tools", "functions")
 
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+ROLE_ALIASES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function_response", "ipython"), "tool"),
+}
+ROLE_KEYS = ("role", "from", "sender", "speaker")
+CONTENT_KEYS = ("content", "value", "text", "parts")
+
 _CONTENT = {*TURNS, *PROMPTS, *QUESTIONS, "text", "input"}
 _NAME_OF_TEXT = re.compile(
     r"(?:\w+[ _-])?(?:text|prompt|question|instruction|content|body|review|comment|message|sentence|document)s?"
-    r"|\w{0,2}(?:问题|問題|提问|提示|提示词|指令|输入|文本|正文|内容|內容|句子|评论|質問|本文|テキスト|プロンプト|질문|내용|텍스트|프롬프트)"
+    r"|\w{0,2}(?:问题|問題|提问|提示|提示词|指令|输入|文本|正文|内容|內容|句子|评论|评价|标题|摘要|描述|语料|文章|質問|本文|テキスト|プロンプト|질문|내용|텍스트|프롬프트)"
 )
-_NUMBER = re.compile(r"[\d\s.,:/+%$€£-]*\d[\d\s.,:/+%$€£eETZ-]*")
+_NUMBER = re.compile(r"[\d\s.,:/+%$€£-]*\d(?:[AP]M|GMT|UTC|[\d\s.,:/+%$€£eETZ-])*")
 # Scripts without spaces take about two letters to a word.
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{1,2}|[^\s\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]+")
 _LABEL_WORDS = 3
@@ -76,10 +85,13 @@ def is_objects(value: Any) -> TypeGuard[list[dict[str, Any]]]:
 
 
 def is_conversation(value: Any) -> bool:
-    keys = folded(value[0]).keys() if is_objects(value) else set[str]()
-    return (
-        "human" in keys or {"from", "value"} <= keys or ("role" in keys and not keys.isdisjoint(("content", "value")))
-    )
+    turn = folded(value[0]) if is_objects(value) else {}
+    keys = turn.keys()
+    if "human" in keys or {"from", "value"} <= keys or ("role" in keys and not keys.isdisjoint(("content", "value"))):
+        return True
+    # Under the other keys, a speaker may be a person in a transcript.
+    speakers = (str(turn.get(key)).lower() for key in ROLE_KEYS)
+    return not keys.isdisjoint(CONTENT_KEYS) and any(each in ROLES or each in ROLE_ALIASES for each in speakers)
 
 
 def is_number(cell: str) -> bool:
@@ -89,6 +101,10 @@ def is_number(cell: str) -> bool:
 
 def word_count(text: str) -> int:
     return len(_WORD.findall(text[:1000]))
+
+
+def is_prose(text: str) -> bool:
+    return word_count(text) > _LABEL_WORDS
 
 
 def sampled(rows: Rows) -> tuple[list[tuple[str, Row]], Rows]:

@@ -6,19 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from quantui.calibration.columns import folded, is_blank, is_objects
+from quantui.calibration.columns import CONTENT_KEYS, ROLE_ALIASES, ROLE_KEYS, ROLES, folded, is_blank, is_objects
 from quantui.calibration.notes import Notes, listed
 from quantui.calibration.text import clean_text
 from quantui.errors import QuantUIError
 
 Messages = list[dict[str, Any]]
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_OTHER_NAMES = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function_response", "ipython"), "tool"),
-}
 _INSTEAD_OF_CONTENT = {"tool_calls", "reasoning_content", "reasoning", "thinking", "refusal"}
 
 
@@ -77,6 +71,8 @@ def as_text(value: Any, where: str) -> str:
     """A list of strings is paragraphs. An answer may be a number, and a context an object."""
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
         value = "\n\n".join(value)
+    elif is_objects(value) and all(part.get("type") == "text" and "text" in part for part in value):
+        value = "\n\n".join(str(part["text"]) for part in value)
     elif isinstance(value, list | dict):
         value = json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else clean_text(str(value), where)
@@ -84,8 +80,8 @@ def as_text(value: Any, where: str) -> str:
 
 def _message(turn: dict[str, Any], where: str, notes: Notes) -> dict[str, Any]:
     message = dict(turn)
-    role = message.pop("role" if "role" in message else "from", None)
-    content = message.pop("content" if "content" in message else "value", None)
+    role = message.pop(next((key for key in ROLE_KEYS if key in message), ""), None)
+    content = message.pop(next((key for key in CONTENT_KEYS if key in message), ""), None)
     if content is None and not _INSTEAD_OF_CONTENT.isdisjoint(message):
         content = ""
     elif is_objects(content):
@@ -98,9 +94,9 @@ def _message(turn: dict[str, Any], where: str, notes: Notes) -> dict[str, Any]:
             'Write each as {"role": "user", "content": "..."}.'
         )
     role = role.strip().lower()
-    role = _OTHER_NAMES.get(role, role)
-    if role not in _ROLES:  # some templates would drop the message without a word
-        raise QuantUIError(f"{where} has a message with the role {role!r:.40}. Use one of {', '.join(_ROLES)}.")
+    role = ROLE_ALIASES.get(role, role)
+    if role not in ROLES:  # some templates would drop the message without a word
+        raise QuantUIError(f"{where} has a message with the role {role!r:.40}. Use one of {', '.join(ROLES)}.")
     if is_objects(calls := parsed(message.get("tool_calls"))):
         message["tool_calls"] = list(map(_tool_call, calls))
     others = {key: value for key, value in message.items() if not is_blank(value)}

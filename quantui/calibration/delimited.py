@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _NO_DELIMITER = "\x1f"
 _DELIMITERS = f"\t;,|{_NO_DELIMITER}"
 _DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_PLURAL_TITLE = re.compile(r"[A-Z]\w+[sS]")
 _SAMPLE_CHARACTERS = 1_000_000
 _OPENING_QUOTE = re.compile(r'(?<![^\t\n]) *+"')
 _QUOTED_CELL = re.compile(rf'{_OPENING_QUOTE.pattern}(?:[^"]++|"")*+"(?![^\t\n])')
@@ -65,7 +66,7 @@ def _fit(sample: list[str], delimiter: str, column: str | None) -> tuple[_Eviden
     opening = _opening(sample, delimiter, _uses_quotes(sample, delimiter))
     header = find_header(opening, column)
     if delimiter == _NO_DELIMITER:
-        if header and header.certain and header.names[0].islower():  # With a capital, it may be a title.
+        if header and header.certain and not _PLURAL_TITLE.fullmatch(header.names[0]):
             return _Evidence.ONE_KNOWN_NAME, 1
         return _Evidence.ONE_NAME if header else _Evidence.ONE_COLUMN, 1
     rows = [cells for cells in opening[header.index if header else 0 :] if trimmed(cells)]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -32,6 +33,7 @@ PUBLIC_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".xlsx")
 """What a public app takes. Of the packed kinds, only a workbook can be held to a size before it is read."""
 UPLOAD_SUFFIXES = (*PUBLIC_SUFFIXES, *(suffix for suffix in KINDS if suffix not in PUBLIC_SUFFIXES), ".gz")
 MAX_FILES = 100_000
+_BLANK_BYTES = 64
 _ABOUT_THE_DATA = ("readme.md", "license.txt", "license.md", "state.json", "dataset_dict.json", "dataset_info")
 _HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 
@@ -53,7 +55,7 @@ def data_files(folder: Path, split: str | None) -> tuple[list[Path], list[Path]]
         if len(files) == MAX_FILES:
             raise QuantUIError(f"{folder} holds over {MAX_FILES:,} files. Give a folder of just the data.")
         files.append(path)
-    data = [path for path in files if data_suffix(path) in KINDS and path.stat().st_size]
+    data = [path for path in files if data_suffix(path) in KINDS and not _is_blank(path)]
     data = [path for path in data if not path.name.lower().startswith(_ABOUT_THE_DATA)]
     if not data:
         raise QuantUIError(
@@ -74,11 +76,20 @@ def data_files(folder: Path, split: str | None) -> tuple[list[Path], list[Path]]
     return chosen, sorted({*files} - {*chosen})
 
 
+def _is_blank(path: Path) -> bool:
+    """Editors save an empty note with a line end or a byte-order mark."""
+    return path.stat().st_size < _BLANK_BYTES and not path.read_bytes().removeprefix(BOM_UTF8).strip()
+
+
 def _is_of_split(path: Path, word: str, asked: bool) -> bool:
     """`wiki.train.raw` and `train_sft-0.parquet` are, but a note named `train-times.md` only if that is asked for."""
     if asked:
         return bool(re.search(word, str(path), re.IGNORECASE))
-    name = rf"{word}(?:-\d+-of-\d+)?\.\w+(?:\.gz)?$" if KINDS[data_suffix(path)] == "text" else rf"{word}[^/]*$"
+    name = (
+        rf"{word}(?:-\d+-of-\d+|[_-]?data|[_-]?set)?\.\w+(?:\.gz)?$"
+        if KINDS[data_suffix(path)] == "text"
+        else rf"{word}[^/]*$"
+    )
     return bool(re.search(rf"{word}(?:[_-]\w+)?/|{name}", path.as_posix(), re.IGNORECASE))
 
 

@@ -53,11 +53,13 @@ def _records(row: Row) -> dict[str, Row] | None:
 
 def _holder(sample: Sequence[Row], column: str | None) -> str | None:
     """The field whose list or object holds the rows, if the rows are not these."""
-    sizes, nested = Counter[str](), dict[str, Any]()
+    sizes, prose, nested = Counter[str](), Counter[str](), dict[str, Any]()
     for key, value in chain.from_iterable(row.items() for row in sample):
         if fold(key) not in _PARTS_OF_A_CHAT:
-            sizes[key] += sum(len(each) for each in _walk(value) if isinstance(each, str))
-            if is_conversation(value) and not column:
+            texts = [each for each in _walk(value) if isinstance(each, str)]
+            sizes[key] += sum(map(len, texts))
+            prose[key] += sum(map(len, filter(columns.is_prose, texts)))
+            if is_conversation(value) and not column and not _is_request(sample[0].get("input")):
                 return None
             if isinstance(value, list | dict) and sizes[key] and not _is_turns(key, value):
                 nested.setdefault(key, value)
@@ -70,10 +72,23 @@ def _holder(sample: Sequence[Row], column: str | None) -> str | None:
 
     if named := [key for key in nested if names_content([key]) and fold(key) != "input"]:
         return named[0]
+    if not names_content(sizes.keys() - nested.keys()):
+        has_context = key_of(sizes, "context") is not None
+        for key, value in nested.items():
+            is_squad = has_context and is_objects(value) and has_column(value[0], "question")
+            if is_squad or _is_request(value):
+                return key
     if names_content(sizes) and (len(sample) > 1 or not _is_described(sample[0])):
         return None
+    if len(sample) > 1 and prose.total():  # Ids, tags and addresses can outweigh a short text.
+        sizes = prose
     largest = key_of(nested, "train") or max(nested, key=sizes.__getitem__)
     return largest if sizes[largest] > sum(size for key, size in sizes.items() if key not in nested) else None
+
+
+def _is_request(value: Any) -> bool:
+    """Such as the `body` in OpenAI's batch files, and the `input` in its preference files."""
+    return isinstance(value, dict) and any(map(is_conversation, value.values()))
 
 
 def _is_described(row: Row) -> bool:
@@ -97,7 +112,7 @@ def _spread(where: str, row: Row, holder: str, items: list[Any], notes: Notes) -
     """A row for each item. It keeps the plain fields round the list, and its own place in lists of the same length."""
     around = {key: _listed(value) for key, value in row.items() if key != holder and not is_blank(value)}
     names = around.pop("columns") if isinstance(around.get("columns"), list) and isinstance(items[0], list) else None
-    shared = {key: value for key, value in around.items() if fold(key) in _SHARED or _is_label(key, value)}
+    shared = {key: value for key, value in around.items() if _is_shared(key, value)}
     beside = {
         key: value
         for key, value in around.items()
@@ -112,8 +127,10 @@ def _spread(where: str, row: Row, holder: str, items: list[Any], notes: Notes) -
         yield f"{where} row {index + 1},", shared | {key: value[index] for key, value in beside.items()} | own
 
 
-def _is_label(key: str, value: Any) -> bool:
-    return not isinstance(value, list | dict) and not names_content([key]) and columns.word_count(str(value)) < 4
+def _is_shared(key: str, value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return fold(key) in _SHARED
+    return fold(key) in (*_SHARED, "context") or not (names_content([key]) or columns.is_prose(str(value)))
 
 
 def _is_turns(key: str, value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Rows of a file or a dataset, turned into documents: texts and conversations."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -33,6 +34,8 @@ from quantui.front_end import remedy
 
 Document = str | Conversation
 
+_ROW_NUMBER = re.compile(r"[A-Za-z]?\d+")
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -65,7 +68,7 @@ def entries(rows: Rows, column: str | None, notes: Notes, *, as_prompts: bool) -
                 f"{sample[0][0]} is not a text, Alpaca, ShareGPT or messages row, and has no single column of text. "
                 f"Its columns are {listed(sample[0][1])}. Choose one {_how_to_choose(as_prompts)}"
             )
-    wanted = column or guessed
+    wanted = column or guessed or _beside_numbering([row for _, row in sample])
 
     def is_complete(row: Row) -> bool:
         return has_column(row, wanted) if wanted else names_content(row)
@@ -81,6 +84,17 @@ def entries(rows: Rows, column: str | None, notes: Notes, *, as_prompts: bool) -
                 f"{where} has no column {wanted or ('prompt' if as_prompts else 'text')!r}. Its columns are "
                 f"{listed(row)}. Name one that every row has, {_how_to_choose(as_prompts)}"
             )
+
+
+def _beside_numbering(sample: list[Row]) -> str | None:
+    """The column of text, where the one named `question` or `conversation` only numbers the rows."""
+    names = [key for key in sample[0] if names_content([key]) and fold(key) != "text"] if sample else []
+    if len(names) != 1 or fold(names[0]) not in (*columns.TURNS, *columns.QUESTIONS):
+        return None
+    if not all(_ROW_NUMBER.fullmatch(str(row.get(names[0]))) for row in sample):
+        return None
+    rest = [{key: value for key, value in row.items() if key != names[0]} for row in sample]
+    return key_of(sample[0], "text") or columns.text_column(rest)
 
 
 class _Fields:

@@ -104,9 +104,9 @@ def _open(path: Path, notes: Notes) -> Iterator[TextIO]:
         found = chardet.detect(
             sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_SAMPLE_BYTES, prefer_superset=False
         )["encoding"]
-        if found is None:
+        if found is None and b"\0" in sample:  # chardet also takes a log with colour codes for binary.
             raise QuantUIError(f"{path} is not a text file. Export it as text or CSV.")
-        encoding = "utf-8" if found == "ascii" else found  # Accents may follow the sample.
+        encoding = "utf-8" if found in (None, "ascii") else found  # Accents may follow the sample.
         if not encoding.lower().startswith("utf"):
             notes.remark(f"{path} is not UTF-8, and was read as {encoding}. If letters look wrong, save it in UTF-8.")
         with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:

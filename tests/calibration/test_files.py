@@ -138,6 +138,15 @@ REVIEWS = ["Good value, and it came early.", "Too small for two people.", "Broke
         "Nr, Meinung\n" + "".join(f'{number}, "{each}"\n' for number, each in enumerate(REVIEWS)),
         "\n".join(REVIEWS).replace(" ", "\xa0"),
         table(enumerate(REVIEWS)),
+        *(table([["", name], *enumerate(REVIEWS)]) for name in ("text", "Feedback", 0)),
+        table([["Report:", "Tents"], ["Author:", "Ada"], ["id", "text"], *enumerate(REVIEWS)]),
+        "# Exported, by hand\n" + table([["id", "text"], *enumerate(REVIEWS)]),
+        table([["Questions"], ["prompt"], *zip(REVIEWS)]),
+        table([["Timestamp", "How was it?"], *([f"2024/05/01 9:00:0{n} AM GMT+1", REVIEWS[n]] for n in range(3))]),
+        table([["ID", "How was it?"], *([f"A{number}", each] for number, each in enumerate(REVIEWS))]),
+        table([["conversation", "text"], *enumerate(REVIEWS)]),
+        table([["Question", "Response"], *enumerate(REVIEWS)]),
+        table([number, each, "text"] for number, each in enumerate(REVIEWS)),
     ],
 )
 def test_a_table_gives_its_text_whatever_stands_round_it(save, content):
@@ -167,6 +176,23 @@ def test_a_short_table_in_the_encodings_that_excel_saves(save, encoding, texts):
 def test_accents_that_come_late_are_still_utf_8(save, monkeypatch):
     monkeypatch.setattr(text, "_SAMPLE_BYTES", 100)
     assert documents(save("a.txt", "plain " * 50 + "cafe\u0301")) == ["plain " * 50 + "café"]
+
+
+def test_a_log_with_colour_codes_is_text(save):
+    log = "\x1b[31merror\x1b[0m: no café\n" * 20
+    assert documents(save("a.txt", log)) == [log]
+
+
+def test_a_blank_note_does_not_stop_its_folder(save, tmp_path):
+    for name, content in (("a.md", "First"), ("b.md", "\ufeff\r\n"), ("c.md", "Last")):
+        save(f"notes/{name}", content)
+    assert documents(tmp_path / "notes") == ["First", "Last"]
+
+
+def test_test_data_is_left_out_beside_train_data(save, tmp_path):
+    for split in ("train", "test"):
+        save(f"set/{split}_data.txt", split)
+    assert documents(tmp_path / "set") == ["train"]
 
 
 def test_text_keeps_the_characters_that_its_writer_chose(save):
@@ -206,6 +232,8 @@ def test_a_workbook_that_unpacks_hugely_is_refused_unopened(tmp_path, monkeypatc
         ({f"doc{number}": each for number, each in enumerate(REVIEWS)}, []),
         ({key: {"text": each, "stars": 1} for key, each in zip("abc", REVIEWS, strict=True)}, ["stars"]),
         ([{"id": "a", "review": {"text": each, "lang": "en"}} for each in REVIEWS], ["id", "lang"]),
+        ([{"content": each, "tags": ["camping gear", "summer sale", "two people"]} for each in REVIEWS], ["tags"]),
+        ([{"context": each, "entities": [{"text": "tent"}]} for each in REVIEWS], ["entities"]),
         ([{"title": "Tents", "paragraphs": REVIEWS[:2]}, {"title": "More", "paragraphs": REVIEWS[2:]}], ["title"]),
         ([{"text": each, "tags": ["long tag " * 9], "meta": {"by": "Ada"}} for each in REVIEWS], ["tags", "meta"]),
     ],

@@ -85,6 +85,9 @@ def asked(found):
         ("Hello\nWhy is the sky blue?\n", 0),
         ("Summarize this text\nWhy, then, is the sky blue?\n", 0),
         ("prompt\n你好,请问\n谢谢,再见\n", 1),
+        ("Prompt\n你好,请问\n谢谢,再见\n", 1),
+        ("What is love?\nNext Question\nTell a joke\n", 0),
+        ("标题\n为什么天空是蓝色的？\n", 1),
         ("问题\n为什么天空是蓝色的？\n", 1),
         ("Review Text\nWhy, then, is the sky blue?\n", 1),
     ],
@@ -134,6 +137,38 @@ def test_a_rows_system_history_input_and_context_reach_the_model_and_the_rest_is
 def test_a_system_prompt_beside_a_list_is_every_prompts(tmp_path):
     found = read_prompts(saved(tmp_path, "a.json", json.dumps({"system": "Be brief.", "prompts": PROMPTS})))
     assert [[turn["content"] for turn in each] for each in found.conversations] == [["Be brief.", x] for x in PROMPTS]
+
+
+@pytest.mark.parametrize("row", ["q{0},{1}", "{1},fun"])
+def test_a_first_row_with_an_id_or_a_label_like_the_others_is_a_prompt(tmp_path, row):
+    prompts = ["Write a poem", "Explain gravity to a child", "Tell a joke about cats"]
+    text = "\n".join(row.format(*each) for each in enumerate(prompts))
+    assert asked(read_prompts(saved(tmp_path, "a.csv", text))) == prompts
+
+
+HELLO = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"custom_id": "request-1", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": HELLO}},
+        {"input": {"messages": HELLO}, "preferred_output": [{"role": "assistant", "content": "Hello"}]},
+        {"system": [{"type": "text", "text": "Be brief."}], "messages": HELLO[1:]},
+        {"system": "Be brief.", "chat": [{"sender": "human", "text": "Hi"}, {"sender": "assistant", "text": "Hello"}]},
+        {"system": "Be brief.", "contents": [{"role": "user", "parts": [{"text": "Hi"}]}]},
+    ],
+)
+def test_other_programs_requests_give_their_conversation(tmp_path, row):
+    assert read_prompts(saved(tmp_path, "a.jsonl", f"{json.dumps(row)}\n" * 2)).conversations == [HELLO] * 2
+
+
+@pytest.mark.parametrize("context", ["Short.", "A long passage about the sky. " * 9])
+def test_squad_gives_each_question_with_its_context(tmp_path, context):
+    questions = [{"id": "a", "question": each, "answers": [{"text": "Blue"}]} for each in PROMPTS]
+    squad = {"version": "1.1", "data": [{"title": "Sky", "paragraphs": [{"context": context, "qas": questions}]}]}
+    found = read_prompts(saved(tmp_path, "a.json", json.dumps(squad)))
+    assert asked(found) == [f"{each}\n\n{context.strip()}" for each in PROMPTS]
 
 
 def test_a_public_app_takes_a_workbook_only_if_it_unpacks_within_the_limit(tmp_path):
