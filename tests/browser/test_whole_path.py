@@ -54,7 +54,7 @@ def test_from_a_hub_name_to_a_chat_beside_the_original_by_keyboard_alone(app, pa
     chooser.value.set_files(tmp_path / "short.txt")
     expect(page.locator("#scoring-upload .file-preview")).to_be_visible()
     press("button", "Review")
-    expect(page.locator(".command")).to_contain_text("--samples 2 --length 256 --report-text short.txt")
+    expect(page.locator(".command")).to_contain_text(re.compile(r"--samples 2 --length 256 --report-text \S+short.txt"))
     press("button", "Start quantizing")
 
     expect(page.locator(".progress")).to_contain_text(re.compile(r"\d+ of 30 blocks.*left", re.DOTALL))
