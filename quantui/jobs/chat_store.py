@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 from weakref import WeakValueDictionary
@@ -257,6 +257,7 @@ def _restored(stored: object) -> _Content:
             attempt.address([] if content.prompts else content.turns[:place])
             for answer in attempt.answers.values():
                 answer.interrupted, answer.done = answer.interrupted or not answer.done, True
+                answer.model = replace(answer.model, trust_remote_code=False)  # Colouring would load it unasked.
     return content
 
 

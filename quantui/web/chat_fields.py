@@ -12,7 +12,7 @@ from quantui.jobs.preflight import Limits
 from quantui.runtime.reply import DEFAULT_MAX_TOKENS, Sampling
 from quantui.web.chat_sides import SIDE_NAMES, Sides
 from quantui.web.chats import Call
-from quantui.web.parts import Form, context_field, line
+from quantui.web.parts import Form, context_field, line, on
 
 _OWN = "The model's own"
 
@@ -44,30 +44,33 @@ class ChatSettings:
         self._stop = gr.Textbox(
             label="Stop strings", info=r"A reply ends before any of these. One to a line; \n is a line break.", lines=2
         )
-        self._own_code = gr.Checkbox(
+        self.own_code = gr.Checkbox(
             label="Trust the model's own code",
             info="A few models need it. Their Python can do whatever you can on this machine.",
             visible=limits is None,
         )
+        # Trust is given to these models' code, and must not pass to the next that is named.
+        on([model.change for model in sides.models], None, outputs=self.own_code, js="() => false")
 
     @property
     def folded(self) -> dict[str, Any]:
-        others = {"context": self._context, "stop": self._stop, "own_code": self._own_code}
+        others = {"context": self._context, "stop": self._stop, "own_code": self.own_code}
         return {"system": self.system, **self._numbers, **others}
 
     @property
-    def named(self) -> dict[str, Any]:
+    def kept(self) -> dict[str, Any]:
+        """The fields that outlast a reload."""
         sides = self._sides
         return {
             **{f"{side}_model": model for side, model in zip(SIDE_NAMES, sides.models, strict=True)},
             **{f"{side}_backend": backend for side, backend in zip(SIDE_NAMES, sides.backends, strict=True)},
             "automatic": sides.automatic,
-            **self.folded,
+            **{name: field for name, field in self.folded.items() if field is not self.own_code},
         }
 
     @property
     def fields(self) -> list[Any]:
-        return list(self.named.values())
+        return [*self.kept.values(), self.own_code]
 
     def read(self, call: Call) -> Setup:
         form = call.form
@@ -76,7 +79,7 @@ class ChatSettings:
             stop=tuple(each.replace(r"\n", "\n") for each in (form[self._stop] or "").splitlines() if each.strip()),
         )
         sides = [
-            ChatModel(form[model] or "", form[backend], form[self._context], bool(form[self._own_code]))
+            ChatModel(form[model] or "", form[backend], form[self._context], bool(form[self.own_code]))
             for model, backend in zip(self._sides.models, self._sides.backends, strict=True)
         ]
         return Setup(sides, form[self.system] or "", sampling, call.caller)
@@ -86,7 +89,11 @@ class ChatSettings:
         turn, sides = chat.turns[-1], self._sides
         numbers = {field: getattr(chat.sampling, name) for name, field in self._numbers.items()}
         values: Form = {field: "" if number is None else str(number) for field, number in numbers.items()}
-        values |= dict.fromkeys(sides.models, "") | {sides.automatic: False, self.system: turn.system}
+        values |= dict.fromkeys(sides.models, "") | {
+            sides.automatic: False,
+            self.own_code: False,
+            self.system: turn.system,
+        }
         values[self._stop] = "\n".join(each.replace("\n", r"\n") for each in chat.sampling.stop)
         for side, answer in turn.answers.items():
             values |= {sides.models[side]: answer.name, sides.backends[side]: answer.model.backend}

@@ -52,7 +52,7 @@ class ChatTab:
         # A form of its own, so that a setting changed in one window does not replace what was typed in another.
         keep_form(page, MESSAGE_FORM, {"message": self._message})
         hidden = {"coloured": self._coloured, "revision": self._revision}
-        filled = keep_form(page, SETTINGS_FORM, self._settings.named | hidden)
+        filled = keep_form(page, SETTINGS_FORM, self._settings.kept | hidden)
         sides.choose_after(filled)
         folded = [*self._settings.folded.values()]
         for events in (filled.then, [field.change for field in (*folded, self._revision)]):
@@ -72,7 +72,7 @@ class ChatTab:
         pane.on(transcript.browse, lambda call: setattr(call.showing, "listing", not call.showing.listing))
         pane.on(transcript.restart, _restart)
         pane.on(transcript.release, self._unload)
-        self.arrival = self._arrive, pane.inputs, [*sides.models, sides.automatic]
+        self.arrival = self._arrive, pane.inputs, [*sides.models, sides.automatic, self._settings.own_code]
         self._asking = asking
 
     def follow(self, opened: Dependency) -> None:
@@ -90,7 +90,7 @@ class ChatTab:
             return gr.skip()
         _restart(call)
         call.showing.queued = str(getattr(event, "prompt", "") or "")
-        return result.name, result.source, False
+        return result.name, result.source, False, False
 
     def _settle_in(self, call: Call) -> Form:
         prompt, call.showing.queued = call.showing.queued, ""

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -137,3 +138,11 @@ def test_a_deleted_conversation_is_not_written_again_by_its_last_reply():
     store.delete(chat.id, ME)
     store.save(chat)
     assert list((paths.home() / "conversations").iterdir()) == []
+
+
+def test_trust_in_a_models_code_does_not_come_back():
+    turn = turn_of("Hi", "a", "b")
+    for answer in turn.answers.values():
+        answer.model = replace(answer.model, trust_remote_code=True)
+    [restored] = app().find(keep(app(), turn).id, ME).turns
+    assert [answer.model.trust_remote_code for answer in restored.answers.values()] == [False, False]
