@@ -240,12 +240,18 @@ def _read(name: str, folder: Path, listing: Listing) -> Result:
 def _is_of_original(score: Score, record: Record) -> bool:
     if record.source_digest:
         return score.source_digest == record.source_digest
+    if score.source_digest and _original_is_gone(record):  # One with a digest was checked when it was made.
+        return True
     return (score.source, score.revision) == (record.source, record.revision)
+
+
+def _original_is_gone(record: Record) -> bool:
+    return not (record.revision or os.path.exists(record.source))  # noqa: PTH110 - it never raises.
 
 
 def _scored(record: Record, score: Score) -> Record:
     """An original that was moved is known by its new folder from then on."""
-    moved = not (record.revision or score.revision or os.path.exists(record.source))  # noqa: PTH110
+    moved = _original_is_gone(record) and not score.revision
     return replace(record, report=score.report, source=score.source if moved else record.source)
 
 

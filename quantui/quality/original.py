@@ -50,14 +50,15 @@ def is_original(
 ) -> bool:
     """Refuses a model that has the original's name and other weights. `job_report` scores as a job does."""
     named = (original.name, original.revision) == (origin.source, origin.revision)
+    moved = not (origin.revision or os.path.exists(origin.source) or original.folder == scored.folder)  # noqa: PTH110
     if origin.source_digest:
         same = digest == origin.source_digest
     else:
-        same = named and _looks_unchanged(origin, original, scored, job_report, warn)
+        same = (named or moved) and _looks_unchanged(origin, original, scored, job_report, warn)
     if named and not same:
         raise _changed(original, "weights")
     if not same:
-        if origin.source_digest and original.folder != scored.folder:
+        if (origin.source_digest or moved) and original.folder != scored.folder:
             warn(f"{original.name} is not the original of {scored.name}, so this is not what quantizing cost.")
         return False
     if isinstance(origin, Record) and (keys := _differing_settings(original, scored)):
@@ -92,7 +93,10 @@ def _looks_unchanged(
 
 
 def _is_rounding_of(original: Checkpoint, scored: Checkpoint, bits: int) -> bool:
-    for module, shape in architecture_of(original.source).linear_shapes().items():
+    shapes = architecture_of(original.source).linear_shapes()
+    if len(shapes) != len(architecture_of(scored.source).linear_shapes()):
+        return False
+    for module, shape in shapes.items():
         wanted, given = original.dense(module), scored.dense(module)
         if wanted.shape == given.shape == shape and (given - wanted).norm() > 2.0 ** (2 - bits) * wanted.norm():
             return False

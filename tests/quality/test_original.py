@@ -7,6 +7,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import quantui
+from quantui.jobs.results import add_result, find_result, note_result
+from quantui.quality.record import Report, Score
 from tests.quality.training_folder import update_json
 from tests.quality.version_3 import as_version_3
 
@@ -65,3 +67,20 @@ def test_a_hub_source_is_taken_at_its_commit_even_when_it_is_named(hub, source, 
     hub.models["maker/base"], hub.revisions["maker/base"] = tiny_model(num_hidden_layers=1), {"old": source}
     result = quantui.quantize("maker/base@old", tmp_path / "result", method="rtn", report=False).output
     assert quantui.evaluate(result, "maker/base", **SHORT) == quantui.evaluate(result, source, **SHORT)
+
+
+def test_a_result_without_a_digest_knows_its_moved_source(source, tiny_model, tmp_path, caplog):
+    result = as_version_3(quantui.quantize(source, tmp_path / "result", method="rtn", report=False).output)
+    moved, name = source.rename(tmp_path / "moved"), add_result(result).name
+    quantui.evaluate(result, moved, **SHORT)
+    assert "is not the original" not in caplog.text
+
+    report = Report(0.1, 0.8, 21.0, 20.0, 4096, "a text")
+    for digest, known in (("", (str(source), None)), ("checked", (str(moved), report))):  # Unchecked, as of old.
+        note_result(name, "local", score=Score(str(moved), None, 300, report, digest))
+        assert (find_result(name).source, find_result(name).report) == known
+
+    save_again(moved, factor=-1)
+    for other in (moved, tiny_model(num_hidden_layers=3)):
+        quantui.evaluate(result, other, **SHORT)
+        assert f"{other} is not the original" in caplog.text
