@@ -18,7 +18,7 @@ from filelock import Timeout
 from quantui.checkpoint.destination import holds_commit
 from quantui.errors import QuantUIError
 from quantui.jobs.child import LogFormatter, explain
-from quantui.jobs.home import prepare_home
+from quantui.jobs.home import move_visitors_apart, prepare_home
 from quantui.jobs.running import POLL_SECONDS, Follower, begin, run_order, settle, settle_abandoned
 from quantui.jobs.store import Job, Order, State, cancel_job, claim, find_job, jobs_folder, list_jobs, new_job
 from quantui.jobs.termination import Terminated, tidy_termination
@@ -39,12 +39,12 @@ _KILLED = f"The job was killed. Unless you did that, most likely memory ran out.
 
 def current_jobs() -> list[Job]:
     """Everyone's: whoever has a terminal here can read their files anyway."""
-    settle_abandoned()
+    _catch_up()
     return list_jobs(None)
 
 
 def cancel_and_wait(job_id: str) -> None:
-    settle_abandoned()
+    _catch_up()
     if not (job := find_job(job_id, None)).active:
         raise QuantUIError(f"That job is already {job.state}. Only a queued or running job can be cancelled.")
     cancel_job(job_id, None)
@@ -55,7 +55,7 @@ def cancel_and_wait(job_id: str) -> None:
 
 def resume_in_foreground(job_id: str, on_progress: OnProgress, **resources: Any) -> Result:
     """`resources` take the place of the order's `max_memory`, `threads` or `device`."""
-    settle_abandoned()
+    _catch_up()
     job = find_job(job_id, None)
     if job.state in (State.RUNNING, State.FINISHED):
         raise QuantUIError(f"That job is {job.state}. Only one that stopped early can be resumed.")
@@ -88,6 +88,12 @@ def run_in_foreground(order: Order, output: Path, on_progress: OnProgress) -> Re
         raise
     listing.end(State.FINISHED)
     return result
+
+
+def _catch_up() -> None:
+    with suppress(OSError):  # The jobs of a home folder that cannot be written are still listed.
+        move_visitors_apart()  # First: settling saves a job in today's version, which says that it has moved.
+        settle_abandoned()
 
 
 def _last_words(text: str) -> None:

@@ -16,7 +16,7 @@ def prepare_home() -> None:
     paths.home().mkdir(mode=0o700, parents=True, exist_ok=True)
     if not jobs_folder().is_dir() or jobs_folder().stat().st_mode & stat.S_IRWXO:
         _close_to_others()
-    _move_visitors_apart()
+    move_visitors_apart()
 
 
 def _close_to_others() -> None:
@@ -27,7 +27,7 @@ def _close_to_others() -> None:
             folder.chmod(0o700)
 
 
-def _move_visitors_apart() -> None:
+def move_visitors_apart() -> None:
     """Before `job.json` 4, visitors' results and listings lay among the local user's."""
     listings = read_listings(LOCAL_OWNER)
     for name, listing in listings.items():

@@ -11,7 +11,7 @@ from quantui.cli import main
 from quantui.errors import QuantUIError
 from quantui.jobs import foreground
 from quantui.jobs.results import list_results
-from quantui.jobs.store import Order, State, cancel_job, delete_job, list_jobs, retry_job
+from quantui.jobs.store import Order, State, add_job, cancel_job, delete_job, list_jobs, retry_job
 from quantui.paths import bundled
 from quantui.progress import Progress
 from quantui.recipe import Recipe
@@ -156,3 +156,13 @@ def test_a_token_in_a_name_is_refused_before_anything_is_saved(capsys, scratch_h
     assert main(["quantize", *arguments, "-o", str(tmp_path)]) == 1
     printed = capsys.readouterr().err
     assert ("HF_TOKEN" in printed, TOKEN in printed, list(scratch_home.iterdir())) == (True, False, [])
+
+
+def test_listing_an_earlier_versions_jobs_keeps_a_visitors_work(scratch_home, capsys):
+    job = add_job(Order("model", Recipe()), owner="ada")
+    file, work = job.folder / "job.json", scratch_home / "models" / job.name / ".quantui-partial"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 3, "state": "running"}))
+    work.mkdir(parents=True)
+    (work / "commit.json").write_text("{}")
+    assert listed(capsys)[0]["state"] == "interrupted"
+    assert (list_jobs("ada")[0].resumable, work.exists()) == (True, False)
