@@ -92,8 +92,8 @@ class QuantizeTab:
     def _answer_buttons(self) -> None:
         form, name = {self._sources, *self._fields.values()}, self._model.name
         picked = on(self._model.offers.pick, button_value, outputs=name)
-        for event in (name.input, self._model.offers.pick):
-            self._recipe.distrust_after(event)
+        for event in (name.input, self._model.offers.pick, self._model.offers.browse):
+            self._recipe.forget_model_after(event)
         naming = Answer([name], {self._model.notice: ""})
         for events in ([self._proceed.click, name.submit], picked.then):
             named = naming.ask(events, self._choose, {self._sources, *self._recipe.fields.values()})
@@ -137,7 +137,7 @@ class QuantizeTab:
                 order = find_job(job_id, visitor_of(request).owner).order
                 settings = self._recipe.values_of(order) | self._calibration.values_of(order)
                 return settings | {self._model.name: order.model, self._steps: gr.Tabs(selected="recipe")}
-        named = {self._model.name: event.value} | self._recipe.distrusted if event.value else {}
+        named = {self._model.name: event.value} | self._recipe.for_new_model if event.value else {}
         return named | {self._steps: gr.Tabs(selected="model")}
 
     def _choose(self, form: Form, request: gr.Request) -> Iterator[Form]:

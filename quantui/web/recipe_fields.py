@@ -1,5 +1,6 @@
 """The wizard's second step. Where the model will run narrows the other choices to what loads there."""
 
+import json
 from typing import Any
 
 import gradio as gr
@@ -53,8 +54,9 @@ class RecipeFields:
         self._folded |= {"revision": self.revision, "tensor_parallel": self._parallel, "seed": self._seed}
         self._folded |= {"asymmetric": self._asymmetric, "keep_basis": self._keep_basis, **self._machine}
         self.fields = {"runtime": self._runtime, **self._open, **self._folded}
-        self.distrusted: Form = {} if public else {self._machine["trust_remote_code"]: False}
-        self.previewed = [self.revision, self._seed, *self.distrusted]
+        self.for_new_model: Form = {self.revision: ""} | ({} if public else {self._machine["trust_remote_code"]: False})
+        """A revision, and trust in code, are one model's, and must not pass to the next that is named."""
+        self.previewed = [self._seed, *self.for_new_model]
         """The fields that a preview of the calibration text depends on."""
 
         for field in (self._runtime, self._format, self._asymmetric):
@@ -69,10 +71,10 @@ class RecipeFields:
         show_changes(narrowed.then, self._fold, [*self._folded.values()])
         return narrowed
 
-    def distrust_after(self, event: Any) -> None:
-        """Trust is given to one model's code, and must not pass to the next model that is named."""
-        for field in self.distrusted:
-            on(event, None, outputs=field, js="() => false")
+    def forget_model_after(self, event: Any) -> None:
+        for field, blank in self.for_new_model.items():
+            cleared = on(event, None, outputs=field, js=f"() => {json.dumps(blank)}")
+            show_changes(cleared.then, self._fold, [*self._folded.values()])
 
     def _narrow(self, event: Any, runtime_changed: bool) -> Any:
         narrowed = [self._format, self._open["bits"], self._asymmetric, self._target]
