@@ -14,7 +14,7 @@ from quantui.paths import unquote
 from quantui.web.parts import notice, render, script, view
 from quantui.web.visitor import Visitor, visitor_of
 
-_QUESTIONS = ("ask-remove", "ask-retry")
+_QUESTIONS = ("ask-remove", "ask-retry", "ask-change")
 
 
 @dataclass

@@ -137,7 +137,7 @@ class QuantizeTab:
                 order = find_job(job_id, visitor_of(request).owner).order
                 settings = self._recipe.values_of(order) | self._calibration.values_of(order)
                 return settings | {self._model.name: order.model, self._steps: gr.Tabs(selected="recipe")}
-        named = {self._model.name: event.value} | self._recipe.for_new_model if event.value else {}
+        named = {self._model.name: event.value} | self._recipe.for_new_model if event.value and not job_id else {}
         return named | {self._steps: gr.Tabs(selected="model")}
 
     def _choose(self, form: Form, request: gr.Request) -> Iterator[Form]:

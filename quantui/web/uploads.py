@@ -1,5 +1,6 @@
 """Where uploaded files lie, and for how long."""
 
+import hmac
 import os
 import re
 import secrets
@@ -18,6 +19,7 @@ _PLACE = re.compile(r"[0-9a-f]{64}/[^/\\:]+")
 _UPLOAD_FOLDER = r"[/\\](?:(?:visitor-)?uploads[/\\][0-9a-f]{64}|jobs[/\\][\w-]+[/\\]upload-\d+)[/\\]"
 _UNUSED_SECONDS = 86_400
 _SWEEP_SECONDS = 3600
+_NAMING_KEY = secrets.token_bytes()  # So that nobody can work out where another's copy lies.
 
 
 @contextmanager
@@ -50,10 +52,13 @@ def uploaded_file(place: str) -> Path | None:
 
 
 def upload_again(file: Path) -> str:
-    """A copy that an upload field can hold."""
-    folder = Path(os.environ[_VARIABLE], secrets.token_hex(32))
-    folder.mkdir()
-    return str(shutil.copy(file, folder))
+    """A copy of a job's file that an upload field can hold. There is only one, since no quota counts it."""
+    copy = Path(os.environ[_VARIABLE], hmac.digest(_NAMING_KEY, bytes(file), "sha256").hex(), file.name)
+    copy.parent.mkdir(exist_ok=True)
+    os.utime(copy.parent)  # The sweep goes by its age.
+    if not copy.exists() or copy.stat().st_size != file.stat().st_size:
+        shutil.copy(file, copy)
+    return str(copy)
 
 
 def without_upload_folders(text: str) -> str:

@@ -19,6 +19,7 @@ from quantui.recipe import Recipe
 from quantui.web.jobs_tab import Focus, board_of
 from quantui.web.page import build_page
 from quantui.web.parts import notice, render
+from quantui.web.uploads import upload_again
 from quantui.web.visitor import Visitor
 
 MARKUP = '"><img src=x>'
@@ -112,3 +113,19 @@ print(sorted({"torch", "transformers"} & sys.modules.keys()))
 """
     command = [sys.executable, "-c", script, tiny_model()]
     assert subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).strip() == "[]"
+
+
+def test_a_jobs_settings_replace_the_wizards_only_after_a_question():
+    save_job(job := replace(add_job(Order("model", Recipe())), state=State.FAILED))
+    assert 'data-go="quantize"' not in board_of(LOCAL, Focus(job.id))
+    assert f'data-go="quantize" data-job="{job.id}"' in board_of(LOCAL, Focus(job.id, "ask-change"))
+
+
+def test_a_jobs_upload_is_copied_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path))
+    files = [tmp_path / job / "rows.txt" for job in "ab"]
+    for file in files:
+        file.parent.mkdir()
+        file.write_text(file.parent.name)
+    copies = {upload_again(file) for file in files * 2}
+    assert sorted(Path(copy).read_text() for copy in copies) == ["a", "b"]
