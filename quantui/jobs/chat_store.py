@@ -212,6 +212,8 @@ class ChatStore:
             Path(draft.name).chmod(0o600)
             draft.write(json.dumps({"version": FORMAT_VERSION, **_CONTENT.dump_python(content)}).encode())
         chat.stamp = _stamp(self._file(chat))
+        if chat.turns:  # Or the list would parse a running batch after each save.
+            self._listed[self._file(chat), chat.stamp] = _entry(chat.id, content)
 
     def _read(self, file: Path) -> _Content:
         try:

@@ -146,3 +146,10 @@ def test_trust_in_a_models_code_does_not_come_back():
         answer.model = replace(answer.model, trust_remote_code=True)
     [restored] = app().find(keep(app(), turn).id, ME).turns
     assert [answer.model.trust_remote_code for answer in restored.answers.values()] == [False, False]
+
+
+def test_the_list_does_not_read_back_what_the_app_wrote(monkeypatch):
+    keep(store := app(), turn_of("Hi", "a"))
+    expected = app().entries(ME)
+    monkeypatch.setattr(json, "loads", lambda _: pytest.fail("It was parsed."))
+    assert store.entries(ME) == expected
