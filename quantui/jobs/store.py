@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from quantui import paths
 from quantui.checkpoint.destination import holds_commit
-from quantui.durable import replacing
+from quantui.durable import flush
 from quantui.errors import QuantUIError, refuse_tokens
 from quantui.jobs.listings import read_listings
 from quantui.jobs.naming import free_name
@@ -240,8 +240,13 @@ def list_jobs(owner: str | None = LOCAL_OWNER) -> list[Job]:
 
 
 def save_job(job: Job) -> None:
-    with _file_lock(job.folder), replacing(job.folder / "job.json") as file:
-        file.write(json.dumps({"version": FORMAT_VERSION, **asdict(job)}, indent=1).encode())
+    """The lock is held for the renaming alone: every list of jobs waits for it, and a busy disk flushes slowly."""
+    draft = job.folder / "job.json.new"
+    draft.write_bytes(json.dumps({"version": FORMAT_VERSION, **asdict(job)}, indent=1).encode())
+    flush(draft)
+    with _file_lock(job.folder):
+        draft.replace(job.folder / "job.json")
+    flush(job.folder)
 
 
 def stored_version(job: Job) -> int:

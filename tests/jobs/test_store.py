@@ -1,11 +1,13 @@
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from quantui.errors import QuantUIError
-from quantui.jobs.store import Order, State, add_job, cancel_job, list_jobs, models_folder
+from quantui.jobs.store import Order, State, add_job, cancel_job, list_jobs, models_folder, save_job
 from quantui.recipe import Recipe
 
 ORDER = Order("owner/Model", Recipe())
@@ -119,3 +121,15 @@ def test_only_the_end_of_a_long_log_is_read():
     job.log.write_text("字" * 100_000 + "end", encoding="utf-8")
     assert job.log_tail().endswith("字end")
     assert len(job.log_tail()) < 20_000
+
+
+def test_no_reader_waits_while_a_job_is_flushed(monkeypatch):
+    job, free = add_job(ORDER), []
+
+    def fsync(descriptor):
+        with FileLock(job.folder / "job.lock", blocking=False):
+            free.append(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    save_job(job)
+    assert len(free) == (1 if os.name == "nt" else 2)
