@@ -17,7 +17,7 @@ from quantui.checkpoint.hub import using_token
 from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
 from quantui.jobs.owners import LOCAL_OWNER, owners, remove_if_empty
-from quantui.jobs.results import delete_result, list_results
+from quantui.jobs.results import delete_result, list_missing, list_results
 from quantui.jobs.store import Job, Order, State, add_job, delete_job, list_jobs, resume_job, retry_job
 from quantui.paths import unquote
 from quantui.pipeline.cluster.request import check_ray
@@ -199,5 +199,11 @@ def _expire(limits: Limits) -> None:
         if result.owner != LOCAL_OWNER and time.time() - result.created > limits.keep_seconds:
             with suppress(QuantUIError):
                 delete_result(result.name, result.owner)
+    for visitor in set(owners()) - {LOCAL_OWNER}:
+        with_jobs = {job.name for job in list_jobs(visitor)}
+        for missing in list_missing(visitor):
+            if missing.name not in with_jobs and time.time() - missing.listing.added > limits.keep_seconds:
+                with suppress(QuantUIError):
+                    delete_result(missing.name, visitor)
     for visitor in set(owners()) - {LOCAL_OWNER, *(job.owner for job in list_jobs(None))}:
         remove_if_empty(visitor)

@@ -78,6 +78,11 @@ class Missing:
     listing: Listing
     problem: str
 
+    @property
+    def damaged(self) -> bool:
+        """Whether it is ours and still in the home folder, so that removing it deletes its files."""
+        return not self.listing.folder and os.path.lexists(self.folder / RECORD_FILE)
+
 
 def list_results(owner: str | None = LOCAL_OWNER) -> list[Result]:
     """An owner's results, or everyone's for None, newest first. One that nothing claims is the local user's."""
@@ -166,9 +171,12 @@ def note_result(name: str, owner: str, **facts: Any) -> None:
 
 
 def delete_result(name: str, owner: str = LOCAL_OWNER) -> None:
-    """Of a checkpoint that lives elsewhere or is missing, only the listing goes."""
-    result = None if name in (each.name for each in list_missing(owner)) else require_result(name, owner)
+    """Of a checkpoint that lives elsewhere or is gone, only the listing goes."""
+    missing = next((each for each in list_missing(owner) if each.name == name), None)
+    result = None if missing else require_result(name, owner)
     try:
+        if missing and missing.damaged:
+            _remove(missing.folder)
         if result and not result.elsewhere:
             facts = result.record.id if result.record and not result.folder.is_symlink() else ""
             _remove(result.folder)

@@ -13,7 +13,7 @@ from quantui.jobs.preflight import Limits, admit_source, submit, submit_again
 from quantui.jobs.queue import JobQueue
 from quantui.jobs.results import add_result, delete_result, list_results
 from quantui.jobs.review import Draft, review
-from quantui.jobs.store import Order, State, add_job, cancel_job, list_jobs, save_job
+from quantui.jobs.store import Order, State, add_job, cancel_job, list_jobs, models_folder, save_job
 from quantui.recipe import Recipe
 
 ORDER = Order("owner/tiny", Recipe(samples=2))
@@ -160,3 +160,14 @@ def test_a_review_refuses_text_that_the_job_would_stop_on(tmp_path):
     for order in (replace(ORDER, recipe=Recipe(calibration=(str(short),))), replace(ORDER, report_text=str(short))):
         with pytest.raises(QuantUIError, match="too short"):
             review(Draft(order, frozenset({"method"})), inspect_source(order.model))
+
+
+def test_a_damaged_result_can_be_deleted_and_a_visitors_expires():
+    records = {owner: models_folder(owner) / "damaged" / "quantui.json" for owner in ("bob", "local")}
+    for record in records.values():
+        record.parent.mkdir(parents=True)
+        record.write_text("{")
+    ask()
+    assert [record.parent.exists() for record in records.values()] == [False, True]
+    delete_result("damaged")
+    assert list(models_folder().iterdir()) == []
