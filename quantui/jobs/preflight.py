@@ -161,14 +161,14 @@ def submit(
 def submit_again(
     job_id: str, owner: str, token: str | None, limits: Limits | None, resume: bool, **resources: Any
 ) -> Job:
-    """Only a job that resumes takes `resources`, as `resume_job` does."""
+    """`resources` are as `resume_job` takes them."""
     if limits and resources:
         raise QuantUIError(_CHOSEN_HERE)
     if (limit := resources.get("max_memory")) is not None:
         parse_size(limit)
     with _ADMITTING:
         _require_room(owner, limits, kept=0)
-        return resume_job(job_id, owner, token, **resources) if resume else retry_job(job_id, owner, token)
+        return (resume_job if resume else retry_job)(job_id, owner, token, **resources)
 
 
 def _require_room(owner: str, limits: Limits | None, kept: int) -> None:

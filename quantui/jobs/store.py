@@ -181,11 +181,11 @@ def resume_job(job_id: str, owner: str = LOCAL_OWNER, token: str | None = None, 
         return _queue_again(replace(job, order=replace(job.order, **resources), progress=progress), token)
 
 
-def retry_job(job_id: str, owner: str = LOCAL_OWNER, token: str | None = None) -> Job:
-    """Queue a stopped job again, from its start."""
+def retry_job(job_id: str, owner: str = LOCAL_OWNER, token: str | None = None, **resources: Any) -> Job:
+    """As `resume_job`, but from its start."""
     with _stopped(job_id, owner) as job:
         discard_work(job)
-        return _queue_again(replace(job, progress=None), token)
+        return _queue_again(replace(job, order=replace(job.order, **resources), progress=None), token)
 
 
 def delete_job(job_id: str, owner: str = LOCAL_OWNER) -> None:

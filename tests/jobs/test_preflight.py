@@ -171,3 +171,10 @@ def test_a_damaged_result_can_be_deleted_and_a_visitors_expires():
     assert [record.parent.exists() for record in records.values()] == [False, True]
     delete_result("damaged")
     assert list(models_folder().iterdir()) == []
+
+
+@pytest.mark.parametrize("resume", [True, False])
+def test_a_job_goes_again_with_the_new_memory_limit_and_device(resume):
+    save_job(job := replace(add_job(ORDER), state=State.FAILED))
+    submit_again(job.id, "local", None, None, resume, max_memory="2GB", device="cpu")
+    assert list_jobs()[0].order == replace(ORDER, max_memory="2GB", device="cpu")
