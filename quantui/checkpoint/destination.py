@@ -26,7 +26,9 @@ class DamagedWorkError(QuantUIError):
 
 
 def start_over(partial: Path) -> str:
-    return remedy(command=f"To start over, delete the folder {partial}.", page="To begin again, choose Start over.")
+    """The page offers Start over only for a job that has committed work."""
+    page = "To begin again, choose Start over." if holds_commit(partial.parent) else "Then try again."
+    return remedy(command=f"To start over, delete the folder {partial}.", page=page)
 
 
 def elsewhere(command: str = "Choose another folder.") -> str:

@@ -13,6 +13,7 @@ import psutil
 
 from quantui.checkpoint.destination import holds_commit
 from quantui.errors import QuantUIError
+from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.results import add_result
 from quantui.jobs.store import Job, Order, State, claim, discard_work, find_job, list_jobs, save_job
 from quantui.pipeline.cluster.request import check_ray
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 0.25
 _MEMORY_SECONDS = 2
-_ABANDONED = "Its process was killed, or the machine went down. If memory ran out, go on with a lower memory limit."
+_ABANDONED = "Its process was killed, or the machine went down."
+_LOWER_LIMIT = "If memory ran out, go on with a lower memory limit."
 _RESERVE_FILE, _RESERVE_BYTES = "reserve", 1 << 15
 
 
@@ -96,7 +98,8 @@ def settle_abandoned() -> None:
             with suppress(OSError, QuantUIError), claim(listed, wait_seconds=0):
                 job = find_job(listed.id, None)
                 if job.state is State.RUNNING:
-                    settle(job, State.INTERRUPTED, _ABANDONED)
+                    advice = _LOWER_LIMIT if job.owner == LOCAL_OWNER else "Go on with the job."
+                    settle(job, State.INTERRUPTED, f"{_ABANDONED} {advice}")
 
 
 def _has_result(job: Job) -> bool:

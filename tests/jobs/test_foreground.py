@@ -166,3 +166,4 @@ def test_listing_an_earlier_versions_jobs_keeps_a_visitors_work(scratch_home, ca
     (work / "commit.json").write_text("{}")
     assert listed(capsys)[0]["state"] == "interrupted"
     assert (list_jobs("ada")[0].resumable, work.exists()) == (True, False)
+    assert "memory limit" not in list_jobs("ada")[0].error

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from quantui.checkpoint.destination import COMMIT_FILE, PARTIAL, DamagedWorkError
 from quantui.checkpoint.source import inspect_source
 from quantui.hardware.cpu import Feature
 from quantui.hardware.gpu import Gpu
@@ -129,3 +130,14 @@ def test_a_jobs_upload_is_copied_once(tmp_path, monkeypatch):
         file.write_text(file.parent.name)
     copies = {upload_again(file) for file in files * 2}
     assert sorted(Path(copy).read_text() for copy in copies) == ["a", "b"]
+
+
+@pytest.mark.parametrize("committed", [True, False])
+def test_start_over_is_advised_only_where_it_is_offered(monkeypatch, committed):
+    monkeypatch.setenv("QUANTUI_FRONT_END", "page")
+    save_job(job := replace(add_job(Order("model", Recipe())), state=State.FAILED))
+    (job.output / PARTIAL).mkdir(parents=True)
+    if committed:
+        (job.output / PARTIAL / COMMIT_FILE).touch()
+    advice = str(DamagedWorkError(job.output / PARTIAL / "shard"))
+    assert ["Start over" in text for text in (advice, board_of(LOCAL, Focus()))] == [committed] * 2
