@@ -86,11 +86,20 @@ class Missing:
 
 def list_results(owner: str | None = LOCAL_OWNER) -> list[Result]:
     """An owner's results, or everyone's for None, newest first. One that nothing claims is the local user's."""
-    return sorted(_results(owner), key=lambda result: result.created, reverse=True)
+    return list_entries(owner)[0]
 
 
 def list_missing(owner: str = LOCAL_OWNER) -> list[Missing]:
-    return sorted((each for each in _entries(owner) if isinstance(each, Missing)), key=lambda each: each.name)
+    return list_entries(owner)[1]
+
+
+def list_entries(owner: str | None) -> tuple[list[Result], list[Missing]]:
+    """Both lists, from one reading of the disk."""
+    entries = list(_entries(owner))
+    return (
+        sorted((each for each in entries if isinstance(each, Result)), key=lambda each: each.created, reverse=True),
+        sorted((each for each in entries if isinstance(each, Missing)), key=lambda each: each.name),
+    )
 
 
 def find_result(name: str, owner: str = LOCAL_OWNER) -> Result | None:

@@ -10,7 +10,7 @@ import gradio as gr
 from quantui.errors import QuantUIError
 from quantui.formats import FORMATS, RUNTIMES
 from quantui.jobs.chat import ChatRoom
-from quantui.jobs.results import Missing, Result, delete_result, find_result, list_missing, list_results, require_result
+from quantui.jobs.results import Missing, Result, delete_result, find_result, list_entries, require_result
 from quantui.jobs.tasks import Task, Tasks
 from quantui.quality.shared_files import Shared, shared_files
 from quantui.web.chats import caller_of
@@ -71,7 +71,7 @@ class ModelsTab:
         visitor = visitor_of(request)
         tasks = self._tasks.of(visitor.owner)
         working = any(not task.finished.is_set() for task in tasks)  # First, so that no ending is missed.
-        results, missing = list_results(visitor.owner), list_missing(visitor.owner)
+        results, missing = list_entries(visitor.owner)
         return draw(place, results, tasks, visitor, missing), gr.Timer(active=working)
 
     def _time(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
