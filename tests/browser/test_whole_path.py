@@ -19,7 +19,7 @@ def test_from_a_hub_name_to_a_chat_beside_the_original_by_keyboard_alone(app, pa
         page.keyboard.press("Enter")
 
     def write(label, text):
-        tab_to(page, page.get_by_label(label, exact=True))
+        tab_to(page, page.get_by_label(re.compile(rf"^\s*{label}\b")).filter(visible=True))
         page.keyboard.press("ControlOrMeta+a")
         page.keyboard.type(text)
 

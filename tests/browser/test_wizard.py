@@ -170,6 +170,7 @@ def test_a_failed_jobs_settings_can_be_changed_and_another_format_chosen(app, pa
 
     page.goto(f"{app.url}?tab=jobs&job={job.id}")
     press(page, "Change the settings")
+    press(page, "Replace the choices")
     expect(radio(page, "AWQ")).to_be_checked()
     expect(page.locator("#advice").get_by_role("alert")).to_contain_text("short.txt is too short")
     open_tab(page, "Review")
