@@ -14,7 +14,12 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # Their values are the model's own text, where a slash means nothing.
 _TEXT_KEY = re.compile(r"\w+_tokens?(_decoder)?|\w*(template|prompt)s?|stop_strings|id2label|label2id|pat_str")
 _PLACE_KEY = re.compile(r"(\w*_)?(path|file|filename|dir|directory|folder|dataset|checkpoint|run_name|repo_id)s?")
-_CREDENTIAL_KEY = re.compile(r"((use_)?auth_|hub_|hf_|access_|api_)?token|\w*(api_key|secret|password)")
+_CREDENTIAL_KEY = re.compile(
+    r"token|\w*(secret|password|passwd|credential|apikey)s?"
+    r"|(\w*_)?(auth|hub|hf|huggingface|access|api|secret|private|bearer|session|refresh|wandb|github)_(token|key)(_id)?"
+)
+# Under any other service's name, a credential differs from a special token by its looks.
+_OPAQUE = re.compile(r"(?=.*\d)[\w.+/=-]{20,}", re.ASCII)
 # A loader downloads the part that such a key names.
 _PART_KEY = re.compile(r"\w*(vision|visual|image|audio|speech|encoder)\w*")
 _TRAINING_FILES = ("input", "model_prefix", "normalization_rule_tsv", "seed_sentencepieces_file")
@@ -41,13 +46,13 @@ def without_local_names(settings: dict[str, Any], folder: Path, files: Container
     def is_private(key: str, value: Any) -> bool:
         if isinstance(value, list):
             return any(is_private(key, each) for each in value)
+        if _is_credential(key, value):
+            return True
         if not isinstance(value, str) or not value:
             return False
-        if _CREDENTIAL_KEY.fullmatch(key):
-            return True
         if _TEXT_KEY.fullmatch(key) or value in files:
             return False
-        if holds_path(value) or without_tokens(value) != value:
+        if holds_path(value):
             return True
         if _PLACE_KEY.fullmatch(key):
             return not (_PART_KEY.fullmatch(key) and may_be_hub_name(value, folder))
@@ -58,10 +63,27 @@ def without_local_names(settings: dict[str, Any], folder: Path, files: Container
             return list(map(cleaned, node))
         if not isinstance(node, dict):
             return node
-        kept = {key: value for key, value in node.items() if not (holds_path(key) or is_private(key, value))}
+        kept = {
+            key: value for key, value in node.items() if not (holds_path(key) or is_private(_snake_case(key), value))
+        }
         return {key: value if _TEXT_KEY.fullmatch(key) else cleaned(value) for key, value in kept.items()}
 
     return cleaned(settings)
+
+
+def _snake_case(key: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", key).lower()
+
+
+def _is_credential(key: str, value: Any) -> bool:
+    if not value or not isinstance(value, str | dict):
+        return False
+    if _CREDENTIAL_KEY.fullmatch(key):
+        return True
+    if isinstance(value, dict) and not _TEXT_KEY.fullmatch(key):  # Its settings are judged one by one.
+        return False
+    text = str(value)
+    return without_tokens(text) != text or (key.endswith(("_token", "_key")) and bool(_OPAQUE.fullmatch(text)))
 
 
 def cleaned_vocabulary(path: Path) -> Path | bytes:

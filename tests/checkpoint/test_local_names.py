@@ -1,0 +1,31 @@
+"""Which settings a result keeps."""
+
+import pytest
+
+from quantui.checkpoint.local_names import without_local_names
+
+OF_THE_MODEL = {
+    "eos_token": "</s>",
+    "pad_token": {"content": "PAD"},
+    "image_token": "<|reserved_special_token_100|>",
+    "add_bos_token": True,
+    "system_prompt": "/no_think",
+    "chat_template": "{{ text }} /think a/b/c.txt",
+    "paper": "https://example.org/a/b",
+}
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *((f"{name}_token", "x") for name in ("push_to_hub", "huggingface", "hf_api", "wandb")),
+        *((key, "x") for key in ("WANDB_API_KEY", "aws_secret_access_key", "secret_key", "wandb_key", "apiKey")),
+        ("neptune_token", "a1" * 16),
+        ("credentials", {"user": "alice"}),
+        ("mask_token", "hf_" + "a" * 34),
+        ("prompts", {"first": "Use hf_" + "a" * 34}),
+    ],
+)
+def test_a_private_setting_goes_and_the_models_own_stay(tmp_path, key, value):
+    settings = OF_THE_MODEL | {key: value, "training": {key: value}}
+    assert without_local_names(settings, tmp_path) == OF_THE_MODEL | {"training": {}}
