@@ -13,7 +13,7 @@ from quantui.errors import without_tokens
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # Their values are the model's own text, where a slash means nothing.
 _TEXT_KEY = re.compile(r"\w+_tokens?(_decoder)?|\w*(template|prompt)s?|stop_strings|id2label|label2id|pat_str")
-_PLACE_KEY = re.compile(r"(\w*_)?(path|file|filename|dir|directory|folder|dataset|checkpoint|run_name|repo_id)s?")
+_PLACE_KEY = re.compile(r"(\w*_)?(path|file|filename|dir|directory|folder|dataset|checkpoint|run_name|repo_id|uri)s?")
 _CREDENTIAL_KEY = re.compile(
     r"token|\w*(secret|password|passwd|credential|apikey)s?"
     r"|(\w*_)?(auth|hub|hf|huggingface|access|api|secret|private|bearer|session|refresh|wandb|github)_(token|key)(_id)?"
@@ -24,9 +24,13 @@ _OPAQUE = re.compile(r"(?=.*\d)[\w.+/=-]{20,}", re.ASCII)
 _PART_KEY = re.compile(r"\w*(vision|visual|image|audio|speech|encoder)\w*")
 _TRAINING_FILES = ("input", "model_prefix", "normalization_rule_tsv", "seed_sentencepieces_file")
 _PATH = re.compile(
-    r"""file://|(?:^|[\s=:,'"(])(?:~?/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\)[\w.]"""
+    r"""(?<!http)(?<!https)://|://[^/\s]*@|(?:\$\{?\w+\}?|%\w+%)[/\\]"""
+    r"""|(?:^|[\s=:,'"(])(?:~?/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\)[\w.]"""
     r"|^[\w .-]+[/\\][\w .-]*(?:[/\\]|\.(?:jsonl?|csv|tsv|txt|ya?ml|parquet|pt|pth|bin|py|safetensors)$)"
 )
+
+# A template or a prompt may be given as a file. One slash is not enough, as in "/no_think".
+_ONLY_A_PATH = re.compile(r"(?:[\w.~$%:@-]*[/\\]){2}[\w ./\\-]*|[\w.~$%-]*[/\\][\w-]+\.\w+", re.ASCII)
 
 
 def may_be_hub_name(name: str, folder: Path) -> bool:
@@ -50,8 +54,10 @@ def without_local_names(settings: dict[str, Any], folder: Path, files: Container
             return True
         if not isinstance(value, str) or not value:
             return False
-        if _TEXT_KEY.fullmatch(key) or value in files:
+        if value in files:
             return False
+        if _TEXT_KEY.fullmatch(key):
+            return key.removesuffix("s").endswith(("template", "prompt")) and bool(_ONLY_A_PATH.fullmatch(value))
         if holds_path(value):
             return True
         if _PLACE_KEY.fullmatch(key):
