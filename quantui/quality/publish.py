@@ -87,6 +87,13 @@ def publish(
         api.create_commit(there.name, changes, commit_message=message, parent_commit=there.commit)
     if stale:
         notes.append(f"Removed from the earlier upload: {', '.join(stale)}. The repository's history still has them.")
+    unlisted = [] if there.published else sorted(set(there.files) - {*shared.files, *stale, ".gitattributes"})
+    if unlisted:
+        notes.append(
+            f"{there.name} still holds files that are no part of this result: {', '.join(unlisted)}. An earlier "
+            "version of QuantUI may have uploaded them. If any is private, delete the repository, since its history "
+            "keeps them, and replace any secret."
+        )
     if there.private and not private:  # Its history may hold what was never meant for the public.
         notes.append(f"{there.name} was already private, and stays so. To make it public, go to {address}/settings.")
     for note in notes:

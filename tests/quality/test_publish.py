@@ -138,3 +138,10 @@ def test_a_failed_upload_commits_nothing(uploads, result):
     with pytest.raises(QuantUIError, match="nothing was committed"):
         publish(result, "ada/small", token=TOKEN)
     assert uploads.repositories == {"ada/small": Repository(private=True)}
+
+
+def test_what_stays_of_an_upload_without_a_list_is_named(uploads, result, caplog):
+    earlier = {"quantui.json": b'{"version": 3}', "secrets.env": b"", ".env": b"", "old.gguf": b""}
+    uploads.repositories["ada/small"] = Repository(True, earlier)
+    assert "secrets.env" in published(uploads, result).files
+    assert "no part of this result: .env, secrets.env. " in caplog.text
