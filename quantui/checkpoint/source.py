@@ -54,6 +54,8 @@ class Source:
     """The config's keys that padding has raised."""
     notes: tuple[str, ...] = ()
     """What its owner should know about how it is read."""
+    config_as_read: dict[str, Any] | None = None
+    """Before it was made to agree with the tensors."""
 
     @property
     def quantized(self) -> bool:
@@ -99,7 +101,10 @@ class Source:
 
     def fingerprint(self) -> str:
         """It changes with the config and with any weight file, but not when a folder is moved."""
-        facts = [(each.config, each.revision or _stamps(each.weight_files())) for each in self.stored()]
+        facts = [
+            (each.config_as_read or each.config, each.revision or _stamps(each.weight_files()))
+            for each in self.stored()
+        ]
         return hashlib.sha256(json.dumps([facts, dict(self.widths)], sort_keys=True).encode()).hexdigest()
 
     def _file_sizes(self) -> Counter[str]:
@@ -158,8 +163,8 @@ def _whole(folder: Folder, gguf: Path | None) -> Source:
         raise folder.lacking(f"{folder.name} has no config.json. {advice}")
     config = config_in(folder)
     if not gguf and (stored := shards.model_tensors(folder, config)):
-        config, tensors, notes = settled(folder, config, stored)
-        return Source(folder.name, folder.revision, folder.path, config, tensors, notes=notes)
+        agreed, tensors, notes = settled(folder, config, stored)
+        return Source(folder.name, folder.revision, folder.path, agreed, tensors, notes=notes, config_as_read=config)
     if not files:
         raise folder.lacking(
             f"{folder.name} has no safetensors or PyTorch .bin weights under the names that transformers gives them. "

@@ -1,4 +1,5 @@
 import codecs
+import hashlib
 import json
 
 import pytest
@@ -135,3 +136,12 @@ def test_a_setting_that_transformers_would_trip_on_later_is_refused(model_copy, 
 def test_a_name_that_is_no_hub_name_never_reaches_the_hub(hub, typed):
     with pytest.raises(QuantUIError, match=r"No model was named|neither a folder nor a Hub name"):
         inspect_source(typed)
+
+
+def test_a_fingerprint_is_of_the_config_as_stored_which_journals_of_version_1_hold(model_copy):
+    folder = model_copy(config={"architectures": ["LlamaModel"]})
+    config, weights = json.loads((folder / "config.json").read_text()), (folder / "model.safetensors").stat()
+    facts = [[[config, [["model.safetensors", weights.st_size, weights.st_mtime_ns]]]], {}]
+    source = inspect_source(folder)
+    assert source.config != config
+    assert source.fingerprint() == hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
