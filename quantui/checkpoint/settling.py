@@ -54,7 +54,9 @@ def settled(folder: Folder, config: dict[str, Any], stored: Tensors) -> Settled:
     if llama_tensors.is_llama_like(config):
         tensors, ignored = llama_tensors.declared_biases(config, llama_tensors.usual_names(config, tensors))
         if isinstance(classes := config.get("architectures"), list):  # vLLM goes by the class.
-            config["architectures"] = [re.sub("Model$", "ForCausalLM", str(name)) for name in classes]
+            config["architectures"] = [
+                name.removesuffix("Model") + "ForCausalLM" if _is_base_class(name, config) else name for name in classes
+            ]
         if ignored:
             notes.append(
                 f"{folder.name} stores biases that its config does not declare, such as {ignored[0]}. "
@@ -66,6 +68,11 @@ def settled(folder: Folder, config: dict[str, Any], stored: Tensors) -> Settled:
         del tensors[HEAD]
         config["tie_word_embeddings"] = True
     return Settled(config, tensors, tuple(notes))
+
+
+def _is_base_class(name: object, config: dict[str, Any]) -> bool:
+    """The family's own class without a head, such as Qwen2Model, and not Qwen2ForRewardModel."""
+    return str(name).lower() == re.sub("[-_]", "", f"{config.get('model_type')}model")
 
 
 def _is_old_mask(name: str, info: TensorInfo) -> bool:

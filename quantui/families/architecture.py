@@ -40,8 +40,7 @@ _MIXTURES = {
     "qwen2_moe": Mixture(),
     "qwen3_moe": Mixture(),
 }
-GENERATES = re.compile(r"CausalLM|LMHead|ConditionalGeneration|Model\b")
-"""The classes whose weights can make text. One saved without its head can, if that is tied to the embeddings."""
+GENERATES = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
 _MAX_BLOCKS = 1024
 _MAX_EXPERTS = 1024
 _MAX_SIZE = 1 << 24

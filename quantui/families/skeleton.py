@@ -38,7 +38,9 @@ def build(source: Source) -> Any:
     with torch.device("meta"):
         model = _auto_class(source, config, own_code).from_config(config, **options)
     named = str(source.config.get("architectures") or type(model).__name__)
-    if type(model).__name__ not in named and not GENERATES.search(named):
+    # One saved without its head can make text, if that is tied to the embeddings.
+    headless = repr(type(model.base_model).__name__) in named
+    if type(model).__name__ not in named and not (headless or GENERATES.search(named)):
         raise UnsupportedModelError(source, f"its class, {named[:80]}, does not generate text")
 
     for module in model.modules():

@@ -145,3 +145,9 @@ def test_a_fingerprint_is_of_the_config_as_stored_which_journals_of_version_1_ho
     source = inspect_source(folder)
     assert source.config != config
     assert source.fingerprint() == hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+@pytest.mark.parametrize("name", ["Qwen2ForProcessRewardModel", "Qwen2ForRewardModel"])
+def test_a_reward_model_is_refused(model_copy, name):
+    with pytest.raises(QuantUIError, match=f"{name}.*does not generate text"):
+        quantui.plan(model_copy("qwen2", config={"architectures": [name]}))
