@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, cast
 
 from quantui.checkpoint.encoding import encoding_of
 from quantui.checkpoint.gguf.modelfile import MODELFILE
-from quantui.checkpoint.gguf.sharing import without_local_name
+from quantui.checkpoint.gguf.sharing import names_only, without_local_name
 from quantui.checkpoint.headers import read_json_object
 from quantui.checkpoint.lineage import CARD_FILE, Lineage, cached_hub_name, lineage_of
 from quantui.checkpoint.local_names import cleaned_json
@@ -65,6 +65,8 @@ def shared_files(folder: Path, record: Record | None) -> Shared:
     settings += [CONFIG_FILE, *_indexes(folder, set(weights)), *FORMAT_FILES]
     for name in settings:
         if (path := folder / name).is_file() and not strays(folder, name):
+            if name == MODELFILE and not (source.gguf and names_only(path.read_text(errors="replace"), source.gguf)):
+                continue
             named = [*contents, *weights, *settings]
             contents[name] = cleaned_json(path, folder, named) if name.endswith(".json") else path
     contents[CARD_FILE] = card_file(standing_card(folder, record) if record else _card(source, format, lineage))

@@ -16,6 +16,7 @@ import quantui
 from quantui.cli import main
 from quantui.formats import FORMATS
 from quantui.jobs.results import add_result, delete_result
+from quantui.quality.shared_files import shared_files
 from quantui.web.downloads import router
 from quantui.web.visitor import Visitors
 from tests.quality.training_folder import MARK, NEEDED, add_private_files, files_in, marked, training_folder
@@ -154,3 +155,17 @@ def test_a_gguf_file_that_is_named_after_its_folder_is_shared_under_another_name
     for files in (zipped(folder), uploaded(folder, uploads)):
         assert marked(files) == []
         assert files[files["Modelfile"].decode().removeprefix("FROM ./").strip()] == single.read_bytes()
+
+
+def test_a_modelfile_is_shared_only_if_it_names_nothing_but_its_gguf_file(result, tmp_path):
+    folder = quantui.convert(result, tmp_path / "gguf", format="gguf").output
+    [file], own = folder.glob("*.gguf"), (folder / "Modelfile").read_text()
+    for place, text, shared in (
+        (folder, own + 'TEMPLATE """{{ .Prompt }}\n /think"""\n', True),
+        (folder, f"FROM {file}\n", False),
+        (folder, own + "ADAPTER acme.gguf\n", False),
+        (folder, own + "# Made in /home/alice\n", False),
+        (result, "FROM /home/alice/model\n", False),
+    ):
+        (place / "Modelfile").write_text(text)
+        assert ("Modelfile" in shared_files(place, None).files) == shared

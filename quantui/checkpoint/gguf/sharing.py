@@ -1,12 +1,18 @@
 """A GGUF file as others get it. Version 0.1.0 named the file, and the model in it, after the source's folder."""
 
 import math
+import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 
 from quantui.checkpoint.gguf.header import ALIGNMENT, SUFFIX, read_gguf_header
 from quantui.checkpoint.gguf.names import plain_name
+from quantui.checkpoint.local_names import holds_path
+
+# The model's own text, where a slash means nothing.
+_TEXT = re.compile(r'^(?:TEMPLATE|PARAMETER stop) (?:""".*?"""|[^\n]*)', re.MULTILINE | re.DOTALL)
+_FILE_LINE = re.compile(r"^[ \t]*(?:FROM|ADAPTER)[ \t]+(?:\./)?(.*)", re.MULTILINE | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,14 @@ class RenamedGguf:
         return len(self.header) + self.path.stat().st_size - self.start
 
     def modelfile(self, own: bytes) -> bytes:
-        return own.replace(f"FROM ./{self.path.name}".encode(), f"FROM ./{self.name}".encode())
+        return own.replace(self.path.name.encode(), self.name.encode())
+
+
+def names_only(modelfile: str, gguf: Path) -> bool:
+    """Whether it is for the file beside it, and holds no other path."""
+    settings = _TEXT.sub("", modelfile)
+    named = [name.strip() for name in _FILE_LINE.findall(settings)]
+    return named == [gguf.name] and not holds_path(_FILE_LINE.sub("", settings))
 
 
 def without_local_name(path: Path, hub_name: str | None = None) -> RenamedGguf | None:
