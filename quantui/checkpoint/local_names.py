@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -31,20 +31,25 @@ _PATH = re.compile(
 
 # A template or a prompt may be given as a file. One slash is not enough, as in "/no_think".
 _ONLY_A_PATH = re.compile(r"(?:[\w.~$%:@-]*[/\\]){2}[\w ./\\-]*|[\w.~$%-]*[/\\][\w-]+\.\w+", re.ASCII)
+# transformers notes these as it saves, and no loader misses them.
+_OF_SAVING = re.compile(r"_?name_or_path|(tokenizer|special_tokens_map|added_tokens|vocab|merges)_file|cache_dir")
+
+OnDrop = Callable[[str], None]
 
 
 def may_be_hub_name(name: str, folder: Path) -> bool:
-    """`clients/merger` is not, if a tool that ran here or above the model's `folder` would have found `clients`."""
+    """`acme/merger` is not, if a tool that ran here or above the model's `folder` would have found that path."""
     places = (Path.cwd(), folder, *folder.parents)
-    first = name.partition("/")[0]
-    return bool(_HUB_NAME.fullmatch(name)) and not any(os.path.lexists(place / first) for place in places)
+    return bool(_HUB_NAME.fullmatch(name)) and not any(os.path.lexists(place / name) for place in places)
 
 
 def holds_path(text: str) -> bool:
     return bool(_PATH.search(text))
 
 
-def without_local_names(settings: dict[str, Any], folder: Path, files: Container[str] = ()) -> dict[str, Any]:
+def without_local_names(
+    settings: dict[str, Any], folder: Path, files: Container[str] = (), on_drop: OnDrop = lambda key: None
+) -> dict[str, Any]:
     """Of the model in `folder`. A setting may name one of `files`, which go with it."""
 
     def is_private(key: str, value: Any) -> bool:
@@ -62,7 +67,8 @@ def without_local_names(settings: dict[str, Any], folder: Path, files: Container
             return True
         if _PLACE_KEY.fullmatch(key):
             return not (_PART_KEY.fullmatch(key) and may_be_hub_name(value, folder))
-        return bool(_HUB_NAME.fullmatch(value)) and not may_be_hub_name(value, folder)
+        # `owner/name--module.Class` is code on the Hub.
+        return bool(_HUB_NAME.fullmatch(value)) and "--" not in value and not may_be_hub_name(value, folder)
 
     def cleaned(node: Any) -> Any:
         if isinstance(node, list):
@@ -72,6 +78,9 @@ def without_local_names(settings: dict[str, Any], folder: Path, files: Container
         kept = {
             key: value for key, value in node.items() if not (holds_path(key) or is_private(_snake_case(key), value))
         }
+        for key in node:
+            if key not in kept and not _OF_SAVING.fullmatch(key):
+                on_drop(key)
         return {key: value if _TEXT_KEY.fullmatch(key) else cleaned(value) for key, value in kept.items()}
 
     return cleaned(settings)
@@ -109,10 +118,10 @@ def cleaned_vocabulary(path: Path) -> Path | bytes:
     return path if model.ByteSize() == size else model.SerializeToString()
 
 
-def cleaned_json(path: Path, folder: Path, files: Container[str]) -> Path | bytes:
+def cleaned_json(path: Path, folder: Path, files: Container[str], on_drop: OnDrop = lambda key: None) -> Path | bytes:
     """The file itself if it names nothing local."""
     settings = read_json_object(path)
-    clean = without_local_names(settings, folder, files)
+    clean = without_local_names(settings, folder, files, on_drop)
     if json.dumps(clean) == json.dumps(settings):  # As text, since NaN equals nothing.
         return path
     return (json.dumps(clean, indent=2) + "\n").encode()

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from quantui.checkpoint.headers import read_json_object
-from quantui.checkpoint.local_names import cleaned_json, cleaned_vocabulary
+from quantui.checkpoint.local_names import OnDrop, cleaned_json, cleaned_vocabulary
 from quantui.checkpoint.own_code import own_code_files
 from quantui.errors import QuantUIError
 
@@ -72,13 +72,13 @@ def stray_links(folder: Path, config: Path | None = None) -> list[str]:
     return [name for name in _allowed(folder, config) if strays(folder, name)]
 
 
-def side_contents(folder: Path, config: Path | None = None) -> dict[str, Content]:
+def side_contents(folder: Path, config: Path | None = None, on_drop: OnDrop = lambda key: None) -> dict[str, Content]:
     """As a result holds them: byte for byte, unless one names a local folder or file."""
     names = side_files(folder, config)
 
     def content(name: str) -> Content:
         if name in _SETTINGS:
-            return cleaned_json(folder / name, folder, names)
+            return cleaned_json(folder / name, folder, names, on_drop)
         return cleaned_vocabulary(folder / name) if {".model", ".spm"} & set(Path(name).suffixes) else folder / name
 
     return {name: content(name) for name in names}
@@ -87,11 +87,17 @@ def side_contents(folder: Path, config: Path | None = None) -> dict[str, Content
 def copy_side_files(source: Path, target: Path, warn: Callable[[str], None] = lambda message: None) -> None:
     """Also takes local names out of any config.json that a writer has put in `target`."""
     config = target / CONFIG_FILE
-    files = side_contents(source, config)
+    dropped: list[str] = []
+    files = side_contents(source, config, dropped.append)
     for name in stray_links(source, config):
         warn(f"{name} is left out, since it is a link to {(source / name).resolve()}. Copy it in if it belongs.")
-    if config.exists() and isinstance(cleaned := cleaned_json(config, source, files), bytes):
+    if config.exists() and isinstance(cleaned := cleaned_json(config, source, files, dropped.append), bytes):
         files[CONFIG_FILE] = cleaned
+    if dropped:
+        warn(
+            f"These settings are left out, since they hold a path or a credential: {', '.join(sorted(set(dropped)))}. "
+            "If a runtime needs one, put it back in the result's file."
+        )
     _copy(files, target)
 
 

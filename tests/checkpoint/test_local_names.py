@@ -1,8 +1,11 @@
 """Which settings a result keeps."""
 
+import json
+
 import pytest
 
 from quantui.checkpoint.local_names import without_local_names
+from quantui.checkpoint.side_files import copy_side_files
 
 OF_THE_MODEL = {
     "eos_token": "</s>",
@@ -35,3 +38,14 @@ OF_THE_MODEL = {
 def test_a_private_setting_goes_and_the_models_own_stay(tmp_path, key, value):
     settings = OF_THE_MODEL | {key: value, "training": {key: value}}
     assert without_local_names(settings, tmp_path) == OF_THE_MODEL | {"training": {}}
+
+
+def test_hub_names_stay_beside_folders_of_their_owners_and_what_goes_is_named(tmp_path):
+    for name in ("microsoft/Phi-ft", "google", "acme/tower", "out"):
+        (tmp_path / name).mkdir(parents=True)
+    code = {"AutoConfig": "microsoft/Phi-3-mini--configuration_phi3.Phi3Config"}
+    kept, config, warnings = {"auto_map": code, "mm_vision_tower": "google/siglip-x"}, tmp_path / "out/config.json", []
+    config.write_text(json.dumps(kept | {"audio_tower": "acme/tower", "_name_or_path": "/home/alice"}))
+    copy_side_files(tmp_path / "microsoft/Phi-ft", config.parent, warnings.append)
+    assert json.loads(config.read_text()) == kept
+    assert ["credential: audio_tower. " in warning for warning in warnings] == [True]
