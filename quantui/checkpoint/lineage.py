@@ -19,6 +19,13 @@ QUANTIZED = "quantized"
 _RELATIONS = (QUANTIZED, "finetune", "merge")
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _SNAPSHOT = re.compile(r"/models--([\w.-]+)/snapshots/[0-9a-f]{40}$")
+_FOLDER_WORD = re.compile(
+    r"(model|output|out|checkpoint|ckpt|run|result|data|dataset|client|customer|project|experiment|save|weight|export"
+    r"|adapter|artifact|merge|merged|pretrained|work|workspace|scratch|cache|tmp|temp|home|mnt|local|private)s?"
+    r"|(saved|base|merged|trained|local|my)[-_]models?|(output|work|model)[-_]dirs?",
+    re.IGNORECASE,
+)
+_READ_BYTES = 1 << 20
 
 Licence = dict[str, str]
 """The keys of a card's front matter that name its licence."""
@@ -70,12 +77,24 @@ def _of_stored(source: Source) -> Lineage:
     matter = front_matter(card)
     named = matter.get("base_model")
     named = named if isinstance(named, list) else [named]
-    bases = tuple(name for name in named if isinstance(name, str) and may_be_hub_name(name, source.folder))
+    bases = tuple(name for name in named if isinstance(name, str) and _is_public(name, source.folder))
     relation = matter.get("base_model_relation")
     if relation not in _RELATIONS:
         relation = "merge" if len(bases) > 1 else QUANTIZED if source.quantized else "finetune"
     name = bases[0] if relation == QUANTIZED and len(bases) == 1 else ""
     return replace(lineage, name=name, base_models=bases, relation=relation)
+
+
+def _is_public(name: str, folder: Path) -> bool:
+    """Of a base in a local card, which may come from another machine. Asking the Hub would give the name away."""
+    if not may_be_hub_name(name, folder) or _FOLDER_WORD.fullmatch(name.partition("/")[0]):
+        return False
+    as_path = re.compile(rf"(?<![\w:/.-])(?:[~.]*|\$\w+|[A-Z]:)/(?:[\w.-]+/)*{re.escape(name)}(?![\w.-])")
+    for path in (*folder.glob("*.json"), *folder.glob("*.y*ml")):
+        with suppress(OSError), path.open(errors="replace") as file:
+            if as_path.search(re.sub(r"\\+", "/", file.read(_READ_BYTES))):
+                return False
+    return True
 
 
 def front_matter(card: Path) -> dict[str, Any]:

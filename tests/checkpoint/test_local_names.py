@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from quantui.checkpoint.lineage import lineage_of
 from quantui.checkpoint.local_names import without_local_names
 from quantui.checkpoint.side_files import copy_side_files
+from quantui.checkpoint.source import inspect_source
 
 OF_THE_MODEL = {
     "eos_token": "</s>",
@@ -49,3 +51,19 @@ def test_hub_names_stay_beside_folders_of_their_owners_and_what_goes_is_named(tm
     copy_side_files(tmp_path / "microsoft/Phi-ft", config.parent, warnings.append)
     assert json.loads(config.read_text()) == kept
     assert ["credential: audio_tower. " in warning for warning in warnings] == [True]
+
+
+@pytest.mark.parametrize(
+    ("base", "trained_from", "kept"),
+    [
+        ("clients/acme-merger", "clients/acme-merger", False),
+        ("acme/merger", "/srv/acme/merger", False),
+        ("acme/merger", "./acme/merger", False),
+        ("maker/base", "maker/base", True),
+        ("maker/base", "https://huggingface.co/maker/base", True),
+    ],
+)
+def test_a_cards_base_is_kept_unless_it_shows_itself_a_folder(model_copy, base, trained_from, kept):
+    folder = model_copy(config={"_name_or_path": trained_from})
+    (folder / "README.md").write_text(f"---\nbase_model: {base}\n---\n")
+    assert lineage_of(inspect_source(folder)).base_models == (base,) * kept
