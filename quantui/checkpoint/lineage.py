@@ -10,7 +10,7 @@ import yaml
 from huggingface_hub import metadata_load
 
 from quantui.checkpoint import hub
-from quantui.checkpoint.local_names import holds_path, may_be_hub_name
+from quantui.checkpoint.local_names import cached_hub_name, holds_path, may_be_hub_name
 from quantui.checkpoint.source import Source
 from quantui.errors import QuantUIError
 
@@ -18,7 +18,6 @@ CARD_FILE = "README.md"
 QUANTIZED = "quantized"
 _RELATIONS = (QUANTIZED, "finetune", "merge")
 _LICENCE_KEYS = ("license", "license_name", "license_link")
-_SNAPSHOT = re.compile(r"/models--([\w.-]+)/snapshots/[0-9a-f]{40}$")
 _FOLDER_WORD = re.compile(
     r"(model|output|out|checkpoint|ckpt|run|result|data|dataset|client|customer|project|experiment|save|weight|export"
     r"|adapter|artifact|merge|merged|pretrained|work|workspace|scratch|cache|tmp|temp|home|mnt|local|private)s?"
@@ -49,12 +48,6 @@ def lineage_of(source: Source) -> Lineage:
     [adapter] = adapters
     bases = tuple(dict.fromkeys(filter(None, (*model.base_models, adapter.name))))
     return Lineage(adapter.name, bases, "merge" if len(bases) > 1 else "finetune", adapter.licence or model.licence)
-
-
-def cached_hub_name(folder: Path) -> str:
-    """The model of which this folder is a snapshot in the Hub's cache, if it is one."""
-    match = _SNAPSHOT.search(folder.as_posix())
-    return match[1].replace("--", "/") if match else ""
 
 
 def fetch_if_there(source: Source, file: str) -> None:

@@ -11,6 +11,7 @@ from quantui.checkpoint.headers import read_json_object
 from quantui.errors import without_tokens
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_SNAPSHOT = re.compile(r"/models--([\w.-]+)/snapshots/[0-9a-f]{40}$")
 # Their values are the model's own text, where a slash means nothing.
 _TEXT_KEY = re.compile(r"\w+_tokens?(_decoder)?|\w*(template|prompt)s?|stop_strings|id2label|label2id|pat_str")
 _PLACE_KEY = re.compile(r"(\w*_)?(path|file|filename|dir|directory|folder|dataset|checkpoint|run_name|repo_id|uri)s?")
@@ -41,6 +42,12 @@ def may_be_hub_name(name: str, folder: Path) -> bool:
     """`acme/merger` is not, if a tool that ran here or above the model's `folder` would have found that path."""
     places = (Path.cwd(), folder, *folder.parents)
     return bool(_HUB_NAME.fullmatch(name)) and not any(os.path.lexists(place / name) for place in places)
+
+
+def cached_hub_name(folder: Path) -> str:
+    """The model of which this folder is a snapshot in the Hub's cache, if it is one."""
+    match = _SNAPSHOT.search(folder.as_posix())
+    return match[1].replace("--", "/") if match else ""
 
 
 def holds_path(text: str) -> bool:

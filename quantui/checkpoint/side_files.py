@@ -9,9 +9,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from quantui.checkpoint.headers import read_json_object
-from quantui.checkpoint.local_names import OnDrop, cleaned_json, cleaned_vocabulary
+from quantui.checkpoint.local_names import OnDrop, cached_hub_name, cleaned_json, cleaned_vocabulary
 from quantui.checkpoint.own_code import own_code_files
 from quantui.errors import QuantUIError
+from quantui.paths import home
 
 CONFIG_FILE = "config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "spiece.model")
@@ -36,6 +37,9 @@ _NOTICE = re.compile(
     r"((?i:((model|weights|code|third[-_]party)[-_])?(licen[cs]e|notice)s?|copying|copyright|(acceptable_)?use_policy)"
     r"|LICEN[CS]E([-_.](?!KEY)[A-Z\d][A-Za-z\d]*)+)(?i:\.(md|txt|rst|pdf|html|docx))?"
 )
+# Such a name may also be a private contract's, so it counts only in a folder that holds nothing private.
+_LEGAL_WORD = re.compile(r"licen[cs]e|notice|copyright|terms|policy|agreement|eula|许可|协议", re.IGNORECASE)
+_DOCUMENTS = ("", ".md", ".txt", ".rst", ".pdf", ".html", ".docx")
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot"}
 _WEIGHT_SUFFIXES |= {".onnx_data", ".tflite", ".npz", ".pkl", ".pickle", ".nemo", ".mlmodel", ".incomplete"}
 _ALWAYS_LOADED = (CONFIG_FILE, "tokenizer.json", "tokenizer_config.json")  # So they are what they claim to be.
@@ -91,6 +95,8 @@ def copy_side_files(source: Path, target: Path, warn: Callable[[str], None] = la
     files = side_contents(source, config, dropped.append)
     for name in stray_links(source, config):
         warn(f"{name} is left out, since it is a link to {(source / name).resolve()}. Copy it in if it belongs.")
+    for name in sorted(set(_legal_documents(source)) - set(_allowed(source, config))):
+        warn(f"{name} is left out, since it may be private. If it is the model's licence, copy it into the result.")
     if config.exists() and isinstance(cleaned := cleaned_json(config, source, files, dropped.append), bytes):
         files[CONFIG_FILE] = cleaned
     if dropped:
@@ -107,7 +113,7 @@ def adapted_side_files(base: Path, adapter: Path) -> dict[str, Path]:
     replaces_tokenizer = any(name in own for name in VOCABULARIES)
     kept = [name for name in side_files(base) if not (replaces_tokenizer and _OF_THE_TOKENIZER.fullmatch(name))]
     # The base's licence holds whatever the adapter's says.
-    own = [name for name in own if not (name in kept and _NOTICE.fullmatch(name))]
+    own = [name for name in own if not (name in kept and _is_legal(name))]
     return {name: base / name for name in kept} | {name: adapter / name for name in own}
 
 
@@ -127,8 +133,29 @@ def gather(files: dict[str, Path], folder: Path) -> None:
 def _allowed(folder: Path, config: Path | None) -> list[str]:
     present = (path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob(f"{_TEMPLATES}/*")))
     names = {name for name in present if is_for_runtimes(name) or _NOTICE.fullmatch(name)}
+    if (documents := _legal_documents(folder)) and _is_vetted(folder):
+        names.update(documents)
     names |= own_code_files(folder, _readable(config or folder / CONFIG_FILE, *map(folder.joinpath, _SETTINGS)))
     return sorted(name for name in names if (folder / name).is_file())
+
+
+def _is_legal(name: str) -> bool:
+    is_document = PurePosixPath(name).suffix.lower() in _DOCUMENTS and not name.startswith(".")
+    return bool(_NOTICE.fullmatch(name) or (is_document and _LEGAL_WORD.search(name)))
+
+
+def _legal_documents(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("*") if _is_legal(path.name) and path.is_file()]
+
+
+def _is_vetted(folder: Path) -> bool:
+    """Whether its files came from the Hub, or were chosen by these rules."""
+    if cached_hub_name(folder) or folder.parent == home() / "adapters":
+        return True
+    for record in _readable(folder / "quantui.json"):  # Before it had a digest, a job copied all of a folder.
+        return bool(record.get("revision") or record.get("source_digest"))
+    card = folder / "README.md"  # A conversion of another tool's checkpoint has no record.
+    return card.is_file() and b"<!-- quantui" in card.read_bytes().lower()
 
 
 def _readable(*paths: Path) -> Iterator[dict[str, Any]]:
@@ -142,8 +169,8 @@ def strays(folder: Path, name: str) -> bool:
     target = (folder / name).resolve()
     if _BLOB.search(target.name):
         return False
-    if _NOTICE.fullmatch(name):
-        return not (target.is_relative_to(folder.resolve()) and _NOTICE.fullmatch(target.name))
+    if _is_legal(name):
+        return not (target.is_relative_to(folder.resolve()) and _is_legal(target.name))
     if name in _ALWAYS_LOADED or target.suffix == PurePosixPath(name).suffix in (".jinja", ".model"):
         return False
     return target.name != PurePosixPath(name).name

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from quantui.checkpoint.headers import read_json_object
-from quantui.checkpoint.lineage import CARD_FILE, Lineage, cached_hub_name, licence_in
+from quantui.checkpoint.lineage import CARD_FILE, Lineage, licence_in
+from quantui.checkpoint.local_names import cached_hub_name
 from quantui.durable import replacing
 from quantui.errors import QuantUIError
 from quantui.quality.private_facts import keep_private_facts, new_result_id, read_private_facts

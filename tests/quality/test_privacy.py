@@ -169,3 +169,18 @@ def test_a_modelfile_is_shared_only_if_it_names_nothing_but_its_gguf_file(result
     ):
         (place / "Modelfile").write_text(text)
         assert ("Modelfile" in shared_files(place, None).files) == shared
+
+
+def test_licences_of_any_name_follow_a_hub_model_and_are_named_for_a_folder(hub, model_copy, tmp_path):
+    names = {"MODEL_LICENSE_AGREEMENT.txt", "Community License for Baichuan2 Model.pdf", "LICENSE-model"}
+    names |= {"License-Llama3.txt", "Apache_License.txt", "GEMMA_TERMS_OF_USE.md"}
+    hub.models["maker/base"] = folder = model_copy()
+    for name in names:
+        (folder / name).write_text("Terms.")
+    local = quantui.quantize(folder, tmp_path / "local", **QUICK)
+    assert not names & files_in(local.output).keys()
+    assert {warning.partition(" is left out")[0] for warning in local.warnings} >= names
+    result = quantui.quantize("maker/base", tmp_path / "out", **QUICK).output
+    assert zipped(result).keys() >= names
+    (result / "quantui.json").unlink()
+    assert zipped(quantui.convert(result, tmp_path / "copy", format="float").output).keys() >= names

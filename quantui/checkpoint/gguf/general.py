@@ -9,8 +9,8 @@ import gguf
 from quantui.checkpoint.generation_config import FILE, GenerationConfig
 from quantui.checkpoint.gguf.names import PHI3
 from quantui.checkpoint.headers import read_json_object
-from quantui.checkpoint.lineage import CARD_FILE, Lineage, cached_hub_name, front_matter
-from quantui.checkpoint.local_names import may_be_hub_name
+from quantui.checkpoint.lineage import CARD_FILE, Lineage, front_matter
+from quantui.checkpoint.local_names import cached_hub_name, may_be_hub_name
 from quantui.checkpoint.source import Source
 
 _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
