@@ -55,6 +55,11 @@ class Shared:
 
 def shared_files(folder: Path, record: Record | None) -> Shared:
     source = inspect_source(folder)  # Refuses weights that are missing or cut short.
+    if source.adapter:
+        raise QuantUIError(
+            f"{folder} holds an adapter, so its weights alone are not the model. Move adapter_config.json and "
+            "adapter_model.* out of it to share the weights, or quantize the folder to merge the adapter in."
+        )
     format = record.recipe.format if record else encoding_of(source)[0]
     lineage = record.lineage if record else lineage_of(source)
     weights = {path.relative_to(source.folder).as_posix(): path for path in source.weight_files()}

@@ -5,7 +5,9 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
+from safetensors.torch import save_file
 
 import quantui
 from quantui.checkpoint.lineage import Lineage
@@ -145,3 +147,15 @@ def test_what_stays_of_an_upload_without_a_list_is_named(uploads, result, caplog
     uploads.repositories["ada/small"] = Repository(True, earlier)
     assert "secrets.env" in published(uploads, result).files
     assert "no part of this result: .env, secrets.env. " in caplog.text
+
+
+def test_an_adapter_beside_the_weights_is_refused_until_it_is_moved(uploads, result):
+    lora = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
+    halves = {f"{lora}A.weight": torch.ones(4, 128), f"{lora}B.weight": torch.ones(128, 4)}
+    save_file(halves, result / "adapter_model.safetensors")
+    (result / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(QuantUIError, match=r"holds an adapter.*Move"):
+        publish(result, "ada/small")
+    for path in result.glob("adapter_*"):
+        path.unlink()
+    assert "model.safetensors" in published(uploads, result).files
