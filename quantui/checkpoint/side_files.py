@@ -88,6 +88,13 @@ def side_contents(folder: Path, config: Path | None = None, on_drop: OnDrop = la
     return {name: content(name) for name in names}
 
 
+def check_side_files(folder: Path) -> None:
+    """Refuses a damaged one before the work that copying it would follow."""
+    for name in side_files(folder):
+        if name in _SETTINGS:
+            read_json_object(folder / name)
+
+
 def copy_side_files(source: Path, target: Path, warn: Callable[[str], None] = lambda message: None) -> None:
     """Also takes local names out of any config.json that a writer has put in `target`."""
     config = target / CONFIG_FILE

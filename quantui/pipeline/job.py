@@ -16,7 +16,7 @@ from quantui.calibration.windows import Windows, calibration_windows
 from quantui.checkpoint.digest import weights_digest
 from quantui.checkpoint.lineage import lineage_of
 from quantui.checkpoint.reader import Checkpoint
-from quantui.checkpoint.side_files import copy_side_files
+from quantui.checkpoint.side_files import check_side_files, copy_side_files
 from quantui.checkpoint.source import fetch, fetch_side_files
 from quantui.devices import using_gpu
 from quantui.errors import QuantUIError
@@ -154,6 +154,7 @@ class _Attempt:
         """Whatever can be wrong with the text or the tokenizer shows before the weights are downloaded."""
         self._tracker.steps(PREPARING, "steps")(0, 1)
         fetch_side_files(self._source)
+        check_side_files(self._source.folder)
         self._checkpoint = Checkpoint(self._source)
         self._tokenizer = self._checkpoint.tokenizer()
         windows = _calibration(self._tokenizer, self._recipe, self._journal)

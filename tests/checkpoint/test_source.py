@@ -151,3 +151,11 @@ def test_a_fingerprint_is_of_the_config_as_stored_which_journals_of_version_1_ho
 def test_a_reward_model_is_refused(model_copy, name):
     with pytest.raises(QuantUIError, match=f"{name}.*does not generate text"):
         quantui.plan(model_copy("qwen2", config={"architectures": [name]}))
+
+
+def test_a_damaged_side_file_stops_a_job_before_the_weights_are_downloaded(hub, model_copy, tmp_path):
+    hub.models["owner/tiny"] = folder = model_copy()
+    (folder / "preprocessor_config.json").write_text("{")
+    with pytest.raises(QuantUIError, match=r"preprocessor_config\.json"):
+        quantui.quantize("owner/tiny", tmp_path / "out", method="rtn", report=False)
+    assert "model.safetensors" not in hub.downloads
