@@ -1,6 +1,8 @@
 """A model's files, looked into alike on this machine and on the Hub."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from quantui.checkpoint import hub, pickled
@@ -35,18 +37,31 @@ class HubFolder(Folder):
 
     def __init__(self, name: str, snapshot: Path) -> None:
         self.name, self.path, self.revision = name, snapshot, snapshot.name
-        self._sizes: dict[str, int] = {}
         self._unreachable: QuantUIError | None = None
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        """Asked for only when the cache cannot answer."""
         try:
-            self._sizes = hub.list_files(name, snapshot)
+            return hub.list_files(self.name, self.path)
         except hub.HubUnreachableError as error:
             self._unreachable = error
+            return {}
 
     def has(self, file: str) -> bool:
-        return file in self._sizes or super().has(file)
+        if super().has(file):
+            return True
+        absent = hub.HubFile(self.name, self.path, file).absence
+        if absent.is_file():
+            return False
+        if self._sizes and file not in self._sizes:
+            with suppress(OSError):  # The cache may be read-only.
+                absent.parent.mkdir(parents=True, exist_ok=True)
+                absent.touch()
+        return file in self._sizes
 
     def small(self, file: str) -> Path:
-        if self._sizes.get(file, 0) > MAX_JSON_BYTES:
+        if not super().has(file) and self._sizes.get(file, 0) > MAX_JSON_BYTES:
             raise QuantUIError(f"{file} of {self.name} is too large for a JSON file. Choose another model.")
         hub.download_small(self.name, self.path.name, file)
         return self.path / file

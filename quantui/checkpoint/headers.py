@@ -15,6 +15,7 @@ from quantui.errors import QuantUIError
 
 SAFETENSORS = ".safetensors"
 SINGLE_FILE = "model.safetensors"
+CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_JSON_BYTES = 100_000_000  # The safetensors format's own limit on a header.
 MAX_DIMENSIONS = 8

@@ -52,6 +52,11 @@ class HubFile(NamedTuple):
         return self.snapshot / self.name
 
     @property
+    def absence(self) -> Path:
+        """Where the Hub client's cache notes that the commit has no such file."""
+        return self.snapshot.parents[1] / ".no_exist" / self.snapshot.name / self.name
+
+    @property
     def partial(self) -> Path:
         """Where its download waits. `hf cache prune` clears files with this ending."""
         return self.snapshot.parents[1] / "blobs" / f"{self.snapshot.name}-{self.name.replace('/', '--')}.incomplete"

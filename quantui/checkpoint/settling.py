@@ -8,11 +8,10 @@ from packaging.version import InvalidVersion, Version
 
 from quantui.checkpoint import llama_tensors
 from quantui.checkpoint.folders import Folder
-from quantui.checkpoint.headers import TensorInfo, narrowed, read_config
+from quantui.checkpoint.headers import CONFIG_FILE, TensorInfo, narrowed, read_config
 from quantui.checkpoint.llama_tensors import HEAD, Tensors
 from quantui.errors import QuantUIError
 
-CONFIG_FILE = "config.json"
 _LABEL = "quantization_config"
 # They point to files that a result does not have.
 _OF_ONE_FOLDER = ("transformers_weights", "configuration_files")

@@ -8,13 +8,12 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from quantui.checkpoint.headers import read_json_object
+from quantui.checkpoint.headers import CONFIG_FILE, read_json_object
 from quantui.checkpoint.local_names import OnDrop, cached_hub_name, cleaned_json, cleaned_vocabulary
 from quantui.checkpoint.own_code import own_code_files
 from quantui.errors import QuantUIError
 from quantui.paths import home
 
-CONFIG_FILE = "config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "spiece.model")
 _TEMPLATES = "additional_chat_templates"
 _SETTINGS = (

@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +14,9 @@ from quantui.checkpoint import adapter, hub, pickled, shards
 from quantui.checkpoint.adapter import Merge
 from quantui.checkpoint.folders import Folder, HubFolder
 from quantui.checkpoint.gguf.header import SUFFIX, read_gguf_header
-from quantui.checkpoint.headers import TensorInfo, read_config
+from quantui.checkpoint.headers import CONFIG_FILE, TensorInfo, read_config
 from quantui.checkpoint.names import clean_revision, is_address, split_hub_name
-from quantui.checkpoint.settling import CONFIG_FILE, config_in, settled
+from quantui.checkpoint.settling import config_in, settled
 from quantui.checkpoint.side_files import adapted_side_files, gather, is_side_file, side_files
 from quantui.errors import QuantUIError
 from quantui.paths import home, typed_path, unquote
@@ -106,6 +107,16 @@ class Source:
             for each in self.stored()
         ]
         return hashlib.sha256(json.dumps([facts, dict(self.widths)], sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def _hub_files(self) -> dict[str, int]:
+        """Empty where the weights are downloaded and the Hub cannot be reached."""
+        try:
+            return hub.list_files(self.name, self.folder)
+        except hub.HubUnreachableError:
+            if self.missing_shards():
+                raise
+            return {}
 
     def _file_sizes(self) -> Counter[str]:
         sizes = Counter[str]()
@@ -223,13 +234,7 @@ def fetch_side_files(source: Source) -> None:
         if source.adapter and not source.folder.exists():
             gather(adapted_side_files(source.base.folder, source.adapter.folder), source.folder)
     elif source.revision:
-        try:
-            files = hub.list_files(source.name, source.folder)
-        except hub.HubUnreachableError:
-            if source.missing_shards():
-                raise
-            return
-        for file, size in files.items():
+        for file, size in source._hub_files.items():
             if is_side_file(file, size):
                 hub.download_small(source.name, source.revision, file)
 

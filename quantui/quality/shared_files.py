@@ -11,10 +11,10 @@ from typing import Any, BinaryIO, cast
 from quantui.checkpoint.encoding import encoding_of
 from quantui.checkpoint.gguf.modelfile import MODELFILE
 from quantui.checkpoint.gguf.sharing import names_only, without_local_name
-from quantui.checkpoint.headers import read_json_object
+from quantui.checkpoint.headers import CONFIG_FILE, read_json_object
 from quantui.checkpoint.lineage import CARD_FILE, Lineage, lineage_of
 from quantui.checkpoint.local_names import cached_hub_name, cleaned_json
-from quantui.checkpoint.side_files import CONFIG_FILE, Content, side_contents, stray_links, strays
+from quantui.checkpoint.side_files import Content, side_contents, stray_links, strays
 from quantui.checkpoint.source import Source, inspect_source
 from quantui.errors import QuantUIError
 from quantui.quality.card import card_file, read_card, standing_card, unrecorded_card

@@ -79,3 +79,13 @@ def test_weights_that_xet_cannot_give_come_from_the_hub_itself(hub, on_xet):
     hub.xet_store = hub.url  # It has none of Xet's routes.
     assert (fetch(source) / WEIGHTS).read_bytes() == content
     assert WEIGHTS in hub.downloads
+
+
+def test_a_downloaded_model_is_inspected_without_a_listing_and_fetched_with_one(hub, tiny_model):
+    hub.models["owner/tiny"], paths = tiny_model(), []
+    fetch(inspect_source("owner/tiny"))
+    hub.on_request = lambda request: paths.append(request.path)
+    source = inspect_source("owner/tiny")
+    assert not any("/api/" in path for path in paths)
+    assert fetch(source) == fetch(source)
+    assert sum("/api/" in path for path in paths) == 1
