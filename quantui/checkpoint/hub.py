@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -179,6 +180,11 @@ def list_files(name: str, snapshot: Path) -> dict[str, int]:
     with _explained(name):
         info = ask() if has_weights and not any(unfinished.parent.glob(unfinished.name)) else patiently(ask)
     return {file.rfilename: file.size or 0 for file in info.siblings or []}
+
+
+def is_cached(name: str) -> bool:
+    """Which shows, without asking, that the Hub has a model of this name."""
+    return os.path.isdir(Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots"))  # noqa: PTH112
 
 
 def download_small(name: str, commit: str, file: str) -> None:

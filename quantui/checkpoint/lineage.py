@@ -80,7 +80,10 @@ def _of_stored(source: Source) -> Lineage:
 
 def _is_public(name: str, folder: Path) -> bool:
     """Of a base in a local card, which may come from another machine. Asking the Hub would give the name away."""
-    if not may_be_hub_name(name, folder) or _FOLDER_WORD.fullmatch(name.partition("/")[0]):
+    owner = name.partition("/")[0]
+    if name.count("/") == 1 and hub.is_cached(name):
+        return True
+    if not may_be_hub_name(name, folder) or _FOLDER_WORD.fullmatch(owner) or owner in folder.parts:
         return False
     as_path = re.compile(rf"(?<![\w:/.-])(?:[~.]*|\$\w+|[A-Z]:)/(?:[\w.-]+/)*{re.escape(name)}(?![\w.-])")
     for path in (*folder.glob("*.json"), *folder.glob("*.y*ml")):
