@@ -38,6 +38,7 @@ _NOTICE = re.compile(
 )
 # Such a name may also be a private contract's, so it counts only in a folder that holds nothing private.
 _LEGAL_WORD = re.compile(r"licen[cs]e|notice|copyright|terms|policy|agreement|eula|许可|协议", re.IGNORECASE)
+_KEY_WORD = re.compile(r"(?<![a-z])keys?(?![a-z])", re.IGNORECASE)
 _DOCUMENTS = ("", ".md", ".txt", ".rst", ".pdf", ".html", ".docx")
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot"}
 _WEIGHT_SUFFIXES |= {".onnx_data", ".tflite", ".npz", ".pkl", ".pickle", ".nemo", ".mlmodel", ".incomplete"}
@@ -147,7 +148,7 @@ def _allowed(folder: Path, config: Path | None) -> list[str]:
 
 def _is_legal(name: str) -> bool:
     is_document = PurePosixPath(name).suffix.lower() in _DOCUMENTS and not name.startswith(".")
-    return bool(_NOTICE.fullmatch(name) or (is_document and _LEGAL_WORD.search(name)))
+    return bool(_NOTICE.fullmatch(name) or (is_document and _LEGAL_WORD.search(name) and not _KEY_WORD.search(name)))
 
 
 def _legal_documents(folder: Path) -> list[str]:
