@@ -14,6 +14,10 @@ from quantui.web.parts import Form, button_value, heading, notice, on, render, v
 from quantui.web.visitor import keep_token, visitor_of
 
 _MAX_NAME = 4096
+# Gradio's own `input` event follows key presses, so it misses a name that is pasted.
+_REPORT_EDITS = """
+document.addEventListener("input", ({ target }) => target.closest("#model-name") && trigger("edit"));
+"""
 
 
 class ModelPicker:
@@ -31,9 +35,11 @@ class ModelPicker:
             elem_id="model-name",
             html_attributes=gr.InputHTMLAttributes(spellcheck=False, autocomplete="off", autocapitalize="off"),
         )
-        self.notice = view(elem_id="model-notice")
+        self.notice = view(elem_id="model-notice", events=[], script=_REPORT_EDITS)
         first = render("offers", offers=offers_for("", folders=False), browse=not public, problem="")
         self.offers = view(first, "offers", events=["pick", "browse"])
+        self.renamings = [self.notice.edit, self.offers.pick, self.offers.browse]
+        """The user's own changes of the name, unlike those of a restored form."""
         with gr.Accordion("Token for a gated or private model", open=False, elem_classes="fold"):
             with gr.Row(elem_classes="inline"):
                 token = gr.Textbox(

@@ -91,9 +91,8 @@ class QuantizeTab:
 
     def _answer_buttons(self) -> None:
         form, name = {self._sources, *self._fields.values()}, self._model.name
+        self._recipe.forget_model_after(self._model.renamings)
         picked = on(self._model.offers.pick, button_value, outputs=name)
-        for event in (name.input, self._model.offers.pick, self._model.offers.browse):
-            self._recipe.forget_model_after(event)
         naming = Answer([name], {self._model.notice: ""})
         for events in ([self._proceed.click, name.submit], picked.then):
             named = naming.ask(events, self._choose, {self._sources, *self._recipe.fields.values()})

@@ -71,9 +71,9 @@ class RecipeFields:
         show_changes(narrowed.then, self._fold, [*self._folded.values()])
         return narrowed
 
-    def forget_model_after(self, event: Any) -> None:
+    def forget_model_after(self, events: list[Any]) -> None:
         for field, blank in self.for_new_model.items():
-            cleared = on(event, None, outputs=field, js=f"() => {json.dumps(blank)}")
+            cleared = on(events, None, outputs=field, js=f"() => {json.dumps(blank)}", trigger_mode="multiple")
             show_changes(cleared.then, self._fold, [*self._folded.values()])
 
     def _narrow(self, event: Any, runtime_changed: bool) -> Any:
