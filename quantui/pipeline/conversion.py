@@ -11,7 +11,7 @@ import torch
 from quantui.checkpoint.destination import check_destination
 from quantui.checkpoint.encoding import encoding_of, named_numbers
 from quantui.checkpoint.reader import Checkpoint
-from quantui.checkpoint.side_files import copy_side_files
+from quantui.checkpoint.side_files import check_side_files, copy_side_files
 from quantui.checkpoint.source import Source, fetch, fetch_side_files, inspect_source
 from quantui.errors import QuantUIError
 from quantui.families.architecture import architecture_of
@@ -75,6 +75,7 @@ def convert(
         warn(note)
     with open_workspace(output) as workspace:
         fetch_side_files(source)
+        check_side_files(source.folder)
         checkpoint = Checkpoint(source)
         writer = open_writer(workspace.result, format, checkpoint, warn)
         fetch(source, tracker.steps(DOWNLOADING, "bytes"))

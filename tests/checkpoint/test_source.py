@@ -1,6 +1,7 @@
 import codecs
 import hashlib
 import json
+from functools import partial
 
 import pytest
 from huggingface_hub import constants
@@ -153,9 +154,14 @@ def test_a_reward_model_is_refused(model_copy, name):
         quantui.plan(model_copy("qwen2", config={"architectures": [name]}))
 
 
-def test_a_damaged_side_file_stops_a_job_before_the_weights_are_downloaded(hub, model_copy, tmp_path):
+@pytest.mark.parametrize(
+    "work",
+    [partial(quantui.quantize, method="rtn", report=False), partial(quantui.convert, format="float")],
+    ids=["quantize", "convert"],
+)
+def test_a_damaged_side_file_is_found_before_the_weights_are_downloaded(hub, model_copy, tmp_path, work):
     hub.models["owner/tiny"] = folder = model_copy()
     (folder / "preprocessor_config.json").write_text("{")
     with pytest.raises(QuantUIError, match=r"preprocessor_config\.json"):
-        quantui.quantize("owner/tiny", tmp_path / "out", method="rtn", report=False)
+        work("owner/tiny", tmp_path / "out")
     assert "model.safetensors" not in hub.downloads
