@@ -80,6 +80,8 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_quantized(tiny_model, tmp_path_factory):
     """Makes the folder of `tiny_model` with the same overrides, plainly rounded."""
+    from quantui.quality.private_facts import keep_private_facts, read_private_facts
+    from quantui.quality.record import read_record
 
     @_once_per_settings
     def build(model_type="llama", bits=4, group_size=32, asymmetric=False, **overrides):
@@ -88,9 +90,16 @@ def tiny_quantized(tiny_model, tmp_path_factory):
 
         recipe = Recipe(method="rtn", bits=bits, group_size=group_size, asymmetric=asymmetric)
         output = tmp_path_factory.mktemp("quantized") / f"tiny-{model_type}-{bits}bit"
-        return run_job(tiny_model(model_type, **overrides), output, recipe, report=False).output
+        run_job(tiny_model(model_type, **overrides), output, recipe, report=False)
+        result_id = read_record(output).id
+        return output, result_id, read_private_facts(result_id)
 
-    return build
+    def with_its_origin(*args, **options):
+        output, result_id, facts = build(*args, **options)
+        keep_private_facts(result_id, facts)  # An earlier test may have deleted a copy, and these with it.
+        return output
+
+    return with_its_origin
 
 
 @pytest.fixture

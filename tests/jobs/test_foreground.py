@@ -153,6 +153,7 @@ def test_a_token_in_a_warning_or_an_error_reaches_no_file(scratch_home, tmp_path
 )
 def test_a_token_in_a_name_is_refused_before_anything_is_saved(capsys, scratch_home, tmp_path, monkeypatch, arguments):
     monkeypatch.setattr(foreground, "run_order", lambda *given: pytest.fail("It ran."))
+    (scratch_home / "private").unlink()
     assert main(["quantize", *arguments, "-o", str(tmp_path)]) == 1
     printed = capsys.readouterr().err
     assert ("HF_TOKEN" in printed, TOKEN in printed, list(scratch_home.iterdir())) == (True, False, [])
