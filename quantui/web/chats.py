@@ -149,7 +149,7 @@ class Pane:
 
     def _follow(self, call: Call, changes: Form) -> Iterator[Form]:
         showing = call.showing
-        last: Form = {}
+        last = ""
         showing.follower = call
         while showing.follower is call:
             if not showing.busy:
@@ -157,9 +157,10 @@ class Pane:
                 if not showing.busy:
                     break
             drawn, due = self._drawn(call), time.monotonic() + self._redraw_seconds
-            # An unchanged page is still answered, which is how a closed one is noticed.
-            yield {part: gr.skip() if value == last.get(part) else value for part, value in drawn.items()} | changes
-            last, changes = drawn, {}
+            # An unchanged page is still answered, which is how a closed one is noticed. The buttons are set each time,
+            # since Gradio's client patches the last update in place, and a busy page may not have applied it yet.
+            yield drawn | ({self.view: gr.skip()} if drawn[self.view] == last else {}) | changes
+            last, changes = drawn[self.view], {}
             while showing.busy and time.monotonic() < due:
                 time.sleep(_POLL_SECONDS)
         # Also when a later event has taken over, in case this one's last drawing reached the page after that one's.
