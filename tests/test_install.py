@@ -94,7 +94,7 @@ def test_the_wheel_holds_what_the_app_needs_and_no_more(wheel, native_backends):
     assert required == set(map(Requirement, (ROOT / "requirements.txt").read_text().splitlines()))
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_installed_command_does_the_whole_job(
     origin, wheel, repository, tiny_model, native_backends, tmp_path, monkeypatch
 ):
