@@ -63,7 +63,7 @@ def _cells(sheet: "ReadOnlyWorksheet") -> Iterator[Cells]:
 
     sheet.reset_dimensions()  # Some programs state them wrongly, which would cut the table short.
     size = 0
-    rows = sheet.iter_rows(values_only=True)  # type: ignore[misc]  # The stubs borrow it from another class.
+    rows = sheet.iter_rows(values_only=True)  # type: ignore[misc, unused-ignore]  # Older stubs mistype it.
     for values in islice(rows, _EXCEL_ROWS):
         cells = ["" if value is None else unescape(str(value)) for value in values]
         size += len(cells) + sum(map(len, cells))
