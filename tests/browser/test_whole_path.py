@@ -41,7 +41,7 @@ def test_from_a_hub_name_to_a_chat_beside_the_original_by_keyboard_alone(app, pa
     press("tab", "Quantize")
     press("button", re.compile(smollm.partition("/")[2]))
     expect(page.locator("#fit")).to_contain_text("135 million parameters in 30 blocks")
-    choose("Method", "AWQ")
+    choose("Method", "GPTQ")
     choose("Effort", "Fast")
     press("button", "Calibration text")
     write("Samples", "2")
@@ -60,7 +60,7 @@ def test_from_a_hub_name_to_a_chat_beside_the_original_by_keyboard_alone(app, pa
     expect(page.locator(".progress")).to_contain_text(re.compile(r"\d+ of 30 blocks.*left", re.DOTALL))
     expect(page.locator(".job .pill")).not_to_have_text("Running", timeout=3 * PATIENCE_MS)
     assert page.locator(".job .pill").inner_text() == "Finished", page.locator(".job").inner_text()
-    name = "SmolLM2-135M-Instruct-awq-4bit"
+    name = "SmolLM2-135M-Instruct-gptq-4bit"
     record = read_record(app.home / "models" / name)
     assert record.calibration_tokens == 2 * 256
     expect(page.locator(".job .figures")).to_contain_text(f"{record.report.kl:.3f}")
