@@ -125,9 +125,8 @@ class _Fields:
         order = (*columns.TURNS, *first, "text", *columns.PROMPTS, *columns.QUESTIONS)
         # In a batch, a blank prompt is not made good by its input.
         has_prompt = self._as_prompts and any(fold(key) in order for key in self._row)
-        return next(
-            (self._keys[name] for name in order if name in self._keys), None if has_prompt else self._keys.get("input")
-        )
+        last = () if has_prompt else ("input",) if self._as_prompts else ("input", *columns.ANSWERS)
+        return next((self._keys[name] for name in (*order, *last) if name in self._keys), None)
 
     def _document(self, key: str, named: bool) -> Document | None:
         value = self._left.pop(key, None)

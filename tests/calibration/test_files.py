@@ -262,3 +262,9 @@ def test_notes_are_not_taken_for_splits(save, tmp_path, names):
     for name in names:
         save(f"notes/{name}", name)
     assert documents(tmp_path / "notes") == sorted(names)
+
+
+def test_an_answer_whose_question_is_blank_is_still_read(save):
+    source = save("answers.csv", "id,question,answer\n1,Why?,Because.\n2,,It rained all day.\n")
+    exchange = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
+    assert documents(source) == [exchange, "It rained all day."]
