@@ -1,6 +1,7 @@
 // The Jobs board. It asks the server directly: a Gradio event each second would take a fifth of a core from the job.
 
 const address = () => new URL(location);
+const shownJob = () => element.querySelector(".buttons")?.dataset.job;
 // In the address, so that a reload shows the same job.
 let focus = { opened: address().searchParams.get("job") };
 let problem = "";
@@ -21,9 +22,10 @@ function ask(action = "refresh", job = null) {
       url.searchParams.set("job", job);
       history.replaceState(null, "", url);
     }
+    const before = shownJob();
     props.value = problem + answer.board;
     await null; // It is drawn in a microtask.
-    if (action === "open") element.querySelector("form")?.reset(); // What was typed for one job is not for the next.
+    if (shownJob() !== before) element.querySelector("form")?.reset(); // What was typed for one is not for the next.
     element.querySelector("[data-prompt]")?.click();
   });
   return asked;

@@ -151,10 +151,10 @@ def test_a_job_survives_a_reload_and_is_cancelled_resumed_and_removed(app, page,
     job = list_jobs()[0]
     assert len(list_jobs()) == earlier + 1
 
+    page.get_by_label("Memory limit").last.fill("lots")
     page.get_by_role("button", name="Start over").dblclick(delay=100)
     expect(page.locator(".job [role=alert]")).to_contain_text("Delete the work that is done")
     press(page, "Keep it")
-    page.get_by_label("Memory limit").last.fill("lots")
     press(page, "Resume")
     expect(page.locator("#board")).to_contain_text("'lots' is not a size")
     page.get_by_label("Memory limit").last.fill("3GB")

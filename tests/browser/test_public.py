@@ -78,7 +78,7 @@ def test_two_visitors_at_once_see_only_their_own(public, new_page, tiny_model, t
     assert ada.request.get(f"{public.url}/gradio_api/file={upload}").ok
     assert bobs_window.request.get(f"{public.url}/gradio_api/file={upload}").status == 403
 
-    bob = in_another_sites_frame(bobs_window, public)
+    name_model(bob, "")
     press(bob, "Run the demo")
     expect(bob.locator(".prompt")).to_have_text(DEMO_PROMPT)
     assert all("tokens/s" in answer.inner_text() for answer in answers(bob, 2))
