@@ -114,6 +114,8 @@ class RemoteFile(io.RawIOBase):
                 yield from stream
             finally:
                 stream.cancel()
+            # `pieces` stops reading at `end`. hf_xet sometimes ends a stream that failed without raising.
+            raise ConnectionError("the stream ended early")
         except Exception as error:  # It has retried already, and its errors share no class.
             self._xet = None  # Some networks let only the Hub's own hosts through.
             raise httpx.ReadError(f"Xet failed: {error}") from error

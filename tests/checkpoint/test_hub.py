@@ -1,6 +1,7 @@
 """Searching the Hub, its rate limit and its Xet storage, with the real clients against a stand-in."""
 
 import time
+from unittest.mock import MagicMock
 
 import pytest
 from hf_xet import XetSession
@@ -79,6 +80,12 @@ def test_weights_that_xet_cannot_give_come_from_the_hub_itself(hub, on_xet):
     hub.xet_store = hub.url  # It has none of Xet's routes.
     assert (fetch(source) / WEIGHTS).read_bytes() == content
     assert WEIGHTS in hub.downloads
+
+
+def test_so_do_weights_whose_xet_stream_ends_with_no_error(on_xet, monkeypatch):
+    source, content = on_xet
+    monkeypatch.setattr(transfer, "_xet_session", MagicMock)  # Its streams are empty.
+    assert (fetch(source) / WEIGHTS).read_bytes() == content
 
 
 def test_a_downloaded_model_is_inspected_without_a_listing_and_fetched_with_one(hub, tiny_model):
