@@ -103,17 +103,25 @@ def tiny_quantized(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """Points the Hub client at a loopback stand-in, with an empty cache."""
+def point_client_at(monkeypatch, tmp_path):
+    """Points the Hub client at a loopback server, with an empty cache."""
     from huggingface_hub import constants
 
-    from tests.hub_stand_in import serve_hub
-
-    with serve_hub() as server:
+    def point(server):
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+
+    return point
+
+
+@pytest.fixture
+def hub(point_client_at):
+    from tests.hub_stand_in import serve_hub
+
+    with serve_hub() as server:
+        point_client_at(server)
         yield server
 
 

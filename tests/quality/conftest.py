@@ -7,13 +7,10 @@ from tests.quality.hub_for_uploads import TOKEN, serve_uploads
 
 
 @pytest.fixture
-def uploads(monkeypatch, tmp_path):
+def uploads(point_client_at, monkeypatch):
     """Points the Hub client at a stand-in that takes uploads, and logs in there."""
     with serve_uploads() as server:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        point_client_at(server)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
