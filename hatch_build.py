@@ -28,7 +28,7 @@ class BundleHook(BuildHookInterface):
             if entry.name != "screenshots":
                 included[str(entry)] = f"{BUNDLED}/{entry.relative_to(root).as_posix()}"
 
-        recipe = runpy.run_path(str(root / "quantui/runtime/build.py"))
+        recipe = runpy.run_path(str(root / "quantui/backends/build.py"))
         library = Path(self._scratch.name, recipe["library_name"]())
         try:
             recipe["build_library"](root / "kernels", library)

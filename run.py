@@ -115,6 +115,7 @@ def run_checks(pytest_arguments: list[str]) -> int:
         "ruff check": [PYTHON, "-m", "ruff", "check"],
         "ruff format": [PYTHON, "-m", "ruff", "format", "--check"],
         "clang-format": [str(SCRIPTS / "clang-format"), "--dry-run", "--Werror", *sources],
+        "import-linter": [str(SCRIPTS / "lint-imports"), "--no-cache"],
         "mypy": [PYTHON, "-m", "mypy"],
         "pytest": [PYTHON, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", *pytest_arguments],
     }

@@ -5,9 +5,9 @@ from statistics import median
 
 from measure import Target, judge_targets
 
+from quantui.engine.reply import Sampling
 from quantui.jobs.chat import ChatRoom, Setup
 from quantui.jobs.chat_worker import ChatModel
-from quantui.runtime.reply import Sampling
 
 PROMPT = "Tell a long story about a lighthouse keeper."
 

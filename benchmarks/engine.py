@@ -22,14 +22,14 @@ import psutil
 from measure import QUANTUI, Rows, Target, judge_targets, print_table, run
 from transformers import AutoConfig
 
-from quantui.checkpoint.reader import Checkpoint
-from quantui.families.architecture import describe
-from quantui.runtime.backends import choose_backend
-from quantui.runtime.bench import Timer
-from quantui.runtime.build import find_compiler
-from quantui.runtime.decoder import Decoder
-from quantui.runtime.footprint import head_scheme
-from quantui.runtime.opening import open_decoder
+from quantui.backends.build import find_compiler
+from quantui.backends.decoder import Decoder
+from quantui.backends.footprint import head_scheme
+from quantui.backends.opening import open_decoder
+from quantui.backends.registry import choose_backend
+from quantui.engine.bench import Timer
+from quantui.formats.reader import Checkpoint
+from quantui.models.spec import describe
 
 PROMPT, NEW, DEPTH, NEW_AT_DEPTH, BATCH = 512, 128, 4096, 32, 8
 

@@ -24,12 +24,13 @@ from pathlib import Path
 
 from measure import QUANTUI, Target, judge_targets
 
-from quantui import cli, paths
+from quantui.cli import main as cli
+from quantui.core import paths
 from quantui.jobs.foreground import current_jobs
 from quantui.jobs.queue import JobQueue
 from quantui.jobs.store import Job, Order, State, add_job, cancel_job
-from quantui.quality.record import read_record
-from quantui.recipe import Recipe
+from quantui.methods.recipe import Recipe
+from quantui.results.record import read_record
 
 CASES = (
     ("llama", "--method gptq"),
@@ -50,7 +51,7 @@ RANDOM = random.Random(0)
 
 def make_model(folder: Path, family: str) -> None:
     sys.path.append(str(Path(__file__).parents[1]))
-    from tests.families.tiny_configs import save_tiny_family
+    from tests.models.tiny_configs import save_tiny_family
     from tests.tiny_models import save_tiny_model
 
     (save_tiny_model if family == "llama" else save_tiny_family)(folder, family, num_hidden_layers=4)

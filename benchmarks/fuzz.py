@@ -43,7 +43,7 @@ def make_samples(root: Path) -> None:
     from transformers import AutoModelForCausalLM
 
     import quantui
-    from tests.checkpoint import by_hand
+    from tests.formats import by_hand
     from tests.tiny_models import save_tiny_model
 
     small = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "num_hidden_layers": 1}
@@ -135,7 +135,7 @@ def damage(folder: Path, rng: random.Random) -> str:
 def use(folder: Path, rng: random.Random) -> None:
     """Each way in is taken alone, so that one's checks do not shield another."""
     import quantui
-    from quantui.checkpoint.reader import Checkpoint
+    from quantui.formats.reader import Checkpoint
 
     way = rng.random()
     if way < 0.35:
@@ -155,7 +155,7 @@ def use(folder: Path, rng: random.Random) -> None:
 
 
 def work(root: Path, cases: range, channel: Connection) -> None:
-    from quantui.errors import QuantUIError
+    from quantui.core.errors import QuantUIError
 
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     logging.disable()

@@ -26,15 +26,15 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 import quantui  # noqa: E402
+from quantui.backends.cuda.blocks import BlockReader  # noqa: E402
+from quantui.backends.cuda.graphs import Recorder  # noqa: E402
+from quantui.backends.cuda.int4 import Int4Linear  # noqa: E402
+from quantui.backends.cuda.linear import Norm, TritonLinear  # noqa: E402
+from quantui.backends.registry import choose_backend  # noqa: E402
 from quantui.calibration.text import held_out_text  # noqa: E402
-from quantui.checkpoint.reader import Checkpoint  # noqa: E402
+from quantui.engine.bench import bench  # noqa: E402
+from quantui.formats.reader import Checkpoint  # noqa: E402
 from quantui.hardware.gpu import CONTEXT_BYTES  # noqa: E402
-from quantui.runtime.backends import choose_backend  # noqa: E402
-from quantui.runtime.bench import bench  # noqa: E402
-from quantui.runtime.cuda.blocks import BlockReader  # noqa: E402
-from quantui.runtime.cuda.graphs import Recorder  # noqa: E402
-from quantui.runtime.cuda.int4 import Int4Linear  # noqa: E402
-from quantui.runtime.cuda.linear import Norm, TritonLinear  # noqa: E402
 from tests.tiny_models import byte_tokenizer  # noqa: E402
 
 GPU = torch.device("cuda:0")

@@ -11,7 +11,7 @@ import psutil
 from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
-from quantui.pipeline.cluster.connection import LOOPBACK, PRIVATE_NODE, on_loopback
+from quantui.distributed.connection import LOOPBACK, PRIVATE_NODE, on_loopback
 
 _STORE_BYTES = 1 << 30
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from measure import Target, judge_targets, plan_targets, planned_job, print_table, run
 
-from quantui.units import parse_size
+from quantui.core.units import parse_size
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 # In a process of its own, since a child's peak counts what its parent held when it forked.

@@ -28,7 +28,7 @@ from typing import Any
 import psutil
 from measure import Target, judge_targets, print_table, run, weight_bytes
 
-from quantui.units import parse_size
+from quantui.core.units import parse_size
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARDS, GROUP = 71, 128
@@ -125,9 +125,10 @@ def drop_pages(scratch: Path) -> None:
 
 def chat(scratch: Path, limit: int) -> dict[str, Any]:
     import quantui
-    from quantui.runtime import backends, cached_packing, model  # noqa: F401 - imports are not part of the load.
+    from quantui.backends import cached_packing, registry
+    from quantui.engine import model  # noqa: F401
 
-    backends.list_backends()  # Nor is building the kernels.
+    registry.list_backends()  # Nor is building the kernels.
     unreclaimable = 0
 
     def watch() -> None:

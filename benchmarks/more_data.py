@@ -11,9 +11,9 @@ from pathlib import Path
 
 from measure import QUANTUI, Target, judge_targets, print_table, run
 
-from quantui.paths import bundled, home
-from quantui.recipe import Recipe
-from quantui.units import parse_size
+from quantui.core.paths import bundled, home
+from quantui.core.units import parse_size
+from quantui.methods.recipe import Recipe
 
 # In a process of its own, since a child's peak counts what its parent held when it forked.
 CUT_MODEL = """

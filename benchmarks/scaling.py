@@ -36,16 +36,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from safetensors.torch import save_file
 
 import quantui
-from quantui.checkpoint.reader import Checkpoint
-from quantui.checkpoint.side_files import copy_side_files
-from quantui.families.streamed import StreamedModel
-from quantui.pipeline.cluster import crew
-from quantui.pipeline.cluster.connection import connected
-from quantui.pipeline.cluster.post import CPU
-from quantui.pipeline.cluster.request import Request
-from quantui.progress import Progress
-from quantui.runtime.in_torch import torch_engine
-from quantui.tracker import QUANTIZING
+from quantui.backends.in_torch import torch_engine
+from quantui.core.progress import Progress
+from quantui.core.tracker import QUANTIZING
+from quantui.distributed import crew
+from quantui.distributed.connection import connected
+from quantui.distributed.post import CPU
+from quantui.distributed.request import Request
+from quantui.formats.reader import Checkpoint
+from quantui.models.streamed import StreamedModel
+from quantui.sources.side_files import copy_side_files
 
 MODELS = {"quality": "HuggingFaceTB/SmolLM2-135M-Instruct", "speed": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 RUNS = ("local", "two-nodes", "killed")

@@ -1,4 +1,4 @@
-// The C interface, called from quantui/runtime through ctypes. The caller checks shapes. `false` means out of memory,
+// The C interface, called from quantui/backends through ctypes. The caller checks shapes. `false` means out of memory,
 // or that `load_expert` failed.
 #include <cstdio>
 #include <exception>

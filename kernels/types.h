@@ -1,4 +1,4 @@
-// The data that Python describes to the engine (mirrored in quantui/runtime/library.py), and its layout in memory.
+// The data that Python describes to the engine (mirrored in quantui/backends/library.py), and its layout in memory.
 //
 // Files built for a vector path include this header, so every function in it is static: of an ordinary inline function
 // the linker keeps one copy, perhaps the one with AVX-512 in it.

@@ -1,3 +1,3 @@
-from quantui.cli import main
+from quantui.cli.main import main
 
 raise SystemExit(main())

@@ -7,24 +7,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from quantui.errors import QuantUIError
-from quantui.formats import DEFAULT_FORMAT
-from quantui.pipeline.cluster.request import check_ray
-from quantui.progress import OnProgress, Progress
-from quantui.recipe import Recipe
-from quantui.runtime.reply import DEFAULT_CONTEXT
-from quantui.units import parse_size
+from quantui.core.errors import QuantUIError
+from quantui.core.progress import OnProgress, Progress
+from quantui.core.units import parse_size
+from quantui.distributed.request import check_ray
+from quantui.engine.reply import DEFAULT_CONTEXT
+from quantui.formats.registry import DEFAULT_FORMAT
+from quantui.methods.recipe import Recipe
 
 if TYPE_CHECKING:
+    from quantui.backends.registry import BackendStatus
+    from quantui.engine.model import Model
     from quantui.hardware.cpu import Cpu
     from quantui.hardware.gpu import Gpu
     from quantui.hardware.memory import Memory
     from quantui.pipeline.conversion import Conversion
     from quantui.pipeline.job import Result
     from quantui.planning.plan import Plan
-    from quantui.quality.record import Report
-    from quantui.runtime.backends import BackendStatus
-    from quantui.runtime.model import Model
+    from quantui.results.record import Report
 
 
 class RecipeOptions(TypedDict, total=False):
@@ -55,8 +55,8 @@ class Probe:
 
 def probe() -> Probe:
     """What this machine has, and which backends run on it."""
+    from quantui.backends.registry import list_backends
     from quantui.hardware.machine import probe_machine
-    from quantui.runtime.backends import list_backends
 
     machine = probe_machine()
     return Probe(machine.cpu, machine.memory, machine.gpus, machine.gpu_note, list_backends())
@@ -169,7 +169,7 @@ def evaluate(
     on_progress: OnProgress | None = None,
 ) -> Report:
     """Score `model` against `source` (by default the one it records): in float32, or as `backend` runs it."""
-    from quantui.quality.evaluate import evaluate
+    from quantui.evaluation.evaluate import evaluate
 
     return evaluate(
         model,
@@ -195,7 +195,7 @@ def load(
     on_progress: OnProgress | None = None,
 ) -> Model:
     """Load a result, or a float original, for chat."""
-    from quantui.runtime.model import load
+    from quantui.engine.model import load
 
     def on_step(done: int, total: int) -> None:
         if on_progress:

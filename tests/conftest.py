@@ -80,13 +80,13 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_quantized(tiny_model, tmp_path_factory):
     """Makes the folder of `tiny_model` with the same overrides, plainly rounded."""
-    from quantui.quality.private_facts import keep_private_facts, read_private_facts
-    from quantui.quality.record import read_record
+    from quantui.results.private_facts import keep_private_facts, read_private_facts
+    from quantui.results.record import read_record
 
     @_once_per_settings
     def build(model_type="llama", bits=4, group_size=32, asymmetric=False, **overrides):
+        from quantui.methods.recipe import Recipe
         from quantui.pipeline.job import run_job
-        from quantui.recipe import Recipe
 
         recipe = Recipe(method="rtn", bits=bits, group_size=group_size, asymmetric=asymmetric)
         output = tmp_path_factory.mktemp("quantized") / f"tiny-{model_type}-{bits}bit"

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from quantui.cli import main
+from quantui.cli.main import main
 from quantui.jobs.results import list_results
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from quantui.runtime.backends import list_backends
-from quantui.runtime.build import library_name
+from quantui.backends.build import library_name
+from quantui.backends.registry import list_backends
 
 ROOT = Path(__file__).parents[1]
 BUNDLED = "quantui/_bundled"

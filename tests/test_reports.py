@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from quantui.checkpoint.reader import Checkpoint
-from quantui.cli import main
-from tests.checkpoint import by_hand
+from quantui.cli.main import main
+from quantui.formats.reader import Checkpoint
+from tests.formats import by_hand
 
 TOKENS = torch.randint(259, (2, 48), generator=torch.Generator().manual_seed(0))
 

@@ -9,7 +9,7 @@ from quantui.calibration import files, rows
 from quantui.calibration.encoder import Encoder
 from quantui.calibration.notes import Notes
 from quantui.calibration.text import read_text
-from quantui.paths import bundled
+from quantui.core.paths import bundled
 
 _TEXT_KINDS = ("prose", "code", "maths", "languages")
 _DOCUMENT_BREAK = re.compile(r"^%%$", re.MULTILINE)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from quantui.calibration.sources import Checked, Source, check_sources
-from quantui.errors import QuantUIError
-from quantui.recipe import Recipe
+from quantui.core.errors import QuantUIError
+from quantui.methods.recipe import Recipe
 
 _BYTES_PER_TOKEN = 4
 _LEAST_CALIBRATION_TOKENS = 50

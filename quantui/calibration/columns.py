@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 import regex
 
-from quantui.paths import unquote
+from quantui.core.paths import unquote
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]

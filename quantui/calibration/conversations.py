@@ -9,7 +9,7 @@ from typing import Any
 from quantui.calibration.columns import CONTENT_KEYS, ROLE_ALIASES, ROLE_KEYS, ROLES, folded, is_blank, is_objects
 from quantui.calibration.notes import Notes, listed
 from quantui.calibration.text import clean_text
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 
 Messages = list[dict[str, Any]]
 

@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from quantui.calibration.columns import Rows
-from quantui.checkpoint.hub import current_token
-from quantui.errors import QuantUIError
-from quantui.front_end import remedy
+from quantui.core.errors import QuantUIError
+from quantui.core.front_end import remedy
+from quantui.sources.hub import current_token
 
 _HUB_TIMEOUT_SECONDS = 20
 _PLAIN_PATH = re.compile(r"(?!.*\.\.)[^/\\:][^\\:]*")

@@ -12,7 +12,7 @@ from quantui.calibration.columns import Rows
 from quantui.calibration.notes import Notes
 from quantui.calibration.tables import OPENING_ROWS, Cells, Header, find_header, table_rows, trimmed
 from quantui.calibration.text import MAX_ROW_CHARACTERS, read_lines
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 
 if TYPE_CHECKING:
     from _csv import Reader

@@ -11,8 +11,8 @@ from quantui.calibration.conversations import Conversation
 from quantui.calibration.notes import Notes
 from quantui.calibration.rows import Document
 from quantui.calibration.text import CHUNK_CHARACTERS
-from quantui.chat_template import Chat, ChatTemplate
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
+from quantui.sources.chat_template import Chat, ChatTemplate
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

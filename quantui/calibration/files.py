@@ -10,7 +10,7 @@ from typing import Any
 from quantui.calibration.columns import Row, Rows
 from quantui.calibration.notes import Notes
 from quantui.calibration.text import CODE_FENCE, MAX_ROW_CHARACTERS, raw_chunks, read_lines, too_long
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 
 _JSON_REMEDY = 'Give a list of JSON objects, or one on each line, such as {"text": "..."}.'
 _BETWEEN_ROWS = re.compile(rf"(?:[\s,]++|//.*\n|{CODE_FENCE.pattern})*+")

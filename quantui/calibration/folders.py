@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from quantui.calibration import workbook
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 
 FileKind = Literal["text", "jsonl", "json", "csv", "workbook", "arrow"]
 

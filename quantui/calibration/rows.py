@@ -29,8 +29,8 @@ from quantui.calibration.conversations import (
 )
 from quantui.calibration.nesting import unnested
 from quantui.calibration.notes import Notes, listed
-from quantui.errors import QuantUIError
-from quantui.front_end import remedy
+from quantui.core.errors import QuantUIError
+from quantui.core.front_end import remedy
 
 Document = str | Conversation
 

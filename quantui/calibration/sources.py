@@ -16,9 +16,9 @@ from quantui.calibration.delimited import delimited_rows
 from quantui.calibration.notes import Notes, listed
 from quantui.calibration.text import read_chunks
 from quantui.calibration.workbook import workbook_rows
-from quantui.errors import QuantUIError
-from quantui.front_end import remedy
-from quantui.paths import typed_path, unquote
+from quantui.core.errors import QuantUIError
+from quantui.core.front_end import remedy
+from quantui.core.paths import typed_path, unquote
 
 Kind = folders.FileKind | Literal["folder", "hub"]
 

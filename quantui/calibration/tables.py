@@ -17,8 +17,8 @@ from quantui.calibration.columns import (
     word_count,
 )
 from quantui.calibration.notes import Notes, listed
-from quantui.errors import QuantUIError
-from quantui.front_end import remedy
+from quantui.core.errors import QuantUIError
+from quantui.core.front_end import remedy
 
 Cells = list[str]
 

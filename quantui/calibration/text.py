@@ -13,8 +13,8 @@ from typing import Any, TextIO
 import chardet
 
 from quantui.calibration.notes import Notes
-from quantui.errors import QuantUIError
-from quantui.paths import bundled, typed_path
+from quantui.core.errors import QuantUIError
+from quantui.core.paths import bundled, typed_path
 
 CHUNK_CHARACTERS = 65_536
 MAX_ROW_CHARACTERS = 100_000_000

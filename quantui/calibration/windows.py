@@ -20,7 +20,7 @@ from quantui.calibration.seen import Seen
 from quantui.calibration.sources import Source, check_sources, parse_source
 from quantui.calibration.text import read_chunks
 from quantui.calibration.usage import Use
-from quantui.front_end import remedy
+from quantui.core.front_end import remedy
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from quantui.calibration.columns import Rows
 from quantui.calibration.notes import Notes, listed
 from quantui.calibration.tables import OPENING_ROWS, Cells, find_header, table_rows
-from quantui.errors import QuantUIError
-from quantui.units import format_size
+from quantui.core.errors import QuantUIError
+from quantui.core.units import format_size
 
 if TYPE_CHECKING:
     from openpyxl.worksheet._read_only import ReadOnlyWorksheet

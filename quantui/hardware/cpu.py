@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from quantui.core.errors import require_range
 from quantui.hardware import cgroups
-from quantui.recipe import require_range
 
 MAX_THREADS = 1024
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from quantui import paths
+from quantui.core import paths
 from quantui.hardware import cgroups
 
 

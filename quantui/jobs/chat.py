@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
+from quantui.core.paths import unquote
+from quantui.engine.reply import DEFAULT_MAX_TOKENS, Sampling
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat_pairing import pair_up
 from quantui.jobs.chat_play import Play
@@ -14,8 +16,6 @@ from quantui.jobs.chat_worker import ChatModel, Messages
 from quantui.jobs.chat_workers import ChatWorkers
 from quantui.jobs.conversation import Answer, Run, Turn
 from quantui.jobs.sharing import Cpu, Stopped
-from quantui.paths import unquote
-from quantui.runtime.reply import DEFAULT_MAX_TOKENS, Sampling
 
 MAX_PROMPT_CHARACTERS = 1_000_000
 PUBLIC_RUNS, PUBLIC_OWN_RUNS = 16, 3

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat import ChatRoom, Setup
 from quantui.jobs.chat_store import BATCHES, CONVERSATIONS, Chat, ChatStore

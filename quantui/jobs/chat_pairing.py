@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from quantui.checkpoint.names import split_hub_name
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
+from quantui.core.paths import typed_path
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat_worker import ChatModel
 from quantui.jobs.conversation import Answer
 from quantui.jobs.results import Result, list_results
 from quantui.jobs.store import list_jobs
-from quantui.paths import typed_path
-from quantui.quality.record import Record, read_record
+from quantui.results.record import Record, read_record
+from quantui.sources.names import split_hub_name
 
 
 def pair_up(chosen: Mapping[int, ChatModel], caller: Caller) -> dict[int, Answer]:

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
+from quantui.engine.reply import CHAT_DEFAULTS, TokenScore
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat_worker import ChatWorker, Loading
 from quantui.jobs.chat_workers import ChatWorkers
@@ -15,7 +16,6 @@ from quantui.jobs.disagreement import Disagreement, mark_tokens
 from quantui.jobs.listings import Speed
 from quantui.jobs.results import find_result, note_result
 from quantui.jobs.sharing import Cpu, Stopped
-from quantui.runtime.reply import CHAT_DEFAULTS, TokenScore
 
 _SETTLE_SECONDS = 0.01  # A model's threads spin for a moment after its slice, and would slow the other's.
 

@@ -14,14 +14,14 @@ from weakref import WeakValueDictionary
 
 from pydantic import Field, TypeAdapter
 
-from quantui import paths
-from quantui.durable import replacing
-from quantui.errors import QuantUIError
+from quantui.core import paths
+from quantui.core.durable import replacing
+from quantui.core.errors import QuantUIError
+from quantui.engine.reply import Sampling
 from quantui.jobs.caller import Caller
 from quantui.jobs.conversation import Run, Turn
 from quantui.jobs.prompts import Prompts
 from quantui.jobs.store import LOCAL_OWNER
-from quantui.runtime.reply import Sampling
 
 FORMAT_VERSION = 1
 _TITLE_CHARACTERS = 200

@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from quantui.checkpoint.encoding import encoding_of
-from quantui.checkpoint.generation_config import read_generation_config
-from quantui.checkpoint.hub import using_token
-from quantui.checkpoint.source import Source, fetch, fetch_side_files
-from quantui.errors import QuantUIError
-from quantui.families.architecture import architecture_of
+from quantui.backends.footprint import IMPORT_BYTES, chat_bytes
+from quantui.core.child import Child, report_failure
+from quantui.core.errors import QuantUIError
+from quantui.engine.reply import DEFAULT_CONTEXT, Reply, Sampling, TokenScore
+from quantui.formats.encoding import encoding_of
 from quantui.jobs.caller import Caller
-from quantui.jobs.child import Child, report_failure
 from quantui.jobs.preflight import admit_source
 from quantui.jobs.sharing import Stopped
-from quantui.runtime.footprint import IMPORT_BYTES, chat_bytes
-from quantui.runtime.reply import DEFAULT_CONTEXT, Reply, Sampling, TokenScore
+from quantui.models.spec import model_spec
+from quantui.sources.generation_config import read_generation_config
+from quantui.sources.hub import using_token
+from quantui.sources.source import Source, fetch, fetch_side_files
 
 if TYPE_CHECKING:
-    from quantui.runtime.model import Model
+    from quantui.engine.model import Model
 
 _POLL_SECONDS = 0.1
 _SLICE_SECONDS = 0.15
@@ -164,7 +164,7 @@ def _serve(connection: Connection, choice: ChatModel, caller: Caller) -> None:
         connection.recv()
         fetch(source, steps("Downloading"))
         connection.send(Loading())
-        from quantui.runtime.model import load  # Brings in torch, which only the child may do.
+        from quantui.engine.model import load  # Brings in torch, which only the child may do.
 
         model = load(
             source.name,
@@ -206,7 +206,7 @@ def slices(replies: Iterator[Reply]) -> Iterator[Reply]:
 
 
 def _needed_bytes(source: Source, choice: ChatModel) -> int:
-    empty, full = (chat_bytes(architecture_of(source), None, length, choice.backend) for length in (0, choice.context))
+    empty, full = (chat_bytes(model_spec(source), None, length, choice.backend) for length in (0, choice.context))
     return IMPORT_BYTES + source.weight_bytes + full - empty
 
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Collection
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from quantui.hardware.memory import available_memory
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat_worker import ChatModel, ChatWorker

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from quantui.calibration.sources import check_sources, parse_source
-from quantui.errors import QuantUIError
-from quantui.paths import unquote
+from quantui.core.errors import QuantUIError
+from quantui.core.paths import unquote
 
 
 def with_columns(sources: Sequence[str], typed: str, purpose: str = "calibration") -> tuple[str, ...]:

@@ -7,9 +7,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from quantui.engine.reply import Reply, Sampling
 from quantui.jobs.chat_worker import ChatModel, Loading, Memory, Messages
 from quantui.jobs.disagreement import Disagreement
-from quantui.runtime.reply import Reply, Sampling
 
 LEAST_TIMED_TOKENS = 16
 """A shorter reply's speed is too rough to compare or keep."""

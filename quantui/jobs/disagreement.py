@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantui.errors import QuantUIError
-from quantui.runtime.reply import TokenScore
+from quantui.core.errors import QuantUIError
+from quantui.engine.reply import TokenScore
 
 # A ratio, since sampling draws unlikely tokens from any model: a model never disagrees with itself.
 LEVELS = (1.25, 2, 5)

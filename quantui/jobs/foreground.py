@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import Timeout
 
-from quantui.checkpoint.destination import holds_commit
-from quantui.errors import QuantUIError
-from quantui.jobs.child import LogFormatter, explain
+from quantui.core.child import LogFormatter, explain
+from quantui.core.errors import QuantUIError
+from quantui.core.progress import OnProgress, Progress
+from quantui.core.termination import Terminated, tidy_termination
+from quantui.core.tracker import PREPARING
+from quantui.core.witness import witness
+from quantui.formats.destination import holds_commit
 from quantui.jobs.home import move_visitors_apart, prepare_home
 from quantui.jobs.running import POLL_SECONDS, Follower, begin, run_order, settle, settle_abandoned
 from quantui.jobs.store import Job, Order, State, cancel_job, claim, find_job, jobs_folder, list_jobs, new_job
-from quantui.jobs.termination import Terminated, tidy_termination
-from quantui.jobs.witness import witness
-from quantui.progress import OnProgress, Progress
-from quantui.tracker import PREPARING
 
 if TYPE_CHECKING:
     from quantui.pipeline.job import Result

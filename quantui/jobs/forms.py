@@ -8,9 +8,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from quantui import paths
-from quantui.durable import replacing
-from quantui.errors import without_tokens
+from quantui.core import paths
+from quantui.core.durable import replacing
+from quantui.core.errors import without_tokens
 
 logger = logging.getLogger(__name__)
 

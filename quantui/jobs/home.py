@@ -4,7 +4,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from quantui import paths
+from quantui.core import paths
 from quantui.jobs.listings import read_listings
 from quantui.jobs.owners import LOCAL_OWNER, owner_folder
 from quantui.jobs.store import jobs_folder, list_jobs, save_job, stored_version

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from quantui.durable import replacing
-from quantui.errors import QuantUIError
+from quantui.core.durable import replacing
+from quantui.core.errors import QuantUIError
 from quantui.jobs.owners import LOCAL_OWNER, owner_folder
-from quantui.quality.private_facts import make_room
-from quantui.quality.record import Score, checked, stored_report
+from quantui.results.private_facts import make_room
+from quantui.results.record import Score, checked, stored_report
 
 _VERSION = 2  # It added `comparison`, and `source_digest` to a score.
 

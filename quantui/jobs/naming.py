@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from itertools import count
 
-from quantui.formats import DEFAULT_FORMAT
-from quantui.recipe import Recipe
-from quantui.units import format_size
+from quantui.core.units import format_size
+from quantui.formats.registry import DEFAULT_FORMAT
+from quantui.methods.recipe import Recipe
 
 _MAX_STEM = 60
 

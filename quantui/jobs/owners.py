@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from quantui import paths
+from quantui.core import paths
 
 LOCAL_OWNER = "local"
 

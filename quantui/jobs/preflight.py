@@ -13,16 +13,16 @@ from typing import Any
 from quantui.calibration.folders import PUBLIC_SUFFIXES
 from quantui.calibration.sources import parse_source
 from quantui.calibration.workbook import require_unpacks_within
-from quantui.checkpoint.hub import using_token
-from quantui.checkpoint.source import Source, inspect_source
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
+from quantui.core.paths import unquote
+from quantui.core.units import format_duration, format_size, parse_size
+from quantui.distributed.request import check_ray
 from quantui.jobs.owners import LOCAL_OWNER, owners, remove_if_empty
 from quantui.jobs.results import delete_result, list_missing, list_results
 from quantui.jobs.store import Job, Order, State, add_job, delete_job, list_jobs, resume_job, retry_job
-from quantui.paths import unquote
-from quantui.pipeline.cluster.request import check_ray
 from quantui.planning.plan import Plan, Preparation, prepare
-from quantui.units import format_duration, format_size, parse_size
+from quantui.sources.hub import using_token
+from quantui.sources.source import Source, inspect_source
 
 _HUB_NAME = re.compile(
     r"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?\w[\w.-]*(?:/\w[\w.-]*)?(?:/tree/\w[\w.-]*)?/?", re.ASCII

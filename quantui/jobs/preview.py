@@ -5,10 +5,10 @@ from multiprocessing.connection import Connection
 
 from quantui.calibration.sources import check_sources
 from quantui.calibration.usage import Use
-from quantui.checkpoint.hub import current_token, using_token
-from quantui.errors import QuantUIError
-from quantui.jobs.child import Child
-from quantui.recipe import Recipe
+from quantui.core.child import Child
+from quantui.core.errors import QuantUIError
+from quantui.methods.recipe import Recipe
+from quantui.sources.hub import current_token, using_token
 
 _TIMEOUT_SECONDS = 180
 _WINDOWS_SHOWN = 4
@@ -42,8 +42,8 @@ def _make(
     connection: Connection, model: str, recipe: Recipe, revision: str | None, trusted: bool, token: str | None
 ) -> None:
     from quantui.calibration.windows import calibration_windows
-    from quantui.checkpoint import model_classes
-    from quantui.checkpoint.source import fetch_side_files, inspect_source
+    from quantui.sources import model_classes
+    from quantui.sources.source import fetch_side_files, inspect_source
 
     with using_token(token):
         source = inspect_source(model, revision, trust_remote_code=trusted)

@@ -16,9 +16,9 @@ from quantui.calibration.rows import Entry, entries
 from quantui.calibration.sources import file_rows
 from quantui.calibration.text import read_lines
 from quantui.calibration.workbook import require_unpacks_within
-from quantui.errors import QuantUIError
+from quantui.core.child import Child
+from quantui.core.errors import QuantUIError
 from quantui.jobs.chat_worker import Messages
-from quantui.jobs.child import Child
 from quantui.jobs.preflight import Limits
 
 MAX_PROMPTS = 1000

@@ -11,13 +11,13 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
-from quantui.checkpoint.hub import using_token
-from quantui.errors import QuantUIError
-from quantui.jobs.child import Child, ChildTerminatedError
+from quantui.core.child import Child, ChildTerminatedError
+from quantui.core.errors import QuantUIError
 from quantui.jobs.home import prepare_home
 from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.running import POLL_SECONDS, Follower, begin, run_order, settle, settle_abandoned
 from quantui.jobs.store import Job, State, claim, find_job, jobs_folder, list_jobs, token_of
+from quantui.sources.hub import using_token
 
 logger = logging.getLogger(__name__)
 

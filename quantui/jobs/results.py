@@ -11,17 +11,17 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from quantui.checkpoint.encoding import encoding_of, named_numbers
-from quantui.checkpoint.source import Source, inspect_source
-from quantui.errors import QuantUIError
+from quantui.backends.cache_folder import drop_deleted_models
+from quantui.core.errors import QuantUIError
+from quantui.core.paths import typed_path
+from quantui.formats.encoding import encoding_of, named_numbers
 from quantui.jobs.listings import Listing, changing_listings, drop_listing, read_listings, save_listing
 from quantui.jobs.owners import LOCAL_OWNER, owners
 from quantui.jobs.store import list_jobs, models_folder
-from quantui.paths import typed_path
-from quantui.quality.card import standing_card, write_card
-from quantui.quality.private_facts import drop_private_facts
-from quantui.quality.record import RECORD_FILE, Record, Report, Score, read_record, write_record
-from quantui.runtime.cache_folder import drop_deleted_models
+from quantui.results.card import standing_card, write_card
+from quantui.results.private_facts import drop_private_facts
+from quantui.results.record import RECORD_FILE, Record, Report, Score, read_record, write_record
+from quantui.sources.source import Source, inspect_source
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.gguf")
 """Of a folder that has several kinds, the first is read."""

@@ -5,19 +5,19 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from quantui.checkpoint.source import Source
+from quantui.core.paths import unquote
+from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.jobs.naming import free_name
 from quantui.jobs.preflight import Limits, admit_order, prepare_order
 from quantui.jobs.preview import Preview, preview
 from quantui.jobs.store import Order, with_moved_files
-from quantui.paths import unquote
+from quantui.methods.recipe import Recipe
 from quantui.planning.breakdown import Breakdown, break_down
 from quantui.planning.command import quantize_command
 from quantui.planning.finding import DEMO_MODEL
 from quantui.planning.plan import Plan, Preparation
 from quantui.planning.recommendation import PATIENCE_SECONDS, recommend
-from quantui.recipe import Recipe
-from quantui.runtime.reply import DEFAULT_CONTEXT
+from quantui.sources.source import Source
 
 DEMO = Order(DEMO_MODEL, Recipe(effort="fast", samples=16))
 DEMO_PROMPT = "Explain in two sentences why the sky is blue."

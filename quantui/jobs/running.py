@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from quantui.checkpoint.destination import holds_commit
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
+from quantui.core.progress import OnProgress, Progress
+from quantui.distributed.request import check_ray
+from quantui.formats.destination import holds_commit
 from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.results import add_result
 from quantui.jobs.store import Job, Order, State, claim, discard_work, find_job, list_jobs, save_job
-from quantui.pipeline.cluster.request import check_ray
-from quantui.progress import OnProgress, Progress
-from quantui.quality.record import read_record
+from quantui.results.record import read_record
 
 if TYPE_CHECKING:
     from quantui.pipeline.job import Result

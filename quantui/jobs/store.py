@@ -15,16 +15,16 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from quantui import paths
-from quantui.checkpoint.destination import holds_commit
-from quantui.durable import flush
-from quantui.errors import QuantUIError, refuse_tokens
+from quantui.core import paths
+from quantui.core.durable import flush
+from quantui.core.errors import QuantUIError, refuse_tokens
+from quantui.core.progress import Progress
+from quantui.formats.destination import holds_commit
 from quantui.jobs.listings import read_listings
 from quantui.jobs.naming import free_name
 from quantui.jobs.owners import LOCAL_OWNER, owner_folder
+from quantui.methods.recipe import Recipe
 from quantui.pipeline.workspace import discard_partial
-from quantui.progress import Progress
-from quantui.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 

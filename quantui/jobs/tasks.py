@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from quantui import api
-from quantui.checkpoint.hub import using_token
-from quantui.checkpoint.lineage import CARD_FILE, fetch_if_there
-from quantui.checkpoint.source import fetch, inspect_source
-from quantui.errors import QuantUIError
-from quantui.formats import FORMATS
+from quantui.core.child import Child
+from quantui.core.errors import QuantUIError, require_choice
+from quantui.core.progress import OnProgress, Progress
+from quantui.core.tracker import DOWNLOADING, Tracker
+from quantui.formats.registry import FORMATS
 from quantui.jobs.caller import Caller
-from quantui.jobs.child import Child
 from quantui.jobs.listings import Speed
 from quantui.jobs.preflight import admit_source
 from quantui.jobs.results import (
@@ -29,11 +28,11 @@ from quantui.jobs.results import (
     reserve_conversion,
 )
 from quantui.jobs.sharing import Cpu, Line, Stopped
-from quantui.progress import OnProgress, Progress
-from quantui.quality.publish import publish, repository_name
-from quantui.quality.record import RECORD_FILE, Score
-from quantui.recipe import require_choice
-from quantui.tracker import DOWNLOADING, Tracker
+from quantui.results.publish import publish, repository_name
+from quantui.results.record import RECORD_FILE, Score
+from quantui.sources.hub import using_token
+from quantui.sources.lineage import CARD_FILE, fetch_if_there
+from quantui.sources.source import fetch, inspect_source
 
 TEST_PROMPT_TOKENS, TEST_NEW_TOKENS = 128, 64
 _POLL_SECONDS = 0.1
@@ -203,8 +202,8 @@ def _fetched(on_progress: OnProgress, model: str, caller: Caller) -> tuple[Path,
 def _scored(on_progress: OnProgress, result: Result, source: str, caller: Caller) -> tuple[Score, bool, list[str]]:
     """The score, whether it is against the result's original, and warnings."""
     # These bring in torch, which only the child may do.
-    from quantui.quality.evaluate import Comparison
-    from quantui.quality.original import find_original
+    from quantui.evaluation.evaluate import Comparison
+    from quantui.evaluation.original import find_original
 
     if caller.limits:
         original = admit_source(source, caller.limits, result.revision if source.strip() == result.source else None)
@@ -218,7 +217,7 @@ def _scored(on_progress: OnProgress, result: Result, source: str, caller: Caller
 
 
 def _timed(on_progress: OnProgress, folder: Path) -> Speed:
-    from quantui.runtime.bench import bench
+    from quantui.engine.bench import bench
 
     measured = bench(folder, prompt_tokens=TEST_PROMPT_TOKENS, new_tokens=TEST_NEW_TOKENS)
     return Speed(measured.decode_tokens_per_second, measured.backend, measured.prefill_tokens_per_second)

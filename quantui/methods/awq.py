@@ -5,16 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantui.devices import chunk_elements
+from quantui.core.scheme import IntScheme
+from quantui.core.weights import QuantizedWeight
+from quantui.hardware.devices import chunk_elements
 from quantui.methods.folds import balancing_scales, column_spread
 from quantui.methods.grid import Grid, candidate_grids, round_to_nearest
-from quantui.scheme import Scheme
-from quantui.weights import QuantizedWeight
 
 _SEARCH_ROWS = 512
 
 
-def search_scales(weights: Sequence[Tensor], hessian: Tensor, scheme: Scheme, exponents: int, owners: Tensor) -> Tensor:
+def search_scales(
+    weights: Sequence[Tensor], hessian: Tensor, scheme: IntScheme, exponents: int, owners: Tensor
+) -> Tensor:
     """The channel scales under which rounding changes the outputs least. No scaling is one of the candidates.
 
     Columns with the same entry in `owners` must share a scale; there is one scale for each owner.
@@ -35,7 +37,7 @@ def search_scales(weights: Sequence[Tensor], hessian: Tensor, scheme: Scheme, ex
     return min(candidates, key=output_error)
 
 
-def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, candidates: int) -> QuantizedWeight:
+def clip_and_round(weight: Tensor, hessian: Tensor, scheme: IntScheme, candidates: int) -> QuantizedWeight:
     """Each group takes the grid that least changes its own part of the output. Every weight rounds to nearest."""
     size, (rows, columns) = scheme.group_size, weight.shape
     codes = torch.empty(columns, rows, dtype=torch.uint8, device=weight.device)
@@ -52,7 +54,7 @@ def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, candidates: 
     return QuantizedWeight.from_codes(scheme, codes.T, scales.T, zeros.T)
 
 
-def _least_harmful_grid(values: Tensor, hessian: Tensor, scheme: Scheme, count: int) -> Grid:
+def _least_harmful_grid(values: Tensor, hessian: Tensor, scheme: IntScheme, count: int) -> Grid:
     grids = candidate_grids(values, scheme, count)
     errors = grids.steps(values[:, None], scheme).mul_(grids.scales).sub_(values[:, None]).flatten(1)
     return grids.pick((hessian @ errors).mul_(errors).sum(0).view(count, -1).argmin(0))

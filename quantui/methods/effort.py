@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from quantui.recipe import Recipe
+from quantui.methods.recipe import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,13 +11,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from quantui.devices import describe_failure
+from quantui.backends.in_torch import torch_engine
+from quantui.backends.sweep import native_sweep
+from quantui.core.scheme import IntScheme
+from quantui.core.weights import QuantizedWeight
+from quantui.hardware.devices import describe_failure
 from quantui.methods.grid import Grid, candidate_grids
 from quantui.methods.hessian import Factor
-from quantui.runtime.in_torch import torch_engine
-from quantui.runtime.sweep import native_sweep
-from quantui.scheme import Scheme
-from quantui.weights import QuantizedWeight
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _TRIAL_LANES = 32
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 
-def gptq(weight: Tensor, factor: Factor, scheme: Scheme, candidates: int) -> QuantizedWeight:
+def gptq(weight: Tensor, factor: Factor, scheme: IntScheme, candidates: int) -> QuantizedWeight:
     """Each group is rounded on `candidates` grids, feedback included, and keeps the one that truly errs least."""
     size, (rows, columns) = scheme.group_size, weight.shape
     # Holds a column's weights until it is rounded, and its error afterwards.
@@ -64,13 +64,13 @@ def _kernel(device: torch.device, size: int, count: int) -> Kernel | None:
 @functools.cache
 def fused_kernel(device: torch.device, size: int, count: int) -> Kernel | None:
     """The Triton loop, if on this GPU it rounds a trial group as `sweep` does."""
-    scheme, generator = Scheme(4, size), torch.Generator().manual_seed(0)
+    scheme, generator = IntScheme(4, size), torch.Generator().manual_seed(0)
     wanted, lower = (torch.randn(size, width, generator=generator).to(device) for width in (_TRIAL_LANES, size))
     lower = (lower / size**0.5).tril(-1) + torch.eye(size, device=device)
     problem, grids = (lower.T @ wanted, lower, lower.square().sum(0)), candidate_grids(wanted, scheme, count)
     expected = sweep(*problem, grids, scheme)[0]
     try:
-        from quantui.runtime.cuda.sweep import fused_sweep
+        from quantui.backends.cuda.sweep import fused_sweep
 
         # Sums in another order can tip a value that lies on a tie, and the rest of its lane with it.
         if (fused_sweep(*problem, *grids, scheme.max_code)[0] == expected).all(0).float().mean() < 0.9:
@@ -84,7 +84,7 @@ def fused_kernel(device: torch.device, size: int, count: int) -> Kernel | None:
 
 
 def _round_group(
-    wanted: Tensor, lower: Tensor, pivots: Tensor, scheme: Scheme, count: int, kernel: Kernel | None
+    wanted: Tensor, lower: Tensor, pivots: Tensor, scheme: IntScheme, count: int, kernel: Kernel | None
 ) -> tuple[Tensor, Grid]:
     grids = candidate_grids(wanted, scheme, count)
     targets = lower.T @ wanted
@@ -95,7 +95,7 @@ def _round_group(
     return steps, grids.pick(best)
 
 
-def sweep(targets: Tensor, lower: Tensor, pivots: Tensor, grids: Grid, scheme: Scheme) -> tuple[Tensor, Tensor]:
+def sweep(targets: Tensor, lower: Tensor, pivots: Tensor, grids: Grid, scheme: IntScheme) -> tuple[Tensor, Tensor]:
     """The column loop for any device, and the other two's reference. Gives each lane's steps and best grid."""
     (size, lanes), count = targets.shape, len(grids.scales)
     targets = (targets[:, None] / grids.scales).flatten(1)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantui.devices import chunk_elements
-from quantui.scheme import Scheme
-from quantui.weights import QuantizedWeight
+from quantui.core.scheme import IntScheme
+from quantui.core.weights import QuantizedWeight
+from quantui.hardware.devices import chunk_elements
 
 SMALLEST_SCALE, LARGEST_SCALE = 2.0**-14, 65_024.0  # fp16's normal range, at 7 significant bits.
 
@@ -22,7 +22,7 @@ class Grid(NamedTuple):
     scales: Tensor
     zeros: Tensor
 
-    def steps(self, values: Tensor, scheme: Scheme) -> Tensor:
+    def steps(self, values: Tensor, scheme: IntScheme) -> Tensor:
         """The nearest `code - zero` of each value."""
         return (values / self.scales).round_().clamp_(-self.zeros, scheme.max_code - self.zeros)
 
@@ -37,7 +37,7 @@ def storable(scales: Tensor) -> Tensor:
     return ((magnitudes + (1 << 16)) & -(1 << 17)).view(torch.float32).copysign(scales)
 
 
-def candidate_grids(groups: Tensor, scheme: Scheme, count: int) -> Grid:
+def candidate_grids(groups: Tensor, scheme: IntScheme, count: int) -> Grid:
     """`count` grids for each lane, as [count, lanes]. A single one spans the whole group."""
     narrowest, widest = _CLIP_RANGES[scheme.bits] if count > 1 else (1.0, 1.0)
     shares = torch.linspace(widest, narrowest, count, device=groups.device)[:, None]
@@ -50,7 +50,7 @@ def candidate_grids(groups: Tensor, scheme: Scheme, count: int) -> Grid:
     return Grid(scales, (-low * shares / scales).round_().clamp_(0, scheme.max_code))
 
 
-def round_to_nearest(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
+def round_to_nearest(weight: Tensor, scheme: IntScheme) -> QuantizedWeight:
     pieces = []
     for rows in weight.split(max(1, chunk_elements(weight.device) // weight.shape[1])):
         groups = rows.reshape(-1, scheme.group_size).T

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from quantui.weights import QuantizedWeight
+from quantui.core.weights import QuantizedWeight
 
 
 def two_sided_gptq(

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantui.activations import Activations
-from quantui.devices import fast_products
-from quantui.families.replay import Call
-from quantui.families.structure import Stage
-from quantui.families.whole_blocks import LoadedBlock
+from quantui.backends.in_torch import on_kernels
+from quantui.calibration.activations import Activations
+from quantui.hardware.devices import fast_products
 from quantui.methods.hessian import Moments
+from quantui.models.replay import Call
+from quantui.models.structure import Stage
+from quantui.models.whole_blocks import LoadedBlock
 from quantui.pipeline.experts import quantize_experts
 from quantui.pipeline.found_folds import Folds
 from quantui.pipeline.gptq_method import CORRECTION
@@ -21,7 +22,6 @@ from quantui.pipeline.method import Quantized, Rounding, Setting
 from quantui.pipeline.routed import Passes
 from quantui.pipeline.solver import Solver
 from quantui.pipeline.trouble import note_dead_channels
-from quantui.runtime.in_torch import on_kernels
 
 _ENERGY_STRIDE = 8
 

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from quantui.activations import Activations
-from quantui.families.streamed import LoadedBranch
+from quantui.calibration.activations import Activations
 from quantui.methods.awq import clip_and_round, search_scales
 from quantui.methods.effort import EFFORTS
 from quantui.methods.hessian import is_usable
+from quantui.models.streamed import LoadedBranch
 from quantui.pipeline.basis import Basis
 from quantui.pipeline.method import Quantized, Rounding, Setting
 from quantui.pipeline.statistics import observe_original
@@ -25,7 +25,7 @@ class Awq(Rounding):
 
     def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
         """For the float format it yields nothing, and leaves the branch scaled for a tool that will round it."""
-        probe = self.with_room(lambda: self._stream[0][:1])
+        probe = self.retry_on_oom(lambda: self._stream[0][:1])
         statistics = observe_original(branch, self._stream, self.setting.team)
         assert statistics.inner is not None
         schemes = [self.setting.schemes[next(iter(linears))] for linears in branch.stages()]
@@ -36,7 +36,7 @@ class Awq(Rounding):
                 partial(search_scales, readers, statistics.inputs, schemes[0], exponents, unshared),
                 partial(search_scales, writers, statistics.inner, schemes[1], exponents, branch.owners),
             ]
-            basis = Basis(*self.with_room(partial(self.setting.team.divide, searches)))
+            basis = Basis(*self.retry_on_oom(partial(self.setting.team.divide, searches)))
             self.change_basis(branch, basis, statistics, probe)
         if not self.setting.recipe.rounds:
             return

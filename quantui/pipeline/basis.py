@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quantui.families.layout import ATTENTION
-from quantui.families.streamed import LoadedBranch
 from quantui.methods.folds import rotate_heads
+from quantui.models.layout import ATTENTION
+from quantui.models.streamed import LoadedBranch
 from quantui.pipeline.statistics import Statistics
 
 TOLERANCE = 1e-3

@@ -7,21 +7,21 @@ from itertools import chain
 
 from torch import Tensor
 
-from quantui.checkpoint.dtypes import stored_dtype
-from quantui.families.layout import Branch
+from quantui.core.progress import OnStep
+from quantui.core.scheme import IntScheme
+from quantui.core.tracker import ALLOCATING, QUANTIZING, WEIGHING, Tracker
+from quantui.formats.saving import ModelWriter, carry_over
 from quantui.methods.effort import sensitivity_windows
+from quantui.models.layout import Branch
 from quantui.pipeline.executor import Executor, Losses, WorkerLostError
 from quantui.pipeline.journal import Journal
 from quantui.pipeline.method import Rounding, Setting
 from quantui.pipeline.probe import Probe
-from quantui.pipeline.saving import ModelWriter, carry_over
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.trouble import note_clipping
 from quantui.planning.allocation import allocate
 from quantui.planning.output import linear_bytes, usable_widths
-from quantui.progress import OnStep
-from quantui.scheme import Scheme
-from quantui.tracker import ALLOCATING, QUANTIZING, WEIGHING, Tracker
+from quantui.sources.dtypes import stored_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -87,14 +87,14 @@ class BlockLoop:
         if journal.last.blocks:
             saved = journal.streams
             method.restore_streams(lambda name, number: saved[f"{name}.{number}"])
-            probe = Probe(method.with_room(lambda: saved[_PROBE].to(model.device)))
+            probe = Probe(method.retry_on_oom(lambda: saved[_PROBE].to(model.device)))
         else:
             probe = Probe(model.embed(probe_tokens))
         for index in range(journal.last.blocks, self._blocks):
             written = set[str]()
             for layout in model.layouts(index):
                 written |= _write_branch(method, index, layout, journal.writer, probe)
-            errors = [*journal.last.block_errors, method.with_room(probe.end_block)]
+            errors = [*journal.last.block_errors, method.retry_on_oom(probe.end_block)]
             streams = ((f"{name}.{number}", batch) for name, number, batch in method.export_streams())
             journal.commit(
                 chain([(_PROBE, probe.hidden)], streams) if index + 1 < self._blocks else None,
@@ -107,7 +107,7 @@ class BlockLoop:
             on_step(index + 1, self._blocks)
 
 
-def with_widths(schemes: Mapping[str, Scheme], widths: Mapping[str, int]) -> dict[str, Scheme]:
+def with_widths(schemes: Mapping[str, IntScheme], widths: Mapping[str, int]) -> dict[str, IntScheme]:
     return {name: replace(scheme, bits=widths.get(name, scheme.bits)) for name, scheme in schemes.items()}
 
 
@@ -126,13 +126,13 @@ def _write_branch(method: Rounding, index: int, layout: Branch, writer: ModelWri
     """Returns the names of the source's tensors that it replaces."""
     model, written = method.setting.model, set[str]()
     branch = model.branch(index, layout)
-    method.with_room(lambda: probe.before(branch))
+    method.retry_on_oom(lambda: probe.before(branch))
     for stage in method.quantize(index, branch):  # Written as they come: a block's experts may not fit together.
         weights = {f"{module}.weight": weight for module, weight in stage.items()}
         note_clipping(method.setting.warn, stage)
         writer.add(weights)
         written |= weights.keys()
-    method.with_room(lambda: probe.after(branch))
+    method.retry_on_oom(lambda: probe.after(branch))
     floats = {name: tensor for name, tensor in branch.parameters().items() if name not in written}
     for name, tensor in floats.items():
         linear = name.removesuffix(".weight") in method.setting.schemes

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import torch
 
-from quantui.checkpoint.dtypes import DTYPES
-from quantui.checkpoint.reader import Checkpoint
-from quantui.checkpoint.writer import require_finite
-from quantui.errors import QuantUIError
-from quantui.families.architecture import architecture_of
-from quantui.families.validation import check_tensors
-from quantui.progress import OnStep
+from quantui.core.errors import QuantUIError
+from quantui.core.progress import OnStep
+from quantui.formats.reader import Checkpoint
+from quantui.formats.writer import require_finite
+from quantui.models.spec import model_spec
+from quantui.models.validation import check_tensors
+from quantui.sources.dtypes import DTYPES
 
 _CHUNK_BYTES = 1 << 22
 
@@ -39,7 +39,7 @@ def read_back(folder: Path, trust_remote_code: bool) -> Checkpoint:
     """The writers have compared every tensor's bytes. This opens the whole as a loader would."""
     try:
         written = Checkpoint.open(folder, trust_remote_code=trust_remote_code)
-        check_tensors(written.source, architecture_of(written.source))
+        check_tensors(written.source, model_spec(written.source))
         written.tokenizer()
     except QuantUIError as error:
         raise QuantUIError(

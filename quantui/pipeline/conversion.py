@@ -8,33 +8,33 @@ from pathlib import Path
 
 import torch
 
-from quantui.checkpoint.destination import check_destination
-from quantui.checkpoint.encoding import encoding_of, named_numbers
-from quantui.checkpoint.reader import Checkpoint
-from quantui.checkpoint.side_files import check_side_files, copy_side_files
-from quantui.checkpoint.source import Source, fetch, fetch_side_files, inspect_source
-from quantui.errors import QuantUIError
-from quantui.families.architecture import architecture_of
-from quantui.families.tensors import require_shape
-from quantui.families.validation import check_tensors
-from quantui.formats import DEFAULT_FORMAT, FORMATS, list_widths, loadable_widths, writable
-from quantui.front_end import remedy
+from quantui.core.errors import QuantUIError, require_choice
+from quantui.core.front_end import remedy
+from quantui.core.paths import typed_path
+from quantui.core.progress import OnProgress
+from quantui.core.scheme import IntScheme
+from quantui.core.tracker import DOWNLOADING, SAVING, Tracker
+from quantui.core.weights import QuantizedWeight
+from quantui.formats.destination import check_destination
+from quantui.formats.encoding import encoding_of, named_numbers
+from quantui.formats.reader import Checkpoint
+from quantui.formats.registry import DEFAULT_FORMAT, FORMATS, list_widths, loadable_widths, writable
+from quantui.formats.saving import ModelWriter, carry_over, open_writer, weight_bytes
 from quantui.hardware.cpu import choose_threads
-from quantui.paths import typed_path
+from quantui.methods.recipe import Recipe
+from quantui.models.spec import model_spec
+from quantui.models.tensors import require_shape
+from quantui.models.validation import check_tensors
 from quantui.pipeline.checks import read_back
 from quantui.pipeline.describing import carried_record, describe_conversion
-from quantui.pipeline.saving import ModelWriter, carry_over, open_writer, weight_bytes
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.output import check_rows
-from quantui.progress import OnProgress
-from quantui.recipe import Recipe, require_choice
-from quantui.scheme import Scheme
-from quantui.tracker import DOWNLOADING, SAVING, Tracker
-from quantui.weights import QuantizedWeight
+from quantui.sources.side_files import check_side_files, copy_side_files
+from quantui.sources.source import Source, fetch, fetch_side_files, inspect_source
 
 logger = logging.getLogger(__name__)
 
-Schemes = Mapping[str, Scheme | None]
+Schemes = Mapping[str, IntScheme | None]
 """Of each linear in the blocks; None where it is dense."""
 _TAKE_ANY_WIDTH = ("float", "gguf")
 
@@ -61,7 +61,7 @@ def convert(
     output = typed_path(output).resolve()
     check_destination(output)
     source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
-    architecture = architecture_of(source)
+    architecture = model_spec(source)
     check_tensors(source, architecture)
     if format not in _TAKE_ANY_WIDTH:
         _check_config(source, format)
@@ -97,8 +97,8 @@ def convert(
 
 
 def stored_schemes(checkpoint: Checkpoint) -> Schemes:
-    schemes: dict[str, Scheme | None] = {}
-    for module, shape in architecture_of(checkpoint.source).linear_shapes().items():
+    schemes: dict[str, IntScheme | None] = {}
+    for module, shape in model_spec(checkpoint.source).linear_shapes().items():
         schemes[module] = None
         if checkpoint.encodes(f"{module}.weight"):
             weight = checkpoint.linear(module)
@@ -107,7 +107,7 @@ def stored_schemes(checkpoint: Checkpoint) -> Schemes:
     return schemes
 
 
-def only_format_differs(checkpoint: Checkpoint, recipe: Recipe, scheme: Scheme) -> bool:
+def only_format_differs(checkpoint: Checkpoint, recipe: Recipe, scheme: IntScheme) -> bool:
     """Whether every linear is already what a job would make it."""
 
     def fits(module: str, shape: tuple[int, int]) -> bool:
@@ -116,7 +116,7 @@ def only_format_differs(checkpoint: Checkpoint, recipe: Recipe, scheme: Scheme) 
             return False
         return recipe.format in (DEFAULT_FORMAT, "float") or torch.equal(weight.scales.half().float(), weight.scales)
 
-    shapes = architecture_of(checkpoint.source).linear_shapes()
+    shapes = model_spec(checkpoint.source).linear_shapes()
     return recipe.rounds and recipe.target_size is None and all(starmap(fits, shapes.items()))
 
 
@@ -160,7 +160,7 @@ def _schemes_in(format: str, checkpoint: Checkpoint, stored: Schemes) -> Schemes
     if not packed:
         raise _nothing_packed(checkpoint.name, format)
     size, symmetric = min(each.group_size for each in packed), all(each.symmetric for each in packed)
-    schemes = {module: scheme and Scheme(scheme.bits, size, symmetric) for module, scheme in stored.items()}
+    schemes = {module: scheme and IntScheme(scheme.bits, size, symmetric) for module, scheme in stored.items()}
     # AWQ can leave linears out, though it cannot mix widths.
     if not writable(format, [each for each in schemes.values() if each or format != "awq"]):
         found = "; ".join(sorted({str(scheme or "float") for scheme in schemes.values()}))
@@ -168,7 +168,7 @@ def _schemes_in(format: str, checkpoint: Checkpoint, stored: Schemes) -> Schemes
             f"No other runtime would load these linears ({found}) in the {format} format. "
             f"Choose the {DEFAULT_FORMAT} or float format, or quantize the original."
         )
-    shapes = architecture_of(checkpoint.source).linear_shapes()
+    shapes = model_spec(checkpoint.source).linear_shapes()
     check_rows(format, {module: shapes[module] for module, scheme in schemes.items() if scheme})
     return schemes
 

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from quantui.checkpoint.lineage import CARD_FILE, fetch_if_there, lineage_of
-from quantui.checkpoint.source import Source
-from quantui.errors import QuantUIError
-from quantui.pipeline.saving import weight_bytes
-from quantui.quality.card import card_of, read_card, unrecorded_card, write_card
-from quantui.quality.card_text import has_sections
-from quantui.quality.private_facts import keep_seen_text, new_result_id, read_seen_text
-from quantui.quality.record import RECORD_FILE, Record, read_record, write_record
-from quantui.quality.shared_files import copied_through_links
+from quantui.core.errors import QuantUIError
+from quantui.formats.saving import weight_bytes
+from quantui.results.card import card_of, read_card, unrecorded_card, write_card
+from quantui.results.card_text import has_sections
+from quantui.results.private_facts import keep_seen_text, new_result_id, read_seen_text
+from quantui.results.record import RECORD_FILE, Record, read_record, write_record
+from quantui.results.shared_files import copied_through_links
+from quantui.sources.lineage import CARD_FILE, fetch_if_there, lineage_of
+from quantui.sources.source import Source
 
 
 def carried_record(source: Source, folder: Path, format: str, warn: Callable[[str], None]) -> Record | None:

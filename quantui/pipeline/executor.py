@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
+from quantui.distributed.request import Request
 from quantui.pipeline.choice import choose_method
-from quantui.pipeline.cluster.request import Request
 from quantui.pipeline.method import Rounding, Setting
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.widths import measure_losses
@@ -43,7 +43,7 @@ def open_executor(request: Request | None) -> Iterator[Executor]:
     if request is None:
         yield Executor()
         return
-    from quantui.pipeline.cluster.spread import open_cluster  # Brings in Ray, which is optional.
+    from quantui.distributed.spread import open_cluster  # Brings in Ray, which is optional.
 
     with open_cluster(request) as executor:
         yield executor

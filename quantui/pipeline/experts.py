@@ -7,16 +7,16 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from quantui.devices import fast_products
-from quantui.families.experts import Expert
-from quantui.families.whole_blocks import LoadedBlock
+from quantui.core.process_group import SINGLE_PROCESS
+from quantui.hardware.devices import fast_products
 from quantui.methods.hessian import Moments
+from quantui.methods.recipe import Recipe
+from quantui.models.experts import Expert
+from quantui.models.whole_blocks import LoadedBlock
 from quantui.pipeline.basis import holds
 from quantui.pipeline.method import Quantized, Setting
 from quantui.pipeline.routed import Routed
 from quantui.pipeline.solver import Linears, Solver
-from quantui.pipeline.team import ALONE
-from quantui.recipe import Recipe
 
 FEWEST_TOKENS = 32
 _PROBE_TOKENS = 16
@@ -34,7 +34,7 @@ def quantize_experts(
             f"In {block.name}, {sum(starved)} of {count} experts saw fewer than {FEWEST_TOKENS} tokens and were "
             "rounded plainly. More calibration samples, or more varied ones, would reach them."
         )
-    solver = Solver(replace(setting, team=ALONE))
+    solver = Solver(replace(setting, team=SINGLE_PROCESS))
     # Dealt out by their load, so that the members end together.
     for number in sorted(team.share(tokens.argsort(stable=True).tolist())):
         linears = block.expert_linears(path, number)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantui.checkpoint.dtypes import stored_dtype
-from quantui.families.streamed import StreamedModel
-from quantui.families.structure import Stage
-from quantui.families.whole_blocks import LoadedBlock
+from quantui.core.process_group import ProcessGroup
+from quantui.models.streamed import StreamedModel
+from quantui.models.structure import Stage
+from quantui.models.whole_blocks import LoadedBlock
 from quantui.pipeline.basis import holds
-from quantui.pipeline.team import Team
+from quantui.sources.dtypes import stored_dtype
 
 
 @dataclass
@@ -70,7 +70,7 @@ Outlet = IntoNorm | IntoLinear
 class Folds:
     """Use it while the block's experts are muted."""
 
-    def __init__(self, model: StreamedModel, block: LoadedBlock, probe: Tensor, team: Team) -> None:
+    def __init__(self, model: StreamedModel, block: LoadedBlock, probe: Tensor, team: ProcessGroup) -> None:
         self._model, self._block, self._probe, self._team = model, block, probe, team
         self._added = block(probe) - probe
 

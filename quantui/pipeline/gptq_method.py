@@ -6,21 +6,21 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from quantui.activations import Activations
-from quantui.families.layout import ATTENTION
-from quantui.families.streamed import LoadedBranch
+from quantui.backends.in_torch import on_kernels
+from quantui.calibration.activations import Activations
+from quantui.core.weights import QuantizedWeight
 from quantui.methods.effort import EFFORTS
 from quantui.methods.folds import gptq_scales, head_rotations
 from quantui.methods.gptq import gptq
 from quantui.methods.hessian import Factor, factorize
 from quantui.methods.two_sided import damp_costs, two_sided_gptq
+from quantui.models.layout import ATTENTION
+from quantui.models.streamed import LoadedBranch
 from quantui.pipeline.basis import Basis
 from quantui.pipeline.method import Quantized, Rounding, Setting
 from quantui.pipeline.sensitivity import Sensitivities, Sensitivity
 from quantui.pipeline.statistics import Emphasis, Statistics, advance, observe_readers, observe_writer
 from quantui.pipeline.trouble import note_damping, note_dead_channels, note_unusable
-from quantui.runtime.in_torch import on_kernels
-from quantui.weights import QuantizedWeight
 
 # Short of full strength, since part of what the correction finds is the calibration text's noise.
 CORRECTION = 0.8
@@ -46,18 +46,20 @@ class Gptq(Rounding):
             self.streams["original"] = self._original
 
     def quantize(self, index: int, branch: LoadedBranch) -> Iterator[Quantized]:
-        sensitivity = self.with_room(lambda: self._sensitivities[index, branch.layout])
+        sensitivity = self.retry_on_oom(lambda: self._sensitivities[index, branch.layout])
         emphasis = Emphasis(self._factors(sensitivity.reader_weights), self._factors(sensitivity.writer_weights))
         statistics = observe_readers(branch, self._quantized, self._original, emphasis, self._team)
         if not self.setting.recipe.keep_basis:
-            self._improve_basis(index, branch, statistics, sensitivity, self.with_room(lambda: self._quantized[0][:1]))
+            self._improve_basis(
+                index, branch, statistics, sensitivity, self.retry_on_oom(lambda: self._quantized[0][:1])
+            )
         readers = branch.stages()[0]
         factor = self._factorize(statistics.inputs, readers)
         if factor and statistics.drift is not None:
-            repair = self.with_room(partial(self._team.by_rows, factor.solve, torch.cat, statistics.drift))
+            repair = self.retry_on_oom(partial(self._team.by_rows, factor.solve, torch.cat, statistics.drift))
             for name, rows in self._own_rows(readers, sensitivity).items():
                 weight = readers[name].weight[rows]
-                weight.add_(self.with_room(partial(torch.matmul, weight, repair)), alpha=CORRECTION)
+                weight.add_(self.retry_on_oom(partial(torch.matmul, weight, repair)), alpha=CORRECTION)
         rounded = self._round(readers, factor, sensitivity)
         del statistics, factor
         yield rounded
@@ -79,7 +81,7 @@ class Gptq(Rounding):
         shortfall = None if aims is None else aims[rows].addmm_(weight, hessian, alpha=-1)
         del hessian, aims
         if factor and shortfall is not None:
-            weight.add_(self.with_room(partial(factor.solve, shortfall)), alpha=CORRECTION)
+            weight.add_(self.retry_on_oom(partial(factor.solve, shortfall)), alpha=CORRECTION)
         del shortfall
         rounded = self._round(writers, factor, sensitivity)
         with on_kernels(writers, rounded):
@@ -114,7 +116,7 @@ class Gptq(Rounding):
     def _improve_basis(
         self, index: int, branch: LoadedBranch, statistics: Statistics, sensitivity: Sensitivity, probe: Tensor
     ) -> None:
-        basis = self.with_room(partial(self._team.once, partial(self._choose_basis, index, branch, statistics)))
+        basis = self.retry_on_oom(partial(self._team.once, partial(self._choose_basis, index, branch, statistics)))
         if self.change_basis(branch, basis, statistics, probe) and basis.rotations is not None:
             carrier = f"{branch.name}.{branch.layout.carrier}"
             sensitivity.costs[carrier] = basis.rotations @ sensitivity.costs[carrier] @ basis.rotations.mT
@@ -131,7 +133,7 @@ class Gptq(Rounding):
         return basis
 
     def _factorize(self, hessian: Tensor, linears: dict[str, nn.Linear]) -> Factor | None:
-        factor = self.with_room(partial(factorize, hessian, self.setting.schemes[next(iter(linears))].group_size))
+        factor = self.retry_on_oom(partial(factorize, hessian, self.setting.schemes[next(iter(linears))].group_size))
         if self._team.agree(factor is not None) and factor:
             note_dead_channels(self.setting.warn, linears, hessian)
             note_damping(self.setting.warn, linears, factor)
@@ -160,7 +162,7 @@ class Gptq(Rounding):
         def joined(own: list[QuantizedWeight]) -> QuantizedWeight:
             return QuantizedWeight.stack_rows([part for parts in team.gather(own) for part in parts])
 
-        rounded = self.with_room(round_all)
+        rounded = self.retry_on_oom(round_all)
         rows = torch.arange(rounded.shape[0], device=factor.order.device)
         owned = rows.split([len(linear.weight) for linear in linears.values()])
         return {

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from quantui.devices import describe_failure, fast_products
-from quantui.errors import QuantUIError
-from quantui.front_end import remedy
+from quantui.core.errors import QuantUIError
+from quantui.core.front_end import remedy
+from quantui.core.scheme import IntScheme
+from quantui.hardware.devices import describe_failure, fast_products
 from quantui.methods.gptq import gptq
 from quantui.methods.grid import round_to_nearest
 from quantui.methods.hessian import Moments, factorize
-from quantui.scheme import Scheme
 
 log = logging.getLogger(__name__)
 
 _ROWS, _WIDTH, _TOKENS, _HEADS, _GRIDS = 32, 64, 256, 2, 1
-_SCHEME = Scheme(4, 32)
+_SCHEME = IntScheme(4, 32)
 _TOLERANCE = 0.01  # TF32 keeps three decimal digits.
 # A weight that lies on a tie may be rounded the other way, and the rest of its row with it.
 _ROUNDING_TOLERANCE = 0.2

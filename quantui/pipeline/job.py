@@ -8,24 +8,26 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from quantui.activations import Store
+from quantui.calibration.activations import Store
 from quantui.calibration.seen import Seen
 from quantui.calibration.sources import parse_source
 from quantui.calibration.usage import Use
 from quantui.calibration.windows import Windows, calibration_windows
-from quantui.checkpoint.digest import weights_digest
-from quantui.checkpoint.lineage import lineage_of
-from quantui.checkpoint.reader import Checkpoint
-from quantui.checkpoint.side_files import check_side_files, copy_side_files
-from quantui.checkpoint.source import fetch, fetch_side_files
-from quantui.devices import using_gpu
-from quantui.errors import QuantUIError
-from quantui.families.streamed import StreamedModel
+from quantui.core.errors import QuantUIError
+from quantui.core.paths import typed_path
+from quantui.core.progress import OnProgress
+from quantui.core.tracker import ALLOCATING, CHECKING, DOWNLOADING, PREPARING, QUANTIZING, SAVING, WEIGHING, Tracker
+from quantui.distributed.request import Request
+from quantui.engine.reply import DEFAULT_CONTEXT
+from quantui.evaluation.score import ScoringText, score, scoring_text
+from quantui.formats.reader import Checkpoint
+from quantui.formats.saving import open_writer, weight_bytes
 from quantui.hardware.cpu import choose_threads
-from quantui.paths import typed_path
+from quantui.hardware.devices import using_gpu
+from quantui.methods.recipe import Recipe
+from quantui.models.streamed import StreamedModel
 from quantui.pipeline.blocks import BlockLoop
 from quantui.pipeline.checks import check_source, read_back
-from quantui.pipeline.cluster.request import Request
 from quantui.pipeline.conversion import copy_model, only_format_differs
 from quantui.pipeline.describing import carried_record, describe_conversion
 from quantui.pipeline.executor import Executor, open_executor
@@ -33,19 +35,17 @@ from quantui.pipeline.gpu_trial import passes_trial
 from quantui.pipeline.journal import Journal
 from quantui.pipeline.method import Setting
 from quantui.pipeline.probe import PROBE_TOKENS
-from quantui.pipeline.saving import open_writer, weight_bytes
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
 from quantui.planning.plan import Preparation, prepare
 from quantui.planning.resources import torch_device
-from quantui.progress import OnProgress
-from quantui.quality.card import card_of, write_card
-from quantui.quality.private_facts import keep_seen_text, new_result_id
-from quantui.quality.record import Record, Report, write_record
-from quantui.quality.score import ScoringText, score, scoring_text
-from quantui.recipe import Recipe
-from quantui.runtime.reply import DEFAULT_CONTEXT
-from quantui.tracker import ALLOCATING, CHECKING, DOWNLOADING, PREPARING, QUANTIZING, SAVING, WEIGHING, Tracker
+from quantui.results.card import card_of, write_card
+from quantui.results.private_facts import keep_seen_text, new_result_id
+from quantui.results.record import Record, Report, write_record
+from quantui.sources.digest import weights_digest
+from quantui.sources.lineage import lineage_of
+from quantui.sources.side_files import check_side_files, copy_side_files
+from quantui.sources.source import fetch, fetch_side_files
 
 logger = logging.getLogger(__name__)
 

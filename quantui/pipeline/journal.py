@@ -13,15 +13,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from quantui.bundle import Bundle
-from quantui.checkpoint.destination import DamagedWorkError, start_over
-from quantui.checkpoint.source import Source
-from quantui.durable import replacing
-from quantui.errors import QuantUIError, without_tokens
-from quantui.front_end import remedy
-from quantui.pipeline.saving import ModelWriter
+from quantui.core.durable import replacing
+from quantui.core.errors import QuantUIError, without_tokens
+from quantui.core.front_end import remedy
+from quantui.formats.destination import DamagedWorkError, start_over
+from quantui.formats.saving import ModelWriter
+from quantui.methods.recipe import Recipe
+from quantui.pipeline.bundle import Bundle
 from quantui.pipeline.workspace import Workspace
-from quantui.recipe import Recipe
+from quantui.sources.source import Source
 
 logger = logging.getLogger(__name__)
 

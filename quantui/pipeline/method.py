@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantui.activations import Activations, Store
-from quantui.checkpoint.dtypes import stored_dtype
-from quantui.families.streamed import LoadedBranch, StreamedModel
+from quantui.calibration.activations import Activations, Store
+from quantui.core.process_group import SINGLE_PROCESS, ProcessGroup
+from quantui.core.scheme import IntScheme
+from quantui.core.weights import QuantizedWeight
 from quantui.methods.grid import round_to_nearest
+from quantui.methods.recipe import Recipe
+from quantui.models.streamed import LoadedBranch, StreamedModel
 from quantui.pipeline.basis import Basis, fold, rebase
 from quantui.pipeline.statistics import Statistics
-from quantui.pipeline.team import ALONE, Team
-from quantui.recipe import Recipe
-from quantui.scheme import Scheme
-from quantui.weights import QuantizedWeight
+from quantui.sources.dtypes import stored_dtype
 
 Quantized = dict[str, QuantizedWeight]
 
@@ -26,10 +26,10 @@ Quantized = dict[str, QuantizedWeight]
 class Setting:
     model: StreamedModel
     recipe: Recipe
-    schemes: Mapping[str, Scheme]
+    schemes: Mapping[str, IntScheme]
     store: Store
     warn: Callable[[str], None]
-    team: Team = ALONE
+    team: ProcessGroup = SINGLE_PROCESS
 
 
 class Rounding:
@@ -37,8 +37,8 @@ class Rounding:
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
-        setting.model.with_room = setting.store.with_room
-        self.with_room: Callable[..., Any] = partial(setting.team.retried, setting.store.with_room)
+        setting.model.retry_on_oom = setting.store.retry_on_oom
+        self.retry_on_oom: Callable[..., Any] = partial(setting.team.retried, setting.store.retry_on_oom)
         self.streams: dict[str, Activations] = {}
         """All that the method carries from one block to the next."""
 
@@ -57,15 +57,15 @@ class Rounding:
         """Go back to what `export_streams` gave at the end of some block."""
         for name, stream in self.streams.items():
             for number in range(len(stream)):
-                stream[number] = self.with_room(partial(read(name, number).to, self.setting.store.device))
+                stream[number] = self.retry_on_oom(partial(read(name, number).to, self.setting.store.device))
 
     def round_plainly(self, name: str, linear: nn.Linear) -> QuantizedWeight:
         return self.install(linear, lambda: round_to_nearest(linear.weight, self.setting.schemes[name]))
 
     def install(self, linear: nn.Linear, make: Callable[[], QuantizedWeight]) -> QuantizedWeight:
         """Give the linear the values of the weight that `make` returns."""
-        weight = self.with_room(make)
-        self.with_room(lambda: weight.dequantize(out=linear.weight.data))
+        weight = self.retry_on_oom(make)
+        self.retry_on_oom(lambda: weight.dequantize(out=linear.weight.data))
         return weight
 
     def round_rows(self, solve: Callable[[Tensor], QuantizedWeight], rows: Tensor) -> QuantizedWeight:
@@ -88,7 +88,7 @@ class Rounding:
                 restore()
                 raise
 
-        if self.setting.team.agree(self.with_room(attempt)):
+        if self.setting.team.agree(self.retry_on_oom(attempt)):
             rebase(statistics, basis, branch.owners)
             return True
         restore()

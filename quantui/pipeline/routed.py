@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantui.activations import Activations, Store
-from quantui.families.experts import Expert, routing
-from quantui.families.whole_blocks import LoadedBlock
-from quantui.pipeline.team import Team
+from quantui.calibration.activations import Activations, Store
+from quantui.core.process_group import ProcessGroup
+from quantui.models.experts import Expert, routing
+from quantui.models.whole_blocks import LoadedBlock
 
 TOKENS_AT_ONCE = 1024
 
@@ -22,7 +22,9 @@ class Routed:
     It holds the whole team's tokens, so that one member can take an expert alone.
     """
 
-    def __init__(self, block: LoadedBlock, path: str, windows: Iterable[Tensor], store: Store, team: Team) -> None:
+    def __init__(
+        self, block: LoadedBlock, path: str, windows: Iterable[Tensor], store: Store, team: ProcessGroup
+    ) -> None:
         self._file, self._device, self._team = store.folder / f"{uuid.uuid4().hex}.routed", store.device, team
         own = (routing(*block.call_of(path, window)) for window in windows)
         choices, shares, owners = [], [], []
@@ -79,7 +81,7 @@ class Routed:
 class Passes:
     """A block and the stream that waits before it. Experts that are done are not run again."""
 
-    def __init__(self, block: LoadedBlock, stream: Activations, team: Team) -> None:
+    def __init__(self, block: LoadedBlock, stream: Activations, team: ProcessGroup) -> None:
         self.block, self.stream, self._team = block, stream, team
         self._routed: dict[str, Routed] = {}
         self._window = 0

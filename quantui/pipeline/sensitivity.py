@@ -15,11 +15,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from quantui.bundle import Bundle
-from quantui.devices import fast_products, using_gpu
-from quantui.durable import flush
-from quantui.families.layout import ATTENTION, BRANCHES, Branch
-from quantui.families.streamed import LoadedBranch, StreamedModel
+from quantui.core.durable import flush
+from quantui.hardware.devices import fast_products, using_gpu
+from quantui.models.layout import ATTENTION, BRANCHES, Branch
+from quantui.models.streamed import LoadedBranch, StreamedModel
+from quantui.pipeline.bundle import Bundle
 from quantui.planning.footprint import LOGIT_ROWS, cost_block_size
 
 Found = dict[str, Tensor]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantui.core.weights import QuantizedWeight
 from quantui.methods.awq import clip_and_round, search_scales
 from quantui.methods.effort import EFFORTS
 from quantui.methods.folds import gptq_scales
@@ -15,7 +16,6 @@ from quantui.methods.grid import round_to_nearest
 from quantui.methods.hessian import factorize, is_usable
 from quantui.pipeline.method import Quantized, Setting
 from quantui.pipeline.trouble import note_damping, note_unusable
-from quantui.weights import QuantizedWeight
 
 Linears = Mapping[str, nn.Linear]
 
@@ -25,7 +25,7 @@ class Solver:
         self.effort = EFFORTS[setting.recipe.effort]
         self._awq, self._schemes = setting.recipe.method == "awq", setting.schemes
         self._team, self._warn = setting.team, setting.warn
-        self._with_room: Callable[..., Any] = partial(setting.team.retried, setting.store.with_room)
+        self._with_room: Callable[..., Any] = partial(setting.team.retried, setting.store.retry_on_oom)
 
     def plainly(self, linears: Linears) -> Quantized:
         return {name: round_to_nearest(linear.weight, self._schemes[name]) for name, linear in linears.items()}

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quantui.activations import Activations, Piece
-from quantui.devices import fast_products
-from quantui.errors import QuantUIError
-from quantui.families.layout import MLP
-from quantui.families.streamed import LoadedBranch
+from quantui.calibration.activations import Activations, Piece
+from quantui.core.errors import QuantUIError
+from quantui.core.process_group import SINGLE_PROCESS, ProcessGroup
+from quantui.hardware.devices import fast_products
 from quantui.methods.hessian import Moments
-from quantui.pipeline.team import ALONE, Team
+from quantui.models.layout import MLP
+from quantui.models.streamed import LoadedBranch
 
 _ENERGY_STRIDE = 16
 
@@ -37,10 +37,10 @@ class Statistics:
     """The writer's Hessian. A quantized stream can give it only once the readers are rounded."""
 
 
-def observe_original(branch: LoadedBranch, stream: Activations, team: Team = ALONE) -> Statistics:
+def observe_original(branch: LoadedBranch, stream: Activations, team: ProcessGroup = SINGLE_PROCESS) -> Statistics:
     """Both Hessians of the float branch. Moves the stream past it."""
     weight = branch.writer.weight
-    inputs, inner = stream.store.with_room(lambda: [Moments(width, weight.device) for width in weight.shape])
+    inputs, inner = stream.store.retry_on_oom(lambda: [Moments(width, weight.device) for width in weight.shape])
 
     def observe(piece: Piece) -> None:
         hidden = stream[piece]
@@ -56,13 +56,17 @@ def observe_original(branch: LoadedBranch, stream: Activations, team: Team = ALO
 
 
 def observe_readers(
-    branch: LoadedBranch, quantized: Activations, original: Activations | None, emphasis: Emphasis, team: Team = ALONE
+    branch: LoadedBranch,
+    quantized: Activations,
+    original: Activations | None,
+    emphasis: Emphasis,
+    team: ProcessGroup = SINGLE_PROCESS,
 ) -> Statistics:
     """What the readers will see, behind the branches quantized so far. Moves `original` past the float branch."""
-    weight, with_room = branch.writer.weight, quantized.store.with_room
+    weight, retry_on_oom = branch.writer.weight, quantized.store.retry_on_oom
     rows, columns = weight.shape
-    inputs, energy = with_room(lambda: (Moments(rows, weight.device), weight.new_zeros(columns)))
-    drift = None if original is None else with_room(lambda: weight.new_zeros(rows, rows))
+    inputs, energy = retry_on_oom(lambda: (Moments(rows, weight.device), weight.new_zeros(columns)))
+    drift = None if original is None else retry_on_oom(lambda: weight.new_zeros(rows, rows))
 
     def observe(piece: Piece) -> None:
         normed = branch.norm(quantized[piece])
@@ -92,12 +96,12 @@ def observe_writer(
     targets: Activations | None,
     emphasis: Emphasis,
     inputs: Activations | None,
-    team: Team = ALONE,
+    team: ProcessGroup = SINGLE_PROCESS,
 ) -> tuple[Tensor, Tensor | None]:
     """The writer's Hessian, and the sum of (the output wanted of its weight) x (input)ᵀ. Fills any `inputs`."""
-    weight, bias, with_room = branch.writer.weight, branch.writer.bias, quantized.store.with_room
-    hessian = with_room(lambda: Moments(weight.shape[1], weight.device))
-    aims = None if targets is None else with_room(lambda: torch.zeros_like(weight))
+    weight, bias, retry_on_oom = branch.writer.weight, branch.writer.bias, quantized.store.retry_on_oom
+    hessian = retry_on_oom(lambda: Moments(weight.shape[1], weight.device))
+    aims = None if targets is None else retry_on_oom(lambda: torch.zeros_like(weight))
 
     def observe(piece: Piece) -> None:
         hidden = quantized[piece]

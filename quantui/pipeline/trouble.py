@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from quantui.core.weights import QuantizedWeight
 from quantui.methods.grid import LARGEST_SCALE
 from quantui.methods.hessian import Factor
-from quantui.weights import QuantizedWeight
 
 Warn = Callable[[str], None]
 

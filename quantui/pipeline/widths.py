@@ -5,8 +5,8 @@ from itertools import chain
 
 from torch import Tensor
 
-from quantui.activations import Activations
-from quantui.devices import using_gpu
+from quantui.calibration.activations import Activations
+from quantui.hardware.devices import using_gpu
 from quantui.pipeline.method import Rounding
 from quantui.pipeline.sensitivity import Sensitivities
 

@@ -10,7 +10,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from quantui.checkpoint.destination import (
+from quantui.core.durable import flush, replacing
+from quantui.core.errors import QuantUIError
+from quantui.core.front_end import remedy
+from quantui.formats.destination import (
     COMMIT_FILE,
     MOVING_FILE,
     PARTIAL,
@@ -19,10 +22,7 @@ from quantui.checkpoint.destination import (
     holds_commit,
     start_over,
 )
-from quantui.durable import flush, replacing
-from quantui.errors import QuantUIError
-from quantui.front_end import remedy
-from quantui.quality.record import RECORD_FILE
+from quantui.results.record import RECORD_FILE
 
 # Loaders look for the config and the page for the record, so these two arrive last.
 _LAST = {"config.json": 1, RECORD_FILE: 2}

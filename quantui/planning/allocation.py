@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Mapping, Sequence
 
-from quantui.scheme import STORED_WIDTHS
+from quantui.core.scheme import STORED_WIDTHS
 
 Linears = tuple[str, ...]
 """Linears that servers fuse, and so must have one width."""

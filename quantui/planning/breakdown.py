@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from quantui.families.architecture import Architecture
+from quantui.backends.footprint import chat_bytes, head_scheme
+from quantui.backends.placement import CPU
+from quantui.core.scheme import IntScheme
+from quantui.methods.recipe import Recipe
+from quantui.models.spec import ModelSpec
 from quantui.planning.footprint import job_footprint
 from quantui.planning.output import linear_bytes
 from quantui.planning.plan import Preparation
 from quantui.planning.speed import measure_speed
-from quantui.recipe import Recipe
-from quantui.runtime.footprint import chat_bytes, head_scheme
-from quantui.runtime.placement import CPU
-from quantui.scheme import Scheme
 
 WEIGHTS, CACHE, WORKING, CALIBRATION = "Weights", "KV cache", "Working memory", "Calibration data"
 
@@ -70,19 +70,19 @@ def break_down(prepared: Preparation, recipe: Recipe) -> Breakdown:
     return Breakdown(quantizing, uses, speed)
 
 
-def linears_bytes(architecture: Architecture, scheme: Scheme | None) -> int:
+def linears_bytes(architecture: ModelSpec, scheme: IntScheme | None) -> int:
     """No scheme means 16-bit floats."""
     shapes = architecture.linear_shapes().values()
     return sum(linear_bytes(shape, scheme) if scheme else 2 * shape[0] * shape[1] for shape in shapes)
 
 
-def head_bytes(architecture: Architecture, scheme: Scheme | None) -> int:
+def head_bytes(architecture: ModelSpec, scheme: IntScheme | None) -> int:
     """The output head as chat holds it."""
     shape = (architecture.vocab, architecture.hidden)
     return linear_bytes(shape, head_scheme(scheme.bits)) if scheme else 2 * shape[0] * shape[1]
 
 
-def active_share(architecture: Architecture) -> float:
+def active_share(architecture: ModelSpec) -> float:
     """The share of the linears' weights that one token uses."""
     experts = architecture.experts
     if experts is None:

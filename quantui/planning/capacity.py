@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from quantui.families.architecture import Architecture, describe
+from quantui.backends.footprint import chat_bytes
+from quantui.backends.placement import CPU, demand, place
+from quantui.core.scheme import IntScheme
+from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.hardware.gpu import Gpu
+from quantui.methods.recipe import Recipe
+from quantui.models.spec import ModelSpec, describe
 from quantui.planning.breakdown import head_bytes, linears_bytes
 from quantui.planning.duration import stage_seconds
 from quantui.planning.footprint import job_footprint
 from quantui.planning.speed import Speed
-from quantui.recipe import Recipe
-from quantui.runtime.footprint import chat_bytes
-from quantui.runtime.placement import CPU, demand, place
-from quantui.runtime.reply import DEFAULT_CONTEXT
-from quantui.scheme import Scheme
 
 WIDTHS = (16, 8, 4, 3, 2)
 _KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -61,8 +61,8 @@ def capacities(ram: int, gpus: Sequence[Gpu], speed: Speed) -> list[Capacity]:
     return rows
 
 
-def _running(architecture: Architecture, bits: int, ram: int, gpus: Sequence[Gpu], speed: Speed) -> Running:
-    scheme = Scheme(bits, 128) if bits < 16 else None
+def _running(architecture: ModelSpec, bits: int, ram: int, gpus: Sequence[Gpu], speed: Speed) -> Running:
+    scheme = IntScheme(bits, 128) if bits < 16 else None
     if gpus:
         shares = place(demand(architecture, dict.fromkeys(architecture.linear_shapes(), scheme), DEFAULT_CONTEXT), gpus)
         if shares[0].device != CPU:

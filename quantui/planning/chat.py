@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass, replace
 
-from quantui import front_end
-from quantui.checkpoint.source import Source
-from quantui.families.architecture import Architecture
+from quantui.backends.cuda.support import model_obstacle
+from quantui.backends.footprint import chat_bytes, expert_bytes
+from quantui.backends.placement import CPU, Share, demand, place
+from quantui.core import front_end
+from quantui.core.paths import home
+from quantui.core.units import format_size
 from quantui.hardware.gpu import HOST_BYTES, Gpu
 from quantui.hardware.memory import free_disk
-from quantui.paths import home
+from quantui.models.spec import ModelSpec
 from quantui.planning.output import Output, linear_bytes
 from quantui.planning.resources import chat_gpus
-from quantui.runtime.cuda.support import model_obstacle
-from quantui.runtime.footprint import chat_bytes, expert_bytes
-from quantui.runtime.placement import CPU, Share, demand, place
-from quantui.units import format_size
+from quantui.sources.source import Source
 
 _SHORTEST_CONTEXT = 256
 
@@ -26,7 +26,7 @@ class ChatPlan:
     notes: list[str]
 
 
-def plan_chat(source: Source, architecture: Architecture, output: Output, context: int, ram: int) -> ChatPlan:
+def plan_chat(source: Source, architecture: ModelSpec, output: Output, context: int, ram: int) -> ChatPlan:
     gpus, notes = chat_gpus(), []
     if gpus and (obstacle := model_obstacle(architecture, source.config)):
         gpus, notes = [], [f"Chat will use the CPU, since the cuda backend cannot run this model. {obstacle}"]
@@ -78,7 +78,7 @@ def _from_disk(whole: int, least: int, chosen: int, size: int, shares: list[Shar
     return ChatPlan(least, shares, problems, [*notes, note])
 
 
-def _needs(architecture: Architecture, output: Output, context: int, gpus: list[Gpu]) -> tuple[int, list[Share]]:
+def _needs(architecture: ModelSpec, output: Output, context: int, gpus: list[Gpu]) -> tuple[int, list[Share]]:
     shapes = architecture.linear_shapes()
     shares = [Share(CPU, architecture.blocks, 0)]
     if gpus:

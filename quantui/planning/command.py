@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import asdict
 
-from quantui.recipe import Recipe
+from quantui.methods.recipe import Recipe
 
 
 def quantize_command(model: str, output: str, recipe: Recipe, **options: object) -> str:

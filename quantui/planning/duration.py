@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantui.families.architecture import Architecture
-from quantui.families.block_sizes import BlockSize, block_sizes
-from quantui.families.layout import BRANCHES
+from quantui.core.tracker import ALLOCATING, PREPARING, QUANTIZING, SCORING, WEIGHING
 from quantui.hardware.cpu import choose_threads
 from quantui.methods.effort import EFFORTS, sensitivity_windows
+from quantui.methods.recipe import Recipe
+from quantui.models.block_sizes import BlockSize, block_sizes
+from quantui.models.layout import BRANCHES
+from quantui.models.spec import ModelSpec
 from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
-from quantui.recipe import Recipe
-from quantui.tracker import ALLOCATING, PREPARING, QUANTIZING, SCORING, WEIGHING
 
 # Work other than matrix products, in the multiply-adds that take as long. Found by profiling.
 _START = 4e11
@@ -40,7 +40,7 @@ def multiply_rate() -> float:
 
 
 def stage_seconds(
-    architecture: Architecture, recipe: Recipe, threads: int, allocates: bool, report: bool
+    architecture: ModelSpec, recipe: Recipe, threads: int, allocates: bool, report: bool
 ) -> dict[str, float]:
     work = {PREPARING: _START, QUANTIZING: _blocks(architecture, recipe)}
     measured = sensitivity_windows(recipe, recipe.samples, architecture.in_branches) * recipe.length
@@ -56,17 +56,17 @@ def stage_seconds(
     return {stage: amount / rate for stage, amount in work.items()}
 
 
-def _weights(architecture: Architecture) -> int:
+def _weights(architecture: ModelSpec) -> int:
     return sum(rows * columns for rows, columns in architecture.block_shapes().values())
 
 
-def _forward(architecture: Architecture, length: int) -> float:
+def _forward(architecture: ModelSpec, length: int) -> float:
     """One token through one block."""
     attention = 2 * architecture.heads * architecture.head_dim * length
     return _weights(architecture) + attention + _PER_ACTIVATION * (architecture.hidden + architecture.intermediate)
 
 
-def _whole_pass(architecture: Architecture, tokens: int, length: int) -> float:
+def _whole_pass(architecture: ModelSpec, tokens: int, length: int) -> float:
     if architecture.in_branches:
         block = tokens * _forward(architecture, length) + _PER_WEIGHT_READ * _weights(architecture)
         blocks = architecture.blocks * block
@@ -79,20 +79,20 @@ def _whole_pass(architecture: Architecture, tokens: int, length: int) -> float:
     return blocks + tokens * architecture.vocab * (architecture.hidden + 2 * _PER_ACTIVATION)
 
 
-def _blocks(architecture: Architecture, recipe: Recipe) -> float:
+def _blocks(architecture: ModelSpec, recipe: Recipe) -> float:
     if architecture.in_branches:
         return architecture.blocks * _block(architecture, recipe)
     return sum(_whole_block(architecture, size, recipe) for size in block_sizes(architecture))
 
 
-def _through(architecture: Architecture, size: BlockSize, length: int) -> float:
+def _through(architecture: ModelSpec, size: BlockSize, length: int) -> float:
     """One token through one whole block."""
     attention = 2 * architecture.heads * architecture.head_dim * length
     outputs = sum(rows for rows, _ in size.stages + size.experts_per_token * size.expert)
     return size.weights + size.experts_per_token * size.expert_weights + attention + _PER_ACTIVATION * outputs / 2
 
 
-def _whole_block(architecture: Architecture, size: BlockSize, recipe: Recipe) -> float:
+def _whole_block(architecture: ModelSpec, size: BlockSize, recipe: Recipe) -> float:
     tokens, effort = recipe.samples * recipe.length, EFFORTS[recipe.effort]
     weights = size.weights + size.experts * size.expert_weights
     work = weights * (_PER_WEIGHT_READ + _PER_WEIGHT_ROUNDED / 2)
@@ -116,7 +116,7 @@ def _whole_block(architecture: Architecture, size: BlockSize, recipe: Recipe) ->
     return work
 
 
-def _block(architecture: Architecture, recipe: Recipe) -> float:
+def _block(architecture: ModelSpec, recipe: Recipe) -> float:
     weights, tokens, effort = _weights(architecture), recipe.samples * recipe.length, EFFORTS[recipe.effort]
     work = weights * (_PER_WEIGHT_READ + _PER_WEIGHT_ROUNDED / 2)
     if recipe.method == "rtn":

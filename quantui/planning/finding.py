@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantui.checkpoint.hub import search_models
-from quantui.paths import typed_path, unquote
+from quantui.core.paths import typed_path, unquote
+from quantui.sources.hub import search_models
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MOST_MODELS, _MOST_FOLDERS = 8, 40

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from quantui.families.architecture import Architecture
-from quantui.families.block_sizes import BlockSize, block_sizes
 from quantui.hardware.gpu import CONTEXT_BYTES, GPU_CHUNK_ELEMENTS, HOST_BYTES
 from quantui.methods.effort import EFFORTS, sensitivity_windows
-from quantui.recipe import Recipe
+from quantui.methods.recipe import Recipe
+from quantui.models.block_sizes import BlockSize, block_sizes
+from quantui.models.spec import ModelSpec
 
 REPORT_WINDOWS, REPORT_LENGTH = 8, 512
 LOGIT_ROWS = 256
@@ -58,7 +58,7 @@ class _Arrays:
     scratch: int
 
 
-def job_footprint(architecture: Architecture, recipe: Recipe, report: bool, on_gpu: bool = False) -> Footprint:
+def job_footprint(architecture: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = False) -> Footprint:
     hidden, tokens = architecture.hidden, recipe.samples * recipe.length
     corrected = recipe.method == "gptq" and EFFORTS[recipe.effort].correct_drift
     measured = sensitivity_windows(recipe, recipe.samples, architecture.in_branches) * recipe.length
@@ -95,7 +95,7 @@ def job_footprint(architecture: Architecture, recipe: Recipe, report: bool, on_g
     )
 
 
-def _branch_arrays(architecture: Architecture, recipe: Recipe, report: bool, corrected: bool) -> _Arrays:
+def _branch_arrays(architecture: ModelSpec, recipe: Recipe, report: bool, corrected: bool) -> _Arrays:
     hidden = architecture.hidden
     inner = max(architecture.intermediate, architecture.heads * architecture.head_dim)
     matrix, measured = hidden * inner, sensitivity_windows(recipe, recipe.samples) * recipe.length
@@ -119,7 +119,7 @@ def _branch_arrays(architecture: Architecture, recipe: Recipe, report: bool, cor
     return _Arrays(3 * matrix + max(phases), 4 * matrix + forward(_BATCH_TOKENS), matrix, batch * inner, inner, scratch)
 
 
-def _block_arrays(architecture: Architecture, recipe: Recipe, report: bool, corrected: bool) -> _Arrays:
+def _block_arrays(architecture: ModelSpec, recipe: Recipe, report: bool, corrected: bool) -> _Arrays:
     """A whole block is loaded, with one expert at a time, and takes one window at a time."""
     blocks, structure = block_sizes(architecture), architecture.structure
     matrices = [matrix for block in blocks for matrix in block.stages + block.expert]

@@ -5,19 +5,19 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from quantui.checkpoint.encoding import encoded_modules, encoding_of, float_type, named_numbers, plain_tensors
-from quantui.checkpoint.gguf.description import tensor_bytes
-from quantui.checkpoint.source import Source
-from quantui.errors import QuantUIError
-from quantui.families.architecture import Architecture, architecture_of
-from quantui.families.in_gguf import describe_for_gguf
-from quantui.families.in_transformers import saved_as_mixtral
-from quantui.families.layout import EMBEDDING, HEAD
-from quantui.families.portability import planned_obstacles, runtimes_without
-from quantui.formats import DEFAULT_FORMAT, GGUF_BLOCK, list_widths, loadable_widths
-from quantui.recipe import Recipe
-from quantui.scheme import BIT_WIDTHS, GROUP_SIZES, Scheme
-from quantui.units import format_size
+from quantui.core.errors import QuantUIError
+from quantui.core.scheme import BIT_WIDTHS, GROUP_SIZES, IntScheme
+from quantui.core.units import format_size
+from quantui.formats.encoding import encoded_modules, encoding_of, float_type, named_numbers, plain_tensors
+from quantui.formats.gguf.description import tensor_bytes
+from quantui.formats.in_gguf import describe_for_gguf
+from quantui.formats.in_transformers import saved_as_mixtral
+from quantui.formats.portability import planned_obstacles, runtimes_without
+from quantui.formats.registry import DEFAULT_FORMAT, GGUF_BLOCK, list_widths, loadable_widths
+from quantui.methods.recipe import Recipe
+from quantui.models.layout import EMBEDDING, HEAD
+from quantui.models.spec import ModelSpec, model_spec
+from quantui.sources.source import Source
 
 # An upper bound on a tensor's entry in the header, so that a size target is never passed.
 _HEADER_ENTRY_BYTES = 140
@@ -28,7 +28,7 @@ _PACKED = ("qweight", "weight_packed")
 
 @dataclass(frozen=True)
 class Output:
-    scheme: Scheme
+    scheme: IntScheme
     """With a size target, the single width that comes nearest to it."""
     size: int
     """Of the weight files."""
@@ -36,7 +36,7 @@ class Output:
     """With a size target, the bytes to share among the linears."""
 
 
-def plan_output(source: Source, architecture: Architecture, recipe: Recipe) -> Output:
+def plan_output(source: Source, architecture: ModelSpec, recipe: Recipe) -> Output:
     widths, shapes = usable_widths(recipe), architecture.linear_shapes()
     check_rows(recipe.format, shapes)
     if architecture.has_experts and recipe.target_size is not None:
@@ -45,7 +45,7 @@ def plan_output(source: Source, architecture: Architecture, recipe: Recipe) -> O
             "Give bits in place of a target size."
         )
     size = _group_size(architecture, recipe.group_size, preferred_groups(source, recipe))
-    scheme = Scheme(recipe.bits, size, not recipe.asymmetric)
+    scheme = IntScheme(recipe.bits, size, not recipe.asymmetric)
     kept = (_kept_in_gguf if recipe.format == "gguf" else _kept_bytes)(source, architecture)
     if not recipe.rounds:
         weights = sum(rows * columns for rows, columns in shapes.values())
@@ -69,7 +69,7 @@ def plan_output(source: Source, architecture: Architecture, recipe: Recipe) -> O
     return Output(replace(scheme, bits=nearest), min(target, largest), target - kept if target < largest else None)
 
 
-def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
+def output_notes(source: Source, recipe: Recipe, scheme: IntScheme) -> list[str]:
     """What a plan should say about the source and the format."""
     notes = []
     if source.quantized:
@@ -77,7 +77,7 @@ def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
             "The source is already quantized. If it has this scheme it is converted exactly, in much less time. "
             "Otherwise it is rounded a second time, and its float original would give a better result."
         )
-    architecture, widths = architecture_of(source), usable_widths(recipe) if recipe.target_size else [scheme.bits]
+    architecture, widths = model_spec(source), usable_widths(recipe) if recipe.target_size else [scheme.bits]
     schemes = [replace(scheme, bits=bits) for bits in widths if recipe.rounds]
     if architecture.structure and (left := architecture.structure.unquantized):
         kinds = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in left))
@@ -99,7 +99,7 @@ def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
     return notes
 
 
-def parameter_count(source: Source, architecture: Architecture) -> int:
+def parameter_count(source: Source, architecture: ModelSpec) -> int:
     """A packed tensor's shape counts words, so the config gives the size of each encoded weight."""
     shapes = architecture.linear_shapes() | dict.fromkeys((EMBEDDING, HEAD), (architecture.vocab, architecture.hidden))
     encoded = (shapes[module] for module in encoded_modules(source.tensors) & shapes.keys())
@@ -141,7 +141,7 @@ def check_rows(format: str, shapes: Mapping[str, tuple[int, int]]) -> None:
             )
 
 
-def linear_bytes(shape: tuple[int, int], scheme: Scheme, format: str = DEFAULT_FORMAT) -> int:
+def linear_bytes(shape: tuple[int, int], scheme: IntScheme, format: str = DEFAULT_FORMAT) -> int:
     """One quantized linear on disk."""
     rows, columns = shape
     if format == "gguf":
@@ -162,7 +162,7 @@ def linear_bytes(shape: tuple[int, int], scheme: Scheme, format: str = DEFAULT_F
     return sum(parts) + len(parts) * (_SHORT_ENTRY_BYTES if format in ("gptq", "awq") else _HEADER_ENTRY_BYTES)
 
 
-def _kept_bytes(source: Source, architecture: Architecture) -> int:
+def _kept_bytes(source: Source, architecture: ModelSpec) -> int:
     """Everything but the linears in the blocks."""
     linears = architecture.linear_shapes()
     replaced = {f"{module}.weight" for module in linears} | architecture.unfused.keys()
@@ -181,10 +181,10 @@ def _count(source: Source, module: str) -> int:
     return 2 * sum(source.tensors[name].nbytes for leaf in _PACKED if (name := f"{module}.{leaf}") in source.tensors)
 
 
-def _kept_in_gguf(source: Source, architecture: Architecture) -> int:
+def _kept_in_gguf(source: Source, architecture: ModelSpec) -> int:
     description = describe_for_gguf(source, architecture)
     tables = {name.rpartition(".")[0] for name in source.tensors} & {EMBEDDING, HEAD}
-    table = linear_bytes((architecture.vocab, architecture.hidden), Scheme(8, GGUF_BLOCK), "gguf")
+    table = linear_bytes((architecture.vocab, architecture.hidden), IntScheme(8, GGUF_BLOCK), "gguf")
     shapes = (tensor.shape for name, tensor in source.tensors.items() if name in description.tensors)
     vectors = sum(tensor_bytes(4 * math.prod(shape)) for shape in shapes if len(shape) == 1)
     return description.nbytes + len(tables) * table + vectors
@@ -196,7 +196,7 @@ def preferred_groups(source: Source, recipe: Recipe) -> set[int]:
     return {GGUF_BLOCK} if "gguf" in (recipe.format, encoding) else named_numbers(settings, "group_size")
 
 
-def _group_size(architecture: Architecture, asked: int | None, preferred: set[int]) -> int:
+def _group_size(architecture: ModelSpec, asked: int | None, preferred: set[int]) -> int:
     widths = {name: columns for name, (_, columns) in architecture.linear_shapes().items()}
     usable = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths.values())]
     size = asked or min(preferred & {*usable}, default=max(usable, default=min(GROUP_SIZES)))

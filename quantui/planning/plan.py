@@ -4,28 +4,28 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantui.backends.cuda.support import NOT_RUN_ON_HARDWARE
+from quantui.backends.placement import Share
 from quantui.calibration.checks import check_texts
-from quantui.checkpoint.destination import SHARD_BYTES, check_destination, held_bytes
-from quantui.checkpoint.source import Source, inspect_source
-from quantui.errors import QuantUIError
-from quantui.families.architecture import Architecture, architecture_of
-from quantui.families.validation import check_tensors
-from quantui.front_end import remedy
+from quantui.core.errors import QuantUIError, require_range
+from quantui.core.front_end import remedy
+from quantui.core.paths import home, typed_path
+from quantui.core.scheme import IntScheme
+from quantui.core.units import format_duration, format_size, parse_size
+from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
+from quantui.formats.destination import SHARD_BYTES, check_destination, held_bytes
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.memory import Budget, available_memory, free_disk
-from quantui.paths import home, typed_path
+from quantui.methods.recipe import Recipe
+from quantui.models.spec import ModelSpec, model_spec
+from quantui.models.validation import check_tensors
 from quantui.planning.chat import plan_chat
 from quantui.planning.duration import stage_seconds
 from quantui.planning.footprint import job_footprint
 from quantui.planning.output import output_notes, parameter_count, plan_output
 from quantui.planning.resources import choose_device, device_name
 from quantui.planning.splitting import pad_to_split, parallel_sizes, require_split
-from quantui.recipe import Recipe, require_range
-from quantui.runtime.cuda.support import NOT_RUN_ON_HARDWARE
-from quantui.runtime.placement import Share
-from quantui.runtime.reply import DEFAULT_CONTEXT, MAX_CONTEXT
-from quantui.scheme import Scheme
-from quantui.units import format_duration, format_size, parse_size
+from quantui.sources.source import Source, inspect_source
 
 _SHARE_OF_FREE_MEMORY = 0.85
 _SHARE_OF_LIMIT = 0.95  # The estimate may be this far under the real peak.
@@ -38,7 +38,7 @@ class Plan:
     model: str
     parameters: int
     blocks: int
-    scheme: Scheme
+    scheme: IntScheme
     """With a size target, the single width that comes nearest to it."""
     tensor_parallel_sizes: list[int]
     """How many GPUs vLLM can split the result among. Empty for GGUF."""
@@ -78,7 +78,7 @@ class Preparation:
 
     plan: Plan
     source: Source
-    architecture: Architecture
+    architecture: ModelSpec
     activation_budget: Budget
     linear_budget: int | None
     stage_seconds: dict[str, float]
@@ -126,10 +126,10 @@ def prepare(
     text_notes = check_texts(recipe, str(report_text) if report and report_text is not None else None)
 
     source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
-    architecture = architecture_of(source)
+    architecture = model_spec(source)
     check_tensors(source, architecture)
     splitting = pad_to_split(source, architecture, recipe)
-    source, recipe, architecture = splitting.source, splitting.recipe, architecture_of(splitting.source)
+    source, recipe, architecture = splitting.source, splitting.recipe, model_spec(splitting.source)
     planned = plan_output(source, architecture, recipe)
     scheme, size = planned.scheme, planned.size
     gpu_counts = parallel_sizes(architecture, recipe, scheme.group_size)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cache
 
-from quantui.formats import loadable_widths
+from quantui.core.units import format_duration, format_size
+from quantui.formats.registry import loadable_widths
+from quantui.methods.recipe import Recipe
 from quantui.planning.plan import Plan
-from quantui.recipe import Recipe
-from quantui.units import format_duration, format_size
 
 PATIENCE_SECONDS = 3600
 _METHODS = {"gptq": "GPTQ", "awq": "AWQ"}

@@ -3,9 +3,9 @@
 import re
 from typing import TYPE_CHECKING
 
-from quantui.errors import QuantUIError
+from quantui.backends.cuda.support import machine_obstacle, usable_gpus
+from quantui.core.errors import QuantUIError
 from quantui.hardware.gpu import Gpu, probe_gpus
-from quantui.runtime.cuda.support import machine_obstacle, usable_gpus
 
 if TYPE_CHECKING:
     import torch

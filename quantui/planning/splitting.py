@@ -5,13 +5,13 @@ The rules are vLLM's. Each GPU takes whole heads, and whole groups of the input 
 
 from dataclasses import dataclass, replace
 
-from quantui.checkpoint.padding import MLP_WRITERS, mlp_widths, widened
-from quantui.checkpoint.source import Source
-from quantui.errors import QuantUIError
-from quantui.families.architecture import Architecture
+from quantui.core.errors import QuantUIError
+from quantui.core.scheme import GROUP_SIZES
+from quantui.methods.recipe import MAX_TENSOR_PARALLEL, Recipe
+from quantui.models.spec import ModelSpec
 from quantui.planning.output import preferred_groups
-from quantui.recipe import MAX_TENSOR_PARALLEL, Recipe
-from quantui.scheme import GROUP_SIZES
+from quantui.sources.padding import MLP_WRITERS, mlp_widths, widened
+from quantui.sources.source import Source
 
 _ATTENTION_WRITERS = ("o_proj", "out_proj", "dense")
 _VOCABULARY_STEP = 64  # vLLM pads the tables to this before it splits them.
@@ -26,7 +26,7 @@ class Splitting:
     notes: list[str]
 
 
-def parallel_sizes(architecture: Architecture, recipe: Recipe, group_size: int) -> list[int]:
+def parallel_sizes(architecture: ModelSpec, recipe: Recipe, group_size: int) -> list[int]:
     """Empty for GGUF, which llama.cpp shares among GPUs by layers or rows."""
     if recipe.format == "gguf":
         return []
@@ -35,7 +35,7 @@ def parallel_sizes(architecture: Architecture, recipe: Recipe, group_size: int) 
     return [size for size in _by_heads(architecture) if _divides(size * step, attention | mlp)]
 
 
-def pad_to_split(source: Source, architecture: Architecture, recipe: Recipe) -> Splitting:
+def pad_to_split(source: Source, architecture: ModelSpec, recipe: Recipe) -> Splitting:
     """For one GPU, only an MLP that no group size divides is padded."""
     count, (attention, mlp, others) = recipe.tensor_parallel, _input_widths(architecture)
     if count == 1 and _divides(min(GROUP_SIZES), mlp):
@@ -80,7 +80,7 @@ def require_split(source: Source, sizes: list[int], count: int) -> None:
         )
 
 
-def _by_heads(architecture: Architecture) -> list[int]:
+def _by_heads(architecture: ModelSpec) -> list[int]:
     """Key heads are repeated when there are more GPUs than those."""
     heads, keys = architecture.heads, max(1, architecture.kv_heads)
     table = architecture.vocab + -architecture.vocab % _VOCABULARY_STEP
@@ -88,7 +88,7 @@ def _by_heads(architecture: Architecture) -> list[int]:
     return [size for size in sizes if _divides(size, {heads, table}) and (keys % size == 0 or size % keys == 0)]
 
 
-def _input_widths(architecture: Architecture) -> tuple[set[int], set[int], set[int]]:
+def _input_widths(architecture: ModelSpec) -> tuple[set[int], set[int], set[int]]:
     """Of the linears that end attention, of those that end an MLP, and of the rest."""
     attention, mlp, others = set[int](), set[int](), set[int]()
     for module, (_, columns) in architecture.linear_shapes().items():

@@ -7,13 +7,13 @@ import gradio as gr
 
 from quantui.calibration.folders import PUBLIC_SUFFIXES
 from quantui.calibration.sources import parse_source
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
+from quantui.core.paths import typed_path, unquote
+from quantui.core.units import format_size
 from quantui.jobs.columns import with_columns
 from quantui.jobs.preflight import Limits
 from quantui.jobs.store import Order, jobs_folder
-from quantui.paths import typed_path, unquote
-from quantui.recipe import Recipe
-from quantui.units import format_size
+from quantui.methods.recipe import Recipe
 from quantui.web.parts import Form, heading, line, on, render, segments, show_changes, view
 from quantui.web.uploads import upload_again
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import gradio as gr
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from quantui.jobs.chat import ChatRoom
 from quantui.jobs.chat_actions import start_batch
 from quantui.jobs.chat_store import BATCHES

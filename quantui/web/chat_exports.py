@@ -3,7 +3,7 @@
 from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import Response
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from quantui.jobs import transcripts
 from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
 from quantui.web.chats import caller_of

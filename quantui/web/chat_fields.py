@@ -5,11 +5,11 @@ from typing import Any
 
 import gradio as gr
 
+from quantui.engine.reply import DEFAULT_MAX_TOKENS, Sampling
 from quantui.jobs.chat import Setup
 from quantui.jobs.chat_store import Chat
 from quantui.jobs.chat_worker import ChatModel
 from quantui.jobs.preflight import Limits
-from quantui.runtime.reply import DEFAULT_MAX_TOKENS, Sampling
 from quantui.web.chat_sides import SIDE_NAMES, Sides
 from quantui.web.chats import Call
 from quantui.web.parts import Form, context_field, line, on

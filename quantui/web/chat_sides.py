@@ -5,8 +5,8 @@ from typing import Any
 import gradio as gr
 from gradio.events import Dependency
 
+from quantui.backends.registry import BACKEND_NAMES, list_backends
 from quantui.jobs.results import list_results
-from quantui.runtime.backends import BACKEND_NAMES, list_backends
 from quantui.web.parts import SUGGESTED_MODEL, Form, on, script
 from quantui.web.visitor import visitor_of
 

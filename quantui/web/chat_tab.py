@@ -6,7 +6,7 @@ from contextlib import suppress
 import gradio as gr
 from gradio.events import Dependency
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from quantui.jobs import chat_actions
 from quantui.jobs.chat import ChatRoom
 from quantui.jobs.chat_store import BATCHES, CONVERSATIONS

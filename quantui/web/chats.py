@@ -7,7 +7,7 @@ from typing import Any
 
 import gradio as gr
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat_store import Chat, ChatStore
 from quantui.web.chat_visits import VISITS

@@ -9,9 +9,9 @@ from urllib.parse import quote
 from fastapi import APIRouter, Depends, HTTPException, Request
 from fastapi.responses import FileResponse, Response, StreamingResponse
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from quantui.jobs.results import find_result
-from quantui.quality.shared_files import SharedFile, shared_files
+from quantui.results.shared_files import SharedFile, shared_files
 from quantui.web.visitor import visitor_of
 
 _CHUNK_BYTES = 1 << 20

@@ -15,8 +15,8 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from quantui.jobs.preflight import Limits
-from quantui.serving.access import check_access
-from quantui.serving.orders import ApiError
+from quantui.server.access import check_access
+from quantui.server.orders import ApiError
 from quantui.web.login import while_logged_in
 from quantui.web.visitor import COOKIE, WINDOW, Visitors, introduce
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import gradio as gr
 
+from quantui.backends.registry import list_backends
+from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.hardware.machine import probe_machine
 from quantui.hardware.memory import available_memory
 from quantui.planning.capacity import WIDTHS, capacities
 from quantui.planning.resources import chat_gpus
 from quantui.planning.speed import measure_speed
-from quantui.runtime.backends import list_backends
-from quantui.runtime.reply import DEFAULT_CONTEXT
 from quantui.web.parts import heading, on, render, view
 from quantui.web.visitor import visitor_of
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import gradio as gr
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
+from quantui.core.paths import unquote
 from quantui.jobs.preflight import submit_again
 from quantui.jobs.results import list_results
 from quantui.jobs.review import DEMO_PROMPT
 from quantui.jobs.store import State, cancel_job, delete_job, list_jobs
-from quantui.paths import unquote
 from quantui.web.parts import notice, render, script, view
 from quantui.web.visitor import Visitor, visitor_of
 

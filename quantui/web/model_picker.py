@@ -5,10 +5,10 @@ from typing import Any
 
 import gradio as gr
 
-from quantui.checkpoint.hub import using_token
-from quantui.errors import QuantUIError
-from quantui.paths import unquote
+from quantui.core.errors import QuantUIError
+from quantui.core.paths import unquote
 from quantui.planning.finding import Offers, offers_for
+from quantui.sources.hub import using_token
 from quantui.web.answer import Answer
 from quantui.web.parts import Form, button_value, heading, notice, on, render, view
 from quantui.web.visitor import keep_token, visitor_of

@@ -7,12 +7,12 @@ from typing import Any
 
 import gradio as gr
 
-from quantui.errors import QuantUIError
-from quantui.formats import FORMATS, RUNTIMES
+from quantui.core.errors import QuantUIError
+from quantui.formats.registry import FORMATS, RUNTIMES
 from quantui.jobs.chat import ChatRoom
 from quantui.jobs.results import Missing, Result, delete_result, find_result, list_entries, require_result
 from quantui.jobs.tasks import Task, Tasks
-from quantui.quality.shared_files import Shared, shared_files
+from quantui.results.shared_files import Shared, shared_files
 from quantui.web.chats import caller_of
 from quantui.web.parts import on, render, script, view
 from quantui.web.result_plots import layer_axis, size_against_kl

@@ -12,11 +12,11 @@ from typing import Any
 import gradio as gr
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from quantui.paths import bundled
+from quantui.core.paths import bundled
+from quantui.core.progress import Progress
+from quantui.core.units import format_duration, format_size
+from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.planning.finding import DEMO_MODEL
-from quantui.progress import Progress
-from quantui.runtime.reply import DEFAULT_CONTEXT
-from quantui.units import format_duration, format_size
 
 SUGGESTED_MODEL = DEMO_MODEL
 METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "rtn": "Plain rounding"}

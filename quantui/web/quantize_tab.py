@@ -7,16 +7,16 @@ from typing import Any
 
 import gradio as gr
 
-from quantui.checkpoint.hub import using_token
-from quantui.checkpoint.source import Source
-from quantui.errors import QuantUIError
-from quantui.formats import DEFAULT_FORMAT
+from quantui.core.errors import QuantUIError
+from quantui.core.paths import unquote
+from quantui.engine.reply import DEFAULT_CONTEXT
+from quantui.formats.registry import DEFAULT_FORMAT
 from quantui.jobs.preflight import Limits, admit_source, admit_uploads, submit
 from quantui.jobs.review import DEMO, Draft, Review, preview_draft, review
 from quantui.jobs.store import Order, find_job
-from quantui.paths import unquote
-from quantui.recipe import Recipe
-from quantui.runtime.reply import DEFAULT_CONTEXT
+from quantui.methods.recipe import Recipe
+from quantui.sources.hub import using_token
+from quantui.sources.source import Source
 from quantui.web.answer import Answer
 from quantui.web.calibration_fields import CalibrationFields
 from quantui.web.kept_form import keep_form

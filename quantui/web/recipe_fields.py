@@ -5,15 +5,15 @@ from typing import Any
 
 import gradio as gr
 
-from quantui.formats import DEFAULT_FORMAT, FORMATS, RUNTIMES, loadable_widths
+from quantui.core.paths import unquote
+from quantui.core.scheme import BIT_WIDTHS, GROUP_SIZES
+from quantui.core.units import parse_size
+from quantui.distributed.request import ray_obstacle
+from quantui.formats.registry import DEFAULT_FORMAT, FORMATS, RUNTIMES, loadable_widths
 from quantui.hardware.gpu import probe_gpus
 from quantui.jobs.store import Order
-from quantui.paths import unquote
-from quantui.pipeline.cluster.request import ray_obstacle
+from quantui.methods.recipe import EFFORTS, METHODS, Recipe
 from quantui.planning.command import exact_size
-from quantui.recipe import EFFORTS, METHODS, Recipe
-from quantui.scheme import BIT_WIDTHS, GROUP_SIZES
-from quantui.units import parse_size
 from quantui.web.parts import METHOD_NAMES, Form, function, heading, line, on, segments, show_changes, view
 
 _HERE = "QuantUI"

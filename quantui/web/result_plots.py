@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
+from quantui.core.units import format_size
 from quantui.jobs.results import Result
-from quantui.quality.record import PRIVATE_TEXT, Report
-from quantui.units import format_size
+from quantui.results.record import PRIVATE_TEXT, Report
 
 _SMALLEST_KL = 1e-4
 # The plot's height and its least width, in pixels. What is apart at that width is apart at any.

@@ -3,17 +3,16 @@
 import os
 import threading
 
-from quantui.errors import QuantUIError
-from quantui.front_end import word_for_the_page
+from quantui.backends.registry import list_backends
+from quantui.core.errors import QuantUIError, require_range
+from quantui.core.front_end import word_for_the_page
+from quantui.core.paths import bundled
+from quantui.core.termination import tidy_termination
 from quantui.jobs.preflight import Limits
 from quantui.jobs.queue import JobQueue
-from quantui.jobs.termination import tidy_termination
-from quantui.paths import bundled
 from quantui.planning.speed import measure_speed
-from quantui.recipe import require_range
-from quantui.runtime.backends import list_backends
-from quantui.serving.access import is_loopback
-from quantui.serving.listening import listen
+from quantui.server.access import is_loopback
+from quantui.server.listening import listen
 from quantui.web.uploads import upload_folder
 
 MAX_UPLOAD_BYTES = 500_000_000
@@ -40,7 +39,7 @@ def serve(
     # Importing gradio takes seconds, which a refusal should not wait for.
     from starlette.middleware import Middleware
 
-    from quantui.serving.routes import results_api
+    from quantui.server.routes import results_api
     from quantui.web import chat_exports, downloads, login
     from quantui.web.gate import Gate
     from quantui.web.page import build_page

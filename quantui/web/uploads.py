@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from quantui import paths
+from quantui.core import paths
 from quantui.jobs.forms import StoredForms
 
 _VARIABLE = "GRADIO_TEMP_DIR"

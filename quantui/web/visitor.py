@@ -9,7 +9,7 @@ import gradio as gr
 from starlette.requests import Request
 from starlette.responses import Response
 
-from quantui import paths
+from quantui.core import paths
 from quantui.jobs.forms import Forms, RememberedForms, StoredForms
 from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.preflight import Limits

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 from playwright.sync_api import expect
 
+from quantui.core.progress import Progress
 from quantui.jobs.store import Order, State, new_job, save_job
-from quantui.progress import Progress
-from quantui.recipe import Recipe
+from quantui.methods.recipe import Recipe
 from tests.browser.accessibility import faults_in
 from tests.browser.driver import name_model, open_tab, press
 

@@ -4,7 +4,7 @@ import shutil
 
 from playwright.sync_api import expect
 
-from quantui.runtime.backends import list_backends
+from quantui.backends.registry import list_backends
 from tests.browser.accessibility import faults_in
 from tests.browser.driver import answers, choose, open_tab, press, send, tab_to
 

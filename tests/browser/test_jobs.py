@@ -4,7 +4,7 @@ import psutil
 from playwright.sync_api import expect
 
 from quantui.jobs.store import list_jobs
-from quantui.quality.record import read_record
+from quantui.results.record import read_record
 from tests.browser.driver import name_model, open_tab, press, radio, start_job
 from tests.jobs.waiting import wait_for
 

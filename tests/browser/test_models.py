@@ -10,10 +10,10 @@ import pytest
 from playwright.sync_api import expect
 
 from quantui.jobs.results import add_result
-from quantui.quality.record import BUILT_IN_TEXT, LayerError, Passage, Report, read_record, write_record
+from quantui.results.record import BUILT_IN_TEXT, LayerError, Passage, Report, read_record, write_record
 from tests.browser.accessibility import faults_in
 from tests.browser.driver import App, tab_to
-from tests.quality.hub_for_uploads import TOKEN, serve_uploads
+from tests.results.hub_for_uploads import TOKEN, serve_uploads
 
 LAYERS = (LayerError(0.1, 0.05), LayerError(0.3, 0.2))
 REPORT = Report(

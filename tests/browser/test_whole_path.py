@@ -4,10 +4,10 @@ import sys
 import psutil
 from playwright.sync_api import expect
 
+from quantui.backends.registry import choose_backend
 from quantui.calibration.text import held_out_text
 from quantui.hardware.cpu import probe_cpu
-from quantui.quality.record import read_record
-from quantui.runtime.backends import choose_backend
+from quantui.results.record import read_record
 from tests.browser.driver import PATIENCE_MS, answers, radio, tab_to
 
 

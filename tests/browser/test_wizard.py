@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from playwright.sync_api import expect
 
-from quantui.cli import main
+from quantui.cli.main import main
 from quantui.jobs.store import Order, State, add_job, save_job
-from quantui.recipe import Recipe
+from quantui.methods.recipe import Recipe
 from tests.browser.driver import App, name_model, open_tab, press, radio, start_job, upload
 from tests.jobs.waiting import wait_for
 

@@ -13,8 +13,8 @@ import pytest
 
 from quantui.calibration.sources import check_sources
 from quantui.calibration.windows import calibration_windows
-from quantui.checkpoint.hub import using_token
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
+from quantui.sources.hub import using_token
 from tests.calibration.reading import documents
 
 CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]

@@ -14,7 +14,7 @@ import pytest
 from quantui.calibration import files, text, workbook
 from quantui.calibration.notes import Notes
 from quantui.calibration.sources import parse_source
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from tests.calibration.reading import documents, read
 
 TEXTS = ["NA", "007", 'He said "no, thanks"; twice.', "Two\n\nparagraphs\tand a tab", "量化|模型", "[1] null"]

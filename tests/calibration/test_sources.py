@@ -9,7 +9,7 @@ import pytest
 from quantui.calibration.sources import Source, check_sources, parse_source
 from quantui.calibration.text import read_text
 from quantui.calibration.windows import calibration_windows
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from tests.calibration.reading import documents
 
 TEXTS = ["Première ligne.\nSecond line.", "量化模型\u2028很小。"]

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import quantui
 from quantui.calibration.text import held_out_text
 from quantui.calibration.windows import calibration_windows
-from quantui.errors import QuantUIError
-from quantui.quality.score import scoring_text
+from quantui.core.errors import QuantUIError
+from quantui.evaluation.score import scoring_text
 from tests.tiny_models import CHAT_TEMPLATE, byte_tokenizer
 
 QUICK = {"effort": "fast", "samples": 4, "length": 256}

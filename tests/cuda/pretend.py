@@ -21,10 +21,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from quantui.backends import registry as backends
+from quantui.backends.cuda import decoder, graphs, int4, linear, sweep
 from quantui.hardware.gpu import Gpu
 from quantui.planning import resources
-from quantui.runtime import backends
-from quantui.runtime.cuda import decoder, graphs, int4, linear, sweep
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}

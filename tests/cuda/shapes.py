@@ -4,7 +4,7 @@ import json
 import math
 import struct
 
-from quantui.families.architecture import describe
+from quantui.models.spec import describe
 
 
 def config(model_type, blocks, hidden, intermediate, heads, vocab):

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from quantui.runtime.cuda.attention import Attention
-from quantui.runtime.cuda.blocks import Geometry, Stack
-from quantui.runtime.cuda.linear import Norm, TritonLinear
-from quantui.runtime.cuda.sweep import fused_sweep
-from quantui.scheme import Scheme
-from quantui.weights import QuantizedWeight
+from quantui.backends.cuda.attention import Attention
+from quantui.backends.cuda.blocks import Geometry, Stack
+from quantui.backends.cuda.linear import Norm, TritonLinear
+from quantui.backends.cuda.sweep import fused_sweep
+from quantui.core.scheme import IntScheme
+from quantui.core.weights import QuantizedWeight
 from tests.cuda.compiling import Compiler, machine_code
 
 GPU = torch.device("cuda:0")
@@ -28,9 +28,9 @@ def linear(scheme, parts=1):
 
 
 def launch_each_kernel():
-    norm, gated = Norm(empty(4096), 1e-5), linear(Scheme(4, 128), parts=2)
+    norm, gated = Norm(empty(4096), 1e-5), linear(IntScheme(4, 128), parts=2)
     gated.read(empty(1, 4096), norm)
-    linear(Scheme(8, 32, symmetric=False)).write(empty(1, 4096, dtype=torch.bfloat16), empty(1, 14_336))
+    linear(IntScheme(8, 32, symmetric=False)).write(empty(1, 4096, dtype=torch.bfloat16), empty(1, 14_336))
     gated.read(empty(180, 4096), norm)
     linear(None).read(empty(180, 4096), norm)
     attention = Attention(Geometry(32, 8, 128, 1e-5, torch.empty(4096, 128)), GPU)

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from quantui.errors import QuantUIError
-from quantui.runtime.cuda import decoder, int4, linear
-from quantui.runtime.cuda.decoder import CudaDecoder
-from quantui.runtime.cuda.gpu_stage import GpuStage
-from quantui.runtime.cuda.graphs import Recorder
-from quantui.runtime.model import load
-from quantui.runtime.placement import Share
+from quantui.backends.cuda import decoder, int4, linear
+from quantui.backends.cuda.decoder import CudaDecoder
+from quantui.backends.cuda.gpu_stage import GpuStage
+from quantui.backends.cuda.graphs import Recorder
+from quantui.backends.placement import Share
+from quantui.core.errors import QuantUIError
+from quantui.engine.model import load
 
 TOKENS = torch.randint(259, (60,), generator=torch.Generator().manual_seed(0)).tolist()
 YARN = {"rope_type": "yarn", "factor": 64.0, "rope_theta": 1e4, "original_max_position_embeddings": 64}

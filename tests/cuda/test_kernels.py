@@ -4,24 +4,24 @@ import pytest
 import torch
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
+from quantui.backends.cuda.attention import Attention
+from quantui.backends.cuda.blocks import Geometry, Stack
+from quantui.backends.cuda.int4 import Int4Linear
+from quantui.backends.cuda.linear import Norm, TritonLinear
+from quantui.backends.cuda.sweep import fused_sweep
+from quantui.backends.decoder import Step
+from quantui.core.scheme import IntScheme
+from quantui.core.weights import QuantizedWeight
 from quantui.methods.gptq import sweep
 from quantui.methods.grid import candidate_grids
 from quantui.methods.hessian import factorize
-from quantui.runtime.cuda.attention import Attention
-from quantui.runtime.cuda.blocks import Geometry, Stack
-from quantui.runtime.cuda.int4 import Int4Linear
-from quantui.runtime.cuda.linear import Norm, TritonLinear
-from quantui.runtime.cuda.sweep import fused_sweep
-from quantui.runtime.decoder import Step
-from quantui.scheme import Scheme
-from quantui.weights import QuantizedWeight
 
 GPU = torch.device("cuda:0")
 EXACT, BF16 = 2e-5, 6e-3
 
 
 def random_weight(scheme, rows, columns, scale_dtype=torch.bfloat16):
-    if not isinstance(scheme, Scheme):
+    if not isinstance(scheme, IntScheme):
         return torch.randn(rows, columns).to(scheme)
     groups = rows, columns // scheme.group_size
     codes, zeros = (torch.randint(scheme.max_code + 1, size) for size in ((rows, columns), groups))
@@ -40,13 +40,13 @@ def error(found, expected):
 @pytest.mark.parametrize(
     ("scheme", "columns"),
     [
-        (Scheme(2, 64, False), 192),
-        (Scheme(3, 32), 96),
-        (Scheme(4, 128), 4096 + 128),  # Two turns of the loop, the second nearly empty.
-        (Scheme(4, 32, False), 32),
-        (Scheme(5, 128, False), 256),
-        (Scheme(6, 32), 160),
-        (Scheme(8, 64, False), 128),
+        (IntScheme(2, 64, False), 192),
+        (IntScheme(3, 32), 96),
+        (IntScheme(4, 128), 4096 + 128),  # Two turns of the loop, the second nearly empty.
+        (IntScheme(4, 32, False), 32),
+        (IntScheme(5, 128, False), 256),
+        (IntScheme(6, 32), 160),
+        (IntScheme(8, 64, False), 128),
         (torch.bfloat16, 96),
     ],
     ids=str,
@@ -64,7 +64,7 @@ def test_products_are_exact_at_every_width(gpus, scheme, columns):
 
 @pytest.mark.parametrize("size", [1e-9, 1e15])
 def test_the_denormal_product_holds_for_tiny_and_huge_inputs(gpus, size):
-    stack, inputs = Stack([random_weight(Scheme(4, 128), 8, 128)], [None]), (size * torch.randn(1, 128)).bfloat16()
+    stack, inputs = Stack([random_weight(IntScheme(4, 128), 8, 128)], [None]), (size * torch.randn(1, 128)).bfloat16()
     with gpus():
         found = torch.zeros(1, 8, device=GPU)
         TritonLinear(stack, GPU).write(inputs.to(GPU), found)
@@ -74,12 +74,12 @@ def test_the_denormal_product_holds_for_tiny_and_huge_inputs(gpus, size):
 @pytest.mark.parametrize(
     ("kind", "schemes", "gated"),
     [
-        (TritonLinear, [Scheme(4, 128), Scheme(4, 128)], True),
-        (TritonLinear, [Scheme(3, 128), Scheme(8, 32, False), Scheme(4, 64)], False),
-        (TritonLinear, [torch.float16, Scheme(4, 64)], True),
+        (TritonLinear, [IntScheme(4, 128), IntScheme(4, 128)], True),
+        (TritonLinear, [IntScheme(3, 128), IntScheme(8, 32, False), IntScheme(4, 64)], False),
+        (TritonLinear, [torch.float16, IntScheme(4, 64)], True),
         (TritonLinear, [torch.float16], False),
-        (Int4Linear, [Scheme(4, 128), Scheme(4, 128)], True),
-        (Int4Linear, [Scheme(3, 32), Scheme(4, 64, False)], False),
+        (Int4Linear, [IntScheme(4, 128), IntScheme(4, 128)], True),
+        (Int4Linear, [IntScheme(3, 32), IntScheme(4, 64, False)], False),
     ],
 )
 def test_readers_take_the_norm_and_the_gate_with_them(gpus, kind, schemes, gated):
@@ -128,7 +128,7 @@ def test_attention_over_prompts_and_then_a_batch(gpus, heads, kv_heads, head_dim
 
 @pytest.mark.parametrize(
     ("scheme", "lanes", "count"),
-    [(Scheme(4, 128), 2, 8), (Scheme(2, 32, False), 19, 3), (Scheme(8, 64), 17, 1)],
+    [(IntScheme(4, 128), 2, 8), (IntScheme(2, 32, False), 19, 3), (IntScheme(8, 64), 17, 1)],
     ids=str,
 )
 def test_the_fused_column_loop_rounds_as_torch_does(gpus, scheme, lanes, count):

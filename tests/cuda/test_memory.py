@@ -6,27 +6,27 @@ import pytest
 import torch
 
 import quantui
-from quantui.activations import Store
-from quantui.checkpoint.reader import Checkpoint
-from quantui.families.architecture import describe
-from quantui.families.layout import BRANCHES
-from quantui.families.streamed import StreamedModel
+from quantui.backends.cuda import decoder, sweep
+from quantui.backends.decoder import Step
+from quantui.backends.opening import open_decoder
+from quantui.calibration.activations import Store
+from quantui.cli.summaries import of_plan
+from quantui.core.scheme import IntScheme
+from quantui.formats.reader import Checkpoint
 from quantui.hardware.gpu import CONTEXT_BYTES
 from quantui.hardware.memory import Budget
 from quantui.jobs.preflight import admit_source
 from quantui.jobs.review import Draft, review
 from quantui.jobs.store import Order
+from quantui.methods.recipe import Recipe
+from quantui.models.layout import BRANCHES
+from quantui.models.spec import describe
+from quantui.models.streamed import StreamedModel
 from quantui.pipeline.gptq_method import Gptq
 from quantui.pipeline.method import Setting
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.planning import plan as planner
 from quantui.planning.footprint import job_footprint
-from quantui.recipe import Recipe
-from quantui.runtime.cuda import decoder, sweep
-from quantui.runtime.decoder import Step
-from quantui.runtime.opening import open_decoder
-from quantui.scheme import Scheme
-from quantui.terminal.summaries import of_plan
 from quantui.web.parts import render
 from tests.cuda.pretend import PretendGpus
 from tests.cuda.shapes import LLAMA_8B, QWEN_72B, save_hollow_model
@@ -111,7 +111,7 @@ def test_quantizing_a_block_of_qwen2_72b_allocates_what_was_planned(tmp_path, mo
     with PretendGpus(hollow=True) as gpus:
         model, sensitivities = StreamedModel(checkpoint, 32, GPU), Sensitivities(tmp_path, GPU, keep_gradients=False)
         sensitivities.measure(model, windows[:1], 0, lambda: None)
-        schemes = dict.fromkeys(model.architecture.linear_shapes(), Scheme(4, 128))
+        schemes = dict.fromkeys(model.architecture.linear_shapes(), IntScheme(4, 128))
         setting = Setting(model, recipe, schemes, Store(tmp_path, Budget(0, GB), GPU), pytest.fail)
         method, gpus.bytes_moved = Gptq(setting, [windows], sensitivities), 0
         for layout in BRANCHES:
@@ -126,7 +126,7 @@ def test_quantizing_a_block_of_qwen2_72b_allocates_what_was_planned(tmp_path, mo
 
 def test_chat_allocates_what_was_planned(tmp_path, monkeypatch):
     settings = LLAMA_8B | {"num_hidden_layers": 3}
-    checkpoint = Checkpoint.open(save_hollow_model(tmp_path, settings, Scheme(4, 128)))
+    checkpoint = Checkpoint.open(save_hollow_model(tmp_path, settings, IntScheme(4, 128)))
     monkeypatch.setattr(decoder, "kernel_problem", lambda device: "")
     monkeypatch.setattr(decoder, "disagreement", lambda *trial: "")  # A hollow GPU computes nothing.
     needs = decoder.BlockReader(checkpoint, 4096).demand()

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import quantui
-from quantui.errors import QuantUIError
-from quantui.families.streamed import LoadedBranch
+from quantui.core.errors import QuantUIError
+from quantui.models.streamed import LoadedBranch
 from quantui.pipeline import gpu_trial
 
 QUICK = {"samples": 4, "length": 64, "effort": "fast"}

@@ -9,26 +9,26 @@ import pytest
 import torch
 
 from quantui import probe
-from quantui.activations import Activations, Store
-from quantui.checkpoint.reader import Checkpoint
-from quantui.errors import QuantUIError
-from quantui.families.layout import MLP
-from quantui.families.streamed import StreamedModel
+from quantui.backends.cuda import decoder, selftest, support, sweep
+from quantui.backends.cuda.blocks import Stack
+from quantui.backends.cuda.graphs import Recorder
+from quantui.backends.cuda.int4 import KernelChooser
+from quantui.backends.cuda.linear import TritonLinear
+from quantui.backends.registry import list_backends
+from quantui.calibration.activations import Activations, Store
+from quantui.cli.summaries import of_probe
+from quantui.core.errors import QuantUIError
+from quantui.core.scheme import IntScheme
+from quantui.engine.model import load
+from quantui.formats.reader import Checkpoint
 from quantui.hardware.gpu import Gpu
 from quantui.hardware.memory import Budget
 from quantui.methods.gptq import gptq
 from quantui.methods.grid import round_to_nearest
 from quantui.methods.hessian import factorize
+from quantui.models.layout import MLP
+from quantui.models.streamed import StreamedModel
 from quantui.pipeline.statistics import Emphasis, observe_readers, observe_writer
-from quantui.runtime.backends import list_backends
-from quantui.runtime.cuda import decoder, selftest, support, sweep
-from quantui.runtime.cuda.blocks import Stack
-from quantui.runtime.cuda.graphs import Recorder
-from quantui.runtime.cuda.int4 import KernelChooser
-from quantui.runtime.cuda.linear import TritonLinear
-from quantui.runtime.model import load
-from quantui.scheme import Scheme
-from quantui.terminal.summaries import of_probe
 from tests.cuda import pretend
 from tests.cuda.pretend import PretendGpus
 
@@ -128,7 +128,7 @@ def test_a_gpu_that_is_too_small_or_fills_up(small):
 
 @pytest.mark.parametrize("fault", ["missing", "wrong"])
 def test_torchs_int4_kernel_is_checked_before_it_is_trusted(monkeypatch, caplog, fault):
-    stack = Stack([round_to_nearest(torch.randn(8, 128), Scheme(4, 128))], [None])
+    stack = Stack([round_to_nearest(torch.randn(8, 128), IntScheme(4, 128))], [None])
     monkeypatch.setattr(pretend, "_int4_pack", fail if fault == "missing" else lambda pairs, _: pairs << 4 | pairs >> 4)
     with PretendGpus():
         linear = TritonLinear(stack, GPU)
@@ -138,7 +138,7 @@ def test_torchs_int4_kernel_is_checked_before_it_is_trusted(monkeypatch, caplog,
 
 @pytest.mark.parametrize("fault", [None, fail, lambda targets, *rest: (targets.round(), None)])
 def test_gptq_launches_once_a_group_or_says_why_not(monkeypatch, caplog, fault):
-    weight, inputs, scheme = torch.randn(40, 96), torch.randn(300, 96).cumsum(1), Scheme(4, 32)
+    weight, inputs, scheme = torch.randn(40, 96), torch.randn(300, 96).cumsum(1), IntScheme(4, 32)
     expected = gptq(weight, factorize(inputs.T @ inputs, 32), scheme, 4).codes()
     if fault:
         monkeypatch.setattr(sweep, "fused_sweep", fault)
@@ -181,7 +181,7 @@ def test_sums_are_the_same_wherever_memory_runs_out(tiny_model, tmp_path):
 
 def test_the_probe_gives_the_self_tests_verdict_and_admits_that_no_gpu_has_run_it(monkeypatch):
     assert "has not run on hardware" in of_probe(probe())
-    monkeypatch.setattr("quantui.runtime.backends.self_test_problem", support.self_test_problem.__wrapped__)
+    monkeypatch.setattr("quantui.backends.registry.self_test_problem", support.self_test_problem.__wrapped__)
     for status, reason in ((0, "It failed."), (-11, "Its self-test crashed with status -11. Last words")):
         with PretendGpus(), monkeypatch.context() as patch:
             patch.setattr(

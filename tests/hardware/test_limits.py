@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from quantui.hardware.cpu import choose_threads, usable_cores
 from quantui.hardware.memory import free_disk, probe_memory
 

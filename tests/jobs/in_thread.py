@@ -6,9 +6,9 @@ import threading
 from contextlib import suppress
 from types import SimpleNamespace
 
-from quantui.errors import QuantUIError
-from quantui.jobs.child import Child, report_failure
-from quantui.runtime import model
+from quantui.core.child import Child, report_failure
+from quantui.core.errors import QuantUIError
+from quantui.engine import model
 
 
 class ThreadChild(Child):

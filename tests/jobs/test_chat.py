@@ -10,7 +10,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
+from quantui.engine.generation import Generation
+from quantui.engine.model import load
+from quantui.engine.reply import Sampling
 from quantui.jobs import chat_actions
 from quantui.jobs.api_activity import API_ACTIVITY
 from quantui.jobs.caller import Caller
@@ -22,11 +25,8 @@ from quantui.jobs.disagreement import LEVELS
 from quantui.jobs.preflight import Limits
 from quantui.jobs.results import list_results
 from quantui.jobs.store import LOCAL_OWNER, Order, add_job, models_folder
-from quantui.quality.record import read_record, write_record
-from quantui.recipe import Recipe
-from quantui.runtime.generation import Generation
-from quantui.runtime.model import load
-from quantui.runtime.reply import Sampling
+from quantui.methods.recipe import Recipe
+from quantui.results.record import read_record, write_record
 from tests.hub_stand_in import commit_of
 from tests.jobs.in_thread import run_children_in_threads
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for

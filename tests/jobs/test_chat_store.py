@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from quantui import paths
-from quantui.errors import QuantUIError
+from quantui.core import paths
+from quantui.core.errors import QuantUIError
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat_store import ChatStore
 from quantui.jobs.disagreement import Disagreement, Mark

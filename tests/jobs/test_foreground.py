@@ -7,21 +7,21 @@ from subprocess import PIPE
 
 import pytest
 
-from quantui.cli import main
-from quantui.errors import QuantUIError
+from quantui.cli.main import main
+from quantui.core.errors import QuantUIError
+from quantui.core.paths import bundled
+from quantui.core.progress import Progress
 from quantui.jobs import foreground
 from quantui.jobs.results import list_results
 from quantui.jobs.store import Order, State, add_job, cancel_job, delete_job, list_jobs, retry_job
-from quantui.paths import bundled
-from quantui.progress import Progress
-from quantui.recipe import Recipe
+from quantui.methods.recipe import Recipe
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
 
 STUCK = """
 import signal, sys
-from quantui.cli import main
+from quantui.cli.main import main
 from quantui.jobs import foreground
-from quantui.progress import Progress
+from quantui.core.progress import Progress
 
 def run_order(order, output, on_progress):
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # As deaf as a long tensor operation.
@@ -137,7 +137,7 @@ TOKEN = "hf_" + "a1" * 17
 def test_a_token_in_a_warning_or_an_error_reaches_no_file(scratch_home, tmp_path, monkeypatch):
     def leak(order, output, on_progress):
         on_progress(Progress("Quantizing", 0, 2, "blocks", 0.0, None))
-        logging.getLogger("quantui.checkpoint").warning("Retrying with %s", TOKEN)
+        logging.getLogger("quantui.sources").warning("Retrying with %s", TOKEN)
         raise ValueError(f"Bearer {TOKEN}")
 
     monkeypatch.setattr(foreground, "run_order", leak)

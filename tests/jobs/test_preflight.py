@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import pytest
 
-from quantui.checkpoint.source import inspect_source
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from quantui.jobs.preflight import Limits, admit_source, submit, submit_again
 from quantui.jobs.queue import JobQueue
 from quantui.jobs.results import add_result, delete_result, list_results
 from quantui.jobs.review import Draft, review
 from quantui.jobs.store import Order, State, add_job, cancel_job, list_jobs, models_folder, save_job
-from quantui.recipe import Recipe
+from quantui.methods.recipe import Recipe
+from quantui.sources.source import inspect_source
 
 ORDER = Order("owner/tiny", Recipe(samples=2))
 LIMITS = Limits()

@@ -1,6 +1,6 @@
-from quantui.checkpoint.hub import using_token
 from quantui.jobs.preview import preview
-from quantui.recipe import Recipe
+from quantui.methods.recipe import Recipe
+from quantui.sources.hub import using_token
 
 
 def test_the_preview_shows_the_models_own_template_with_the_visitors_token(hub, tiny_model, tmp_path, monkeypatch):

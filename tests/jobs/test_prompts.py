@@ -4,7 +4,7 @@ import threading
 import openpyxl
 import pytest
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from quantui.jobs.preflight import Limits
 from quantui.jobs.prompts import read_prompts, read_prompts_apart
 

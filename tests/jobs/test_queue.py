@@ -8,9 +8,9 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from quantui.checkpoint.destination import holds_commit
-from quantui.checkpoint.hub import current_token
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
+from quantui.core.paths import bundled
+from quantui.formats.destination import holds_commit
 from quantui.jobs.preflight import submit
 from quantui.jobs.queue import JobQueue, _quantize
 from quantui.jobs.results import find_result
@@ -26,8 +26,8 @@ from quantui.jobs.store import (
     save_job,
     token_of,
 )
-from quantui.paths import bundled
-from quantui.recipe import Recipe
+from quantui.methods.recipe import Recipe
+from quantui.sources.hub import current_token
 from tests.hub_stand_in import COMMIT
 from tests.jobs.waiting import wait_for
 

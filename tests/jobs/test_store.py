@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from quantui.jobs.store import Order, State, add_job, cancel_job, list_jobs, models_folder, save_job
-from quantui.recipe import Recipe
+from quantui.methods.recipe import Recipe
 
 ORDER = Order("owner/Model", Recipe())
 

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from quantui.api import evaluate, quantize
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from quantui.jobs.caller import Caller
 from quantui.jobs.preflight import Limits
 from quantui.jobs.results import add_result, find_result, list_results
@@ -25,8 +25,8 @@ def cpu():
 @pytest.fixture
 def tasks(cpu, monkeypatch):
     run_children_in_threads(monkeypatch)
-    monkeypatch.setattr("quantui.quality.evaluate.REPORT_WINDOWS", 2)
-    monkeypatch.setattr("quantui.quality.evaluate.REPORT_LENGTH", 64)
+    monkeypatch.setattr("quantui.evaluation.evaluate.REPORT_WINDOWS", 2)
+    monkeypatch.setattr("quantui.evaluation.evaluate.REPORT_LENGTH", 64)
     return Tasks(cpu)
 
 

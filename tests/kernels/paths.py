@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from quantui import paths
-from quantui.runtime import build
-from quantui.runtime.library import native_library, open_library
+from quantui.backends import build
+from quantui.backends.library import native_library, open_library
+from quantui.core import paths
 
 HERE = Path(__file__).parent
 SOURCES = paths.bundled("kernels")

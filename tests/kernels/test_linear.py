@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quantui.errors import QuantUIError
-from quantui.runtime.engine import Engine
-from quantui.runtime.packing import Packer
-from quantui.scheme import GROUP_SIZES, STORED_WIDTHS, Scheme
-from quantui.weights import QuantizedWeight
+from quantui.backends.kernels import Engine
+from quantui.backends.packing import Packer
+from quantui.core.errors import QuantUIError
+from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme
+from quantui.core.weights import QuantizedWeight
 from tests.kernels.paths import TESTED_PATHS, library_for
 
 # (tokens, rows, columns): around the edges of a tile, a panel, a slab and a batch.
@@ -57,7 +57,7 @@ def test_self_test_passes(path):
 def test_integer_weights_match_float_maths(engine, packer, bits, group, symmetric):
     for index, (tokens, rows, columns) in enumerate(SHAPES):
         scale_type = torch.float32 if index % 3 == 1 else torch.float16
-        weight = random_weight(Scheme(bits, group, symmetric), rows, columns, scale_type)
+        weight = random_weight(IntScheme(bits, group, symmetric), rows, columns, scale_type)
         bias = torch.randn(rows) if index % 2 else None
         inputs = torch.randn(tokens, columns)
         inputs[:, 5] *= 1e4
@@ -77,7 +77,7 @@ def test_float_weights_match_float_maths(engine, packer, dtype):
 @pytest.mark.parametrize("bits", STORED_WIDTHS)
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_extreme_codes_and_activations_do_not_saturate(engine, packer, bits, symmetric):
-    scheme = Scheme(bits, 128, symmetric)
+    scheme = IntScheme(bits, 128, symmetric)
     codes = torch.tensor([[0], [scheme.max_code]]).expand(2, 128)
     weight = QuantizedWeight.from_codes(scheme, codes, torch.ones(2, 1), scheme.max_code - codes[:, :1])
     matrix, inputs = packer.matrix(weight), torch.tensor([[127.0], [-127.0]]).expand(2, 128)
@@ -87,13 +87,13 @@ def test_extreme_codes_and_activations_do_not_saturate(engine, packer, bits, sym
 
 def test_a_token_does_not_depend_on_its_neighbours(engine, packer):
     inputs = torch.randn(19, 1152)
-    for weight in (random_weight(Scheme(4, 64, False), 70, 1152), torch.randn(70, 1152).bfloat16()):
+    for weight in (random_weight(IntScheme(4, 64, False), 70, 1152), torch.randn(70, 1152).bfloat16()):
         matrix = packer.matrix(weight)
         assert torch.equal(engine.linear(matrix, inputs), torch.cat([engine.linear(matrix, x[None]) for x in inputs]))
 
 
 def test_zero_tiny_and_invalid_activations(engine, packer):
-    matrix = packer.matrix(random_weight(Scheme(4, 32), 20, 64))
+    matrix = packer.matrix(random_weight(IntScheme(4, 32), 20, 64))
     found = engine.linear(matrix, torch.tensor([[0.0], [1e-42], [torch.nan], [torch.inf]]).expand(4, 64))
     assert (found[:2] == 0).all()
     assert found[2:].isnan().all()
@@ -105,7 +105,7 @@ def test_rounding_stays_within_a_step(engine, packer, bits):
     weight = torch.randn(21, 64).bfloat16()
     weight[3] = 0
     basis = torch.zeros(64), torch.ones(64)
-    head = packer._pack_head(packer.table(weight), 21, Scheme(bits, 32), *basis, packer._take)
+    head = packer._pack_head(packer.table(weight), 21, IntScheme(bits, 32), *basis, packer._take)
     found = engine.linear(head.matrix, torch.eye(64)).T
     groups = weight.float().unflatten(1, (-1, 32))
     steps = groups.abs().amax(-1, keepdim=True) / 2 ** (bits - 1)
@@ -115,12 +115,12 @@ def test_rounding_stays_within_a_step(engine, packer, bits):
 
 
 def test_wrong_shapes_never_reach_native_code(engine, packer):
-    weight = random_weight(Scheme(4, 32, False), 16, 64)
+    weight = random_weight(IntScheme(4, 32, False), 16, 64)
     for damaged in (replace(weight, packed=weight.packed[:8]), replace(weight, zeros=weight.zeros[:, :1])):
         with pytest.raises(QuantUIError, match="differ in shape"):
             packer.matrix(damaged)
     with pytest.raises(QuantUIError, match="groups of 16"):
-        packer.matrix(random_weight(Scheme(4, 16), 16, 64))
+        packer.matrix(random_weight(IntScheme(4, 16), 16, 64))
     with pytest.raises(ValueError, match="bias"):
         packer.matrix(weight, torch.zeros(15))
     with pytest.raises(ValueError, match="64 columns"):
@@ -129,12 +129,12 @@ def test_wrong_shapes_never_reach_native_code(engine, packer):
 
 @pytest.mark.parametrize("bits", STORED_WIDTHS)
 def test_codes_take_their_own_width_in_memory(engine, packer, bits):
-    weight = random_weight(Scheme(bits, 64), 32, 256)
+    weight = random_weight(IntScheme(bits, 64), 32, 256)
     size = engine.library.quantui_matrix_bytes(packer.matrix(weight))
     assert size == weight.packed.nbytes + 2 * weight.scales.numel()
 
 
 def test_borrowed_threads_give_the_same_product(engine, packer, request):
     borrowing = Engine(engine.library, request.node.callspec.params["engine"], threads=3, borrow_threads=True)
-    matrix, inputs = packer.matrix(random_weight(Scheme(4, 64), 200, 128)), torch.randn(2, 20, 128)
+    matrix, inputs = packer.matrix(random_weight(IntScheme(4, 64), 200, 128)), torch.randn(2, 20, 128)
     assert torch.equal(borrowing.linear(matrix, inputs), engine.linear(matrix, inputs))

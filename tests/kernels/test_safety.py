@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from quantui.runtime import build
+from quantui.backends import build
 from tests.kernels.paths import (
     HERE,
     SOURCES,

@@ -3,12 +3,12 @@ import itertools
 import pytest
 import torch
 
+from quantui.backends.kernels import Engine
+from quantui.backends.sweep import native_sweep
+from quantui.core.scheme import GROUP_SIZES, IntScheme
 from quantui.methods.gptq import sweep
 from quantui.methods.grid import candidate_grids
 from quantui.methods.hessian import factorize
-from quantui.runtime.engine import Engine
-from quantui.runtime.sweep import native_sweep
-from quantui.scheme import GROUP_SIZES, Scheme
 from tests.kernels.paths import BASELINE, TESTED_PATHS, library_for
 
 
@@ -19,7 +19,7 @@ def test_the_native_column_loop_rounds_as_torch_does(path, size):
     engine, inputs = Engine(library_for(path), path, threads=2), torch.randn(300, size).cumsum(1)
     factor, same = factorize(inputs.T @ inputs, size), []
     for bits, symmetric, (lanes, count) in itertools.product((2, 4, 6), (True, False), [(1, 1), (16, 4), (37, 7)]):
-        scheme, wanted = Scheme(bits, size, symmetric), torch.randn(size, lanes)
+        scheme, wanted = IntScheme(bits, size, symmetric), torch.randn(size, lanes)
         grids = candidate_grids(wanted, scheme, count)
         problem = factor.lower.T @ wanted, factor.lower, factor.pivots
         steps, best = native_sweep(engine, *problem, *grids, scheme.max_code)

@@ -3,15 +3,15 @@ import itertools
 import pytest
 import torch
 
+from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme
 from quantui.methods import gptq as gptq_module
 from quantui.methods.awq import clip_and_round, search_scales
 from quantui.methods.gptq import gptq
 from quantui.methods.grid import candidate_grids, round_to_nearest, storable
 from quantui.methods.hessian import Moments, factorize
 from quantui.methods.two_sided import damp_costs, two_sided_gptq
-from quantui.scheme import GROUP_SIZES, STORED_WIDTHS, Scheme
 
-SCHEMES = [Scheme(*each) for each in itertools.product(STORED_WIDTHS, GROUP_SIZES, (True, False))]
+SCHEMES = [IntScheme(*each) for each in itertools.product(STORED_WIDTHS, GROUP_SIZES, (True, False))]
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +68,7 @@ def test_zero_and_tiny_groups_stay_zero(symmetric):
     weight, inputs = torch.randn(8, 128), correlated(256, 128)
     weight[0], weight[1], weight[2, :32] = 0, 1e-9, 0
     inputs[:, 64:96] = 0
-    results = every_method(weight, inputs.T @ inputs, Scheme(4, 32, symmetric))
+    results = every_method(weight, inputs.T @ inputs, IntScheme(4, 32, symmetric))
     for name, quantized in results.items():
         assert quantized.scales.isfinite().all(), name
         assert quantized.scales.ne(0).all(), name
@@ -82,7 +82,7 @@ def test_gptq_equals_the_published_column_updates(monkeypatch, native):
     """The paper's form: through the inverse Hessian, in float64, with each column updating all the later ones."""
     if not native:
         monkeypatch.setattr(gptq_module, "torch_engine", lambda device: None)
-    scheme, weight, inputs = Scheme(4, 32), torch.randn(16, 96), correlated(512, 96)
+    scheme, weight, inputs = IntScheme(4, 32), torch.randn(16, 96), correlated(512, 96)
     factor = factorize(inputs.T @ inputs, 32)
     order = factor.order.flip(0)
     inverse = (factor.lower * factor.pivots @ factor.lower.T).flip(0, 1).double().inverse()
@@ -99,14 +99,14 @@ def test_gptq_equals_the_published_column_updates(monkeypatch, native):
 
 def test_gptq_gives_the_same_codes_in_narrower_sweeps(monkeypatch):
     weight, inputs = torch.randn(37, 64), correlated(256, 64)
-    arguments = weight, factorize(inputs.T @ inputs, 32), Scheme(4, 32, symmetric=False), 4
+    arguments = weight, factorize(inputs.T @ inputs, 32), IntScheme(4, 32, symmetric=False), 4
     whole = gptq(*arguments)
     monkeypatch.setattr(gptq_module, "SWEEP_LANES", 40)
     assert torch.equal(gptq(*arguments).dequantize(), whole.dequantize())
 
 
 def test_feedback_between_rows_lowers_the_weighted_error():
-    scheme, weight, inputs = Scheme(4, 32), torch.randn(128, 64), correlated(512, 64)
+    scheme, weight, inputs = IntScheme(4, 32), torch.randn(128, 64), correlated(512, 64)
     gradients = torch.stack([correlated(512, 64) for _ in range(2)])
     costs, factor = gradients.mT @ gradients, factorize(inputs.T @ inputs, 32)
 
@@ -120,13 +120,13 @@ def test_feedback_between_rows_lowers_the_weighted_error():
 
 def test_awq_rounds_every_weight_to_its_nearest_level():
     weight, inputs = torch.randn(16, 128), correlated(512, 128)
-    quantized = clip_and_round(weight, inputs.T @ inputs, Scheme(4, 64), 16)
+    quantized = clip_and_round(weight, inputs.T @ inputs, IntScheme(4, 64), 16)
     nearest = (weight / quantized.scales.repeat_interleave(64, 1)).round().clamp(-8, 7) + 8
     assert torch.equal(quantized.codes(), nearest.to(torch.uint8))
 
 
 def test_awq_scales_up_the_busy_channels_and_leaves_an_exact_weight_alone():
-    scheme, weight, inputs = Scheme(4, 32), torch.randn(64, 64), correlated(512, 64)
+    scheme, weight, inputs = IntScheme(4, 32), torch.randn(64, 64), correlated(512, 64)
     arguments = inputs.T @ inputs, scheme, 4, torch.arange(64)
     assert set(search_scales([weight], *arguments).topk(2).indices.tolist()) == {3, 40}
     assert search_scales([round_to_nearest(weight, scheme).dequantize()], *arguments).eq(1).all()

@@ -7,11 +7,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AwqConfig, GPTQConfig
 
 import quantui
-from quantui.checkpoint.reader import Checkpoint
-from quantui.errors import QuantUIError
-from quantui.families.architecture import describe
-from quantui.quality.record import read_record
-from tests.checkpoint import by_hand
+from quantui.core.errors import QuantUIError
+from quantui.formats.reader import Checkpoint
+from quantui.models.spec import describe
+from quantui.results.record import read_record
+from tests.formats import by_hand
 
 QUICK = {"samples": 4, "length": 128, "report": False}
 TOKENS = torch.randint(259, (2, 64), generator=torch.Generator().manual_seed(0))

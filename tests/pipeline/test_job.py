@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import quantui
-from quantui.checkpoint.reader import Checkpoint
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
+from quantui.formats.reader import Checkpoint
 from quantui.methods.hessian import factorize
 from quantui.pipeline import gptq_method, job
 from quantui.pipeline.workspace import discard_partial, open_workspace
-from quantui.quality.record import read_record
+from quantui.results.record import read_record
 from tests.tiny_models import FAMILIES
 
 QUICK = {"samples": 4, "length": 128, "report": False}

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import quantui
-from quantui.checkpoint.reader import Checkpoint
-from quantui.quality.record import read_record
-from tests.checkpoint import by_hand
+from quantui.formats.reader import Checkpoint
+from quantui.results.record import read_record
+from tests.formats import by_hand
 
 QUICK = {"samples": 4, "length": 128, "report": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "gemm"}

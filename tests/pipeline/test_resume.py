@@ -10,17 +10,17 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import quantui
-from quantui.checkpoint import safetensors_model
-from quantui.checkpoint.destination import PARTIAL, held_bytes
-from quantui.checkpoint.writer import CheckpointWriter
-from quantui.errors import QuantUIError
+from quantui.cli.summaries import of_result
+from quantui.core.errors import QuantUIError
+from quantui.formats import safetensors_model
+from quantui.formats.destination import PARTIAL, held_bytes
+from quantui.formats.writer import CheckpointWriter
 from quantui.pipeline import job, sensitivity
 from quantui.pipeline.executor import Executor, WorkerLostError
 from quantui.pipeline.gptq_method import Gptq
 from quantui.planning import plan as planner
-from quantui.quality.record import read_record
-from quantui.terminal.summaries import of_result
-from tests.families.tiny_configs import save_tiny_family
+from quantui.results.record import read_record
+from tests.models.tiny_configs import save_tiny_family
 
 QUICK = {"samples": 2, "length": 32, "report": False}
 

@@ -6,21 +6,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from quantui.checkpoint.source import inspect_source
-from quantui.families.architecture import architecture_of
+from quantui.backends.footprint import IMPORT_BYTES
+from quantui.cli.arguments import build_parser
+from quantui.core.units import parse_size
 from quantui.hardware.gpu import Gpu
 from quantui.jobs.preflight import prepare_order
 from quantui.jobs.store import Order
+from quantui.methods.recipe import Recipe
+from quantui.models.spec import model_spec
 from quantui.planning.breakdown import CACHE, WEIGHTS, active_share, break_down
 from quantui.planning.capacity import capacities
 from quantui.planning.command import quantize_command
 from quantui.planning.finding import offers_for
 from quantui.planning.recommendation import recommend
 from quantui.planning.speed import Speed
-from quantui.recipe import Recipe
-from quantui.runtime.footprint import IMPORT_BYTES
-from quantui.terminal.arguments import build_parser
-from quantui.units import parse_size
+from quantui.sources.source import inspect_source
 
 OPEN = {"bits", "method", "effort"}
 GB = 10**9
@@ -99,7 +99,7 @@ def test_the_parts_add_up_to_the_plan_and_move_with_the_settings(tiny_model):
 def test_only_the_chosen_experts_count_toward_speed(tiny_model):
     source = inspect_source(tiny_model("mixtral", num_local_experts=4, num_experts_per_tok=1))
     attention, expert = 2 * 128 * 128 + 2 * 64 * 128, 3 * 128 * 256
-    assert active_share(architecture_of(source)) == pytest.approx((attention + expert) / (attention + 4 * expert))
+    assert active_share(model_spec(source)) == pytest.approx((attention + expert) / (attention + 4 * expert))
 
 
 def test_the_table_of_sizes_matches_well_known_ones():

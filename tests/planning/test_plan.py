@@ -1,8 +1,8 @@
 import pytest
 
 import quantui
-from quantui.checkpoint.reader import Checkpoint
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
+from quantui.formats.reader import Checkpoint
 from quantui.hardware.gpu import Gpu
 from quantui.planning import plan as planner
 from quantui.planning import resources

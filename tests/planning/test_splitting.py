@@ -4,15 +4,15 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 import quantui
-from quantui.checkpoint.padding import mlp_widths, widened
-from quantui.checkpoint.reader import Checkpoint
-from quantui.checkpoint.source import inspect_source
-from quantui.errors import QuantUIError
-from quantui.families.architecture import describe
-from quantui.pipeline.cluster.sources import Whereabouts
+from quantui.core.errors import QuantUIError
+from quantui.distributed.sources import Whereabouts
+from quantui.formats.reader import Checkpoint
+from quantui.methods.recipe import Recipe
+from quantui.models.spec import describe
 from quantui.planning.splitting import parallel_sizes
-from quantui.recipe import Recipe
-from tests.checkpoint import by_hand
+from quantui.sources.padding import mlp_widths, widened
+from quantui.sources.source import inspect_source
+from tests.formats import by_hand
 
 TOKENS = torch.randint(259, (1, 24), generator=torch.Generator().manual_seed(0))
 QWEN2_72B = {

@@ -1,8 +1,8 @@
 """Finished turns, made without a model."""
 
+from quantui.engine.reply import CHAT_DEFAULTS, Reply, Sampling
 from quantui.jobs.chat_worker import ChatModel, Memory
 from quantui.jobs.conversation import Answer, Turn
-from quantui.runtime.reply import CHAT_DEFAULTS, Reply, Sampling
 
 
 def turn_of(prompt, *texts, name="model", system=""):

@@ -9,7 +9,7 @@ from gradio.routes import App
 from starlette.requests import Request
 from starlette.testclient import TestClient
 
-from quantui import paths
+from quantui.core import paths
 from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
 from quantui.jobs.preflight import Limits
 from quantui.jobs.prompts import PromptRow, Prompts, read_prompts

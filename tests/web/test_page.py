@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from quantui.checkpoint.destination import COMMIT_FILE, PARTIAL, DamagedWorkError
-from quantui.checkpoint.source import inspect_source
+from quantui.formats.destination import COMMIT_FILE, PARTIAL, DamagedWorkError
 from quantui.hardware.cpu import Feature
 from quantui.hardware.gpu import Gpu
 from quantui.hardware.machine import probe_machine
@@ -14,9 +13,10 @@ from quantui.jobs.preflight import Limits
 from quantui.jobs.preview import Preview
 from quantui.jobs.review import Draft, review
 from quantui.jobs.store import LOCAL_OWNER, Order, State, add_job, save_job
+from quantui.methods.recipe import Recipe
 from quantui.planning.breakdown import Use
 from quantui.planning.finding import Offer, Offers
-from quantui.recipe import Recipe
+from quantui.sources.source import inspect_source
 from quantui.web.jobs_tab import Focus, board_of
 from quantui.web.page import build_page
 from quantui.web.parts import notice, render
@@ -103,7 +103,7 @@ def test_a_queued_job_counts_other_visitors_jobs_without_naming_them():
 def test_the_web_process_imports_neither_torch_nor_transformers(tiny_model):
     script = """
 import sys
-import quantui.cli, quantui.web.server
+import quantui.cli.main, quantui.web.server
 from quantui.web.page import build_page
 from quantui.web.hardware_tab import capacities, list_backends, measure_speed, probe_machine
 from quantui.web.quantize_tab import Draft, Order, Recipe, admit_source, review, submit

@@ -7,8 +7,8 @@ from quantui.jobs.listings import Speed
 from quantui.jobs.preflight import Limits
 from quantui.jobs.results import Missing, add_result
 from quantui.jobs.tasks import Task
-from quantui.quality.record import LayerError, Passage, Report, Score
-from quantui.quality.shared_files import Shared, SharedFile
+from quantui.results.record import LayerError, Passage, Report, Score
+from quantui.results.shared_files import Shared, SharedFile
 from quantui.web.models_tab import Place, draw
 from quantui.web.result_plots import layer_axis, size_against_kl
 from quantui.web.visitor import Visitor

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from quantui.errors import QuantUIError
+from quantui.core.errors import QuantUIError
 from quantui.web import server
 from quantui.web.server import serve
 

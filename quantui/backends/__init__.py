@@ -1,0 +1,1 @@
+"""What runs a forward pass: the native kernels, Triton, or torch."""

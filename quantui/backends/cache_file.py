@@ -1,0 +1,134 @@
+"""Named runs of bytes in a file that only grows, shared between processes.
+
+`weights` holds the runs end to end. `index` holds a record for each, written after its bytes. A run counts only if it
+matches its record's checksum, so one that a crash or the disk has spoiled is simply written again.
+"""
+
+import ctypes
+import errno
+import os
+import struct
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from quantui.backends.cache_folder import SPARED_DISK
+from quantui.backends.pages import HUGE_PAGE, Mapping, Room, write_huge_page
+
+if sys.platform != "win32":  # The native backends do not run there.
+    import fcntl
+
+VERSION = 1
+_RECORD = struct.Struct("<16s24sQQQ")
+_ALIGNMENT = 64
+# A mapping for each run would soon pass the system's limit on mappings. These may reach past the end of the file.
+_WINDOW = 1 << 30
+
+
+class Run(NamedTuple):
+    label: bytes
+    """24 bytes that describe it."""
+    address: int
+    size: int
+
+
+class _Record(NamedTuple):
+    key: bytes
+    label: bytes
+    offset: int
+    size: int
+    checksum: int
+
+
+class CacheFile:
+    """For one caller at a time. Its addresses last as long as it does. Failures are OSErrors."""
+
+    def __init__(self, folder: Path, state: bytes, room: Room | None) -> None:
+        """Given `room`, runs are read into it instead of being mapped."""
+        self._folder, self._state, self._room = folder, state, room
+        self._weights, self._index = self._open("weights"), self._open("index")
+        self._records: dict[bytes, _Record] = {}
+        self._indexed = self._next = self._reserved = 0
+        self._windows: dict[tuple[int, int], Mapping] = {}
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Needed to `add`. `find` then knows what other processes have added."""
+        fcntl.flock(self._index, fcntl.LOCK_EX)
+        try:
+            unread = max(0, os.fstat(self._index).st_size - self._indexed)
+            content = os.pread(self._index, unread - unread % _RECORD.size, self._indexed)
+            self._records |= {fields[0]: _Record(*fields) for fields in _RECORD.iter_unpack(content)}
+            self._indexed += len(content)
+            yield
+        finally:
+            fcntl.flock(self._index, fcntl.LOCK_UN)
+
+    def find(self, name: str) -> Run | None:
+        """Reads every byte of the run, to check it."""
+        record = self._records.pop(self._key(name), None)
+        if not record or record.offset % _ALIGNMENT or record.offset + record.size > os.fstat(self._weights).st_size:
+            return None
+        run = Run(record.label, self._address(record.offset, record.size), record.size)
+        return run if _checksum(record.key, run) == record.checksum else None
+
+    def add(self, name: str, run: Run) -> Run:
+        """The file's own copy of `run`."""
+        disk = os.fstatvfs(self._weights)
+        if disk.f_bavail * disk.f_frsize < run.size + SPARED_DISK:
+            raise OSError(errno.ENOSPC, "The disk is nearly full")
+        key, offset = self._key(name), self._reserve(run.size)
+        _write(self._weights, _view(run.address, run.size), offset)
+        record = _RECORD.pack(key, run.label, offset, run.size, _checksum(key, run))
+        _write(self._index, memoryview(record), self._indexed)
+        self._indexed += len(record)
+        return run._replace(address=self._address(offset, run.size))
+
+    def _reserve(self, size: int) -> int:
+        """The file grows by whole huge pages, so that the system caches it in them. Their rest is this object's."""
+        if self._next + size > self._reserved:
+            if (end := os.fstat(self._weights).st_size) != self._reserved:
+                self._next = end + -end % HUGE_PAGE
+            last_page = (self._next + size - 1) // HUGE_PAGE * HUGE_PAGE
+            write_huge_page(self._weights, last_page)
+            self._reserved = last_page + HUGE_PAGE
+        offset, self._next = self._next, self._next + size + -size % _ALIGNMENT
+        return offset
+
+    def _open(self, name: str) -> int:
+        descriptor = os.open(self._folder / name, os.O_RDWR | os.O_CREAT, 0o600)
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        return descriptor
+
+    def _key(self, name: str) -> bytes:
+        return xxhash.xxh3_128_digest(self._state + name.encode())
+
+    def _address(self, offset: int, size: int) -> int:
+        if self._room:
+            target = _view(address := self._room(size), size)
+            for done in range(0, size, _WINDOW):
+                os.preadv(self._weights, [target[done : done + _WINDOW]], offset + done)
+            return address
+        start, end = offset - offset % _WINDOW, offset + size + -(offset + size) % _WINDOW
+        if (start, end) not in self._windows:
+            self._windows[start, end] = Mapping(self._weights, start, end - start)
+        return self._windows[start, end].address + offset - start
+
+
+def _view(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address))
+
+
+def _checksum(key: bytes, run: Run) -> int:
+    return xxhash.xxh3_64_intdigest(_view(run.address, run.size), seed=xxhash.xxh3_64_intdigest(key + run.label))
+
+
+def _write(descriptor: int, content: memoryview, offset: int) -> None:
+    done = 0
+    while done < len(content):
+        done += os.pwrite(descriptor, content[done : done + _WINDOW], offset + done)

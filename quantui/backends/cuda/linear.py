@@ -1,0 +1,141 @@
+# mypy: disable-error-code="import-untyped,import-not-found"
+"""Linear layers on a GPU: their layout, and which kernel runs them. Callers make the layer's device current."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+import triton
+from torch import Tensor
+
+from quantui.backends.cuda.blocks import Stack, scheme_of
+from quantui.backends.cuda.linear_kernels import matrix_product, rms_norm, vector_product
+from quantui.backends.placement import shared_scheme, stored_bits
+from quantui.core.scheme import GROUP_SIZES
+from quantui.core.weights import QuantizedWeight
+from quantui.hardware.devices import moved
+
+ACTIVATIONS = torch.bfloat16
+"""Of what the tensor cores multiply, and of the cache. fp16 overflows on real models."""
+# Up to this many tokens each take the matrix-vector kernel, and share the weights through the L2 cache.
+_VECTOR_TOKENS = 4
+_SMALL_BATCH = 16
+TOKENS_FOR_EACH_KERNEL = (1, _VECTOR_TOKENS + 1, _SMALL_BATCH + 1)
+_VECTOR_ROWS, _VECTOR_WARPS = 8, 4
+_VECTOR_REGISTERS = 128  # So that four programs fit a multiprocessor. Unasked, some compilers take a few more.
+_SLAB_WEIGHTS = 1 << 25
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    epsilon: float
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        normed, columns = torch.empty_like(hidden, dtype=ACTIVATIONS), hidden.shape[1]
+        tile = triton.next_power_of_2(columns)
+        rms_norm[len(hidden),](hidden, *self, normed, columns, tile, num_warps=8 if tile > 2048 else 4)
+        return normed
+
+
+class Linear(Protocol):
+    def read(self, hidden: Tensor, norm: Norm) -> Tensor:
+        """The product with the normed residual stream: in float32 or, if gated, ready for the next linear."""
+
+    def write(self, inputs: Tensor, hidden: Tensor) -> None:
+        """Add the product to the residual stream."""
+
+
+class TritonLinear:
+    """Holds codes of up to 4 bits in 4, and wider ones in 8, laid out as `linear_kernels` describes."""
+
+    def __init__(self, stack: Stack, device: torch.device) -> None:
+        self.gated = stack.gated
+        self.rows, self.columns = sum(part.shape[0] for part in stack.parts), stack.parts[0].shape[1]
+        self.scheme = scheme = shared_scheme([scheme_of(part) for part in stack.parts])
+        self.scales: Tensor | None = None
+        self.zeros: Tensor | None = None
+        if scheme is None:
+            self._planes, self._group = 1, max(size for size in GROUP_SIZES if self.columns % size == 0)
+            half = all(isinstance(part, Tensor) and part.dtype == torch.float16 for part in stack.parts)
+            dtype = torch.float16 if half else ACTIVATIONS
+        else:
+            self._planes, self._group, dtype = 32 // stored_bits(scheme), scheme.group_size, torch.int32
+            self.scales = torch.empty(self.rows, self.columns // self._group, device=device)
+            self.zeros = None if scheme.symmetric else torch.empty_like(self.scales, dtype=torch.uint8)
+        self.words = torch.empty(self.rows, self.columns // self._planes, dtype=dtype, device=device)
+        has_bias = any(bias is not None for bias in stack.biases)
+        self.bias = torch.zeros(self.rows, device=device) if has_bias else None
+        for part, bias, rows in zip(stack.parts, stack.biases, _row_ranges(stack), strict=True):
+            if self.bias is not None and bias is not None:
+                self.bias[_as_slice(rows)] = bias.to(device)
+            for slab in slabs(*part.shape):
+                some = part.take_rows(slab) if isinstance(part, QuantizedWeight) else part[slab]
+                self._fill(_as_slice(rows[slab]), moved(some, device))
+        if self.scales is not None and torch.equal(self.scales.half().float(), self.scales):
+            self.scales = self.scales.half()
+
+    def codes(self, rows: slice) -> Tensor:
+        """uint8, in the columns' own order."""
+        planes = self.words[rows].view(torch.uint8).unflatten(1, (self.columns // self._group, -1, 4))
+        if self._planes == 8:
+            planes = torch.stack([planes & 15, planes >> 4], dim=-1).flatten(-2)
+        return planes.mT.flatten(1)
+
+    def read(self, hidden: Tensor, norm: Norm) -> Tensor:
+        width, dtype = (self.rows // 2, ACTIVATIONS) if self.gated else (self.rows, torch.float32)
+        outputs = hidden.new_empty(len(hidden), width, dtype=dtype)
+        self._multiply(hidden, norm, outputs)
+        return outputs
+
+    def write(self, inputs: Tensor, hidden: Tensor) -> None:
+        self._multiply(inputs, None, hidden)
+
+    def _multiply(self, inputs: Tensor, norm: Norm | None, outputs: Tensor) -> None:
+        tokens, mid_code = len(inputs), self.scheme.mid_code if self.scheme else 0
+        tensors = self.words, self.scales, self.zeros, self.bias, outputs
+        layout = self.rows, self.columns, self._planes, self._group, mid_code, self.gated, norm is None
+        if tokens > _VECTOR_TOKENS:
+            rows, batch, warps = _matrix_tile(tokens)
+            launch = matrix_product[triton.cdiv(tokens, batch), triton.cdiv(self.rows, rows)]
+            launch(norm(inputs) if norm else inputs, tokens, *tensors, *layout, rows, batch, num_warps=warps)
+        elif tokens:
+            warps = min(_VECTOR_WARPS, triton.next_power_of_2(triton.cdiv(self.words.shape[1], 4 * 32)))
+            launch = vector_product[tokens, triton.cdiv(self.rows, _VECTOR_ROWS)]
+            arguments = inputs, *(norm or (None, 0.0)), *tensors, *layout, _VECTOR_ROWS, 32 * warps
+            launch(*arguments, num_warps=warps, maxnreg=_VECTOR_REGISTERS)
+
+    def _fill(self, rows: slice, weight: QuantizedWeight | Tensor) -> None:
+        if self.scales is None or isinstance(weight, Tensor):
+            self.words[rows] = weight if isinstance(weight, Tensor) else weight.dequantize()
+            return
+        planes = weight.codes().unflatten(1, (-1, self._planes, self._group // self._planes)).mT
+        if self._planes == 8:
+            planes = planes[..., 0::2] | planes[..., 1::2] << 4
+        self.words[rows] = planes.flatten(1).contiguous().view(torch.int32)
+        repeats = weight.scheme.group_size // self._group
+        self.scales[rows] = weight.scales.repeat_interleave(repeats, 1)
+        if self.zeros is not None:
+            zeros = weight.zeros
+            self.zeros[rows] = weight.scheme.mid_code if zeros is None else zeros.repeat_interleave(repeats, 1)
+
+
+def slabs(rows: int, columns: int) -> list[slice]:
+    """Runs of rows that take little room while they are repacked."""
+    step = max(1, _SLAB_WEIGHTS // columns)
+    return [slice(first, first + step) for first in range(0, rows, step)]
+
+
+def _matrix_tile(tokens: int) -> tuple[int, int, int]:
+    """Rows, tokens and warps. A small batch is bound by memory, so it takes narrow tiles to fill the GPU."""
+    return (32, _SMALL_BATCH, 2) if tokens <= _SMALL_BATCH else (64, 64, 4)
+
+
+def _row_ranges(stack: Stack) -> Sequence[range]:
+    sizes = [part.shape[0] for part in stack.parts]
+    if stack.gated:
+        return range(0, sum(sizes), 2), range(1, sum(sizes), 2)
+    return [range(sum(sizes[:number]), sum(sizes[: number + 1])) for number in range(len(sizes))]
+
+
+def _as_slice(rows: range) -> slice:
+    return slice(rows.start, rows.stop, rows.step)

@@ -1,0 +1,213 @@
+"""Any surveyed family: transformers runs the model, and its linears, experts and head run on our kernels."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicLayer
+
+from quantui.backends.cached_packing import CachedPacker
+from quantui.backends.decoder import Logits, Step, check_steps
+from quantui.backends.footprint import PROMPT_CHUNK
+from quantui.backends.head import OutputHead
+from quantui.backends.kernels import Engine
+from quantui.backends.library import native_library
+from quantui.backends.reference import SlabLinear
+from quantui.core.errors import QuantUIError
+from quantui.core.progress import OnStep
+from quantui.core.weights import QuantizedWeight
+from quantui.formats.reader import Checkpoint
+from quantui.models.caches import Held, continued
+from quantui.models.dry_checks import finish_logits
+from quantui.models.experts import Expert, Linear, mix
+from quantui.models.loading import Loader
+from quantui.models.replay import Call
+from quantui.models.skeleton import override
+from quantui.models.spec import model_spec, structure_of
+from quantui.models.structure import Caching, Stored
+from quantui.models.tensors import read_linear, to_run
+
+
+@dataclass
+class _Slot:
+    tokens: list[int] = field(default_factory=list)
+    cache: Held | None = None
+    cached: int = 0
+    stretched: bool = False
+    """Whether the cache was made past the model's steady positions."""
+
+
+class HostedDecoder:
+    def __init__(self, checkpoint: Checkpoint, backend: str, context: int, threads: int, on_step: OnStep) -> None:
+        torch.set_num_threads(threads)
+        self._structure, self._shape = structure_of(checkpoint.source), model_spec(checkpoint.source)
+        self._loader = Loader(checkpoint, self._structure, torch.device("cpu"))
+        self._context, self._slots = context, dict[int, _Slot]()
+        self._weights = _Weights(self._loader, backend, threads)
+        for index in range(len(self._loader.blocks)):
+            self._host_block(index)
+            on_step(index + 1, len(self._loader.blocks) + 1)
+        self._head = self._weights.head((len(self._loader.head.weight), self._shape.hidden))
+        self._bias = np.zeros(len(self._loader.head.weight), np.float32)
+        if self._loader.head.bias is not None:
+            self._bias += self._loader.head.bias.numpy()
+        self._states: list[Tensor] = []
+        override(self._loader.head, functools.partial(_keep_states, self._states, len(self._bias)))
+        self.steady_positions = self._shape.steady_positions
+        self._dynamic = [module for module in self._loader.model.modules() if _is_dynamic_rotary(module)]
+        on_step(len(self._loader.blocks) + 1, len(self._loader.blocks) + 1)
+
+    def _host_block(self, index: int) -> None:
+        loader, structure = self._loader, self._structure
+        block = loader.blocks[index]
+        loader.fill_block(block, index)
+        for path in (path for stage in structure.stages[index] for path in stage.paths):
+            module, whole = block.get_submodule(path), f"{structure.blocks}.{index}.{path}"
+            if whole in structure.linears:
+                bias: Any = module.bias
+                override(module, _by_any_name(self._weights.linear(structure.linears[whole], bias)))
+                continue
+            expert = functools.cache(functools.partial(self._weights.expert, module, structure.experts[whole]))
+            override(module, functools.partial(mix, expert, len(structure.experts[whole])))
+            for number in range(len(structure.experts[whole]) if self._weights.fit else 0):
+                expert(number)
+
+    @torch.inference_mode()
+    def forward(self, steps: Sequence[Step]) -> Logits:
+        check_steps(steps, self._context, self._shape.vocab)
+        states = torch.cat([self._run(*step) for step in steps])
+        return self._finish(self._head.logits(states.numpy()) + self._bias)[:, : self._shape.vocab]
+
+    def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
+        return self._finish(self._head.rescore(row, tokens) + self._bias[list(tokens)])
+
+    def release(self, slot: int) -> None:
+        self._slots.pop(slot, None)
+
+    def _finish(self, raw: Logits) -> Logits:
+        return finish_logits(torch.from_numpy(raw), self._structure.logit_scale, self._structure.logit_cap).numpy()
+
+    def _run(self, number: int, position: int, tokens: Sequence[int], outputs: int) -> Tensor:
+        slot = self._slots.setdefault(number, _Slot())
+        slot.tokens[position:] = tokens
+        stretched = len(slot.tokens) > (self.steady_positions or len(slot.tokens))
+        if stretched and not outputs:  # The prompt's whole length decides its frequencies, so wait for its end.
+            slot.cache, slot.cached = _rewound(slot, position)
+            return torch.empty(0, self._shape.hidden)
+        if self._dynamic:  # As in transformers' `generate`, only a drawn token keeps keys of other frequencies.
+            stale = (stretched or slot.stretched) and (position, len(tokens)) != (slot.cached, 1)
+        else:
+            stale = stretched != slot.stretched
+        # Taken from the slot meanwhile, since an interrupted pass leaves a cache in no known state.
+        (cache, cached), slot.cache, slot.cached = _rewound(slot, position), None, 0
+        keeps = self._structure.caching is not Caching.NOTHING
+        if stale or not keeps:
+            cache, cached = None, 0
+        states = []
+        while cached < len(slot.tokens):
+            count = len(slot.tokens) if stretched and not cached else self._piece(cached, len(slot.tokens))
+            piece = slot.tokens[cached : cached + count]
+            for rotary in self._dynamic:
+                _forget_lengths(rotary)
+            cache = continued(self._loader.model, torch.tensor(piece), cache, keeps)[1]
+            states.append(self._states.pop()[0])
+            cached += len(piece)
+        slot.cache, slot.cached, slot.stretched = cache, cached, stretched
+        joined = torch.cat(states)
+        return joined[len(joined) - outputs :]
+
+    def _piece(self, cached: int, total: int) -> int:
+        if self._structure.caching is Caching.ANY_LENGTH:
+            return PROMPT_CHUNK
+        return 1 if cached else total
+
+
+def _rewound(slot: _Slot, position: int) -> tuple[Held | None, int]:
+    """Only plain keys and values can be cut short. A window or a recurrent state is worked out again."""
+    if slot.cached <= position:
+        return slot.cache, slot.cached
+    layers = getattr(slot.cache and slot.cache[1], "layers", [None])
+    if not position or any(type(layer) is not DynamicLayer for layer in layers):
+        return None, 0
+    for layer in layers:
+        layer.crop(position - slot.cached)
+    return slot.cache, position
+
+
+def _is_dynamic_rotary(module: torch.nn.Module) -> bool:
+    return "dynamic" in str(getattr(module, "rope_type", ""))
+
+
+def _forget_lengths(rotary: torch.nn.Module) -> None:
+    """It would keep the frequencies of the longest text that it has seen, which may be another slot's."""
+    vars(rotary).update({name: 0 for name in vars(rotary) if name.endswith("max_seq_len_cached")})
+
+
+def _keep_states(kept: list[Tensor], vocab: int, states: Tensor) -> Tensor:
+    """In the head's place. The model gets one token's worth of logits, which nobody reads."""
+    kept.append(states)
+    return states.new_zeros(1, 1, vocab)
+
+
+def _by_any_name(linear: Linear) -> Callable[..., Tensor]:
+    return lambda *arguments, **options: linear(arguments[0] if arguments else Call((), options).first)
+
+
+class _SlabHead:
+    def __init__(self, weight: QuantizedWeight | Tensor) -> None:
+        self._linear, self._logits = SlabLinear(weight, None), np.empty((0, 0), np.float32)
+
+    def logits(self, states: Logits) -> Logits:
+        self._logits = self._linear(torch.from_numpy(states)).numpy()
+        return self._logits
+
+    def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
+        return self._logits[row, list(tokens)]
+
+
+class _Weights:
+    """Makes the linears of a backend."""
+
+    def __init__(self, loader: Loader, backend: str, threads: int) -> None:
+        self._loader, self._bits = loader, Counter[int]()
+        self._native: tuple[Engine, CachedPacker] | None = None
+        if backend != "torch":
+            if isinstance(library := native_library(), str):
+                raise QuantUIError(library)
+            engine = Engine(library, backend, threads, borrow_threads=True)
+            self._native = engine, CachedPacker(loader.checkpoint, engine)
+        self.fit = self._native is None or self._native[1].fits
+        """Whether experts are made now. If not, each is packed into a mapped file when a token first chooses it."""
+
+    def linear(self, stored: Stored, bias: Tensor | None = None) -> Linear:
+        def read() -> QuantizedWeight | Tensor:
+            weight = self._loader.linear(stored)
+            decoded = self._loader.checkpoint.encodes(f"{stored.module}.weight")
+            return weight if isinstance(weight, QuantizedWeight) else to_run(weight, decoded)
+
+        if self._native is None:
+            return SlabLinear(read(), bias)
+        engine, packer = self._native
+        matrix = packer.named(stored.module, stored.shape, lambda: (read(), bias))
+        self._bits[matrix.bits] += matrix.rows * matrix.columns
+        return functools.partial(engine.linear, matrix)
+
+    def expert(self, owner: object, experts: Sequence[Sequence[Stored]], number: int) -> Expert:
+        return Expert(owner, number, [self.linear(stored) for stored in experts[number]])
+
+    def head(self, shape: tuple[int, int]) -> OutputHead | _SlabHead:
+        """Call it last, since the blocks' usual width decides how it is rounded."""
+        loader = self._loader
+        if self._native is None:
+            return _SlabHead(read_linear(loader.checkpoint, loader.structure.head_module, shape))
+        # A bias could lift a token that the rounded head did not pick for rescoring.
+        bits = max(self._bits, key=self._bits.__getitem__, default=0) if loader.head.bias is None else 0
+        engine, packer = self._native
+        return OutputHead(
+            loader.checkpoint, packer, engine, loader.structure.head_module, shape, bits or None, torch.ones(shape[1])
+        )

@@ -1,0 +1,142 @@
+"""Finds or builds the native library, and mirrors the C interface of kernels/types.h and kernels/api.cpp."""
+
+import ctypes
+import functools
+import logging
+import os
+from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_char_p, c_float, c_int, c_int64, c_void_p
+from enum import IntEnum
+from pathlib import Path
+
+from filelock import FileLock
+
+from quantui.backends.build import BuildError, build_library, fingerprint, library_name
+from quantui.core import paths
+from quantui.hardware.cpu import probe_cpu
+
+log = logging.getLogger(__name__)
+
+_PATH_FEATURES = {"amx": "amx", "avx512": "avx512_vnni", "avx-vnni": "avx_vnni"}
+
+
+class Element(IntEnum):
+    CODES = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+    FLOAT32 = 3
+
+
+class Matrix(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("bias", c_void_p),
+        *((name, c_int) for name in ("element", "rows", "columns", "bits", "group")),
+        ("has_zeros", c_bool),
+        ("wide_scales", c_bool),
+    )
+
+
+class Table(Structure):
+    _fields_ = (("data", c_void_p), ("offset", c_int64), ("file", c_int), ("element", c_int))
+
+
+class Mlp(Structure):
+    _fields_ = tuple((name, Matrix) for name in ("gate", "up", "down"))
+
+
+class Layer(Structure):
+    _fields_ = (
+        *((name, Matrix) for name in ("q", "k", "v", "o")),
+        ("mlp", Mlp),
+        ("shared_gate", Matrix),
+        ("router", Matrix),
+        ("experts", POINTER(Mlp)),
+        *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "q_norm", "k_norm")),
+        ("window", c_int),
+    )
+
+
+class Head(Structure):
+    _fields_ = (("matrix", Matrix), ("exact", Table), ("centre", c_void_p), ("spread", c_void_p))
+
+
+LoadExpert = CFUNCTYPE(None, c_int, c_int)
+
+
+class Network(Structure):
+    _fields_ = (
+        ("layers", POINTER(Layer)),
+        *((name, c_int) for name in ("blocks", "hidden", "heads", "kv_heads", "head_dim", "experts_per_token")),
+        ("normalize_shares", c_bool),
+        ("norm_epsilon", c_float),
+        ("rope_scale", c_float),
+        ("rope_frequencies", c_void_p),
+        ("final_norm", c_void_p),
+        ("embeddings", Table),
+        ("load_expert", LoadExpert),
+    )
+
+
+class Segment(Structure):
+    _fields_ = (("cache", c_void_p), *((name, c_int) for name in ("position", "count", "outputs")))
+
+
+class Sweep(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("targets", "lower", "pivots", "scales", "zeros", "steps", "best")),
+        *((name, c_int) for name in ("size", "lanes", "grids", "max_code")),
+    )
+
+
+_SIGNATURES = {
+    "quantui_sweep": (c_bool, c_void_p, POINTER(Sweep)),
+    "quantui_path_problem": (c_char_p, c_char_p),
+    "quantui_open": (c_void_p, c_char_p, c_int, c_void_p),
+    "quantui_close": (None, c_void_p),
+    "quantui_matrix_bytes": (c_int64, POINTER(Matrix)),
+    "quantui_cache_bytes": (c_int64, POINTER(Network), c_int),
+    "quantui_pack_codes": (c_bool, c_void_p, POINTER(Matrix), c_void_p, c_void_p, c_void_p),
+    "quantui_pack_floats": (c_bool, c_void_p, POINTER(Matrix), c_void_p),
+    "quantui_pack_head": (c_bool, c_void_p, POINTER(Head)),
+    "quantui_linear": (c_bool, c_void_p, POINTER(Matrix), c_void_p, c_int, c_void_p),
+    "quantui_decode": (c_bool, c_void_p, POINTER(Network), POINTER(Segment), c_int, c_void_p, c_void_p),
+    "quantui_score": (c_bool, c_void_p, POINTER(Head), c_void_p, c_int, c_void_p),
+    "quantui_rescore": (c_bool, c_void_p, POINTER(Head), c_void_p, c_void_p, c_int, c_void_p),
+}
+
+
+def open_library(file: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(file))
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+@functools.cache
+def native_library() -> ctypes.CDLL | str:
+    """The library, or the reason why there is none."""
+    try:
+        return open_library(_library_file())
+    except BuildError as error:
+        return str(error)
+    except OSError as error:
+        return f"The kernels could not be built or loaded ({error}). Set QUANTUI_KERNEL_CACHE to a new folder."
+
+
+def _library_file() -> Path:
+    sources = paths.bundled("kernels")
+    if (prebuilt := sources / library_name()).is_file():
+        return prebuilt
+    cache = paths.typed_path(os.environ.get("QUANTUI_KERNEL_CACHE") or paths.home() / "kernels").resolve()
+    # The others would triple the wait, and could never run here.
+    features = probe_cpu().features
+    wanted = [path for path, feature in _PATH_FEATURES.items() if features[feature].present]
+    file = cache / fingerprint(sources, wanted) / library_name()
+    if not file.is_file():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.with_name("build.lock")):  # The app's threads and its chat processes may all ask at once.
+            if not file.is_file():
+                log.info("Building the native kernels. This happens once.")
+                build_library(sources, file, wanted)
+    return file

@@ -1,0 +1,68 @@
+"""The native backends, where the engine runs whole decoder steps."""
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+from transformers import PreTrainedConfig
+
+from quantui.backends.cached_packing import CachedPacker
+from quantui.backends.decoder import Logits, Step, check_steps
+from quantui.backends.kernels import Engine
+from quantui.backends.library import Segment, native_library
+from quantui.backends.network import NetworkReader
+from quantui.backends.pages import Pages
+from quantui.core.errors import QuantUIError
+from quantui.core.progress import OnStep
+from quantui.formats.reader import Checkpoint
+
+_MAX_HEAD_DIM = 256  # kMaxHeadDim in kernels/types.h.
+
+
+def native_obstacle(config: PreTrainedConfig, head_dim: int) -> str:
+    """Why the engine cannot run this model, or an empty string."""
+    if config.hidden_act not in ("silu", "swish"):
+        return f"The engine does not have the {config.hidden_act} activation."
+    if head_dim > _MAX_HEAD_DIM:
+        return f"The engine takes attention heads up to {_MAX_HEAD_DIM} wide, not {head_dim}."
+    return ""
+
+
+class NativeDecoder:
+    def __init__(self, checkpoint: Checkpoint, path: str, context: int, threads: int, on_step: OnStep) -> None:
+        library = native_library()
+        if isinstance(library, str):
+            raise QuantUIError(library)
+        self._engine, self._context = Engine(library, path, threads), context
+        packer = CachedPacker(checkpoint, Engine(library, path, threads, borrow_threads=True))
+        self._reader = NetworkReader(checkpoint, packer)
+        self._network, self._head = self._reader.read(context, self._engine, on_step)
+        self._cache_bytes = library.quantui_cache_bytes(self._network, context)
+        self._caches = {0: Pages(self._cache_bytes)}
+
+    def forward(self, steps: Sequence[Step]) -> Logits:
+        check_steps(steps, self._context, self._head.vocab)
+        tokens = [token for step in steps for token in step.tokens]
+        segments = (Segment * len(steps))(*map(self._segment, steps))
+        states = np.empty((sum(step.outputs for step in steps), self._network.hidden), np.float32)
+        ids = (ctypes.c_int * len(tokens))(*tokens)
+        try:
+            self._engine.call("decode", self._network, segments, len(segments), ids, states.ctypes.data)
+        except QuantUIError:
+            failure, self._reader.failure = self._reader.failure, None
+            if failure:
+                raise failure from None
+            raise
+        return self._head.logits(states)
+
+    def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
+        return self._head.rescore(row, tokens)
+
+    def release(self, slot: int) -> None:
+        self._caches.pop(slot, None)
+
+    def _segment(self, step: Step) -> Segment:
+        slot, position, tokens, outputs = step
+        if slot not in self._caches:
+            self._caches[slot] = Pages(self._cache_bytes)
+        return Segment(self._caches[slot].address, position, len(tokens), outputs)

@@ -1,0 +1,125 @@
+"""Weights in the kernels' layout."""
+
+import ctypes
+import os
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantui.backends.kernels import Engine
+from quantui.backends.library import Element, Head, Matrix, Table
+from quantui.backends.pages import Arena, Room
+from quantui.core.errors import QuantUIError
+from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme
+from quantui.core.weights import QuantizedWeight
+
+_ELEMENTS = {torch.float16: Element.FLOAT16, torch.bfloat16: Element.BFLOAT16, torch.float32: Element.FLOAT32}
+
+
+class Packed(NamedTuple):
+    """A matrix, followed in memory by some float32: its bias, or a rounded head's centre and spread."""
+
+    matrix: Matrix
+    matrix_bytes: int
+    floats: int
+
+    @property
+    def size(self) -> int:
+        return self.matrix_bytes + 4 * self.floats
+
+    def linear(self) -> Matrix:
+        self.matrix.bias = self.matrix.data + self.matrix_bytes if self.floats else None
+        return self.matrix
+
+    def head(self, exact: Table) -> Head:
+        centre = self.matrix.data + self.matrix_bytes
+        return Head(self.matrix, exact, centre, centre + 4 * self.matrix.columns)
+
+
+class Packer:
+    """Checks every size before native code sees it. What it makes lasts as long as it does."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._kept: list[object] = []
+        self._take = Arena().take
+
+    def floats(self, vector: Tensor) -> int:
+        """The address of a float32 copy of `vector`."""
+        copy = vector.to(torch.float32, copy=True).contiguous()
+        self._kept.append(copy)
+        return copy.data_ptr()
+
+    def table(self, rows: Tensor, place: tuple[Path, int] | None = None) -> Table:
+        """Given the file and offset that `rows` came from, the engine reads them from there as it needs them."""
+        if place is None or rows.dtype not in _ELEMENTS:
+            rows = _plain(rows)
+            self._kept.append(rows)
+            return Table(data=rows.data_ptr(), element=_ELEMENTS[rows.dtype])
+        file = os.open(place[0], os.O_RDONLY)
+        weakref.finalize(self, os.close, file).atexit = False
+        return Table(offset=place[1], file=file, element=_ELEMENTS[rows.dtype])
+
+    def matrix(self, weight: QuantizedWeight | Tensor, bias: Tensor | None = None) -> Matrix:
+        """With every value kept exactly."""
+        return self._pack_matrix(weight, bias, self._take).linear()
+
+    def _pack_matrix(self, weight: QuantizedWeight | Tensor, bias: Tensor | None, room: Room) -> Packed:
+        rows, columns = weight.shape
+        if bias is not None and bias.shape != (rows,):
+            raise ValueError(f"A bias of shape {list(bias.shape)} does not suit {rows} rows.")
+        matrix = Matrix(rows=rows, columns=columns)
+        if isinstance(weight, QuantizedWeight):
+            _require_consistent(weight)
+            words, scales = weight.packed.contiguous(), weight.scales.float().contiguous()
+            zeros = None if weight.zeros is None else weight.zeros.contiguous()
+            matrix.has_zeros = zeros is not None
+            matrix.wide_scales = not torch.equal(scales.half().float(), scales)
+            packed = self._place(_with_scheme(matrix, weight.scheme), bias, room)
+            zeros_address = None if zeros is None else zeros.data_ptr()
+            self._engine.call("pack_codes", matrix, words.data_ptr(), scales.data_ptr(), zeros_address)
+        else:
+            weight = _plain(weight)
+            matrix.element = _ELEMENTS[weight.dtype]
+            packed = self._place(matrix, bias, room)
+            self._engine.call("pack_floats", matrix, weight.data_ptr())
+        return packed
+
+    def _pack_head(
+        self, exact: Table, rows: int, scheme: IntScheme, centre: Tensor, spread: Tensor, room: Room
+    ) -> Packed:
+        if len(centre) % scheme.group_size or centre.shape != spread.shape:
+            raise ValueError(f"Groups of {scheme.group_size} do not suit {len(centre)} and {len(spread)} columns.")
+        matrix = _with_scheme(Matrix(rows=rows, columns=len(centre)), scheme)
+        packed = self._place(matrix, torch.cat([centre, spread]), room)
+        self._engine.call("pack_head", packed.head(exact))
+        return packed
+
+    def _place(self, matrix: Matrix, floats: Tensor | None, room: Room) -> Packed:
+        floats = torch.empty(0) if floats is None else floats.float().contiguous()
+        packed = Packed(matrix, self._engine.library.quantui_matrix_bytes(matrix), len(floats))
+        matrix.data = room(packed.size)
+        ctypes.memmove(matrix.data + packed.matrix_bytes, floats.data_ptr(), floats.nbytes)
+        return packed
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return (tensor if tensor.dtype in _ELEMENTS else tensor.float()).contiguous()
+
+
+def _with_scheme(matrix: Matrix, scheme: IntScheme) -> Matrix:
+    if scheme.bits not in STORED_WIDTHS or scheme.group_size not in GROUP_SIZES:
+        raise QuantUIError(f"The native kernels cannot run weights that are {scheme}. Choose the torch backend.")
+    matrix.element, matrix.bits, matrix.group = Element.CODES, scheme.bits, scheme.group_size
+    return matrix
+
+
+def _require_consistent(weight: QuantizedWeight) -> None:
+    rows, columns = weight.shape
+    codes_fit = (weight.packed.dtype, weight.packed.shape) == (torch.int32, (rows, columns * weight.scheme.bits // 32))
+    zeros_fit = weight.zeros is None or (weight.zeros.dtype, weight.zeros.shape) == (torch.uint8, weight.scales.shape)
+    if not (codes_fit and zeros_fit):
+        raise QuantUIError("A layer's codes, scales and zero points differ in shape. Quantize the model again.")

@@ -1,0 +1,39 @@
+"""How a model treats positions: its rotary frequencies, and how far back each block attends."""
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from quantui.core.errors import QuantUIError
+
+_WIDEST_WINDOW = 1 << 30  # Past any context, and within the kernels' integers.
+
+
+def rope_frequencies(config: PreTrainedConfig, head_dim: int, context: int) -> tuple[Tensor, float]:
+    """The frequencies, and the factor on their sines and cosines. `context` must lie within the steady positions."""
+    parameters = config.rope_parameters
+    try:
+        if (kind := parameters["rope_type"]) == "default":
+            frequencies, scale = 1 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
+        elif kind in ROPE_INIT_FUNCTIONS:
+            frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, seq_len=context)
+        else:
+            raise QuantUIError(f"transformers does not know {kind!r} RoPE scaling. Mend config.json, or upgrade it.")
+        if not (frequencies * scale).isfinite().all():
+            raise ValueError("its frequencies are not finite")
+    except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
+        raise QuantUIError(f"The RoPE settings in config.json are malformed ({error}). Mend them.") from error
+    if 2 * len(frequencies) != head_dim:
+        raise QuantUIError("The attention settings in config.json contradict each other. Restore the original.")
+    return frequencies, scale
+
+
+def attention_window(config: PreTrainedConfig, block: int) -> int:
+    """The positions that a token sees, its own included; 0 for all."""
+    if config.model_type == "llama":
+        return 0
+    by_block = config.model_type in ("qwen2", "qwen3", "qwen2_moe", "ministral")
+    if by_block and config.layer_types[block] != "sliding_attention":
+        return 0
+    return max(0, min(config.sliding_window or 0, _WIDEST_WINDOW))

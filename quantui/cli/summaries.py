@@ -1,0 +1,128 @@
+"""Each command's result, in words."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from quantui.core.units import format_duration, format_size
+
+if TYPE_CHECKING:
+    from quantui.api import Probe
+    from quantui.backends.placement import Share
+    from quantui.backends.registry import BackendStatus
+    from quantui.engine.bench import BenchResult
+    from quantui.engine.reply import Reply
+    from quantui.jobs.store import Job
+    from quantui.pipeline.job import Result
+    from quantui.planning.plan import Plan
+    from quantui.results.record import Report
+
+
+def _table(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:<20}{value}" for label, value in rows if value)
+
+
+def of_probe(probe: Probe) -> str:
+    cpu, memory = probe.cpu, probe.memory
+    features = [
+        name if feature.permitted else f"{name} (not permitted by the OS)"
+        for name, feature in cpu.features.items()
+        if feature.present
+    ]
+    gpus = [f"{gpu.name}, {format_size(gpu.free_bytes)} free of {format_size(gpu.total_bytes)}" for gpu in probe.gpus]
+    return _table(
+        [
+            ("CPU", f"{cpu.model}, {cpu.cores} usable {'core' if cpu.cores == 1 else 'cores'}"),
+            ("Instruction sets", ", ".join(features)),
+            ("Not present", ", ".join(name for name, feature in cpu.features.items() if not feature.present)),
+            ("Note", cpu.note),
+            ("Memory", f"{format_size(memory.available_bytes)} free of {format_size(memory.total_bytes)}"),
+            ("Disk", f"{format_size(memory.disk_free_bytes)} free"),
+            *(("GPU", gpu) for gpu in gpus or [probe.gpu_note]),
+            *((f"Backend {backend.name}", _availability(backend)) for backend in probe.backends),
+        ]
+    )
+
+
+def _availability(backend: BackendStatus) -> str:
+    state = "available" if backend.available else "not available"
+    details = f"{backend.reason} {backend.note}".strip()
+    return f"{state}. {details}" if details else state
+
+
+def of_plan(plan: Plan) -> str:
+    def memory(ram: int, vram: int) -> str:
+        return f"{format_size(ram)} of RAM, " + (f"{format_size(vram)} of VRAM" if vram else "no VRAM")
+
+    rows = [
+        ("Model", f"{plan.model}, {plan.parameters / 1e6:,.0f}M parameters in {plan.blocks} blocks"),
+        ("Scheme", str(plan.scheme)),
+        ("Tensor parallel", ", ".join(map(str, plan.tensor_parallel_sizes))),
+        ("Download", format_size(plan.download_bytes) if plan.download_bytes else "none"),
+        ("Result", f"{format_size(plan.output_bytes)}, from {format_size(plan.source_bytes)}"),
+        ("Time", f"about {format_duration(plan.seconds)} on {plan.device}"),
+        ("To quantize", memory(plan.quantize_peak_bytes, plan.quantize_vram_bytes)),
+        ("To chat", f"{memory(plan.chat_peak_bytes, plan.chat_vram_bytes)}, with {plan.context:,} tokens of context"),
+        *(("Chat runs", _placed(share)) for share in plan.chat_placement if plan.chat_vram_bytes),
+        ("Free now", memory(plan.available_ram_bytes, plan.available_vram_bytes)),
+    ]
+    return "\n".join([_table(rows), "", plan.verdict, *(f"- {line}" for line in (*plan.problems, *plan.notes))])
+
+
+def _placed(share: Share) -> str:
+    vram = f", in {format_size(share.vram_bytes)} of the {format_size(share.free_vram_bytes)} free"
+    return f"{share}{vram if share.vram_bytes else ''}"
+
+
+def of_report(report: Report) -> str:
+    rows = [
+        ("Scored on", f"{report.tokens:,} tokens ({report.text})"),
+        ("KL from original", f"{report.kl:.4f}"),
+        ("Top-1 agreement", f"{report.top1:.1%}"),
+        ("Perplexity", f"{report.ppl:.2f}, against the original's {report.source_ppl:.2f}"),
+    ]
+    return f"{_table(rows)}\n\n{report.verdict}"
+
+
+def of_result(result: Result) -> str:
+    rows = [
+        ("Saved to", str(result.output)),
+        ("Size", f"{format_size(result.size_bytes)}, from {format_size(result.source_bytes)}"),
+        ("Time", format_duration(result.seconds)),
+        ("Resumed", f"after block {result.resumed_blocks}" if result.resumed_blocks else ""),
+        *(("Calibrated on", str(use)) for use in result.calibration),
+        *(("Warning", warning) for warning in result.warnings),
+    ]
+    return _table(rows) + (f"\n{of_report(result.report)}" if result.report else "")
+
+
+def of_jobs(jobs: list[Job]) -> str:
+    lines = []
+    for job in jobs:
+        unfinished = job.progress if job.state != "finished" else None
+        lines.append(
+            f"{job.id}  {job.state:<11}  {f'{unfinished.fraction:.0%}' if unfinished else '':>4}  {job.output}"
+        )
+        if job.error:
+            lines.append(f"    {job.error}")
+        if job.resumable:
+            lines.append(f"    To go on: quantui jobs --resume {job.id}")
+    return "\n".join(lines) or "No jobs yet."
+
+
+def of_bench(result: BenchResult) -> str:
+    together = f", over {result.batch} sequences" if result.batch > 1 else ""
+    return _table(
+        [
+            ("Backend", f"{result.backend}, threads: {result.threads}"),
+            ("Load", f"{result.load_seconds:.2f} s"),
+            ("Prompt", f"{result.prefill_tokens_per_second:.1f} tokens/s"),
+            ("Decoding", f"{result.decode_tokens_per_second:.1f} tokens/s{together}"),
+        ]
+    )
+
+
+def of_reply(reply: Reply) -> str:
+    cut = "; cut off at the length limit" if reply.finish_reason == "length" else ""
+    speed = f"{reply.tokens_per_second:.1f} tokens/s, first token in {reply.time_to_first_token:.2f} s"
+    return f"[{reply.backend}: {speed}{cut}]"

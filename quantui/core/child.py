@@ -1,0 +1,157 @@
+"""A function running in a process of its own, so that killing it frees its memory and its crash harms nothing."""
+
+import faulthandler
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from quantui.core.errors import QuantUIError, without_tokens
+from quantui.core.termination import STOP_SIGNALS, Terminated
+
+logger = logging.getLogger(__name__)
+
+# Forking would copy the web server's threads and sockets. Spawning also hands over sys.path, so the child finds
+# this package wherever the parent did.
+_CONTEXT = multiprocessing.get_context("spawn")
+_SIGKILL = 9
+_EXIT_SECONDS = 10
+_STARTING = threading.Lock()
+
+
+class LogFormatter(logging.Formatter):
+    """A library's warning or a traceback may quote a request, and its token with it."""
+
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s  %(message)s", "%H:%M:%S")
+
+    def format(self, record: logging.LogRecord) -> str:
+        return without_tokens(super().format(record))
+
+
+class ChildTerminatedError(QuantUIError):
+    """Something outside told the child to stop, so nothing is wrong with its work."""
+
+
+@dataclass(frozen=True)
+class _Failure:
+    message: str
+    foreseen: bool
+
+
+class Child:
+    """Runs `target(connection, *args)`. `memory_remedy` is what to tell the user if it runs out of memory."""
+
+    def __init__(self, target: Callable[..., None], *args: object, memory_remedy: str, log: Path | None = None) -> None:
+        self._memory_remedy = memory_remedy
+        self._output = "the job's log" if log else "the terminal that runs QuantUI"
+        self._connection, theirs = _CONTEXT.Pipe()
+        self._process = _CONTEXT.Process(target=_main, args=(target, theirs, args, memory_remedy, log), daemon=True)
+        with _safe_path():
+            self._process.start()
+        theirs.close()
+        self.pid = self._process.pid or 0
+
+    @property
+    def alive(self) -> bool:
+        return self._process.is_alive()
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # The next `receive` says how it died.
+            self._connection.send(message)
+
+    def receive(self, timeout: float) -> Any:
+        """The next message, or None if none came in time. Raises QuantUIError if the child failed or died."""
+        try:
+            message = self._connection.recv() if self._connection.poll(timeout) else None
+        except (EOFError, OSError):
+            self._process.join(_EXIT_SECONDS)
+            raise self._cause_of_death() from None
+        if isinstance(message, _Failure):
+            raise QuantUIError(message.message + ("" if message.foreseen else f" The details are in {self._output}."))
+        return message
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def _cause_of_death(self) -> QuantUIError:
+        code = self._process.exitcode or 0
+        if code == -_SIGKILL:
+            return QuantUIError(
+                f"The system killed the process, most likely because memory ran out. {self._memory_remedy}"
+            )
+        if -code in STOP_SIGNALS:
+            return ChildTerminatedError(str(Terminated(-code)))
+        cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+        return QuantUIError(
+            f"The process crashed ({cause}). Try again. If it happens twice, report what is in {self._output}."
+        )
+
+
+def report_failure(connection: Connection, error: Exception, memory_remedy: str) -> None:
+    """In a child: make the parent's next `receive` raise, with a message for the user."""
+    if not isinstance(error, QuantUIError):
+        logger.error("Unexpected error", exc_info=error)
+    connection.send(_Failure(*explain(error, memory_remedy)))
+
+
+def explain(error: Exception, memory_remedy: str) -> tuple[str, bool]:
+    """A message for the user, and whether it is all that they need."""
+    if isinstance(error, QuantUIError):
+        return str(error), True
+    # torch reports a failed allocation as a RuntimeError, worded by device.
+    if isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory")):
+        return f"Memory ran out. {memory_remedy}", True
+    return without_tokens(f"Unexpected {type(error).__name__}: {error}."), False
+
+
+@contextmanager
+def _safe_path() -> Iterator[None]:
+    """Keep a stray random.py in the working directory from replacing the standard library's as the child starts."""
+    with _STARTING:
+        before = os.environ.get("PYTHONSAFEPATH", "")
+        os.environ["PYTHONSAFEPATH"] = "1"
+        try:
+            yield
+        finally:
+            os.environ["PYTHONSAFEPATH"] = before
+
+
+def _main(
+    target: Callable[..., None], connection: Connection, args: tuple[object, ...], memory_remedy: str, log: Path | None
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, but the parent decides.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if log:
+        _send_output_to(log)
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter())
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("quantui").setLevel(logging.INFO if log else logging.WARNING)
+    faulthandler.enable()
+    try:
+        target(connection, *args)
+    except Exception as error:
+        report_failure(connection, error, memory_remedy)
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _send_output_to(log: Path) -> None:
+    sys.stdout = sys.stderr = log.open("a", encoding="utf-8", errors="replace", buffering=1)
+    for descriptor in (1, 2):  # Native code writes to these directly.
+        os.dup2(sys.stderr.fileno(), descriptor)

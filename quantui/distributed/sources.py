@@ -1,0 +1,59 @@
+"""How a worker finds the driver's model and code on its own machine, and makes sure that they are the same."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import quantui
+from quantui.core.errors import QuantUIError
+from quantui.sources.padding import widened
+from quantui.sources.source import Source, fetch_side_files, inspect_source
+
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    name: str
+    revision: str | None
+    trust_remote_code: bool
+    widths: dict[str, int]
+    digest: str
+
+    @classmethod
+    def of(cls, source: Source) -> "Whereabouts":
+        return cls(source.name, source.revision, source.trust_remote_code, dict(source.widths), _digest(source))
+
+    def find(self) -> Source:
+        """A Hub model's shards are not downloaded until they are read."""
+        remedy = "Copy or mount it at that path on every machine, or give a model on the Hub."
+        if self.revision is None and not Path(self.name).exists():
+            raise QuantUIError(f"{self.name} is not there. {remedy}")
+        source = widened(
+            inspect_source(self.name, self.revision, trust_remote_code=self.trust_remote_code), self.widths
+        )
+        if _digest(source) != self.digest:
+            raise QuantUIError(f"{self.name} holds another model there. {remedy}")
+        fetch_side_files(source)
+        return source
+
+
+def code_digest() -> str:
+    """Two checkouts of one version can differ, and members that differ would wait for each other forever."""
+    files = sorted(Path(quantui.__file__).parent.rglob("*.py"), key=Path.as_posix)
+    return hashlib.sha256("".join(file.read_text(encoding="utf-8") for file in files).encode()).hexdigest()
+
+
+def _digest(source: Source) -> str:
+    """Two fine-tunes of one model have the same headers, so a folder's weights are sampled too."""
+    if source.base:
+        return " ".join(map(_digest, source.stored()))
+    if source.revision:
+        return source.revision
+    digest = hashlib.sha256(repr((source.config, sorted(source.tensors.items()))).encode())
+    for path in source.weight_files():
+        with path.open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(path.stat().st_size * sample // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Scheduling, sampling, templates and the pool of loaded models."""

@@ -1,0 +1,63 @@
+"""Draws the next token. In NumPy, since torch would wake threads that compete with the engine's."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantui.backends.decoder import Logits
+from quantui.core.errors import QuantUIError
+from quantui.engine.reply import Sampling, Steering
+from quantui.engine.rules import Rules
+
+DAMAGED = "The model's output is not a number, so its weights are damaged. Quantize it again."
+
+
+def steered(logits: Logits, steering: Steering, reply: Sequence[int]) -> Logits:
+    logits = logits.copy()
+    for token, bias in steering.logit_bias:
+        logits[token] += bias
+    if reply:
+        seen, counts = np.unique(reply, return_counts=True)
+        logits[seen] -= steering.presence_penalty + steering.frequency_penalty * counts
+    return logits
+
+
+class Sampler:
+    """Applies the repetition penalty, temperature, top-k, top-p and min-p, in that order. None turns one off."""
+
+    def __init__(self, settings: Sampling, rules: Rules | None = None) -> None:
+        self._settings, self._rules = settings, rules
+        self._random = np.random.default_rng(settings.seed)
+
+    def draw(self, logits: Logits, history: Sequence[int]) -> int:
+        settings = self._settings
+        if self._rules:
+            logits = self._rules.ban(logits, history)
+        if (penalty := settings.repetition_penalty or 1) != 1:
+            seen = np.array(history)
+            logits = logits.copy()
+            logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
+        best = int(logits.argmax())
+        if not np.isfinite(logits[best]):
+            raise QuantUIError(DAMAGED)
+        if (temperature := 1 if settings.temperature is None else settings.temperature) < 1e-6:
+            return best
+        weights = np.exp(np.maximum((logits - logits[best]) / temperature, -80))  # Denormals are slow.
+        candidates = _likely(weights, settings.top_k or 0, settings.top_p or 1, settings.min_p or 0)
+        kept = self._rules.cut(weights[candidates]) if self._rules else weights[candidates]
+        mass = kept.cumsum(dtype=np.float64)
+        return int(candidates[mass.searchsorted(self._random.random() * mass[-1])])
+
+
+def _likely(weights: Logits, top_k: int, top_p: float, min_p: float) -> NDArray[np.intp]:
+    """The tokens that may be drawn. The likeliest has the weight 1."""
+    if 0 < top_k < len(weights):
+        weights[np.argpartition(weights, -top_k)[:-top_k]] = 0
+    total = float(weights.sum())
+    # Tokens under this floor cannot add up to the mass that top-p cuts, so they need no sorting.
+    candidates = np.flatnonzero(weights >= min(1, max(1e-12, min_p, (1 - top_p) * total / len(weights))))
+    if top_p == 1:
+        return candidates
+    candidates = candidates[np.argsort(-weights[candidates])]
+    return candidates[: weights[candidates].cumsum(dtype=np.float64).searchsorted(top_p * total) + 1]

@@ -1,0 +1,1 @@
+"""Scores a quantized model against its source."""

@@ -1,0 +1,158 @@
+"""Scores any readable checkpoint against its source."""
+
+import logging
+import tempfile
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from quantui.backends.registry import choose_backend
+from quantui.calibration.activations import Store
+from quantui.calibration.seen import Seen
+from quantui.calibration.windows import calibration_windows
+from quantui.core.errors import QuantUIError, require_range
+from quantui.core.paths import home
+from quantui.core.progress import OnProgress
+from quantui.core.tracker import DOWNLOADING, SCORING, Tracker
+from quantui.engine.model import load
+from quantui.evaluation.original import Origin, find_original, is_original, name_it
+from quantui.evaluation.score import ScoringText, score, scoring_text
+from quantui.formats.reader import Checkpoint
+from quantui.hardware.cpu import choose_threads
+from quantui.hardware.memory import available_memory
+from quantui.methods.recipe import MAX_LENGTH, MAX_SAMPLES
+from quantui.models.spec import model_spec
+from quantui.models.streamed import StreamedModel
+from quantui.models.validation import check_tensors
+from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
+from quantui.planning.resources import torch_device
+from quantui.results.private_facts import read_seen_text
+from quantui.results.record import RECORD_FILE, Record, Report, Score, read_record
+from quantui.sources.digest import weights_digest
+from quantui.sources.lineage import fetch_if_there
+from quantui.sources.source import Source, fetch, fetch_side_files, inspect_source
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(
+    model: str | Path,
+    source: str | Path | None,
+    *,
+    text: str | Path | None,
+    windows: int,
+    length: int,
+    backend: str | None,
+    threads: int | None,
+    on_progress: OnProgress | None,
+    trust_remote_code: bool = False,
+) -> Report:
+    require_range("number of windows", windows, 1, MAX_SAMPLES)
+    require_range("window length", length, 2, MAX_LENGTH)
+    if backend is not None:
+        choose_backend(backend)
+    scored, record = inspect_source(model, trust_remote_code=trust_remote_code), None
+    fetch_if_there(scored, RECORD_FILE)
+    try:
+        record = read_record(scored.folder)
+    except QuantUIError as error:
+        if source is None:
+            raise QuantUIError(f"{error} {name_it()}") from error
+    original = find_original(record, source, trust_remote_code)
+    comparison = Comparison(scored, original, record, threads, on_progress, partial(logger.warning, "%s"))
+    passage = comparison.text(text, windows, length)
+    comparison.fetch()
+    comparison.is_with_original()
+    return comparison.report(passage, backend)
+
+
+class Comparison:
+    """Of a model with the one that is named as its original."""
+
+    def __init__(
+        self,
+        scored: Source,
+        original: Source,
+        origin: Origin | None,
+        threads: int | None,
+        on_progress: OnProgress | None,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._device = torch_device("cpu", choose_threads(threads))
+        for each in (scored, original):
+            check_tensors(each, model_spec(each))
+        if model_spec(scored).vocab != model_spec(original).vocab:
+            raise QuantUIError(
+                f"{scored.name} and {original.name} have different vocabularies. Name the model's own source."
+            )
+        self._scored, self._original, self._threads, self._on_progress = scored, original, threads, on_progress
+        self._origin, self._warn = origin, warn
+
+    def text(self, path: str | Path | None, windows: int, length: int) -> ScoringText:
+        fetch_side_files(self._original)
+        length = min(length, model_spec(self._original).max_positions)
+        tokenizer = Checkpoint(self._original).tokenizer()
+        passage = scoring_text(tokenizer, path, windows, length, self._seen(tokenizer, own_text=path is not None))
+        for message in passage.warnings:
+            self._warn(message)
+        return passage
+
+    def fetch(self) -> None:
+        for each in (self._scored, self._original):
+            fetch(each, Tracker({SCORING: 1.0}, self._on_progress).steps(DOWNLOADING, "bytes"))
+
+    def is_with_original(self) -> bool:
+        """Refuses an original that has changed."""
+        return self._origin is None or is_original(
+            self._origin, self._original, self._digest, self._scored, lambda: self._job_report, self._warn
+        )
+
+    def score(self) -> Score:
+        """As a job scores its result."""
+        original = self._original
+        return Score(original.name, original.revision, original.weight_bytes, self._job_report, self._digest)
+
+    def report(self, passage: ScoringText, backend: str | None = None) -> Report:
+        scored, device, length = self._scored, self._device, passage.windows.shape[1]
+        quantized: StreamedModel | Callable[[list[int]], Tensor]
+        if backend is None:
+            quantized = StreamedModel(Checkpoint(scored), length, device)
+        else:
+            quantized = load(
+                scored.name,
+                revision=scored.revision,
+                backend=backend,
+                context=length,
+                threads=self._threads,
+                trust_remote_code=scored.trust_remote_code,
+            ).logits
+        home().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=home()) as scratch:
+            store = Store(Path(scratch), available_memory() // 4, device)
+            streamed = StreamedModel(Checkpoint(self._original), length, device)
+            return score(streamed, quantized, passage, store, Tracker({SCORING: 1.0}, self._on_progress))
+
+    def _seen(self, tokenizer: PreTrainedTokenizerBase, own_text: bool) -> Seen:
+        """What the result was calibrated on. Where that was not kept, it is read again for the user's own text."""
+        record = self._origin
+        if not (isinstance(record, Record) and record.calibration_tokens):
+            return Seen()
+        if (kept := read_seen_text(record.id)) or not own_text:
+            return Seen.from_bytes(kept)
+        recipe = record.recipe
+        try:
+            return calibration_windows(tokenizer, recipe.calibration, recipe.samples, recipe.length, recipe.seed).seen
+        except QuantUIError:
+            self._warn("Its calibration text is not at hand. If this text overlaps that, the score is too good.")
+            return Seen()
+
+    @cached_property
+    def _digest(self) -> str:
+        return weights_digest(self._original)
+
+    @cached_property
+    def _job_report(self) -> Report:
+        return self.report(self.text(None, REPORT_WINDOWS, REPORT_LENGTH))

@@ -1,0 +1,152 @@
+"""KL, top-1 agreement and perplexity of a quantized model against its source, with both streamed from disk."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from quantui.calibration.activations import Activations, Store
+from quantui.calibration.encoder import Encoder
+from quantui.calibration.scoring import builtin_windows, source_windows
+from quantui.calibration.seen import Seen
+from quantui.core.errors import QuantUIError
+from quantui.core.tracker import SCORING, Tracker
+from quantui.models.streamed import StreamedModel
+from quantui.planning.footprint import LOGIT_ROWS, windows_per_batch
+from quantui.results.passages import Positions, worst_passages
+from quantui.results.record import BUILT_IN_TEXT, LayerError, Passage, Report
+
+_ROWS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class ScoringText:
+    name: str
+    windows: Tensor
+    tokenizer: PreTrainedTokenizerBase
+    warnings: list[str]
+
+
+def scoring_text(
+    tokenizer: PreTrainedTokenizerBase, path: str | Path | None, count: int, length: int, seen: Seen | None = None
+) -> ScoringText:
+    """Up to `count` windows of `length` tokens, of text that is not `seen`."""
+    encoder, seen = Encoder(tokenizer), seen or Seen()
+    if path is None:
+        chosen = builtin_windows(encoder, BUILT_IN_TEXT, count, length, seen)
+    else:
+        chosen = source_windows(encoder, str(path), count, length, seen)
+    return ScoringText(chosen.name, torch.from_numpy(chosen.windows), tokenizer, chosen.warnings)
+
+
+class _Pass:
+    """The scoring windows on their way through one model."""
+
+    def __init__(self, model: StreamedModel, windows: Tensor, store: Store, step: Callable[[], None]) -> None:
+        self.model, self._step = model, step
+        self.hidden = Activations(store, map(model.embed, windows.split(windows_per_batch(windows.shape[1]))))
+
+    def run_block(self, index: int, *probes: Tensor) -> list[Tensor]:
+        """Returns the block's output for each of `probes`, which go through it while its weights are loaded."""
+        outputs = list(probes)
+        for layout in self.model.layouts(index):
+            branch = self.model.branch(index, layout)
+            for number, batch in enumerate(self.hidden):
+                self.hidden[number] = branch(batch)
+            outputs = list(map(branch, outputs))
+            del branch
+        self._step()
+        return outputs
+
+    def run_alone(self) -> None:
+        for index in range(self.model.architecture.blocks):
+            self.run_block(index)
+
+    def run_beside(self, source: "_Pass") -> tuple[LayerError, ...]:
+        """Both take each block before either goes on, so no earlier output is kept. Errors are the first batch's."""
+        errors = []
+        for index in range(self.model.architecture.blocks):
+            given = source.hidden[0]
+            source.run_block(index)
+            [alone] = self.run_block(index, given)
+            wanted = source.hidden[0]
+            errors.append(LayerError(_share(alone - wanted, wanted - given), _share(self.hidden[0] - wanted, wanted)))
+        return tuple(errors)
+
+    def logits(self) -> Iterator[Tensor]:
+        """For every position but each window's last, some rows at a time."""
+        norm = self.model.final_norm()
+        for batch in self.hidden:
+            for window in norm(batch):
+                yield from map(self.model.logits, window[:-1].split(LOGIT_ROWS))
+
+
+@torch.no_grad()
+def score(
+    source: StreamedModel,
+    quantized: StreamedModel | Callable[[list[int]], Tensor],
+    text: ScoringText,
+    store: Store,
+    tracker: Tracker,
+) -> Report:
+    """`quantized` is streamed in float32 like the source, or is a loaded model's logits function."""
+    blocks = sum(model.architecture.blocks for model in (source, quantized) if isinstance(model, StreamedModel))
+    step = tracker.counter(SCORING, "steps", blocks + len(text.windows))
+    original = _Pass(source, text.windows, store, step)
+    passes, layers = [original], tuple[LayerError, ...]()
+    if isinstance(quantized, StreamedModel):
+        passes.append(result := _Pass(quantized, text.windows, store, step))
+        if blocks == 2 * source.architecture.blocks and original.hidden[0].shape == result.hidden[0].shape:
+            layers = result.run_beside(original)
+        else:
+            original.run_alone()
+            result.run_alone()
+        given = result.logits()
+    else:
+        original.run_alone()
+        given = (rows for window in text.windows for rows in quantized(window.tolist())[:-1].split(LOGIT_ROWS))
+
+    wanted, sums, passages = original.logits(), torch.zeros(4, dtype=torch.float64), tuple[Passage, ...]()
+    for window in text.windows:
+        pieces = window[1:].to(source.device).split(LOGIT_ROWS)
+        found = _joined([_compare(next(wanted), next(given).to(source.device), targets) for targets in pieces])
+        totals = (found.kl, found.source_choice == found.choice, found.source_loss, found.loss)
+        sums += torch.stack([each.double().sum() for each in totals])
+        passages = worst_passages(passages, window.tolist(), found, text.tokenizer)
+        step()
+    for each in passes:
+        each.hidden.clear()
+    kl, top1, source_loss, loss = (sums / text.windows[:, 1:].numel()).tolist()
+    if not all(map(math.isfinite, (kl, source_loss, loss))):
+        raise QuantUIError("The models' outputs on this text are not finite. Check that the source model works.")
+    perplexities = _perplexity(loss), _perplexity(source_loss)
+    return Report(max(kl, 0.0), top1, *perplexities, text.windows.numel(), text.name, layers, passages)
+
+
+def _share(error: Tensor, whole: Tensor) -> float:
+    """Token by token, or the first token's huge activations would hide all the others."""
+    errors, sizes = error.norm(dim=-1), whole.norm(dim=-1)
+    return float((errors / sizes)[sizes > 0].mean().nan_to_num())
+
+
+def _compare(wanted: Tensor, given: Tensor, targets: Tensor) -> Positions:
+    parts = []
+    for first in range(0, len(targets), _ROWS_AT_ONCE):
+        rows = slice(first, first + _ROWS_AT_ONCE)
+        want, got, target = wanted[rows].log_softmax(-1), given[rows].log_softmax(-1), targets[rows, None]
+        losses = (-each.gather(1, target)[:, 0] for each in (want, got))
+        columns = (want.exp() * (want - got)).sum(-1), *losses, *want.max(-1), *got.max(-1)
+        parts.append(Positions._make(columns))
+    return _joined(parts)
+
+
+def _joined(parts: list[Positions]) -> Positions:
+    return Positions(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+
+
+def _perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # Beyond this a float overflows.

@@ -1,0 +1,1 @@
+"""The formats that weights are read from and written in."""

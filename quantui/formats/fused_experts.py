@@ -1,0 +1,52 @@
+"""Puts a block's experts back into one float tensor. It waits on disk, since it may not fit in memory."""
+
+import math
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantui.formats.parts import narrowest_exact
+from quantui.models.structure import Stored
+
+
+class FusedExperts:
+    def __init__(self, folder: Path, places: Mapping[str, Stored], dtype: torch.dtype) -> None:
+        self._folder, self._places, self._dtype = folder, places, dtype
+        self._modules = defaultdict[str, list[Stored]](list)
+        for stored in places.values():
+            assert stored.fused
+            self._modules[stored.fused.tensor].append(stored)
+        self._waiting: dict[str, tuple[Tensor, set[str]]] = {}
+
+    def add(self, module: str, floats: Tensor) -> dict[str, Tensor]:
+        """Takes one linear as [rows, columns]. Returns the tensor that it completes, if any."""
+        stored = self._places[module]
+        assert stored.fused
+        name, number, rows = stored.fused
+        members = self._modules[name]
+        if name not in self._waiting:
+            count = len({each.fused.number for each in members if each.fused})
+            sides = (stored.shape[0] * len(members) // count, stored.shape[1])
+            self._waiting[name] = self._on_disk((count, *sides[:: -1 if stored.transposed else 1])), set()
+        whole, arrived = self._waiting[name]
+        (whole[number].T if stored.transposed else whole[number])[rows.start : rows.stop : rows.step] = floats
+        arrived.add(module)
+        return {name: self._narrowed(self._waiting.pop(name)[0])} if len(arrived) == len(members) else {}
+
+    def _narrowed(self, whole: Tensor) -> Tensor:
+        """As `narrowest_exact` would make it, an expert at a time."""
+        for dtype in dict.fromkeys(narrowest_exact(expert, self._dtype).dtype for expert in whole):
+            if all(torch.equal(expert.to(dtype).float(), expert) for expert in whole):
+                return whole if dtype == whole.dtype else self._on_disk(whole.shape, dtype).copy_(whole)
+        return whole
+
+    def _on_disk(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        with tempfile.TemporaryFile(dir=self._folder) as file:
+            file.writelines(bytes(size // shape[0]) for _ in range(shape[0]))  # A full disk is an error only now.
+            return torch.from_numpy(np.memmap(file, np.uint8, "r+", shape=size)).view(dtype).view(shape)

@@ -1,0 +1,37 @@
+"""Which readers of GGUF would run a file as another model than it is."""
+
+from pathlib import Path
+
+from quantui.formats.gguf.header import read_gguf_header
+from quantui.formats.gguf.modelfile import MODELFILE
+from quantui.formats.gguf.names import PHI3
+
+_QWEN3_HEAD_SIZE = 128
+
+
+def gguf_obstacles(path: Path) -> dict[str, str]:
+    """The reason, by runtime. llama.cpp has none: what it would get wrong is not written."""
+    header, obstacles = read_gguf_header(path), {}
+    family, keys = header.architecture, header.keys
+    scaling = keys.get(f"{family}.rope.scaling.type")
+    if scaling or "rope_freqs.weight" in header.other_tensors:
+        obstacles["transformers"] = "it ignores RoPE scaling in a GGUF file"
+    elif family == "llama" and any(name.endswith(".bias") for name in header.tensors):
+        obstacles["transformers"] = "it drops the biases of a Llama in a GGUF file"
+    elif family == "qwen3" and header.head_size != _QWEN3_HEAD_SIZE:
+        obstacles["transformers"] = f"it takes the heads of every Qwen3 in a GGUF file to be {_QWEN3_HEAD_SIZE} wide"
+    # Ollama runs Qwen3 in an engine of its own, and the other families in llama.cpp.
+    if family == "qwen3" and scaling == "yarn":
+        obstacles["Ollama"] = "it leaves out YaRN's attention factor in Qwen3"
+    elif family == "qwen3" and keys.get("tokenizer.ggml.pre") != "qwen2":
+        obstacles["Ollama"] = "it splits the text of every Qwen3 as Qwen's own tokenizer does"
+    elif "tokenizer.chat_template" in keys and not _has_template(path.with_name(MODELFILE)):
+        obstacles["Ollama"] = "the chat template has no form that it reads"
+    if PHI3.search(str(keys.get("general.name"))):
+        blind = ["transformers", "Ollama"] if family == "qwen3" else ["transformers"]
+        obstacles |= dict.fromkeys(blind, "it does not let a GGUF file's special tokens take the spaces after them")
+    return obstacles
+
+
+def _has_template(modelfile: Path) -> bool:
+    return modelfile.exists() and b"\nTEMPLATE " in modelfile.read_bytes()

@@ -1,0 +1,62 @@
+"""A GGUF file as others get it. Version 0.1.0 named the file, and the model in it, after the source's folder."""
+
+import math
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantui.formats.gguf.header import ALIGNMENT, SUFFIX, read_gguf_header
+from quantui.formats.gguf.names import plain_name
+from quantui.sources.local_names import holds_path
+
+# The model's own text, where a slash means nothing.
+_TEXT = re.compile(r'^(?:TEMPLATE|PARAMETER stop) (?:""".*?"""|[^\n]*)', re.MULTILINE | re.DOTALL)
+_FILE_LINE = re.compile(r"^[ \t]*(?:FROM|ADAPTER)[ \t]+(?:\./)?(.*)", re.MULTILINE | re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class RenamedGguf:
+    """The file to share is `header`, then the bytes of `path` from `start` to its end."""
+
+    name: str
+    header: bytes
+    path: Path
+    start: int
+
+    @property
+    def size(self) -> int:
+        return len(self.header) + self.path.stat().st_size - self.start
+
+    def modelfile(self, own: bytes) -> bytes:
+        return own.replace(self.path.name.encode(), self.name.encode())
+
+
+def names_only(modelfile: str, gguf: Path) -> bool:
+    """Whether it is for the file beside it, and holds no other path."""
+    settings = _TEXT.sub("", modelfile)
+    named = [name.strip() for name in _FILE_LINE.findall(settings)]
+    return named == [gguf.name] and not holds_path(_FILE_LINE.sub("", settings))
+
+
+def without_local_name(path: Path, hub_name: str | None = None) -> RenamedGguf | None:
+    """None if the file can go as it is. `hub_name` is the source's, if that is known to be on the Hub."""
+    from gguf import LlamaFileType
+
+    header = read_gguf_header(path)
+    old = header.keys.get("general.name")
+    if "general.type" in header.keys or not isinstance(old, str):  # Which 0.1.0 never wrote.
+        return None
+    if hub_name and hub_name.rpartition("/")[2].startswith(old):
+        return None
+    new = plain_name(header.architecture, sum(math.prod(info.shape) for info in header.tensors.values()))
+    with path.open("rb") as file:
+        renamed = file.read(header.length).replace(_name_entry(old), _name_entry(new), 1)
+    # Tensors' offsets count from the end of the padding, so they stand.
+    padded, start = renamed + bytes(-len(renamed) % ALIGNMENT), header.length + -header.length % ALIGNMENT
+    kind = LlamaFileType(header.keys["general.file_type"]).name.partition("_")[2]
+    return RenamedGguf(f"{new}-{kind}{SUFFIX}", padded, path, start)
+
+
+def _name_entry(name: str) -> bytes:
+    return b"general.name" + struct.pack("<IQ", 8, len(name.encode())) + name.encode()

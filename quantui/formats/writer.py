@@ -1,0 +1,170 @@
+"""Writes a checkpoint a part at a time, then joins the parts into shards without loading them."""
+
+import json
+import math
+import shutil
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from quantui.core.durable import flush, replacing
+from quantui.core.errors import QuantUIError
+from quantui.formats.destination import SHARD_BYTES, DamagedWorkError
+from quantui.sources.headers import INDEX_FILE, SINGLE_FILE, read_header
+
+_COPY_BYTES = 1 << 22
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def require_finite(name: str, tensor: Tensor) -> None:
+    if not (tensor.is_floating_point() and tensor.numel()):
+        return
+    comparable = tensor.bfloat16() if tensor.itemsize == 1 else tensor  # torch cannot compare 8-bit floats.
+    if not all(end.isfinite() for end in comparable.aminmax()):
+        raise QuantUIError(f"{name} holds NaN or infinite values. The source is damaged: download it again.")
+
+
+def read_range(path: Path, start: int, size: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(start)
+        for done in range(0, size, _COPY_BYTES):
+            yield file.read(min(_COPY_BYTES, size - done))
+
+
+def checksum_of(path: Path, start: int, size: int) -> int:
+    checksum = 0
+    for chunk in read_range(path, start, size):
+        checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+class PartFiles:
+    """Numbered files that wait to be joined. One that a commit does not list is simply written over."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder / "parts"
+        self.folder.mkdir(exist_ok=True)
+        self.sizes: list[int] = []
+        self._flushed = 0
+
+    def path(self, number: int) -> Path:
+        return self.folder / f"{number}.part"
+
+    @property
+    def next(self) -> Path:
+        return self.path(len(self.sizes))
+
+    def take_next(self) -> None:
+        self.sizes.append(self.next.stat().st_size)
+
+    def commit(self) -> list[int]:
+        for number in range(self._flushed, len(self.sizes)):
+            flush(self.path(number))
+        flush(self.folder)
+        flush(self.folder.parent)
+        self._flushed = len(self.sizes)
+        return list(self.sizes)
+
+    def rewind(self, sizes: Sequence[int], joining: bool) -> None:
+        """Once `joining` has begun, parts may be gone because they are in the result."""
+        self.sizes, self._flushed = list(sizes), len(sizes)
+        for number, size in enumerate(sizes):
+            path = self.path(number)
+            if path.stat().st_size != size if path.exists() else not joining:
+                raise DamagedWorkError(path)
+
+
+class CheckpointWriter:
+    def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+        self._folder = folder
+        self._shard_bytes = shard_bytes
+        self._parts = PartFiles(folder)
+
+    def add(self, tensors: dict[str, Tensor]) -> None:
+        if not tensors:  # As from a block whose norms have no weights. An empty part would not read back.
+            return
+        for name, tensor in tensors.items():
+            require_finite(name, tensor)
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        checksums = {name: str(zlib.crc32(_bytes_of(tensor))) for name, tensor in tensors.items()}
+        save_file(tensors, self._parts.next, checksums)
+        self._parts.take_next()
+
+    def commit(self) -> list[int]:
+        """Puts all that was added on the disk. Returns what `rewind` needs to come back here, in any process."""
+        return self._parts.commit()
+
+    def rewind(self, state: Sequence[int]) -> None:
+        self._parts.rewind(state, joining=any(self._folder.glob("model*.safetensors")))
+
+    def finish(self) -> None:
+        """After a commit, it may be cut short and run again: a shard's parts go only when it has read back whole."""
+        shards: list[list[Path]] = []
+        room = 0
+        for number, size in enumerate(self._parts.sizes):
+            if size > room:
+                shards.append([])
+                room = self._shard_bytes
+            shards[-1].append(self._parts.path(number))
+            room -= size
+
+        weight_map, total = {}, 0
+        for number, parts in enumerate(shards, 1):
+            shard = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+            if not (self._folder / shard).exists():
+                _join(parts, self._folder / shard)
+            for part in parts:
+                part.unlink(missing_ok=True)
+            for name, entry in read_header(self._folder / shard)[0].items():
+                weight_map[name] = shard
+                total += entry["data_offsets"][1] - entry["data_offsets"][0]
+        if len(shards) > 1:
+            write_json(self._folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+        shutil.rmtree(self._parts.folder)
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+
+
+def _join(parts: list[Path], target: Path) -> None:
+    """Copy the parts' tensors into one safetensors file, and check each against what it was in memory."""
+    pieces, checksums = [], dict[str, str]()
+    for part in parts:
+        try:
+            entries, data_start = read_header(part)
+            with safe_open(part, "pt") as file:
+                checksums |= file.metadata() or {}
+        except (QuantUIError, SafetensorError) as error:
+            raise DamagedWorkError(part) from error
+        for name, entry in entries.items():
+            start, end = entry["data_offsets"]
+            pieces.append((name, entry, part, data_start + start, end - start))
+    # The format allows no gaps, so tensors stay aligned only if those of odd size come last.
+    pieces.sort(key=lambda piece: -math.gcd(piece[-1], 8))
+
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, entry, _, _, size in pieces:
+        header[name] = {**entry, "data_offsets": [offset, offset + size]}
+        offset += size
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+
+    with replacing(target) as output:
+        output.write(struct.pack("<Q", len(encoded)) + encoded)
+        for name, _, part, start, size in pieces:
+            output.writelines(read_range(part, start, size))
+            output.flush()
+            if str(checksum_of(Path(output.name), output.tell() - size, size)) != checksums.get(name):
+                raise DamagedWorkError(part)

@@ -1,0 +1,58 @@
+"""What differs between computing on the CPU and on a GPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from quantui.core.errors import QuantUIError
+from quantui.core.weights import QuantizedWeight
+from quantui.hardware.gpu import GPU_CHUNK_ELEMENTS
+
+FULL_GPU = (
+    "The GPU ran out of memory. Close other programs that use it, lower the sample length, or choose the cpu device."
+)
+
+
+def moved(weight: QuantizedWeight | Tensor, device: torch.device) -> QuantizedWeight | Tensor:
+    """As it is stored, since widening it first would send several times the bytes."""
+    if isinstance(weight, Tensor):
+        return weight.to(device)
+    zeros = None if weight.zeros is None else weight.zeros.to(device)
+    return replace(weight, packed=weight.packed.to(device), scales=weight.scales.to(device), zeros=zeros)
+
+
+def chunk_elements(device: torch.device) -> int:
+    """How much to work on at once: what a CPU's cache holds, or enough that a GPU's launches cost little."""
+    return 1 << 20 if device.type == "cpu" else GPU_CHUNK_ELEMENTS
+
+
+@contextmanager
+def fast_products() -> Iterator[None]:
+    """TF32 on a GPU's tensor cores, for sums over many tokens. Solves, checks and scores need all of float32."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
+@contextmanager
+def using_gpu() -> Iterator[None]:
+    """Explains running out of VRAM, and afterwards gives back what torch kept, which a plan would count as taken."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise QuantUIError(FULL_GPU) from error
+    finally:
+        torch.cuda.empty_cache()
+
+
+def describe_failure(error: Exception) -> str:
+    """One line. Triton's compiler puts its cause last, and CUDA puts it first."""
+    lines = str(error).strip().splitlines() or [""]
+    line = lines[-1] if type(error).__module__.startswith("triton") else lines[0]
+    return line if isinstance(error, QuantUIError | ArithmeticError) else f"{type(error).__name__}: {line}"

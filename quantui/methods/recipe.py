@@ -1,0 +1,58 @@
+"""Everything that decides a job's result, checked before any work starts."""
+
+from dataclasses import dataclass
+
+from quantui.core.errors import refuse_tokens, require_choice, require_range
+from quantui.core.scheme import BIT_WIDTHS, GROUP_SIZES
+from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
+
+METHODS = ("gptq", "awq", "rtn")
+EFFORTS = ("fast", "balanced", "best")
+MAX_SAMPLES = 16_384
+MAX_TENSOR_PARALLEL = 64
+MIN_LENGTH, MAX_LENGTH = 8, 32_768
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    method: str = "gptq"
+    effort: str = "balanced"
+    bits: int = 4
+    target_size: int | None = None
+    """Bytes of weights to fill, with a width for each linear. It takes the place of `bits`."""
+    group_size: int | None = None
+    """None takes the largest size that divides every layer."""
+    asymmetric: bool = False
+    keep_basis: bool = False
+    calibration: tuple[str, ...] = ()
+    """Files or Hub datasets; empty takes the built-in text."""
+    samples: int = 32
+    length: int = 512
+    seed: int = 0
+    format: str = DEFAULT_FORMAT
+    tensor_parallel: int = 1
+    """The MLP is padded so that this many GPUs can split the result."""
+
+    def __post_init__(self) -> None:
+        require_choice("method", self.method, METHODS)
+        require_choice("effort", self.effort, EFFORTS)
+        require_choice("format", self.format, FORMATS)
+        require_choice("bit width", self.bits, BIT_WIDTHS)
+        if self.group_size is not None:
+            require_choice("group size", self.group_size, GROUP_SIZES)
+        if self.target_size is not None:
+            require_range("target size", self.target_size, 1, 2**63)
+        require_range("number of samples", self.samples, 1, MAX_SAMPLES)
+        require_range("sample length", self.length, MIN_LENGTH, MAX_LENGTH)
+        require_range("seed", self.seed, 0, 2**32 - 1)
+        require_range("tensor-parallel size", self.tensor_parallel, 1, MAX_TENSOR_PARALLEL)
+        refuse_tokens("A calibration source", *self.calibration)
+
+    @property
+    def calibrates(self) -> bool:
+        return self.method != "rtn" or self.target_size is not None
+
+    @property
+    def rounds(self) -> bool:
+        """AWQ in the float format stops once its scales are folded in."""
+        return (self.method, self.format) != ("awq", "float")

@@ -1,0 +1,108 @@
+"""Reads a surveyed model's tensors from its checkpoint."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantui.core.errors import QuantUIError
+from quantui.core.weights import QuantizedWeight
+from quantui.formats.reader import Checkpoint
+from quantui.models.origins import convert
+from quantui.models.skeleton import build, place, plain_linears, read_rows_with, unfilled
+from quantui.models.structure import Converted, Stored, Structure
+from quantui.models.tensors import require_shape
+
+
+class Loader:
+    """Holds the model with only its small parts outside the blocks in memory. Blocks and head are the caller's."""
+
+    def __init__(self, checkpoint: Checkpoint, structure: Structure, device: torch.device) -> None:
+        self.checkpoint, self.structure, self.device = checkpoint, structure, device
+        self.model: Any = build(checkpoint.source)
+        self._transposed = plain_linears(self.model)
+        unfilled(self.model, device)
+        self.blocks: list[nn.Module] = list(self.model.get_submodule(structure.blocks))[: len(structure.stages)]
+        self.head = self.model.get_submodule(structure.head)
+        self._users = Counter(structure.tensors.values())
+        self._on_disk = {f"{structure.head}.weight"}.union(*map(self._leave_on_disk, structure.tables))
+        for path in structure.tensors:
+            if not path.startswith(f"{structure.blocks}.") and path not in self._on_disk:
+                place(self.model, path, self._tensor(path))
+
+    def own_name(self, path: str) -> str | None:
+        """A tensor's name on disk, if it is stored there as it is used, and for this use alone."""
+        origin = self.structure.tensors.get(path)
+        alone = isinstance(origin, str) and self._users[origin] == 1 and not self.checkpoint.encodes(origin)
+        return str(origin) if alone else None
+
+    def fill_block(self, block: nn.Module, index: int) -> None:
+        """Everything but its quantized linears and experts."""
+        prefix = f"{self.structure.blocks}.{index}."
+        for path in self.structure.tensors:
+            if path.startswith(prefix) and path not in self._on_disk:
+                place(block, path.removeprefix(prefix), self._tensor(path))
+
+    def linear(self, stored: Stored) -> QuantizedWeight | Tensor:
+        """As [rows, columns], in its stored type."""
+        weight: QuantizedWeight | Tensor
+        if fused := stored.fused:
+            whole = self.checkpoint.tensor(fused.tensor)[fused.number]
+            weight = (whole.T if stored.transposed else whole)[fused.rows.start : fused.rows.stop : fused.rows.step]
+        else:
+            weight = self.checkpoint.linear(stored.module)
+            if (
+                stored.transposed
+                and isinstance(weight, Tensor)
+                and not self.checkpoint.encodes(f"{stored.module}.weight")
+            ):
+                weight = weight.T
+        require_shape(stored.module, weight.shape, stored.shape)
+        return weight
+
+    def dense(self, stored: Stored) -> Tensor:
+        """In float32 on the device. The caller may change it."""
+        weight = self.linear(stored)
+        if isinstance(weight, QuantizedWeight):
+            return self._finite(stored.module, weight.dequantize())
+        return self._finite(stored.module, weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format))
+
+    def _leave_on_disk(self, path: str) -> set[str]:
+        """Unless the model reads the table in another way than by looking rows up."""
+        table, origin = self.model.get_submodule(path), self.structure.tensors[f"{path}.weight"]
+        if not isinstance(origin, str) or not origin.endswith(".weight") or path in self.structure.whole_tables:
+            return set()
+
+        def look_up(indices: Tensor) -> Tensor:
+            if indices.numel() and not 0 <= indices.min() <= indices.max() < len(table.weight):
+                raise QuantUIError(
+                    f"{origin} has no row {int(indices.max())}. Use a shorter text, and the model's own tokenizer."
+                )
+            rows = self.checkpoint.rows(origin.removesuffix(".weight"), indices.cpu())
+            require_shape(origin, rows.shape[-1:], table.weight.shape[1:])
+            return rows.to(self.device)
+
+        read_rows_with(table, look_up)
+        return {f"{path}.weight"}
+
+    def _tensor(self, path: str) -> Tensor:
+        origin, (owner, _, leaf) = self.structure.tensors[path], path.rpartition(".")
+        if isinstance(origin, Converted):
+            tensor = convert(self.model, origin, self.checkpoint.tensor)[path]
+        else:
+            tensor = self.checkpoint.tensor(origin)
+            if owner in self._transposed and leaf == "weight" and not self.checkpoint.encodes(origin):
+                tensor = tensor.T
+        old = getattr(self.model.get_submodule(owner), leaf)
+        require_shape(path, tensor.shape, old.shape)
+        tensor = tensor.to(old.dtype, copy=True, memory_format=torch.contiguous_format)
+        # A buffer may be a bound or a mask, where infinities belong.
+        return self._finite(path, tensor) if isinstance(old, nn.Parameter) else tensor.to(self.device)
+
+    def _finite(self, name: str, tensor: Tensor) -> Tensor:
+        if not tensor.sum().isfinite():
+            raise QuantUIError(
+                f"{name} holds NaN or infinite values. {self.checkpoint.name} is damaged: download it again."
+            )
+        return tensor.to(self.device)

@@ -1,0 +1,265 @@
+"""Finds a model's structure by a dry run, and proves on it that a block at a time gives the model's own output."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+from quantui.core.errors import QuantUIError
+from quantui.core.scheme import GROUP_SIZES
+from quantui.hardware.devices import describe_failure
+from quantui.models.dry_checks import LENGTH, caching, logit_transform, replays, sees_ahead
+from quantui.models.dry_run import DryRun, handovers
+from quantui.models.experts import expert_parts, routing
+from quantui.models.origins import Origins
+from quantui.models.packed_trial import packing_obstacles
+from quantui.models.replay import Call, Slot
+from quantui.models.skeleton import UnsupportedModelError, build, plain_linears
+from quantui.models.spec import ModelSpec
+from quantui.models.structure import Converted, Fused, Stage, Stored, Structure
+from quantui.sources.source import Source
+
+_ROUTER = re.compile(r"(^|\.)(router|gate|wg|shared_expert_gate)(\.|$)")
+_INDEXER = re.compile(r"\.indexer\.")
+_FEWEST_ROWS = 32
+_LEAST_QUANTIZED = 0.5
+_LARGEST_FLOAT = 1 << 28
+_POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_ANY_POSITIONS = 131_072
+
+
+@torch.no_grad()
+def survey(source: Source) -> ModelSpec:
+    try:
+        return _Survey(source).architecture()
+    except QuantUIError:
+        raise
+    except Exception as error:  # Two hundred families, and any config, fail in as many ways.
+        cause = describe_failure(error)[:200].rstrip(".")
+        raise UnsupportedModelError(source, f"transformers cannot run its config on text alone ({cause})") from error
+
+
+class _Survey:
+    def __init__(self, source: Source) -> None:
+        self._source, self._model = source, build(source)
+        self._transposed = plain_linears(self._model)
+        self._run = run = DryRun(self._model)
+        self._origins = Origins(source, self._model)
+        self._require_usual_experts()
+        self._tokens = run.tokens(LENGTH)
+        self._trace = run.trace(self._tokens)
+        self._blocks = self._find_blocks()
+        self._count = sum(path.rpartition(".")[0] == self._blocks for path in self._trace.calls)
+        head = self._model.get_output_embeddings()
+        self._head = next((path for path in run.linears if run.modules[path] is head), "")
+
+    def architecture(self) -> ModelSpec:
+        structure, config = self._structure(), self._model.config.get_text_config()
+        linears = structure.all_linears()
+        hidden = self._run.modules[self._head].weight.shape[1]
+        heads = _setting(config, ["num_attention_heads"], 1)
+        return ModelSpec(
+            model_type=self._model.config.model_type,
+            blocks=self._count,
+            hidden=hidden,
+            intermediate=max(max(stored.shape) for stored in linears),
+            heads=heads,
+            kv_heads=_setting(config, ["num_key_value_heads"], heads),
+            head_dim=_setting(config, ["head_dim"], hidden // heads),
+            vocab=self._trace.logits.shape[-1],
+            stated_positions=_setting(config, _POSITION_KEYS, _ANY_POSITIONS),
+            rope=vars(config).get("rope_parameters") or {},
+            tied=self._origins.find(f"{self._head}.weight") in map(structure.tensors.get, _weights(structure.tables)),
+            structure=structure,
+        )
+
+    def _refuse(self, reason: str) -> QuantUIError:
+        return UnsupportedModelError(self._source, reason)
+
+    def _require_usual_experts(self) -> None:
+        """A dry run would have to make these whole."""
+        for path, parameter in self._model.named_parameters():
+            usual = path.rpartition(".")[0] in self._run.experts
+            if parameter.ndim > 2 and parameter.numel() > _LARGEST_FLOAT and not usual:
+                raise self._refuse("most of its weights are in neither plain linears nor transformers' usual experts")
+
+    def _find_blocks(self) -> str:
+        modules, calls = self._run.modules, self._trace.calls
+        parts = [path for path in (*self._run.linears, *self._run.experts) if path in calls]
+        lists = [path for path, module in modules.items() if isinstance(module, nn.ModuleList)]
+        blocks = max(lists, key=lambda path: sum(part.startswith(f"{path}.") for part in parts), default="")
+        ran = [path.rpartition(".")[2] for path in calls if path.rpartition(".")[0] == blocks for _ in calls[path]]
+        if not ran or ran != [str(index) for index in range(len(ran))]:
+            raise self._refuse("its blocks do not run once each, in one sequence")
+        return blocks
+
+    def _structure(self) -> Structure:
+        run, trace, blocks = self._run, self._trace, self._blocks
+        if sees_ahead(run, self._tokens, trace.logits):
+            raise self._refuse("its predictions depend on later tokens")
+        if len(trace.calls.get(self._head, ())) != 1:
+            raise self._refuse("its output head is not one plain linear")
+        if not _plain(self._origins.require(f"{self._head}.weight", tuple(run.modules[self._head].weight.shape))):
+            raise self._refuse("its output head is stored in a layout of its own")
+        if (transform := logit_transform(run, self._head, self._tokens)) is None:
+            raise self._refuse("it changes its logits by more than a scale and a cap")
+        carried = handovers(trace, blocks)
+        if not replays(run, blocks, carried, self._head, self._tokens, trace.calls[self._head][0][0].first):
+            raise self._refuse("its blocks share state in a way that cannot be streamed")
+        mode, cache_bytes = caching(run, self._tokens, trace.logits)
+
+        linears = {path: stored for path in run.linears if (stored := self._quantizable(path))}
+        ran = [path for path in run.experts if path.startswith(f"{blocks}.") and len(trace.calls.get(path, ())) == 1]
+        experts = {path: self._origins.experts(path, run.modules[path]) for path in ran}
+        tables = tuple(path for path in run.tables if path in trace.calls)
+        tensors = self._tensors(linears, experts, tables)
+        elsewhere = {*_weights([*tables, self._head])}
+        sizes = {path: self._tensor(path).numel() for path in tensors.keys() - elsewhere}
+        quantized = sum(rows * columns for _, (rows, columns), *_ in linears.values())
+        quantized += sum(each.shape[0] * each.shape[1] for own in experts.values() for expert in own for each in expert)
+        if quantized < _LEAST_QUANTIZED * (quantized + sum(sizes.values())) or len(ran) < len(self._ran(run.experts)):
+            raise self._refuse("most of its weights are in neither plain linears nor transformers' usual experts")
+        if any(each.shape[1] % min(GROUP_SIZES) for own in experts.values() for each in own[0]):
+            raise self._refuse(f"its experts' widths are not multiples of {min(GROUP_SIZES)}")
+
+        floats = [path for path, module in run.modules.items() if isinstance(module, nn.Linear) and path not in linears]
+        routers = [path for path, module in run.modules.items() if _is_bare_matrix(module) and path not in linears]
+        unquantized = [path for path in self._ran(floats) if self._in_blocks(path) and not self._stays_float(path)]
+        slots = [[leaf for leaf in each.leaves if isinstance(leaf, Slot)] for each in carried]
+        return Structure(
+            blocks=blocks,
+            stages=tuple(self._stages(f"{blocks}.{index}.", linears, experts) for index in range(self._count)),
+            linears=linears,
+            experts=experts,
+            experts_per_token=max((routing(*trace.calls[path][0][0])[1].shape[-1] for path in experts), default=0),
+            tensors=tensors,
+            tables=tables,
+            whole_tables=tuple(path for path in tables if id(run.modules[path].weight) in run.watch.seen),
+            head=self._head,
+            logit_scale=transform[0],
+            logit_cap=transform[1],
+            carries_more=any(len(own) > 1 or own[0].shape.count(LENGTH) != 1 for own in slots),
+            stream_width=1 + max(each.width(LENGTH) for each in carried),
+            caching=mode,
+            cache_bytes_per_token=cache_bytes,
+            float_weights=sum(sizes.values()),
+            float_linears=tuple(dict.fromkeys(floats + routers)),
+            unquantized=tuple(unquantized),
+            transformers_reads_experts=all(self._origins.joins(own[0][0]) for own in experts.values()),
+            transformers_obstacles=packing_obstacles(self._source, self._origins, linears),
+            fused_floats=tuple(stored for path, own in experts.items() for stored in self._fused_floats(path, own)),
+        )
+
+    def _fused_floats(self, path: str, experts: list[tuple[Stored, ...]]) -> Iterator[Stored]:
+        module: Any = self._run.modules[path]
+        if experts[0][0].fused:
+            yield from (stored for expert in experts for stored in expert)
+        elif not self._origins.joins(experts[0][0]):
+            owner = experts[0][0].module.rpartition(".0.")[0]
+            for number, expert in enumerate(experts):
+                for stored, part in zip(expert, expert_parts(module), strict=True):
+                    fused = Fused(f"{owner}.{part.parameter}", number, part.rows)
+                    yield stored._replace(transposed=bool(module.is_transposed), fused=fused)
+
+    def _ran(self, paths: Iterable[str]) -> list[str]:
+        return [path for path in paths if path in self._trace.calls]
+
+    def _in_blocks(self, path: str) -> bool:
+        return path.startswith(f"{self._blocks}.")
+
+    def _tensor(self, path: str) -> Tensor:
+        owner, _, leaf = path.rpartition(".")
+        return getattr(self._run.modules[owner], leaf)
+
+    def _stays_float(self, path: str) -> bool:
+        """A small error in a router or an indexer picks another expert or token. Narrow gates save next to nothing."""
+        chooses = _INDEXER.search(path) or (self._run.experts and _ROUTER.search(path))
+        return bool(chooses) or len(self._run.modules[path].weight) < _FEWEST_ROWS
+
+    def _quantizable(self, path: str) -> Stored | None:
+        weight = self._run.modules[path].weight
+        rows, columns = weight.shape
+        if not self._in_blocks(path) or len(self._trace.calls.get(path, ())) != 1 or self._stays_float(path):
+            return None
+        if columns % min(GROUP_SIZES) or id(weight) in self._run.watch.seen or id(weight) in self._tied:
+            return None
+        origin = self._origins.require(f"{path}.weight", (rows, columns), path in self._transposed)
+        if not _plain(origin):
+            return None
+        return Stored(origin.removesuffix(".weight"), (rows, columns), path in self._transposed)
+
+    @functools.cached_property
+    def _tied(self) -> set[int]:
+        counts = Counter(id(parameter) for _, parameter in self._model.named_parameters(remove_duplicate=False))
+        return {parameter for parameter, count in counts.items() if count > 1}
+
+    def _tensors(
+        self, linears: dict[str, Stored], experts: dict[str, Any], tables: tuple[str, ...]
+    ) -> dict[str, str | Converted]:
+        """Whatever the dry run used must be there. Blocks get the rest too, which a longer text may use."""
+        run, found = self._run, {}
+        separate = {*_weights(linears)}
+        separate |= {f"{path}.{part.parameter}" for path in experts for part in expert_parts(run.modules[path])}
+        whole = {*self._ran(run.linears), *tables, *experts}
+        for path, tensor in self._model.state_dict(keep_vars=True).items():
+            owner = path.rpartition(".")[0]
+            if path in separate:
+                continue
+            needed = isinstance(tensor, nn.Parameter) and (id(tensor) in run.watch.seen or owner in whole)
+            wanted = self._in_blocks(path) or (owner in self._trace.calls and not isinstance(tensor, nn.Parameter))
+            if needed or (wanted and self._origins.find(path)):
+                transposed = owner in self._transposed and path.endswith(".weight")
+                found[path] = self._origins.require(path, tuple(tensor.shape), transposed)
+        return found
+
+    def _stages(self, block: str, linears: dict[str, Stored], experts: dict[str, Any]) -> tuple[Stage, ...]:
+        inside = {path: calls[0] for path, calls in self._trace.calls.items() if path.startswith(block)}
+        groups: list[tuple[Call, list[str]]] = []
+        for path, (call, _) in inside.items():
+            if path in linears or path in experts:
+                same = (paths for first, paths in groups if paths[0] in linears and _same(first.first, call.first))
+                if path in linears and (paths := next(same, None)):
+                    paths.append(path)
+                else:
+                    groups.append((call, [path]))
+
+        def norm_of(read: Tensor) -> str | None:
+            for path, (_, output) in inside.items():
+                weight = self._run.modules[path]._parameters.get("weight")
+                if weight is not None and weight.shape == read.shape[-1:] and _same(output, read):
+                    return path.removeprefix(block)
+            return None
+
+        return tuple(
+            Stage(tuple(path.removeprefix(block) for path in paths), norm_of(call.first)) for call, paths in groups
+        )
+
+
+def _same(first: object, second: Tensor) -> bool:
+    if not isinstance(first, Tensor) or (first.numel(), first.shape[-1:]) != (second.numel(), second.shape[-1:]):
+        return False
+    return torch.equal(first.flatten(), second.flatten())
+
+
+def _is_bare_matrix(module: nn.Module) -> bool:
+    """As most routers are in transformers, where other loaders have a linear."""
+    weight = module._parameters.get("weight")
+    return weight is not None and weight.ndim == 2 and not isinstance(module, nn.Embedding)
+
+
+def _weights(paths: Iterable[str]) -> list[str]:
+    return [f"{path}.weight" for path in paths]
+
+
+def _plain(origin: str | Converted | None) -> TypeGuard[str]:
+    return isinstance(origin, str) and origin.endswith(".weight")
+
+
+def _setting(config: Any, keys: Iterable[str], default: int) -> int:
+    """For estimates alone, so a setting that differs from block to block gives its usual value."""
+    values = (vars(config).get(config.attribute_map.get(key, key)) for key in keys)
+    return next((value for value in values if type(value) is int and value > 0), default)

@@ -1,0 +1,47 @@
+"""Checks a checkpoint's headers against its config, so that a mismatch is found before any work."""
+
+from quantui.core.errors import QuantUIError
+from quantui.formats.encoding import FLOAT_TYPES, encoded_modules, encoding_of
+from quantui.models.layout import BRANCHES, EMBEDDING, FINAL_NORM, HEAD, block_name
+from quantui.models.spec import ModelSpec
+from quantui.sources.source import Source
+
+
+def check_tensors(source: Source, architecture: ModelSpec) -> None:
+    """The shapes of encoded weights are checked as they are read. A survey has made its own checks."""
+    if architecture.structure:
+        return
+    encoded = set() if encoding_of(source)[0] == "float" else encoded_modules(source.tensors)
+    table = (architecture.vocab, architecture.hidden)
+    shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, FINAL_NORM: (architecture.hidden,)}
+    if not architecture.tied or f"{HEAD}.weight" in source.tensors:
+        shapes[HEAD] = table
+    for index in range(architecture.blocks):
+        shapes |= {f"{block_name(index)}.{branch.norm}": (architecture.hidden,) for branch in BRANCHES}
+    shapes |= architecture.linear_shapes()
+
+    remedy = "Download the model again, or choose another copy of it."
+    for module, shape in shapes.items():
+        if (bias := source.tensors.get(f"{module}.bias")) and bias.shape != shape[:1]:
+            raise QuantUIError(
+                f"In {source.name}, {module}.bias is {list(bias.shape)} but the config says {list(shape[:1])}. {remedy}"
+            )
+        if module in encoded:
+            continue
+        tensor = source.tensors.get(f"{module}.weight")
+        if tensor is None and module == HEAD:
+            raise QuantUIError(
+                f"{source.name} lacks the tensor {HEAD}.weight, so it cannot generate text. If its output head is its "
+                "embedding table, set tie_word_embeddings to true in config.json. If not, choose a copy that has it."
+            )
+        if tensor is None:
+            raise QuantUIError(f"{source.name} lacks the tensor {module}.weight. {remedy}")
+        if tensor.shape != shape:
+            raise QuantUIError(
+                f"In {source.name}, {module}.weight is {list(tensor.shape)} but the config says {list(shape)}. {remedy}"
+            )
+        if tensor.dtype not in FLOAT_TYPES.values():
+            raise QuantUIError(
+                f"In {source.name}, {module}.weight is stored as {tensor.dtype!r:.40}. "
+                "Choose a bf16, fp16 or float32 copy."
+            )

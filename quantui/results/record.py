@@ -1,0 +1,240 @@
+"""What a finished result stores about itself, in quantui.json."""
+
+import json
+import math
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from quantui.core.durable import replacing
+from quantui.core.errors import QuantUIError
+from quantui.core.scheme import IntScheme
+from quantui.methods.recipe import Recipe
+from quantui.results.private_facts import keep_private_facts, new_result_id, read_private_facts
+from quantui.sources.headers import read_json_object
+from quantui.sources.lineage import CARD_FILE, Lineage, licence_in
+from quantui.sources.local_names import cached_hub_name
+
+RECORD_FILE = "quantui.json"
+BUILT_IN_TEXT = "built-in held-out text"
+PRIVATE_TEXT = "a private text"
+PUBLISHED = "published"
+"""The key under which an uploaded record lists its upload."""
+# Version 2 added `recipe.format`.
+# Version 3 added `recipe.tensor_parallel`, `report.layers`, `report.passages` and `transformers_loads`.
+# Version 4 left out `transformers_loads` and whatever is private, and added the fields after `report`.
+_VERSION = 4
+_Stored = TypeVar("_Stored")
+
+GRADES = (
+    (0.02, "Practically the same as the original", ""),
+    (0.12, "Close to the original", ""),
+    (0.35, "Noticeably different from the original", "; more effort, more bits or smaller groups would help"),
+    (float("inf"), "Far from the original", "; use more bits"),
+)
+"""The largest KL of each grade, its words and its advice."""
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """Of one block's output, as a mean over tokens."""
+
+    own: float
+    """Given the original's input, as a share of what the block adds."""
+    accumulated: float
+    """Given the quantized blocks before it, as a share of the whole output."""
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A place in the scoring text, and each model's likeliest next token there."""
+
+    before: str
+    after: str
+    kl: float
+    source_choice: str
+    source_chance: float
+    choice: str
+    chance: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a quantized model's next-token predictions compare with its source's on one text."""
+
+    kl: float
+    """Mean KL(source || quantized), in nats per token."""
+    top1: float
+    """The share of positions at which both pick the same token."""
+    ppl: float
+    source_ppl: float
+    tokens: int
+    text: str
+    """The scoring text's name."""
+    layers: tuple[LayerError, ...] = ()
+    """Empty if a backend ran the model, or its blocks are not the source's."""
+    passages: tuple[Passage, ...] = ()
+    """Where KL is largest, worst first."""
+
+    @property
+    def grade(self) -> int:
+        """An index into `GRADES`."""
+        return sum(self.kl > limit for limit, _, _ in GRADES)
+
+    @property
+    def verdict(self) -> str:
+        _, words, advice = GRADES[self.grade]
+        return f"{words}{advice}. It picks the same next token {self.top1:.0%} of the time."
+
+
+@dataclass(frozen=True)
+class Score:
+    """A report, and the model that it compares with."""
+
+    source: str
+    revision: str | None
+    source_bytes: int
+    report: Report
+    source_digest: str = ""
+
+
+@dataclass(frozen=True)
+class Record:
+    """Whole, as it is known on the machine that made the result. Its file holds only what `shareable` leaves."""
+
+    source: str
+    """A Hub name if there is a `revision`, or else a folder. Empty if only another machine knows it."""
+    revision: str | None
+    recipe: Recipe
+    scheme: IntScheme
+    calibration_tokens: int
+    seconds: float
+    size_bytes: int
+    source_bytes: int
+    created: float
+    warnings: list[str]
+    report: Report | None
+    source_digest: str = ""
+    """Of the source's weights. Empty in a result from before version 4."""
+    lineage: Lineage = field(default_factory=Lineage)
+    hub_texts: tuple[str, ...] = ()
+    """Those of the calibration's sources and the report's text that were Hub datasets."""
+    rounded: bool = True
+    imported: bool = False
+    """Whether the source was already quantized, in a way that is not known, and `recipe` only changed its format."""
+    id: str = field(default="", compare=False)
+    """Names its private facts, wherever the result is moved."""
+
+
+def shareable(record: Record) -> Record:
+    """Without local names, warnings, which quote them, and passages of any text but the built-in one."""
+
+    def public(text: str) -> str:
+        return text if text in record.hub_texts else PRIVATE_TEXT
+
+    report = record.report
+    if report and report.text != BUILT_IN_TEXT:
+        report = replace(report, text=public(report.text), passages=())
+    return replace(
+        record,
+        source=record.source if record.revision else "",
+        recipe=replace(record.recipe, calibration=tuple(map(public, record.recipe.calibration))),
+        warnings=[],
+        report=report,
+    )
+
+
+def record_file(record: Record, **extras: Any) -> bytes:
+    stored = {"version": _VERSION, **asdict(shareable(record)), **extras}
+    return (json.dumps(stored, indent=2, allow_nan=False) + "\n").encode()
+
+
+def write_record(folder: Path, record: Record) -> None:
+    record = replace(record, id=record.id or new_result_id())
+    facts: dict[str, Any] = {
+        "source": record.source,
+        "calibration": record.recipe.calibration,
+        "warnings": record.warnings,
+    }
+    if record.report and record.report.text != BUILT_IN_TEXT:
+        facts["report"] = asdict(record.report)
+    # A copy of the result shares these, and may still have a report that this one has replaced.
+    keep_private_facts(record.id, read_private_facts(record.id) | facts)
+    with replacing(folder / RECORD_FILE) as file:
+        file.write(record_file(record))
+
+
+def read_record(folder: Path) -> Record:
+    path = Path(folder) / RECORD_FILE
+    if not path.is_file():
+        raise QuantUIError(f"{folder} is not a finished QuantUI result: it has no {RECORD_FILE}.")
+    stored = read_json_object(path)
+    version = stored.pop("version", None)
+    if version not in range(1, _VERSION + 1):
+        raise QuantUIError(f"{path} was written by another version of QuantUI. Upgrade QuantUI to read it.")
+    try:
+        record = _stored_record(stored)
+        record = record if version == _VERSION else _migrated(record, path.parent)
+    except (KeyError, TypeError, ValueError) as error:
+        raise QuantUIError(f"{path} is damaged ({error}). The weights beside it still load.") from error
+    # What a stranger wrote on the Hub must not choose among this machine's folders or facts.
+    return replace(shareable(record), id="") if cached_hub_name(path.parent) else _with_private_facts(record)
+
+
+def _stored_record(stored: dict[str, Any]) -> Record:
+    fields = {key: value for key, value in stored.items() if key not in ("transformers_loads", PUBLISHED)}
+    fields["recipe"] = Recipe(**{**stored["recipe"], "calibration": tuple(stored["recipe"]["calibration"])})
+    fields["scheme"] = checked(IntScheme, stored["scheme"])
+    fields["report"] = stored["report"] and stored_report(stored["report"])
+    fields["warnings"] = list(map(str, stored["warnings"]))
+    fields["hub_texts"] = tuple(stored.get("hub_texts", ()))
+    if lineage := stored.get("lineage"):
+        parts = {"base_models": tuple(map(str, lineage["base_models"])), "licence": dict(lineage["licence"])}
+        fields["lineage"] = checked(Lineage, {**lineage, **parts})
+    if not re.fullmatch(r"([0-9a-f]{32})?", fields.get("id", "")):  # It names a file.
+        raise ValueError("its id is not one")
+    return checked(Record, fields)
+
+
+def _migrated(record: Record, folder: Path) -> Record:
+    name, recipe = record.source if record.revision else "", record.recipe
+    said = any("is converted exactly" in warning for warning in record.warnings)
+    return replace(
+        record,
+        lineage=Lineage(name, (name,) if name else (), licence=licence_in(folder / CARD_FILE)),
+        rounded=recipe.rounds,
+        imported=said or (recipe.calibrates and not record.calibration_tokens),
+    )
+
+
+def _with_private_facts(record: Record) -> Record:
+    facts, report = read_private_facts(record.id), record.report
+    with suppress(KeyError, TypeError):  # Without them, the result is as another machine would see it.
+        if report and report.text != BUILT_IN_TEXT and "report" in facts:
+            report = stored_report(facts["report"])
+        recipe = replace(record.recipe, calibration=tuple(facts["calibration"]))
+        return replace(record, source=str(facts["source"]), recipe=recipe, warnings=facts["warnings"], report=report)
+    return record
+
+
+def stored_report(stored: dict[str, Any]) -> Report:
+    fields = {"layers": (), "passages": (), **stored}
+    fields["layers"] = tuple(checked(LayerError, layer) for layer in fields["layers"])
+    fields["passages"] = tuple(checked(Passage, passage) for passage in fields["passages"])
+    return checked(Report, fields)
+
+
+def checked(kind: type[_Stored], stored: dict[str, Any]) -> _Stored:
+    """Raises TypeError for a plain value of the wrong type, so that one damaged file cannot break a whole listing."""
+    made = kind(**stored)
+    for name, wanted in kind.__annotations__.items():
+        value = getattr(made, name)
+        if wanted in (int, float):
+            fits = isinstance(value, int | float) and 0 <= value < math.inf
+        else:
+            fits = wanted is not str or isinstance(value, str)
+        if not fits:
+            raise TypeError(f"its {name} is {json.dumps(value):.40}")
+    return made

@@ -1,1 +1,0 @@
-"""Running models: backends, the native engine, sampling and chat."""

@@ -1,0 +1,105 @@
+"""`quantui serve`: one model behind the API."""
+
+import os
+import socket
+from contextlib import closing, suppress
+from pathlib import Path
+
+import uvicorn
+from rich.console import Console
+from rich.progress import Progress
+
+from quantui.core.errors import QuantUIError, require_range
+from quantui.core.paths import typed_path, unquote
+from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
+from quantui.hardware.cpu import choose_threads
+from quantui.server.access import is_loopback
+from quantui.server.catalogue import OneModel
+from quantui.server.listening import listen
+from quantui.server.orders import ModelOptions
+from quantui.server.routes import build_api
+
+_GRACE_SECONDS = 3
+# Longer than clients keep an idle connection, or they might send on one just as it is closed.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def serve(
+    model: str | Path,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: str | None = None,
+    backend: str = "auto",
+    context: int = DEFAULT_CONTEXT,
+    threads: int | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> None:
+    """Answer requests until Ctrl-C. Port 0 takes a free one. The key may also be in QUANTUI_API_KEY."""
+    host = host.strip().strip("[]")
+    key = _checked_key(os.environ.get("QUANTUI_API_KEY") or None if api_key is None else api_key, host)
+    require_range("context length", context, 2, MAX_CONTEXT)
+    options = ModelOptions(str(model), backend, context, choose_threads(threads), revision, trust_remote_code)
+    name, console = _name_of(model), Console(stderr=True)
+    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("Loading", total=None)
+
+    def on_step(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+
+    with _listen(host, port) as listener, closing(OneModel(name, options, on_step)) as catalogue:
+        with bar:
+            loaded = catalogue.wait_until_loaded()
+        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        print(
+            f"Serving {name} at http://{address}/v1 on the {loaded.backend} backend: up to {loaded.slots} replies at "
+            f"once, each with a context of {loaded.context:,} tokens (Ctrl-C stops it)",
+            flush=True,
+        )
+        with suppress(KeyboardInterrupt):
+            ApiServer(catalogue, key).run([listener])
+
+
+class ApiServer(uvicorn.Server):
+    def __init__(self, catalogue: OneModel, key: str | None) -> None:
+        config = uvicorn.Config(
+            build_api(catalogue, key, "/v1"),
+            log_config=None,
+            access_log=False,
+            ws="none",
+            lifespan="off",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+        super().__init__(config)
+        self._catalogue = catalogue
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._catalogue.close()  # Open requests end with a reason, and need not be waited for.
+        await super().shutdown(sockets)
+
+
+def _checked_key(key: str | None, host: str) -> str | None:
+    if key is None:
+        if not is_loopback(host):
+            raise QuantUIError(
+                f"Listening on {host!r} would let anyone on the network use the model. "
+                "Add --api-key KEY, or leave out --host."
+            )
+        return None
+    if not (key := key.strip()) or not (key.isascii() and key.isprintable()):
+        raise QuantUIError("The API key is empty, or has characters that a header cannot carry. Use plain ASCII.")
+    return key
+
+
+def _name_of(model: str | Path) -> str:
+    path = typed_path(model)
+    return path.resolve().name if os.path.exists(path) else unquote(str(model))  # noqa: PTH110 - it never raises.
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    require_range("port", port, 0, 65_535)
+    listener = listen(host, port)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each token could wait for the last one's ACK.
+    return listener

@@ -1,0 +1,110 @@
+"""Makes a config and its tensors agree, so that nothing after it has to know in which way a model was saved."""
+
+import re
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from packaging.version import InvalidVersion, Version
+
+from quantui.core.errors import QuantUIError
+from quantui.sources import llama_tensors
+from quantui.sources.folders import Folder
+from quantui.sources.headers import CONFIG_FILE, TensorInfo, narrowed, read_config
+from quantui.sources.llama_tensors import HEAD, Tensors
+
+_LABEL = "quantization_config"
+# They point to files that a result does not have.
+_OF_ONE_FOLDER = ("transformers_weights", "configuration_files")
+_VERSIONED = re.compile(r"config\.([\w.+-]+)\.json")
+# Other methods may keep floats, and round or rotate them as they run.
+_STORE_NO_FLOATS = re.compile(r"gptq|awq|.*auto-round|bitsandbytes|compressed-tensors|fp8|mxfp4", re.IGNORECASE)
+_OLD_MASK = re.compile(r"(attn|attention)\.(bias|masked_bias|causal_mask)$")
+
+
+class Settled(NamedTuple):
+    config: dict[str, Any]
+    tensors: Tensors
+    notes: tuple[str, ...]
+
+
+def config_in(folder: Folder) -> dict[str, Any]:
+    """config.json, or the one among its `configuration_files` that is for the installed transformers."""
+    config = read_config(folder.small(CONFIG_FILE))
+    files, installed = config.get("configuration_files"), Version(version("transformers"))
+    chosen = None
+    try:
+        for match in sorted(filter(None, map(_VERSIONED.fullmatch, files or ())), key=lambda match: match[1]):
+            if Version(match[1]) > installed:
+                break
+            chosen = match[0]
+    except (TypeError, InvalidVersion) as error:
+        raise QuantUIError(f"The configuration_files in the config of {folder.name} are malformed. Mend it.") from error
+    return read_config(folder.small(chosen)) if chosen else config
+
+
+def settled(folder: Folder, config: dict[str, Any], stored: Tensors) -> Settled:
+    config = {key: value for key, value in config.items() if key not in _OF_ONE_FOLDER}
+    tensors = {
+        name: narrowed(info) if name.endswith((".weight", ".bias")) else info
+        for name, info in stored.items()
+        if not _is_old_mask(name, info)
+    }
+    notes = _settle_quantization(folder, config, tensors)
+    if llama_tensors.is_llama_like(config):
+        tensors, ignored = llama_tensors.declared_biases(config, llama_tensors.usual_names(config, tensors))
+        if isinstance(classes := config.get("architectures"), list):  # vLLM goes by the class.
+            config["architectures"] = [
+                name.removesuffix("Model") + "ForCausalLM" if _is_base_class(name, config) else name for name in classes
+            ]
+        if ignored:
+            notes.append(
+                f"{folder.name} stores biases that its config does not declare, such as {ignored[0]}. "
+                "They are left out, as in transformers."
+            )
+    # A PyTorch file lists a shared tensor under each of its names.
+    shared = HEAD in tensors and list(tensors.values()).count(tensors[HEAD]) > 1
+    if shared and config.get("tie_word_embeddings") is not False:
+        del tensors[HEAD]
+        config["tie_word_embeddings"] = True
+    return Settled(config, tensors, tuple(notes))
+
+
+def _is_base_class(name: object, config: dict[str, Any]) -> bool:
+    """The family's own class without a head, such as Qwen2Model, and not Qwen2ForRewardModel."""
+    return str(name).lower() == re.sub("[-_]", "", f"{config.get('model_type')}model")
+
+
+def _is_old_mask(name: str, info: TensorInfo) -> bool:
+    """transformers once saved them. They take room, and in fp16 may be infinite."""
+    return len(info.shape) in (0, 4) and bool(_OLD_MASK.search(name))
+
+
+def _settle_quantization(folder: Folder, config: dict[str, Any], tensors: Tensors) -> list[str]:
+    text = config.get("text_config")
+    if isinstance(text, dict) and _LABEL in text:
+        config["text_config"] = {key: value for key, value in text.items() if key != _LABEL}
+        config[_LABEL] = config.get(_LABEL) or text[_LABEL]
+    label = config.get(_LABEL)
+    if not label and any(name.endswith(".qweight") for name in tensors):
+        config |= _label_beside(folder)
+    elif isinstance(label, dict) and not any(map(_is_encoded, tensors.items())):
+        method = "bitsandbytes" if "load_in_8bit" in label else str(label.get("quant_method"))
+        if _STORE_NO_FLOATS.fullmatch(method) and not label.get("transform_config"):
+            del config[_LABEL]
+            return [f"The config of {folder.name} says {method}, but its weights are floats, and are read as such."]
+    return []
+
+
+def _is_encoded(tensor: tuple[str, TensorInfo]) -> bool:
+    name, info = tensor
+    return name.endswith(".weight_scale") or not (info.is_float or name.endswith("position_ids"))
+
+
+def _label_beside(folder: Folder) -> dict[str, Any]:
+    """AutoGPTQ and AutoAWQ once kept it in a file of their own."""
+    if folder.has("quantize_config.json"):
+        return {_LABEL: {"quant_method": "gptq"} | read_config(folder.small("quantize_config.json"))}
+    if folder.has("quant_config.json"):
+        own = read_config(folder.small("quant_config.json"))
+        return {_LABEL: {"quant_method": "awq", "bits": own.get("w_bit"), "group_size": own.get("q_group_size")} | own}
+    return {}

@@ -1,0 +1,271 @@
+"""Teams of threads: the logic of a cluster without its processes."""
+
+import copy
+import queue
+import threading
+from collections import defaultdict
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from quantui.calibration.activations import Store
+from quantui.core.process_group import SINGLE_PROCESS
+from quantui.core.scheme import IntScheme
+from quantui.distributed.member import RayProcessGroup
+from quantui.distributed.post import CPU, Mailbox, Parcel
+from quantui.formats.reader import Checkpoint
+from quantui.methods.recipe import Recipe
+from quantui.methods.two_sided import damp_costs
+from quantui.models.streamed import StreamedModel
+from quantui.pipeline.choice import choose_method
+from quantui.pipeline.gptq_method import Gptq
+from quantui.pipeline.method import Setting
+from quantui.pipeline.sensitivity import Sensitivities
+from quantui.sources.stored import StoredTensors
+from tests.models.tiny_configs import save_tiny_family
+
+LENGTH = 64
+WINDOWS = torch.randint(3, 259, (9, LENGTH), generator=torch.Generator().manual_seed(0))
+
+
+def in_a_team(size, work):
+    """What `work(team)` returns on each member."""
+    mailboxes = [Mailbox() for _ in range(size)]
+
+    def send(label, parcels):
+        for rank, parcel in parcels.items():
+            mailboxes[rank].put(label, copy.deepcopy(parcel))
+
+    @torch.no_grad()
+    def take_part(rank):
+        try:
+            ended.put(
+                {rank: work(RayProcessGroup(rank, size, CPU, mailboxes[rank], send) if size > 1 else SINGLE_PROCESS)}
+            )
+        except BaseException as error:
+            ended.put(error)
+
+    ended, results = queue.Queue(), {}
+    for rank in range(size):  # Daemons, since those that wait for a failed one never end.
+        threading.Thread(target=take_part, args=[rank], daemon=True).start()
+    for _ in range(size):
+        if isinstance(result := ended.get(timeout=600), BaseException):
+            raise result
+        results |= result
+    return [results[rank] for rank in range(size)]
+
+
+def test_a_parcel_holds_a_view_without_its_storage_and_any_type():
+    table = torch.randn(1000, 8)
+    sent = {"row": table[3], "column": table[:2, 1], "one": table[:1, 1], "half": table[:2].bfloat16()}
+    sent |= {"empty": table[:0], "scalar": torch.tensor(True)}
+    parcel = Parcel.of(sent)
+    assert sum(array.nbytes for array in parcel.arrays) == sum(tensor.nbytes for tensor in sent.values())
+    torch.testing.assert_close(parcel.open(), sent, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("size", [2, 5])
+def test_every_member_gets_the_same_sums(size, monkeypatch):
+    monkeypatch.setattr("quantui.distributed.member.ROUND_BYTES", 1000)
+    own = [[torch.randn(37, 50), torch.randn(3), torch.randn(()), torch.arange(4)] for _ in range(size)]
+    expected = [sum(each) for each in zip(*own, strict=True)]
+    untouched = [tensors[0][:, 20:].clone() for tensors in own]
+
+    in_a_team(size, lambda team: team.sum(own[team.rank][0][:, :20], *own[team.rank][1:]))
+    for (matrix, *others), rest in zip(own, untouched, strict=True):
+        torch.testing.assert_close([matrix[:, :20], *others], [expected[0][:, :20], *expected[1:]])
+        assert torch.equal(matrix[:, :20], own[0][0][:, :20])
+        assert torch.equal(matrix[:, 20:], rest)
+
+
+@pytest.mark.parametrize("count", [0, 2, 7])
+def test_each_task_runs_once_and_all_get_the_results_in_order(count):
+    ran = []
+
+    def task(number):
+        ran.append(number)
+        return torch.full((2,), number)
+
+    for results in in_a_team(3, lambda team: team.divide([partial(task, number) for number in range(count)])):
+        assert [result.tolist() for result in results] == [[number] * 2 for number in range(count)]
+    assert sorted(ran) == list(range(count))
+
+
+def test_a_member_that_runs_out_of_memory_and_starts_over_stays_in_step():
+    def take_part(team):
+        failures = [torch.OutOfMemoryError] * (team.rank == 1)
+
+        def retry(work):
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                return work()
+
+        def work():
+            first = team.gather(f"first {team.rank}")
+            if failures:
+                raise failures.pop()
+            return first + team.gather(f"second {team.rank}")
+
+        return team.retried(retry, work) + team.gather(f"third {team.rank}")
+
+    expected = [f"{step} {rank}" for step in ("first", "second", "third") for rank in range(2)]
+    assert in_a_team(2, take_part) == [expected] * 2
+
+
+@pytest.fixture
+def first_block(tiny_model, tmp_path):
+    """Runs a method in a team. Gives each member's parameters, warnings and streams after the first block."""
+    folder = tiny_model("qwen2")
+
+    @torch.no_grad()
+    def run(size, measured=2, **options):
+        recipe = Recipe(group_size=32, **options)
+        # transformers builds on the meta device by changing a setting that threads share.
+        models = [StreamedModel(Checkpoint.open(folder), LENGTH, CPU) for _ in range(size)]
+        sensitivities = Sensitivities(tmp_path, CPU, keep_gradients=False)
+        sensitivities.measure(models[0], WINDOWS[:measured], 0, lambda: None)
+
+        def take_part(team):
+            model, scratch, warnings, found = models[team.rank], tmp_path / f"{size}.{team.rank}", [], {}
+            scratch.mkdir()
+            schemes = dict.fromkeys(model.architecture.linear_shapes(), IntScheme(4, 32))
+            setting = Setting(model, recipe, schemes, Store(scratch, 10**6, CPU), warnings.append, team)
+            method = choose_method(setting, team.share(WINDOWS.split(2)), sensitivities)
+            for layout in model.layouts(0):
+                branch = model.branch(0, layout)
+                list(method.quantize(0, branch))
+                found |= branch.parameters()
+            return found, warnings, list(method.export_streams())
+
+        return in_a_team(size, take_part)
+
+    return run
+
+
+@pytest.fixture
+def gptq_stages(monkeypatch):
+    """What went into and came out of each rounding, by team size, rank and the stage's first linear.
+
+    Sums in another order can tip a value on a tie, and every later row and linear would see that. So after each
+    stage the members carry on from the weights of the single process, which must run first.
+    """
+    stages, factorize, round_stage = defaultdict(SimpleNamespace), Gptq._factorize, Gptq._round
+
+    def stage_of(team, linears):
+        return stages[team.size, team.rank, next(iter(linears))]
+
+    def noted_factorize(method, hessian, linears):
+        stage_of(method.setting.team, linears).hessian = hessian.clone()
+        return factorize(method, hessian, linears)
+
+    def noted_round(method, linears, factor, sensitivity):
+        stage = stage_of(method.setting.team, linears)
+        stage.rows = method._own_rows(linears, sensitivity)
+        stage.wanted = {name: linear.weight.clone() for name, linear in linears.items()}
+        tokens = sensitivity.writer_weights.numel()
+        stage.costs = {name: damp_costs(sensitivity.costs[name], tokens) for name in sensitivity.costs.keys() & linears}
+        stage.rounded = round_stage(method, linears, factor, sensitivity)
+        alone = stage_of(SINGLE_PROCESS, linears).rounded
+        return {name: method.install(linear, partial(alone.get, name)) for name, linear in linears.items()}
+
+    monkeypatch.setattr(Gptq, "_factorize", noted_factorize)
+    monkeypatch.setattr(Gptq, "_round", noted_round)
+    return stages
+
+
+def distance(found, wanted):
+    return (found - wanted).norm() / wanted.norm()
+
+
+def loss(stage, name, rounded):
+    """What GPTQ sets out to make small."""
+    costs = torch.block_diag(*stage.costs[name]) if name in stage.costs else torch.eye(rounded.shape[0])
+    error = rounded.dequantize() - stage.wanted[name]
+    return float((error.T @ costs @ error @ stage.hessian).trace())
+
+
+@pytest.mark.parametrize(("effort", "measured"), [("fast", 1), ("balanced", 2), ("best", 9)])
+def test_a_team_runs_gptq_as_one_process_does(first_block, gptq_stages, effort, measured):
+    first_block(1, measured, effort=effort)
+    firsts = [first for _, _, first in gptq_stages]
+    assert len(firsts) == 4
+    assert not [warning for _, warnings, _ in first_block(3, measured, effort=effort) for warning in warnings]
+    for first in firsts:
+        alone, members = gptq_stages[1, 0, first], [gptq_stages[3, rank, first] for rank in range(3)]
+        for member in members:
+            assert distance(member.hessian, alone.hessian) < 1e-5
+            for name, rows in member.rows.items():
+                assert distance(member.wanted[name][rows], alone.wanted[name][rows]) < 1e-4
+        for name, expected in alone.rounded.items():
+            found, *others = (member.rounded[name] for member in members)
+            assert all(torch.equal(other.dequantize(), found.dequantize()) for other in others)
+            assert loss(alone, name, found) == pytest.approx(loss(alone, name, expected), rel=0.03)
+
+
+def test_a_team_runs_awq_as_one_process_does(first_block):
+    ((expected, _, _),) = first_block(1, method="awq")
+    (first, warnings, _), *others = first_block(3, method="awq")
+    assert not warnings
+    for found, _, _ in others:
+        torch.testing.assert_close(found, first, rtol=0, atol=0)
+    for name, wanted in expected.items():
+        assert torch.isclose(first[name], wanted).float().mean() > 0.98  # A value on a tie may go either way.
+
+
+def test_a_fold_that_fails_on_one_member_is_undone_on_all(first_block, monkeypatch):
+    from quantui.pipeline.basis import fold
+
+    verdicts = iter([True, False, True, True])
+    monkeypatch.setattr("quantui.pipeline.method.fold", lambda *arguments: fold(*arguments) and next(verdicts))
+    (first, first_warnings, _), (second, second_warnings, _) = first_block(2, effort="fast")
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first_warnings == second_warnings
+    assert [message.split()[0] for message in first_warnings] == ["model.layers.0.self_attn"]
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_each_expert_is_read_and_solved_by_one_member(tmp_path, monkeypatch, method):
+    save_tiny_family(tmp_path / "source", "qwen2_moe", num_hidden_layers=1)
+    reads, read = {}, StoredTensors.read
+
+    def noted(files, name):
+        reads.setdefault(name, set()).add(threading.current_thread())
+        return read(files, name)
+
+    monkeypatch.setattr(StoredTensors, "read", noted)
+
+    @torch.no_grad()
+    def run(size):
+        models = [StreamedModel(Checkpoint.open(tmp_path / "source"), LENGTH, CPU) for _ in range(size)]
+        blocks = [model.branch(0, *model.layouts(0)) for model in models]
+        for model in models:  # Its first pass traces the model, which threads cannot do at once.
+            model.branch(0, *model.layouts(0))(model.embed(WINDOWS[:1]))
+        reads.clear()
+
+        def take_part(team):
+            model, scratch = models[team.rank], tmp_path / f"{size}.{team.rank}"
+            scratch.mkdir()
+            schemes = dict.fromkeys(model.architecture.linear_shapes(), IntScheme(4, 32))
+            setting = Setting(model, Recipe(method=method), schemes, Store(scratch, 10**6, CPU), pytest.fail, team)
+            rounding = choose_method(setting, team.share(WINDOWS.split(2)), None)
+            stages = rounding.quantize(0, blocks[team.rank])
+            weights = {name: weight.dequantize() for stage in stages for name, weight in stage.items()}
+            return weights, {(name, team.rank + size * at): batch for name, at, batch in rounding.export_streams()}
+
+        return in_a_team(size, take_part)
+
+    ((expected, expected_streams),) = run(1)
+    members = run(3)
+    experts = [name for name in expected if ".experts." in name]
+    assert len(experts) == 4 * 3
+    assert [len(reads[f"{name}.weight"]) for name in experts] == [1] * len(experts)
+    assert sorted(sum(name in weights for name in experts) for weights, _ in members) == [3, 3, 6]
+    for weights, streams in members:
+        for name, weight in weights.items():
+            assert (weight - expected[name]).norm() < 0.05 * expected[name].norm()
+        for (name, number), batch in streams.items():
+            wanted = expected_streams[name, number]
+            assert (batch - wanted).norm() < (1e-4 if name == "original" else 0.03) * wanted.norm()

@@ -1,0 +1,45 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from quantui.core.errors import QuantUIError
+from quantui.formats.writer import CheckpointWriter, require_finite
+
+
+@pytest.mark.parametrize(("shard_bytes", "shards"), [(10**9, 1), (1500, 3), (1, 6)])
+def test_parts_join_into_shards_that_safetensors_reads(tmp_path, shard_bytes, shards):
+    writer, written = CheckpointWriter(tmp_path, shard_bytes), {}
+    for number in range(6):
+        part = {
+            f"{number}.odd": torch.randn(3).bfloat16(),
+            f"{number}.shape": torch.tensor([number, 2]),
+            f"{number}.wide": torch.randn(10, 10).T,
+        }
+        writer.add(part)
+        written |= part
+    writer.finish()
+
+    files = {path.name: load_file(path) for path in tmp_path.glob("*.safetensors")}
+    assert len(files) == shards
+    torch.testing.assert_close({name: file[name] for file in files.values() for name in file}, written, rtol=0, atol=0)
+    others = [path for path in tmp_path.iterdir() if path.name not in files]
+    if shards == 1:
+        assert not others
+    else:
+        (index,) = others
+        assert json.loads(index.read_text())["weight_map"] == {name: file for file in files for name in files[file]}
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_nothing_non_finite_is_saved(tmp_path, value):
+    with pytest.raises(QuantUIError, match="norm holds NaN or infinite"):
+        CheckpointWriter(tmp_path).add({"norm": torch.tensor([1.0, value, 2.0], dtype=torch.bfloat16)})
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu])
+def test_floats_of_one_byte_are_checked_too(dtype):
+    require_finite("scales", torch.tensor([1.0, 256.0]).to(dtype))
+    with pytest.raises(QuantUIError, match="scales holds NaN"):
+        require_finite("scales", torch.tensor([1.0, torch.nan]).to(dtype))
