@@ -36,7 +36,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from safetensors.torch import save_file
 
 import quantui
-from quantui.backends.in_torch import torch_engine
+from quantui.backends.in_torch import torch_kernels
 from quantui.core.progress import Progress
 from quantui.core.tracker import QUANTIZING
 from quantui.distributed import crew
@@ -135,7 +135,7 @@ def speed(args: argparse.Namespace, folder: Path) -> Iterator[Target]:
     config = checkpoint.config
     # So that the first job is not charged for the driver's imports, or for building the kernels.
     import_module("quantui.pipeline.job")
-    checkpoint.tokenizer(), StreamedModel(checkpoint, LENGTH, CPU), torch_engine(CPU)
+    checkpoint.tokenizer(), StreamedModel(checkpoint, LENGTH, CPU), torch_kernels(CPU)
     with loopback_cluster(nodes=1) as cluster:
         jobs = {1: Job(args, folder / "one", cluster.address)}
         add_node(cluster)

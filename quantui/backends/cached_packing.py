@@ -16,7 +16,7 @@ from torch import Tensor
 from quantui.backends.cache_file import VERSION, CacheFile, Run
 from quantui.backends.cache_folder import cache_folder, cache_limit, claim_entry
 from quantui.backends.footprint import weights_fit
-from quantui.backends.kernels import Engine
+from quantui.backends.kernels import Kernels
 from quantui.backends.library import Element, Head, Matrix, Table
 from quantui.backends.packing import Packed, Packer
 from quantui.backends.pages import Pages, Room, mapping_is_slower
@@ -39,8 +39,8 @@ _CODE_THAT_READS_WEIGHTS = ("sources", "formats", "models", "backends")
 class CachedPacker(Packer):
     """For one caller at a time, at any time. `fits` is whether all the weights fit in memory together."""
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
-        super().__init__(engine)
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        super().__init__(kernels)
         source = checkpoint.source
         self.fits = weights_fit(source.weight_bytes, available_memory())
         self._sources = _SourceFiles(source)
@@ -52,9 +52,9 @@ class CachedPacker(Packer):
             return
         configs = [each.config for each in source.stored()]
         described = json.dumps([VERSION, [*self._sources.stamps.values()], configs], sort_keys=True, default=str)
-        state = xxhash.xxh3_128_digest(described.encode() + _code_digest(engine.library._name))
+        state = xxhash.xxh3_128_digest(described.encode() + _code_digest(kernels.library._name))
         try:
-            entry = claim_entry(source.gguf or source.folder, engine.path, state, source.weight_bytes)
+            entry = claim_entry(source.gguf or source.folder, kernels.path, state, source.weight_bytes)
             self._file = CacheFile(entry, state, self._take if self.fits and mapping_is_slower(entry) else None)
         except OSError as error:
             self._stop_writing(error)
@@ -136,7 +136,7 @@ class CachedPacker(Packer):
                 return None
         elif matrix.element not in tuple(Element):
             return None
-        size = self._engine.library.quantui_matrix_bytes(matrix)
+        size = self._kernels.library.quantui_matrix_bytes(matrix)
         return Packed(matrix, size, (run.size - size) // 4)
 
     def _clean_scratch(self, size: int) -> int:

@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantui.backends.footprint import PROMPT_CHUNK
-from quantui.engine.reply import MAX_BATCH
 
 Logits = NDArray[np.float32]
-_SPARE_SLOT = MAX_BATCH
+_SPARE_SLOT = -1
 
 
 class Step(NamedTuple):

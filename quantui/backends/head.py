@@ -11,7 +11,7 @@ from torch import Tensor
 from quantui.backends.cached_packing import CachedPacker
 from quantui.backends.decoder import Logits
 from quantui.backends.footprint import head_scheme
-from quantui.backends.kernels import Engine
+from quantui.backends.kernels import Kernels
 from quantui.backends.library import Head, Table
 from quantui.formats.reader import Checkpoint
 from quantui.models.tensors import read_linear, read_tensor
@@ -27,7 +27,7 @@ class OutputHead:
         self,
         checkpoint: Checkpoint,
         packer: CachedPacker,
-        engine: Engine,
+        kernels: Kernels,
         module: str,
         shape: tuple[int, int],
         block_bits: int | None,
@@ -35,7 +35,7 @@ class OutputHead:
     ) -> None:
         """`block_bits` is None for a float model. `final_norm` is the gain on each channel of the head's input."""
         self.vocab, hidden = shape
-        self._packer, self._engine = packer, engine  # The packer owns the memory.
+        self._packer, self._kernels = packer, kernels  # The packer owns the memory.
         self._states, self._logits = np.empty((0, hidden), np.float32), np.empty((0, self.vocab), np.float32)
         scheme = head_scheme(block_bits) if block_bits else None
         if scheme is None or hidden % scheme.group_size or checkpoint.encodes(f"{module}.weight"):
@@ -53,7 +53,7 @@ class OutputHead:
         self._states = states = np.ascontiguousarray(states, np.float32)
         self._logits = logits = np.empty((len(states), self.vocab), np.float32)
         if len(states):
-            self._engine.call("score", self._head, states.ctypes.data, len(states), logits.ctypes.data)
+            self._kernels.call("score", self._head, states.ctypes.data, len(states), logits.ctypes.data)
         return logits
 
     def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
@@ -64,7 +64,7 @@ class OutputHead:
             return self._logits[row, list(tokens)]
         state, exact = self._states[row], np.empty(len(tokens), np.float32)
         ids = (ctypes.c_int * len(tokens))(*tokens)
-        self._engine.call("rescore", self._head, state.ctypes.data, ids, len(ids), exact.ctypes.data)
+        self._kernels.call("rescore", self._head, state.ctypes.data, ids, len(ids), exact.ctypes.data)
         return exact
 
 

@@ -13,7 +13,7 @@ from quantui.core.errors import QuantUIError
 OUT_OF_MEMORY = "There is not enough memory to run the model. Use a shorter context or a smaller model."
 
 
-class Engine:
+class Kernels:
     """For one caller at a time. One that works between torch's operations should borrow torch's threads."""
 
     def __init__(self, library: ctypes.CDLL, path: str, threads: int, *, borrow_threads: bool = False) -> None:
@@ -21,7 +21,7 @@ class Engine:
         self._handle = library.quantui_open(path.encode(), threads, _torch_team() if borrow_threads else None)
         if not self._handle:
             raise QuantUIError(f"The {path} backend could not start {threads} threads. Use fewer threads.")
-        # Not at exit, when a daemon thread may still be inside the engine.
+        # Not at exit, when a daemon thread may still be inside the kernels.
         weakref.finalize(self, library.quantui_close, self._handle).atexit = False
 
     def call(self, function: str, *arguments: object) -> None:

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from quantui.backends.build import BuildError, build_library, fingerprint, library_name
+from quantui.backends.build import PATHS, BuildError, build_library, fingerprint, library_name, own_paths
 from quantui.core import paths
 from quantui.hardware.cpu import probe_cpu
 
 log = logging.getLogger(__name__)
 
+NATIVE_BACKENDS = tuple(path for paths in PATHS.values() for path in paths)
 _PATH_FEATURES = {"amx": "amx", "avx512": "avx512_vnni", "avx-vnni": "avx_vnni"}
 
 
@@ -122,6 +123,23 @@ def native_library() -> ctypes.CDLL | str:
         return str(error)
     except OSError as error:
         return f"The kernels could not be built or loaded ({error}). Set QUANTUI_KERNEL_CACHE to a new folder."
+
+
+@functools.cache
+def native_problem(path: str) -> str:
+    """Why this instruction-set path cannot run here, or an empty string."""
+    if path not in own_paths():
+        return f"It is for {next(kind for kind in PATHS if path in PATHS[kind])} CPUs."
+    library = native_library()
+    return library if isinstance(library, str) else library.quantui_path_problem(path.encode()).decode()
+
+
+def fastest_native() -> str | None:
+    return next((path for path in NATIVE_BACKENDS if not native_problem(path)), None)
+
+
+def why_none_is_native() -> str:
+    return native_problem([*NATIVE_BACKENDS[:1], *own_paths()][-1])
 
 
 def _library_file() -> Path:

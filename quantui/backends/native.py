@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from quantui.backends.cached_packing import CachedPacker
 from quantui.backends.decoder import Logits, Step, check_steps
-from quantui.backends.kernels import Engine
+from quantui.backends.kernels import Kernels
 from quantui.backends.library import Segment, native_library
 from quantui.backends.network import NetworkReader
 from quantui.backends.pages import Pages
@@ -33,10 +33,10 @@ class NativeDecoder:
         library = native_library()
         if isinstance(library, str):
             raise QuantUIError(library)
-        self._engine, self._context = Engine(library, path, threads), context
-        packer = CachedPacker(checkpoint, Engine(library, path, threads, borrow_threads=True))
+        self._kernels, self._context = Kernels(library, path, threads), context
+        packer = CachedPacker(checkpoint, Kernels(library, path, threads, borrow_threads=True))
         self._reader = NetworkReader(checkpoint, packer)
-        self._network, self._head = self._reader.read(context, self._engine, on_step)
+        self._network, self._head = self._reader.read(context, self._kernels, on_step)
         self._cache_bytes = library.quantui_cache_bytes(self._network, context)
         self._caches = {0: Pages(self._cache_bytes)}
 
@@ -47,7 +47,7 @@ class NativeDecoder:
         states = np.empty((sum(step.outputs for step in steps), self._network.hidden), np.float32)
         ids = (ctypes.c_int * len(tokens))(*tokens)
         try:
-            self._engine.call("decode", self._network, segments, len(segments), ids, states.ctypes.data)
+            self._kernels.call("decode", self._network, segments, len(segments), ids, states.ctypes.data)
         except QuantUIError:
             failure, self._reader.failure = self._reader.failure, None
             if failure:

@@ -6,7 +6,7 @@ from ctypes import Array
 
 from quantui.backends.cached_packing import CachedPacker
 from quantui.backends.head import OutputHead, read_table
-from quantui.backends.kernels import Engine
+from quantui.backends.kernels import Kernels
 from quantui.backends.library import Layer, LoadExpert, Matrix, Mlp, Network
 from quantui.backends.positions import attention_window, rope_frequencies
 from quantui.core.progress import OnStep
@@ -28,7 +28,7 @@ class NetworkReader:
         self._weights_by_bits = Counter[int]()
         self._experts: dict[int, Array[Mlp]] = {}
 
-    def read(self, context: int, engine: Engine, on_step: OnStep) -> tuple[Network, OutputHead]:
+    def read(self, context: int, kernels: Kernels, on_step: OnStep) -> tuple[Network, OutputHead]:
         shape, experts = self._shape, self._shape.experts
         frequencies, rope_scale = rope_frequencies(self._config, shape.head_dim, context)
         layers = (Layer * shape.blocks)()
@@ -54,7 +54,7 @@ class NetworkReader:
         )
         bits = self._weights_by_bits.most_common(1)[0][0] if self._weights_by_bits else None
         norm = read_tensor(self._checkpoint, f"{FINAL_NORM}.weight", (shape.hidden,))
-        head = OutputHead(self._checkpoint, self._packer, engine, head_name(self._checkpoint), table, bits, norm)
+        head = OutputHead(self._checkpoint, self._packer, kernels, head_name(self._checkpoint), table, bits, norm)
         on_step(shape.blocks + 1, shape.blocks + 1)
         return network, head
 

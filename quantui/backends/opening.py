@@ -4,8 +4,9 @@ import logging
 
 from quantui.backends.cuda.support import OTHER_FAMILY
 from quantui.backends.decoder import Decoder
+from quantui.backends.library import fastest_native, why_none_is_native
 from quantui.backends.native import NativeDecoder, native_obstacle
-from quantui.backends.registry import choose_backend, fastest_native, why_none_is_native
+from quantui.backends.registry import choose_backend
 from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep, ignore_steps
 from quantui.formats.reader import Checkpoint
@@ -22,16 +23,21 @@ def open_decoder(
     chosen = choose_backend(backend)
     architecture = model_spec(checkpoint.source)
     check_tensors(checkpoint.source, architecture)
-    if obstacle := _why_hosted(architecture, context):
-        return _open_hosted(checkpoint, obstacle, backend, chosen, context, threads, on_step)
+    needs_transformers = _why_transformers(architecture, context)
     if chosen == "cuda":
-        opened = _open_cuda(checkpoint, context, threads, on_step)
+        opened = needs_transformers or _open_cuda(checkpoint, context, threads, on_step)
         if not isinstance(opened, str):
             return chosen, opened
         if backend != "auto":
             raise QuantUIError(f"The cuda backend cannot run this model. {opened} Choose auto to run it on the CPU.")
         log.warning("Using the CPU, since the cuda backend cannot run this model. %s", opened)
         chosen = fastest_native() or "torch"
+    if chosen == "torch" and backend == "auto":
+        log.warning("Using the slow torch backend. %s", why_none_is_native())
+    if needs_transformers:
+        from quantui.backends.transformers_decoder import TransformersDecoder  # Seconds' worth of imports.
+
+        return chosen, TransformersDecoder(checkpoint, chosen, context, threads, on_step)
     if chosen != "torch":
         obstacle = native_obstacle(checkpoint.model_config(), architecture.head_dim)
         if not obstacle:
@@ -39,35 +45,18 @@ def open_decoder(
         if backend != "auto":
             raise QuantUIError(f"The {chosen} backend cannot run this model. {obstacle} Choose auto or torch.")
         log.warning("Using the slow torch backend. %s", obstacle)
-    elif backend == "auto":
-        log.warning("Using the slow torch backend. %s", why_none_is_native())
-    from quantui.backends.reference import TorchDecoder  # It imports seconds' worth of transformers.
+    from quantui.backends.reference import TorchDecoder  # Seconds' worth of imports.
 
     return "torch", TorchDecoder(checkpoint, context, threads, on_step)
 
 
-def _why_hosted(architecture: ModelSpec, context: int) -> str:
+def _why_transformers(architecture: ModelSpec, context: int) -> str:
     """Why transformers must run the model, or an empty string."""
     if architecture.structure:
         return OTHER_FAMILY
     if (steady := architecture.steady_positions) and context > steady:
         return f"Its RoPE frequencies change past a context of {steady:,} tokens."
     return ""
-
-
-def _open_hosted(
-    checkpoint: Checkpoint, obstacle: str, asked: str, chosen: str, context: int, threads: int, on_step: OnStep
-) -> tuple[str, Decoder]:
-    from quantui.backends.hosted import HostedDecoder  # It imports seconds' worth of transformers.
-
-    if asked == "cuda":
-        raise QuantUIError(f"The cuda backend cannot run this model. {obstacle} Choose auto to run it on the CPU.")
-    if chosen == "cuda":
-        log.warning("Using the CPU, since the cuda backend cannot run this model. %s", obstacle)
-        chosen = fastest_native() or "torch"
-    if chosen == "torch" and asked == "auto":
-        log.warning("Using the slow torch backend. %s", why_none_is_native())
-    return chosen, HostedDecoder(checkpoint, chosen, context, threads, on_step)
 
 
 def _open_cuda(checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> Decoder | str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantui.backends.kernels import Engine
+from quantui.backends.kernels import Kernels
 from quantui.backends.library import Element, Head, Matrix, Table
 from quantui.backends.pages import Arena, Room
 from quantui.core.errors import QuantUIError
@@ -42,8 +42,8 @@ class Packed(NamedTuple):
 class Packer:
     """Checks every size before native code sees it. What it makes lasts as long as it does."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
         self._kept: list[object] = []
         self._take = Arena().take
 
@@ -54,7 +54,7 @@ class Packer:
         return copy.data_ptr()
 
     def table(self, rows: Tensor, place: tuple[Path, int] | None = None) -> Table:
-        """Given the file and offset that `rows` came from, the engine reads them from there as it needs them."""
+        """Given the file and offset that `rows` came from, the kernels read them from there as needed."""
         if place is None or rows.dtype not in _ELEMENTS:
             rows = _plain(rows)
             self._kept.append(rows)
@@ -80,12 +80,12 @@ class Packer:
             matrix.wide_scales = not torch.equal(scales.half().float(), scales)
             packed = self._place(_with_scheme(matrix, weight.scheme), bias, room)
             zeros_address = None if zeros is None else zeros.data_ptr()
-            self._engine.call("pack_codes", matrix, words.data_ptr(), scales.data_ptr(), zeros_address)
+            self._kernels.call("pack_codes", matrix, words.data_ptr(), scales.data_ptr(), zeros_address)
         else:
             weight = _plain(weight)
             matrix.element = _ELEMENTS[weight.dtype]
             packed = self._place(matrix, bias, room)
-            self._engine.call("pack_floats", matrix, weight.data_ptr())
+            self._kernels.call("pack_floats", matrix, weight.data_ptr())
         return packed
 
     def _pack_head(
@@ -95,12 +95,12 @@ class Packer:
             raise ValueError(f"Groups of {scheme.group_size} do not suit {len(centre)} and {len(spread)} columns.")
         matrix = _with_scheme(Matrix(rows=rows, columns=len(centre)), scheme)
         packed = self._place(matrix, torch.cat([centre, spread]), room)
-        self._engine.call("pack_head", packed.head(exact))
+        self._kernels.call("pack_head", packed.head(exact))
         return packed
 
     def _place(self, matrix: Matrix, floats: Tensor | None, room: Room) -> Packed:
         floats = torch.empty(0) if floats is None else floats.float().contiguous()
-        packed = Packed(matrix, self._engine.library.quantui_matrix_bytes(matrix), len(floats))
+        packed = Packed(matrix, self._kernels.library.quantui_matrix_bytes(matrix), len(floats))
         matrix.data = room(packed.size)
         ctypes.memmove(matrix.data + packed.matrix_bytes, floats.data_ptr(), floats.nbytes)
         return packed

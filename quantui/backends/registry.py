@@ -3,13 +3,11 @@
 import functools
 from dataclasses import dataclass
 
-from quantui.backends.build import PATHS, own_paths
 from quantui.backends.cuda.support import NOT_RUN_ON_HARDWARE, machine_obstacle, self_test_problem
-from quantui.backends.library import native_library
+from quantui.backends.library import NATIVE_BACKENDS, native_problem
 from quantui.core.errors import QuantUIError
 from quantui.hardware.gpu import probe_gpus
 
-NATIVE_BACKENDS = tuple(path for paths in PATHS.values() for path in paths)
 _FASTEST_FIRST = ("cuda", *NATIVE_BACKENDS, "torch")
 BACKEND_NAMES = ("auto", *_FASTEST_FIRST)
 """What a `backend` argument may be."""
@@ -42,21 +40,8 @@ def choose_backend(name: str) -> str:
     return name
 
 
-def fastest_native() -> str | None:
-    return next((path for path in NATIVE_BACKENDS if not _problem(path)), None)
-
-
-def why_none_is_native() -> str:
-    return _problem([*NATIVE_BACKENDS[:1], *own_paths()][-1])
-
-
 @functools.cache
 def _problem(name: str) -> str:
-    if name == "torch":
-        return ""
     if name == "cuda":
         return machine_obstacle(*probe_gpus())
-    if name not in own_paths():
-        return f"It is for {next(kind for kind in PATHS if name in PATHS[kind])} CPUs."
-    library = native_library()
-    return library if isinstance(library, str) else library.quantui_path_problem(name.encode()).decode()
+    return "" if name == "torch" else native_problem(name)

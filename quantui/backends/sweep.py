@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from quantui.backends.kernels import Engine
+from quantui.backends.kernels import Kernels
 from quantui.backends.library import Sweep
 from quantui.core.scheme import GROUP_SIZES
 
 
 def native_sweep(
-    engine: Engine, targets: Tensor, lower: Tensor, pivots: Tensor, scales: Tensor, zeros: Tensor, max_code: int
+    kernels: Kernels, targets: Tensor, lower: Tensor, pivots: Tensor, scales: Tensor, zeros: Tensor, max_code: int
 ) -> tuple[Tensor, Tensor]:
     """Each lane's steps [size, lanes] on its best grid, and that grid's number."""
     (size, lanes), grids = targets.shape, len(scales)
@@ -19,5 +19,5 @@ def native_sweep(
         raise ValueError(f"These shapes do not make a sweep: {[list(tensor.shape) for tensor in inputs]}.")
     steps, best = torch.empty(lanes, size, dtype=torch.float32), torch.empty(lanes, dtype=torch.int64)
     addresses = (tensor.data_ptr() for tensor in (*inputs, steps, best))
-    engine.call("sweep", Sweep(*addresses, size, lanes, grids, max_code))
+    kernels.call("sweep", Sweep(*addresses, size, lanes, grids, max_code))
     return steps.T, best

@@ -20,7 +20,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnProgress, Progress
 from quantui.core.termination import Terminated, tidy_termination
 from quantui.core.tracker import PREPARING
-from quantui.core.witness import witness
+from quantui.core.watchdog import watchdog
 from quantui.formats.destination import holds_commit
 from quantui.jobs.home import move_visitors_apart, prepare_home
 from quantui.jobs.running import POLL_SECONDS, Follower, begin, run_order, settle, settle_abandoned
@@ -148,7 +148,7 @@ class _Listing:
         (job.folder / "cancel").unlink(missing_ok=True)
         self._copy_log_to(job.log)
         begin(job)
-        self._held.enter_context(witness(_KILLED))
+        self._held.enter_context(watchdog(_KILLED))
         self._follower = Follower(job, os.getpid())
         threading.Thread(target=self._watch, args=(job,), name="job listing", daemon=True).start()
 

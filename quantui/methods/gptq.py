@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from quantui.backends.in_torch import torch_engine
+from quantui.backends.in_torch import torch_kernels
 from quantui.backends.sweep import native_sweep
 from quantui.core.scheme import IntScheme
 from quantui.core.weights import QuantizedWeight
@@ -57,8 +57,8 @@ def gptq(weight: Tensor, factor: Factor, scheme: IntScheme, candidates: int) -> 
 def _kernel(device: torch.device, size: int, count: int) -> Kernel | None:
     if device.type != "cpu":
         return fused_kernel(device, size, count)
-    engine = torch_engine(device)
-    return functools.partial(native_sweep, engine) if engine else None
+    kernels = torch_kernels(device)
+    return functools.partial(native_sweep, kernels) if kernels else None
 
 
 @functools.cache

@@ -19,8 +19,8 @@ from tests.kernels.paths import BASELINE, X86_PATHS, built, library_for
 def test_without_a_compiler_torch_runs_and_the_others_say_why(tmp_path):
     library_for(BASELINE)
     code = (
-        "import sys; from quantui.backends import registry as backends, footprint; from quantui.engine import reply;"
-        "print(backends.choose_backend('auto'), 'torch' in sys.modules, backends.why_none_is_native())"
+        "import sys; from quantui.backends import registry, footprint, library; from quantui.engine import reply;"
+        "print(registry.choose_backend('auto'), 'torch' in sys.modules, library.why_none_is_native())"
     )
     environment = os.environ | {"PATH": str(tmp_path), "CXX": "", "QUANTUI_KERNEL_CACHE": str(tmp_path)}
     output = subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=paths.bundled("kernels").parent)
@@ -39,7 +39,8 @@ def test_a_miscompiled_path_fails_its_self_test(tmp_path, monkeypatch):
     fault.write_text("#include <immintrin.h>\n#define _mm256_abs_epi8(v) (v)\n")
     flags = {"avx2": (*X86_PATHS["avx2"], "-include", str(fault))}
     faulty = built("faulty.so", [*build.find_compiler(), *build.FLAGS, "-O0"], flags, link_flags=["-shared"])
-    monkeypatch.setattr(backends, "native_library", lambda: open_library(faulty))
+    monkeypatch.setattr(library, "native_library", lambda: open_library(faulty))
+    monkeypatch.setattr(backends, "native_problem", library.native_problem.__wrapped__)
     monkeypatch.setattr(backends, "_problem", backends._problem.__wrapped__)
     assert backends.choose_backend("auto") != "avx2"
     with pytest.raises(QuantUIError, match="integer matrix product kernel failed the self-test"):

@@ -16,7 +16,7 @@ from quantui.backends import cache_file, cached_packing
 from quantui.backends.cache_folder import cache_folder, drop_deleted_models
 from quantui.backends.cached_packing import CachedPacker
 from quantui.backends.decoder import Step
-from quantui.backends.kernels import Engine
+from quantui.backends.kernels import Kernels
 from quantui.backends.native import NativeDecoder
 from quantui.backends.packing import Packer
 from quantui.core.errors import QuantUIError
@@ -29,8 +29,8 @@ EXPERTS = {"num_experts": 9, "num_experts_per_tok": 1, "moe_intermediate_size": 
 
 
 @pytest.fixture(autouse=True)
-def engine():
-    return Engine(library_for(BASELINE), BASELINE, threads=1)
+def kernels():
+    return Kernels(library_for(BASELINE), BASELINE, threads=1)
 
 
 @pytest.fixture(params=["mapped", "read in"])
@@ -121,26 +121,26 @@ def test_a_damaged_entry_is_mended(folder, reads, either_way, name, damage):
 
 
 @pytest.mark.parametrize("wrong", [{"bits": 7}, {"bits": 8}, {"group": 0}, {"rows": 1 << 20}, {"element": 9}])
-def test_an_impossible_description_is_refused_whatever_its_checksum(folder, engine, wrong):
+def test_an_impossible_description_is_refused_whatever_its_checksum(folder, kernels, wrong):
     checkpoint = Checkpoint.open(folder)
     weight, inputs = checkpoint.linear("model.layers.0.mlp.up_proj"), torch.randn(3, 128)
-    writer = CachedPacker(checkpoint, engine)
+    writer = CachedPacker(checkpoint, kernels)
     matrix = writer.named("up", weight.shape, lambda: (weight, None))
     label = cached_packing._LABEL.pack(*(wrong.get(key, getattr(matrix, key)) for key in cached_packing._DESCRIPTION))
     with writer._file.locked():
-        writer._file.add("up 256x128", cache_file.Run(label, matrix.data, engine.library.quantui_matrix_bytes(matrix)))
-    reader = CachedPacker(checkpoint, engine)
-    found = engine.linear(reader.named("up", weight.shape, lambda: (weight, None)), inputs)
-    assert torch.equal(found, engine.linear(matrix, inputs))
+        writer._file.add("up 256x128", cache_file.Run(label, matrix.data, kernels.library.quantui_matrix_bytes(matrix)))
+    reader = CachedPacker(checkpoint, kernels)
+    found = kernels.linear(reader.named("up", weight.shape, lambda: (weight, None)), inputs)
+    assert torch.equal(found, kernels.linear(matrix, inputs))
 
 
-def test_matrices_may_straddle_two_mappings(folder, engine, either_way, monkeypatch):
+def test_matrices_may_straddle_two_mappings(folder, kernels, either_way, monkeypatch):
     monkeypatch.setattr(cache_file, "_WINDOW", 1 << 16)
-    cached, plain = CachedPacker(Checkpoint.open(folder), engine), Packer(engine)
+    cached, plain = CachedPacker(Checkpoint.open(folder), kernels), Packer(kernels)
     for rows in (100, 333, 17, 1000):
         weight, bias, inputs = torch.randn(rows, 70), torch.randn(rows), torch.randn(2, 70)
         matrix = cached.named(str(rows), (rows, 70), lambda weight=weight, bias=bias: (weight, bias))
-        assert torch.equal(engine.linear(matrix, inputs), engine.linear(plain.matrix(weight, bias), inputs))
+        assert torch.equal(kernels.linear(matrix, inputs), kernels.linear(plain.matrix(weight, bias), inputs))
 
 
 def test_loads_at_the_same_time_pack_each_weight_once(folder, reads):
@@ -242,11 +242,11 @@ def test_an_expert_is_never_taken_from_a_checkpoint_that_changed(too_large):
         lazy.forward([Step(0, 0, TOKENS, len(TOKENS))])
 
 
-def test_packing_a_linear_looks_at_its_own_shard_alone(tiny_model, tmp_path, engine, monkeypatch):
+def test_packing_a_linear_looks_at_its_own_shard_alone(tiny_model, tmp_path, kernels, monkeypatch):
     AutoModelForCausalLM.from_pretrained(tiny_model()).save_pretrained(tmp_path, max_shard_size=1)
     byte_tokenizer().save_pretrained(tmp_path)
     checkpoint, module, looked_at = Checkpoint.open(tmp_path), "model.layers.0.mlp.up_proj", []
-    packer, stamp = CachedPacker(checkpoint, engine), cached_packing._stamp
+    packer, stamp = CachedPacker(checkpoint, kernels), cached_packing._stamp
     monkeypatch.setattr(cached_packing, "_stamp", lambda file: looked_at.append(file.name) or stamp(file))
     packer.named(module, (256, 128), lambda: (checkpoint.linear(module), None))
     assert looked_at == [checkpoint.tensors[f"{module}.weight"].file]

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from quantui.backends.kernels import Engine
+from quantui.backends.kernels import Kernels
 from quantui.backends.sweep import native_sweep
 from quantui.core.scheme import GROUP_SIZES, IntScheme
 from quantui.methods.gptq import sweep
@@ -16,13 +16,13 @@ from tests.kernels.paths import BASELINE, TESTED_PATHS, library_for
 @pytest.mark.parametrize("size", GROUP_SIZES)
 def test_the_native_column_loop_rounds_as_torch_does(path, size):
     torch.manual_seed(0)
-    engine, inputs = Engine(library_for(path), path, threads=2), torch.randn(300, size).cumsum(1)
+    kernels, inputs = Kernels(library_for(path), path, threads=2), torch.randn(300, size).cumsum(1)
     factor, same = factorize(inputs.T @ inputs, size), []
     for bits, symmetric, (lanes, count) in itertools.product((2, 4, 6), (True, False), [(1, 1), (16, 4), (37, 7)]):
         scheme, wanted = IntScheme(bits, size, symmetric), torch.randn(size, lanes)
         grids = candidate_grids(wanted, scheme, count)
         problem = factor.lower.T @ wanted, factor.lower, factor.pivots
-        steps, best = native_sweep(engine, *problem, *grids, scheme.max_code)
+        steps, best = native_sweep(kernels, *problem, *grids, scheme.max_code)
         expected_steps, expected_best = sweep(*problem, grids, scheme)
         same.append((steps == expected_steps).all(0) & (best == expected_best))
     # Sums in another order can tip a value that lies on a tie, and the rest of its lane with it.
@@ -30,6 +30,6 @@ def test_the_native_column_loop_rounds_as_torch_does(path, size):
 
 
 def test_shapes_are_checked_before_native_code_sees_them():
-    engine, ones = Engine(library_for(BASELINE), BASELINE, threads=1), torch.ones
+    kernels, ones = Kernels(library_for(BASELINE), BASELINE, threads=1), torch.ones
     with pytest.raises(ValueError, match="do not make a sweep"):
-        native_sweep(engine, ones(32, 5), ones(32, 32), ones(32), ones(2, 5), ones(2, 4), 15)
+        native_sweep(kernels, ones(32, 5), ones(32, 32), ones(32), ones(2, 5), ones(2, 4), 15)

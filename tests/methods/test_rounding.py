@@ -81,7 +81,7 @@ def test_zero_and_tiny_groups_stay_zero(symmetric):
 def test_gptq_equals_the_published_column_updates(monkeypatch, native):
     """The paper's form: through the inverse Hessian, in float64, with each column updating all the later ones."""
     if not native:
-        monkeypatch.setattr(gptq_module, "torch_engine", lambda device: None)
+        monkeypatch.setattr(gptq_module, "torch_kernels", lambda device: None)
     scheme, weight, inputs = IntScheme(4, 32), torch.randn(16, 96), correlated(512, 96)
     factor = factorize(inputs.T @ inputs, 32)
     order = factor.order.flip(0)

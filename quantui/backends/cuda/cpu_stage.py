@@ -9,7 +9,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 from quantui.backends.cuda.blocks import Block, Geometry, Stack
 from quantui.backends.decoder import Step
-from quantui.backends.in_torch import torch_engine
+from quantui.backends.in_torch import torch_kernels
 from quantui.backends.packing import Packer
 from quantui.core.weights import QuantizedWeight
 
@@ -18,13 +18,13 @@ Prepare = Callable[[QuantizedWeight | Tensor, Tensor | None], Callable[[Tensor],
 
 def fastest_linears() -> Prepare:
     """What it makes lasts as long as it does."""
-    engine = torch_engine(torch.device("cpu"))
-    if engine is None:
+    kernels = torch_kernels(torch.device("cpu"))
+    if kernels is None:
         from quantui.backends.reference import SlabLinear  # It imports seconds' worth of transformers.
 
         return SlabLinear
-    packer = Packer(engine)
-    return lambda weight, bias: partial(engine.linear, packer.matrix(weight, bias))
+    packer = Packer(kernels)
+    return lambda weight, bias: partial(kernels.linear, packer.matrix(weight, bias))
 
 
 class _Layers:

@@ -15,7 +15,7 @@ from quantui.backends.cached_packing import CachedPacker
 from quantui.backends.decoder import Logits, Step, check_steps
 from quantui.backends.footprint import PROMPT_CHUNK
 from quantui.backends.head import OutputHead
-from quantui.backends.kernels import Engine
+from quantui.backends.kernels import Kernels
 from quantui.backends.library import native_library
 from quantui.backends.reference import SlabLinear
 from quantui.core.errors import QuantUIError
@@ -42,7 +42,7 @@ class _Slot:
     """Whether the cache was made past the model's steady positions."""
 
 
-class HostedDecoder:
+class TransformersDecoder:
     def __init__(self, checkpoint: Checkpoint, backend: str, context: int, threads: int, on_step: OnStep) -> None:
         torch.set_num_threads(threads)
         self._structure, self._shape = structure_of(checkpoint.source), model_spec(checkpoint.source)
@@ -50,7 +50,7 @@ class HostedDecoder:
         self._context, self._slots = context, dict[int, _Slot]()
         self._weights = _Weights(self._loader, backend, threads)
         for index in range(len(self._loader.blocks)):
-            self._host_block(index)
+            self._load_block(index)
             on_step(index + 1, len(self._loader.blocks) + 1)
         self._head = self._weights.head((len(self._loader.head.weight), self._shape.hidden))
         self._bias = np.zeros(len(self._loader.head.weight), np.float32)
@@ -62,7 +62,7 @@ class HostedDecoder:
         self._dynamic = [module for module in self._loader.model.modules() if _is_dynamic_rotary(module)]
         on_step(len(self._loader.blocks) + 1, len(self._loader.blocks) + 1)
 
-    def _host_block(self, index: int) -> None:
+    def _load_block(self, index: int) -> None:
         loader, structure = self._loader, self._structure
         block = loader.blocks[index]
         loader.fill_block(block, index)
@@ -175,12 +175,12 @@ class _Weights:
 
     def __init__(self, loader: Loader, backend: str, threads: int) -> None:
         self._loader, self._bits = loader, Counter[int]()
-        self._native: tuple[Engine, CachedPacker] | None = None
+        self._native: tuple[Kernels, CachedPacker] | None = None
         if backend != "torch":
             if isinstance(library := native_library(), str):
                 raise QuantUIError(library)
-            engine = Engine(library, backend, threads, borrow_threads=True)
-            self._native = engine, CachedPacker(loader.checkpoint, engine)
+            kernels = Kernels(library, backend, threads, borrow_threads=True)
+            self._native = kernels, CachedPacker(loader.checkpoint, kernels)
         self.fit = self._native is None or self._native[1].fits
         """Whether experts are made now. If not, each is packed into a mapped file when a token first chooses it."""
 
@@ -192,10 +192,10 @@ class _Weights:
 
         if self._native is None:
             return SlabLinear(read(), bias)
-        engine, packer = self._native
+        kernels, packer = self._native
         matrix = packer.named(stored.module, stored.shape, lambda: (read(), bias))
         self._bits[matrix.bits] += matrix.rows * matrix.columns
-        return functools.partial(engine.linear, matrix)
+        return functools.partial(kernels.linear, matrix)
 
     def expert(self, owner: object, experts: Sequence[Sequence[Stored]], number: int) -> Expert:
         return Expert(owner, number, [self.linear(stored) for stored in experts[number]])
@@ -207,7 +207,7 @@ class _Weights:
             return _SlabHead(read_linear(loader.checkpoint, loader.structure.head_module, shape))
         # A bias could lift a token that the rounded head did not pick for rescoring.
         bits = max(self._bits, key=self._bits.__getitem__, default=0) if loader.head.bias is None else 0
-        engine, packer = self._native
+        kernels, packer = self._native
         return OutputHead(
-            loader.checkpoint, packer, engine, loader.structure.head_module, shape, bits or None, torch.ones(shape[1])
+            loader.checkpoint, packer, kernels, loader.structure.head_module, shape, bits or None, torch.ones(shape[1])
         )

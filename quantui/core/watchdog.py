@@ -1,4 +1,4 @@
-"""A process that is killed for its memory gets no last words, so a small one beside it says them."""
+"""A process that is killed for its memory cannot say so, so a small one beside it does."""
 
 import subprocess
 import sys
@@ -9,8 +9,8 @@ _SCRIPT = "import sys; sys.stdin.read(); print(sys.argv[1], file=sys.stderr)"
 
 
 @contextmanager
-def witness(message: str) -> Iterator[None]:
-    """Prints `message` on stderr if this process dies within the block, which closes the pipe to the witness."""
+def watchdog(message: str) -> Iterator[None]:
+    """Prints `message` on stderr if this process dies within the block, which closes the pipe to the watchdog."""
     with subprocess.Popen(
         [sys.executable, "-I", "-S", "-c", _SCRIPT, message],
         stdin=subprocess.PIPE,
