@@ -10,6 +10,7 @@ from torch import nn
 from quantui.backends.kernels import Kernels
 from quantui.backends.library import fastest_native, native_library
 from quantui.backends.packing import Packer
+from quantui.core.scheme import IntScheme
 from quantui.core.weights import QuantizedWeight
 
 # Beside wider weights' error, that of int8 activations would no longer be small.
@@ -25,9 +26,13 @@ def torch_kernels(device: torch.device) -> Kernels | None:
 
 @contextmanager
 def on_kernels(linears: Mapping[str, nn.Linear], weights: Mapping[str, QuantizedWeight]) -> Iterator[None]:
-    """Meanwhile, linears that hold these weights' values run on the integer kernels, about three times as fast."""
+    """Meanwhile, linears that hold these weights' values run on the integer kernels, about three times as fast.
+
+    They stay in floats if any of the weights has a scheme with no such kernel.
+    """
     kernels = torch_kernels(next(iter(linears.values())).weight.device)
-    if kernels is None or any(weight.scheme.bits > _WIDEST_BITS for weight in weights.values()):
+    schemes = {weight.scheme for weight in weights.values()}
+    if kernels is None or not all(isinstance(each, IntScheme) and each.bits <= _WIDEST_BITS for each in schemes):
         yield
         return
     packer = Packer(kernels)

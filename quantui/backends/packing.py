@@ -78,7 +78,7 @@ class Packer:
             zeros = None if weight.zeros is None else weight.zeros.contiguous()
             matrix.has_zeros = zeros is not None
             matrix.wide_scales = not torch.equal(scales.half().float(), scales)
-            packed = self._place(_with_scheme(matrix, weight.scheme), bias, room)
+            packed = self._place(_with_scheme(matrix, weight.int_scheme), bias, room)
             zeros_address = None if zeros is None else zeros.data_ptr()
             self._kernels.call("pack_codes", matrix, words.data_ptr(), scales.data_ptr(), zeros_address)
         else:

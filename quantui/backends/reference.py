@@ -40,7 +40,7 @@ class _Codes:
     """A quantized weight that widens quickly: narrow codes lie with a group's two halves in a byte's two nibbles."""
 
     def __init__(self, weight: QuantizedWeight) -> None:
-        self._scheme, self._scales, self._zeros = weight.scheme, weight.scales[..., None], weight.zeros
+        self._scheme, self._scales, self._zeros = weight.int_scheme, weight.scales[..., None], weight.zeros
         self._bytes = weight.codes().unflatten(1, (-1, weight.scheme.group_size))
         if weight.scheme.bits <= 4:
             low, high = self._bytes.chunk(2, dim=-1)

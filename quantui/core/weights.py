@@ -1,13 +1,16 @@
 """The quantized weight that every method makes, every format stores and every backend runs."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantui.core.scheme import IntScheme
+from quantui.core.scheme import Grid, IntScheme, Scheme
+from quantui.core.weight_types import WEIGHT_TYPES
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
@@ -41,52 +44,68 @@ def unpack_codes(words: Tensor, bits: int, count: int) -> Tensor:
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A [rows, columns] matrix worth `scale * (code - zero)`, with a scale and a zero per group of columns."""
+    """A [rows, columns] matrix of any scheme, as its codes and each group's grid. Every tensor leads with the rows."""
 
-    scheme: IntScheme
+    scheme: Scheme
     packed: Tensor
     """int32 [rows, columns * bits / 32]."""
     scales: Tensor
     """float32 [rows, groups]. They may be negative."""
     zeros: Tensor | None = None
-    """uint8 [rows, groups]; None when symmetric, where every zero is `scheme.mid_code`."""
+    """uint8 [rows, groups]; None when symmetric."""
+    extras: Grid = field(default_factory=dict)
+    """The rest of the scheme's grid, each [rows, groups, ...]."""
 
     @classmethod
-    def from_codes(cls, scheme: IntScheme, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> "QuantizedWeight":
+    def from_codes(
+        cls, scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None = None, **extras: Tensor
+    ) -> "QuantizedWeight":
         return cls(
             scheme,
             pack_codes(codes.to(torch.uint8).contiguous(), scheme.bits),
             scales.float().contiguous(),
             None if scheme.symmetric or zeros is None else zeros.to(torch.uint8).contiguous(),
+            extras,
         )
 
     @classmethod
     def stack_rows(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
-        zeros = [part.zeros for part in parts if part.zeros is not None]
-        packed, scales = torch.cat([part.packed for part in parts]), torch.cat([part.scales for part in parts])
-        return cls(parts[0].scheme, packed, scales, torch.cat(zeros) if zeros else None)
+        if len(schemes := {part.scheme for part in parts}) > 1:
+            raise ValueError(f"Rows of different schemes cannot be stacked: {schemes}.")
+        grid = {name: torch.cat([part.grid[name] for part in parts]) for name in parts[0].grid}
+        return cls._from_grid(parts[0].scheme, torch.cat([part.packed for part in parts]), **grid)
 
-    def take_rows(self, rows: Tensor | slice) -> "QuantizedWeight":
-        zeros = None if self.zeros is None else self.zeros[rows]
-        return QuantizedWeight(self.scheme, self.packed[rows], self.scales[rows], zeros)
+    @classmethod
+    def load(cls, path: Path, device: torch.device) -> "QuantizedWeight":
+        weight_type, settings, packed, grid = torch.load(path, device, weights_only=True)
+        return cls._from_grid(WEIGHT_TYPES[weight_type](**settings), packed, **grid)
+
+    def save(self, path: Path) -> None:
+        """To a scratch file, which only this version of QuantUI needs to read."""
+        saved = io.BytesIO()  # Given the file, torch would report a full disk as a RuntimeError.
+        torch.save([self.scheme.weight_type, asdict(self.scheme), self.packed, self.grid], saved)
+        path.write_bytes(saved.getbuffer())
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.scales.shape[0], self.scales.shape[1] * self.scheme.group_size
 
-    def zero_points(self) -> Tensor:
-        """uint8 [rows, groups], for a symmetric weight too."""
-        if self.zeros is None:
-            return torch.full_like(self.scales, self.scheme.mid_code, dtype=torch.uint8)
-        return self.zeros
+    @property
+    def grid(self) -> Grid:
+        return {"scales": self.scales} | ({} if self.zeros is None else {"zeros": self.zeros}) | self.extras
 
-    def recast(self, scheme: IntScheme) -> "QuantizedWeight":
-        """The same codes and values under a scheme that holds this one."""
-        if not scheme.holds(self.scheme):
-            raise ValueError(f"Weights that are {self.scheme} cannot become {scheme}.")
-        repeats = self.scheme.group_size // scheme.group_size
-        zeros = None if scheme.symmetric else self.zero_points().repeat_interleave(repeats, 1)
-        return QuantizedWeight(scheme, self.packed, self.scales.repeat_interleave(repeats, 1), zeros)
+    @property
+    def int_scheme(self) -> IntScheme:
+        """For a kernel or a format that would misread any other scheme's codes."""
+        if not isinstance(self.scheme, IntScheme):
+            raise TypeError(f"Weights that are {self.scheme} are not uniform integers.")
+        return self.scheme
+
+    def take_rows(self, rows: Tensor | slice) -> "QuantizedWeight":
+        return self._map(lambda tensor: tensor[rows])
+
+    def to(self, device: torch.device) -> "QuantizedWeight":
+        return self._map(lambda tensor: tensor.to(device))
 
     def codes(self) -> Tensor:
         return unpack_codes(self.packed, self.scheme.bits, self.shape[1])
@@ -94,10 +113,33 @@ class QuantizedWeight:
     def dequantize(self, out: Tensor | None = None) -> Tensor:
         """The float32 matrix, written into `out` if there is one."""
         dense = self.codes().float() if out is None else out.copy_(self.codes())
-        groups = dense.unflatten(1, (-1, self.scheme.group_size))
-        groups -= self.scheme.mid_code if self.zeros is None else self.zeros[..., None]
-        groups *= self.scales[..., None]
+        self.scheme.decode(dense.unflatten(1, (-1, self.scheme.group_size)).permute(2, 0, 1), self.grid)
         return dense
+
+    def zero_points(self) -> Tensor:
+        """uint8 [rows, groups], for symmetric integers too."""
+        middle = self.int_scheme.mid_code
+        return torch.full_like(self.scales, middle, dtype=torch.uint8) if self.zeros is None else self.zeros
+
+    def recast(self, scheme: Scheme) -> "QuantizedWeight":
+        """The same codes and values under a scheme that holds this one."""
+        if scheme == self.scheme:
+            return self
+        if not scheme.holds(self.scheme):
+            raise ValueError(f"Weights that are {self.scheme} cannot become {scheme}.")
+        repeats = self.scheme.group_size // scheme.group_size
+        zeros = None if scheme.symmetric else self.zero_points().repeat_interleave(repeats, 1)
+        return QuantizedWeight(scheme, self.packed, self.scales.repeat_interleave(repeats, 1), zeros)
+
+    @classmethod
+    def _from_grid(
+        cls, scheme: Scheme, packed: Tensor, scales: Tensor, zeros: Tensor | None = None, **extras: Tensor
+    ) -> "QuantizedWeight":
+        return cls(scheme, packed, scales, zeros, extras)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
+        grid = {name: change(tensor) for name, tensor in self.grid.items()}
+        return self._from_grid(self.scheme, change(self.packed), **grid)
 
 
 def rows_of(table: QuantizedWeight | Tensor, rows: Tensor | slice) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,10 +17,7 @@ FULL_GPU = (
 
 def moved(weight: QuantizedWeight | Tensor, device: torch.device) -> QuantizedWeight | Tensor:
     """As it is stored, since widening it first would send several times the bytes."""
-    if isinstance(weight, Tensor):
-        return weight.to(device)
-    zeros = None if weight.zeros is None else weight.zeros.to(device)
-    return replace(weight, packed=weight.packed.to(device), scales=weight.scales.to(device), zeros=zeros)
+    return weight.to(device)
 
 
 def chunk_elements(device: torch.device) -> int:

@@ -1,22 +1,20 @@
-"""AWQ: scale the input channels that matter, search each group's clipping, then round to nearest."""
+"""AWQ (Lin et al., 2023): scale the input channels that matter, search each group's clipping, round to nearest."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from quantui.core.scheme import IntScheme
+from quantui.core.scheme import Grid, Scheme
 from quantui.core.weights import QuantizedWeight
 from quantui.hardware.devices import chunk_elements
 from quantui.methods.folds import balancing_scales, column_spread
-from quantui.methods.grid import Grid, candidate_grids, round_to_nearest
+from quantui.methods.grid import WeightBuilder, nearest_levels, pick, round_to_nearest
 
 _SEARCH_ROWS = 512
 
 
-def search_scales(
-    weights: Sequence[Tensor], hessian: Tensor, scheme: IntScheme, exponents: int, owners: Tensor
-) -> Tensor:
+def search_scales(weights: Sequence[Tensor], hessian: Tensor, scheme: Scheme, exponents: int, owners: Tensor) -> Tensor:
     """The channel scales under which rounding changes the outputs least. No scaling is one of the candidates.
 
     Columns with the same entry in `owners` must share a scale; there is one scale for each owner.
@@ -37,24 +35,22 @@ def search_scales(
     return min(candidates, key=output_error)
 
 
-def clip_and_round(weight: Tensor, hessian: Tensor, scheme: IntScheme, candidates: int) -> QuantizedWeight:
+def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, candidates: int) -> QuantizedWeight:
     """Each group takes the grid that least changes its own part of the output. Every weight rounds to nearest."""
-    size, (rows, columns) = scheme.group_size, weight.shape
-    codes = torch.empty(columns, rows, dtype=torch.uint8, device=weight.device)
-    scales, zeros = weight.new_empty(2, columns // size, rows)
-    lanes_at_once = max(1, chunk_elements(weight.device) // (size * candidates))
-    for group in range(columns // size):
+    scheme, size = scheme.for_matrix(weight), scheme.group_size
+    result, columns = WeightBuilder(weight, scheme), torch.arange(size, device=weight.device)
+    at_once = max(1, chunk_elements(weight.device) // (size * candidates))
+    for group in range(weight.shape[1] // size):
         span = slice(group * size, (group + 1) * size)
-        for first in range(0, rows, lanes_at_once):
-            lanes = slice(first, first + lanes_at_once)
-            values = weight[lanes, span].T.contiguous()
-            grid = _least_harmful_grid(values, hessian[span, span], scheme, candidates)
-            codes[span, lanes] = grid.steps(values, scheme) + grid.zeros
-            scales[group, lanes], zeros[group, lanes] = grid
-    return QuantizedWeight.from_codes(scheme, codes.T, scales.T, zeros.T)
+        for first in range(0, len(weight), at_once):
+            rows = slice(first, first + at_once)
+            values = weight[rows, span].T.contiguous()
+            grid = _least_harmful_grid(values, columns, hessian[span, span], scheme, candidates)
+            result.add(group, rows, nearest_levels(values, columns, grid, scheme), columns, grid)
+    return result.build()
 
 
-def _least_harmful_grid(values: Tensor, hessian: Tensor, scheme: IntScheme, count: int) -> Grid:
-    grids = candidate_grids(values, scheme, count)
-    errors = grids.steps(values[:, None], scheme).mul_(grids.scales).sub_(values[:, None]).flatten(1)
-    return grids.pick((hessian @ errors).mul_(errors).sum(0).view(count, -1).argmin(0))
+def _least_harmful_grid(values: Tensor, columns: Tensor, hessian: Tensor, scheme: Scheme, count: int) -> Grid:
+    grids, values = scheme.fit(values, columns, hessian.diagonal(), count), values[:, None]
+    errors = nearest_levels(values, columns, grids, scheme).mul_(grids["scales"]).sub_(values).flatten(1)
+    return pick(grids, (hessian @ errors).mul_(errors).sum(0).view(count, -1).argmin(0))

@@ -1,4 +1,4 @@
-"""GPTQ: round a column at a time, and let the columns still to come make up for each error.
+"""GPTQ (Frantar et al., 2022): round a column at a time, and let the columns still to come make up for each error.
 
 With the Hessian factored as L D Lᵀ, the output error is the sum of D[j] * (error @ L)[j]², and term j
 involves only columns j and later. So columns are rounded from last to first, and no inverse is needed.
@@ -13,10 +13,10 @@ from torch import Tensor
 
 from quantui.backends.in_torch import torch_kernels
 from quantui.backends.sweep import native_sweep
-from quantui.core.scheme import IntScheme
+from quantui.core.scheme import Grid, IntScheme, Scheme
 from quantui.core.weights import QuantizedWeight
 from quantui.hardware.devices import describe_failure
-from quantui.methods.grid import Grid, candidate_grids
+from quantui.methods.grid import WeightBuilder, pick
 from quantui.methods.hessian import Factor
 
 logger = logging.getLogger(__name__)
@@ -26,39 +26,68 @@ _PANEL = 16
 _TRIAL_LANES = 32
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
+"""`sweep` for uniform integers: (targets, lower, pivots, scales, zeros, max_code)."""
 
 
-def gptq(weight: Tensor, factor: Factor, scheme: IntScheme, candidates: int) -> QuantizedWeight:
+def gptq(weight: Tensor, factor: Factor, scheme: Scheme, candidates: int) -> QuantizedWeight:
     """Each group is rounded on `candidates` grids, feedback included, and keeps the one that truly errs least."""
-    size, (rows, columns) = scheme.group_size, weight.shape
+    scheme, size = scheme.for_matrix(weight), scheme.group_size
     # Holds a column's weights until it is rounded, and its error afterwards.
     work = weight.T.contiguous()[factor.order]
-    codes = torch.empty(columns, rows, dtype=torch.uint8, device=weight.device)
-    scales, zeros = weight.new_empty(2, columns // size, rows)
-    kernel = _kernel(weight.device, size, candidates)
+    result, fast = WeightBuilder(weight, scheme), _fast_sweep(weight.device, scheme, candidates)
     # The fused loop keeps its grids in registers, so it takes every row at once.
-    at_once = rows if kernel and weight.device.type != "cpu" else max(1, SWEEP_LANES // candidates)
-    groups = (factor.order[::size] // size).tolist()
-    for start in reversed(range(0, columns, size)):
+    at_once = len(weight) if fast and weight.device.type != "cpu" else max(1, SWEEP_LANES // candidates)
+    groups, places = (factor.order[::size] // size).tolist(), factor.order % size
+    for start in reversed(range(0, len(work), size)):
         span, done = slice(start, start + size), slice(start + size, None)
-        lower = factor.lower[span, span]
+        lower, pivots, columns = factor.lower[span, span], factor.pivots[span], places[span]
         carried = factor.lower[done, span].T @ work[done]
         wanted = work[span] + torch.linalg.solve_triangular(lower.T, carried, upper=True, unitriangular=True)
-        group = groups[start // size]
-        for first in range(0, rows, at_once):
-            lanes = slice(first, first + at_once)
-            steps, grid = _round_group(wanted[:, lanes], lower, factor.pivots[span], scheme, candidates, kernel)
-            work[span, lanes] -= steps * grid.scales
-            codes[span, lanes] = (steps + grid.zeros).to(torch.uint8)
-            scales[group, lanes], zeros[group, lanes] = grid
-    return QuantizedWeight.from_codes(scheme, codes[factor.order.argsort()].T, scales.T, zeros.T)
+        for first in range(0, len(weight), at_once):
+            rows = slice(first, first + at_once)
+            grids = scheme.fit(wanted[:, rows], columns, pivots, candidates)
+            problem = lower.T @ wanted[:, rows], lower, pivots, grids
+            levels, best = fast(*problem) if fast else sweep(*problem, columns, scheme)
+            grid = pick(grids, best)
+            work[span, rows] -= levels * grid["scales"]
+            result.add(groups[start // size], rows, levels, columns, grid)
+    return result.build()
 
 
-def _kernel(device: torch.device, size: int, count: int) -> Kernel | None:
-    if device.type != "cpu":
-        return fused_kernel(device, size, count)
+def sweep(
+    targets: Tensor, lower: Tensor, pivots: Tensor, grids: Grid, columns: Tensor, scheme: Scheme
+) -> tuple[Tensor, Tensor]:
+    """The column loop for any scheme and device, and the kernels' reference. Gives each lane's levels and best grid."""
+    (size, lanes), scales = targets.shape, grids["scales"]
+    targets = (targets[:, None] / scales).flatten(1)
+    levels = torch.empty_like(targets)
+    nearest = scheme.rounder({name: tensor.flatten(0, 1) for name, tensor in grids.items()})
+    turns = list(zip(targets.split(1), columns.split(1), levels.split(1), strict=True))
+    for first in reversed(range(0, size, _PANEL)):
+        end = first + _PANEL
+        targets[first:end].addmm_(lower[end:, first:end].T, levels[end:], alpha=-1)
+        for column in reversed(range(first, end)):
+            targets[column].addmv_(levels[column + 1 : end].T, lower[column + 1 : end, column], alpha=-1)
+            nearest(*turns[column])
+    best = ((pivots @ targets.sub_(levels).square_()).view_as(scales) * scales.square()).argmin(0)
+    return levels[:, best * lanes + torch.arange(lanes, device=best.device)], best
+
+
+def integer_sweep(
+    kernel: Kernel, scheme: IntScheme, targets: Tensor, lower: Tensor, pivots: Tensor, grids: Grid
+) -> tuple[Tensor, Tensor]:
+    zeros = torch.full_like(grids["scales"], scheme.mid_code) if scheme.symmetric else grids["zeros"]
+    return kernel(targets, lower, pivots, grids["scales"], zeros, scheme.max_code)
+
+
+def _fast_sweep(device: torch.device, scheme: Scheme, count: int) -> Callable[..., tuple[Tensor, Tensor]] | None:
+    """`sweep` on a kernel, where this scheme has one for this device."""
+    if not isinstance(scheme, IntScheme):
+        return None
     kernels = torch_kernels(device)
-    return functools.partial(native_sweep, kernels) if kernels else None
+    native = functools.partial(native_sweep, kernels) if kernels else None
+    kernel = native if device.type == "cpu" else fused_kernel(device, scheme.group_size, count)
+    return functools.partial(integer_sweep, kernel, scheme) if kernel else None
 
 
 @functools.cache
@@ -66,14 +95,14 @@ def fused_kernel(device: torch.device, size: int, count: int) -> Kernel | None:
     """The Triton loop, if on this GPU it rounds a trial group as `sweep` does."""
     scheme, generator = IntScheme(4, size), torch.Generator().manual_seed(0)
     wanted, lower = (torch.randn(size, width, generator=generator).to(device) for width in (_TRIAL_LANES, size))
-    lower = (lower / size**0.5).tril(-1) + torch.eye(size, device=device)
-    problem, grids = (lower.T @ wanted, lower, lower.square().sum(0)), candidate_grids(wanted, scheme, count)
-    expected = sweep(*problem, grids, scheme)[0]
+    lower, columns = (lower / size**0.5).tril(-1) + torch.eye(size, device=device), torch.arange(size, device=device)
+    problem = lower.T @ wanted, lower, lower.square().sum(0), scheme.fit(wanted, columns, None, count)
+    expected = sweep(*problem, columns, scheme)[0]
     try:
         from quantui.backends.cuda.sweep import fused_sweep
 
         # Sums in another order can tip a value that lies on a tie, and the rest of its lane with it.
-        if (fused_sweep(*problem, *grids, scheme.max_code)[0] == expected).all(0).float().mean() < 0.9:
+        if (integer_sweep(fused_sweep, scheme, *problem)[0] == expected).all(0).float().mean() < 0.9:
             raise ArithmeticError("Its Triton kernel failed the self-test.")
     except torch.OutOfMemoryError:
         raise
@@ -81,33 +110,3 @@ def fused_kernel(device: torch.device, size: int, count: int) -> Kernel | None:
         logger.warning("GPTQ's column loop will run in plain torch, which is slow. %s", describe_failure(error))
         return None
     return fused_sweep
-
-
-def _round_group(
-    wanted: Tensor, lower: Tensor, pivots: Tensor, scheme: IntScheme, count: int, kernel: Kernel | None
-) -> tuple[Tensor, Grid]:
-    grids = candidate_grids(wanted, scheme, count)
-    targets = lower.T @ wanted
-    if kernel:
-        steps, best = kernel(targets, lower, pivots, *grids, scheme.max_code)
-    else:
-        steps, best = sweep(targets, lower, pivots, grids, scheme)
-    return steps, grids.pick(best)
-
-
-def sweep(targets: Tensor, lower: Tensor, pivots: Tensor, grids: Grid, scheme: IntScheme) -> tuple[Tensor, Tensor]:
-    """The column loop for any device, and the other two's reference. Gives each lane's steps and best grid."""
-    (size, lanes), count = targets.shape, len(grids.scales)
-    targets = (targets[:, None] / grids.scales).flatten(1)
-    steps = torch.empty_like(targets)
-    zeros = grids.zeros.flatten()
-    limits = (-scheme.mid_code, scheme.mid_code - 1) if scheme.symmetric else (-zeros, scheme.max_code - zeros)
-    for first in reversed(range(0, size, _PANEL)):
-        end = first + _PANEL
-        targets[first:end].addmm_(lower[end:, first:end].T, steps[end:], alpha=-1)
-        for column in reversed(range(first, end)):
-            target = targets[column].addmv_(steps[column + 1 : end].T, lower[column + 1 : end, column], alpha=-1)
-            torch.round(target, out=steps[column]).clamp_(*limits)
-    losses = (pivots @ targets.sub_(steps).square_()).view(count, lanes) * grids.scales.square()
-    best = losses.argmin(0)
-    return steps[:, best * lanes + torch.arange(lanes, device=best.device)], best

@@ -1,60 +1,54 @@
-"""The rounding grid of a group of weights: which scales to try, and which a file can hold.
-
-Groups lie along the first axis throughout, as [group_size, lanes]: one lane per group of one row.
-"""
-
-from typing import NamedTuple
+"""Round to nearest (RTN), and what the methods that choose among candidate grids share."""
 
 import torch
 from torch import Tensor
 
-from quantui.core.scheme import IntScheme
+from quantui.core.scheme import Grid, Scheme
 from quantui.core.weights import QuantizedWeight
 from quantui.hardware.devices import chunk_elements
 
-SMALLEST_SCALE, LARGEST_SCALE = 2.0**-14, 65_024.0  # fp16's normal range, at 7 significant bits.
 
-# The narrowest and widest share of a group's range that is worth trying. Fewer levels favour more clipping.
-_CLIP_RANGES = {2: (0.45, 1.0), 3: (0.65, 1.05), 4: (0.85, 1.15), 5: (0.93, 1.15), 6: (0.97, 1.17), 8: (0.99, 1.2)}
-
-
-class Grid(NamedTuple):
-    scales: Tensor
-    zeros: Tensor
-
-    def steps(self, values: Tensor, scheme: IntScheme) -> Tensor:
-        """The nearest `code - zero` of each value."""
-        return (values / self.scales).round_().clamp_(-self.zeros, scheme.max_code - self.zeros)
-
-    def pick(self, choice: Tensor) -> "Grid":
-        """From [candidates, lanes], the chosen candidate of each lane."""
-        return Grid(self.scales.gather(0, choice[None])[0], self.zeros.gather(0, choice[None])[0])
-
-
-def storable(scales: Tensor) -> Tensor:
-    """Scales of 7 significant bits and never zero, so that fp16, bf16 and GGUF all hold them exactly."""
-    magnitudes = scales.abs().clamp_(SMALLEST_SCALE, LARGEST_SCALE).view(torch.int32)
-    return ((magnitudes + (1 << 16)) & -(1 << 17)).view(torch.float32).copysign(scales)
-
-
-def candidate_grids(groups: Tensor, scheme: IntScheme, count: int) -> Grid:
-    """`count` grids for each lane, as [count, lanes]. A single one spans the whole group."""
-    narrowest, widest = _CLIP_RANGES[scheme.bits] if count > 1 else (1.0, 1.0)
-    shares = torch.linspace(widest, narrowest, count, device=groups.device)[:, None]
-    low, high = groups.amin(0).clamp_(max=0), groups.amax(0).clamp_(min=0)
-    if scheme.symmetric:
-        # The grid has one level more below zero than above; a signed scale gives it to the largest weight.
-        scales = storable(shares * torch.where(high > -low, high, low) / -scheme.mid_code)
-        return Grid(scales, torch.full_like(scales, scheme.mid_code))
-    scales = storable(shares * (high - low) / scheme.max_code)
-    return Grid(scales, (-low * shares / scales).round_().clamp_(0, scheme.max_code))
-
-
-def round_to_nearest(weight: Tensor, scheme: IntScheme) -> QuantizedWeight:
-    pieces = []
+def round_to_nearest(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
+    scheme, columns = scheme.for_matrix(weight), torch.arange(scheme.group_size, device=weight.device)
+    parts = []
     for rows in weight.split(max(1, chunk_elements(weight.device) // weight.shape[1])):
         groups = rows.reshape(-1, scheme.group_size).T
-        grid = candidate_grids(groups, scheme, 1)
-        codes = (grid.steps(groups, scheme) + grid.zeros).to(torch.uint8).T
-        pieces.append([part.reshape(len(rows), -1) for part in (codes, *grid)])
-    return QuantizedWeight.from_codes(scheme, *(torch.cat(parts) for parts in zip(*pieces, strict=True)))
+        grid = {name: tensor[0] for name, tensor in scheme.fit(groups, columns, None, 1).items()}
+        codes = scheme.encode(nearest_levels(groups, columns, grid, scheme), columns, grid).T.reshape(rows.shape)
+        by_row = {name: tensor.unflatten(0, (len(rows), -1)) for name, tensor in grid.items()}
+        parts.append(QuantizedWeight.from_codes(scheme, codes, **by_row))
+    return QuantizedWeight.stack_rows(parts)
+
+
+def nearest_levels(weights: Tensor, columns: Tensor, grid: Grid, scheme: Scheme) -> Tensor:
+    values = weights / grid["scales"]
+    return scheme.rounder(grid)(values, columns, values)
+
+
+def pick(grids: Grid, best: Tensor) -> Grid:
+    """From [candidates, lanes, ...], the best candidate of each lane."""
+    chosen = {}
+    for name, tensor in grids.items():
+        index = best.view(1, -1, *[1] * (tensor.ndim - 2)).expand_as(tensor[:1])
+        chosen[name] = tensor.gather(0, index)[0]
+    return chosen
+
+
+class WeightBuilder:
+    """Collects a matrix that is rounded one group, and some of its rows, at a time."""
+
+    def __init__(self, weight: Tensor, scheme: Scheme) -> None:
+        self._scheme, self._grid = scheme, Grid()
+        self._codes = weight.new_empty(weight.shape[::-1], dtype=torch.uint8).unflatten(0, (-1, scheme.group_size))
+
+    def add(self, group: int, rows: slice, levels: Tensor, columns: Tensor, grid: Grid) -> None:
+        codes = self._scheme.encode(levels, columns, grid).to(torch.uint8, memory_format=torch.contiguous_format)
+        self._codes[group, :, rows].index_copy_(0, columns, codes)
+        for name, tensor in grid.items():
+            if name not in self._grid:
+                self._grid[name] = tensor.new_empty(*self._codes.shape[::2], *tensor.shape[1:])
+            self._grid[name][group, rows] = tensor
+
+    def build(self) -> QuantizedWeight:
+        grid = {name: tensor.transpose(0, 1) for name, tensor in self._grid.items()}
+        return QuantizedWeight.from_codes(self._scheme, self._codes.flatten(0, 1).T, **grid)

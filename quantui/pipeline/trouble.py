@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from quantui.core.scheme import LARGEST_SCALE
 from quantui.core.weights import QuantizedWeight
-from quantui.methods.grid import LARGEST_SCALE
 from quantui.methods.hessian import Factor
 
 Warn = Callable[[str], None]

@@ -12,8 +12,7 @@ from quantui.backends.cuda.sweep import fused_sweep
 from quantui.backends.decoder import Step
 from quantui.core.scheme import IntScheme
 from quantui.core.weights import QuantizedWeight
-from quantui.methods.gptq import sweep
-from quantui.methods.grid import candidate_grids
+from quantui.methods.gptq import integer_sweep, sweep
 from quantui.methods.hessian import factorize
 
 GPU = torch.device("cuda:0")
@@ -134,10 +133,12 @@ def test_attention_over_prompts_and_then_a_batch(gpus, heads, kv_heads, head_dim
 def test_the_fused_column_loop_rounds_as_torch_does(gpus, scheme, lanes, count):
     inputs, wanted = torch.randn(300, scheme.group_size).cumsum(1), torch.randn(scheme.group_size, lanes)
     wanted[:, 0] = 0
-    factor, grids = factorize(inputs.T @ inputs, scheme.group_size), candidate_grids(wanted, scheme, count)
+    factor, columns = factorize(inputs.T @ inputs, scheme.group_size), torch.arange(scheme.group_size)
+    grids = scheme.fit(wanted, columns, None, count)
     problem = factor.lower.T @ wanted, factor.lower, factor.pivots
-    expected_steps, expected_best = sweep(*problem, grids, scheme)
+    expected_levels, expected_best = sweep(*problem, grids, columns, scheme)
     with gpus(true_tiles=True):
-        steps, best = (each.cpu() for each in fused_sweep(*(t.to(GPU) for t in (*problem, *grids)), scheme.max_code))
+        on_gpu = *(tensor.to(GPU) for tensor in problem), {name: tensor.to(GPU) for name, tensor in grids.items()}
+        levels, best = (each.cpu() for each in integer_sweep(fused_sweep, scheme, *on_gpu))
     # Sums in another order can tip a value that lies on a tie, and the rest of its lane with it.
-    assert ((steps == expected_steps).all(0) & (best == expected_best)).float().mean() > 0.9
+    assert ((levels == expected_levels).all(0) & (best == expected_best)).float().mean() > 0.9

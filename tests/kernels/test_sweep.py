@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -6,8 +7,7 @@ import torch
 from quantui.backends.kernels import Kernels
 from quantui.backends.sweep import native_sweep
 from quantui.core.scheme import GROUP_SIZES, IntScheme
-from quantui.methods.gptq import sweep
-from quantui.methods.grid import candidate_grids
+from quantui.methods.gptq import integer_sweep, sweep
 from quantui.methods.hessian import factorize
 from tests.kernels.paths import BASELINE, TESTED_PATHS, library_for
 
@@ -20,11 +20,11 @@ def test_the_native_column_loop_rounds_as_torch_does(path, size):
     factor, same = factorize(inputs.T @ inputs, size), []
     for bits, symmetric, (lanes, count) in itertools.product((2, 4, 6), (True, False), [(1, 1), (16, 4), (37, 7)]):
         scheme, wanted = IntScheme(bits, size, symmetric), torch.randn(size, lanes)
-        grids = candidate_grids(wanted, scheme, count)
+        grids = scheme.fit(wanted, torch.arange(size), None, count)
         problem = factor.lower.T @ wanted, factor.lower, factor.pivots
-        steps, best = native_sweep(kernels, *problem, *grids, scheme.max_code)
-        expected_steps, expected_best = sweep(*problem, grids, scheme)
-        same.append((steps == expected_steps).all(0) & (best == expected_best))
+        levels, best = integer_sweep(partial(native_sweep, kernels), scheme, *problem, grids)
+        expected_levels, expected_best = sweep(*problem, grids, torch.arange(size), scheme)
+        same.append((levels == expected_levels).all(0) & (best == expected_best))
     # Sums in another order can tip a value that lies on a tie, and the rest of its lane with it.
     assert torch.cat(same).float().mean() > 0.98
 

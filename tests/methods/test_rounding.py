@@ -3,11 +3,11 @@ import itertools
 import pytest
 import torch
 
-from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme
+from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme, storable
 from quantui.methods import gptq as gptq_module
 from quantui.methods.awq import clip_and_round, search_scales
 from quantui.methods.gptq import gptq
-from quantui.methods.grid import candidate_grids, round_to_nearest, storable
+from quantui.methods.grid import round_to_nearest
 from quantui.methods.hessian import Moments, factorize
 from quantui.methods.two_sided import damp_costs, two_sided_gptq
 
@@ -89,7 +89,7 @@ def test_gptq_equals_the_published_column_updates(monkeypatch, native):
     work, expected = weight[:, order].double(), torch.empty_like(weight)
     for column in range(96):
         if column % 32 == 0:
-            scales = candidate_grids(work[:, column : column + 32].T.float(), scheme, 1).scales[0]
+            scales = scheme.fit(work[:, column : column + 32].T.float(), torch.arange(32), None, 1)["scales"][0]
         rounded = (work[:, column] / scales).round().clamp(-8, 7) * scales
         expected[:, order[column]] = rounded
         work -= torch.outer(work[:, column] - rounded, inverse[column] / inverse[column, column])

@@ -54,7 +54,7 @@ class Geometry:
 
 
 def scheme_of(weight: QuantizedWeight | Tensor) -> IntScheme | None:
-    return weight.scheme if isinstance(weight, QuantizedWeight) else None
+    return weight.int_scheme if isinstance(weight, QuantizedWeight) else None
 
 
 class BlockReader:

@@ -13,7 +13,6 @@ from quantui.backends.cuda.linear_kernels import matrix_product, rms_norm, vecto
 from quantui.backends.placement import shared_scheme, stored_bits
 from quantui.core.scheme import GROUP_SIZES
 from quantui.core.weights import QuantizedWeight
-from quantui.hardware.devices import moved
 
 ACTIVATIONS = torch.bfloat16
 """Of what the tensor cores multiply, and of the cache. fp16 overflows on real models."""
@@ -70,7 +69,7 @@ class TritonLinear:
                 self.bias[_as_slice(rows)] = bias.to(device)
             for slab in slabs(*part.shape):
                 some = part.take_rows(slab) if isinstance(part, QuantizedWeight) else part[slab]
-                self._fill(_as_slice(rows[slab]), moved(some, device))
+                self._fill(_as_slice(rows[slab]), some.to(device))
         if self.scales is not None and torch.equal(self.scales.half().float(), self.scales):
             self.scales = self.scales.half()
 
@@ -116,7 +115,7 @@ class TritonLinear:
         self.scales[rows] = weight.scales.repeat_interleave(repeats, 1)
         if self.zeros is not None:
             zeros = weight.zeros
-            self.zeros[rows] = weight.scheme.mid_code if zeros is None else zeros.repeat_interleave(repeats, 1)
+            self.zeros[rows] = weight.int_scheme.mid_code if zeros is None else zeros.repeat_interleave(repeats, 1)
 
 
 def slabs(rows: int, columns: int) -> list[slice]:

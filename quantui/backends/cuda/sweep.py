@@ -22,7 +22,7 @@ def sweep_columns(
     pivots,
     scales,
     zeros,
-    steps,
+    levels,
     best,
     lanes,
     grids,
@@ -51,21 +51,21 @@ def sweep_columns(
     losses = tl.where(live & (losses < 3e38), losses, 3e38)
     winners = tl.argmin(tl.reshape(losses, (TILE_LANES, TILE_GRIDS)), 1, keep_dims=True)
     won = live & (grid == tl.reshape(tl.broadcast_to(winners, (TILE_LANES, TILE_GRIDS)), (TILE_LANES * TILE_GRIDS, 1)))
-    tl.store(steps + lane * SIZE + column, rounded, won)
+    tl.store(levels + lane * SIZE + column, rounded, won)
     tl.store(best + lane, grid, won)
 
 
 def fused_sweep(
     targets: Tensor, lower: Tensor, pivots: Tensor, scales: Tensor, zeros: Tensor, max_code: int
 ) -> tuple[Tensor, Tensor]:
-    """Each lane's steps [size, lanes] on its best grid, and that grid's number."""
+    """Each lane's levels [size, lanes] on its best grid, and that grid's number."""
     (size, lanes), grids = targets.shape, len(scales)
     inputs = [tensor.contiguous() for tensor in (targets.T, lower.tril(-1), pivots, scales, zeros)]
-    steps, best = targets.new_empty(lanes, size), targets.new_empty(lanes, dtype=torch.int64)
+    levels, best = targets.new_empty(lanes, size), targets.new_empty(lanes, dtype=torch.int64)
     tile_grids = triton.next_power_of_2(grids)
     tile_lanes = max(1, _TILE_ELEMENTS // (size * tile_grids))
     with torch.cuda.device(targets.device):
         launch = sweep_columns[triton.cdiv(lanes, tile_lanes),]
         # With one warp, no turn needs a barrier.
-        launch(*inputs, steps, best, lanes, grids, max_code, size, tile_lanes, tile_grids, num_warps=1)
-    return steps.T, best
+        launch(*inputs, levels, best, lanes, grids, max_code, size, tile_lanes, tile_grids, num_warps=1)
+    return levels.T, best
