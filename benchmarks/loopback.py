@@ -11,7 +11,7 @@ import psutil
 from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
-from quantui.distributed.connection import LOOPBACK, PRIVATE_NODE, on_loopback
+from quantui.distributed.connection import PRIVATE_NODE, LocalNode, on_loopback
 
 _STORE_BYTES = 1 << 30
 
@@ -33,10 +33,8 @@ def loopback_cluster(nodes: int) -> Iterator[Cluster]:
 
 
 def add_node(cluster: Cluster) -> Node:
-    with on_loopback():
-        return cluster.add_node(
-            node_ip_address=LOOPBACK, object_store_memory=_STORE_BYTES, no_monitor=True, **PRIVATE_NODE
-        )
+    with on_loopback(), patch.object(Node, "start_api_server", LocalNode.start_api_server):
+        return cluster.add_node(object_store_memory=_STORE_BYTES, **PRIVATE_NODE)
 
 
 def processes_on(node: Node) -> list[psutil.Process]:

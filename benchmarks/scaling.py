@@ -39,10 +39,10 @@ import quantui
 from quantui.backends.in_torch import torch_kernels
 from quantui.core.progress import Progress
 from quantui.core.tracker import QUANTIZING
-from quantui.distributed import crew
+from quantui.distributed import worker_group
 from quantui.distributed.connection import connected
-from quantui.distributed.post import CPU
-from quantui.distributed.request import Request
+from quantui.distributed.options import ClusterOptions
+from quantui.distributed.serialization import CPU
 from quantui.formats.reader import Checkpoint
 from quantui.models.streamed import StreamedModel
 from quantui.sources.side_files import copy_side_files
@@ -90,7 +90,7 @@ class Job:
         self._marks: dict[int, tuple[float, int]] = {}
         self._at_half = at_half
         started, driver = time.monotonic(), time.process_time()
-        with patch.object(crew.logger, "warning", wraps=crew.logger.warning) as losses:
+        with patch.object(worker_group.logger, "warning", wraps=worker_group.logger.warning) as losses:
             result = quantui.quantize(
                 args.model, output, calibration=args.calibration, ray=address, on_progress=self._note, **JOB
             )
@@ -175,7 +175,7 @@ def link_rate(cluster: Cluster) -> float:
     (node,) = cluster.worker_nodes
     make = ray.remote(lambda: np.ones(TEST_BYTES, np.uint8))
     make = make.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.node_id, soft=False))
-    with connected(Request(cluster.address)):
+    with connected(ClusterOptions(cluster.address)):
         return TEST_BYTES / median(timed(lambda: ray.get(make.remote()).copy()) for _ in range(7))
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnProgress, Progress
 from quantui.core.units import parse_size
-from quantui.distributed.request import check_ray
+from quantui.distributed.options import ClusterOptions, check_ray
 from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.formats.registry import DEFAULT_FORMAT
 from quantui.methods.recipe import Recipe
@@ -112,14 +113,10 @@ def quantize(
     **options: Unpack[RecipeOptions],
 ) -> Result:
     """Quantize a Hub model or a folder into the new or empty folder `output`, or resume the job that is there."""
-    recipe = recipe_from(calibration, options)
-    ray = None if ray is None else check_ray(ray)
-    from quantui.pipeline.job import run_job
-
-    return run_job(
+    return quantize_with_recipe(
         model,
         output,
-        recipe,
+        recipe_from(calibration, options),
         device=device,
         threads=threads,
         max_memory=max_memory,
@@ -130,6 +127,21 @@ def quantize(
         report_text=report_text,
         on_progress=on_progress,
     )
+
+
+def quantize_with_recipe(
+    model: str | Path, output: str | Path, recipe: Recipe, *, ray: str | None = None, **options: Any
+) -> Result:
+    """`quantize`, for a caller that holds a `Recipe`."""
+    address = None if ray is None else check_ray(ray)
+    from quantui.pipeline.job import run_job
+
+    if address:
+        from quantui.distributed.executor import open_ray_executor  # Brings in Ray, which is optional.
+
+        resources = {name: options[name] for name in ("device", "threads", "max_memory") if name in options}
+        options["cluster"] = partial(open_ray_executor, ClusterOptions(address, **resources))
+    return run_job(model, output, recipe, **options)
 
 
 def convert(

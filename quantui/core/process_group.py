@@ -11,27 +11,27 @@ Item = TypeVar("Item")
 
 
 class ProcessGroup:
-    """A team of one. In a larger one, every member must make the same calls in the same order."""
+    """A group of one. In a larger one, every rank must make the same calls in the same order."""
 
     rank = 0
     size = 1
 
     def sum(self, *tensors: Tensor) -> None:
-        """Replace each tensor, in place, with its sum over the members. All get the very same bits."""
+        """Replace each tensor, in place, with its sum over the ranks (an all-reduce). All get the very same bits."""
 
     def divide(self, tasks: Sequence[Callable[[], Solved]]) -> list[Solved]:
-        """The members run the tasks in turn, and every member gets all the results."""
+        """The ranks take the tasks in turn, and every rank gets all the results (an all-gather)."""
         return [task() for task in tasks]
 
     def retried(self, retry: Callable[[Callable[[], Solved]], Solved], work: Callable[[], Solved]) -> Solved:
-        """`retry(work)`, where one member may start `work` over without falling out of step."""
+        """`retry(work)`, where one rank may start `work` over without falling out of step."""
         return retry(work)
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.size]
 
     def span(self, count: int) -> slice:
-        """This member's share of `count` things, in one run. The runs are in the members' order."""
+        """This rank's share of `count` things, in one run. The runs are in rank order."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def gather(self, own: Item) -> list[Item]:

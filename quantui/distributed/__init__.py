@@ -1,1 +1,1 @@
-"""A job spread over the workers of a Ray cluster. Only `request` may be imported without the `ray` extra."""
+"""A job on the workers of a Ray cluster. Only `options` may be imported without the `ray` extra."""

@@ -4,7 +4,6 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-import quantui
 from quantui.core.errors import QuantUIError
 from quantui.sources.padding import widened
 from quantui.sources.source import Source, fetch_side_files, inspect_source
@@ -13,7 +12,7 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class SourceRef:
     name: str
     revision: str | None
     trust_remote_code: bool
@@ -21,7 +20,7 @@ class Whereabouts:
     digest: str
 
     @classmethod
-    def of(cls, source: Source) -> "Whereabouts":
+    def of(cls, source: Source) -> "SourceRef":
         return cls(source.name, source.revision, source.trust_remote_code, dict(source.widths), _digest(source))
 
     def find(self) -> Source:
@@ -39,8 +38,8 @@ class Whereabouts:
 
 
 def code_digest() -> str:
-    """Two checkouts of one version can differ, and members that differ would wait for each other forever."""
-    files = sorted(Path(quantui.__file__).parent.rglob("*.py"), key=Path.as_posix)
+    """Two checkouts of one version can differ, and ranks that differ would wait for each other forever."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"), key=Path.as_posix)
     return hashlib.sha256("".join(file.read_text(encoding="utf-8") for file in files).encode()).hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""The Ray actor. It works on one thread, while others take in its mail."""
+"""The Ray actor. It works on one thread, while others receive from its peers."""
 
 import gc
 import math
@@ -18,11 +18,11 @@ from quantui.core.errors import QuantUIError
 from quantui.core.paths import home
 from quantui.core.process_group import SINGLE_PROCESS
 from quantui.core.units import parse_size
-from quantui.distributed.desk import Brief, Desk
-from quantui.distributed.member import RayProcessGroup
-from quantui.distributed.post import Mailbox, Parcel
-from quantui.distributed.request import Request
-from quantui.distributed.seats import Seat
+from quantui.distributed.collectives import RayProcessGroup, ReceiveBuffer
+from quantui.distributed.options import ClusterOptions
+from quantui.distributed.resources import WorkerResources
+from quantui.distributed.runner import MethodRunner, RunnerConfig
+from quantui.distributed.serialization import Payload
 from quantui.distributed.sources import code_digest
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.devices import FULL_GPU
@@ -30,61 +30,62 @@ from quantui.hardware.gpu import probe_gpus
 from quantui.hardware.memory import Budget, available_memory
 from quantui.pipeline.gpu_trial import passes_trial
 
-MAIL_THREADS = {"mail": 4}
+CONCURRENCY_GROUPS = {"background": 4}
 _SHARE_OF_FREE_MEMORY = 0.85
 _RESULTS_AHEAD = 16
-_mail = ray.method(concurrency_group="mail")
+_in_background = ray.method(concurrency_group="background")
 
 
 class Worker:
     def __init__(self) -> None:
-        self._mailbox = Mailbox()
-        self._desk: Desk | None = None
+        self._buffer = ReceiveBuffer()
+        self._runner: MethodRunner | None = None
         self._folder = home() / "workers" / uuid.uuid4().hex
         self._lock = FileLock(self._folder.with_suffix(".lock"))
 
-    def sit(self, seat: Seat, request: Request, code: str) -> None:
+    def start(self, resources: WorkerResources, options: ClusterOptions, code: str) -> None:
         if code != code_digest():
             raise QuantUIError("Another version of QuantUI is installed there. Install the same one on every machine.")
-        self._threads = min(max(1, seat.cores), choose_threads(request.threads))
+        self._threads = min(max(1, resources.cores), choose_threads(options.threads))
         self._device, vram = torch.device("cpu"), 0
-        if seat.gpu:
+        if resources.gpu:
             gpus, why_none = probe_gpus()  # Ray shows a worker its own GPU alone.
             if not gpus:
                 raise QuantUIError(f"{why_none} Or choose the cpu device.")
             self._device, vram = torch.device(gpus[0].device), gpus[0].free_bytes
             passes_trial(self._device, required=True)
-        limit = math.inf if request.max_memory is None else parse_size(request.max_memory)
-        ram = min(limit, _SHARE_OF_FREE_MEMORY * available_memory() / seat.neighbours)
-        self._room = Budget(int(ram), int(_SHARE_OF_FREE_MEMORY * vram))
+        limit = math.inf if options.max_memory is None else parse_size(options.max_memory)
+        ram = min(limit, _SHARE_OF_FREE_MEMORY * available_memory() / resources.local_world_size)
+        self._memory = Budget(int(ram), int(_SHARE_OF_FREE_MEMORY * vram))
         self._claim_folder()
 
-    def join(self, rank: int, members: Sequence[Any], brief: Brief) -> None:
-        """Drop whatever an earlier team left, and take a place in a new one."""
-        self._desk = None
+    def init_process_group(self, rank: int, peers: Sequence[Any], config: RunnerConfig) -> None:
+        """Drop whatever an earlier group left, and take a rank in a new one."""
+        self._runner = None
         gc.collect()
         shutil.rmtree(self._folder, ignore_errors=True)
-        team = RayProcessGroup(rank, len(members), self._device, self._mailbox, partial(_send, members))
+        ray_group = RayProcessGroup(rank, len(peers), self._device, self._buffer, partial(_send, peers))
+        group = ray_group if len(peers) > 1 else SINGLE_PROCESS
         with self._working():
             self._folder.mkdir(mode=0o700)
-            self._desk = Desk(brief, team if team.size > 1 else SINGLE_PROCESS, self._folder, self._device, self._room)
+            self._runner = MethodRunner(config, group, self._folder, self._device, self._memory)
 
-    def work(self, task: str, arguments: Parcel) -> Parcel:
+    def call(self, task: str, arguments: Payload) -> Payload:
         with self._working():
-            return Parcel.of(getattr(self._desk, task)(*arguments.open()))
+            return Payload.of(getattr(self._runner, task)(*arguments.load()))
 
     @ray.method(_generator_backpressure_num_objects=_RESULTS_AHEAD)
-    def stream(self, task: str, arguments: Parcel) -> Iterator[Parcel]:
+    def stream(self, task: str, arguments: Payload) -> Iterator[Payload]:
         with self._working():
             # Ray sends values into it, which only a generator takes.
-            yield from (Parcel.of(result) for result in getattr(self._desk, task)(*arguments.open()))
+            yield from (Payload.of(result) for result in getattr(self._runner, task)(*arguments.load()))
 
-    @_mail
-    def deliver(self, label: Hashable, parcel: Parcel) -> None:
-        self._mailbox.put(label, parcel)
+    @_in_background
+    def receive(self, tag: Hashable, payload: Payload) -> None:
+        self._buffer.put(tag, payload)
 
-    @_mail
-    def leave(self) -> None:
+    @_in_background
+    def clean_up(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.with_suffix(".lock").unlink(missing_ok=True)
 
@@ -116,8 +117,8 @@ class Worker:
                 folder.with_suffix(".lock").unlink()
 
 
-def _send(members: Sequence[Any], label: Hashable, parcels: Mapping[int, Parcel]) -> None:
-    first, *rest = parcels.values()
-    # A parcel that goes to all is stored once, and crosses to each machine once.
-    shared = ray.put(first) if rest and all(parcel is first for parcel in rest) else None
-    ray.get([members[rank].deliver.remote(label, shared or parcel) for rank, parcel in parcels.items()])
+def _send(peers: Sequence[Any], tag: Hashable, payloads: Mapping[int, Payload]) -> None:
+    first, *rest = payloads.values()
+    # A payload that goes to all is stored once, and crosses to each machine once.
+    shared = ray.put(first) if rest and all(payload is first for payload in rest) else None
+    ray.get([peers[rank].receive.remote(tag, shared or payload) for rank, payload in payloads.items()])

@@ -16,7 +16,7 @@ from quantui.calibration.workbook import require_unpacks_within
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import unquote
 from quantui.core.units import format_duration, format_size, parse_size
-from quantui.distributed.request import check_ray
+from quantui.distributed.options import check_ray
 from quantui.jobs.owners import LOCAL_OWNER, owners, remove_if_empty
 from quantui.jobs.results import delete_result, list_missing, list_results
 from quantui.jobs.store import Job, Order, State, add_job, delete_job, list_jobs, resume_job, retry_job

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from quantui.api import quantize_with_recipe
 from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnProgress, Progress
-from quantui.distributed.request import check_ray
 from quantui.formats.destination import holds_commit
 from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.results import add_result
@@ -31,12 +31,8 @@ _RESERVE_FILE, _RESERVE_BYTES = "reserve", 1 << 15
 
 
 def run_order(order: Order, output: Path, on_progress: OnProgress) -> Result:
-    if order.ray is not None:
-        order = replace(order, ray=check_ray(order.ray))
-    from quantui.pipeline.job import run_job  # Brings in torch, which the web process must not.
-
     options = {name: value for name, value in vars(order).items() if name not in ("model", "recipe")}
-    return run_job(order.model, output, order.recipe, **options, on_progress=on_progress)
+    return quantize_with_recipe(order.model, output, order.recipe, **options, on_progress=on_progress)
 
 
 class Follower:

@@ -1,11 +1,10 @@
 """Where a job's passes over the calibration text run: in this process, or on a cluster's workers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from torch import Tensor
 
-from quantui.distributed.request import Request
 from quantui.pipeline.choice import choose_method
 from quantui.pipeline.method import Rounding, Setting
 from quantui.pipeline.sensitivity import Sensitivities
@@ -37,16 +36,8 @@ class Executor:
         return choose_method(setting, in_batches(windows), sensitivities)
 
 
-@contextmanager
-def open_executor(request: Request | None) -> Iterator[Executor]:
-    """Workers start in the background, and are freed on the way out."""
-    if request is None:
-        yield Executor()
-        return
-    from quantui.distributed.spread import open_cluster  # Brings in Ray, which is optional.
-
-    with open_cluster(request) as executor:
-        yield executor
+OpenExecutor = Callable[[], AbstractContextManager[Executor]]
+"""Its workers start in the background, and are freed on the way out."""
 
 
 def in_batches(windows: Tensor) -> tuple[Tensor, ...]:

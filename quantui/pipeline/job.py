@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +18,6 @@ from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path
 from quantui.core.progress import OnProgress
 from quantui.core.tracker import ALLOCATING, CHECKING, DOWNLOADING, PREPARING, QUANTIZING, SAVING, WEIGHING, Tracker
-from quantui.distributed.request import Request
 from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.evaluation.score import ScoringText, score, scoring_text
 from quantui.formats.reader import Checkpoint
@@ -30,7 +30,7 @@ from quantui.pipeline.blocks import BlockLoop
 from quantui.pipeline.checks import check_source, read_back
 from quantui.pipeline.conversion import copy_model, only_format_differs
 from quantui.pipeline.describing import carried_record, describe_conversion
-from quantui.pipeline.executor import Executor, open_executor
+from quantui.pipeline.executor import Executor, OpenExecutor
 from quantui.pipeline.gpu_trial import passes_trial
 from quantui.pipeline.journal import Journal
 from quantui.pipeline.method import Setting
@@ -76,7 +76,7 @@ def run_job(
     device: str = "auto",
     threads: int | None = None,
     max_memory: str | int | None = None,
-    ray: str | None = None,
+    cluster: OpenExecutor | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     report: bool = True,
@@ -105,12 +105,13 @@ def run_job(
         journal = Journal(workspace, recipe, prepared.source, started)
         resumed_blocks = journal.last.blocks
         attempt = _Attempt(prepared, recipe, compute, journal, on_progress)
-        if ray and not recipe.calibrates:
+        if cluster and not recipe.calibrates:
             journal.warn("Plain rounding only reads and writes, so it runs on this machine and not on the cluster.")
-        spreads = recipe.calibrates and resumed_blocks < plan.blocks
-        with open_executor(Request(ray, device, threads, max_memory) if ray and spreads else None) as executor:
+        if not recipe.calibrates or resumed_blocks >= plan.blocks:
+            cluster = None
+        with cluster() if cluster else nullcontext(Executor()) as executor:
             attempt.read_texts(report, report_text)
-            attempt.write_tensors(executor, on_cluster=bool(ray and spreads))
+            attempt.write_tensors(executor, on_cluster=cluster is not None)
         record = attempt.finish()
         workspace.publish()
     return Result(

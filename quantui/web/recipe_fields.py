@@ -8,7 +8,7 @@ import gradio as gr
 from quantui.core.paths import unquote
 from quantui.core.scheme import BIT_WIDTHS, GROUP_SIZES
 from quantui.core.units import parse_size
-from quantui.distributed.request import ray_obstacle
+from quantui.distributed.options import ray_obstacle
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS, RUNTIMES, loadable_widths
 from quantui.hardware.gpu import probe_gpus
 from quantui.jobs.store import Order

@@ -10,13 +10,13 @@ from tests.cuda.pretend import PretendGpus
 
 
 class PretendWorker(Worker):
-    def sit(self, *arguments):
+    def start(self, *arguments):
         self._gpus = PretendGpus()
         with (
             patch("quantui.distributed.worker.probe_gpus", lambda: (self._gpus.gpus, "")),
             patch("quantui.distributed.worker.passes_trial"),
         ):
-            super().sit(*arguments)
+            super().start(*arguments)
 
     @contextmanager
     def _working(self):

@@ -1,4 +1,4 @@
-"""Whole jobs on real Ray nodes. A worker takes seconds to start, so most tests share one crew."""
+"""Whole jobs on real Ray nodes. A worker takes seconds to start, so most tests share theirs."""
 
 import sys
 from contextlib import nullcontext
@@ -9,19 +9,20 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from quantui.api import quantize_with_recipe
 from quantui.core.errors import QuantUIError
 from quantui.core.tracker import ALLOCATING, QUANTIZING, WEIGHING
-from quantui.distributed.request import Request
+from quantui.distributed.options import ClusterOptions
 from quantui.methods.recipe import Recipe
 from quantui.pipeline import blocks, sensitivity
-from quantui.pipeline.executor import open_executor
 from quantui.pipeline.job import run_job
 from tests.models.tiny_configs import save_tiny_family
 
 ray = pytest.importorskip("ray")
 
 from benchmarks.loopback import loopback_cluster, workers_on  # noqa: E402
-from quantui.distributed.worker import MAIL_THREADS  # noqa: E402
+from quantui.distributed.executor import open_ray_executor  # noqa: E402
+from quantui.distributed.worker import CONCURRENCY_GROUPS  # noqa: E402
 
 SMALL = {"samples": 10, "length": 256, "group_size": 32}
 # Rounding is chaotic, and a tiny model has few weights to average that over.
@@ -48,40 +49,42 @@ def when(stage, done, act):
 class TestTwoNodes:
     @pytest.fixture(scope="class")
     @staticmethod
-    def crewed():
-        with loopback_cluster(nodes=2) as cluster, open_executor(Request(cluster.address, "cpu")) as executor:
+    def started():
+        with (
+            loopback_cluster(nodes=2) as cluster,
+            open_ray_executor(ClusterOptions(cluster.address, "cpu")) as executor,
+        ):
             yield cluster, executor
 
     @pytest.fixture
-    def cluster(self, crewed):
-        return crewed[0]
+    def cluster(self, started):
+        return started[0]
 
     @pytest.fixture
-    def both(self, crewed, tiny_model, tmp_path, monkeypatch):
+    def both(self, started, tiny_model, tmp_path):
         """Runs a job here, then on the cluster."""
 
         def run(recipe, model=None, report=True, on_progress=None):
             model = model or tiny_model("qwen2")
             here = run_job(model, tmp_path / "here", recipe, report=report)
-            monkeypatch.setattr("quantui.pipeline.job.open_executor", lambda request: nullcontext(crewed[1]))
-            options = {"ray": crewed[0].address, "report": report, "on_progress": on_progress}
-            return here, run_job(model, tmp_path / "spread", recipe, **options)
+            options = {"cluster": lambda: nullcontext(started[1]), "report": report, "on_progress": on_progress}
+            return here, run_job(model, tmp_path / "on_ray", recipe, **options)
 
         return run
 
     def test_folded_floats_come_back_from_the_workers(self, both, tiny_model):
-        here, spread = both(Recipe(method="awq", format="float", **SMALL), report=False)
+        here, on_ray = both(Recipe(method="awq", format="float", **SMALL), report=False)
         norm = "model.layers.1.input_layernorm.weight"
-        assert not torch.equal(weights(spread)[norm], load_file(tiny_model("qwen2") / "model.safetensors")[norm])
-        torch.testing.assert_close(weights(spread), weights(here), rtol=0.02, atol=1e-4)
+        assert not torch.equal(weights(on_ray)[norm], load_file(tiny_model("qwen2") / "model.safetensors")[norm])
+        torch.testing.assert_close(weights(on_ray), weights(here), rtol=0.02, atol=1e-4)
 
     def test_a_size_target_is_shared_out_alike(self, both, monkeypatch):
         watch, losses, choose = when(ALLOCATING, 0, lambda: None), [], blocks._choose_widths
         monkeypatch.setattr(blocks, "_choose_widths", lambda *given: losses.append(given[1]) or choose(*given))
         recipe = Recipe(effort="fast", target_size=330_000, **SMALL)
-        here, spread = both(recipe, report=False, on_progress=watch)
+        here, on_ray = both(recipe, report=False, on_progress=watch)
         assert losses[1] == pytest.approx(losses[0], rel=0.25)
-        assert spread.size_bytes == pytest.approx(here.size_bytes, rel=0.02)
+        assert on_ray.size_bytes == pytest.approx(here.size_bytes, rel=0.02)
         assert watch.counts == [0, 1, 2]
 
     def test_a_workers_refusal_reaches_the_user(self, both, monkeypatch):
@@ -91,20 +94,20 @@ class TestTwoNodes:
 
     def test_experts_come_back_from_the_workers_that_solved_them(self, both, tmp_path):
         save_tiny_family(tmp_path / "source", "deepseek_v3", num_hidden_layers=2)
-        here, spread = both(Recipe(**SMALL), tmp_path / "source")
-        assert weights(spread).keys() == weights(here).keys()
-        assert spread.warnings == here.warnings
-        assert spread.report.kl == pytest.approx(here.report.kl, rel=KL_TOLERANCE)
+        here, on_ray = both(Recipe(**SMALL), tmp_path / "source")
+        assert weights(on_ray).keys() == weights(here).keys()
+        assert on_ray.warnings == here.warnings
+        assert on_ray.report.kl == pytest.approx(here.report.kl, rel=KL_TOLERANCE)
 
     def test_the_job_outlives_a_whole_node_and_repeats_one_block(self, both, cluster, caplog):
         caplog.set_level("INFO", "quantui")
         (node,) = cluster.worker_nodes
         watch = when(QUANTIZING, 1, lambda: cluster.remove_node(node, allow_graceful=False))
-        here, spread = both(Recipe(**SMALL), on_progress=watch)
+        here, on_ray = both(Recipe(**SMALL), on_progress=watch)
         assert "was lost while quantizing block 2" in caplog.text
         assert "Going back to the start of block 2" in caplog.text
         assert watch.counts == [0, 1, 2]
-        assert spread.report.kl == pytest.approx(here.report.kl, rel=KL_TOLERANCE)
+        assert on_ray.report.kl == pytest.approx(here.report.kl, rel=KL_TOLERANCE)
 
     def test_a_killed_worker_is_replaced_and_the_backward_pass_goes_on(self, both, cluster, caplog, monkeypatch):
         branches, backward = [], sensitivity._backward
@@ -128,7 +131,9 @@ def test_two_local_gpus_work_in_private_until_a_cancel_and_the_job_resumes_witho
     from tests.distributed.pretend_worker import PretendWorker
 
     monkeypatch.setattr("quantui.distributed.connection.probe_gpus", lambda: (["first", "second"], ""))
-    monkeypatch.setattr("quantui.distributed.crew._Actor", ray.remote(concurrency_groups=MAIL_THREADS)(PretendWorker))
+    monkeypatch.setattr(
+        "quantui.distributed.worker_group._Actor", ray.remote(concurrency_groups=CONCURRENCY_GROUPS)(PretendWorker)
+    )
     monkeypatch.setenv("RAY_AUTH_TOKEN", "f" * 64)  # Or Ray would write one in the user's home.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     job, earlier, started = (tiny_model(), tmp_path / "out", Recipe(effort="fast", **SMALL | {"samples": 5})), set(), []
@@ -146,7 +151,7 @@ def test_two_local_gpus_work_in_private_until_a_cancel_and_the_job_resumes_witho
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        run_job(*job, ray="local", report=False, on_progress=when(QUANTIZING, 1, inspect_and_cancel))
+        quantize_with_recipe(*job, ray="local", report=False, on_progress=when(QUANTIZING, 1, inspect_and_cancel))
     left = psutil.wait_procs(started, timeout=60)[1]
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
     assert not list((scratch_home / "workers").iterdir())

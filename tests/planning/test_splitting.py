@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 import quantui
 from quantui.core.errors import QuantUIError
-from quantui.distributed.sources import Whereabouts
+from quantui.distributed.sources import SourceRef
 from quantui.formats.reader import Checkpoint
 from quantui.methods.recipe import Recipe
 from quantui.models.spec import describe
@@ -110,4 +110,4 @@ def test_what_padding_cannot_mend_is_refused(tiny_model, options, message):
 
 def test_a_clusters_worker_finds_the_same_padded_model(tiny_model):
     padded = widened(inspect_source(tiny_model()), {"intermediate_size": 384})
-    assert Whereabouts.of(padded).find() == padded
+    assert SourceRef.of(padded).find() == padded

@@ -5,36 +5,35 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantui.core.errors import QuantUIError
-from quantui.distributed.request import Request
+from quantui.distributed.options import ClusterOptions
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerResources:
     node: str
     host: str
-    number: int
-    neighbours: int
+    local_rank: int
+    local_world_size: int
     """The workers on its node, itself included."""
     cores: int
     gpu: bool
 
 
-def find_seats(nodes: Iterable[Mapping[str, Any]], request: Request) -> list[Seat]:
+def allocate_workers(nodes: Iterable[Mapping[str, Any]], options: ClusterOptions) -> list[WorkerResources]:
     """One for each GPU. Without any, one for each node, or for each `threads` of its cores. `nodes` are Ray's."""
     alive = [node for node in nodes if node["Alive"]]
-    device = request.device.strip().lower()
+    device = options.device.strip().lower()
     on_gpus = device != "cpu" and any(node["Resources"].get("GPU", 0) >= 1 for node in alive)
     if device.startswith("cuda") and not on_gpus:
         raise QuantUIError("The Ray cluster has no GPU. Add a machine that has one, or choose the auto device.")
-    seats = []
+    workers = []
     for node in alive:
         cores, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
-        each = min(cores, request.threads or cores)
+        each = min(cores, options.threads or cores)
         count = gpus if on_gpus else cores // max(1, each)
-        for number in range(count):
-            seats.append(
-                Seat(node["NodeID"], node["NodeManagerHostname"], number, count, min(each, cores // count), on_gpus)
-            )
-    if not seats:
+        node_id, host = node["NodeID"], node["NodeManagerHostname"]
+        for rank in range(count):
+            workers.append(WorkerResources(node_id, host, rank, count, min(each, cores // count), on_gpus))
+    if not workers:
         raise QuantUIError("No machine of the Ray cluster offers a core. Add one with `ray start --address`.")
-    return seats
+    return workers

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from quantui.core.errors import QuantUIError
-from quantui.distributed.request import Request, check_ray
-from quantui.distributed.seats import find_seats
-from quantui.distributed.sources import Whereabouts
+from quantui.distributed.options import ClusterOptions, check_ray
+from quantui.distributed.resources import allocate_workers
+from quantui.distributed.sources import SourceRef
 from quantui.sources.padding import widened
 from quantui.sources.source import inspect_source
 
@@ -31,7 +31,7 @@ def test_without_the_extra_the_install_command_is_given(monkeypatch):
 
 
 def test_checking_an_address_imports_neither_ray_nor_torch():
-    code = "import sys; from quantui.distributed.request import check_ray; check_ray('local'); print(*sys.modules)"
+    code = "import sys; from quantui.distributed.options import check_ray; check_ray('local'); print(*sys.modules)"
     assert not {"ray", "torch"} & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
 
@@ -81,27 +81,29 @@ MIXED = [node("head"), node("cpu", CPU=8.0), node("gpus", CPU=5.0, GPU=2.0), nod
     ],
 )
 def test_a_worker_for_each_gpu_or_each_share_of_cores(options, expected):
-    assert [(seat.host, seat.cores, seat.gpu) for seat in find_seats(MIXED, Request("auto", **options))] == expected
+    assert [
+        (each.host, each.cores, each.gpu) for each in allocate_workers(MIXED, ClusterOptions("auto", **options))
+    ] == expected
 
 
 @pytest.mark.parametrize(("nodes", "device", "cause"), [(MIXED[:2], "cuda", "no GPU"), (MIXED[:1], "auto", "a core")])
 def test_a_cluster_without_what_the_job_needs_is_refused(nodes, device, cause):
     with pytest.raises(QuantUIError, match=cause):
-        find_seats(nodes, Request("auto", device))
+        allocate_workers(nodes, ClusterOptions("auto", device))
 
 
 def test_a_worker_refuses_a_folder_that_is_missing_or_holds_other_weights(model_copy):
     folder = model_copy()
-    whereabouts = Whereabouts.of(inspect_source(folder))
-    assert whereabouts.find() == inspect_source(folder)
+    reference = SourceRef.of(inspect_source(folder))
+    assert reference.find() == inspect_source(folder)
     shutil.rmtree(folder)
     with pytest.raises(QuantUIError, match="is not there"):
-        whereabouts.find()
+        reference.find()
     model_copy(edit=lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"].mul_(1.1))
     with pytest.raises(QuantUIError, match="holds another model"):
-        whereabouts.find()
+        reference.find()
 
 
 def test_a_worker_pads_the_model_as_the_driver_did(tiny_model):
     padded = widened(inspect_source(tiny_model()), {"intermediate_size": 384})
-    assert Whereabouts.of(padded).find() == padded
+    assert SourceRef.of(padded).find() == padded

@@ -1,4 +1,4 @@
-"""Teams of threads: the logic of a cluster without its processes."""
+"""Process groups of threads: the logic of a cluster without its processes."""
 
 import copy
 import queue
@@ -13,8 +13,8 @@ import torch
 from quantui.calibration.activations import Store
 from quantui.core.process_group import SINGLE_PROCESS
 from quantui.core.scheme import IntScheme
-from quantui.distributed.member import RayProcessGroup
-from quantui.distributed.post import CPU, Mailbox, Parcel
+from quantui.distributed.collectives import RayProcessGroup, ReceiveBuffer
+from quantui.distributed.serialization import CPU, Payload
 from quantui.formats.reader import Checkpoint
 from quantui.methods.recipe import Recipe
 from quantui.methods.two_sided import damp_costs
@@ -30,19 +30,19 @@ LENGTH = 64
 WINDOWS = torch.randint(3, 259, (9, LENGTH), generator=torch.Generator().manual_seed(0))
 
 
-def in_a_team(size, work):
-    """What `work(team)` returns on each member."""
-    mailboxes = [Mailbox() for _ in range(size)]
+def in_a_group(size, work):
+    """What `work(group)` returns on each worker."""
+    buffers = [ReceiveBuffer() for _ in range(size)]
 
-    def send(label, parcels):
-        for rank, parcel in parcels.items():
-            mailboxes[rank].put(label, copy.deepcopy(parcel))
+    def send(tag, payloads):
+        for rank, payload in payloads.items():
+            buffers[rank].put(tag, copy.deepcopy(payload))
 
     @torch.no_grad()
     def take_part(rank):
         try:
             ended.put(
-                {rank: work(RayProcessGroup(rank, size, CPU, mailboxes[rank], send) if size > 1 else SINGLE_PROCESS)}
+                {rank: work(RayProcessGroup(rank, size, CPU, buffers[rank], send) if size > 1 else SINGLE_PROCESS)}
             )
         except BaseException as error:
             ended.put(error)
@@ -57,23 +57,23 @@ def in_a_team(size, work):
     return [results[rank] for rank in range(size)]
 
 
-def test_a_parcel_holds_a_view_without_its_storage_and_any_type():
+def test_a_payload_holds_a_view_without_its_storage_and_any_type():
     table = torch.randn(1000, 8)
     sent = {"row": table[3], "column": table[:2, 1], "one": table[:1, 1], "half": table[:2].bfloat16()}
     sent |= {"empty": table[:0], "scalar": torch.tensor(True)}
-    parcel = Parcel.of(sent)
-    assert sum(array.nbytes for array in parcel.arrays) == sum(tensor.nbytes for tensor in sent.values())
-    torch.testing.assert_close(parcel.open(), sent, rtol=0, atol=0)
+    payload = Payload.of(sent)
+    assert sum(array.nbytes for array in payload.arrays) == sum(tensor.nbytes for tensor in sent.values())
+    torch.testing.assert_close(payload.load(), sent, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("size", [2, 5])
-def test_every_member_gets_the_same_sums(size, monkeypatch):
-    monkeypatch.setattr("quantui.distributed.member.ROUND_BYTES", 1000)
+def test_every_worker_gets_the_same_sums(size, monkeypatch):
+    monkeypatch.setattr("quantui.distributed.collectives.BUCKET_BYTES", 1000)
     own = [[torch.randn(37, 50), torch.randn(3), torch.randn(()), torch.arange(4)] for _ in range(size)]
     expected = [sum(each) for each in zip(*own, strict=True)]
     untouched = [tensors[0][:, 20:].clone() for tensors in own]
 
-    in_a_team(size, lambda team: team.sum(own[team.rank][0][:, :20], *own[team.rank][1:]))
+    in_a_group(size, lambda group: group.sum(own[group.rank][0][:, :20], *own[group.rank][1:]))
     for (matrix, *others), rest in zip(own, untouched, strict=True):
         torch.testing.assert_close([matrix[:, :20], *others], [expected[0][:, :20], *expected[1:]])
         assert torch.equal(matrix[:, :20], own[0][0][:, :20])
@@ -88,14 +88,14 @@ def test_each_task_runs_once_and_all_get_the_results_in_order(count):
         ran.append(number)
         return torch.full((2,), number)
 
-    for results in in_a_team(3, lambda team: team.divide([partial(task, number) for number in range(count)])):
+    for results in in_a_group(3, lambda group: group.divide([partial(task, number) for number in range(count)])):
         assert [result.tolist() for result in results] == [[number] * 2 for number in range(count)]
     assert sorted(ran) == list(range(count))
 
 
-def test_a_member_that_runs_out_of_memory_and_starts_over_stays_in_step():
-    def take_part(team):
-        failures = [torch.OutOfMemoryError] * (team.rank == 1)
+def test_a_worker_that_runs_out_of_memory_and_starts_over_stays_in_step():
+    def take_part(group):
+        failures = [torch.OutOfMemoryError] * (group.rank == 1)
 
         def retry(work):
             try:
@@ -104,20 +104,20 @@ def test_a_member_that_runs_out_of_memory_and_starts_over_stays_in_step():
                 return work()
 
         def work():
-            first = team.gather(f"first {team.rank}")
+            first = group.gather(f"first {group.rank}")
             if failures:
                 raise failures.pop()
-            return first + team.gather(f"second {team.rank}")
+            return first + group.gather(f"second {group.rank}")
 
-        return team.retried(retry, work) + team.gather(f"third {team.rank}")
+        return group.retried(retry, work) + group.gather(f"third {group.rank}")
 
     expected = [f"{step} {rank}" for step in ("first", "second", "third") for rank in range(2)]
-    assert in_a_team(2, take_part) == [expected] * 2
+    assert in_a_group(2, take_part) == [expected] * 2
 
 
 @pytest.fixture
 def first_block(tiny_model, tmp_path):
-    """Runs a method in a team. Gives each member's parameters, warnings and streams after the first block."""
+    """Runs a method in a group. Gives each worker's parameters, warnings and streams after the first block."""
     folder = tiny_model("qwen2")
 
     @torch.no_grad()
@@ -128,34 +128,34 @@ def first_block(tiny_model, tmp_path):
         sensitivities = Sensitivities(tmp_path, CPU, keep_gradients=False)
         sensitivities.measure(models[0], WINDOWS[:measured], 0, lambda: None)
 
-        def take_part(team):
-            model, scratch, warnings, found = models[team.rank], tmp_path / f"{size}.{team.rank}", [], {}
+        def take_part(group):
+            model, scratch, warnings, found = models[group.rank], tmp_path / f"{size}.{group.rank}", [], {}
             scratch.mkdir()
             schemes = dict.fromkeys(model.architecture.linear_shapes(), IntScheme(4, 32))
-            setting = Setting(model, recipe, schemes, Store(scratch, 10**6, CPU), warnings.append, team)
-            method = choose_method(setting, team.share(WINDOWS.split(2)), sensitivities)
+            setting = Setting(model, recipe, schemes, Store(scratch, 10**6, CPU), warnings.append, group)
+            method = choose_method(setting, group.share(WINDOWS.split(2)), sensitivities)
             for layout in model.layouts(0):
                 branch = model.branch(0, layout)
                 list(method.quantize(0, branch))
                 found |= branch.parameters()
             return found, warnings, list(method.export_streams())
 
-        return in_a_team(size, take_part)
+        return in_a_group(size, take_part)
 
     return run
 
 
 @pytest.fixture
 def gptq_stages(monkeypatch):
-    """What went into and came out of each rounding, by team size, rank and the stage's first linear.
+    """What went into and came out of each rounding, by group size, rank and the stage's first linear.
 
     Sums in another order can tip a value on a tie, and every later row and linear would see that. So after each
-    stage the members carry on from the weights of the single process, which must run first.
+    stage the workers carry on from the weights of the single process, which must run first.
     """
     stages, factorize, round_stage = defaultdict(SimpleNamespace), Gptq._factorize, Gptq._round
 
-    def stage_of(team, linears):
-        return stages[team.size, team.rank, next(iter(linears))]
+    def stage_of(group, linears):
+        return stages[group.size, group.rank, next(iter(linears))]
 
     def noted_factorize(method, hessian, linears):
         stage_of(method.setting.team, linears).hessian = hessian.clone()
@@ -188,24 +188,24 @@ def loss(stage, name, rounded):
 
 
 @pytest.mark.parametrize(("effort", "measured"), [("fast", 1), ("balanced", 2), ("best", 9)])
-def test_a_team_runs_gptq_as_one_process_does(first_block, gptq_stages, effort, measured):
+def test_a_group_runs_gptq_as_one_process_does(first_block, gptq_stages, effort, measured):
     first_block(1, measured, effort=effort)
     firsts = [first for _, _, first in gptq_stages]
     assert len(firsts) == 4
     assert not [warning for _, warnings, _ in first_block(3, measured, effort=effort) for warning in warnings]
     for first in firsts:
-        alone, members = gptq_stages[1, 0, first], [gptq_stages[3, rank, first] for rank in range(3)]
-        for member in members:
-            assert distance(member.hessian, alone.hessian) < 1e-5
-            for name, rows in member.rows.items():
-                assert distance(member.wanted[name][rows], alone.wanted[name][rows]) < 1e-4
+        alone, workers = gptq_stages[1, 0, first], [gptq_stages[3, rank, first] for rank in range(3)]
+        for worker in workers:
+            assert distance(worker.hessian, alone.hessian) < 1e-5
+            for name, rows in worker.rows.items():
+                assert distance(worker.wanted[name][rows], alone.wanted[name][rows]) < 1e-4
         for name, expected in alone.rounded.items():
-            found, *others = (member.rounded[name] for member in members)
+            found, *others = (worker.rounded[name] for worker in workers)
             assert all(torch.equal(other.dequantize(), found.dequantize()) for other in others)
             assert loss(alone, name, found) == pytest.approx(loss(alone, name, expected), rel=0.03)
 
 
-def test_a_team_runs_awq_as_one_process_does(first_block):
+def test_a_group_runs_awq_as_one_process_does(first_block):
     ((expected, _, _),) = first_block(1, method="awq")
     (first, warnings, _), *others = first_block(3, method="awq")
     assert not warnings
@@ -215,7 +215,7 @@ def test_a_team_runs_awq_as_one_process_does(first_block):
         assert torch.isclose(first[name], wanted).float().mean() > 0.98  # A value on a tie may go either way.
 
 
-def test_a_fold_that_fails_on_one_member_is_undone_on_all(first_block, monkeypatch):
+def test_a_fold_that_fails_on_one_worker_is_undone_on_all(first_block, monkeypatch):
     from quantui.pipeline.basis import fold
 
     verdicts = iter([True, False, True, True])
@@ -227,7 +227,7 @@ def test_a_fold_that_fails_on_one_member_is_undone_on_all(first_block, monkeypat
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])
-def test_each_expert_is_read_and_solved_by_one_member(tmp_path, monkeypatch, method):
+def test_each_expert_is_read_and_solved_by_one_worker(tmp_path, monkeypatch, method):
     save_tiny_family(tmp_path / "source", "qwen2_moe", num_hidden_layers=1)
     reads, read = {}, StoredTensors.read
 
@@ -245,25 +245,25 @@ def test_each_expert_is_read_and_solved_by_one_member(tmp_path, monkeypatch, met
             model.branch(0, *model.layouts(0))(model.embed(WINDOWS[:1]))
         reads.clear()
 
-        def take_part(team):
-            model, scratch = models[team.rank], tmp_path / f"{size}.{team.rank}"
+        def take_part(group):
+            model, scratch = models[group.rank], tmp_path / f"{size}.{group.rank}"
             scratch.mkdir()
             schemes = dict.fromkeys(model.architecture.linear_shapes(), IntScheme(4, 32))
-            setting = Setting(model, Recipe(method=method), schemes, Store(scratch, 10**6, CPU), pytest.fail, team)
-            rounding = choose_method(setting, team.share(WINDOWS.split(2)), None)
-            stages = rounding.quantize(0, blocks[team.rank])
+            setting = Setting(model, Recipe(method=method), schemes, Store(scratch, 10**6, CPU), pytest.fail, group)
+            rounding = choose_method(setting, group.share(WINDOWS.split(2)), None)
+            stages = rounding.quantize(0, blocks[group.rank])
             weights = {name: weight.dequantize() for stage in stages for name, weight in stage.items()}
-            return weights, {(name, team.rank + size * at): batch for name, at, batch in rounding.export_streams()}
+            return weights, {(name, group.rank + size * at): batch for name, at, batch in rounding.export_streams()}
 
-        return in_a_team(size, take_part)
+        return in_a_group(size, take_part)
 
     ((expected, expected_streams),) = run(1)
-    members = run(3)
+    workers = run(3)
     experts = [name for name in expected if ".experts." in name]
     assert len(experts) == 4 * 3
     assert [len(reads[f"{name}.weight"]) for name in experts] == [1] * len(experts)
-    assert sorted(sum(name in weights for name in experts) for weights, _ in members) == [3, 3, 6]
-    for weights, streams in members:
+    assert sorted(sum(name in weights for name in experts) for weights, _ in workers) == [3, 3, 6]
+    for weights, streams in workers:
         for name, weight in weights.items():
             assert (weight - expected[name]).norm() < 0.05 * expected[name].norm()
         for (name, number), batch in streams.items():

@@ -16,7 +16,7 @@ _CONNECT_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class Request:
+class ClusterOptions:
     """The job's own options. On a cluster, they apply to each worker."""
 
     address: str

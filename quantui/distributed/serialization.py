@@ -1,9 +1,7 @@
-"""What passes between processes, and where it waits."""
+"""Values with tensors in them, packed for Ray's object store."""
 
 import io
 import pickle
-import threading
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Payload:
     """A value with its tensors taken out as arrays, which Ray moves without pickling.
 
     A pickled tensor would bring the whole of the storage that it views, and the name of its sender's GPU.
@@ -25,7 +23,7 @@ class Parcel:
     arrays: list[np.ndarray]
 
     @classmethod
-    def of(cls, value: object) -> "Parcel":
+    def of(cls, value: object) -> "Payload":
         file, arrays = io.BytesIO(), list[np.ndarray]()
 
         class Packer(pickle.Pickler):
@@ -38,7 +36,7 @@ class Parcel:
         Packer(file).dump(value)
         return cls(file.getvalue(), arrays)
 
-    def open(self, device: torch.device = CPU) -> Any:
+    def load(self, device: torch.device = CPU) -> Any:
         arrays = self.arrays
 
         class Unpacker(pickle.Unpickler):
@@ -54,22 +52,3 @@ class Parcel:
 def _bytes_of(tensor: Tensor) -> np.ndarray:
     # A tensor of one element counts as contiguous whatever its stride, which a view as bytes would refuse.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
-
-
-class Mailbox:
-    """Parcels may come early and in any order, so each is kept under a label."""
-
-    def __init__(self) -> None:
-        self._parcels: dict[Hashable, Parcel] = {}
-        self._changed = threading.Condition()
-
-    def put(self, label: Hashable, parcel: Parcel) -> None:
-        with self._changed:
-            self._parcels[label] = parcel
-            self._changed.notify_all()
-
-    def take(self, label: Hashable) -> Parcel:
-        """Waits without end: if the sender is lost, the driver stops this process too."""
-        with self._changed:
-            self._changed.wait_for(lambda: label in self._parcels)
-            return self._parcels.pop(label)

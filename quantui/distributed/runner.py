@@ -12,7 +12,7 @@ from torch import Tensor
 from quantui.calibration.activations import Store
 from quantui.core.process_group import ProcessGroup
 from quantui.core.scheme import IntScheme
-from quantui.distributed.sources import Whereabouts
+from quantui.distributed.sources import SourceRef
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.memory import Budget
 from quantui.methods.recipe import Recipe
@@ -25,53 +25,57 @@ from quantui.planning.footprint import job_footprint
 
 
 @dataclass(frozen=True)
-class Brief:
-    source: Whereabouts
+class RunnerConfig:
+    source: SourceRef
     recipe: Recipe
     schemes: Mapping[str, IntScheme]
     length: int
 
 
-class News(NamedTuple):
-    """What has become of a branch."""
+class StageOutput(NamedTuple):
+    """What a stage has made of a branch."""
 
     rounded: Quantized
     floats: dict[str, Tensor]
     warnings: list[str]
 
 
-class Desk:
+class MethodRunner:
     _method: Rounding
 
-    def __init__(self, brief: Brief, team: ProcessGroup, folder: Path, device: torch.device, room: Budget) -> None:
-        """`room` is all the memory that this worker may use."""
-        self._brief, self._team, self._warnings = brief, team, list[str]()
-        self._model = StreamedModel(Checkpoint(brief.source.find()), brief.length, device)
+    def __init__(
+        self, config: RunnerConfig, group: ProcessGroup, folder: Path, device: torch.device, memory: Budget
+    ) -> None:
+        """`memory` is all that this worker may use."""
+        self._config, self._group, self._warnings = config, group, list[str]()
+        self._model = StreamedModel(Checkpoint(config.source.find()), config.length, device)
         on_gpu = device.type != "cpu"
-        needs = job_footprint(self._model.architecture, brief.recipe, report=False, on_gpu=on_gpu)
-        ram, vram = room.ram_bytes - needs.base - (0 if on_gpu else needs.working), room.vram_bytes - needs.working
+        needs = job_footprint(self._model.architecture, config.recipe, report=False, on_gpu=on_gpu)
+        ram, vram = memory.ram_bytes - needs.base - (0 if on_gpu else needs.working), memory.vram_bytes - needs.working
         self._store = Store(folder, Budget(max(0, ram), max(0, vram)), device)
         self._sensitivities = Sensitivities(folder, device, keep_gradients=False)
-        self._walker = Walker(self._model, brief.recipe.seed)
+        self._walker = Walker(self._model, config.recipe.seed)
 
     def walk(self, move: str, number: int, *tensors: Tensor) -> Any:
         return getattr(self._walker, move)(number, *(tensor.to(self._model.device) for tensor in tensors))
 
     def begin(self, windows: Tensor) -> Iterator[str]:
         """Yields the names of the method's streams."""
-        brief = self._brief
-        setting = Setting(self._model, brief.recipe, brief.schemes, self._store, self._warnings.append, self._team)
-        self._method = choose_method(setting, self._team.share(in_batches(windows)), self._sensitivities)
+        config = self._config
+        setting = Setting(self._model, config.recipe, config.schemes, self._store, self._warnings.append, self._group)
+        self._method = choose_method(setting, self._group.share(in_batches(windows)), self._sensitivities)
         yield from self._method.streams
 
-    def quantize(self, index: int, part: int, sensitivities: Mapping[str, bytes], in_step: bool) -> Iterator[News]:
-        """The first member speaks for what all of them hold. An expert is held only by the one that solved it.
+    def quantize(
+        self, index: int, part: int, sensitivities: Mapping[str, bytes], in_step: bool
+    ) -> Iterator[StageOutput]:
+        """Rank 0 sends what all ranks hold. An expert is sent by the one rank that solved it.
 
         The floats come last. If the driver's branch must stay `in_step`, they also come once they have been folded.
         """
         self._sensitivities.import_block(sensitivities)
         branch = self._model.branch(index, self._model.layouts(index)[part])
-        speaks, rounded = self._team.rank == 0, set[str]()
+        is_main, rounded = self._group.rank == 0, set[str]()
 
         def floats() -> dict[str, Tensor]:
             return {name: tensor for name, tensor in branch.parameters().items() if name not in rounded}
@@ -79,21 +83,21 @@ class Desk:
         for stage in self._method.quantize(index, branch):
             rounded |= {f"{name}.weight" for name in stage}
             if not stage.keys() <= branch.linears().keys():
-                yield News(stage, {}, [])
-            elif speaks:
-                yield News(stage, floats() if in_step else {}, [])
+                yield StageOutput(stage, {}, [])
+            elif is_main:
+                yield StageOutput(stage, floats() if in_step else {}, [])
                 in_step = False
-        yield News({}, floats() if speaks else {}, self._warnings)
+        yield StageOutput({}, floats() if is_main else {}, self._warnings)
         self._warnings.clear()
 
     def export_streams(self) -> Iterator[tuple[str, int, Tensor]]:
-        """Here and below, a number counts the whole team's batches."""
+        """Here and below, a number counts the batches of all ranks."""
         for name, stream in self._method.streams.items():
             for number in range(len(stream)):
                 batch = self._method.retry_on_oom(partial(stream.__getitem__, number))
-                yield name, number * self._team.size + self._team.rank, batch
+                yield name, number * self._group.size + self._group.rank, batch
 
     def restore_batch(self, number: int, batches: Mapping[str, Tensor]) -> None:
         for name, batch in batches.items():
             placed = self._method.retry_on_oom(partial(batch.to, self._model.device))
-            self._method.streams[name][number // self._team.size] = placed
+            self._method.streams[name][number // self._group.size] = placed
