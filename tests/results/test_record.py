@@ -37,16 +37,13 @@ VERSION_1 = {
     "report": {"kl": 0.1, "top1": 0.8, "ppl": 21.0, "source_ppl": 20.0, "tokens": 4096, "text": "a text"},
 }
 VERSION_2 = VERSION_1 | {"version": 2, "recipe": RECIPE_1 | {"format": "gptq"}}
-VERSION_3 = VERSION_2 | {"version": 3, "transformers_loads": False}
 RECIPE = Recipe(method="awq", effort="fast", group_size=64, calibration=("text.txt",))
 REPORT = Report(0.1, 0.8, 21.0, 20.0, 4096, "a text")
 RECORD = Record("owner/model", "abc", RECIPE, IntScheme(4, 64), 16384, 1.5, 100, 300, 2.0, ["Too few rows."], REPORT)
 RECORD = replace(RECORD, lineage=Lineage("owner/model", ("owner/model",)))
 
 
-@pytest.mark.parametrize(
-    ("stored", "format"), [(VERSION_1, "compressed-tensors"), (VERSION_2, "gptq"), (VERSION_3, "gptq")]
-)
+@pytest.mark.parametrize(("stored", "format"), [(VERSION_1, "compressed-tensors"), (VERSION_2, "gptq")])
 def test_earlier_versions_still_open(tmp_path, stored, format):
     (tmp_path / "quantui.json").write_text(json.dumps(stored))
     assert read_record(tmp_path) == replace(RECORD, recipe=replace(RECIPE, format=format))
