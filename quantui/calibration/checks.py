@@ -4,22 +4,21 @@ from collections.abc import Sequence
 
 from quantui.calibration.sources import Checked, Source, check_sources
 from quantui.core.errors import QuantUIError
-from quantui.methods.recipe import Recipe
 
 _BYTES_PER_TOKEN = 4
 _LEAST_CALIBRATION_TOKENS = 50
 _LEAST_SCORING_BYTES = 16
 
 
-def check_texts(recipe: Recipe, report_text: str | None) -> list[str]:
-    """Refuses texts that the job would stop on, and returns notes on the others."""
-    calibration = check_sources(recipe.calibration)
+def check_texts(sources: Sequence[str], asked: int, report_text: str | None) -> list[str]:
+    """Refuses texts that the job would stop on, and returns notes on the others. `asked` is 0 tokens for RTN."""
+    calibration = check_sources(sources)
     scoring = check_scoring(report_text) if report_text else None
     notes = [note for each in calibration for note in each.notes]
-    if calibration and not recipe.calibrates:
+    if calibration and not asked:
         calibration, notes = [], ["Plain rounding does not use the calibration text."]
     sizes = [each.size for each in calibration if each.size is not None]
-    size, asked = sum(sizes) if calibration and len(sizes) == len(calibration) else None, recipe.samples * recipe.length
+    size = sum(sizes) if calibration and len(sizes) == len(calibration) else None
     if size is not None and size < min(_LEAST_CALIBRATION_TOKENS, asked) * _BYTES_PER_TOKEN:
         tokens = f"about {max(1, size // _BYTES_PER_TOKEN)} tokens"
         raise too_little_to_calibrate([each.source for each in calibration], tokens, notes)

@@ -7,13 +7,14 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from quantui.core.environment import environment
 from quantui.core.errors import QuantUIError, without_tokens
 from quantui.core.termination import STOP_SIGNALS, Terminated
 
@@ -55,7 +56,8 @@ class Child:
         self._output = "the job's log" if log else "the terminal that runs QuantUI"
         self._connection, theirs = _CONTEXT.Pipe()
         self._process = _CONTEXT.Process(target=_main, args=(target, theirs, args, memory_remedy, log), daemon=True)
-        with _safe_path():
+        # Or a stray random.py in the working directory would replace the standard library's as the child starts.
+        with _STARTING, environment(PYTHONSAFEPATH="1"):
             self._process.start()
         theirs.close()
         self.pid = self._process.pid or 0
@@ -112,18 +114,6 @@ def explain(error: Exception, memory_remedy: str) -> tuple[str, bool]:
     if isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory")):
         return f"Memory ran out. {memory_remedy}", True
     return without_tokens(f"Unexpected {type(error).__name__}: {error}."), False
-
-
-@contextmanager
-def _safe_path() -> Iterator[None]:
-    """Keep a stray random.py in the working directory from replacing the standard library's as the child starts."""
-    with _STARTING:
-        before = os.environ.get("PYTHONSAFEPATH", "")
-        os.environ["PYTHONSAFEPATH"] = "1"
-        try:
-            yield
-        finally:
-            os.environ["PYTHONSAFEPATH"] = before
 
 
 def _main(

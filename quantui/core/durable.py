@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,18 +17,24 @@ def flush(path: Path) -> None:
         _flush(path, os.O_RDWR)
 
 
+def atomic_replace(draft: Path, path: Path, lock: AbstractContextManager[object] | None = None) -> None:
+    """Renames a finished file once all of it is on the disk. `lock` is held for the renaming alone."""
+    flush(draft)
+    with lock or nullcontext():
+        draft.replace(path)
+    flush(path.parent)
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes its name only once all of it is on the disk."""
+def replacing(path: Path, lock: AbstractContextManager[object] | None = None) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` if the block ends without an error."""
     draft = path.with_name(f"{path.name}.new")
     try:
         with draft.open("wb") as file:
             yield file
-        flush(draft)
-        draft.replace(path)
+        atomic_replace(draft, path, lock)
     finally:
         draft.unlink(missing_ok=True)
-    flush(path.parent)
 
 
 def _flush(path: Path, mode: int) -> None:

@@ -1,6 +1,5 @@
 """What a person has chosen and typed in the page's forms."""
 
-import json
 import logging
 import threading
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 from filelock import FileLock
 
 from quantui.core import paths
-from quantui.core.durable import replacing
 from quantui.core.errors import without_tokens
+from quantui.core.stored_json import read_versioned, write_versioned
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +24,7 @@ class StoredForms:
 
     def read(self, owner: str, name: str) -> Values:
         try:
-            stored = json.loads(_file(owner, name).read_bytes())
-            return dict(stored["values"]) if stored["version"] == FORMAT_VERSION else {}
+            return dict(read_versioned(_file(owner, name), FORMAT_VERSION)["values"])
         except (OSError, ValueError, LookupError, TypeError):
             return {}
 
@@ -34,8 +32,8 @@ class StoredForms:
         file = _file(owner, name)
         try:
             file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(file.with_suffix(".lock")), replacing(file) as draft:
-                draft.write(json.dumps({"version": FORMAT_VERSION, "values": _masked(values)}, indent=1).encode())
+            with FileLock(file.with_suffix(".lock")):
+                write_versioned(file, FORMAT_VERSION, {"values": _masked(values)})
         except OSError as error:  # The page still holds the values, and must go on working.
             logger.warning("The page's settings could not be saved in %s: %s", file, error.strerror)
 

@@ -1,6 +1,5 @@
 """What the app knows of a result beyond its own folder: whose it is, where it lives, and what was measured later."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -8,20 +7,20 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from quantui.core.durable import replacing
 from quantui.core.errors import QuantUIError
+from quantui.core.stored_json import NonNegative, read_versioned, validated, write_versioned
 from quantui.jobs.owners import LOCAL_OWNER, owner_folder
 from quantui.results.private_facts import make_room
-from quantui.results.record import Score, checked, stored_report
+from quantui.results.record import Score
 
 _VERSION = 2  # It added `comparison`, and `source_digest` to a score.
 
 
 @dataclass(frozen=True)
 class Speed:
-    tokens_per_second: float
+    tokens_per_second: NonNegative
     backend: str
-    prompt_tokens_per_second: float | None = None
+    prompt_tokens_per_second: NonNegative | None = None
     """Only the speed test measures it; the other figure may come from a chat."""
 
 
@@ -30,7 +29,7 @@ class Listing:
     owner: str
     weights: str = ""
     """Changes when the weights do, and what was measured then no longer holds."""
-    added: float = 0.0
+    added: NonNegative = 0.0
     """When a checkpoint that no job made joined the list."""
     folder: str = ""
     """Of a checkpoint that lives elsewhere, and is never changed or deleted."""
@@ -49,14 +48,8 @@ def read_listings(owner: str = LOCAL_OWNER) -> dict[str, Listing]:
     """By name. One that cannot be read is left out."""
     listings = {}
     for file in _folder(owner).glob("*.json"):
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            stored = json.loads(file.read_bytes())
-            if stored.pop("version") in range(1, _VERSION + 1):
-                for key in ("score", "comparison"):
-                    if score := stored.get(key):
-                        stored[key] = checked(Score, score | {"report": stored_report(score["report"])})
-                stored["speed"] = stored["speed"] and checked(Speed, stored["speed"])
-                listings[file.stem] = checked(Listing, stored)
+        with suppress(OSError, ValueError):
+            listings[file.stem] = validated(Listing, read_versioned(file, _VERSION))
     return listings
 
 
@@ -73,8 +66,7 @@ def changing_listings() -> Iterator[None]:
 
 def save_listing(name: str, listing: Listing) -> None:
     _folder(listing.owner).mkdir(parents=True, exist_ok=True)
-    with replacing(_folder(listing.owner) / f"{name}.json") as file:
-        file.write(json.dumps({"version": _VERSION, **asdict(listing)}, indent=1).encode())
+    write_versioned(_folder(listing.owner) / f"{name}.json", _VERSION, asdict(listing))
 
 
 def drop_listing(name: str, owner: str) -> None:

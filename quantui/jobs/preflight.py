@@ -19,7 +19,7 @@ from quantui.core.units import format_duration, format_size, parse_size
 from quantui.distributed.options import check_ray
 from quantui.jobs.owners import LOCAL_OWNER, owners, remove_if_empty
 from quantui.jobs.results import delete_result, list_missing, list_results
-from quantui.jobs.store import Job, Order, State, add_job, delete_job, list_jobs, resume_job, retry_job
+from quantui.jobs.store import Job, Order, State, add_job, delete_job, list_jobs, requeue_job
 from quantui.planning.plan import Plan, Preparation, prepare
 from quantui.sources.hub import using_token
 from quantui.sources.source import Source, inspect_source
@@ -161,14 +161,14 @@ def submit(
 def submit_again(
     job_id: str, owner: str, token: str | None, limits: Limits | None, resume: bool, **resources: Any
 ) -> Job:
-    """`resources` are as `resume_job` takes them."""
+    """`resources` are as `requeue_job` takes them."""
     if limits and resources:
         raise QuantUIError(_CHOSEN_HERE)
     if (limit := resources.get("max_memory")) is not None:
         parse_size(limit)
     with _ADMITTING:
         _require_room(owner, limits, kept=0)
-        return (resume_job if resume else retry_job)(job_id, owner, token, **resources)
+        return requeue_job(job_id, owner, token, resume=resume, **resources)
 
 
 def _require_room(owner: str, limits: Limits | None, kept: int) -> None:

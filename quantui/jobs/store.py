@@ -16,9 +16,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from quantui.core import paths
-from quantui.core.durable import flush
 from quantui.core.errors import QuantUIError, refuse_tokens
 from quantui.core.progress import Progress
+from quantui.core.stored_json import read_versioned, validated, write_versioned
 from quantui.formats.destination import holds_commit
 from quantui.jobs.listings import read_listings
 from quantui.jobs.naming import free_name
@@ -171,21 +171,24 @@ def cancel_job(job_id: str, owner: str | None = LOCAL_OWNER) -> None:
             (job.folder / "cancel").touch()
 
 
-def resume_job(job_id: str, owner: str = LOCAL_OWNER, token: str | None = None, **resources: Any) -> Job:
-    """Queue a stopped job again, to go on from its last finished block, if it has one.
+def requeue_job(
+    job_id: str, owner: str = LOCAL_OWNER, token: str | None = None, *, resume: bool, **resources: Any
+) -> Job:
+    """Queue a stopped job again: from its start, or with `resume` from its last finished block, if it has one.
 
-    A `token` replaces the one that it had, and `resources` the order's `max_memory`, `threads` or `device`.
+    A `token` replaces the one that it had, and `resources` its `max_memory`, `threads` or `device`.
     """
     with _stopped(job_id, owner) as job:
-        progress = job.progress if job.resumable else None
-        return _queue_again(replace(job, order=replace(job.order, **resources), progress=progress), token)
-
-
-def retry_job(job_id: str, owner: str = LOCAL_OWNER, token: str | None = None, **resources: Any) -> Job:
-    """As `resume_job`, but from its start."""
-    with _stopped(job_id, owner) as job:
-        discard_work(job)
-        return _queue_again(replace(job, order=replace(job.order, **resources), progress=None), token)
+        if not resume:
+            discard_work(job)
+        progress = job.progress if resume and job.resumable else None
+        job = replace(job, order=replace(job.order, **resources), progress=progress)
+        job = replace(job, state=State.QUEUED, error="", machine_login=job.machine_login and token is None)
+        if token:
+            _tokens[job.id] = token
+        save_job(job)
+        (job.folder / "cancel").unlink(missing_ok=True)
+        return job
 
 
 def delete_job(job_id: str, owner: str = LOCAL_OWNER) -> None:
@@ -224,15 +227,6 @@ def _stopped(job_id: str, owner: str, may_be_finished: bool = False) -> Iterator
         raise QuantUIError(f"The job could not be changed ({error.strerror}). Free some disk space.") from error
 
 
-def _queue_again(job: Job, token: str | None) -> Job:
-    job = replace(job, state=State.QUEUED, error="", machine_login=job.machine_login and token is None)
-    if token:
-        _tokens[job.id] = token
-    save_job(job)
-    (job.folder / "cancel").unlink(missing_ok=True)
-    return job
-
-
 def list_jobs(owner: str | None = LOCAL_OWNER) -> list[Job]:
     """An owner's jobs, or everyone's for None, newest first."""
     jobs = filter(None, map(_read_job, jobs_folder().glob("*/job.json")))
@@ -241,12 +235,7 @@ def list_jobs(owner: str | None = LOCAL_OWNER) -> list[Job]:
 
 def save_job(job: Job) -> None:
     """The lock is held for the renaming alone: every list of jobs waits for it, and a busy disk flushes slowly."""
-    draft = job.folder / "job.json.new"
-    draft.write_bytes(json.dumps({"version": FORMAT_VERSION, **asdict(job)}, indent=1).encode())
-    flush(draft)
-    with _file_lock(job.folder):
-        draft.replace(job.folder / "job.json")
-    flush(job.folder)
+    write_versioned(job.folder / "job.json", FORMAT_VERSION, asdict(job), _file_lock(job.folder))
 
 
 def stored_version(job: Job) -> int:
@@ -262,18 +251,10 @@ def _file_lock(folder: Path) -> FileLock:
 def _read_job(file: Path) -> Job | None:
     try:
         with _file_lock(file.parent):
-            fields = json.loads(file.read_bytes())
-        if fields.pop("version") not in range(1, FORMAT_VERSION + 1):
-            raise ValueError("written by another version of QuantUI")
-        recipe = fields["order"].pop("recipe")
-        fields["order"] = Order(
-            recipe=Recipe(**recipe | {"calibration": tuple(recipe["calibration"])}), **fields["order"]
-        )
-        if progress := fields["progress"]:
-            fields["progress"] = Progress(**progress | {"block_errors": tuple(progress.get("block_errors", ()))})
-        job = Job(**fields | {"id": file.parent.name, "state": State(fields["state"])})
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, QuantUIError) as error:
-        _warn_unreadable(file, repr(error))
+            fields = read_versioned(file, FORMAT_VERSION)
+        job = validated(Job, fields | {"id": file.parent.name})
+    except (OSError, ValueError, QuantUIError) as error:
+        _warn_unreadable(file, str(error))
         return None
     return replace(job, state=State.CANCELLED) if job.state is State.QUEUED and job.cancel_requested else job
 

@@ -123,7 +123,10 @@ def prepare(
     destination = home() if output is None else typed_path(output).resolve()
     if output is not None:
         check_destination(destination)
-    text_notes = check_texts(recipe, str(report_text) if report and report_text is not None else None)
+    tokens = recipe.samples * recipe.length if recipe.calibrates else 0
+    text_notes = check_texts(
+        recipe.calibration, tokens, str(report_text) if report and report_text is not None else None
+    )
 
     source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
     architecture = model_spec(source)

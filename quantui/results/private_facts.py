@@ -10,6 +10,7 @@ from quantui.core import paths
 from quantui.core.durable import replacing
 from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy
+from quantui.core.stored_json import read_versioned
 
 _VERSION = 1
 
@@ -36,10 +37,8 @@ def read_seen_text(result_id: str) -> bytes:
 
 def read_private_facts(result_id: str) -> dict[str, Any]:
     """Empty for a result that was made with another home."""
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        facts = json.loads(_path(result_id).read_bytes())
-        if facts.pop("version") == _VERSION:
-            return facts
+    with suppress(OSError, ValueError):
+        return read_versioned(_path(result_id), _VERSION)
     return {}
 
 

@@ -1,16 +1,17 @@
 """What a finished result stores about itself, in quantui.json."""
 
 import json
-import math
-import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt
 
 from quantui.core.durable import replacing
 from quantui.core.errors import QuantUIError
 from quantui.core.scheme import IntScheme
+from quantui.core.stored_json import NonNegative, validated
 from quantui.methods.recipe import Recipe
 from quantui.results.private_facts import keep_private_facts, new_result_id, read_private_facts
 from quantui.sources.headers import read_json_object
@@ -26,7 +27,6 @@ PUBLISHED = "published"
 # Version 3 added `recipe.tensor_parallel`, `report.layers`, `report.passages` and `transformers_loads`.
 # Version 4 left out `transformers_loads` and whatever is private, and added the fields after `report`.
 _VERSION = 4
-_Stored = TypeVar("_Stored")
 
 GRADES = (
     (0.02, "Practically the same as the original", ""),
@@ -41,9 +41,9 @@ GRADES = (
 class LayerError:
     """Of one block's output, as a mean over tokens."""
 
-    own: float
+    own: NonNegative
     """Given the original's input, as a share of what the block adds."""
-    accumulated: float
+    accumulated: NonNegative
     """Given the quantized blocks before it, as a share of the whole output."""
 
 
@@ -53,24 +53,24 @@ class Passage:
 
     before: str
     after: str
-    kl: float
+    kl: NonNegative
     source_choice: str
-    source_chance: float
+    source_chance: NonNegative
     choice: str
-    chance: float
+    chance: NonNegative
 
 
 @dataclass(frozen=True)
 class Report:
     """How a quantized model's next-token predictions compare with its source's on one text."""
 
-    kl: float
+    kl: NonNegative
     """Mean KL(source || quantized), in nats per token."""
-    top1: float
+    top1: NonNegative
     """The share of positions at which both pick the same token."""
-    ppl: float
-    source_ppl: float
-    tokens: int
+    ppl: NonNegative
+    source_ppl: NonNegative
+    tokens: NonNegativeInt
     text: str
     """The scoring text's name."""
     layers: tuple[LayerError, ...] = ()
@@ -95,7 +95,7 @@ class Score:
 
     source: str
     revision: str | None
-    source_bytes: int
+    source_bytes: NonNegativeInt
     report: Report
     source_digest: str = ""
 
@@ -109,11 +109,11 @@ class Record:
     revision: str | None
     recipe: Recipe
     scheme: IntScheme
-    calibration_tokens: int
-    seconds: float
-    size_bytes: int
-    source_bytes: int
-    created: float
+    calibration_tokens: NonNegativeInt
+    seconds: NonNegative
+    size_bytes: NonNegativeInt
+    source_bytes: NonNegativeInt
+    created: NonNegative
     warnings: list[str]
     report: Report | None
     source_digest: str = ""
@@ -124,8 +124,8 @@ class Record:
     rounded: bool = True
     imported: bool = False
     """Whether the source was already quantized, in a way that is not known, and `recipe` only changed its format."""
-    id: str = field(default="", compare=False)
-    """Names its private facts, wherever the result is moved."""
+    id: Annotated[str, Field(pattern="^([0-9a-f]{32})?$")] = field(default="", compare=False)
+    """Names the file of its private facts, wherever the result is moved."""
 
 
 def shareable(record: Record) -> Record:
@@ -175,27 +175,12 @@ def read_record(folder: Path) -> Record:
     if version not in range(1, _VERSION + 1):
         raise QuantUIError(f"{path} was written by another version of QuantUI. Upgrade QuantUI to read it.")
     try:
-        record = _stored_record(stored)
+        record = validated(Record, {key: stored[key] for key in stored if key not in ("transformers_loads", PUBLISHED)})
         record = record if version == _VERSION else _migrated(record, path.parent)
-    except (KeyError, TypeError, ValueError) as error:
+    except ValueError as error:
         raise QuantUIError(f"{path} is damaged ({error}). The weights beside it still load.") from error
     # What a stranger wrote on the Hub must not choose among this machine's folders or facts.
     return replace(shareable(record), id="") if cached_hub_name(path.parent) else _with_private_facts(record)
-
-
-def _stored_record(stored: dict[str, Any]) -> Record:
-    fields = {key: value for key, value in stored.items() if key not in ("transformers_loads", PUBLISHED)}
-    fields["recipe"] = Recipe(**{**stored["recipe"], "calibration": tuple(stored["recipe"]["calibration"])})
-    fields["scheme"] = checked(IntScheme, stored["scheme"])
-    fields["report"] = stored["report"] and stored_report(stored["report"])
-    fields["warnings"] = list(map(str, stored["warnings"]))
-    fields["hub_texts"] = tuple(stored.get("hub_texts", ()))
-    if lineage := stored.get("lineage"):
-        parts = {"base_models": tuple(map(str, lineage["base_models"])), "licence": dict(lineage["licence"])}
-        fields["lineage"] = checked(Lineage, {**lineage, **parts})
-    if not re.fullmatch(r"([0-9a-f]{32})?", fields.get("id", "")):  # It names a file.
-        raise ValueError("its id is not one")
-    return checked(Record, fields)
 
 
 def _migrated(record: Record, folder: Path) -> Record:
@@ -211,30 +196,9 @@ def _migrated(record: Record, folder: Path) -> Record:
 
 def _with_private_facts(record: Record) -> Record:
     facts, report = read_private_facts(record.id), record.report
-    with suppress(KeyError, TypeError):  # Without them, the result is as another machine would see it.
+    with suppress(KeyError, TypeError, ValueError):  # Without them, the result is as another machine would see it.
         if report and report.text != BUILT_IN_TEXT and "report" in facts:
-            report = stored_report(facts["report"])
+            report = validated(Report, facts["report"])
         recipe = replace(record.recipe, calibration=tuple(facts["calibration"]))
         return replace(record, source=str(facts["source"]), recipe=recipe, warnings=facts["warnings"], report=report)
     return record
-
-
-def stored_report(stored: dict[str, Any]) -> Report:
-    fields = {"layers": (), "passages": (), **stored}
-    fields["layers"] = tuple(checked(LayerError, layer) for layer in fields["layers"])
-    fields["passages"] = tuple(checked(Passage, passage) for passage in fields["passages"])
-    return checked(Report, fields)
-
-
-def checked(kind: type[_Stored], stored: dict[str, Any]) -> _Stored:
-    """Raises TypeError for a plain value of the wrong type, so that one damaged file cannot break a whole listing."""
-    made = kind(**stored)
-    for name, wanted in kind.__annotations__.items():
-        value = getattr(made, name)
-        if wanted in (int, float):
-            fits = isinstance(value, int | float) and 0 <= value < math.inf
-        else:
-            fits = wanted is not str or isinstance(value, str)
-        if not fits:
-            raise TypeError(f"its {name} is {json.dumps(value):.40}")
-    return made

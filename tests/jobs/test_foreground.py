@@ -3,6 +3,7 @@ import logging
 import signal
 import subprocess
 import sys
+from functools import partial
 from subprocess import PIPE
 
 import pytest
@@ -13,7 +14,7 @@ from quantui.core.paths import bundled
 from quantui.core.progress import Progress
 from quantui.jobs import foreground
 from quantui.jobs.results import list_results
-from quantui.jobs.store import Order, State, add_job, cancel_job, delete_job, list_jobs, retry_job
+from quantui.jobs.store import Order, State, add_job, cancel_job, delete_job, list_jobs, requeue_job
 from quantui.methods.recipe import Recipe
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
 
@@ -86,7 +87,7 @@ def test_a_refused_command_leaves_the_earlier_job_as_it_was(cancelled, capsys):
     assert list_jobs() == [cancelled]
 
 
-@pytest.mark.parametrize("action", [retry_job, delete_job])
+@pytest.mark.parametrize("action", [partial(requeue_job, resume=False), delete_job])
 def test_only_the_jobs_own_files_are_discarded(cancelled, action):
     (cancelled.output / "notes.txt").write_text("mine")
     with pytest.raises(QuantUIError, match="no job"):
@@ -94,7 +95,7 @@ def test_only_the_jobs_own_files_are_discarded(cancelled, action):
     assert cancelled.resumable
     action(cancelled.id)
     assert [path.name for path in cancelled.output.iterdir()] == ["notes.txt"]
-    assert [job.state for job in list_jobs()] == [State.QUEUED] * (action is retry_job)
+    assert [job.state for job in list_jobs()] == [State.QUEUED] * (action is not delete_job)
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "interrupted", "terminated"])

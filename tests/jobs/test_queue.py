@@ -22,7 +22,7 @@ from quantui.jobs.store import (
     cancel_job,
     list_jobs,
     models_folder,
-    resume_job,
+    requeue_job,
     save_job,
     token_of,
 )
@@ -69,7 +69,7 @@ def test_jobs_run_in_order_and_a_failure_does_not_stop_the_queue(quick, tmp_path
     cancel_job(good.id)
     with pytest.raises(KeyboardInterrupt):
         run_order(good.order, good.output, stop_after_a_block)
-    resume_job(good.id)
+    requeue_job(good.id, resume=True)
     with JobQueue(), JobQueue():
         assert ended(good).state is State.FINISHED, good.log_tail()
     assert current(broken).state is State.FAILED

@@ -14,7 +14,9 @@ ORDER = Order("owner/Model", Recipe())
 
 
 def test_a_job_reads_back_as_it_was_added():
-    order = Order("owner/模型", Recipe(method="awq", calibration=("a,column=b",)), "cpu", "scoring.txt")
+    order = Order(
+        "owner/模型", Recipe(method="awq", calibration=("a,column=b", "not UTF-8 \udce9.txt")), "cpu", "scoring.txt"
+    )
     job = add_job(order)
     assert list_jobs() == [job]
     assert json.loads((job.folder / "job.json").read_text())["version"] == 4

@@ -5,6 +5,7 @@
 It runs the code of that checkout, so its imports follow the layout of commit cc72d1d. The models are random.
 """
 
+# ruff: noqa: I001
 import json
 import multiprocessing
 import os
@@ -16,13 +17,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from quantui.recipe import Recipe
 
 import quantui
 from quantui.jobs.foreground import run_in_foreground
 from quantui.jobs.listings import Speed
 from quantui.jobs.results import add_result, note_result
 from quantui.jobs.store import Order, add_job
+from quantui.recipe import Recipe
 from tests.tiny_models import save_tiny_model
 
 TIME = 1_700_000_000

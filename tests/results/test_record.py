@@ -65,8 +65,12 @@ def test_a_record_reads_back_whole_though_its_file_names_only_texts_of_the_hub(t
     [
         ({"version": 99}, "Upgrade QuantUI"),
         ({"id": "../listings/other"}, "is damaged"),
+        ({"id": "0" * 32 + "\n"}, "is damaged"),
         ({"scheme": 4}, "is damaged"),
-        ({"created": "today"}, "is damaged"),
+        ({"created": "today"}, r"is damaged \(created: .*valid number"),
+        ({"seconds": float("inf")}, "is damaged"),
+        ({"size_bytes": -1}, "is damaged"),
+        ({"recipe": RECIPE_1 | {"unknown": 1}}, r"is damaged \(recipe.unknown"),
         ({"report": VERSION_1["report"] | {"kl": None}}, "is damaged"),
     ],
 )
