@@ -66,7 +66,7 @@ class Scheme(ABC):
 
     @abstractmethod
     def rounder(self, grid: Grid) -> Rounder:
-        """For weights already divided by the grid's scales. GPTQ calls the result once for each column."""
+        """For weights already divided by the grid's scales. GPTQ passes it one column at a time, with no first axis."""
 
     @abstractmethod
     def encode(self, levels: Tensor, columns: Tensor, grid: Grid) -> Tensor:

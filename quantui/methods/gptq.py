@@ -2,6 +2,10 @@
 
 With the Hessian factored as L D Lᵀ, the output error is the sum of D[j] * (error @ L)[j]², and term j
 involves only columns j and later. So columns are rounded from last to first, and no inverse is needed.
+
+Refining the result overfits the calibration text. On SmolLM2-135M, 48 signed gradient steps on a block's codes and
+scales cut its error by 5% there and raised it by 4% to 5% on other text, and a further sweep cut KL by 1% on prose
+and raised it by 7% on code. Sorting MLP channels, whitening heads and scaling by Cholesky pivots change nothing.
 """
 
 import functools
@@ -37,7 +41,7 @@ def gptq(weight: Tensor, factor: Factor, scheme: Scheme, candidates: int) -> Qua
     result, fast = WeightBuilder(weight, scheme), _fast_sweep(weight.device, scheme, candidates)
     # The fused loop keeps its grids in registers, so it takes every row at once.
     at_once = len(weight) if fast and weight.device.type != "cpu" else max(1, SWEEP_LANES // candidates)
-    groups, places = (factor.order[::size] // size).tolist(), factor.order % size
+    places = factor.order % size
     for start in reversed(range(0, len(work), size)):
         span, done = slice(start, start + size), slice(start + size, None)
         lower, pivots, columns = factor.lower[span, span], factor.pivots[span], places[span]
@@ -50,8 +54,8 @@ def gptq(weight: Tensor, factor: Factor, scheme: Scheme, candidates: int) -> Qua
             levels, best = fast(*problem) if fast else sweep(*problem, columns, scheme)
             grid = pick(grids, best)
             work[span, rows] -= levels * grid["scales"]
-            result.add(groups[start // size], rows, levels, columns, grid)
-    return result.build()
+            result.add(start // size, rows, levels, columns, grid)
+    return result.build(factor.order)
 
 
 def sweep(
@@ -62,13 +66,13 @@ def sweep(
     targets = (targets[:, None] / scales).flatten(1)
     levels = torch.empty_like(targets)
     nearest = scheme.rounder({name: tensor.flatten(0, 1) for name, tensor in grids.items()})
-    turns = list(zip(targets.split(1), columns.split(1), levels.split(1), strict=True))
+    turns = list(zip(targets, columns, levels, strict=True))
     for first in reversed(range(0, size, _PANEL)):
         end = first + _PANEL
         targets[first:end].addmm_(lower[end:, first:end].T, levels[end:], alpha=-1)
         for column in reversed(range(first, end)):
-            targets[column].addmv_(levels[column + 1 : end].T, lower[column + 1 : end, column], alpha=-1)
-            nearest(*turns[column])
+            target, place, out = turns[column]
+            nearest(target.addmv_(levels[column + 1 : end].T, lower[column + 1 : end, column], alpha=-1), place, out)
     best = ((pivots @ targets.sub_(levels).square_()).view_as(scales) * scales.square()).argmin(0)
     return levels[:, best * lanes + torch.arange(lanes, device=best.device)], best
 

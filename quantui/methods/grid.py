@@ -42,13 +42,17 @@ class WeightBuilder:
         self._codes = weight.new_empty(weight.shape[::-1], dtype=torch.uint8).unflatten(0, (-1, scheme.group_size))
 
     def add(self, group: int, rows: slice, levels: Tensor, columns: Tensor, grid: Grid) -> None:
-        codes = self._scheme.encode(levels, columns, grid).to(torch.uint8, memory_format=torch.contiguous_format)
-        self._codes[group, :, rows].index_copy_(0, columns, codes)
+        self._codes[group, :, rows] = self._scheme.encode(levels, columns, grid)
         for name, tensor in grid.items():
             if name not in self._grid:
                 self._grid[name] = tensor.new_empty(*self._codes.shape[::2], *tensor.shape[1:])
             self._grid[name][group, rows] = tensor
 
-    def build(self) -> QuantizedWeight:
-        grid = {name: tensor.transpose(0, 1) for name, tensor in self._grid.items()}
-        return QuantizedWeight.from_codes(self._scheme, self._codes.flatten(0, 1).T, **grid)
+    def build(self, act_order: Tensor | None = None) -> QuantizedWeight:
+        """With `act_order`, the groups and their columns were numbered in that order."""
+        codes, grid = self._codes.flatten(0, 1), self._grid
+        if act_order is not None:
+            codes, groups = codes[act_order.argsort()], act_order[:: self._scheme.group_size].argsort()
+            grid = {name: tensor[groups] for name, tensor in grid.items()}
+        by_row = {name: tensor.transpose(0, 1) for name, tensor in grid.items()}
+        return QuantizedWeight.from_codes(self._scheme, codes.T, **by_row)
