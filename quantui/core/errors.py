@@ -1,6 +1,7 @@
 """The one exception that front ends show without a traceback."""
 
 import re
+from collections.abc import Collection
 
 from quantui.core.front_end import remedy
 
@@ -26,8 +27,8 @@ def refuse_tokens(what: str, *typed: object) -> None:
         raise QuantUIError(f"{what} holds a Hub token, which would be saved with the job. Leave it out, and {instead}.")
 
 
-def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices or type(value) is not type(choices[0]):
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise QuantUIError(f"The {name} {value!r} is not supported. Choose one of {', '.join(map(str, choices))}.")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantui.core.errors import QuantUIError
-from quantui.sources.padding import widened
+from quantui.models.padding import widened
 from quantui.sources.source import Source, fetch_side_files, inspect_source
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096

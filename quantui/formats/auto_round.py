@@ -3,21 +3,25 @@
 from collections.abc import Mapping
 from typing import Any
 
-_GPTQ_V1 = {"quant_method": "gptq", "checkpoint_format": "gptq"}
-_GPTQ_V2 = {"quant_method": "gptq", "checkpoint_format": "gptq_v2"}
-_AWQ = {"quant_method": "awq", "version": "gemm"}
-_PACKINGS = {
-    "auto": _GPTQ_V1,
-    "auto_round:auto_gptq": _GPTQ_V1,
-    "auto_round:gptq": _GPTQ_V1,
-    "auto_round": _GPTQ_V2,
-    "auto_round:gptqmodel": _GPTQ_V2,
-    "auto_round:auto_awq": _AWQ,
-    "auto_round:awq": _AWQ,
+from quantui.formats.awq import AwqFormat
+from quantui.formats.base import Encoding, ReadableFormat
+from quantui.formats.gptq import GptqFormat
+from quantui.sources.source import Source
+
+_PACKINGS: dict[str, tuple[ReadableFormat, str]] = {
+    **dict.fromkeys(("auto", "auto_round:auto_gptq", "auto_round:gptq"), (GptqFormat(), "gptq")),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), (GptqFormat(), "gptq_v2")),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), (AwqFormat(), "gemm")),
 }
 
 
-def as_plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of the same tensors as a GPTQ or AWQ checkpoint. `extra_config` stays, for the sizes it names."""
-    packing = str(settings.get("packing_format") or "auto")
-    return {**settings, **_PACKINGS.get(packing, {"format": packing})}
+class AutoRoundFormat(ReadableFormat):
+    name = "auto-round"
+
+    def recognize(self, source: Source, settings: Mapping[str, Any]) -> Encoding | None:
+        """As the format of its tensors. `extra_config` stays in the settings, for the sizes that it names."""
+        if self.name not in str(settings.get("quant_method")):
+            return None
+        packing = str(settings.get("packing_format") or "auto")
+        format, layout = _PACKINGS.get(packing, (self, packing))
+        return Encoding(format, {**settings, format.layout_keys[0]: layout})

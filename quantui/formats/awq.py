@@ -1,56 +1,95 @@
 """The AWQ `gemm` format, whose words run across a weight's rows where ours run along them."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from quantui.core.scheme import IntScheme
-from quantui.core.weights import QuantizedWeight, pack_codes, unpack_codes
-from quantui.formats.encoding import named_numbers
-from quantui.formats.module_names import Floats
-from quantui.formats.parts import Parts, half_scales
+from quantui.core.scheme import Scheme
+from quantui.formats.base import Encoding, Support
+from quantui.formats.description import Export, MatrixShape, ModelDescription, PackingFault
+from quantui.formats.gptq import qweight_scheme
+from quantui.formats.in_vllm import unlisted_float
+from quantui.formats.module_names import FloatNames
+from quantui.formats.safetensors_format import SafetensorsFormat, integer_bytes
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from quantui.core.weights import QuantizedWeight
+    from quantui.formats.parts import Decoder, Parts
 
 _BITS = 4
+_SCALED_ACTIVATIONS = ("bloom", "falcon", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starcoder2")
 
 
-class Decoder:
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._group_sizes = named_numbers(settings, "group_size", "q_group_size")
+class AwqFormat(SafetensorsFormat):
+    name, title = "awq", "AWQ format"
+    marks, layouts, layout_keys, own_files = (".qweight",), ("gemm",), ("version", "format"), ("quant_config.json",)
+    runtimes = dict.fromkeys(("transformers", "vLLM"), Support((_BITS,), (_BITS,)))
+    packing_faults = (PackingFault.KEEPS_FLOAT32, PackingFault.NOT_LINEAR, PackingFault.INITIALIZES_MODULES)
+    row_multiple, fp16_scales, entry_bytes = 32, True, 120
 
-    def __call__(self, parts: Parts) -> QuantizedWeight | Tensor:
-        codes, zeros = (parts.matrix(leaf, torch.int32) for leaf in ("qweight", "qzeros"))
-        scales = parts.matrix("scales").T
-        rows, columns = len(scales), len(codes)
-        parts.require(8 * codes.shape[1] == 8 * zeros.shape[1] == rows and columns % 8 == 0)
-        # A word holds its rows in the order 0, 2, 4, 6, 1, 3, 5, 7.
-        zeros = unpack_codes(zeros, _BITS, rows).unflatten(1, (-1, 2, 4)).mT.flatten(1)
-        packed = _transpose_nibbles(codes.clone()).T.contiguous()  # Alone, since torch is quick at a plain transpose.
-        packed = packed.view(rows // 8, -1, 2, 4).permute(0, 3, 2, 1).reshape(rows, -1)
-        groups = parts.contiguous_groups(columns, scales.shape[1], self._group_sizes)
-        return parts.weight(_BITS, packed, scales, zeros.T, groups)
+    def decoder(self, encoding: Encoding) -> Decoder:
+        import torch
 
+        from quantui.core.weights import unpack_codes
 
-def to_tensors(module: str, weight: QuantizedWeight) -> dict[str, Tensor]:
-    rows, columns = weight.shape
-    codes = weight.packed.unflatten(0, (-1, 4, 2)).permute(3, 2, 1, 0).clone(memory_format=torch.contiguous_format)
-    return {
-        f"{module}.qweight": _transpose_nibbles(codes.view(columns, rows // 8)),
-        f"{module}.qzeros": pack_codes(weight.zero_points().T.unflatten(1, (-1, 4, 2)).mT.flatten(1), _BITS),
-        f"{module}.scales": half_scales(module, weight).T,
-    }
+        group_sizes = encoding.group_sizes
 
+        def decode(parts: Parts) -> QuantizedWeight | Tensor:
+            codes, zeros = (parts.matrix(leaf, torch.int32) for leaf in ("qweight", "qzeros"))
+            scales = parts.matrix("scales").T
+            rows, columns = len(scales), len(codes)
+            parts.require(8 * codes.shape[1] == 8 * zeros.shape[1] == rows and columns % 8 == 0)
+            # A word holds its rows in the order 0, 2, 4, 6, 1, 3, 5, 7.
+            zeros = unpack_codes(zeros, _BITS, rows).unflatten(1, (-1, 2, 4)).mT.flatten(1)
+            packed = _transpose_nibbles(codes.clone()).T.contiguous()  # Alone, since a plain transpose is quick.
+            packed = packed.view(rows // 8, -1, 2, 4).permute(0, 3, 2, 1).reshape(rows, -1)
+            groups = parts.contiguous_groups(columns, scales.shape[1], group_sizes)
+            return parts.weight(_BITS, packed, scales, zeros.T, groups)
 
-def to_config(schemes: Mapping[str, IntScheme], floats: Floats) -> dict[str, Any]:
-    return {
-        "quant_method": "awq",
-        "bits": _BITS,
-        "group_size": next(iter(schemes.values())).group_size,
-        "zero_point": True,
-        "version": "gemm",
-        "modules_to_not_convert": [*floats.modules, *floats.prefixes] or None,
-    }
+        return decode
+
+    def stored_scheme(self, shapes: Callable[[str], tuple[int, ...]], encoding: Encoding) -> Scheme | None:
+        return qweight_scheme(shapes, encoding)
+
+    def tensor_bytes(self, shape: MatrixShape, scheme: Scheme) -> list[int]:
+        return [*integer_bytes(shape, scheme)]
+
+    def encode(self, module: str, weight: QuantizedWeight, model: ModelDescription) -> dict[str, Tensor]:
+        import torch
+
+        from quantui.core.weights import pack_codes
+        from quantui.formats.parts import half_scales
+
+        rows, columns = weight.shape
+        codes = weight.packed.unflatten(0, (-1, 4, 2)).permute(3, 2, 1, 0).clone(memory_format=torch.contiguous_format)
+        return {
+            "qweight": _transpose_nibbles(codes.view(columns, rows // 8)),
+            "qzeros": pack_codes(weight.zero_points().T.unflatten(1, (-1, 4, 2)).mT.flatten(1), _BITS),
+            "scales": half_scales(module, weight).T,
+        }
+
+    def settings(self, schemes: Mapping[str, Scheme], floats: FloatNames, model: ModelDescription) -> dict[str, Any]:
+        return {
+            "quant_method": self.name,
+            "bits": _BITS,
+            "group_size": next(iter(schemes.values())).group_size,
+            "zero_point": True,
+            "version": "gemm",
+            "modules_to_not_convert": [*floats.modules, *floats.prefixes] or None,
+        }
+
+    def transformers_obstacle(self, export: Export) -> str:
+        if (reason := super().transformers_obstacle(export)) or export.config.get(
+            "model_type"
+        ) not in _SCALED_ACTIVATIONS:
+            return reason
+        return "it wants scales for this family's activations, which the other readers of the awq format refuse"
+
+    def vllm_obstacle(self, export: Export) -> str:
+        return super().vllm_obstacle(export) or unlisted_float(export, "modules_to_not_convert")
 
 
 def _transpose_nibbles(matrix: Tensor) -> Tensor:

@@ -1,22 +1,97 @@
 """The compressed-tensors format. We write its `pack-quantized` layout, and also read its 8-bit ones."""
 
-import re
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+import re
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from quantui.core.errors import QuantUIError
-from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme
-from quantui.core.weights import QuantizedWeight, pack_codes, unpack_codes
-from quantui.formats.fp8 import scale_blocks
-from quantui.formats.module_names import Floats
-from quantui.formats.parts import Parts, narrowest_exact, words
+from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme, Scheme
+from quantui.formats.base import Encoding, Support
+from quantui.formats.description import Export, MatrixShape, ModelDescription, PackingFault
+from quantui.formats.in_vllm import unlisted_float
+from quantui.formats.module_names import FloatNames
+from quantui.formats.safetensors_format import SafetensorsFormat, integer_bytes
 from quantui.sources.patterns import matches
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-class Decoder:
+    from quantui.core.weights import QuantizedWeight
+    from quantui.formats.parts import Decoder, Parts
+
+
+class CompressedTensorsFormat(SafetensorsFormat):
+    name = title = "compressed-tensors"
+    marks = (".weight_packed", ".weight_scale")
+    layouts = ("pack-quantized", "mixed-precision", "float-quantized", "int-quantized", "naive-quantized")
+    runtimes = {
+        "transformers": Support(STORED_WIDTHS, STORED_WIDTHS, mixed=True),
+        # Marlin's, the kernel for every NVIDIA GPU. Other widths depend on the GPU and on vLLM's version.
+        "vLLM": Support((4, 8), (4,), mixed=True),
+    }
+    packing_faults = (PackingFault.NOT_LINEAR, PackingFault.INITIALIZES_WEIGHTS, PackingFault.CONVERTS_TENSORS)
+    casts_scales = transformers_unpacks_experts = True
+    mixed_caution = "Do not load it with `dequantize=True`, which makes transformers give every layer one width."
+
+    def decoder(self, encoding: Encoding) -> Decoder:
+        return _Decoder(encoding.settings)
+
+    def stored_scheme(self, shapes: Callable[[str], tuple[int, ...]], encoding: Encoding) -> Scheme | None:
+        if not shapes("weight_packed") or shapes("weight_g_idx"):
+            return None
+        size = min(encoding.group_sizes)
+        bits = 32 * shapes("weight_packed")[1] // (size * shapes("weight_scale")[1])
+        return IntScheme(bits, size, not shapes("weight_zero_point"))
+
+    def tensor_bytes(self, shape: MatrixShape, scheme: Scheme) -> list[int]:
+        codes, scales, zeros = integer_bytes(shape, scheme)
+        return [codes, scales, 16] if scheme.symmetric else [codes, scales, 16, zeros]
+
+    def encode(self, module: str, weight: QuantizedWeight, model: ModelDescription) -> dict[str, Tensor]:
+        import torch
+
+        from quantui.core.weights import pack_codes
+        from quantui.formats.parts import narrowest_exact
+
+        tensors = {
+            "weight_packed": weight.packed,
+            "weight_scale": narrowest_exact(weight.scales, model.dtype),
+            "weight_shape": torch.tensor(weight.shape),
+        }
+        if weight.zeros is not None:
+            tensors["weight_zero_point"] = pack_codes(weight.zeros.T, weight.scheme.bits).T.contiguous()
+        return tensors
+
+    def settings(self, schemes: Mapping[str, Scheme], floats: FloatNames, model: ModelDescription) -> dict[str, Any]:
+        distinct = list(dict.fromkeys(schemes.values()))
+        groups = {
+            f"group_{index}": {
+                "targets": ["Linear"] if len(distinct) == 1 else [name for name in schemes if schemes[name] == scheme],
+                "weights": {
+                    "num_bits": scheme.bits,
+                    "type": scheme.weight_type,
+                    "symmetric": scheme.symmetric,
+                    "strategy": "group",
+                    "group_size": scheme.group_size,
+                },
+            }
+            for index, scheme in enumerate(distinct)
+        }
+        return {
+            "quant_method": self.name,
+            "format": "pack-quantized",
+            "quantization_status": "compressed",
+            "config_groups": groups,
+            "ignore": ["lm_head", *floats.modules, *(f"re:^{re.escape(prefix)}" for prefix in floats.prefixes)],
+        }
+
+    def vllm_obstacle(self, export: Export) -> str:
+        return super().vllm_obstacle(export) or unlisted_float(export, "ignore")
+
+
+class _Decoder:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         try:
             self._targets = {
@@ -29,10 +104,15 @@ class Decoder:
             raise QuantUIError(f"The config_groups in config.json are malformed ({error}). Mend them.") from error
 
     def __call__(self, parts: Parts) -> QuantizedWeight | Tensor:
+        import torch
+
+        from quantui.core.weights import QuantizedWeight
+        from quantui.formats.parts import words
+
         own = self._settings_of(parts.module)
         bits, size = own.get("num_bits"), own.get("group_size") or -1
         if own.get("type") == "float" and bits == 8 and size == -1:
-            return scale_blocks(parts, "weight_scale", own.get("block_structure"))
+            return parts.scaled("weight_scale", own.get("block_structure"))
         if own.get("type", "int") != "int" or type(bits) is not int or not 0 < bits <= 8 or type(size) is not int:
             raise QuantUIError(
                 f"{parts.module} has a scheme that cannot be read. QuantUI reads compressed-tensors weights that are "
@@ -59,48 +139,22 @@ class Decoder:
 
 
 def _pack(parts: Parts, bits: int) -> Tensor:
+    import torch
+
+    from quantui.core.weights import pack_codes
+
     return pack_codes(parts.matrix("weight", torch.int8).view(torch.uint8) + (1 << (bits - 1)), bits)
 
 
 def _zeros(parts: Parts, bits: int, scales: Tensor) -> Tensor:
+    import torch
+
+    from quantui.core.weights import unpack_codes
+    from quantui.formats.parts import words
+
     zeros, (rows, groups) = parts["weight_zero_point"], scales.shape
     if zeros.dtype == torch.int8:  # Signed and unpacked.
         parts.require(zeros.numel() == 1 or zeros.shape == scales.shape)
         return zeros.view(torch.uint8).expand(rows, groups) + (1 << (bits - 1))
     parts.require(zeros.dtype == torch.int32 and zeros.shape == (words(rows, bits), groups))
     return unpack_codes(zeros.T, bits, rows).T.contiguous()
-
-
-def to_tensors(module: str, weight: QuantizedWeight, dtype: torch.dtype) -> dict[str, Tensor]:
-    tensors = {
-        f"{module}.weight_packed": weight.packed,
-        f"{module}.weight_scale": narrowest_exact(weight.scales, dtype),
-        f"{module}.weight_shape": torch.tensor(weight.shape),
-    }
-    if weight.zeros is not None:
-        tensors[f"{module}.weight_zero_point"] = pack_codes(weight.zeros.T, weight.scheme.bits).T.contiguous()
-    return tensors
-
-
-def to_config(schemes: Mapping[str, IntScheme], floats: Floats) -> dict[str, Any]:
-    distinct = list(dict.fromkeys(schemes.values()))
-    groups = {
-        f"group_{index}": {
-            "targets": ["Linear"] if len(distinct) == 1 else [name for name in schemes if schemes[name] == scheme],
-            "weights": {
-                "num_bits": scheme.bits,
-                "type": "int",
-                "symmetric": scheme.symmetric,
-                "strategy": "group",
-                "group_size": scheme.group_size,
-            },
-        }
-        for index, scheme in enumerate(distinct)
-    }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "quantization_status": "compressed",
-        "config_groups": groups,
-        "ignore": ["lm_head", *floats.modules, *(f"re:^{re.escape(prefix)}" for prefix in floats.prefixes)],
-    }

@@ -2,79 +2,45 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from quantui.core.errors import QuantUIError
-from quantui.formats import auto_round
+from quantui.formats.base import Encoding
+from quantui.formats.registry import readable_formats
 from quantui.sources.headers import TensorInfo
 from quantui.sources.source import Source
 
 FLOAT_TYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
-_MARKS = (".weight_packed", ".qweight", ".weight_scale", ".weight_scale_inv")
-_LAYOUTS = {
-    "compressed-tensors": (
-        "pack-quantized",
-        "mixed-precision",
-        "float-quantized",
-        "int-quantized",
-        "naive-quantized",
-    ),
-    "gptq": ("gptq", "gptq_v2"),
-    "awq": ("gemm",),
-    "fp8": ("e4m3",),
-}
 _UNSUPPORTED_KEYS = ("transform_config", "rotation", "rotation_config", "hadamard_config", "adapter")
 
 
-def encoding_of(source: Source) -> tuple[str, Mapping[str, Any]]:
-    """The format's name and its settings. Refuses a format that cannot be read."""
-    settings = source.config.get("quantization_config")
-    if not (source.gguf or settings) and (encoded := encoded_modules(source.tensors)):
+def encoding_of(source: Source) -> Encoding:
+    """Refuses a format that cannot be read."""
+    settings = {} if source.gguf else source.config.get("quantization_config") or {}
+    if not isinstance(settings, dict):
+        raise QuantUIError(f"The quantization_config of {source.name} is not a JSON object. Mend config.json.")
+    if not source.quantized and (encoded := encoded_modules(source.tensors)):
         raise QuantUIError(
             f"{min(encoded)} is quantized, but the config of {source.name} has no quantization_config to say how. "
             "Put that back in config.json, or choose another copy."
         )
-    if source.gguf or not settings:
-        return "gguf" if source.quantized else "float", {}
-    if not isinstance(settings, dict):
-        raise QuantUIError(f"The quantization_config of {source.name} is not a JSON object. Mend config.json.")
-    if "auto-round" in str(settings.get("quant_method")):
-        settings = auto_round.as_plain_settings(settings)
-    method = str(settings.get("quant_method")).lower()
-    layout = stored_layout(settings)
+    encoding = next(filter(None, (format.recognize(source, settings) for format in readable_formats())), None)
     extras = [key for key in _UNSUPPORTED_KEYS if settings.get(key)]
-    if method not in _LAYOUTS or layout not in (None, *_LAYOUTS[method]) or extras:
-        kind = ", ".join(filter(None, (method, layout, *extras)))
+    if encoding is None or encoding.layout not in (None, *encoding.format.layouts) or extras:
+        kind = ", ".join(
+            filter(None, (str(settings.get("quant_method")).lower(), encoding and encoding.layout, *extras))
+        )
         raise QuantUIError(
             f"{source.name} is quantized in a way that cannot be read ({kind}). Choose its float original, "
             "or a compressed-tensors, GPTQ, AWQ (gemm), auto-round or FP8 copy."
         )
-    return method, settings
-
-
-def stored_layout(settings: Mapping[str, Any]) -> str | None:
-    """Tools differ in the key that names it."""
-    keys = ("version", "format") if settings.get("quant_method") == "awq" else ("checkpoint_format", "format", "fmt")
-    return next((str(settings[key]).lower() for key in keys if settings.get(key)), None)
-
-
-def named_numbers(settings: object, *keys: str) -> set[int]:
-    """Every value that the settings give one of these keys, for the whole model or for any part of it."""
-
-    def walk(node: object) -> Iterator[int]:
-        for key, value in node.items() if isinstance(node, dict) else ():
-            if key in keys and type(value) is int:
-                yield value
-            elif not key.endswith("_activations"):
-                yield from walk(value)
-
-    return set(walk(settings))
+    return encoding
 
 
 def encoded_modules(tensors: Mapping[str, TensorInfo]) -> set[str]:
     """The modules whose weight is not simply a float tensor."""
-    names = (name for name, info in tensors.items() if info.in_blocks or name.endswith(_MARKS))
+    marks = tuple({mark for format in readable_formats() for mark in format.marks})
+    names = (name for name, info in tensors.items() if info.in_blocks or name.endswith(marks))
     return {name.rpartition(".")[0] for name in names}
 
 

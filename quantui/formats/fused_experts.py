@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,33 +10,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quantui.formats.description import ExpertSlice
 from quantui.formats.parts import narrowest_exact
-from quantui.models.structure import Stored
 
 
 class FusedExperts:
-    def __init__(self, folder: Path, places: Mapping[str, Stored], dtype: torch.dtype) -> None:
+    def __init__(self, folder: Path, places: Mapping[str, ExpertSlice], dtype: str) -> None:
         self._folder, self._places, self._dtype = folder, places, dtype
-        self._modules = defaultdict[str, list[Stored]](list)
-        for stored in places.values():
-            assert stored.fused
-            self._modules[stored.fused.tensor].append(stored)
+        self._linears = Counter(place.tensor for place in places.values())
         self._waiting: dict[str, tuple[Tensor, set[str]]] = {}
 
     def add(self, module: str, floats: Tensor) -> dict[str, Tensor]:
         """Takes one linear as [rows, columns]. Returns the tensor that it completes, if any."""
-        stored = self._places[module]
-        assert stored.fused
-        name, number, rows = stored.fused
-        members = self._modules[name]
+        name, expert, rows, columns, transposed = self._places[module]
         if name not in self._waiting:
-            count = len({each.fused.number for each in members if each.fused})
-            sides = (stored.shape[0] * len(members) // count, stored.shape[1])
-            self._waiting[name] = self._on_disk((count, *sides[:: -1 if stored.transposed else 1])), set()
+            count = len({place.expert for place in self._places.values() if place.tensor == name})
+            sides = (len(rows) * self._linears[name] // count, columns)
+            self._waiting[name] = self._on_disk((count, *sides[:: -1 if transposed else 1])), set()
         whole, arrived = self._waiting[name]
-        (whole[number].T if stored.transposed else whole[number])[rows.start : rows.stop : rows.step] = floats
+        (whole[expert].T if transposed else whole[expert])[rows.start : rows.stop : rows.step] = floats
         arrived.add(module)
-        return {name: self._narrowed(self._waiting.pop(name)[0])} if len(arrived) == len(members) else {}
+        return {name: self._narrowed(self._waiting.pop(name)[0])} if len(arrived) == self._linears[name] else {}
 
     def _narrowed(self, whole: Tensor) -> Tensor:
         """As `narrowest_exact` would make it, an expert at a time."""

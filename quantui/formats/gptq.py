@@ -1,81 +1,140 @@
 """The GPTQ format, v1 and v2."""
 
+from __future__ import annotations
+
 import re
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+from quantui.core.scheme import BIT_WIDTHS, IntScheme, Scheme
+from quantui.formats.base import Encoding, Support
+from quantui.formats.description import Export, MatrixShape, ModelDescription, PackingFault
+from quantui.formats.module_names import FloatNames, fused_name, is_expert
+from quantui.formats.safetensors_format import SafetensorsFormat, integer_bytes
 
-from quantui.core.scheme import IntScheme
-from quantui.core.weights import QuantizedWeight, pack_codes, unpack_codes
-from quantui.formats.encoding import named_numbers, stored_layout
-from quantui.formats.module_names import Floats, fused_name, is_expert
-from quantui.formats.parts import Parts, half_scales, words
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from quantui.core.weights import QuantizedWeight
+    from quantui.formats.parts import Decoder, Parts
+
+_SETTINGS_FILE = "quantize_config.json"
+# Where optimum looks for the blocks if the config does not say.
+_USUAL_BLOCKS = re.compile(r"transformer\.h|(model|model\.decoder|model\.language_model|gpt_neox)\.layers")
+_KEPT_BY_VLLM = re.compile(r"\.\d+\.(self_attn|attn|linear_attn|mlp)\.\w+$")
 
 
-class Decoder:
-    """The config names the widths and group sizes, and a module's shapes show which it has.
+class GptqFormat(SafetensorsFormat):
+    name, title = "gptq", "GPTQ format"
+    marks, layouts, own_files = (".qweight",), ("gptq", "gptq_v2"), (_SETTINGS_FILE,)
+    runtimes = {"transformers": Support(BIT_WIDTHS, BIT_WIDTHS), "vLLM": Support((4, 8), (), mixed=True)}
+    packing_faults = (PackingFault.LINEAR_SUBCLASS, PackingFault.INITIALIZES_MODULES)
+    row_multiple, fp16_scales, entry_bytes = 32, True, 120
 
-    So the patterns in `dynamic`, which each tool matches in its own way, need never be run.
-    """
+    def decoder(self, encoding: Encoding) -> Decoder:
+        """The config names the widths and group sizes, and a module's shapes show which it has.
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._widths = named_numbers(settings, "bits") & set(range(1, 9))
-        self._group_sizes = named_numbers(settings, "group_size") or {-1}
-        self._zero_offset = int(stored_layout(settings) != "gptq_v2")
+        So the patterns in `dynamic`, which each tool matches in its own way, need never be run.
+        """
+        import torch
+
+        from quantui.core.weights import unpack_codes
+        from quantui.formats.parts import words
+
+        widths, group_sizes = encoding.widths & set(range(1, 9)), encoding.group_sizes or {-1}
         # GPTQModel takes v1's ones from a whole word at once, so a zero point of 0 borrows from the next.
-        self._borrows = "gptqmodel:" in str(settings.get("meta")).lower()
+        borrows = "gptqmodel:" in str(encoding.settings.get("meta")).lower()
 
-    def __call__(self, parts: Parts) -> QuantizedWeight | Tensor:
-        codes, zeros = (parts.matrix(leaf, torch.int32) for leaf in ("qweight", "qzeros"))
-        scales = parts.matrix("scales").T
-        bits = parts.only(bits for bits in self._widths if words(len(scales), bits) == zeros.shape[1])
-        offset = self._zero_offset
-        if self._borrows and bits in (2, 4, 8):
-            zeros, offset = zeros + offset * (0xFFFFFFFF // ((1 << bits) - 1)), 0
-        zeros = (unpack_codes(zeros, bits, len(scales)) + offset) & ((1 << bits) - 1)
-        if "g_idx" in parts:
-            groups = parts["g_idx"].long().flatten()
-        else:
-            groups = parts.contiguous_groups(len(codes) * 32 // bits, scales.shape[1], self._group_sizes)
-        return parts.weight(bits, codes.T.contiguous(), scales, zeros.T, groups)
+        def decode(parts: Parts) -> QuantizedWeight | Tensor:
+            codes, zeros = (parts.matrix(leaf, torch.int32) for leaf in ("qweight", "qzeros"))
+            scales = parts.matrix("scales").T
+            bits = parts.only(bits for bits in widths if words(len(scales), bits) == zeros.shape[1])
+            offset = int(encoding.layout != "gptq_v2")
+            if borrows and bits in (2, 4, 8):
+                zeros, offset = zeros + offset * (0xFFFFFFFF // ((1 << bits) - 1)), 0
+            zeros = (unpack_codes(zeros, bits, len(scales)) + offset) & ((1 << bits) - 1)
+            if "g_idx" in parts:
+                groups = parts["g_idx"].long().flatten()
+            else:
+                groups = parts.contiguous_groups(len(codes) * 32 // bits, scales.shape[1], group_sizes)
+            return parts.weight(bits, codes.T.contiguous(), scales, zeros.T, groups)
+
+        return decode
+
+    def stored_scheme(self, shapes: Callable[[str], tuple[int, ...]], encoding: Encoding) -> Scheme | None:
+        return qweight_scheme(shapes, encoding)
+
+    def tensor_bytes(self, shape: MatrixShape, scheme: Scheme) -> list[int]:
+        return [*integer_bytes(shape, scheme), 4 * shape[1]]
+
+    def encode(self, module: str, weight: QuantizedWeight, model: ModelDescription) -> dict[str, Tensor]:
+        import torch
+
+        from quantui.core.weights import pack_codes
+        from quantui.formats.parts import half_scales
+
+        scheme = weight.scheme
+        return {
+            "qweight": weight.packed.T,
+            "qzeros": pack_codes((weight.zero_points() - int(scheme.symmetric)).T, scheme.bits),
+            "scales": half_scales(module, weight).T,
+            "g_idx": torch.arange(weight.shape[1], dtype=torch.int32) // scheme.group_size,
+        }
+
+    def settings(self, schemes: Mapping[str, Scheme], floats: FloatNames, model: ModelDescription) -> dict[str, Any]:
+        usual = Counter(schemes.values()).most_common(1)[0][0]
+        alone = (module for module in floats.modules if not module.startswith(tuple(floats.prefixes)))
+        skipped = [*map(re.escape, floats.prefixes), *(f"{re.escape(module)}$" for module in alone)]
+        dynamic: dict[str, dict[str, int]] = {f"-:^{pattern}": {} for pattern in skipped}
+        dynamic |= {f"+:{_pattern(module)}": {"bits": own.bits} for module, own in schemes.items() if own != usual}
+        config = {
+            "quant_method": self.name,
+            "bits": usual.bits,
+            "group_size": usual.group_size,
+            "sym": usual.symmetric,
+            "desc_act": False,
+            "lm_head": False,
+            # v1, which every loader takes, stores each zero point less one, and so cannot hold 0.
+            "checkpoint_format": "gptq" if usual.symmetric else "gptq_v2",
+            "block_name_to_quantize": model.blocks,
+        }
+        # transformers ignores `dynamic`, and without this list takes every linear in the blocks for a packed one.
+        if any(module.startswith(model.blocks) for module in floats.modules) and not any(map(is_expert, schemes)):
+            config["modules_in_block_to_quantize"] = [list(schemes)]
+        return config | ({"dynamic": dynamic} if dynamic else {})
+
+    def settings_files(self, settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        return {_SETTINGS_FILE: settings}
+
+    def transformers_obstacle(self, export: Export) -> str:
+        reason, model = super().transformers_obstacle(export), export.model
+        if reason or export.floats is None or "block_name_to_quantize" in export.settings:
+            return reason
+        # The config is another tool's, or an earlier version's.
+        if not _USUAL_BLOCKS.fullmatch(model.blocks):
+            return "the config does not say where the blocks are"
+        if any(path.startswith(model.blocks) for path in model.float_linears or export.floats):
+            return "the config does not tell it which linears are floats"
+        return ""
+
+    def vllm_obstacle(self, export: Export) -> str:
+        if reason := super().vllm_obstacle(export):
+            return reason
+        if export.mixed and not all(map(_KEPT_BY_VLLM.search, export.packed)):
+            return "it looks up a gptq layer's width by a name of its own"
+        patterns = () if export.floats is None else export.settings.get("dynamic", ())
+        if any(each.startswith("+:^") for each in patterns) and export.config.keys() & {"text_config", "vision_config"}:
+            return "the config gives the widths under other names than its own"
+        return ""
 
 
-def to_tensors(module: str, weight: QuantizedWeight) -> dict[str, Tensor]:
-    scheme = weight.scheme
-    zeros = weight.zero_points() - int(scheme.symmetric)
-    return {
-        f"{module}.qweight": weight.packed.T,
-        f"{module}.qzeros": pack_codes(zeros.T, scheme.bits),
-        f"{module}.scales": half_scales(module, weight).T,
-        f"{module}.g_idx": torch.arange(weight.shape[1], dtype=torch.int32) // scheme.group_size,
-    }
-
-
-def to_config(schemes: Mapping[str, IntScheme], floats: Floats, blocks: str) -> dict[str, Any]:
-    """`blocks` is the path of the list of blocks in transformers' model."""
-    usual = Counter(schemes.values()).most_common(1)[0][0]
-    alone = (module for module in floats.modules if not module.startswith(tuple(floats.prefixes)))
-    skipped = [*map(re.escape, floats.prefixes), *(f"{re.escape(module)}$" for module in alone)]
-    dynamic: dict[str, dict[str, int]] = {f"-:^{pattern}": {} for pattern in skipped}
-    dynamic |= {f"+:{_pattern(module)}": {"bits": own.bits} for module, own in schemes.items() if own != usual}
-    config = {
-        "quant_method": "gptq",
-        "bits": usual.bits,
-        "group_size": usual.group_size,
-        "sym": usual.symmetric,
-        "desc_act": False,
-        "lm_head": False,
-        # v1, which every loader takes, stores each zero point less one, and so cannot hold 0.
-        "checkpoint_format": "gptq" if usual.symmetric else "gptq_v2",
-        "block_name_to_quantize": blocks,
-    }
-    # transformers ignores `dynamic`, and without this list takes every linear in the blocks for a packed one.
-    if any(module.startswith(blocks) for module in floats.modules) and not any(map(is_expert, schemes)):
-        config["modules_in_block_to_quantize"] = [list(schemes)]
-    return config | ({"dynamic": dynamic} if dynamic else {})
+def qweight_scheme(shapes: Callable[[str], tuple[int, ...]], encoding: Encoding) -> Scheme | None:
+    """Of GPTQ's or AWQ's tensors, where the packed zero points give the width."""
+    if not shapes("qweight"):
+        return None
+    bits = 32 * shapes("qzeros")[1] // shapes("scales")[1]
+    return IntScheme(bits, min(encoding.group_sizes), encoding.settings.get("sym", False))
 
 
 def _pattern(module: str) -> str:

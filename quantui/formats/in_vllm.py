@@ -1,18 +1,15 @@
 """Where a family keeps vLLM from loading a result in a format that it otherwise reads. The rules are those of 0.36."""
 
 import functools
-import re
 from collections import defaultdict
 from pathlib import Path
 
-from quantui.core.scheme import IntScheme
-from quantui.formats.export import Export
+from quantui.core.scheme import Scheme
+from quantui.formats.description import Export
 from quantui.formats.module_names import fused_name
-from quantui.formats.registry import DEFAULT_FORMAT
 
 # Its code for these builds some of the linears or experts in the blocks for floats or FP8 alone.
 _FLOATS_ONLY = ("Beam", "DeepseekV4", "GptOss", "Inkling", "Qwen4Exp", "Qwen4Moe")
-_KEPT_NAME = re.compile(r"\.\d+\.(self_attn|attn|linear_attn|mlp)\.\w+$")
 
 
 def vllm_obstacle(export: Export) -> str:
@@ -21,16 +18,14 @@ def vllm_obstacle(export: Export) -> str:
     architecture = next((name for name in named if name in _architectures()), "") if isinstance(named, list) else ""
     if not architecture:
         return "it does not list this architecture"
-    if export.format == "float":
+    if not export.schemes:
         refused = export.float_experts_apart and architecture.startswith("GptOss")
         return "it takes this family's experts only in one tensor" if refused else ""
     if architecture.startswith(_FLOATS_ONLY):
         return "it cannot take all of this family's linears as integers"
     if any(".indexer." in module for module in export.packed):
         return "it takes a sparse-attention indexer only in floats"
-    if export.format == "gptq" and export.mixed and not all(map(_KEPT_NAME.search, export.packed)):
-        return "it looks up a gptq layer's width by a name of its own"
-    return _in_fusions(export) or _in_config(export)
+    return _in_fusions(export)
 
 
 @functools.cache
@@ -39,24 +34,17 @@ def _architectures() -> list[str]:
 
 
 def _in_fusions(export: Export) -> str:
-    schemes = defaultdict[str, set[IntScheme | None]](set)
+    schemes = defaultdict[str, set[Scheme | None]](set)
     for module in (*export.packed, *(export.floats or ())):
         schemes[fused_name(module)].add(export.packed.get(module))
     uneven = next((name for name, own in schemes.items() if len(own) > 1), "")
     return uneven and f"it fuses linears into {uneven}, and needs one scheme for them"
 
 
-def _in_config(export: Export) -> str:
-    """What a config may lack that was not written by this version."""
-    settings, floats = export.settings, export.floats
-    if floats is None:
-        return ""
-    if export.format == "gptq":
-        anchored = any(pattern.startswith("+:^") for pattern in settings.get("dynamic", ()))
-        renamed = "text_config" in export.config or "vision_config" in export.config
-        return "the config gives the widths under other names than its own" if anchored and renamed else ""
-    listed = settings.get("ignore" if export.format == DEFAULT_FORMAT else "modules_to_not_convert")
+def unlisted_float(export: Export, key: str) -> str:
+    """`key` names the config's list of float linears, which another tool or an earlier version may have left short."""
+    listed = export.settings.get(key)
     # It builds a router in floats whatever the config says, and with no list it goes by the tensors.
-    linears = {module for module in floats if module.endswith("_proj")}
+    linears = {module for module in export.floats or () if module.endswith("_proj")}
     missing = linears - {*listed} if listed else set()
     return f"the config does not tell it that {min(missing)} is in floats" if missing else ""

@@ -21,7 +21,7 @@ _TABLE = re.compile(r"(^|\.)embed_tokens$")
 
 
 @dataclass(frozen=True)
-class Floats:
+class FloatNames:
     """The linears that a result holds in floats, but for `lm_head`."""
 
     modules: Sequence[str]
@@ -48,7 +48,7 @@ def float_matrices(shapes: Mapping[str, Sequence[int]]) -> list[str]:
     return sorted(module for module in modules if not _TABLE.search(module))
 
 
-def name_floats(floats: Iterable[str], packed: Collection[str]) -> Floats:
+def name_floats(floats: Iterable[str], packed: Collection[str]) -> FloatNames:
     floats = [name for name in dict.fromkeys(floats) if name != "lm_head"]
     taken = {*packed, *map(fused_name, packed)}
     inside = {prefix for name in taken for prefix in _prefixes(name)}
@@ -57,7 +57,7 @@ def name_floats(floats: Iterable[str], packed: Collection[str]) -> Floats:
     everything = "\n".join(taken)
     modules = dict.fromkeys([*floats, *(name for name in dict.fromkeys(in_vllm) if name not in everything)])
     wholes = (next((prefix for prefix in _prefixes(name) if prefix not in inside), "") for name in floats)
-    return Floats(list(modules), [prefix for prefix in dict.fromkeys(wholes) if prefix not in everything])
+    return FloatNames(list(modules), [prefix for prefix in dict.fromkeys(wholes) if prefix not in everything])
 
 
 def _prefixes(module: str) -> list[str]:

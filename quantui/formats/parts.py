@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,14 +66,30 @@ class Parts:
         dense = unpack_codes(packed, bits, columns).float()
         return dense.sub_(middle if zeros is None else zeros[:, groups]).mul_(scales[:, groups])
 
+    def scaled(self, leaf: str, block: Any) -> Tensor:
+        """`weight` in float32, times the scales in `leaf`: one, one to a row, or one to a block, whole or partial."""
+        weight, scales = self.matrix("weight").to(torch.float32, copy=True), self[leaf].float()
+        rows, columns = weight.shape
+        if scales.numel() == 1 or scales.shape in ((rows,), (rows, 1)):
+            return weight.mul_(scales.view(-1, 1))
+        self.require(isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block))
+        self.require(scales.shape == (words(rows, 1, block[0]), words(columns, 1, block[1])))
+        for band, factors in zip(weight.split(block[0]), scales[:, torch.arange(columns) // block[1]], strict=True):
+            band.mul_(factors)
+        return weight
+
+
+Decoder = Callable[[Parts], QuantizedWeight | Tensor]
+"""Gives a dense weight where no scheme describes the stored one."""
+
 
 def words(count: int, bits: int, word_bits: int = 32) -> int:
     return -(-count * bits // word_bits)
 
 
-def narrowest_exact(tensor: Tensor, preferred: torch.dtype) -> Tensor:
-    """A float32 tensor in 16 bits, if they hold every value."""
-    for dtype in (torch.bfloat16, torch.float16) if preferred == torch.bfloat16 else (torch.float16, torch.bfloat16):
+def narrowest_exact(tensor: Tensor, preferred: str) -> Tensor:
+    """A float32 tensor in 16 bits, if they hold every value. `preferred` is a type as safetensors names it."""
+    for dtype in (torch.bfloat16, torch.float16) if preferred == "BF16" else (torch.float16, torch.bfloat16):
         if torch.equal((narrow := tensor.to(dtype)).float(), tensor):
             return narrow
     return tensor

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,9 +10,7 @@ from torch import Tensor
 
 from quantui.core.progress import OnStep, ignore_steps
 from quantui.core.weights import QuantizedWeight, rows_of
-from quantui.formats import awq, compressed_tensors, fp8, gptq
 from quantui.formats.encoding import encoded_modules, encoding_of, float_type, plain_tensors
-from quantui.formats.gguf import blocks
 from quantui.formats.parts import Parts
 from quantui.sources import changes, model_classes
 from quantui.sources.adapter import Merge
@@ -24,21 +21,12 @@ from quantui.sources.stored import StoredTensors
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-Decoder = Callable[[Parts], QuantizedWeight | Tensor]
-_DECODERS: dict[str, Callable[..., Decoder]] = {
-    "compressed-tensors": compressed_tensors.Decoder,
-    "gptq": gptq.Decoder,
-    "awq": awq.Decoder,
-    "fp8": fp8.Decoder,
-    "gguf": blocks.Decoder,
-}
-
 
 class Checkpoint:
     def __init__(self, source: Source) -> None:
         """A weight file that `fetch` has not brought is downloaded when it is first read."""
-        encoding, settings = encoding_of(source)
-        self._decode = _DECODERS[encoding](settings) if encoding in _DECODERS else None
+        encoding = encoding_of(source)
+        self._decode = encoding.format.decoder(encoding) if source.quantized else None
         self._encoded = encoded_modules(source.tensors)
         self.source = source
         self.dtype = DTYPES[float_type(source)]

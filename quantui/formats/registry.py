@@ -1,69 +1,41 @@
-"""The formats that a result can be saved in, and what each runtime loads."""
+"""Every format."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from pathlib import Path
 
-from quantui.core.scheme import BIT_WIDTHS, STORED_WIDTHS, IntScheme
+from quantui.formats.auto_round import AutoRoundFormat
+from quantui.formats.awq import AwqFormat
+from quantui.formats.base import Format, ReadableFormat
+from quantui.formats.compressed_tensors import CompressedTensorsFormat
+from quantui.formats.floats import FloatFormat
+from quantui.formats.fp8 import Fp8Format
+from quantui.formats.gguf.format import GgufFormat
+from quantui.formats.gptq import GptqFormat
 
-DEFAULT_FORMAT = "compressed-tensors"
-FORMATS = (DEFAULT_FORMAT, "gptq", "awq", "gguf", "float")
-GGUF_BLOCK = 32
+_WRITTEN: tuple[Format, ...] = (
+    CompressedTensorsFormat(),
+    GptqFormat(),
+    AwqFormat(),
+    GgufFormat(),
+    FloatFormat(),
+)
+_ONLY_READ = (AutoRoundFormat(), Fp8Format())
 
-
-@dataclass(frozen=True)
-class Support:
-    """The widths of one format that a runtime loads."""
-
-    symmetric: tuple[int, ...]
-    asymmetric: tuple[int, ...]
-    mixed: bool = False
-    """Whether layers may differ in width."""
-
-    def widths(self, symmetric: bool, mixed: bool) -> tuple[int, ...]:
-        if mixed and not self.mixed:
-            return ()
-        return self.symmetric if symmetric else self.asymmetric
-
-
-_ANY = Support(STORED_WIDTHS, STORED_WIDTHS, mixed=True)
-_UNIFORM = Support(BIT_WIDTHS, BIT_WIDTHS)
-_AWQ = Support((4,), (4,))
-# Those of Marlin, vLLM's kernel for every NVIDIA GPU. Other widths depend on the GPU and on vLLM's version.
-_MARLIN = Support((4, 8), (4,), mixed=True)
-_GGUF = Support((4, 5, 8), (4,), mixed=True)
-
-RUNTIMES = {
-    "transformers": {DEFAULT_FORMAT: _ANY, "gptq": _UNIFORM, "awq": _AWQ, "gguf": _GGUF, "float": _UNIFORM},
-    "vLLM": {DEFAULT_FORMAT: _MARLIN, "gptq": Support((4, 8), (), mixed=True), "awq": _AWQ, "float": _UNIFORM},
-    "llama.cpp": {"gguf": _GGUF},
-    "Ollama": {"gguf": _GGUF},
-}
-"""QuantUI itself loads all of these."""
+FORMATS = {format.name: format for format in _WRITTEN}
+"""Those that a result can be saved in."""
+DEFAULT_FORMAT = CompressedTensorsFormat.name
 
 
-def loadable_widths(format: str, symmetric: bool, mixed: bool, runtime: str | None = None) -> tuple[int, ...]:
-    """The widths that this runtime loads, or by default that any other than QuantUI does. Nothing else is written."""
-    widths = {name: own[format].widths(symmetric, mixed) for name, own in RUNTIMES.items() if format in own}
-    written = tuple(sorted({bits for own in widths.values() for bits in own}))
-    own = written if runtime is None else widths.get(runtime, ())
-    return () if mixed and own != written else own  # A size target may use any of them.
+def readable_formats() -> list[ReadableFormat]:
+    return [*FORMATS.values(), *_ONLY_READ]
 
 
-def runtimes_for(format: str, schemes: Collection[IntScheme | None]) -> list[str]:
-    """The other runtimes that have kernels for these schemes in this format. None stands for a float linear."""
-    packed = {scheme for scheme in schemes if scheme}
-    return [
-        runtime
-        for runtime, formats in RUNTIMES.items()
-        if format in formats
-        and all(each.bits in formats[format].widths(each.symmetric, len(packed) > 1) for each in packed)
-    ]
+def own_files() -> list[str]:
+    return [name for format in readable_formats() for name in format.own_files]
 
 
-def writable(format: str, schemes: Collection[IntScheme | None]) -> bool:
-    return bool(runtimes_for(format, schemes))
+def weight_suffixes() -> tuple[str, ...]:
+    return tuple({format.suffix for format in FORMATS.values()})
 
 
-def list_widths(widths: Collection[int]) -> str:
-    *others, last = map(str, sorted(widths))
-    return f"{', '.join(others)} or {last} bits" if others else f"{last} bits"
+def weight_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.iterdir() if file.suffix in weight_suffixes())

@@ -5,7 +5,7 @@ import math
 import shutil
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,7 @@ from torch import Tensor
 from quantui.core.durable import flush, replacing
 from quantui.core.errors import QuantUIError
 from quantui.formats.destination import SHARD_BYTES, DamagedWorkError
-from quantui.sources.headers import INDEX_FILE, SINGLE_FILE, read_header
-
-_COPY_BYTES = 1 << 22
+from quantui.sources.headers import INDEX_FILE, SINGLE_FILE, read_header, read_range
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -32,13 +30,6 @@ def require_finite(name: str, tensor: Tensor) -> None:
     comparable = tensor.bfloat16() if tensor.itemsize == 1 else tensor  # torch cannot compare 8-bit floats.
     if not all(end.isfinite() for end in comparable.aminmax()):
         raise QuantUIError(f"{name} holds NaN or infinite values. The source is damaged: download it again.")
-
-
-def read_range(path: Path, start: int, size: int) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        file.seek(start)
-        for done in range(0, size, _COPY_BYTES):
-            yield file.read(min(_COPY_BYTES, size - done))
 
 
 def checksum_of(path: Path, start: int, size: int) -> int:
@@ -84,7 +75,7 @@ class PartFiles:
                 raise DamagedWorkError(path)
 
 
-class CheckpointWriter:
+class ShardWriter:
     def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
         self._folder = folder
         self._shard_bytes = shard_bytes

@@ -5,7 +5,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -14,7 +14,8 @@ from typing import Any
 from quantui.backends.cache_folder import drop_deleted_models
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path
-from quantui.formats.encoding import encoding_of, named_numbers
+from quantui.formats.base import Encoding
+from quantui.formats.encoding import encoding_of
 from quantui.jobs.listings import Listing, changing_listings, drop_listing, read_listings, save_listing
 from quantui.jobs.owners import LOCAL_OWNER, owners
 from quantui.jobs.store import list_jobs, models_folder
@@ -126,8 +127,8 @@ def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = 
     if not str(folder).strip():
         raise QuantUIError("No folder was named. Give the one that holds the checkpoint's config.json and weights.")
     source = inspect_source(typed_path(folder))
-    format, settings = listable_encoding(source)
-    widths = ", ".join(map(str, sorted(named_numbers(settings, "bits", "num_bits"))))
+    encoding = listable_encoding(source)
+    format, widths = encoding.format.name, ", ".join(map(str, sorted(encoding.widths)))
     with changing_listings():
         listed = next((result for result in _results(owner) if result.folder.resolve() == source.folder), None)
         if listed:  # Saved all the same, so that its owner is known after its job is forgotten.
@@ -146,7 +147,7 @@ def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = 
     return require_result(name, owner)
 
 
-def listable_encoding(source: Source) -> tuple[str, Mapping[str, Any]]:
+def listable_encoding(source: Source) -> Encoding:
     """Refuses a model that is unreadable, or that its folder alone would not load."""
     if source.adapter:
         raise QuantUIError(f"{source.name} is an adapter, not a whole checkpoint. Quantize it, or type it into Chat.")

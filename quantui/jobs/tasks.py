@@ -112,7 +112,7 @@ class Tasks:
                 release_result(output, result.owner)
                 raise
             note_result(output.name, result.owner)  # From now on it is missed if it goes.
-            if result.listing.score and format != "gguf":  # That format rounds the tables, which changes the score.
+            if result.listing.score and not FORMATS[format].rounds_tables:
                 note_result(output.name, result.owner, score=result.listing.score)
             task.outcome = output.name
 

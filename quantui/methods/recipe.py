@@ -55,4 +55,4 @@ class Recipe:
     @property
     def rounds(self) -> bool:
         """AWQ in the float format stops once its scales are folded in."""
-        return (self.method, self.format) != ("awq", "float")
+        return self.method != "awq" or bool(FORMATS[self.format].weight_types)

@@ -26,7 +26,8 @@ _REMEDY = "Download the model again, or choose another copy of it."
 class Origins:
     def __init__(self, source: Source, model: Any) -> None:
         self._source, self._model = source, model
-        encoded = set() if encoding_of(source)[0] == "float" else encoded_modules(source.tensors)
+        encoding_of(source)  # Refuses a format that cannot be read.
+        encoded = encoded_modules(source.tensors)
         self._shapes: dict[str, Shape | None] = {f"{module}.weight": None for module in encoded}
         """None for an encoded weight, whose shape is checked as it is read."""
         self._shapes |= {name: info.shape for name, info in plain_tensors(source.tensors).items()}

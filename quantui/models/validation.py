@@ -11,7 +11,8 @@ def check_tensors(source: Source, architecture: ModelSpec) -> None:
     """The shapes of encoded weights are checked as they are read. A survey has made its own checks."""
     if architecture.structure:
         return
-    encoded = set() if encoding_of(source)[0] == "float" else encoded_modules(source.tensors)
+    encoding_of(source)  # Refuses a format that cannot be read.
+    encoded = encoded_modules(source.tensors)
     table = (architecture.vocab, architecture.hidden)
     shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, FINAL_NORM: (architecture.hidden,)}
     if not architecture.tied or f"{HEAD}.weight" in source.tensors:

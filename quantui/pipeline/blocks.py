@@ -10,13 +10,14 @@ from torch import Tensor
 from quantui.core.progress import OnStep
 from quantui.core.scheme import IntScheme
 from quantui.core.tracker import ALLOCATING, QUANTIZING, WEIGHING, Tracker
-from quantui.formats.saving import ModelWriter, carry_over
+from quantui.formats.base import ModelWriter
 from quantui.methods.effort import sensitivity_windows
 from quantui.models.layout import Branch
 from quantui.pipeline.executor import Executor, Losses, WorkerLostError
 from quantui.pipeline.journal import Journal
 from quantui.pipeline.method import Rounding, Setting
 from quantui.pipeline.probe import Probe
+from quantui.pipeline.saving import carry_over
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.trouble import note_clipping
 from quantui.planning.allocation import allocate

@@ -12,14 +12,14 @@ from quantui.core.errors import QuantUIError, require_choice
 from quantui.core.front_end import remedy
 from quantui.core.paths import typed_path
 from quantui.core.progress import OnProgress
-from quantui.core.scheme import IntScheme
+from quantui.core.scheme import IntScheme, Scheme
 from quantui.core.tracker import DOWNLOADING, SAVING, Tracker
 from quantui.core.weights import QuantizedWeight
+from quantui.formats.base import Format, ModelWriter, list_widths
 from quantui.formats.destination import check_destination
-from quantui.formats.encoding import encoding_of, named_numbers
+from quantui.formats.encoding import encoding_of
 from quantui.formats.reader import Checkpoint
-from quantui.formats.registry import DEFAULT_FORMAT, FORMATS, list_widths, loadable_widths, writable
-from quantui.formats.saving import ModelWriter, carry_over, open_writer, weight_bytes
+from quantui.formats.registry import DEFAULT_FORMAT, FORMATS, weight_bytes
 from quantui.hardware.cpu import choose_threads
 from quantui.methods.recipe import Recipe
 from quantui.models.spec import model_spec
@@ -27,6 +27,7 @@ from quantui.models.tensors import require_shape
 from quantui.models.validation import check_tensors
 from quantui.pipeline.checks import read_back
 from quantui.pipeline.describing import carried_record, describe_conversion
+from quantui.pipeline.saving import carry_over, open_writer
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.output import check_rows
 from quantui.sources.side_files import check_side_files, copy_side_files
@@ -34,9 +35,8 @@ from quantui.sources.source import Source, fetch, fetch_side_files, inspect_sour
 
 logger = logging.getLogger(__name__)
 
-Schemes = Mapping[str, IntScheme | None]
+Schemes = Mapping[str, Scheme | None]
 """Of each linear in the blocks; None where it is dense."""
-_TAKE_ANY_WIDTH = ("float", "gguf")
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,15 @@ def convert(
     trust_remote_code: bool = False,
 ) -> Conversion:
     require_choice("format", format, FORMATS)
+    target = FORMATS[format]
     torch.set_num_threads(choose_threads(threads))
     output = typed_path(output).resolve()
     check_destination(output)
     source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
     architecture = model_spec(source)
     check_tensors(source, architecture)
-    if format not in _TAKE_ANY_WIDTH:
-        _check_config(source, format)
+    if not target.widens:
+        _check_config(source, target)
     tracker, warnings = Tracker({SAVING: 1.0}, on_progress), []
 
     def warn(message: str) -> None:
@@ -80,15 +81,15 @@ def convert(
         writer = open_writer(workspace.result, format, checkpoint, warn)
         fetch(source, tracker.steps(DOWNLOADING, "bytes"))
         schemes = stored_schemes(checkpoint)
-        if format != "float":
-            _require_integers(format, checkpoint, schemes)
-        if format not in _TAKE_ANY_WIDTH:
-            schemes = _schemes_in(format, checkpoint, schemes)
+        if target.weight_types:
+            _require_codes(target, checkpoint, schemes)
+        if not target.widens:
+            schemes = _schemes_in(target, checkpoint, schemes)
         copy_model(checkpoint, schemes, writer, tracker.counter(SAVING, "steps", sum(map(bool, schemes.values())) + 1))
         writer.finish()
         copy_side_files(source.folder, workspace.result, warn)
         written, size = read_back(workspace.result, trust_remote_code), weight_bytes(workspace.result)
-        if format == DEFAULT_FORMAT and _narrows_scales(written):
+        if target.casts_scales and _narrows_scales(written, schemes):
             warn("The scales are saved exactly, but a loader rounds them unless it runs the model in their own type.")
 
         describe_conversion(source, workspace.result, format, carried_record(source, workspace.result, format, warn))
@@ -97,7 +98,7 @@ def convert(
 
 
 def stored_schemes(checkpoint: Checkpoint) -> Schemes:
-    schemes: dict[str, IntScheme | None] = {}
+    schemes: dict[str, Scheme | None] = {}
     for module, shape in model_spec(checkpoint.source).linear_shapes().items():
         schemes[module] = None
         if checkpoint.encodes(f"{module}.weight"):
@@ -107,14 +108,14 @@ def stored_schemes(checkpoint: Checkpoint) -> Schemes:
     return schemes
 
 
-def only_format_differs(checkpoint: Checkpoint, recipe: Recipe, scheme: IntScheme) -> bool:
+def only_format_differs(checkpoint: Checkpoint, recipe: Recipe, scheme: Scheme) -> bool:
     """Whether every linear is already what a job would make it."""
 
     def fits(module: str, shape: tuple[int, int]) -> bool:
         weight = checkpoint.linear(module) if checkpoint.encodes(f"{module}.weight") else None
         if not isinstance(weight, QuantizedWeight) or weight.shape != shape or not scheme.holds(weight.scheme):
             return False
-        return recipe.format in (DEFAULT_FORMAT, "float") or torch.equal(weight.scales.half().float(), weight.scales)
+        return not FORMATS[recipe.format].fp16_scales or torch.equal(weight.scales.half().float(), weight.scales)
 
     shapes = model_spec(checkpoint.source).linear_shapes()
     return recipe.rounds and recipe.target_size is None and all(starmap(fits, shapes.items()))
@@ -132,40 +133,46 @@ def copy_model(checkpoint: Checkpoint, schemes: Schemes, writer: ModelWriter, st
     step()
 
 
-def _check_config(source: Source, format: str) -> None:
+def _check_config(source: Source, format: Format) -> None:
     """What can be refused before any weights are downloaded."""
-    encoding, settings = encoding_of(source)
-    if encoding in ("float", "fp8"):
+    encoding = encoding_of(source)
+    if not (source.quantized and {*encoding.format.weight_types} & {*format.weight_types}):
         raise _nothing_packed(source.name, format)
-    named, widths = named_numbers(settings, "bits", "num_bits"), loadable_widths(format, symmetric=True, mixed=False)
+    named, widths = encoding.widths, format.widths(symmetric=True, mixed=False)
     if named and named.isdisjoint(widths):
         raise QuantUIError(
-            f"{source.name} has weights of {list_widths(named)}, and the {format} format takes {list_widths(widths)}. "
-            f"Choose the {DEFAULT_FORMAT} or float format, or quantize the original."
+            f"{source.name} has weights of {list_widths(named)}, and the {format.name} format takes "
+            f"{list_widths(widths)}. Choose the {DEFAULT_FORMAT} or float format, or quantize the original."
         )
 
 
-def _require_integers(format: str, checkpoint: Checkpoint, stored: Schemes) -> None:
+def _require_codes(format: Format, checkpoint: Checkpoint, stored: Schemes) -> None:
     for module, scheme in stored.items():
         if scheme is None and checkpoint.encodes(f"{module}.weight"):
             raise QuantUIError(
                 f"{module} is not made of integers in runs of 32 adjacent columns, as happens with activation order "
-                f"or FP8, so {format} cannot hold it exactly. Choose the float format, or quantize it anew."
+                f"or FP8, so {format.name} cannot hold it exactly. Choose the float format, or quantize it anew."
+            )
+        if scheme and scheme.weight_type not in format.weight_types:
+            raise QuantUIError(
+                f"{module} is {scheme}, which {format.name} cannot hold. Choose the float format, or quantize it anew."
             )
 
 
-def _schemes_in(format: str, checkpoint: Checkpoint, stored: Schemes) -> Schemes:
+def _schemes_in(format: Format, checkpoint: Checkpoint, stored: Schemes) -> Schemes:
     """The same widths, with one group size and one kind of zero point for the whole model, as loaders expect."""
     packed = {scheme for scheme in stored.values() if scheme}
     if not packed:
         raise _nothing_packed(checkpoint.name, format)
     size, symmetric = min(each.group_size for each in packed), all(each.symmetric for each in packed)
-    schemes = {module: scheme and IntScheme(scheme.bits, size, symmetric) for module, scheme in stored.items()}
-    # AWQ can leave linears out, though it cannot mix widths.
-    if not writable(format, [each for each in schemes.values() if each or format != "awq"]):
+    schemes = {
+        module: IntScheme(scheme.bits, size, symmetric) if isinstance(scheme, IntScheme) else scheme
+        for module, scheme in stored.items()
+    }
+    if not format.holds({scheme for scheme in schemes.values() if scheme}):
         found = "; ".join(sorted({str(scheme or "float") for scheme in schemes.values()}))
         raise QuantUIError(
-            f"No other runtime would load these linears ({found}) in the {format} format. "
+            f"No other runtime would load these linears ({found}) in the {format.name} format. "
             f"Choose the {DEFAULT_FORMAT} or float format, or quantize the original."
         )
     shapes = model_spec(checkpoint.source).linear_shapes()
@@ -173,11 +180,12 @@ def _schemes_in(format: str, checkpoint: Checkpoint, stored: Schemes) -> Schemes
     return schemes
 
 
-def _nothing_packed(name: str, format: str) -> QuantUIError:
+def _nothing_packed(name: str, format: Format) -> QuantUIError:
     how = remedy(command="Use `quantui quantize`.", page="Quantize it in the Quantize tab.")
-    return QuantUIError(f"{name} has no integer weights to save as {format}. {how}")
+    return QuantUIError(f"{name} has no integer weights to save as {format.name}. {how}")
 
 
-def _narrows_scales(written: Checkpoint) -> bool:
-    scales = (written.tensor(name) for name in written.tensors if name.endswith(".weight_scale"))
-    return any(not torch.equal(each.to(written.dtype).float(), each.float()) for each in scales)
+def _narrows_scales(written: Checkpoint, schemes: Schemes) -> bool:
+    weights = (written.linear(module) for module, scheme in schemes.items() if scheme)
+    scales = (weight.scales for weight in weights if isinstance(weight, QuantizedWeight))
+    return any(not torch.equal(each.to(written.dtype).float(), each) for each in scales)

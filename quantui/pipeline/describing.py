@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from quantui.core.errors import QuantUIError
-from quantui.formats.saving import weight_bytes
+from quantui.formats.encoding import encoding_of
+from quantui.formats.registry import FORMATS, weight_bytes
 from quantui.results.card import card_of, read_card, unrecorded_card, write_card
 from quantui.results.card_text import has_sections
 from quantui.results.private_facts import keep_seen_text, new_result_id, read_seen_text
@@ -27,7 +28,7 @@ def carried_record(source: Source, folder: Path, format: str, warn: Callable[[st
         warn(f"The copy does not say how it was quantized: {error}")
         return None
     keep_seen_text(own_id := new_result_id(), read_seen_text(record.id))
-    rounds_tables = format == "gguf" and not source.gguf
+    rounds_tables = FORMATS[format].rounds_tables and encoding_of(source).format.name != format
     return replace(
         record,
         recipe=replace(record.recipe, format=format),

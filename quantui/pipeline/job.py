@@ -21,7 +21,7 @@ from quantui.core.tracker import ALLOCATING, CHECKING, DOWNLOADING, PREPARING, Q
 from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.evaluation.score import ScoringText, score, scoring_text
 from quantui.formats.reader import Checkpoint
-from quantui.formats.saving import open_writer, weight_bytes
+from quantui.formats.registry import FORMATS, weight_bytes
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.devices import using_gpu
 from quantui.methods.recipe import Recipe
@@ -35,6 +35,7 @@ from quantui.pipeline.gpu_trial import passes_trial
 from quantui.pipeline.journal import Journal
 from quantui.pipeline.method import Setting
 from quantui.pipeline.probe import PROBE_TOKENS
+from quantui.pipeline.saving import open_writer
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
 from quantui.planning.plan import Preparation, prepare
@@ -207,7 +208,7 @@ class _Attempt:
         source, journal, recipe, folder = self._source, self._journal, self._recipe, self._workspace.result
         self._tracker.steps(SAVING, "steps")(0, 1)
         for path in folder.iterdir():  # Side files from an earlier attempt, which may have chosen them otherwise.
-            if path.is_file() and path.suffix not in (".safetensors", ".gguf"):
+            if path.is_file() and path.suffix != FORMATS[recipe.format].suffix:
                 path.unlink()
         journal.writer.finish()
         copy_side_files(source.folder, folder, journal.warn)

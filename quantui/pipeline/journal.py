@@ -16,8 +16,8 @@ from torch import Tensor
 from quantui.core.durable import replacing
 from quantui.core.errors import QuantUIError, without_tokens
 from quantui.core.front_end import remedy
+from quantui.formats.base import ModelWriter
 from quantui.formats.destination import DamagedWorkError, start_over
-from quantui.formats.saving import ModelWriter
 from quantui.methods.recipe import Recipe
 from quantui.pipeline.bundle import Bundle
 from quantui.pipeline.workspace import Workspace

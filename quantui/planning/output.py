@@ -6,24 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from quantui.core.errors import QuantUIError
-from quantui.core.scheme import BIT_WIDTHS, GROUP_SIZES, IntScheme
+from quantui.core.scheme import BIT_WIDTHS, GROUP_SIZES, IntScheme, Scheme
 from quantui.core.units import format_size
-from quantui.formats.encoding import encoded_modules, encoding_of, float_type, named_numbers, plain_tensors
-from quantui.formats.gguf.description import tensor_bytes
-from quantui.formats.in_gguf import describe_for_gguf
-from quantui.formats.in_transformers import saved_as_mixtral
-from quantui.formats.portability import planned_obstacles, runtimes_without
-from quantui.formats.registry import DEFAULT_FORMAT, GGUF_BLOCK, list_widths, loadable_widths
+from quantui.formats.base import Format, list_widths
+from quantui.formats.description import Export
+from quantui.formats.encoding import encoded_modules, encoding_of, plain_tensors
+from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.methods.recipe import Recipe
+from quantui.models.export import describe_model
+from quantui.models.families.granite_moe import can_be_mixtral
 from quantui.models.layout import EMBEDDING, HEAD
 from quantui.models.spec import ModelSpec, model_spec
 from quantui.sources.source import Source
-
-# An upper bound on a tensor's entry in the header, so that a size target is never passed.
-_HEADER_ENTRY_BYTES = 140
-_SHORT_ENTRY_BYTES = 120  # The same for GPTQ's and AWQ's shorter names.
-_PACKED_ROWS = 32
-_PACKED = ("qweight", "weight_packed")
 
 
 @dataclass(frozen=True)
@@ -37,8 +31,9 @@ class Output:
 
 
 def plan_output(source: Source, architecture: ModelSpec, recipe: Recipe) -> Output:
-    widths, shapes = usable_widths(recipe), architecture.linear_shapes()
-    check_rows(recipe.format, shapes)
+    format, model = FORMATS[recipe.format], describe_model(source, architecture)
+    widths, counts = usable_widths(recipe), Counter(model.linears.values())
+    check_rows(format, model.linears)
     if architecture.has_experts and recipe.target_size is not None:
         raise QuantUIError(
             f"{source.name} is a mixture of experts, and loaders need one width for all of its experts. "
@@ -46,15 +41,15 @@ def plan_output(source: Source, architecture: ModelSpec, recipe: Recipe) -> Outp
         )
     size = _group_size(architecture, recipe.group_size, preferred_groups(source, recipe))
     scheme = IntScheme(recipe.bits, size, not recipe.asymmetric)
-    kept = (_kept_in_gguf if recipe.format == "gguf" else _kept_bytes)(source, architecture)
-    if not recipe.rounds:
-        weights = sum(rows * columns for rows, columns in shapes.values())
-        size = (4 if float_type(source) == "F32" else 2) * weights + _HEADER_ENTRY_BYTES * len(shapes)
-        return Output(scheme, kept + size, None)
-    counts, sizes = Counter(shapes.values()), {}
-    for bits in widths:
+    kept = format.other_bytes(model)
+
+    def size_at(bits: int) -> int:
         own = replace(scheme, bits=bits)
-        sizes[bits] = kept + sum(count * linear_bytes(shape, own, recipe.format) for shape, count in counts.items())
+        return kept + sum(count * format.linear_bytes(shape, own) for shape, count in counts.items())
+
+    if not recipe.rounds:  # The floats keep their type, and take what the floats of 8-bit or of 4-bit codes would.
+        return Output(scheme, size_at(8 if model.dtype == "F32" else 4), None)
+    sizes = {bits: size_at(bits) for bits in widths}
     target = recipe.target_size
     if target is None:
         return Output(scheme, sizes[recipe.bits], None)
@@ -78,25 +73,32 @@ def output_notes(source: Source, recipe: Recipe, scheme: IntScheme) -> list[str]
             "Otherwise it is rounded a second time, and its float original would give a better result."
         )
     architecture, widths = model_spec(source), usable_widths(recipe) if recipe.target_size else [scheme.bits]
-    schemes = [replace(scheme, bits=bits) for bits in widths if recipe.rounds]
+    format, model = FORMATS[recipe.format], describe_model(source, architecture)
+    schemes: list[Scheme] = [replace(scheme, bits=bits) for bits in widths if format.weight_types]
     if architecture.structure and (left := architecture.structure.unquantized):
         kinds = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in left))
         notes.append(
             f"{len(left)} linears ({kinds}) stay in floats, for their width or the way that the model uses them."
         )
     if saved_as_mixtral(source, recipe):
+        model = replace(model, transformers_joins_experts=True, packing_faults={})
         notes.append(
             "The result is saved as a Mixtral, with Granite's multipliers folded into its weights, since transformers "
             "cannot read Granite's quantized experts. Keeping the basis saves it as a Granite, which its adapters fit."
         )
-    if recipe.format == "gguf":
-        notes += describe_for_gguf(source, architecture).warnings
-    obstacles = planned_obstacles(source, architecture, recipe, schemes)
-    notes += [f"The result is not for {runtime}, since {reason}." for runtime, reason in obstacles.items()]
+    notes += format.notes(model)
+    obstacles = format.obstacles(Export(model, dict.fromkeys(model.linears, schemes[0]) if schemes else {}, {*schemes}))
+    notes += [f"The result is not for {runtime}, since {reason}." for runtime, reason in obstacles.items() if reason]
     if recipe.format != DEFAULT_FORMAT:
-        runtimes = runtimes_without(recipe.format, obstacles)
+        runtimes = [runtime for runtime, reason in obstacles.items() if not reason]
         notes.append(f"The result is in the {recipe.format} format, for {', '.join(['QuantUI', *runtimes])}.")
     return notes
+
+
+def saved_as_mixtral(source: Source, recipe: Recipe) -> bool:
+    """Only where that makes transformers load it, and neither adapters nor exact values are to be kept."""
+    loads = FORMATS[recipe.format].transformers_unpacks_experts and not recipe.asymmetric
+    return can_be_mixtral(source.config) and loads and not (recipe.keep_basis or source.quantized)
 
 
 def parameter_count(source: Source, architecture: ModelSpec) -> int:
@@ -108,16 +110,16 @@ def parameter_count(source: Source, architecture: ModelSpec) -> int:
 
 def usable_widths(recipe: Recipe) -> tuple[int, ...]:
     """The widths that the recipe's format offers it. Refuses a recipe that no runtime would load."""
-    format, mixed = recipe.format, recipe.target_size is not None
+    format, mixed = FORMATS[recipe.format], recipe.target_size is not None
     if not recipe.rounds and recipe.keep_basis:
         raise QuantUIError(
             "AWQ in the float format only folds scales into the weights, which keeping the basis forbids. "
             "Let it change the basis, or choose another format."
         )
-    widths = loadable_widths(format, not recipe.asymmetric, mixed)
+    widths = format.widths(not recipe.asymmetric, mixed)
     if len(widths) > 1 if mixed else recipe.bits in widths:
         return widths
-    symmetric = loadable_widths(format, True, mixed)
+    symmetric = format.widths(True, mixed)
     if mixed:
         wanted, remedy = (
             "mixed widths",
@@ -127,73 +129,29 @@ def usable_widths(recipe: Recipe) -> tuple[int, ...]:
         wanted, remedy = f"{recipe.bits}-bit weights", f"Use {list_widths({*widths} & {*BIT_WIDTHS})}"
     kind = "asymmetric " if recipe.asymmetric and widths != symmetric else ""
     raise QuantUIError(
-        f"The {format} format and its runtimes do not take {kind}{wanted}. {remedy}, or the {DEFAULT_FORMAT} format."
+        f"The {format.name} format and its runtimes do not take {kind}{wanted}. "
+        f"{remedy}, or the {DEFAULT_FORMAT} format."
     )
 
 
-def check_rows(format: str, shapes: Mapping[str, tuple[int, int]]) -> None:
-    """GPTQ and AWQ pack along the rows too."""
+def check_rows(format: Format, shapes: Mapping[str, tuple[int, int]]) -> None:
     for module, (rows, _) in shapes.items():
-        if format in ("gptq", "awq") and rows % _PACKED_ROWS:
+        if rows % format.row_multiple:
             raise QuantUIError(
-                f"The {format} format needs a multiple of {_PACKED_ROWS} outputs from each linear, and {module} has "
-                f"{rows}. Choose the {DEFAULT_FORMAT} format."
+                f"The {format.name} format needs a multiple of {format.row_multiple} outputs from each linear, "
+                f"and {module} has {rows}. Choose the {DEFAULT_FORMAT} format."
             )
 
 
-def linear_bytes(shape: tuple[int, int], scheme: IntScheme, format: str = DEFAULT_FORMAT) -> int:
+def linear_bytes(shape: tuple[int, int], scheme: Scheme, format: str = DEFAULT_FORMAT) -> int:
     """One quantized linear on disk."""
-    rows, columns = shape
-    if format == "gguf":
-        return tensor_bytes(rows * columns // GGUF_BLOCK * (4 * scheme.bits + (2 if scheme.symmetric else 4)))
-    groups = columns // scheme.group_size
-    codes, scales, zeros = (
-        rows * columns * scheme.bits // 8,
-        2 * rows * groups,
-        4 * groups * -(-rows * scheme.bits // 32),
-    )
-    parts = {
-        DEFAULT_FORMAT: [codes, scales, 16] if scheme.symmetric else [codes, scales, 16, zeros],
-        "gptq": [codes, scales, zeros, 4 * columns],
-        "awq": [codes, scales, zeros],
-        # fp16 has room for a scale's 7 significant bits and a code's 4.
-        "float": [rows * columns * (2 if scheme.bits <= 4 else 4)],
-    }[format]
-    return sum(parts) + len(parts) * (_SHORT_ENTRY_BYTES if format in ("gptq", "awq") else _HEADER_ENTRY_BYTES)
-
-
-def _kept_bytes(source: Source, architecture: ModelSpec) -> int:
-    """Everything but the linears in the blocks."""
-    linears = architecture.linear_shapes()
-    replaced = {f"{module}.weight" for module in linears} | architecture.unfused.keys()
-    sizes = [tensor.nbytes for name, tensor in plain_tensors(source.tensors).items() if name not in replaced]
-    for module in encoded_modules(source.tensors) - linears.keys():  # These are saved as floats, exactly.
-        sizes.append(
-            4 * (architecture.vocab * architecture.hidden if module in (EMBEDDING, HEAD) else _count(source, module))
-        )
-    return sum(sizes) + len(sizes) * _HEADER_ENTRY_BYTES
-
-
-def _count(source: Source, module: str) -> int:
-    """The weights of an encoded module that the config does not describe. Packed ones are taken to be 4-bit."""
-    if stored := source.tensors.get(f"{module}.weight"):
-        return math.prod(stored.shape)
-    return 2 * sum(source.tensors[name].nbytes for leaf in _PACKED if (name := f"{module}.{leaf}") in source.tensors)
-
-
-def _kept_in_gguf(source: Source, architecture: ModelSpec) -> int:
-    description = describe_for_gguf(source, architecture)
-    tables = {name.rpartition(".")[0] for name in source.tensors} & {EMBEDDING, HEAD}
-    table = linear_bytes((architecture.vocab, architecture.hidden), IntScheme(8, GGUF_BLOCK), "gguf")
-    shapes = (tensor.shape for name, tensor in source.tensors.items() if name in description.tensors)
-    vectors = sum(tensor_bytes(4 * math.prod(shape)) for shape in shapes if len(shape) == 1)
-    return description.nbytes + len(tables) * table + vectors
+    return FORMATS[format].linear_bytes(shape, scheme)
 
 
 def preferred_groups(source: Source, recipe: Recipe) -> set[int]:
-    """GGUF stores a scale for each block anyway, and a quantized source can be kept exactly only in its own groups."""
-    encoding, settings = encoding_of(source)
-    return {GGUF_BLOCK} if "gguf" in (recipe.format, encoding) else named_numbers(settings, "group_size")
+    """A quantized source can be kept exactly only in its own groups."""
+    stored, size = encoding_of(source).group_sizes, FORMATS[recipe.format].group_size
+    return {size} if size else stored
 
 
 def _group_size(architecture: ModelSpec, asked: int | None, preferred: set[int]) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from quantui.core.units import format_duration, format_size
-from quantui.formats.registry import loadable_widths
+from quantui.formats.registry import FORMATS
 from quantui.methods.recipe import Recipe
 from quantui.planning.plan import Plan
 
@@ -33,7 +33,7 @@ def recommend(
     size = why = ""
 
     narrows = "bits" in undecided and recipe.target_size is None and runtime is None
-    if narrows and 3 in loadable_widths(recipe.format, not recipe.asymmetric, mixed=False):
+    if narrows and 3 in FORMATS[recipe.format].widths(not recipe.asymmetric, mixed=False):
         narrower = replace(recipe, bits=3)
         if not _runs_here(plan_for, recipe) and _runs_here(plan_for, narrower):
             recipe, size = narrower, " (at 4 it would not fit this machine's memory)"

@@ -7,18 +7,19 @@ from dataclasses import dataclass, replace
 
 from quantui.core.errors import QuantUIError
 from quantui.core.scheme import GROUP_SIZES
+from quantui.formats.registry import FORMATS
 from quantui.methods.recipe import MAX_TENSOR_PARALLEL, Recipe
+from quantui.models.padding import DOWN_PROJECTIONS, mlp_widths, widened
 from quantui.models.spec import ModelSpec
 from quantui.planning.output import preferred_groups
-from quantui.sources.padding import MLP_WRITERS, mlp_widths, widened
 from quantui.sources.source import Source
 
-_ATTENTION_WRITERS = ("o_proj", "out_proj", "dense")
+_ATTENTION_OUTPUTS = ("o_proj", "out_proj", "dense")
 _VOCABULARY_STEP = 64  # vLLM pads the tables to this before it splits them.
 
 
 @dataclass(frozen=True)
-class Splitting:
+class PaddedSource:
     source: Source
     """Padded, if it has to be."""
     recipe: Recipe
@@ -27,23 +28,21 @@ class Splitting:
 
 
 def parallel_sizes(architecture: ModelSpec, recipe: Recipe, group_size: int) -> list[int]:
-    """Empty for GGUF, which llama.cpp shares among GPUs by layers or rows."""
-    if recipe.format == "gguf":
+    format = FORMATS[recipe.format]
+    if format.no_tensor_parallel:
         return []
-    step = 1 if recipe.format == "float" else group_size
+    step = group_size if format.weight_types else 1
     attention, mlp, _ = _input_widths(architecture)
     return [size for size in _by_heads(architecture) if _divides(size * step, attention | mlp)]
 
 
-def pad_to_split(source: Source, architecture: ModelSpec, recipe: Recipe) -> Splitting:
+def pad_to_split(source: Source, architecture: ModelSpec, recipe: Recipe) -> PaddedSource:
     """For one GPU, only an MLP that no group size divides is padded."""
     count, (attention, mlp, others) = recipe.tensor_parallel, _input_widths(architecture)
     if count == 1 and _divides(min(GROUP_SIZES), mlp):
-        return Splitting(source, recipe, [])
-    if count > 1 and recipe.format == "gguf":
-        raise QuantUIError(
-            "llama.cpp shares a GGUF model among any number of GPUs. Leave the tensor-parallel size out."
-        )
+        return PaddedSource(source, recipe, [])
+    if count > 1 and (reason := FORMATS[recipe.format].no_tensor_parallel):
+        raise QuantUIError(f"{reason} Leave the tensor-parallel size out.")
 
     def usable(size: int) -> list[int]:
         return [group for group in GROUP_SIZES if _divides(size * group, attention) and _divides(group, others)]
@@ -69,7 +68,7 @@ def pad_to_split(source: Source, architecture: ModelSpec, recipe: Recipe) -> Spl
         f"The MLP's {key} is padded with zeros from {before[key]:,} to {width:,}, so that {purpose} groups of {group}."
         for key, width in padded.widths.items()
     ]
-    return Splitting(padded, replace(recipe, group_size=group) if notes or count > 1 else recipe, notes)
+    return PaddedSource(padded, replace(recipe, group_size=group) if notes or count > 1 else recipe, notes)
 
 
 def require_split(source: Source, sizes: list[int], count: int) -> None:
@@ -93,8 +92,8 @@ def _input_widths(architecture: ModelSpec) -> tuple[set[int], set[int], set[int]
     attention, mlp, others = set[int](), set[int](), set[int]()
     for module, (_, columns) in architecture.linear_shapes().items():
         leaf = module.rpartition(".")[2]
-        ends_attention = leaf in _ATTENTION_WRITERS or module.endswith("attn.c_proj")
-        (attention if ends_attention else mlp if leaf in MLP_WRITERS else others).add(columns)
+        ends_attention = leaf in _ATTENTION_OUTPUTS or module.endswith("attn.c_proj")
+        (attention if ends_attention else mlp if leaf in DOWN_PROJECTIONS else others).add(columns)
     return attention, mlp, others
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from quantui.core.durable import replacing
 from quantui.core.units import format_size
-from quantui.formats.in_transformers import ORIGINAL_TYPE
-from quantui.formats.portability import runtimes_of
-from quantui.formats.registry import DEFAULT_FORMAT
+from quantui.formats.registry import FORMATS, readable_formats
+from quantui.models.export import runtimes_of
+from quantui.models.families.granite_moe import ORIGINAL_TYPE
 from quantui.results.card_text import Card
 from quantui.results.record import Record, Report, shareable
 from quantui.results.unmarked_cards import with_sections
@@ -61,7 +61,8 @@ def write_card(folder: Path, text: str) -> None:
 
 
 def _matter(lineage: Lineage, format: str, runtimes: list[str]) -> dict[str, Any]:
-    library = "gguf" if format == "gguf" else "transformers" if "transformers" in runtimes else ""
+    library = next((each.library for each in readable_formats() if each.name == format), "")
+    library = library or ("transformers" if "transformers" in runtimes else "")
     matter: dict[str, Any] = {"library_name": library} if library else {}
     matter |= {"tags": ["quantui", format], **lineage.licence}
     if bases := list(lineage.base_models):
@@ -112,8 +113,8 @@ def _recipe(record: Record, as_mixtral: bool) -> list[str]:
             f"{folded}, so adapters (LoRA) trained on the original will not "
             "work with them. Quantize with `--keep-basis` for a model that takes such adapters.",
         ]
-    if recipe.target_size is not None and recipe.format == DEFAULT_FORMAT:
-        lines += ["", "Do not load it with `dequantize=True`, which makes transformers give every layer one width."]
+    if recipe.target_size is not None and (caution := FORMATS[recipe.format].mixed_caution):
+        lines += ["", caution]
     return lines
 
 

@@ -13,7 +13,6 @@ from quantui.formats.registry import FORMATS
 _FRONT_MATTER = re.compile(r"\s*---\n(.*?)^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
 # A section opens with a checksum of each line as it was written.
 _SECTION = re.compile(r"<!-- quantui:(?P<name>\w+)(?P<sums>[ 0-9a-f]*) -->(?P<body>.*?)<!-- /quantui -->", re.DOTALL)
-_LIBRARIES = ("transformers", "gguf")
 
 
 @dataclass(frozen=True)
@@ -71,10 +70,11 @@ def _merged_matter(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, An
     # `license_name` goes with `license`, and `base_model_relation` with `base_model`.
     changed = tuple(key for key in ("license", "base_model") if theirs.get(key, ours.get(key)) != ours.get(key))
     matter = {key: value for key, value in ours.items() if not key.startswith(changed)}
-    matter |= {key: value for key, value in theirs.items() if key != "library_name" or value not in _LIBRARIES}
+    libraries = [format.library or "transformers" for format in FORMATS.values()]
+    matter |= {key: value for key, value in theirs.items() if key != "library_name" or value not in libraries}
     tags, own = theirs.get("tags"), ours.get("tags")
     if isinstance(tags, list) and isinstance(own, list) and (new := [tag for tag in own if tag not in tags]):
-        matter["tags"] = [*(tag for tag in tags if tag in own or tag not in FORMATS), *new]
+        matter["tags"] = [*(tag for tag in tags if tag in own or tag not in [*FORMATS]), *new]
     return matter
 
 

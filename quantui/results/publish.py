@@ -16,10 +16,12 @@ from huggingface_hub.utils import httpx, validate_repo_id
 from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy
 from quantui.core.paths import typed_path, unquote
+from quantui.formats.registry import own_files, weight_suffixes
+from quantui.formats.sharing import SharedFile
 from quantui.results.card import card_file, card_of, read_card, standing_card
 from quantui.results.card_text import is_written_by_hand, with_matter_of
 from quantui.results.record import PUBLISHED, RECORD_FILE, Record, read_record, record_file
-from quantui.results.shared_files import FORMAT_FILES, Shared, SharedFile, shared_files
+from quantui.results.shared_files import Shared, shared_files
 from quantui.sources.headers import INDEX_FILE, read_json_object
 from quantui.sources.lineage import CARD_FILE, licence_in
 from quantui.sources.side_files import is_for_runtimes
@@ -27,7 +29,7 @@ from quantui.sources.side_files import is_for_runtimes
 logger = logging.getLogger(__name__)
 
 _HUB_PAGE = re.compile(r"^(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/")
-_WEIGHTS = (".safetensors", ".gguf", INDEX_FILE)
+_WEIGHTS = (*weight_suffixes(), INDEX_FILE)
 _NEW_TOKEN = "Make a token with write access at https://huggingface.co/settings/tokens"
 
 Warn = Callable[[str], None]
@@ -168,7 +170,7 @@ def _stale_files(there: _Repository, shared: Shared) -> list[str]:
             return name in there.published.get("files", ())
         # Such an upload kept no list, and took all that was in the folder.
         left_out = (name.startswith(each) if each.endswith("/") else name == each for each in shared.left_out)
-        return name.endswith(_WEIGHTS) or name in FORMAT_FILES or is_for_runtimes(name) or any(left_out)
+        return name.endswith(_WEIGHTS) or name in own_files() or is_for_runtimes(name) or any(left_out)
 
     return [name for name in there.files if name not in shared.files and name[0] != "." and was_uploaded(name)]
 

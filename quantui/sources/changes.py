@@ -39,7 +39,7 @@ def padded(name: str, weight: QuantizedWeight | Tensor, change: Widening) -> Qua
         raise QuantUIError(f"{name} does not have the width that config.json gives. Download the model again.")
     if not isinstance(weight, QuantizedWeight):
         return _padded(weight, change.axis, change.pieces, change.after, 0)
-    scheme, (axis, pieces, after) = weight.scheme, (change.axis, change.pieces, change.after)
+    scheme, (axis, pieces, after) = weight.int_scheme, (change.axis, change.pieces, change.after)
     if axis == -1 and after % scheme.group_size:
         return padded(name, weight.dequantize(), change)
     # The codes are kept, so that a quantized source is not rounded again. Loaders want no scale to be 0.

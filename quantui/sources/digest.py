@@ -5,7 +5,7 @@ import json
 import torch
 import xxhash
 
-from quantui.formats.writer import read_range
+from quantui.sources.headers import read_range
 from quantui.sources.source import Source
 from quantui.sources.stored import StoredTensors
 

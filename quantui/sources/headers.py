@@ -26,6 +26,7 @@ ITEM_BYTES = {
     **dict.fromkeys(("F64", "I64", "U64"), 8),
 }
 AGAIN = "Delete it, then download or copy it again."
+_CHUNK_BYTES = 1 << 22
 _MAX_DEPTH = 32
 _MAX_SIDE = 1 << 40
 _LFS_POINTER = b"version https://git-lfs"
@@ -96,6 +97,13 @@ def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
             yield file, os.fstat(file.fileno()).st_size
     except OSError as error:
         raise QuantUIError(f"{path} cannot be read ({error.strerror}). Download or copy it again.") from error
+
+
+def read_range(path: Path, start: int, size: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(start)
+        for done in range(0, size, _CHUNK_BYTES):
+            yield file.read(min(_CHUNK_BYTES, size - done))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

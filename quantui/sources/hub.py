@@ -1,6 +1,5 @@
 """The Hugging Face Hub: headers without weights, downloads with progress, and its errors in plain words."""
 
-import io
 import math
 import os
 import re
@@ -11,7 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple
 
 from filelock import FileLock
 from huggingface_hub import HfApi, ModelInfo, constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
@@ -26,7 +25,6 @@ from quantui.sources.transfer import RemoteFile, complete, patiently
 _UNREACHABLE = (httpx.HTTPError, errors.FileMetadataError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 _TASKS = ("text-generation", "image-text-to-text", "any-to-any")
 _TIMEOUT_SECONDS = 20
-_READ_AHEAD_BYTES = 1 << 18
 _TOKEN: ContextVar[str | bool | None] = ContextVar("hub_token", default=None)
 
 
@@ -195,10 +193,12 @@ def download_small(name: str, commit: str, file: str) -> None:
 @contextmanager
 def open_remote(name: str, commit: str, file: str, size: int) -> Iterator[tuple[BinaryIO, int]]:
     """The file and its size, to read here and there without downloading it."""
+    from quantui.sources.ranged import open_ranged  # fsspec would slow the start of every command.
+
     with _explained(name):
         url = hf_hub_url(name, file, revision=commit)
         remote = RemoteFile(url, size or _metadata(url).size or 0, current_token())
-        yield cast(BinaryIO, io.BufferedReader(remote, _READ_AHEAD_BYTES)), remote.size
+        yield open_ranged(remote.read, remote.size), remote.size
 
 
 def download_weights(file: HubFile, advance: Callable[[int], None], stop: threading.Event) -> None:

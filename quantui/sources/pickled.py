@@ -1,16 +1,20 @@
 """What a `torch.save` file holds, found without torch and from a few kilobytes of it.
 
-Its pickle is only parsed: nothing that it names is imported or called. The values are left to torch's
-weights-only loader, so a file has to pass both.
+Nothing that its pickle names is imported or called: the unpickler hands out descriptions in their place. The values
+are left to torch's weights-only loader, so a file has to pass both.
 """
 
 import io
 import math
+import pickle
 import pickletools
+import re
+import struct
 import zipfile
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 from quantui.core.errors import QuantUIError
 from quantui.sources.headers import ITEM_BYTES, TensorInfo, damaged, is_count, is_shape, opened
@@ -35,11 +39,13 @@ _TYPES = {
     "torch float8_e4m3fn": "F8_E4M3",
     "torch float8_e5m2": "F8_E5M2",
 }
-_DICT, _PARAMETER = "collections OrderedDict", "torch._utils _rebuild_parameter"
-_TENSOR, _TYPED_TENSOR = "torch._utils _rebuild_tensor_v2", "torch._utils _rebuild_tensor_v3"
-_LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINSTRING", "NONE"}
-_EMPTIES: dict[str, Any] = {"EMPTY_DICT": dict, "EMPTY_LIST": list, "EMPTY_TUPLE": tuple, "NEWFALSE": bool}
-_POPPED = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2, "REDUCE": 2, "BUILD": 1, "BINPERSID": 1}
+# What torch.save writes for a state dict.
+_OPCODES = re.compile(
+    r"PROTO|STOP|GLOBAL|REDUCE|MARK|NONE|NEW(TRUE|FALSE)|BIN(INT.?|FLOAT|UNICODE|PERSID)|LONG1|SHORT_BINSTRING"
+    r"|(LONG_)?BIN(PUT|GET)|TUPLE.?|EMPTY_(LIST|TUPLE)|APPENDS?|SETITEMS?"
+)
+_DAMAGE: tuple[type[Exception], ...] = (zipfile.BadZipFile, pickle.UnpicklingError, struct.error, EOFError)
+_DAMAGE += (ValueError, LookupError, TypeError, AttributeError, RuntimeError)
 
 
 class _NotWeightsError(Exception):
@@ -87,7 +93,7 @@ def pickled_contents(file: BinaryIO, size: int, name: str, label: str) -> dict[s
             f"{label} holds more than named tensors ({error!s:.80}), and loading that could run code. "
             "Choose a safetensors copy of the model."
         ) from error
-    except (zipfile.BadZipFile, ValueError, LookupError, TypeError, AttributeError, EOFError, RuntimeError) as error:
+    except _DAMAGE as error:
         raise damaged(label, "it is not a whole PyTorch file") from error
     keys = {each: key for key, each in tensors.items()}
     return {own: TensorInfo(each.dtype, each.shape, each.nbytes, name, key=keys[each]) for own, each in tensors.items()}
@@ -108,17 +114,17 @@ def _zipped(file: BinaryIO) -> tuple[dict[str, _Tensor], dict[str, int]]:
         index = entries["data.pkl"]
         if any(entry.compress_type or entry.header_offset < 0 for entry in entries.values()):
             raise ValueError("not as torch.save writes it")
-        with archive.open(index) as pickle:
-            tensors = _named_tensors(_parse(io.BytesIO(pickle.read(_MAX_PICKLE_BYTES))))
+        with archive.open(index) as stream:
+            tensors = _named_tensors(_Unpickler(io.BytesIO(stream.read(_MAX_PICKLE_BYTES))).load())
     return tensors, {name.removeprefix("data/"): entry.file_size for name, entry in entries.items()}
 
 
 def _old_layout(file: BinaryIO, size: int) -> tuple[dict[str, _Tensor], dict[str, int]]:
     """Before torch 1.6: five pickles, then each storage after its length."""
     head = io.BytesIO(file.read(_OLD_PICKLE_BYTES))
-    if _parse(head) != _OLD_MAGIC:
+    if _Unpickler(head).load() != _OLD_MAGIC:
         raise ValueError("not as torch.save writes it")
-    _, _, content, keys = (_parse(head) for _ in range(4))
+    _, _, content, keys = (_Unpickler(head).load() for _ in range(4))
     tensors, stored, end = _named_tensors(content), {}, head.tell()
     sizes = {each.storage.key: each.storage.nbytes for each in tensors.values()}
     for key in map(_text, keys):
@@ -136,63 +142,57 @@ def _named_tensors(content: Any) -> dict[str, _Tensor]:
     return content
 
 
-def _parse(pickle: BinaryIO) -> Any:
-    """One pickle of protocol 2, with a description in place of each tensor."""
-    stack: list[Any] = []
-    marks: list[int] = []
-    memo: dict[int, Any] = {}
-    argument: Any
-    for opcode, argument, _ in pickletools.genops(pickle):
-        code = opcode.name
-        start = marks.pop() if code in ("TUPLE", "APPENDS", "SETITEMS") else len(stack) - _POPPED.get(code, 0)
-        items = stack[start:]
-        del stack[start:]
-        if code in _LITERALS or code == "NEWTRUE":
-            stack.append(code == "NEWTRUE" or argument)
-        elif code in _EMPTIES:
-            stack.append(_EMPTIES[code]())
-        elif code == "GLOBAL":
-            if argument not in (*_TYPES, _DICT, _PARAMETER, _TENSOR, _TYPED_TENSOR):
-                raise _NotWeightsError(ascii(argument.replace(" ", ".")))
-            stack.append(argument)
-        elif code == "MARK":
-            marks.append(len(stack))
-        elif code.endswith("BINPUT"):
-            memo[argument] = stack[-1]
-        elif code.endswith("BINGET"):
-            stack.append(memo[argument])
-        elif code.startswith("TUPLE"):
-            stack.append(tuple(items))
-        elif code in ("APPEND", "APPENDS"):
-            stack[-1].extend(items)
-        elif code in ("SETITEM", "SETITEMS"):
-            stack[-1].update(zip(map(_text, items[::2]), items[1::2], strict=True))
-        elif code == "BINPERSID":
-            stack.append(_storage(*items[0][1:5]))
-        elif code == "REDUCE":
-            stack.append(_described(*items))
-        elif code not in ("PROTO", "STOP", "BUILD"):  # BUILD gives a state dict its `_metadata`.
-            raise _NotWeightsError(f"the pickle instruction {code}")
-    return stack.pop()
+class _StateDict(dict[str, Any]):
+    def __init__(self, pairs: Iterable[tuple[Any, Any]] = ()) -> None:
+        super().__init__((_text(key), value) for key, value in pairs)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(_text(key), value)
 
 
-def _storage(kind: Any, key: Any, _device: Any, count: Any) -> _Storage:
-    if not is_count(count):
-        raise ValueError("not a length")
-    dtype = _TYPES[_text(kind)]
-    return _Storage(_text(key), dtype, count * ITEM_BYTES[dtype])
-
-
-def _described(maker: Any, arguments: Any) -> Any:
-    if maker == _DICT:
-        return {_text(key): value for pairs in arguments for key, value in pairs}
-    if maker == _PARAMETER:
-        return arguments[0]
-    storage, start, shape, strides = arguments[:4]
+def _tensor(storage: Any, start: Any, shape: Any, strides: Any, *_: Any) -> _Tensor:
     if not isinstance(storage, _Storage):
         raise ValueError("not a storage")
-    dtype = _TYPES[_text(arguments[6])] if maker == _TYPED_TENSOR else storage.dtype
-    return _Tensor(storage, dtype, start, tuple(shape), tuple(strides))
+    return _Tensor(storage, storage.dtype, start, tuple(shape), tuple(strides))
+
+
+_GLOBALS = {name: name for name in _TYPES} | {
+    "collections OrderedDict": _StateDict,
+    "torch._utils _rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils _rebuild_tensor_v2": _tensor,
+    "torch._utils _rebuild_tensor_v3": lambda *given: replace(_tensor(*given), dtype=_TYPES[_text(given[6])]),
+}
+
+
+def _refuse(name: str) -> None:
+    raise _NotWeightsError(f"the pickle instruction {name}")
+
+
+class _Unpickler(pickle._Unpickler):
+    """The Python unpickler, since the C one cannot be kept from hashing a key, and crashes on a deeply nested one."""
+
+    dispatch: ClassVar[dict[int, Any]] = {
+        ord(opcode.code): pickle._Unpickler.dispatch[ord(opcode.code)]
+        if _OPCODES.fullmatch(opcode.name)
+        else lambda _, name=opcode.name: _refuse(name)
+        for opcode in pickletools.opcodes
+    } | {
+        pickle.EMPTY_DICT[0]: lambda self: self.stack.append(_StateDict()),
+        pickle.BUILD[0]: lambda self: self.stack.pop(),  # It gives a state dict its `_metadata`.
+    }
+
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module} {name}" not in _GLOBALS:
+            cut_short = not self.read(1)  # type: ignore[attr-defined]
+            raise EOFError if cut_short else _NotWeightsError(ascii(f"{module}.{name}"))
+        return _GLOBALS[f"{module} {name}"]
+
+    def persistent_load(self, saved: Any) -> _Storage:
+        _, kind, key, _device, count = saved[:5]
+        if not is_count(count):
+            raise ValueError("not a length")
+        dtype = _TYPES[_text(kind)]
+        return _Storage(_text(key), dtype, count * ITEM_BYTES[dtype])
 
 
 def _text(value: Any) -> str:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import home, typed_path, unquote
 from quantui.core.progress import OnStep, ignore_steps
-from quantui.formats.gguf.header import SUFFIX, read_gguf_header
 from quantui.sources import adapter, hub, pickled, shards
 from quantui.sources.adapter import Merge
 from quantui.sources.folders import Folder, HubFolder
+from quantui.sources.gguf_header import SUFFIX, read_gguf_header
 from quantui.sources.headers import CONFIG_FILE, TensorInfo, read_config
 from quantui.sources.names import clean_revision, is_address, split_hub_name
 from quantui.sources.settling import config_in, settled

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from quantui.core.errors import QuantUIError
-from quantui.formats.gguf import blocks
-from quantui.formats.gguf.header import read_gguf_header
-from quantui.formats.gguf.names import is_interleaved
 from quantui.sources import pickled
 from quantui.sources.dtypes import DTYPES
+from quantui.sources.gguf_header import read_gguf_header
+from quantui.sources.gguf_layout import deinterleave, is_interleaved
 from quantui.sources.headers import AGAIN, TensorInfo
 from quantui.sources.source import Source, fetch_file
 
@@ -47,7 +46,7 @@ class StoredTensors:
         with _reading(name, path):
             tensor = self._unpickled(path, info) if info.offset is None else _mapped(path, info.offset, info)
             if self._gguf and is_interleaved(name, self._gguf.architecture):
-                return blocks.deinterleave(tensor, self._gguf.head_size)
+                return deinterleave(tensor, self._gguf.head_size)
             return tensor
 
     def rows(self, name: str, rows: Tensor | slice) -> Tensor:

@@ -1,12 +1,12 @@
 """Byte ranges of the Hub's files: headers without the weights, and downloads that carry on where they stopped.
 
-The Hub client discards a file that was interrupted, which for a shard can be an hour's work. So Xet, or else
-plain HTTP, is asked for just the bytes that are missing.
+`hf_hub_download` deletes a file that was interrupted, which for a shard can be an hour's work. `HfFileSystem` has no
+Xet, cannot be cancelled and trusts a mirror to honour a range. So Xet, or else plain HTTP, is asked here for just the
+bytes that are missing.
 """
 
 import functools
 import hashlib
-import io
 import logging
 import os
 import threading
@@ -54,7 +54,7 @@ def _waited(error: Exception, pauses: Iterator[float], stop: threading.Event) ->
     return not stop.is_set()
 
 
-class RemoteFile(io.RawIOBase):
+class RemoteFile:
     def __init__(
         self,
         url: str,
@@ -65,24 +65,10 @@ class RemoteFile(io.RawIOBase):
     ) -> None:
         self.url, self._token, self.size = url, token, size
         self._xet = None if constants.HF_HUB_DISABLE_XET else xet
-        self._position = 0
         self.stop = stop or threading.Event()
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self.size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        data = b"".join(self.pieces(self._position, min(self._position + len(buffer), self.size)))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+    def read(self, start: int, end: int) -> bytes:
+        return b"".join(self.pieces(start, end))
 
     def pieces(self, start: int, end: int) -> Iterator[bytes]:
         """The bytes in between, as they arrive. A connection that drops is opened again where it ended."""

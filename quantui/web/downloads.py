@@ -10,8 +10,9 @@ from fastapi import APIRouter, Depends, HTTPException, Request
 from fastapi.responses import FileResponse, Response, StreamingResponse
 
 from quantui.core.errors import QuantUIError
+from quantui.formats.sharing import SharedFile
 from quantui.jobs.results import find_result
-from quantui.results.shared_files import SharedFile, shared_files
+from quantui.results.shared_files import shared_files
 from quantui.web.visitor import visitor_of
 
 _CHUNK_BYTES = 1 << 20

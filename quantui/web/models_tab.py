@@ -8,7 +8,6 @@ from typing import Any
 import gradio as gr
 
 from quantui.core.errors import QuantUIError
-from quantui.formats.registry import FORMATS, RUNTIMES
 from quantui.jobs.chat import ChatRoom
 from quantui.jobs.results import Missing, Result, delete_result, find_result, list_entries, require_result
 from quantui.jobs.tasks import Task, Tasks
@@ -19,7 +18,6 @@ from quantui.web.result_plots import layer_axis, size_against_kl
 from quantui.web.visitor import Visitor, visitor_of
 
 _EVENTS = ("open", "panel", "time", "remove", "dismiss")
-_LOADED_BY = {format: [name for name, formats in RUNTIMES.items() if format in formats] for format in FORMATS}
 
 
 @dataclass
@@ -112,7 +110,7 @@ def draw(
     common = {"tasks": tasks, "visitor": visitor}
     if result := next((result for result in results if result.name == place.name), None):
         axis = result.report and layer_axis(result.report)
-        return render("report", place=place, result=result, layer_axis=axis, loaded_by=_LOADED_BY, **common)
+        return render("report", place=place, result=result, layer_axis=axis, **common)
     if place.name:  # An old address, or a result that went while its report was open.
         place = Place(error=f"There is no result named {place.name!r:.200}. It may have been deleted or moved.")
     variants = defaultdict(list)

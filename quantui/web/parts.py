@@ -16,6 +16,7 @@ from quantui.core.paths import bundled
 from quantui.core.progress import Progress
 from quantui.core.units import format_duration, format_size
 from quantui.engine.reply import DEFAULT_CONTEXT
+from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.planning.finding import DEMO_MODEL
 
 SUGGESTED_MODEL = DEMO_MODEL
@@ -47,6 +48,7 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_TEMPLATES.globals.update(formats=FORMATS, default_format=DEFAULT_FORMAT)
 _TEMPLATES.filters.update(
     size=format_size,
     duration=format_duration,

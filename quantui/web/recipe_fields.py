@@ -9,7 +9,7 @@ from quantui.core.paths import unquote
 from quantui.core.scheme import BIT_WIDTHS, GROUP_SIZES
 from quantui.core.units import parse_size
 from quantui.distributed.options import ray_obstacle
-from quantui.formats.registry import DEFAULT_FORMAT, FORMATS, RUNTIMES, loadable_widths
+from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.hardware.gpu import probe_gpus
 from quantui.jobs.store import Order
 from quantui.methods.recipe import EFFORTS, METHODS, Recipe
@@ -20,8 +20,7 @@ _HERE = "QuantUI"
 _AUTO = "auto"
 _AUTO_CHOICE = ("Auto", _AUTO)
 _DEVICES = [_AUTO_CHOICE, ("CPU", "cpu")]
-_RENAMED = {"gptq": "GPTQ format", "awq": "AWQ format", "gguf": "GGUF", "float": "Floats"}
-_FORMAT_NAMES = {format: _RENAMED.get(format, format) for format in FORMATS}
+_RUNTIMES = [_HERE, *dict.fromkeys(runtime for format in FORMATS.values() for runtime in format.runtimes)]
 _DEFAULT = Recipe()
 _ONLY_WITHOUT_TARGET = """(target) => ({ __type__: "update", interactive: !target?.trim() })"""
 
@@ -30,7 +29,7 @@ class RecipeFields:
     def __init__(self, public: bool) -> None:
         heading("How should it be rounded?", "Anything left on Auto is chosen for this model and this machine.")
         self.advice = view(elem_id="advice", events=["usual_format"])
-        self._runtime = segments([_HERE, *RUNTIMES], "Where will it run?", "Only what loads there is offered below.")
+        self._runtime = segments(_RUNTIMES, "Where will it run?", "Only what loads there is offered below.")
         self._open = {
             "bits": segments(_numbers(BIT_WIDTHS), "Bits per weight", "Fewer is smaller. Below 4, quality falls fast."),
             "method": segments(
@@ -82,7 +81,7 @@ class RecipeFields:
         return on(event, None, [self._runtime, *narrowed[:-1]], narrowed, js=narrow, trigger_mode="multiple")
 
     def _expert(self) -> None:
-        formats = [(name, format) for format, name in _FORMAT_NAMES.items()]
+        formats = [(format.title, name) for name, format in FORMATS.items()]
         self._format = segments(formats, "Format", "How it is saved. Any method suits any format.")
         self._group = segments(
             _numbers(GROUP_SIZES),
@@ -165,18 +164,19 @@ def _offered() -> dict[str, Any]:
 
     def loads(runtime: str, format: str, symmetric: bool) -> dict[str, Any]:
         uniform, mixed = (
-            loadable_widths(format, symmetric, mixed, None if runtime == _HERE else runtime) for mixed in (False, True)
+            FORMATS[format].widths(symmetric, mixed, None if runtime == _HERE else runtime) for mixed in (False, True)
         )
         return {"widths": [width for width in BIT_WIDTHS if width in uniform], "mixes": len(mixed) > 1}
 
     return {
         runtime: {
             format: {
-                "name": _FORMAT_NAMES[format],
+                "name": FORMATS[format].title,
                 "symmetric": loads(runtime, format, symmetric=True),
                 "asymmetric": loads(runtime, format, symmetric=False),
             }
-            for format in formats
+            for format in FORMATS
+            if runtime in (_HERE, *FORMATS[format].runtimes)
         }
-        for runtime, formats in {_HERE: FORMATS, **RUNTIMES}.items()
+        for runtime in _RUNTIMES
     }

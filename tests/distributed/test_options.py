@@ -10,7 +10,7 @@ from quantui.core.errors import QuantUIError
 from quantui.distributed.options import ClusterOptions, check_ray
 from quantui.distributed.resources import allocate_workers
 from quantui.distributed.sources import SourceRef
-from quantui.sources.padding import widened
+from quantui.models.padding import widened
 from quantui.sources.source import inspect_source
 
 

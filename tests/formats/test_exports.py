@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import quantui
-from quantui.formats.portability import runtimes_of
+from quantui.models.export import runtimes_of
 from tests.formats import by_hand
 from tests.formats.exported import PLAINLY, TOKENS, claimed, config_of, error, logits_in_transformers
 from tests.models.tiny_configs import save_tiny_family
@@ -69,7 +69,7 @@ def quantize_one_block(source, output, **options):
 def test_a_job_begun_under_granites_names_ends_under_them(family, tmp_path, monkeypatch):
     source = family("granitemoe")
     with monkeypatch.context() as patches:
-        patches.setattr("quantui.formats.saving.saved_as_mixtral", lambda *_: False)
+        patches.setattr("quantui.pipeline.saving.saved_as_mixtral", lambda *_: False)
         quantize_one_block(source, tmp_path / "result", bits=8, **PLAINLY)
     result = quantui.quantize(source, tmp_path / "result", bits=8, **PLAINLY)
     assert (result.resumed_blocks, claimed(result.output)) == (1, ["vLLM"])

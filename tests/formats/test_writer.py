@@ -5,12 +5,12 @@ import torch
 from safetensors.torch import load_file
 
 from quantui.core.errors import QuantUIError
-from quantui.formats.writer import CheckpointWriter, require_finite
+from quantui.formats.writer import ShardWriter, require_finite
 
 
 @pytest.mark.parametrize(("shard_bytes", "shards"), [(10**9, 1), (1500, 3), (1, 6)])
 def test_parts_join_into_shards_that_safetensors_reads(tmp_path, shard_bytes, shards):
-    writer, written = CheckpointWriter(tmp_path, shard_bytes), {}
+    writer, written = ShardWriter(tmp_path, shard_bytes), {}
     for number in range(6):
         part = {
             f"{number}.odd": torch.randn(3).bfloat16(),
@@ -35,7 +35,7 @@ def test_parts_join_into_shards_that_safetensors_reads(tmp_path, shard_bytes, sh
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_nothing_non_finite_is_saved(tmp_path, value):
     with pytest.raises(QuantUIError, match="norm holds NaN or infinite"):
-        CheckpointWriter(tmp_path).add({"norm": torch.tensor([1.0, value, 2.0], dtype=torch.bfloat16)})
+        ShardWriter(tmp_path).add({"norm": torch.tensor([1.0, value, 2.0], dtype=torch.bfloat16)})
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu])

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 import quantui
 from quantui.cli.summaries import of_result
 from quantui.core.errors import QuantUIError
-from quantui.formats import safetensors_model
+from quantui.formats import safetensors_writer
 from quantui.formats.destination import PARTIAL, held_bytes
-from quantui.formats.writer import CheckpointWriter
+from quantui.formats.writer import ShardWriter
 from quantui.pipeline import job, sensitivity
 from quantui.pipeline.executor import Executor, WorkerLostError
 from quantui.pipeline.gptq_method import Gptq
@@ -87,7 +87,7 @@ def power_cuts(output, folder):
     ids=str,
 )
 def test_a_power_cut_at_any_step_ends_with_the_same_files(tiny_model, tmp_path, monkeypatch, options, stride):
-    monkeypatch.setattr(safetensors_model, "CheckpointWriter", lambda folder: CheckpointWriter(folder, 150_000))
+    monkeypatch.setattr(safetensors_writer, "ShardWriter", lambda folder: ShardWriter(folder, 150_000))
     source, whole = tiny_model(), tmp_path / "whole"
     with power_cuts(whole, tmp_path) as copies:
         quantui.quantize(source, whole, **options, **QUICK)

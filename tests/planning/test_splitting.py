@@ -8,9 +8,9 @@ from quantui.core.errors import QuantUIError
 from quantui.distributed.sources import SourceRef
 from quantui.formats.reader import Checkpoint
 from quantui.methods.recipe import Recipe
+from quantui.models.padding import mlp_widths, widened
 from quantui.models.spec import describe
 from quantui.planning.splitting import parallel_sizes
-from quantui.sources.padding import mlp_widths, widened
 from quantui.sources.source import inspect_source
 from tests.formats import by_hand
 

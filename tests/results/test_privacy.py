@@ -14,7 +14,7 @@ from starlette.testclient import TestClient
 
 import quantui
 from quantui.cli.main import main
-from quantui.formats.registry import FORMATS
+from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.jobs.results import add_result, delete_result
 from quantui.results.shared_files import shared_files
 from quantui.web.downloads import router
@@ -61,7 +61,7 @@ def uploaded(folder, hub):
 @pytest.mark.parametrize("format", FORMATS)
 def test_no_mark_is_in_any_format(made, uploads, tmp_path, format):
     folder = (
-        made.output if format == FORMATS[0] else quantui.convert(made.output, tmp_path / MARK, format=format).output
+        made.output if format == DEFAULT_FORMAT else quantui.convert(made.output, tmp_path / MARK, format=format).output
     )
     on_disk = files_in(folder)
     for files in (on_disk, zipped(folder), uploaded(folder, uploads)):

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import zipfile
 from collections import OrderedDict
 
 import pytest
@@ -108,6 +109,23 @@ def test_a_pickle_is_never_run(tiny_model, tmp_path, layout):
     with pytest.raises(QuantUIError, match="cannot be read"):  # It was swapped after the check.
         checkpoint.tensor(NORM)
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        (b"})" + b"\x85" * 200_000 + b"Ns.", "a key that is not text"),
+        (b"ccollections\nOrderedDict\n)" + b"\x85" * 200_000 + b"N\x86\x85\x85R.", "a key that is not text"),
+        (b"\x8f.", "instruction EMPTY_SET"),
+        (b"Nr\xff\xff\xff\x7f.", "not a state dict"),
+    ],
+)
+def test_a_pickle_that_would_crash_the_usual_unpickler_is_refused(tiny_model, tmp_path, program, message):
+    (file,) = reshard(tiny_model(), tmp_path / "m", "bin")
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("archive/data.pkl", b"\x80\x02" + program)
+    with pytest.raises(QuantUIError, match=message):
+        inspect_source(file.parent)
 
 
 def test_a_nan_in_a_bin_file_is_named_before_any_block(tiny_model, tmp_path):

@@ -3,12 +3,13 @@ from dataclasses import replace
 
 import pytest
 
+from quantui.formats.sharing import SharedFile
 from quantui.jobs.listings import Speed
 from quantui.jobs.preflight import Limits
 from quantui.jobs.results import Missing, add_result
 from quantui.jobs.tasks import Task
 from quantui.results.record import LayerError, Passage, Report, Score
-from quantui.results.shared_files import Shared, SharedFile
+from quantui.results.shared_files import Shared
 from quantui.web.models_tab import Place, draw
 from quantui.web.result_plots import layer_axis, size_against_kl
 from quantui.web.visitor import Visitor

@@ -1,8 +1,6 @@
 """GGUF's blocks of 32 weights, to and from our codes. Each row of a weight is a row of bytes."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +9,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.scheme import IntScheme
 from quantui.core.weights import QuantizedWeight, pack_codes, unpack_codes
 from quantui.formats.parts import Parts, half_scales
-from quantui.formats.registry import GGUF_BLOCK
+from quantui.sources.gguf_header import LEGACY_BLOCK
 
 _SYMMETRIC = {4: "Q4_0", 5: "Q5_0", 8: "Q8_0"}
 _WIDTHS = {kind: bits for bits, kind in _SYMMETRIC.items()} | {"Q4_1": 4}
@@ -19,9 +17,9 @@ _WIDTHS = {kind: bits for bits, kind in _SYMMETRIC.items()} | {"Q4_1": 4}
 
 def encode(module: str, weight: QuantizedWeight) -> tuple[str, Tensor]:
     """The narrowest type that holds the weight exactly, and its bytes."""
-    weight = weight.recast(replace(weight.scheme, group_size=GGUF_BLOCK))
+    weight = weight.recast(replace(weight.int_scheme, group_size=LEGACY_BLOCK))
     scheme, scales, zeros = weight.scheme, half_scales(module, weight)[..., None], weight.zero_points()[..., None]
-    codes = weight.codes().unflatten(1, (-1, GGUF_BLOCK))
+    codes = weight.codes().unflatten(1, (-1, LEGACY_BLOCK))
     if not scheme.symmetric and scheme.bits == 4:
         lowest = -scales.float() * zeros
         if torch.equal(lowest.half().float(), lowest):
@@ -47,26 +45,22 @@ def _join(*fields: Tensor) -> Tensor:
     return torch.cat([field.contiguous().view(torch.uint8) for field in fields], -1).flatten(1)
 
 
-class Decoder:
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        """Each tensor's type says all there is to know."""
-
-    def __call__(self, parts: Parts) -> QuantizedWeight | Tensor:
-        stored = parts["weight"]
-        kind = parts.tensors[f"{parts.module}.weight"].dtype
-        if kind not in _WIDTHS:
-            raise _foreign(parts.module, kind)
-        bits = _WIDTHS[kind]
-        # As 16-bit fields: the scale, Q4_1's lowest value, then the codes.
-        blocks = stored.view(torch.int16).unflatten(1, (-1, 1 + (kind == "Q4_1") + 2 * bits))
-        scales, codes, zeros = blocks[..., 0].view(torch.float16).float(), blocks[..., -2 * bits :], None
-        if kind == "Q4_1":
-            lowest = blocks[..., 1].view(torch.float16).float()
-            zeros = (-lowest / scales).nan_to_num().round().clamp(0, 15).to(torch.uint8)
-            if not torch.equal(-scales * zeros, lowest):
-                raise _foreign(parts.module, "Q4_1 with no whole zero points")
-        packed = _stream(codes, bits).flatten(1).view(torch.int32)
-        return QuantizedWeight(IntScheme(bits, GGUF_BLOCK, zeros is None), packed, scales, zeros)
+def decode(parts: Parts) -> QuantizedWeight:
+    stored = parts["weight"]
+    kind = parts.tensors[f"{parts.module}.weight"].dtype
+    if kind not in _WIDTHS:
+        raise _foreign(parts.module, kind)
+    bits = _WIDTHS[kind]
+    # As 16-bit fields: the scale, Q4_1's lowest value, then the codes.
+    blocks = stored.view(torch.int16).unflatten(1, (-1, 1 + (kind == "Q4_1") + 2 * bits))
+    scales, codes, zeros = blocks[..., 0].view(torch.float16).float(), blocks[..., -2 * bits :], None
+    if kind == "Q4_1":
+        lowest = blocks[..., 1].view(torch.float16).float()
+        zeros = (-lowest / scales).nan_to_num().round().clamp(0, 15).to(torch.uint8)
+        if not torch.equal(-scales * zeros, lowest):
+            raise _foreign(parts.module, "Q4_1 with no whole zero points")
+    packed = _stream(codes, bits).flatten(1).view(torch.int32)
+    return QuantizedWeight(IntScheme(bits, LEGACY_BLOCK, zeros is None), packed, scales, zeros)
 
 
 def _stream(codes: Tensor, bits: int) -> Tensor:
@@ -79,7 +73,7 @@ def _stream(codes: Tensor, bits: int) -> Tensor:
         fields.bitwise_xor_(crossed).bitwise_xor_(crossed.bitwise_left_shift_(4))
         halves = fields.to(torch.uint8), fields.bitwise_right_shift_(8).to(torch.uint8)
         return torch.cat([half.view(torch.int64) for half in halves], -1)
-    fifth_bits = unpack_codes(codes[..., :2].contiguous(), 1, GGUF_BLOCK)
+    fifth_bits = unpack_codes(codes[..., :2].contiguous(), 1, LEGACY_BLOCK)
     nibbles = codes[..., 2:].contiguous().view(torch.uint8)
     return pack_codes(torch.cat([nibbles & 15, nibbles >> 4], -1) | fifth_bits << 4, bits)
 
@@ -89,11 +83,3 @@ def _foreign(module: str, kind: str) -> QuantUIError:
         f"{module} is stored as {kind}, and QuantUI reads only the GGUF types that it writes. "
         "Run this file in llama.cpp, or quantize the original."
     )
-
-
-def interleave(rows: Tensor, head_size: int) -> Tensor:
-    return rows.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
-
-
-def deinterleave(rows: Tensor, head_size: int) -> Tensor:
-    return rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)

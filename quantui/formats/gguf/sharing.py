@@ -3,44 +3,38 @@
 import math
 import re
 import struct
-from dataclasses import dataclass
 from pathlib import Path
 
-from quantui.formats.gguf.header import ALIGNMENT, SUFFIX, read_gguf_header
+from quantui.formats.gguf.modelfile import MODELFILE
 from quantui.formats.gguf.names import plain_name
+from quantui.formats.sharing import SharedFile
+from quantui.sources.gguf_header import ALIGNMENT, SUFFIX, read_gguf_header
 from quantui.sources.local_names import holds_path
+from quantui.sources.side_files import strays
 
 # The model's own text, where a slash means nothing.
 _TEXT = re.compile(r'^(?:TEMPLATE|PARAMETER stop) (?:""".*?"""|[^\n]*)', re.MULTILINE | re.DOTALL)
 _FILE_LINE = re.compile(r"^[ \t]*(?:FROM|ADAPTER)[ \t]+(?:\./)?(.*)", re.MULTILINE | re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class RenamedGguf:
-    """The file to share is `header`, then the bytes of `path` from `start` to its end."""
-
-    name: str
-    header: bytes
-    path: Path
-    start: int
-
-    @property
-    def size(self) -> int:
-        return len(self.header) + self.path.stat().st_size - self.start
-
-    def modelfile(self, own: bytes) -> bytes:
-        return own.replace(self.path.name.encode(), self.name.encode())
+def shared_gguf(path: Path, hub_name: str | None) -> dict[str, SharedFile]:
+    name, file = _without_local_name(path, hub_name) or (path.name, SharedFile(path=path))
+    modelfile = path.with_name(MODELFILE)
+    own = modelfile.read_bytes() if modelfile.is_file() and not strays(path.parent, MODELFILE) else b""
+    if not _names_only(own.decode(errors="replace"), path):
+        return {name: file}
+    return {name: file, MODELFILE: SharedFile(own.replace(path.name.encode(), name.encode()))}
 
 
-def names_only(modelfile: str, gguf: Path) -> bool:
+def _names_only(modelfile: str, gguf: Path) -> bool:
     """Whether it is for the file beside it, and holds no other path."""
     settings = _TEXT.sub("", modelfile)
     named = [name.strip() for name in _FILE_LINE.findall(settings)]
     return named == [gguf.name] and not holds_path(_FILE_LINE.sub("", settings))
 
 
-def without_local_name(path: Path, hub_name: str | None = None) -> RenamedGguf | None:
-    """None if the file can go as it is. `hub_name` is the source's, if that is known to be on the Hub."""
+def _without_local_name(path: Path, hub_name: str | None) -> tuple[str, SharedFile] | None:
+    """The new name and content, or None if the file can go as it is."""
     from gguf import LlamaFileType
 
     header = read_gguf_header(path)
@@ -55,7 +49,7 @@ def without_local_name(path: Path, hub_name: str | None = None) -> RenamedGguf |
     # Tensors' offsets count from the end of the padding, so they stand.
     padded, start = renamed + bytes(-len(renamed) % ALIGNMENT), header.length + -header.length % ALIGNMENT
     kind = LlamaFileType(header.keys["general.file_type"]).name.partition("_")[2]
-    return RenamedGguf(f"{new}-{kind}{SUFFIX}", padded, path, start)
+    return f"{new}-{kind}{SUFFIX}", SharedFile(padded, path, start)
 
 
 def _name_entry(name: str) -> bytes:

@@ -16,7 +16,7 @@ from quantui.core.apart import call_apart
 from quantui.core.errors import QuantUIError
 from quantui.formats.gguf.go_template import go_template
 from quantui.formats.gguf.modelfile import MODELFILE
-from quantui.formats.gguf.splitting import adds_spaces_to, algorithm_keys, strips_as_phi3, was_trained_as_smollm
+from quantui.formats.gguf.pretokenizer import adds_spaces_to, algorithm_keys, strips_as_phi3, was_trained_as_smollm
 from quantui.formats.gguf.vocabulary import role_keys, token_keys
 from quantui.sources import model_classes
 from quantui.sources.chat_template import Chat, ChatTemplate
@@ -31,7 +31,7 @@ _TURNS = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "
 
 
 @dataclass(frozen=True)
-class Text:
+class TextKeys:
     keys: dict[str, Any]
     strips_as_phi3: bool
     go_template: str | None
@@ -40,7 +40,7 @@ class Text:
     warnings: list[str]
 
 
-def describe_text(source: Source, size: int, ends: Sequence[int]) -> Text:
+def describe_text(source: Source, size: int, ends: Sequence[int]) -> TextKeys:
     """`size` is the number of rows in the embedding table. The source's side files must be there."""
     stats = {name: (source.folder / name).stat() for name in side_files(source.folder)}
     stamps = tuple((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())
@@ -49,7 +49,9 @@ def describe_text(source: Source, size: int, ends: Sequence[int]) -> Text:
 
 
 @lru_cache(maxsize=2)  # The page plans again at each change of a setting.
-def _remembered(name: str, folder: Path, config: str, trusted: bool, size: int, ends: tuple[int], _: object) -> Text:
+def _remembered(
+    name: str, folder: Path, config: str, trusted: bool, size: int, ends: tuple[int], _: object
+) -> TextKeys:
     source = Source(name, None, folder, json.loads(config), {}, trust_remote_code=trusted)
     failure = (
         f"transformers could not load the tokenizer of {name} in the time and memory at hand. Close other programs."
@@ -57,7 +59,7 @@ def _remembered(name: str, folder: Path, config: str, trusted: bool, size: int, 
     return call_apart(_describe, source, size, ends, failure=failure, torch=trusted)
 
 
-def _describe(source: Source, size: int, ends: Sequence[int]) -> Text:
+def _describe(source: Source, size: int, ends: Sequence[int]) -> TextKeys:
     tokenizer = model_classes.tokenizer(source)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise QuantUIError(
@@ -75,7 +77,7 @@ def _describe(source: Source, size: int, ends: Sequence[int]) -> Text:
     stops = [keys["tokens"][number] for number in ends if number in added]
     as_phi3 = strips_as_phi3(added.values(), rules, source.name)
     named = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    text = Text(named | _template_keys(tokenizer, keys), as_phi3, None, stops, [])
+    text = TextKeys(named | _template_keys(tokenizer, keys), as_phi3, None, stops, [])
     if "tokenizer.chat_template" not in text.keys:
         return text
     bos = keys["tokens"][keys["bos_token_id"]] if keys["add_bos_token"] else ""

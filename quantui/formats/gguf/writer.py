@@ -19,13 +19,13 @@ from quantui.core.durable import flush
 from quantui.core.weights import QuantizedWeight
 from quantui.formats.destination import DamagedWorkError
 from quantui.formats.gguf import blocks
-from quantui.formats.gguf.description import Description
-from quantui.formats.gguf.header import SUFFIX
+from quantui.formats.gguf.metadata import GgufMetadata
 from quantui.formats.gguf.modelfile import MODELFILE
-from quantui.formats.gguf.names import is_interleaved, to_gguf_name
-from quantui.formats.reader import Checkpoint
-from quantui.formats.writer import PartFiles, checksum_of, read_range, require_finite, write_json
+from quantui.formats.writer import PartFiles, checksum_of, require_finite, write_json
 from quantui.sources.dtypes import DTYPES
+from quantui.sources.gguf_header import SUFFIX
+from quantui.sources.gguf_layout import interleave, is_interleaved, to_gguf_name
+from quantui.sources.headers import read_range
 
 _CHUNK_ELEMENTS = 1 << 22
 _TABLES = ("token_embd.weight", "output.weight")
@@ -49,12 +49,13 @@ class _HeaderWriter(gguf.GGUFWriter):
         return super()._pack_val(val, vtype, add_vtype, sub_type)
 
 
-class GgufModel:
+class GgufWriter:
     def __init__(
-        self, folder: Path, checkpoint: Checkpoint, description: Description, warn: Callable[[str], None]
+        self, folder: Path, config: dict[str, Any], metadata: GgufMetadata, warn: Callable[[str], None]
     ) -> None:
-        self._folder, self._source, self._description, self._warn = folder, checkpoint.source, description, warn
-        for warning in description.warnings:
+        self._folder, self._config, self._metadata, self._warn = folder, config, metadata, warn
+        self._architecture = metadata.architecture
+        for warning in metadata.warnings:
             warn(warning)
         self._parts = PartFiles(folder)
         self._spooled: list[_Spooled] = []
@@ -63,11 +64,11 @@ class GgufModel:
 
     def add(self, tensors: Mapping[str, QuantizedWeight | Tensor]) -> None:
         """The linears must come before the tables, which are rounded only beside quantized linears."""
-        if self._description.rope_factors and not self._spooled:
-            self._spool("rope_freqs.weight", "F32", [torch.tensor(self._description.rope_factors)])
+        if self._architecture.rope_factors and not self._spooled:
+            self._spool("rope_freqs.weight", "F32", [torch.tensor(self._architecture.rope_factors)])
         for name, tensor in tensors.items():
-            stored = to_gguf_name(name)
-            if stored is None or name not in self._description.tensors:
+            stored = to_gguf_name(name, self._architecture.name)
+            if stored is None or name not in self._architecture.tensors:
                 # Old checkpoints hold RoPE's frequencies, and biases of zero on linears that have none.
                 if isinstance(tensor, QuantizedWeight) or (tensor.any() and not name.endswith(".inv_freq")):
                     self._warn(f"{name} is left out, since the model does not use it and GGUF has no place for it.")
@@ -76,8 +77,8 @@ class GgufModel:
                 self._spool(stored, "Q8_0", (_round_rows(name, rows) for rows in chunks))
             else:
                 kind, rows = self._encode(name, tensor)
-                if is_interleaved(name, self._description.architecture):
-                    rows = blocks.interleave(rows, self._description.head_size)
+                if is_interleaved(name, self._architecture.name):
+                    rows = interleave(rows, self._architecture.settings["attention.key_length"])
                 self._spool(stored, kind, [rows])
                 if len(tensor.shape) == 2 and stored not in _TABLES:
                     self._linear_kinds[kind] += 1
@@ -98,22 +99,22 @@ class GgufModel:
     def finish(self) -> None:
         """After a commit, it may be cut short and run again: a part goes only when its place has read back whole."""
         kind = self._linear_kinds.most_common(1)[0][0]
-        path = next(self._folder.glob(f"*{SUFFIX}"), self._folder / f"{self._description.name}-{kind}{SUFFIX}")
+        path = next(self._folder.glob(f"*{SUFFIX}"), self._folder / f"{self._metadata.name}-{kind}{SUFFIX}")
         if not path.exists():
             self._write_header(path, kind)
         self._write_tensors(path)
         shutil.rmtree(self._parts.folder)
-        text = f"FROM ./{path.name}\n{self._description.modelfile_settings}"
+        text = f"FROM ./{path.name}\n{self._metadata.modelfile_settings}"
         (self._folder / MODELFILE).write_bytes(text.encode())
-        write_json(self._folder / "config.json", self._source.float_config())
+        write_json(self._folder / "config.json", self._config)
         if self._widenings:
             self._warn(f"To keep them exact, GGUF takes more room for weights of {'; '.join(sorted(self._widenings))}.")
 
     def _write_header(self, path: Path, kind: str) -> None:
-        writer, draft = _HeaderWriter(None, self._description.architecture), self._parts.folder / "header"
+        writer, draft = _HeaderWriter(None, self._architecture.name), self._parts.folder / "header"
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for key, value in self._description.keys.items():
+        for key, value in self._metadata.keys.items():
             unsigned = type(value) is int and not key.startswith("general.sampling.")
             writer.add_key_value(key, value, GGUFValueType.UINT32 if unsigned else GGUFValueType.get_type(value))
         for tensor, size in zip(self._spooled, self._parts.sizes, strict=True):

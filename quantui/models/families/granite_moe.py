@@ -3,21 +3,23 @@
 transformers can join packed experts for Mixtral. For Granite it would skip them, and run random ones in their place.
 """
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from quantui.formats.base import ModelWriter
 
-from quantui.core.weights import QuantizedWeight
-from quantui.formats.in_transformers import ORIGINAL_TYPE
-from quantui.formats.reader import Checkpoint
-from quantui.formats.registry import DEFAULT_FORMAT
-from quantui.formats.safetensors_model import Linears, SafetensorsModel
+if TYPE_CHECKING:
+    from torch import Tensor
 
+    from quantui.core.weights import QuantizedWeight
+
+ORIGINAL_TYPE = "original_model_type"
+"""The config's key for the family of a result that is saved as another."""
 _MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 _RENAMINGS = {
     r"^(?=embed_tokens|layers|norm)": "model.",
@@ -28,10 +30,22 @@ _RENAMINGS = {
 }
 
 
+def can_be_mixtral(config: Mapping[str, Any]) -> bool:
+    return config.get("model_type") == "granitemoe" and not config.get("attention_bias")
+
+
+def mixtral_config(stored: Mapping[str, Any], granite: Any) -> dict[str, Any]:
+    """`granite` is transformers' config object."""
+    config = {key: value for key, value in stored.items() if key not in _MULTIPLIERS}
+    config |= {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], ORIGINAL_TYPE: granite.model_type}
+    # The two families have other defaults for these.
+    config |= {key: getattr(granite, key) for key in ("rms_norm_eps", "num_key_value_heads")}
+    return config | {"rope_theta": granite.rope_parameters["rope_theta"]}
+
+
 class GraniteAsMixtral:
-    def __init__(self, folder: Path, checkpoint: Checkpoint, unchanged: SafetensorsModel) -> None:
+    def __init__(self, granite: Any, mixtral: ModelWriter, unchanged: ModelWriter) -> None:
         """`unchanged` finishes a job that was begun under Granite's own names."""
-        granite = checkpoint.model_config()
         head_size = getattr(granite, "head_dim", granite.hidden_size // granite.num_attention_heads)
         in_head = granite.embedding_multiplier if granite.tie_word_embeddings else 1
         self._factors = {
@@ -42,13 +56,7 @@ class GraniteAsMixtral:
             "norm": 1 / (granite.logits_scaling * in_head),
             "lm_head": in_head,
         }
-        config = {key: value for key, value in checkpoint.config.items() if key not in _MULTIPLIERS}
-        config |= {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], ORIGINAL_TYPE: granite.model_type}
-        # The two families have other defaults for these.
-        config |= {key: getattr(granite, key) for key in ("rms_norm_eps", "num_key_value_heads")}
-        config["rope_theta"] = granite.rope_parameters["rope_theta"]
-        self._model = SafetensorsModel(folder, DEFAULT_FORMAT, replace(checkpoint.source, config=config), Linears())
-        self._unchanged = unchanged
+        self._model, self._unchanged = mixtral, unchanged
 
     def add(self, tensors: Mapping[str, QuantizedWeight | Tensor]) -> None:
         if self._model is not self._unchanged:
@@ -68,6 +76,8 @@ class GraniteAsMixtral:
 
     def _folded(self, name: str, tensor: QuantizedWeight | Tensor) -> QuantizedWeight | Tensor:
         """Rounded here as a loader would round it, so that the weights that are scored are those that it gets."""
+        from quantui.core.weights import QuantizedWeight
+
         factor = self._factors.get(name.removesuffix(".weight").rpartition(".")[2], 1)
         if factor == 1:
             return tensor

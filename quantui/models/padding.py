@@ -13,8 +13,8 @@ _DENSE_KEYS = ("n_inner", "ffn_dim", "intermediate_size")
 _EXPERT_KEY, _SHARED_KEY = "moe_intermediate_size", "shared_expert_intermediate_size"
 _IN_MLP = re.compile(r"\.(mlp|block_sparse_moe|feed_forward)\.|\.fc[12]\.")
 _NOT_TEXT = re.compile(r"vision|visual|audio|projector|merger")
-_READERS = {"gate_proj", "up_proj", "w1", "w3", "c_fc", "fc1", "dense_h_to_4h"}
-MLP_WRITERS = {"down_proj", "w2", "c_proj", "fc2", "dense_4h_to_h"}
+_UP_PROJECTIONS = {"gate_proj", "up_proj", "w1", "w3", "c_fc", "fc1", "dense_h_to_4h"}
+DOWN_PROJECTIONS = {"down_proj", "w2", "c_proj", "fc2", "dense_4h_to_h"}
 _FUSED = "gate_up_proj"
 _TRANSPOSED = ("gpt2",)
 # Their experts are interleaved or transposed, or their activation takes statistics over the channels.
@@ -40,10 +40,10 @@ def widened(source: Source, widths: Mapping[str, int]) -> Source:
     tensors, changes = dict(source.tensors), {}
     plain, transposed = plain_tensors(source.tensors), source.config.get("model_type") in _TRANSPOSED
     for name, part, key, repeats in _mlp_tensors(source):
-        if key not in widths or (part in MLP_WRITERS and name.endswith("bias")):
+        if key not in widths or (part in DOWN_PROJECTIONS and name.endswith("bias")):
             continue
         info = plain.get(name)
-        last = part in MLP_WRITERS or (info is not None and len(info.shape) == 1)
+        last = part in DOWN_PROJECTIONS or (info is not None and len(info.shape) == 1)
         flipped = transposed and info is not None and len(info.shape) == 2
         change = Widening(
             -1 if last != flipped else -2, before[key] * repeats, widths[key] * repeats, 1 + (part == _FUSED)
@@ -79,7 +79,11 @@ def _mlp_tensors(source: Source) -> Iterator[tuple[str, str, str, int]]:
     expert = _EXPERT_KEY if _EXPERT_KEY in widths else dense
     for name in (*plain_tensors(source.tensors), *(f"{module}.weight" for module in encoded_modules(source.tensors))):
         part = name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
-        if part not in (*_READERS, *MLP_WRITERS, _FUSED) or not _IN_MLP.search(name) or _NOT_TEXT.search(name):
+        if (
+            part not in (*_UP_PROJECTIONS, *DOWN_PROJECTIONS, _FUSED)
+            or not _IN_MLP.search(name)
+            or _NOT_TEXT.search(name)
+        ):
             continue
         if ".shared_expert" not in name:
             yield name, part, expert if ".experts." in name else dense, 1

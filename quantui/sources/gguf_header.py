@@ -7,18 +7,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from quantui.formats.gguf.names import from_gguf_name
+from quantui.sources.gguf_layout import from_gguf_name
 from quantui.sources.headers import MAX_DIMENSIONS, TensorInfo, damaged, opened
 
 SUFFIX = ".gguf"
 ALIGNMENT = 32
+LEGACY_BLOCK = 32
+"""The weights in a block of Q4_0 and its kin."""
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     architecture: str
     head_size: int
     tensors: dict[str, TensorInfo]
@@ -56,7 +58,7 @@ class _Cursor:
         return None
 
 
-def read_gguf_header(path: Path) -> Header:
+def read_gguf_header(path: Path) -> GgufHeader:
     try:
         with opened(path) as (file, _), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _parse(_Cursor(data), path, len(data))
@@ -64,16 +66,16 @@ def read_gguf_header(path: Path) -> Header:
         raise damaged(str(path), "it has no whole GGUF header") from error
 
 
-def _parse(cursor: _Cursor, path: Path, size: int) -> Header:
+def _parse(cursor: _Cursor, path: Path, size: int) -> GgufHeader:
     from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
     magic, version, tensor_count, value_count = cursor.take("4sIQQ")
     if (magic, version) != (b"GGUF", 3):
         raise ValueError("not GGUF of version 3")
     values = {cursor.text(): cursor.value() for _ in range(value_count)}
-    tensors, offsets, others = {}, {}, set()
+    own, tensors, offsets, others = values["general.architecture"], {}, {}, set()
     for _ in range(tensor_count):
-        name = from_gguf_name(stored := cursor.text())
+        name = from_gguf_name(stored := cursor.text(), own)
         *sides, number, offset = cursor.take(f"{min(cursor.take('I')[0], MAX_DIMENSIONS)}QIQ")
         kind = GGMLQuantizationType(number)
         weights, block_bytes = GGML_QUANT_SIZES[kind]
@@ -90,10 +92,9 @@ def _parse(cursor: _Cursor, path: Path, size: int) -> Header:
     for name in tensors:
         if start + offsets[name] + tensors[name].nbytes > size:
             raise damaged(str(path), f"it ends inside {name}")
-    own = values["general.architecture"]
     usual = values[f"{own}.embedding_length"] // values[f"{own}.attention.head_count"]
     head_size = values.get(f"{own}.attention.key_length", usual)
     if type(head_size) is not int or type(start) is not int or head_size < 1 or start < cursor.position:
         raise ValueError("not a size")
     placed = {name: replace(info, offset=start + offsets[name]) for name, info in tensors.items()}
-    return Header(own, head_size, placed, frozenset(others), values, cursor.position)
+    return GgufHeader(own, head_size, placed, frozenset(others), values, cursor.position)

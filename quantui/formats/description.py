@@ -1,0 +1,104 @@
+"""What a format is told about a model and about a result. `models.export` fills these in."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Any, NamedTuple
+
+from quantui.core.scheme import Scheme
+from quantui.sources.source import Source
+
+MatrixShape = tuple[int, int]
+
+
+class ExpertSlice(NamedTuple):
+    """One linear's place in a float tensor that holds all of a block's experts."""
+
+    tensor: str
+    expert: int
+    rows: range
+    columns: int
+    transposed: bool
+
+
+class PackingFault(StrEnum):
+    """What a family's code in transformers may do that some formats' loaders cannot work with."""
+
+    CONVERTS_TENSORS = auto()
+    INITIALIZES_WEIGHTS = auto()
+    """It fails on a linear that has lost its `weight`."""
+    INITIALIZES_MODULES = auto()
+    """It fails on another module in a linear's place."""
+    NOT_LINEAR = auto()
+    LINEAR_SUBCLASS = auto()
+    KEEPS_FLOAT32 = auto()
+
+
+@dataclass(frozen=True)
+class GgufArchitecture:
+    """A model as llama.cpp must be told of it."""
+
+    name: str
+    settings: Mapping[str, Any]
+    """The keys under its name."""
+    tensors: frozenset[str]
+    """Those that llama.cpp will use, under transformers' names."""
+    rope_factors: list[float]
+    parameters: int
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """A linear goes by its name on disk. A path is a name in transformers' model, which may differ."""
+
+    source: Source
+    dtype: str
+    """Of most of its floats, as safetensors names it."""
+    linears: Mapping[str, MatrixShape] = field(default_factory=dict)
+    """Those that are quantized."""
+    tables: Mapping[str, MatrixShape] = field(default_factory=dict)
+    """The embedding table and the head, where the source stores them under their usual names."""
+    other_bytes: Sequence[int] = ()
+    """Of each tensor but `linears`, in floats."""
+    blocks: str = "model.layers"
+    """The path of the list of blocks."""
+    float_linears: Sequence[str] = ()
+    """The paths of the linears that are never quantized."""
+    paths: Mapping[str, str] = field(default_factory=dict)
+    """Of the linears whose path is not their name."""
+    transposed: Collection[str] = ()
+    """The linears whose floats are stored as [columns, rows]."""
+    fused: Mapping[str, ExpertSlice] = field(default_factory=dict)
+    transformers_joins_experts: bool = True
+    packing_faults: Mapping[str, str] = field(default_factory=dict)
+    """Each `PackingFault` that it has, as a reason to show."""
+    gguf: Callable[[], GgufArchitecture] | None = None
+    """None if the family has no mapping. The call refuses a model that llama.cpp would run wrongly."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """A result, planned or written, as a runtime's rules see it."""
+
+    model: ModelDescription
+    packed: Mapping[str, Scheme]
+    schemes: set[Scheme]
+    """Those in use. A plan with a size target has all that may be, and the first for every linear."""
+    floats: Sequence[str] | None = None
+    """The other matrices, once it is written. Only then is the model's source the result itself."""
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return self.model.source.config
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return self.config.get("quantization_config") or {}
+
+    @property
+    def mixed(self) -> bool:
+        return len(self.schemes) > 1
+
+    @property
+    def float_experts_apart(self) -> bool:
+        return any(".experts.0." in module for module in self.floats or ())

@@ -1,0 +1,85 @@
+"""The GGUF format. It imports the `gguf` package, and with it numpy, only when it is used."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from quantui.core.scheme import IntScheme, Scheme
+from quantui.formats.base import Encoding, Format, ModelWriter, Support
+from quantui.formats.description import Export, MatrixShape, ModelDescription
+from quantui.formats.gguf.modelfile import MODELFILE
+from quantui.formats.gguf.runtimes import gguf_obstacles
+from quantui.formats.gguf.sharing import shared_gguf
+from quantui.formats.sharing import SharedFile
+from quantui.sources.gguf_header import ALIGNMENT, LEGACY_BLOCK, SUFFIX
+from quantui.sources.source import Source
+
+if TYPE_CHECKING:
+    from quantui.formats.parts import Decoder
+
+_TENSOR_ENTRY_BYTES = 68  # At most.
+
+
+class GgufFormat(Format):
+    name, title, library, suffix, own_files = "gguf", "GGUF", "gguf", SUFFIX, (MODELFILE,)
+    runtimes = dict.fromkeys(("transformers", "llama.cpp", "Ollama"), Support((4, 5, 8), (4,), mixed=True))
+    group_size = LEGACY_BLOCK
+    fp16_scales = widens = rounds_tables = True
+    no_tensor_parallel = "llama.cpp shares a GGUF model among any number of GPUs."
+    zip_offer = (
+        "Zip for Ollama",
+        "A zip that also holds the Modelfile. Unpack it, and run: ollama create NAME -f Modelfile",
+    )
+
+    def recognize(self, source: Source, settings: Mapping[str, Any]) -> Encoding | None:
+        return Encoding(self, {"group_size": LEGACY_BLOCK} if source.quantized else {}) if source.gguf else None
+
+    def decoder(self, encoding: Encoding) -> Decoder:
+        from quantui.formats.gguf.blocks import decode
+
+        return decode
+
+    def shared_weights(self, source: Source, hub_name: str | None) -> dict[str, SharedFile]:
+        assert source.gguf
+        return shared_gguf(source.gguf, hub_name)
+
+    def linear_bytes(self, shape: MatrixShape, scheme: Scheme) -> int:
+        if not isinstance(scheme, IntScheme):
+            return _tensor_bytes(scheme.nbytes(shape))
+        return _tensor_bytes(math.prod(shape) // LEGACY_BLOCK * (4 * scheme.bits + (2 if scheme.symmetric else 4)))
+
+    def other_bytes(self, model: ModelDescription) -> int:
+        from quantui.formats.gguf.metadata import metadata_of
+
+        metadata = metadata_of(model)
+        used, factors = metadata.architecture.tensors, metadata.architecture.rope_factors
+        vectors = [
+            info.shape[0] for name, info in model.source.tensors.items() if name in used and len(info.shape) == 1
+        ]
+        tables = sum(self.linear_bytes(shape, IntScheme(8, LEGACY_BLOCK)) for shape in model.tables.values())
+        return metadata.nbytes + tables + sum(_tensor_bytes(4 * count) for count in (*vectors, len(factors)) if count)
+
+    def notes(self, model: ModelDescription) -> list[str]:
+        from quantui.formats.gguf.metadata import metadata_of
+
+        return metadata_of(model).warnings
+
+    def writer(
+        self, folder: Path, model: ModelDescription, config: Callable[[], dict[str, Any]], warn: Callable[[str], None]
+    ) -> ModelWriter:
+        from quantui.formats.gguf.metadata import metadata_of
+        from quantui.formats.gguf.writer import GgufWriter
+
+        return GgufWriter(folder, model.source.float_config(), metadata_of(model), warn)
+
+    def obstacles(self, export: Export) -> dict[str, str]:
+        """Only a written file shows them."""
+        file = None if export.floats is None else export.model.source.gguf
+        return super().obstacles(export) | (gguf_obstacles(file) if file else {})
+
+
+def _tensor_bytes(data_bytes: int) -> int:
+    return _TENSOR_ENTRY_BYTES + data_bytes + -data_bytes % ALIGNMENT

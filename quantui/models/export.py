@@ -1,0 +1,71 @@
+"""Describes a model to the formats, and asks them which runtimes load a checkpoint."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from quantui.core.errors import QuantUIError
+from quantui.formats.base import Format
+from quantui.formats.description import ExpertSlice, Export, GgufArchitecture, ModelDescription
+from quantui.formats.encoding import encoded_modules, encoding_of, float_type, plain_tensors
+from quantui.formats.module_names import float_matrices
+from quantui.models.families import llama_gguf
+from quantui.models.layout import EMBEDDING, HEAD, Mixture
+from quantui.models.spec import ModelSpec, model_spec
+from quantui.sources.source import Source, inspect_source
+
+_GGUF_MAPPINGS: dict[str, Callable[[Source, ModelSpec], GgufArchitecture]] = {
+    **dict.fromkeys(llama_gguf.ARCHITECTURES, llama_gguf.gguf_architecture),
+}
+
+
+def describe_model(source: Source, spec: ModelSpec) -> ModelDescription:
+    linears, structure, mapping = spec.linear_shapes(), spec.structure, _GGUF_MAPPINGS.get(spec.model_type)
+    by_size = sorted(source.tensors.items(), key=lambda item: item[1].nbytes)
+    largest = {name.rpartition(".")[0]: tensor for name, tensor in by_size}
+    tables = {module: (spec.vocab, spec.hidden) for module in (EMBEDDING, HEAD) if module in largest}
+    replaced = {f"{module}.weight" for module in linears} | spec.unfused.keys()
+    others = [tensor.nbytes for name, tensor in plain_tensors(source.tensors).items() if name not in replaced]
+    for module in encoded_modules(source.tensors) - linears.keys():  # These are saved as floats, exactly.
+        # The config describes only the tables. Any other weight that is packed is taken to be 4-bit.
+        unpacked = source.tensors.get(f"{module}.weight")
+        shape = tables.get(module) or (unpacked.shape if unpacked else (2, largest[module].nbytes))
+        others.append(4 * math.prod(shape))
+    gguf = partial(mapping, source, spec) if mapping else None
+    model = ModelDescription(source, float_type(source), linears, tables, others, gguf=gguf)
+    if structure is None:
+        sparse = sorted(spec.experts.blocks) if spec.experts else ()
+        return replace(model, float_linears=[Mixture().router(block) for block in sparse])
+    return replace(
+        model,
+        blocks=structure.blocks,
+        float_linears=structure.float_linears,
+        paths={own.module: path for path, own in structure.linears.items() if own.module != path},
+        transposed={own.module for own in structure.linears.values() if own.transposed},
+        fused={
+            own.module: ExpertSlice(*own.fused, own.shape[1], own.transposed)
+            for own in structure.fused_floats
+            if own.fused
+        },
+        transformers_joins_experts=structure.transformers_reads_experts,
+        packing_faults=structure.transformers_obstacles,
+    )
+
+
+def runtimes_of(folder: Path) -> list[str]:
+    """The other runtimes that load a checkpoint, judged by its own files. None, for a layout that we do not write."""
+    source = inspect_source(folder)
+    encoding = encoding_of(source)
+    if not isinstance(format := encoding.format, Format):
+        return []
+    if (packed := format.stored_schemes(source, encoding, encoded_modules(source.tensors))) is None:
+        return []
+    try:
+        model = describe_model(source, model_spec(source))
+    except QuantUIError:  # It brings its own code, which is not run for this.
+        model = ModelDescription(source, float_type(source))
+    floats = float_matrices({name: info.shape for name, info in plain_tensors(source.tensors).items()})
+    obstacles = format.obstacles(Export(model, packed, set(packed.values()), floats))
+    return [runtime for runtime, reason in obstacles.items() if not reason]

@@ -1,0 +1,1 @@
+"""What tracing cannot know about a family."""

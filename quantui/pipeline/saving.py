@@ -1,0 +1,68 @@
+"""Where a job's tensors go, whatever the format."""
+
+from collections.abc import Callable, Container
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantui.formats.base import ModelWriter
+from quantui.formats.description import ModelDescription
+from quantui.formats.encoding import FLOAT_TYPES, float_type
+from quantui.formats.parts import narrowest_exact
+from quantui.formats.reader import Checkpoint
+from quantui.formats.registry import FORMATS
+from quantui.methods.recipe import Recipe
+from quantui.models.export import describe_model
+from quantui.models.families.granite_moe import GraniteAsMixtral, mixtral_config
+from quantui.models.spec import model_spec
+from quantui.planning.output import saved_as_mixtral
+from quantui.sources.adapter import embedding_table, with_settings
+from quantui.sources.source import Source
+
+
+def open_writer(
+    folder: Path, format: str, checkpoint: Checkpoint, warn: Callable[[str], None], recipe: Recipe | None = None
+) -> ModelWriter:
+    """Needs the checkpoint's side files, but not yet its weights. With no `recipe`, every value is kept."""
+
+    def writer_for(model: ModelDescription) -> ModelWriter:
+        return FORMATS[format].writer(folder, model, lambda: _saved_config(model.source), warn)
+
+    source = checkpoint.source
+    model = describe_model(source, model_spec(source))
+    if not (recipe and saved_as_mixtral(source, recipe)):
+        return writer_for(model)
+    granite = checkpoint.model_config()
+    mixtral = ModelDescription(replace(source, config=mixtral_config(source.config, granite)), model.dtype)
+    return GraniteAsMixtral(granite, writer_for(mixtral), writer_for(model))
+
+
+def carry_over(checkpoint: Checkpoint, writer: ModelWriter, written: Container[str]) -> None:
+    """Add every other tensor of the source, with its values unchanged."""
+    spec = model_spec(checkpoint.source)
+    model = describe_model(checkpoint.source, spec)
+    for name in checkpoint.float_names():
+        if name not in written and spec.unfused.get(name, name) not in written:
+            tensor = checkpoint.tensor(name)
+            if checkpoint.encodes(name):
+                tensor = tensor.T if name.removesuffix(".weight") in model.transposed else tensor
+                tensor = narrowest_exact(tensor, model.dtype)
+            writer.add({name: tensor})
+
+
+def _saved_config(source: Source) -> dict[str, Any]:
+    config = source.float_config()
+    if not (config.get("dtype") or config.get("torch_dtype")):  # Loaders would go by whichever tensor comes first.
+        config["dtype"] = next(name for name, stored in FLOAT_TYPES.items() if stored == float_type(source))
+    # transformers unties a stored head that differs from the table, but other runtimes believe the config.
+    if config.get("tie_word_embeddings") is not False and _head_differs(Checkpoint(source)):
+        return with_settings(config, {"tie_word_embeddings": False})
+    return config
+
+
+def _head_differs(checkpoint: Checkpoint) -> bool:
+    names = checkpoint.float_names()
+    table, head = embedding_table(names), next((name for name in names if name.endswith("lm_head.weight")), None)
+    return bool(table and head and not torch.equal(checkpoint.tensor(table), checkpoint.tensor(head)))
