@@ -5,9 +5,10 @@ from statistics import median
 
 from measure import Target, judge_targets
 
+from quantui.engine.pool import ModelPool
 from quantui.engine.reply import Sampling
 from quantui.jobs.chat import ChatRoom, Setup
-from quantui.jobs.chat_worker import ChatModel
+from quantui.jobs.conversation import ChatModel
 
 PROMPT = "Tell a long story about a lighthouse keeper."
 
@@ -29,7 +30,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64)
     options = parser.parse_args()
 
-    shared, own = ChatRoom(), {model: ChatRoom() for model in options.models}
+    shared, own = ChatRoom(ModelPool()), {model: ChatRoom(ModelPool()) for model in options.models}
     for model, room in own.items():
         room.prepare(Setup([ChatModel(model)]))
     beside, alone = [], []

@@ -20,7 +20,7 @@ import openai
 import psutil
 from measure import QUANTUI, Target, judge_targets, print_table
 
-from quantui.server.orders import MAX_RUNNING
+from quantui.engine.worker import MAX_RUNNING
 
 QUESTIONS = (
     "Name a river.",

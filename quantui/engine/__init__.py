@@ -1,1 +1,8 @@
-"""Scheduling, sampling, templates and the pool of loaded models."""
+"""Runs models for the chat tab, the HTTP API, the CLI and Python.
+
+    ModelPool ─► ModelWorker ─► worker process ─┐
+                                         Model ─┴─► Scheduler ─► Sequence ─► a backend's Decoder
+
+`Processor` turns a `Request` into prompt tokens, and a `Sequence` turns logits into `Output`s. `reply`, `request`,
+`worker` and `pool` are free of torch, for the web process.
+"""

@@ -1,47 +1,46 @@
-"""Loading a model, and chatting with it."""
+"""A model in this process, for Python and the CLI."""
 
-import logging
+import threading
 from collections import deque
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from quantui.backends.decoder import CachedDecoder, Decoder
+from quantui.backends.decoder import Decoder, Step
+from quantui.backends.footprint import PROMPT_CHUNK
 from quantui.backends.opening import open_decoder
 from quantui.backends.registry import choose_backend
 from quantui.core.errors import QuantUIError, require_range
 from quantui.core.progress import OnStep, ignore_steps
-from quantui.engine import reply
-from quantui.engine.generation import Generation, Setup, generate_together
+from quantui.engine import reply, sequence
+from quantui.engine.processor import Processor
 from quantui.engine.reply import Messages, Reply, Sampling, TokenScore
-from quantui.engine.scoring import GivenTokens
-from quantui.engine.text import checked_turns, encode_prompt
+from quantui.engine.request import Output, ReplyBuilder, Request, chat_request, review_request
+from quantui.engine.scheduler import Scheduler
+from quantui.engine.sequence import sequences_of
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.cpu import choose_threads
 from quantui.models.spec import model_spec
-from quantui.sources.chat_template import Chat
-from quantui.sources.source import fetch, inspect_source
-
-log = logging.getLogger(__name__)
+from quantui.sources.source import Source, fetch, inspect_source
 
 
 class Model:
     """A model ready to chat, made by `load`. `context` is the most tokens that a prompt and its reply may total."""
 
-    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, backend: str, context: int) -> None:
-        self.backend = backend
-        self.context = context
-        self._decoder = CachedDecoder(decoder)
-        self._setup = Setup(checkpoint, backend, context)
+    def __init__(self, processor: Processor, decoder: Decoder) -> None:
+        self.backend, self.context = processor.backend, processor.context
+        self._processor, self._decoder = processor, decoder
+        self._scheduler, self._lock = Scheduler(decoder, 1, prefill_beside_decode=PROMPT_CHUNK), threading.Lock()
 
     @property
     def sampling(self) -> Sampling:
         """The settings of a reply that gives none: the model's own, and for the rest QuantUI's."""
-        return self._setup.sampling(Sampling(), reply.CHAT_DEFAULTS)
+        return Sampling().filled({**reply.CHAT_DEFAULTS, **self._processor.config.sampling})
 
     def stream(
         self,
@@ -58,7 +57,7 @@ class Model:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Reply, None, None]:
         """The reply so far, after each token. Nothing is computed between items, so to stop, stop iterating."""
-        generation = self._begin(
+        request = _request(
             messages,
             chat_template_kwargs,
             stop,
@@ -70,7 +69,8 @@ class Model:
             repetition_penalty=repetition_penalty,
             seed=seed,
         )
-        return self._generate(generation)
+        accepted, sequences = sequences_of(self._processor, 0, request)
+        return self._stream(ReplyBuilder(accepted), sequences)
 
     def chat(self, messages: Messages, **settings: Any) -> Reply:
         """The whole reply. Takes the settings of `stream`."""
@@ -83,14 +83,26 @@ class Model:
         require_range("batch size", batch, 1, reply.MAX_BATCH)
         if isinstance(conversations, str):
             raise QuantUIError("chat_many takes a list of prompts or conversations. Use chat for a single one.")
-        generations = [self._begin(messages, **settings) for messages in conversations]
-        return generate_together(self._decoder, generations, batch)
+        prepared = [
+            sequences_of(self._processor, number, _request(messages, **settings))
+            for number, messages in enumerate(conversations)
+        ]
+        builders, replies = [ReplyBuilder(accepted) for accepted, _ in prepared], {}
+        with self._running([sequences[0] for _, sequences in prepared], batch) as outputs:
+            for number, output in outputs:
+                replies[number] = builders[number].add(output)
+        return [replies[number] for number in range(len(builders))]
 
     def logits(self, tokens: Sequence[int]) -> Tensor:
         """The logits that chat would sample from after each token, as [len(tokens), vocabulary]."""
         ids = [int(token) for token in tokens]
-        self._setup.check_tokens(ids)
-        return torch.from_numpy(self._decoder.logits(ids, outputs=len(ids)))
+        self._processor.check_tokens(ids)
+        size = len(ids) if self._processor.spans_rope_change(len(ids)) else PROMPT_CHUNK
+        chunks = ((position, ids[position : position + size]) for position in range(0, len(ids), size))
+        with self._lock:
+            self._scheduler = Scheduler(self._decoder, 1, PROMPT_CHUNK)  # The cache that it knew is overwritten.
+            rows = [self._decoder.forward([Step(0, position, chunk, len(chunk))]) for position, chunk in chunks]
+        return torch.from_numpy(np.concatenate(rows))
 
     def review(
         self,
@@ -102,40 +114,44 @@ class Model:
         """How likely this model finds each token of a reply that was drawn with `max_tokens`, and its own choice."""
         if not tokens:
             return []
-        prompt, _ = self._prompt(messages, chat_template_kwargs, max_tokens)
-        self._setup.check_tokens([*prompt, *tokens])
-        scores = GivenTokens(self._setup, tokens, top=1)
-        self._decoder.visit([*prompt, *tokens[:-1]], len(tokens), scores.add)
-        return scores.scores
+        request = review_request(messages, tokens, max_tokens, chat_template_kwargs)
+        with self._running(sequences_of(self._processor, 0, request)[1], slots=2) as outputs:
+            return next(outputs)[1].scores
 
-    def _prompt(
-        self, messages: Messages, keywords: Mapping[str, Any] | None, max_tokens: int | None
-    ) -> tuple[list[int], int]:
-        if keywords is not None and not isinstance(keywords, Mapping):
-            raise QuantUIError(
-                f"chat_template_kwargs cannot be {keywords!r:.80}. Give the template's variables by their names."
-            )
-        chat = Chat(checked_turns(messages), keywords=keywords or {})
-        longest = max_tokens or self.sampling.max_tokens or self.context
-        return encode_prompt(self._setup.template, chat, self.context, longest)
+    def _stream(self, builder: ReplyBuilder, sequences: list[sequence.Sequence]) -> Generator[Reply, None, None]:
+        """It gives its slot back after each token, so that streams can take turns and may be left unfinished."""
+        while not sequences[0].finished:
+            with self._running(sequences, slots=1) as outputs:
+                _, output = next(outputs)
+            yield builder.add(output)
 
-    def _begin(
-        self, messages: Messages, chat_template_kwargs: Mapping[str, Any] | None = None, stop: Any = None, **asked: Any
-    ) -> Generation:
-        stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple) else (stop,)
-        settings = self._setup.sampling(Sampling(stop=stops, **asked), reply.CHAT_DEFAULTS)
-        prompt, left_out = self._prompt(messages, chat_template_kwargs, settings.max_tokens)
-        self._setup.check_tokens(prompt)
-        notice = ""
-        if left_out:
-            notice = f"The chat outgrew the context of {self.context:,} tokens. Early messages left out: {left_out}."
-            log.warning(notice)
-        return Generation(self._setup, prompt, settings, notice=notice)
+    @contextmanager
+    def _running(self, sequences: list[sequence.Sequence], slots: int) -> Iterator[Iterator[tuple[int, Output]]]:
+        """Their outputs, each with its request's id. Only the first slot's cache is kept afterwards."""
 
-    def _generate(self, generation: Generation) -> Generator[Reply, None, None]:
-        while not generation.finish_reason:
-            started = perf_counter()
-            yield generation.advance(self._decoder.logits(generation.sequence)[0], started)
+        def outputs() -> Iterator[tuple[int, Output]]:
+            while self._scheduler.busy:
+                for request_id, event in self._scheduler.step():
+                    if isinstance(event, Exception):
+                        raise event
+                    assert isinstance(event, Output)
+                    yield request_id, event
+
+        with self._lock:
+            try:
+                self._scheduler.resize(slots)
+                self._scheduler.add(sequences)
+                yield outputs()
+            finally:
+                self._scheduler.abort(*(each.request_id for each in sequences))
+                self._scheduler.resize(1)
+
+
+def _request(
+    messages: Messages, chat_template_kwargs: Mapping[str, Any] | None = None, stop: Any = None, **asked: Any
+) -> Request:
+    stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+    return chat_request(messages, Sampling(stop=stops, **asked), chat_template_kwargs)
 
 
 def load(
@@ -149,25 +165,19 @@ def load(
     on_step: OnStep = ignore_steps,
 ) -> Model:
     """Load a quantized model or a float original, from a folder or the Hub. `context` is capped at the model's own."""
-    return Model(*open_model(model, backend, context, threads, revision, trust_remote_code, on_step))
+    choose_backend(backend)  # Before the Hub is asked.
+    source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
+    return Model(*open_model(source, backend, context, threads, on_step, on_step))
 
 
 def open_model(
-    model: str | Path,
-    backend: str,
-    context: int,
-    threads: int | None,
-    revision: str | None,
-    trust_remote_code: bool,
-    on_step: OnStep,
-) -> tuple[Checkpoint, Decoder, str, int]:
-    """The checkpoint and its decoder, with the backend and the context that it got."""
+    source: Source, backend: str, context: int, threads: int | None, on_download: OnStep, on_step: OnStep
+) -> tuple[Processor, Decoder]:
     require_range("context length", context, 2, reply.MAX_CONTEXT)
     threads = choose_threads(threads)
     choose_backend(backend)
-    source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
     context = min(context, model_spec(source).max_positions)
     checkpoint = Checkpoint(source)  # Refuses an unreadable format before it is downloaded.
-    fetch(source, on_step=on_step)
+    fetch(source, on_step=on_download)
     chosen, decoder = open_decoder(checkpoint, backend, context, threads, on_step)
-    return checkpoint, decoder, chosen, context
+    return Processor(checkpoint, chosen, context), decoder

@@ -103,7 +103,7 @@ class Reply:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Steering:
+class ExtraSampling:
     """What only a request to the API may ask for."""
 
     presence_penalty: float = 0

@@ -7,33 +7,33 @@ from numpy.typing import NDArray
 
 from quantui.backends.decoder import Logits
 from quantui.core.errors import QuantUIError
-from quantui.engine.reply import Sampling, Steering
-from quantui.engine.rules import Rules
+from quantui.engine.logits_processors import LogitsProcessors
+from quantui.engine.reply import ExtraSampling, Sampling
 
 DAMAGED = "The model's output is not a number, so its weights are damaged. Quantize it again."
 
 
-def steered(logits: Logits, steering: Steering, reply: Sequence[int]) -> Logits:
+def penalized(logits: Logits, extra: ExtraSampling, reply: Sequence[int]) -> Logits:
     logits = logits.copy()
-    for token, bias in steering.logit_bias:
+    for token, bias in extra.logit_bias:
         logits[token] += bias
     if reply:
         seen, counts = np.unique(reply, return_counts=True)
-        logits[seen] -= steering.presence_penalty + steering.frequency_penalty * counts
+        logits[seen] -= extra.presence_penalty + extra.frequency_penalty * counts
     return logits
 
 
 class Sampler:
     """Applies the repetition penalty, temperature, top-k, top-p and min-p, in that order. None turns one off."""
 
-    def __init__(self, settings: Sampling, rules: Rules | None = None) -> None:
-        self._settings, self._rules = settings, rules
+    def __init__(self, settings: Sampling, processors: LogitsProcessors | None = None) -> None:
+        self._settings, self._processors = settings, processors
         self._random = np.random.default_rng(settings.seed)
 
     def draw(self, logits: Logits, history: Sequence[int]) -> int:
         settings = self._settings
-        if self._rules:
-            logits = self._rules.ban(logits, history)
+        if self._processors:
+            logits = self._processors.ban(logits, history)
         if (penalty := settings.repetition_penalty or 1) != 1:
             seen = np.array(history)
             logits = logits.copy()
@@ -45,7 +45,7 @@ class Sampler:
             return best
         weights = np.exp(np.maximum((logits - logits[best]) / temperature, -80))  # Denormals are slow.
         candidates = _likely(weights, settings.top_k or 0, settings.top_p or 1, settings.min_p or 0)
-        kept = self._rules.cut(weights[candidates]) if self._rules else weights[candidates]
+        kept = self._processors.cut(weights[candidates]) if self._processors else weights[candidates]
         mass = kept.cumsum(dtype=np.float64)
         return int(candidates[mass.searchsorted(self._random.random() * mass[-1])])
 

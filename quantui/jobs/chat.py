@@ -8,13 +8,12 @@ from dataclasses import dataclass, field, replace
 
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import unquote
+from quantui.engine.pool import ModelPool
 from quantui.engine.reply import DEFAULT_MAX_TOKENS, Sampling
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat_pairing import pair_up
-from quantui.jobs.chat_play import Play
-from quantui.jobs.chat_worker import ChatModel, Messages
-from quantui.jobs.chat_workers import ChatWorkers
-from quantui.jobs.conversation import Answer, Run, Turn
+from quantui.jobs.chat_runner import ChatRunner, chat_client
+from quantui.jobs.conversation import Answer, ChatModel, Messages, Run, Turn
 from quantui.jobs.sharing import Cpu, Stopped
 
 MAX_PROMPT_CHARACTERS = 1_000_000
@@ -32,36 +31,35 @@ class Setup:
 
 
 class ChatRoom:
-    """Holds the loaded models. Only one of them computes at any moment, so that none slows another's figures."""
+    """Starts the chats. Only one of their models computes at any moment, so that none slows another's figures."""
 
-    def __init__(self) -> None:
-        self.cpu = Cpu()
-        self._workers = ChatWorkers()
+    def __init__(self, pool: ModelPool) -> None:
+        self.cpu = Cpu(pool)
         self._runs: list[tuple[str, Run]] = []
         self._admitting = threading.Lock()
 
     def prepare(self, setup: Setup) -> Run:
         """Start loading the models while the user types."""
-        return self._start(Play.prepare, [Turn([], setup.sampling, _seats(setup))], setup.caller)
+        return self._start(ChatRunner.prepare, [Turn([], setup.sampling, _blank_answers(setup))], setup.caller)
 
     def ask(self, earlier: Sequence[Turn], prompt: str, setup: Setup) -> Run:
         if not prompt.strip():
             raise QuantUIError("The message is empty. Type something to send.")
-        turn = _turn(_seats(setup), earlier, [{"role": "user", "content": prompt}], setup)
+        turn = _turn(_blank_answers(setup), earlier, [{"role": "user", "content": prompt}], setup)
         return self._answer([turn], setup.caller)
 
     def ask_each(self, prompts: Sequence[Messages], setup: Setup, stop: threading.Event | None = None) -> Run:
         """Each prompt is a conversation of its own."""
-        seats = _seats(setup)
-        return self._answer([_turn(seats, [], prompt, setup) for prompt in prompts], setup.caller, stop)
+        blanks = _blank_answers(setup)
+        return self._answer([_turn(blanks, [], prompt, setup) for prompt in prompts], setup.caller, stop)
 
     def compare(self, turns: Sequence[Turn], caller: Caller) -> Run:
         """Find the disagreement in each of these turns that still lacks it."""
-        return self._start(Play.compare, [turn for turn in turns if turn.uncompared], caller)
+        return self._start(ChatRunner.compare, [turn for turn in turns if turn.uncompared], caller)
 
     def unload(self, owner: str, model: str | None = None) -> None:
         """Free the memory of one of an owner's models, or of all."""
-        self._workers.unload(owner, lambda choice: model in (None, choice.model))
+        self.cpu.pool.unload(chat_client(owner), lambda options: model in (None, options.model))
 
     def _answer(self, turns: list[Turn], caller: Caller, stop: threading.Event | None = None) -> Run:
         with self._admitting:
@@ -70,17 +68,17 @@ class ChatRoom:
                 raise QuantUIError(f"You have {PUBLIC_OWN_RUNS} chats under way here. Wait for one, or stop it.")
             if caller.limits and len(self._runs) >= PUBLIC_RUNS:
                 raise QuantUIError(f"{PUBLIC_RUNS} chats are waiting for the CPU. Send it again in a minute.")
-            run = self._start(Play.answer, turns, caller, stop)
+            run = self._start(ChatRunner.answer, turns, caller, stop)
             self._runs.append((caller.owner, run))
         return run
 
     def _start(
-        self, work: Callable[[Play], None], turns: list[Turn], caller: Caller, stop: threading.Event | None = None
+        self, work: Callable[[ChatRunner], None], turns: list[Turn], caller: Caller, stop: threading.Event | None = None
     ) -> Run:
-        def play() -> None:
+        def in_background() -> None:
             try:
                 with suppress(Stopped):
-                    work(Play(run, caller, self.cpu, self._workers))
+                    work(ChatRunner(run, caller, self.cpu))
             finally:
                 for turn in turns:
                     for answer in turn.answers.values():
@@ -88,11 +86,11 @@ class ChatRoom:
                 run.finished.set()
 
         run = Run(turns, stop or threading.Event())
-        threading.Thread(target=play, daemon=True).start()
+        threading.Thread(target=in_background, daemon=True).start()
         return run
 
 
-def _seats(setup: Setup) -> dict[int, Answer]:
+def _blank_answers(setup: Setup) -> dict[int, Answer]:
     """Each side's answer, before it has messages."""
     chosen = {side: replace(each, model=name) for side, each in enumerate(setup.sides) if (name := unquote(each.model))}
     if not chosen:
@@ -103,7 +101,7 @@ def _seats(setup: Setup) -> dict[int, Answer]:
                 f"This public app writes replies of up to {limits.reply_tokens:,} tokens. "
                 "Lower Longest reply in Chat settings."
             )
-        if any(choice.context > limits.context or choice.trust_remote_code for choice in setup.sides):
+        if any(model.context > limits.context or model.trust_remote_code for model in setup.sides):
             raise QuantUIError(
                 f"This public app holds conversations of up to {limits.context:,} tokens, and runs no model's own "
                 "code. Lower Longest conversation in Chat settings."
@@ -111,7 +109,7 @@ def _seats(setup: Setup) -> dict[int, Answer]:
     return pair_up(chosen, setup.caller)
 
 
-def _turn(seats: dict[int, Answer], earlier: Sequence[Turn], prompt: Messages, setup: Setup) -> Turn:
+def _turn(blanks: dict[int, Answer], earlier: Sequence[Turn], prompt: Messages, setup: Setup) -> Turn:
     if len(setup.system) + sum(len(message.get("content") or "") for message in prompt) > MAX_PROMPT_CHARACTERS:
         raise QuantUIError(f"The message is too long. Keep it under {MAX_PROMPT_CHARACTERS:,} characters.")
     instructed = setup.system.strip() and prompt[0]["role"] != "system"
@@ -120,6 +118,6 @@ def _turn(seats: dict[int, Answer], earlier: Sequence[Turn], prompt: Messages, s
     sampling = setup.sampling.filled({"seed": secrets.randbelow(10**9)})
     if limits := setup.caller.limits:  # A model's own length might pass the limit.
         sampling = sampling.filled({"max_tokens": min(DEFAULT_MAX_TOKENS, limits.reply_tokens)})
-    turn = Turn(system + prompt, sampling, {side: replace(seat) for side, seat in seats.items()})
+    turn = Turn(system + prompt, sampling, {side: replace(blank) for side, blank in blanks.items()})
     turn.address(earlier)
     return turn

@@ -9,7 +9,7 @@ from pathlib import Path
 from quantui.core.errors import QuantUIError
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat import ChatRoom, Setup
-from quantui.jobs.chat_store import BATCHES, CONVERSATIONS, Chat, ChatStore
+from quantui.jobs.chat_store import BATCHES, CONVERSATIONS, ChatStore, SavedChat
 from quantui.jobs.conversation import Run
 from quantui.jobs.prompts import read_prompts_apart
 
@@ -20,7 +20,7 @@ _SAVING_SHARE = 0.02  # Of the time: a long batch is saved less often, so as not
 _starting = threading.Lock()
 
 
-def send(room: ChatRoom, chat: Chat, prompt: str, setup: Setup) -> None:
+def send(room: ChatRoom, chat: SavedChat, prompt: str, setup: Setup) -> None:
     with _idle(chat):
         if not chat.turns:
             _require_room(CONVERSATIONS, setup.caller)
@@ -29,7 +29,7 @@ def send(room: ChatRoom, chat: Chat, prompt: str, setup: Setup) -> None:
     _in_background(chat, lambda: _save_until_done(CONVERSATIONS, chat, run))
 
 
-def regenerate(room: ChatRoom, chat: Chat, setup: Setup) -> None:
+def regenerate(room: ChatRoom, chat: SavedChat, setup: Setup) -> None:
     """The old replies stay until whole new ones can take their place."""
 
     def settle() -> None:
@@ -47,7 +47,7 @@ def regenerate(room: ChatRoom, chat: Chat, setup: Setup) -> None:
     _in_background(chat, lambda: _save_until_done(CONVERSATIONS, chat, run, settle))
 
 
-def compare(room: ChatRoom, chat: Chat, caller: Caller) -> None:
+def compare(room: ChatRoom, chat: SavedChat, caller: Caller) -> None:
     """Find the disagreement of each turn that lacks it, unless the conversation is busy."""
     with _starting:
         if chat.busy or not any(turn.uncompared for turn in chat.turns):
@@ -56,7 +56,7 @@ def compare(room: ChatRoom, chat: Chat, caller: Caller) -> None:
     _in_background(chat, lambda: _save_until_done(CONVERSATIONS, chat, run))
 
 
-def start_batch(room: ChatRoom, path: Path, column: str, setup: Setup) -> Chat:
+def start_batch(room: ChatRoom, path: Path, column: str, setup: Setup) -> SavedChat:
     """If the file is refused, or is stopped while it is read, the batch ends with no turns and with its `problem`."""
 
     def work() -> None:
@@ -78,7 +78,7 @@ def start_batch(room: ChatRoom, path: Path, column: str, setup: Setup) -> Chat:
 
 
 @contextmanager
-def _idle(chat: Chat) -> Iterator[None]:
+def _idle(chat: SavedChat) -> Iterator[None]:
     with _starting:
         if chat.busy:
             raise QuantUIError("This conversation is still being answered. Wait for it, or press Stop.")
@@ -90,7 +90,7 @@ def _require_room(store: ChatStore, caller: Caller) -> None:
         raise QuantUIError(f"This public app keeps {PUBLIC_CHATS} of these for you. Delete one from the list first.")
 
 
-def _in_background(chat: Chat, work: Callable[[], None]) -> None:
+def _in_background(chat: SavedChat, work: Callable[[], None]) -> None:
     def run() -> None:
         try:
             work()
@@ -100,7 +100,7 @@ def _in_background(chat: Chat, work: Callable[[], None]) -> None:
     threading.Thread(target=run, daemon=True).start()
 
 
-def _save_until_done(store: ChatStore, chat: Chat, run: Run, settle: Callable[[], None] = lambda: None) -> None:
+def _save_until_done(store: ChatStore, chat: SavedChat, run: Run, settle: Callable[[], None] = lambda: None) -> None:
     saved, pause = None, 0.0
     while not run.finished.wait(pause):
         began = time.monotonic()

@@ -9,8 +9,7 @@ from pathlib import Path
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path
 from quantui.jobs.caller import Caller
-from quantui.jobs.chat_worker import ChatModel
-from quantui.jobs.conversation import Answer
+from quantui.jobs.conversation import Answer, ChatModel
 from quantui.jobs.results import Result, list_results
 from quantui.jobs.store import list_jobs
 from quantui.results.record import Record, read_record

@@ -47,7 +47,7 @@ class _Content:
 
 
 @dataclass(kw_only=True)
-class Chat(_Content):
+class SavedChat(_Content):
     """A conversation or a batch. Every window that has it open holds this one object."""
 
     public: bool
@@ -91,32 +91,32 @@ _CONTENT = TypeAdapter(_Content)
 class ChatStore:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._open = WeakValueDictionary[str, Chat]()
-        self._unsaved: dict[str, Chat] = {}
+        self._open = WeakValueDictionary[str, SavedChat]()
+        self._unsaved: dict[str, SavedChat] = {}
         """A public app's, and those that could not be written."""
         self._listed: dict[tuple[Path, _Stamp | None], Entry] = {}
         self._lock = threading.RLock()
 
-    def new(self, caller: Caller) -> Chat:
+    def new(self, caller: Caller) -> SavedChat:
         """It is listed once it has a turn."""
-        chat = Chat(owner=caller.owner, turns=[], public=caller.limits is not None)
+        chat = SavedChat(owner=caller.owner, turns=[], public=caller.limits is not None)
         with self._lock:
             self._open[chat.id] = chat
         return chat
 
-    def find(self, chat_id: str, caller: Caller) -> Chat | None:
+    def find(self, chat_id: str, caller: Caller) -> SavedChat | None:
         """Raises QuantUIError if its file cannot be read."""
         with self._lock:
             chat = self._open.get(chat_id)
             if chat is None and (file := self._files(caller).get(chat_id)):
                 stamp, content = _stamp(file), self._read(file)
-                chat = self._open[chat_id] = Chat(**vars(content), public=False, id=chat_id, stamp=stamp)
+                chat = self._open[chat_id] = SavedChat(**vars(content), public=False, id=chat_id, stamp=stamp)
             if chat is None or chat.owner != caller.owner:
                 return None
             self.refresh(chat)
             return None if chat.deleted else chat
 
-    def refresh(self, chat: Chat) -> None:
+    def refresh(self, chat: SavedChat) -> None:
         """Take in what another app that shares the home folder did to it."""
         with self._lock:
             stamp = _stamp(self._file(chat))
@@ -140,7 +140,7 @@ class ChatStore:
         own = (entry for entry in entries.values() if entry.owner == caller.owner)
         return sorted(own, key=lambda entry: entry.changed, reverse=True)
 
-    def save(self, chat: Chat) -> None:
+    def save(self, chat: SavedChat) -> None:
         """A failure leaves it in memory, with its `problem` set."""
         with self._lock:
             if chat.deleted:
@@ -182,10 +182,10 @@ class ChatStore:
             for chat in self._held(owner):
                 chat.stop()
 
-    def _held(self, owner: str) -> Iterator[Chat]:
+    def _held(self, owner: str) -> Iterator[SavedChat]:
         return (chat for chat in list(self._open.values()) if chat.owner == owner and not chat.deleted)
 
-    def _drop(self, chat: Chat) -> None:
+    def _drop(self, chat: SavedChat) -> None:
         chat.deleted = True
         chat.stop()
         self._unsaved.pop(chat.id, None)
@@ -193,14 +193,14 @@ class ChatStore:
     def _folder(self) -> Path:
         return paths.home() / self._name
 
-    def _file(self, chat: Chat) -> Path:
+    def _file(self, chat: SavedChat) -> Path:
         return self._folder() / f"{chat.id}.json"
 
     def _files(self, caller: Caller) -> dict[str, Path]:
         """Ids come from the page, so they are matched against these and never joined to a path."""
         return {} if caller.limits else {file.stem: file for file in self._folder().glob("[!.]*.json")}
 
-    def _write(self, chat: Chat) -> None:
+    def _write(self, chat: SavedChat) -> None:
         self._folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         if _stamp(self._file(chat)) not in (None, chat.stamp):  # Another app wrote it meanwhile, so both are kept.
             self._unsaved.pop(chat.id, None)

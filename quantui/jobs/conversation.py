@@ -3,17 +3,29 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from quantui.engine.reply import Reply, Sampling
-from quantui.jobs.chat_worker import ChatModel, Loading, Memory, Messages
+from quantui.engine.worker import Loading, ModelOptions, WorkerMemory
 from quantui.jobs.disagreement import Disagreement
 
 LEAST_TIMED_TOKENS = 16
 """A shorter reply's speed is too rough to compare or keep."""
 _NOT_SAVED = Field(exclude=True)
+
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class ChatModel(ModelOptions):
+    listed: bool = False
+    """Whether `model` is the folder of one of the caller's results, which needs no admitting."""
+
+    @property
+    def options(self) -> ModelOptions:
+        return ModelOptions(self.model, self.backend, self.context, self.trust_remote_code, self.revision)
 
 
 @dataclass
@@ -29,7 +41,7 @@ class Answer:
     loading: Annotated[Loading | None, _NOT_SAVED] = None
     started: bool = False
     reply: Reply | None = None
-    memory: Memory | None = None
+    memory: WorkerMemory | None = None
     error: str = ""
     done: bool = False
     interrupted: bool = False

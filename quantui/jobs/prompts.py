@@ -18,7 +18,7 @@ from quantui.calibration.text import read_lines
 from quantui.calibration.workbook import require_unpacks_within
 from quantui.core.child import Child
 from quantui.core.errors import QuantUIError
-from quantui.jobs.chat_worker import Messages
+from quantui.jobs.conversation import Messages
 from quantui.jobs.preflight import Limits
 
 MAX_PROMPTS = 1000

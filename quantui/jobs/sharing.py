@@ -8,9 +8,13 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from quantui.jobs.api_activity import API_ACTIVITY
+from quantui.engine.pool import ModelPool
+from quantui.engine.worker import Client
+from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.store import State, list_jobs
 
+API_CLIENT = Client("api", LOCAL_OWNER, keep_alive=300, max_loaded=2)
+"""The app's API. It waits for no lock, so whatever it overlaps is marked as crowded."""
 _POLL_SECONDS = 0.1
 # What the app's own processes may compute beside a timed model: seconds, and a share of the time that passes.
 _CHILDREN_ALLOWANCE = 0.1, 0.02
@@ -50,7 +54,8 @@ class Line:
 
 
 class Cpu:
-    def __init__(self) -> None:
+    def __init__(self, pool: ModelPool) -> None:
+        self.pool = pool
         self.timed = Line()
         """Replies and speed tests."""
         self.untimed = Line()
@@ -59,7 +64,7 @@ class Cpu:
     @property
     def crowded(self) -> bool:
         """Whether other work is slowing whatever is timed now."""
-        serving = API_ACTIVITY.worked_since(time.monotonic())
+        serving = self.pool.used_since(API_CLIENT, time.monotonic())
         return serving or self.untimed.busy or any(job.state is State.RUNNING for job in list_jobs(None))
 
     def watch(self, timed: Collection[int]) -> "Watch":
@@ -81,7 +86,8 @@ class Watch:
         passed = time.monotonic() - self._began
         uses = zip(self._used, _cpu_seconds(self._timed), (_PAGE_ALLOWANCE, _CHILDREN_ALLOWANCE), strict=True)
         worked = any(now - before > seconds + share * passed for before, now, (seconds, share) in uses)
-        return worked or API_ACTIVITY.worked_since(self._began) or self._was_crowded or self._cpu.crowded
+        served = self._cpu.pool.used_since(API_CLIENT, self._began)
+        return worked or served or self._was_crowded or self._cpu.crowded
 
 
 def _cpu_seconds(timed: Collection[int]) -> tuple[float, float]:

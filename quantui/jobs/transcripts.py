@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from quantui.jobs.chat_store import Chat
+from quantui.jobs.chat_store import SavedChat
 from quantui.jobs.conversation import Answer, Turn
 from quantui.jobs.prompts import PromptRow, Prompts
 
@@ -21,7 +21,7 @@ Shown = Callable[[str], str]
 Cell = str | float | None
 
 
-def as_text(chat: Chat, shown: Shown) -> bytes:
+def as_text(chat: SavedChat, shown: Shown) -> bytes:
     parts, system = [], ""
     for turn in chat.turns:
         if turn.system != system:
@@ -32,7 +32,7 @@ def as_text(chat: Chat, shown: Shown) -> bytes:
     return ("\n\n".join(parts) + "\n").encode(errors="replace")
 
 
-def as_json(chat: Chat, shown: Shown) -> bytes:
+def as_json(chat: SavedChat, shown: Shown) -> bytes:
     exported: dict[str, object] = {"version": _VERSION, "turns": [_turn_json(turn, shown) for turn in chat.turns]}
     if prompts := chat.prompts:
         rows = [{"cells": row.cells, "turn": place} for row, place in _rows(prompts)]
@@ -40,7 +40,7 @@ def as_json(chat: Chat, shown: Shown) -> bytes:
     return json.dumps(exported, indent=2, ensure_ascii=False).encode(errors="replace")
 
 
-def as_csv(chat: Chat, shown: Shown) -> bytes:
+def as_csv(chat: SavedChat, shown: Shown) -> bytes:
     """A row for each row of the batch's file: its own cells, then the answers."""
     assert chat.prompts
     answers = [_turn_cells(turn, shown) for turn in chat.turns]
@@ -118,7 +118,7 @@ def _rows(prompts: Prompts) -> Iterator[tuple[PromptRow, int | None]]:
     return ((row, next(places) if row.conversation else None) for row in prompts.rows)
 
 
-def _column_names(chat: Chat, ours: list[str]) -> dict[str, str]:
+def _column_names(chat: SavedChat, ours: list[str]) -> dict[str, str]:
     """The name of each of the file's columns in the export. Ours keep theirs, so that a script can rely on them."""
     assert chat.prompts
     columns = chat.prompts.columns

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible API. Only `scheduler` and `choice` import torch, and they run in a worker process."""
+"""The OpenAI-compatible API. It imports no torch: the engine's workers run the models."""

@@ -6,7 +6,7 @@ import ipaddress
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from quantui.server.orders import ApiError
+from quantui.server.errors import ApiError
 
 
 def is_loopback(host: str) -> bool:

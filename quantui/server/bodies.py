@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's requests, checked and turned into orders."""
+"""The bodies of OpenAI's requests, checked and turned into the engine's."""
 
 import codecs
 from typing import Annotated, Any, Literal, Self
@@ -6,17 +6,19 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from quantui.core.errors import QuantUIError
-from quantui.engine.reply import MAX_CONTEXT, Sampling, Steering
+from quantui.engine.reply import CHAT_DEFAULTS, MAX_CONTEXT, ExtraSampling, Sampling
+from quantui.engine.request import Request
 from quantui.server.dialects import in_our_terms, refuse_in_messages
-from quantui.server.orders import MAX_WAITING, ApiError, Order
+from quantui.server.errors import ApiError
 from quantui.sources.chat_template import Chat
 
-MAX_CHOICES = MAX_WAITING
+MAX_CHOICES = 32
 MAX_MESSAGES = MAX_TEMPLATE_VALUES = 10_000
 _MAX_TOP_LOGPROBS = 20
 _MAX_BIASES = 1024
 _LEAST_TOP_P = 1e-9
 _NO_LIMIT = -1
+_OPENAI_DEFAULTS = {**CHAT_DEFAULTS, "max_tokens": MAX_CONTEXT, "temperature": 1.0, "top_p": 1.0}
 _OBJECT = TypeAdapter(dict[str, Any])
 
 
@@ -129,7 +131,7 @@ class Body(_Strict):
         if isinstance(bias := given.get("logit_bias"), dict) and len(bias) > _MAX_BIASES:
             raise ApiError(400, f"logit_bias names over {_MAX_BIASES:,} token ids. Give fewer.", param="logit_bias")
 
-    def order(self) -> Order:
+    def request(self) -> Request:
         raise NotImplementedError
 
     @property
@@ -137,7 +139,7 @@ class Body(_Strict):
         asked = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return MAX_CONTEXT if asked == _NO_LIMIT else asked and min(asked, MAX_CONTEXT)
 
-    def _order(self, max_tokens: int | None, **fields: Any) -> Order:
+    def _request(self, max_tokens: int | None, **fields: Any) -> Request:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         try:
             sampling = Sampling(
@@ -152,7 +154,7 @@ class Body(_Strict):
             )
         except QuantUIError as error:  # The other settings have been checked.
             raise ApiError(400, str(error), param="stop") from error
-        steering = Steering(
+        extra = ExtraSampling(
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias=tuple((int(token), bias) for token, bias in self.logit_bias.items()),
@@ -160,7 +162,8 @@ class Body(_Strict):
             ignore_eos=self.ignore_eos,
             min_tokens=self.min_tokens,
         )
-        return Order(n=self.n, sampling=sampling, steering=None if steering == Steering() else steering, **fields)
+        asked = None if extra == ExtraSampling() else extra
+        return Request(n=self.n, sampling=sampling, defaults=_OPENAI_DEFAULTS, extra=asked, **fields)
 
 
 class ChatBody(Body):
@@ -193,7 +196,7 @@ class ChatBody(Body):
             raise ApiError(400, message, "context_length_exceeded", "messages")
         refuse_in_messages(messages)
 
-    def order(self) -> Order:
+    def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs. Set logprobs to true.", param="top_logprobs")
         if self._longest == 0:
@@ -207,7 +210,7 @@ class ChatBody(Body):
             continue_final_message=self.continue_final_message,
         )
         top = self.top_logprobs if self.logprobs else None
-        return self._order(self._longest, chat=chat, reasoning_effort=self.reasoning_effort, top_logprobs=top)
+        return self._request(self._longest, chat=chat, reasoning_effort=self.reasoning_effort, top_logprobs=top)
 
 
 # Without fail_fast, each member of the union would make an error for each of a million items.
@@ -228,13 +231,13 @@ class CompletionBody(Body):
         super()._screen(given)
         _limit_choices(len(_texts(given.get("prompt"))))
 
-    def order(self) -> Order:
+    def request(self) -> Request:
         texts = _texts(self.prompt)
         _limit_choices(len(texts) * self.n)
         if not self._longest and not self.echo:
             raise ApiError(400, "A max_tokens of 0 asks for nothing. Raise it, or set echo.", param="max_tokens")
-        return self._order(
-            self._longest or 1, texts=texts, top_logprobs=self.logprobs, echo=self.echo, echo_only=not self._longest
+        return self._request(
+            self._longest or 1, texts=texts, top_logprobs=self.logprobs, echo=self.echo, prefill_only=not self._longest
         )
 
 

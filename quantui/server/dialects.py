@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from quantui.server.orders import ApiError
+from quantui.server.errors import ApiError
 
 # Objects whose fields mean what they would in the body itself.
 _NESTED = ("options", "extra_body", "sampling_params")

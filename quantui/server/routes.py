@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -13,16 +13,21 @@ from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from quantui.core.errors import QuantUIError
+from quantui.engine.pool import ModelPool
+from quantui.engine.request import Accepted, Event, Output
+from quantui.engine.worker import MAX_RUNNING
 from quantui.server.access import check_access
-from quantui.server.answers import Answer, ChatAnswer, CompletionAnswer, Json, error_object, model_object
-from quantui.server.bodies import Body, ChatBody, CompletionBody
+from quantui.server.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
 from quantui.server.catalogue import Catalogue, Results, no_such_model
-from quantui.server.orders import MAX_RUNNING, MAX_WAITING, Accepted, ApiError, Event, Piece
+from quantui.server.errors import ApiError, api_error
+from quantui.server.responses import ChatCompletion, Completion, Json, TextCompletion, model_object
 
 MAX_BODY_BYTES = 4_000_000
 _BODY_SECONDS = _UNREAD_SECONDS = 60
@@ -41,43 +46,40 @@ _Events = asyncio.Queue[Event | None]
 """None when the client has hung up."""
 
 
-def results_api(key: str | None) -> Mount:
+def results_api(pool: ModelPool, key: str | None) -> Mount:
     """The API for the app's results, as a route that must come before the page's. No key means loopback only."""
-    return Mount("/v1", build_api(Results(), key))
+    return Mount("/v1", build_api(Results(pool), key))
 
 
 def build_api(catalogue: Catalogue, key: str | None, prefix: str = "") -> Starlette:
-    def models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [model_object(*offer) for offer in catalogue.offers()]})
+    def models(request: HttpRequest) -> Response:
+        return JSONResponse({"object": "list", "data": [model_object(*offer) for offer in catalogue.offers().items()]})
 
-    def model(request: Request) -> Response:
+    def model(request: HttpRequest) -> Response:
         name = request.path_params["name"]
-        if offer := next((offer for offer in catalogue.offers() if offer.name == name), None):
-            return JSONResponse(model_object(*offer))
+        if name in (offers := catalogue.offers()):
+            return JSONResponse(model_object(name, offers[name]))
         raise no_such_model(name)
 
     load = _Load()
     routes = [
         Route(f"{prefix}/models", models),
         Route(f"{prefix}/models/{{name:path}}", model),
-        Route(f"{prefix}/chat/completions", _Completions(catalogue, load, ChatBody, ChatAnswer), methods=["POST"]),
-        Route(
-            f"{prefix}/completions", _Completions(catalogue, load, CompletionBody, CompletionAnswer), methods=["POST"]
-        ),
+        Route(f"{prefix}/chat/completions", _Completions(catalogue, load, ChatBody, ChatCompletion), methods=["POST"]),
+        Route(f"{prefix}/completions", _Completions(catalogue, load, CompletionBody, TextCompletion), methods=["POST"]),
     ]
-    handlers = dict.fromkeys((ApiError, HTTPException, Exception), _error_response)
+    handlers = dict.fromkeys((ApiError, QuantUIError, HTTPException, Exception), _error_response)
     return Starlette(routes=routes, middleware=[Middleware(_Guard, key)], exception_handlers=handlers)
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+async def _error_response(request: HttpRequest, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
         remedy = "There are GET /v1/models, POST /v1/chat/completions and POST /v1/completions."
         headers = error.headers
         error = ApiError(error.status_code, f"There is no {request.method} {request.scope['path']:.200}. {remedy}")
-    if not isinstance(error, ApiError):
-        error = ApiError(500, f"Unexpected {type(error).__name__}. The server's log has the details.")
-    return JSONResponse(error_object(error), error.status, headers or _ERROR_HEADERS.get(error.status))
+    error = api_error(error)
+    return JSONResponse(error.body, error.status, headers or _ERROR_HEADERS.get(error.status))
 
 
 @dataclass
@@ -91,7 +93,7 @@ class _Guard:
             if scope["type"] == "http":
                 check_access(Headers(scope=scope), self.key)
         except ApiError as error:
-            app = await _error_response(Request(scope), error)
+            app = await _error_response(HttpRequest(scope), error)
         await app(scope, receive, send)
 
 
@@ -103,7 +105,7 @@ class _Load:
 
     @contextmanager
     def holding(self, choices: int) -> Iterator[None]:
-        if self._choices + choices > MAX_RUNNING + MAX_WAITING:
+        if self._choices + choices > MAX_RUNNING + MAX_CHOICES:
             raise ApiError(429, "The server's queue is full. Try again shortly.", "rate_limit_exceeded")
         self._choices += choices
         try:
@@ -114,31 +116,37 @@ class _Load:
 
 @dataclass
 class _Completions:
-    """Sends its own response, so that the order lasts exactly as long as the client listens."""
+    """Sends its own response, so that the request lasts exactly as long as the client listens."""
 
     catalogue: Catalogue
     load: _Load
     body: type[Body]
-    answer: type[Answer]
+    completion: type[Completion]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         send = partial(_send_in_time, send)
         with suppress(ClientDisconnect), self.load.holding(1):  # A full queue does not even read the body.
-            body = await _aside(partial(self.body.parse, await _read_body(Request(scope, receive))))
-            order, events = await _aside(body.order), _Events()
-            with self.load.holding(order.choices - 1):
-                model, worker = await _aside(partial(self.catalogue.worker, body.model))
-                with worker.order(order, _from_any_thread(events)), _watching_for_hang_up(receive, events):
+            body = await _aside(partial(self.body.parse, await _read_body(HttpRequest(scope, receive))))
+            request, events = await _aside(body.request), _Events()
+            with self.load.holding(request.sequences - 1):
+                with ExitStack() as held:
+                    model, use = await _aside(partial(self.catalogue.use, body.model))
+                    worker = await _aside(partial(held.enter_context, use))
+                    if not worker.in_memory:
+                        await asyncio.wrap_future(worker.facts)
+                        await _aside(partial(self.catalogue.pool.load, [worker]))
+                    held.enter_context(worker.submit(request, _from_any_thread(events)))
+                    held.enter_context(_watching_for_hang_up(receive, events))
                     accepted = await _next(events)
                     assert isinstance(accepted, Accepted)
-                    answer = self.answer(model, order, accepted.prompt_tokens)
+                    completion = self.completion(model, request, accepted.prompt_tokens)
                     if body.stream:
-                        await _stream(answer, events, send, bool(body.stream_options.include_usage))
+                        await _stream(completion, events, send, bool(body.stream_options.include_usage))
                         return
-                    pieces = []
-                    while not answer.complete:
-                        pieces.append(await _next_piece(answer, events))
-                response = await _aside(lambda: JSONResponse(answer.whole(pieces)))
+                    outputs = []
+                    while not completion.complete:
+                        outputs.append(await _next_output(completion, events))
+                response = await _aside(lambda: JSONResponse(completion.whole(outputs)))
                 await response(scope, receive, send)
 
 
@@ -146,7 +154,7 @@ async def _aside(work: Callable[[], _Result]) -> _Result:
     return await asyncio.get_running_loop().run_in_executor(_THREADS, work)
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(request: HttpRequest) -> bytes:
     too_large = ApiError(413, f"The body is over {MAX_BODY_BYTES:,} bytes. Send a shorter prompt.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -190,37 +198,37 @@ def _from_any_thread(events: _Events) -> Callable[[Event], object]:
     return lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
 
 
-async def _next(events: _Events) -> Accepted | Piece:
+async def _next(events: _Events) -> Event:
     if (event := await events.get()) is None:
         raise ClientDisconnect
-    if isinstance(event, ApiError):
+    if isinstance(event, Exception):
         raise event
     return event
 
 
-async def _next_piece(answer: Answer, events: _Events) -> Piece:
-    piece = await _next(events)
-    assert isinstance(piece, Piece)
-    answer.note(piece)
-    return piece
+async def _next_output(completion: Completion, events: _Events) -> Output:
+    output = await _next(events)
+    assert isinstance(output, Output)
+    completion.note(output)
+    return output
 
 
-async def _stream(answer: Answer, events: _Events, send: Send, with_usage: bool) -> None:
+async def _stream(completion: Completion, events: _Events, send: Send, with_usage: bool) -> None:
     async def write(chunks: list[Json]) -> None:
         blank = {"usage": None} if with_usage else {}
         if text := "".join(f"data: {json.dumps(blank | chunk)}\n\n" for chunk in chunks):
             await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    unsent = answer.opening_chunks()
+    unsent = completion.opening_chunks()
     try:
-        while not answer.complete:
+        while not completion.complete:
             if events.empty():  # One write for all that has come, and then a wait in which a hang-up can show.
                 await write(unsent)
                 unsent = []
-            unsent += answer.chunks(await _next_piece(answer, events))
-        unsent += [answer.usage_chunk()] if with_usage else []
-    except ApiError as error:
-        unsent.append(error_object(error))
+            unsent += completion.chunks(await _next_output(completion, events))
+        unsent += [completion.usage_chunk()] if with_usage else []
+    except QuantUIError as error:
+        unsent.append(api_error(error).body)
     await write(unsent)
     await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from concurrent.futures import wait
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -11,15 +12,17 @@ from rich.progress import Progress
 
 from quantui.core.errors import QuantUIError, require_range
 from quantui.core.paths import typed_path, unquote
+from quantui.engine.pool import ModelPool
 from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
+from quantui.engine.worker import Loaded, ModelOptions
 from quantui.hardware.cpu import choose_threads
 from quantui.server.access import is_loopback
 from quantui.server.catalogue import OneModel
 from quantui.server.listening import listen
-from quantui.server.orders import ModelOptions
 from quantui.server.routes import build_api
 
 _GRACE_SECONDS = 3
+_REDRAW_SECONDS = 0.1
 # Longer than clients keep an idle connection, or they might send on one just as it is closed.
 _KEEP_ALIVE_SECONDS = 75
 
@@ -40,17 +43,10 @@ def serve(
     host = host.strip().strip("[]")
     key = _checked_key(os.environ.get("QUANTUI_API_KEY") or None if api_key is None else api_key, host)
     require_range("context length", context, 2, MAX_CONTEXT)
-    options = ModelOptions(str(model), backend, context, choose_threads(threads), revision, trust_remote_code)
-    name, console = _name_of(model), Console(stderr=True)
-    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-    task = bar.add_task("Loading", total=None)
-
-    def on_step(done: int, total: int) -> None:
-        bar.update(task, completed=done, total=total)
-
-    with _listen(host, port) as listener, closing(OneModel(name, options, on_step)) as catalogue:
-        with bar:
-            loaded = catalogue.wait_until_loaded()
+    options = ModelOptions(str(model), backend, context, trust_remote_code, revision)
+    name, pool = _name_of(model), ModelPool(choose_threads(threads))
+    with _listen(host, port) as listener, closing(pool):
+        loaded = _load(catalogue := OneModel(pool, name, options))
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         print(
             f"Serving {name} at http://{address}/v1 on the {loaded.backend} backend: up to {loaded.slots} replies at "
@@ -73,11 +69,27 @@ class ApiServer(uvicorn.Server):
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         super().__init__(config)
-        self._catalogue = catalogue
+        self._pool = catalogue.pool
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._catalogue.close()  # Open requests end with a reason, and need not be waited for.
+        # Open requests end with a reason, and need not be waited for.
+        self._pool.close("The server is stopping. Send the request again once it is back.")
         await super().shutdown(sockets)
+
+
+def _load(catalogue: OneModel) -> Loaded:
+    console = Console(stderr=True)
+    with (
+        Progress(console=console, transient=True, disable=not console.is_terminal) as bar,
+        catalogue.use()[1] as worker,
+    ):
+        task = bar.add_task("Loading", total=None)
+        worker.facts.result()
+        catalogue.pool.load([worker])
+        while not wait([worker.loaded], _REDRAW_SECONDS).done:
+            stage, done, total = worker.progress
+            bar.update(task, description=stage, completed=done, total=total or None)
+        return worker.loaded.result()
 
 
 def _checked_key(key: str | None, host: str) -> str | None:

@@ -7,8 +7,8 @@ import gradio as gr
 
 from quantui.engine.reply import DEFAULT_MAX_TOKENS, Sampling
 from quantui.jobs.chat import Setup
-from quantui.jobs.chat_store import Chat
-from quantui.jobs.chat_worker import ChatModel
+from quantui.jobs.chat_store import SavedChat
+from quantui.jobs.conversation import ChatModel
 from quantui.jobs.preflight import Limits
 from quantui.web.chat_sides import SIDE_NAMES, Sides
 from quantui.web.chats import Call
@@ -84,7 +84,7 @@ class ChatSettings:
         ]
         return Setup(sides, form[self.system] or "", sampling, call.caller)
 
-    def as_in(self, chat: Chat) -> Form:
+    def as_in(self, chat: SavedChat) -> Form:
         """The values with which a conversation goes on as it was. A model's code is never trusted unasked."""
         turn, sides = chat.turns[-1], self._sides
         numbers = {field: getattr(chat.sampling, name) for name, field in self._numbers.items()}

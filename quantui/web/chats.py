@@ -9,7 +9,7 @@ import gradio as gr
 
 from quantui.core.errors import QuantUIError
 from quantui.jobs.caller import Caller
-from quantui.jobs.chat_store import Chat, ChatStore
+from quantui.jobs.chat_store import ChatStore, SavedChat
 from quantui.web.chat_visits import VISITS
 from quantui.web.parts import Form, on, render, script, view
 from quantui.web.visitor import Visitor, visitor_of
@@ -24,7 +24,7 @@ _RECALL = """() => { try { return sessionStorage.getItem("quantui-%s") ?? ""; } 
 class Showing:
     """What one window shows."""
 
-    chat: Chat | None = None
+    chat: SavedChat | None = None
     restored: bool = False
     listing: bool = False
     coloured: bool = False
@@ -135,7 +135,7 @@ class Pane:
                 showing.chat, showing.aside = None, "What this window had open has been deleted."
         return call
 
-    def open(self, call: Call) -> Chat:
+    def open(self, call: Call) -> SavedChat:
         chat = self._store.find(call.value, call.caller)
         if chat is None:
             raise QuantUIError("That has been deleted. Choose another from the list.")

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from quantui.jobs.preflight import Limits
 from quantui.server.access import check_access
-from quantui.server.orders import ApiError
+from quantui.server.errors import ApiError
 from quantui.web.login import while_logged_in
 from quantui.web.visitor import COOKIE, WINDOW, Visitors, introduce
 

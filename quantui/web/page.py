@@ -5,6 +5,7 @@ from typing import Any
 
 import gradio as gr
 
+from quantui.engine.pool import ModelPool
 from quantui.jobs.chat import ChatRoom
 from quantui.jobs.preflight import Limits
 from quantui.web.chat_tab import ChatTab
@@ -31,8 +32,8 @@ _REOPEN_TAB = """() => {
 }"""
 
 
-def build_page(limits: Limits | None, has_login: bool = False) -> gr.Blocks:
-    room = ChatRoom()
+def build_page(pool: ModelPool, limits: Limits | None, has_login: bool = False) -> gr.Blocks:
+    room = ChatRoom(pool)
     with gr.Blocks(title="QuantUI", analytics_enabled=False) as page:
         masthead = render("masthead", public=bool(limits), has_login=has_login)
         links = view(masthead, "masthead", events=[], script=script("app"))

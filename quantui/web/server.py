@@ -8,6 +8,7 @@ from quantui.core.errors import QuantUIError, require_range
 from quantui.core.front_end import word_for_the_page
 from quantui.core.paths import bundled
 from quantui.core.termination import tidy_termination
+from quantui.engine.pool import ModelPool
 from quantui.jobs.preflight import Limits
 from quantui.jobs.queue import JobQueue
 from quantui.planning.speed import measure_speed
@@ -46,12 +47,12 @@ def serve(
     from quantui.web.theme import THEME
     from quantui.web.visitor import Visitors
 
-    limits = Limits() if public else None
+    limits, pool = Limits() if public else None, ModelPool()
     key = os.environ.get("QUANTUI_API_KEY", "").strip() or (auth[1] if auth else None)
-    api = [] if public else [results_api(key)]  # In a public app, the results are the visitors' own.
+    api = [] if public else [results_api(pool, key)]  # In a public app, the results are the visitors' own.
     word_for_the_page()
     with tidy_termination(), JobQueue(), upload_folder(public):
-        page = build_page(limits, has_login=auth is not None)
+        page = build_page(pool, limits, has_login=auth is not None)
         _, url, _ = page.launch(
             server_name=f"[{host}]" if ":" in host else host,
             server_port=port,

@@ -139,7 +139,8 @@ def test_the_cache_gives_what_a_fresh_pass_gives(tiny_quantized, backend):
     model = load(tiny_quantized("mistral", sliding_window=20), backend=backend, threads=3)
     fresh = model.logits(TOKENS[:70])
     model.logits(TOKENS[:30] + TOKENS[100:150])
-    stepped = torch.cat([torch.from_numpy(model._decoder.logits(TOKENS[:end])) for end in range(60, 71)])
+    steps = [Step(0, 30, TOKENS[30:60], 1), *(Step(0, at, [TOKENS[at]], 1) for at in range(60, 70))]
+    stepped = torch.cat([torch.from_numpy(model._decoder.forward([step])) for step in steps])
     torch.testing.assert_close(stepped, fresh[59:], rtol=0, atol=1e-3 if backend == "torch" else 0)
 
 

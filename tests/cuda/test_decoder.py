@@ -8,6 +8,7 @@ from quantui.backends.cuda import decoder, int4, linear
 from quantui.backends.cuda.decoder import CudaDecoder
 from quantui.backends.cuda.gpu_stage import GpuStage
 from quantui.backends.cuda.graphs import Recorder
+from quantui.backends.decoder import Step
 from quantui.backends.placement import Share
 from quantui.core.errors import QuantUIError
 from quantui.engine.model import load
@@ -19,11 +20,10 @@ BF16_ERROR = 0.03
 
 def conversation(model, batch):
     """A prompt, a step, its replay in another slot, and perhaps both slots together after one has gone back."""
-    cached = model._decoder
-    found = [cached.logits(TOKENS[:20], outputs=20), cached.logits(TOKENS[:21]), cached.batch_logits({1: [3]})]
+    passes = [[Step(0, 0, TOKENS[:20], 20)], [Step(0, 20, TOKENS[20:21], 1)], [Step(1, 0, [3], 1)]]
     if batch:
-        found.append(cached.batch_logits({1: [3, 4], 0: [*TOKENS[:9], 7]}))
-    return np.concatenate(found)
+        passes.append([Step(1, 1, [4], 1), Step(0, 9, [7], 1)])
+    return np.concatenate([model._decoder.forward(steps) for steps in passes])
 
 
 def run_both(gpus, folder, batch=False):
@@ -31,7 +31,7 @@ def run_both(gpus, folder, batch=False):
     with gpus():
         model = load(folder, backend="cuda", context=128)
         found = conversation(model, batch)
-    backend = model._decoder._decoder
+    backend = model._decoder
     assert isinstance(backend, CudaDecoder)
     assert all(stage.graph_problem == "" for stage in backend.stages if isinstance(stage, GpuStage))
     return np.linalg.norm(found - expected) / np.linalg.norm(expected), backend

@@ -14,6 +14,7 @@ from quantui.backends.cuda.blocks import Stack
 from quantui.backends.cuda.graphs import Recorder
 from quantui.backends.cuda.int4 import KernelChooser
 from quantui.backends.cuda.linear import TritonLinear
+from quantui.backends.decoder import Step
 from quantui.backends.registry import list_backends
 from quantui.calibration.activations import Activations, Store
 from quantui.cli.summaries import of_probe
@@ -65,8 +66,8 @@ def test_a_decoding_step_is_one_replay_and_no_launch_but_the_heads(small):
         model = load(small, context=8)
         gpus.launches.clear()
         gpus.replays = 0
-        for length in (1, 2, 3):
-            model._decoder.logits([5] * length)
+        for position in range(3):
+            model._decoder.forward([Step(0, position, [5], 1)])
     assert (model.backend, gpus.replays, gpus.launches) == ("cuda", 3, {"vector_product": 3})
 
 
@@ -74,10 +75,10 @@ def test_a_decoding_step_is_one_replay_and_no_launch_but_the_heads(small):
     ("method", "fault", "reason"), [("capture_begin", fail, "It broke."), ("replay", lambda graph: None, "differs")]
 )
 def test_a_failed_graph_leaves_plain_launches(small, monkeypatch, caplog, method, fault, reason):
-    expected = load(small, backend="torch")._decoder.logits([5])
+    expected = load(small, backend="torch").logits([5])
     monkeypatch.setattr(pretend._Graph, method, fault)
     with PretendGpus():
-        found = load(small, backend="cuda", context=8)._decoder.logits([5])
+        found = load(small, backend="cuda", context=8).logits([5])
     np.testing.assert_allclose(found, expected, atol=0.03)
     assert "without a CUDA graph" in caplog.text and reason in caplog.text and "much more" not in caplog.text
 
@@ -119,11 +120,11 @@ def test_a_gpu_that_is_too_small_or_fills_up(small):
         model = load(small, context=8)
         gpus.limit = gpus.used[GPU]
         with pytest.raises(QuantUIError, match="GPU ran out of memory"):
-            model._decoder.batch_logits({1: [5]})
+            model._decoder.forward([Step(1, 0, [5], 1)])
         with pytest.raises(QuantUIError, match=r"Loading onto the GPU failed. OutOfMemoryError"):
             load(small, backend="cuda")
         with pytest.raises(ValueError, match="do not fit"):
-            model._decoder.logits([5] * 9)
+            model._decoder.forward([Step(0, 0, [5] * 9, 1)])
 
 
 @pytest.mark.parametrize("fault", ["missing", "wrong"])

@@ -14,13 +14,12 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from quantui.backends.decoder import CachedDecoder
 from quantui.core.errors import QuantUIError
 from quantui.engine.bench import bench
+from quantui.engine.detokenizer import Detokenizer, StopStrings, TokenBytes
 from quantui.engine.model import load
 from quantui.engine.reply import Sampling
 from quantui.engine.sampler import Sampler
-from quantui.engine.spelling import Speller, StopStrings, TextStream
 from tests.tiny_models import byte_tokenizer
 
 
@@ -32,12 +31,12 @@ def model(tiny_model):
 @pytest.fixture
 def passes(model, monkeypatch):
     """The number of tokens in each forward pass."""
-    decoder, counts = model._decoder._decoder, []
+    decoder, counts = model._decoder, []
     forward = decoder.forward
     monkeypatch.setattr(
         decoder, "forward", lambda steps: counts.append(sum(len(step.tokens) for step in steps)) or forward(steps)
     )
-    monkeypatch.setattr(model, "_decoder", CachedDecoder(decoder))
+    model._scheduler.release_caches()
     return counts
 
 
@@ -107,8 +106,8 @@ def test_speeds_leave_out_the_consumer(model, monkeypatch):
         clock[0] += 0.5
         return clock[0]
 
-    monkeypatch.setattr("quantui.engine.model.perf_counter", tick)
-    monkeypatch.setattr("quantui.engine.generation.perf_counter", tick)
+    monkeypatch.setattr("quantui.engine.scheduler.perf_counter", tick)
+    monkeypatch.setattr("quantui.engine.sequence.perf_counter", tick)
     for reply in model.stream("Hi", max_tokens=4, temperature=0):
         clock[0] += 100
         assert (reply.tokens_per_second, reply.time_to_first_token) == (2, 0.5)
@@ -124,8 +123,8 @@ def test_stop_tokens_come_from_the_generation_config_too(model, tiny_model, tmp_
 
 def test_characters_are_never_split():
     tokenizer = byte_tokenizer()
-    tokens, stream = tokenizer.encode("é 你好 🙂 好")[:-1], TextStream(tokenizer)
-    deltas = [stream.advance(tokens[:end], last=end == len(tokens)) for end in range(1, len(tokens) + 1)]
+    tokens, stream = tokenizer.encode("é 你好 🙂 好")[:-1], Detokenizer(tokenizer)
+    deltas = [stream.add([token], last=count == len(tokens)) for count, token in enumerate(tokens, 1)]
     assert [delta for delta in deltas if delta] == list("é 你好 🙂 ")
 
 
@@ -223,9 +222,9 @@ def test_a_vocabulary_with_word_marks_and_byte_tokens_is_spelled_right():
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     inner.decoder = decoders.Sequence(steps)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner)
-    assert list(map(Speller(tokenizer), [2, 3, 4, 99])) == [b" time", b"\xc3", b"\xa9", b""]
+    assert list(map(TokenBytes(tokenizer), [2, 3, 4, 99])) == [b" time", b"\xc3", b"\xa9", b""]
     for continues, text in ((False, "timeé"), (True, " timeé")):
-        assert TextStream(tokenizer, continues=continues).advance([2, 3, 4], last=True) == text
+        assert Detokenizer(tokenizer, continues=continues).add([2, 3, 4], last=True) == text
 
 
 def test_a_review_scores_a_given_reply_and_spares_the_cache(model, tiny_model, passes):

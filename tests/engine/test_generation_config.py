@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 import quantui
 from quantui.cli.main import main
 from quantui.core.errors import QuantUIError
+from quantui.engine.logits_processors import LogitsProcessors
 from quantui.engine.reply import Sampling
-from quantui.engine.rules import Rules
 from quantui.engine.sampler import Sampler
 from quantui.sources.generation_config import GenerationConfig
 from tests.tiny_models import byte_tokenizer
@@ -125,7 +125,7 @@ def test_other_cuts_follow_transformers(name, warper, share):
     expected = getattr(transformers, warper)(share)(None, nucleus).softmax(-1)[0].numpy()
     assert (expected > 0).sum() < nucleus.isfinite().sum()
     config = GenerationConfig(**{name: share})
-    sampler = Sampler(Sampling(top_p=0.9, seed=0).filled(config.sampling), Rules(config, [], 1, 1))
+    sampler = Sampler(Sampling(top_p=0.9, seed=0).filled(config.sampling), LogitsProcessors(config, [], 1, 1))
     found = np.bincount([sampler.draw(logits[0].numpy(), []) for _ in range(1000)], minlength=30) / 1000
     assert np.abs(found - expected).max() < 0.05
     assert np.array_equal(found > 0, expected > 0)

@@ -6,9 +6,9 @@ import pytest
 from transformers import AutoTokenizer
 
 import quantui
-from quantui.backends.decoder import CachedDecoder
 from quantui.cli.main import main
 from quantui.core.errors import QuantUIError
+from quantui.engine.sampler import Sampler
 from quantui.sources.chat_template import Chat, ChatTemplate
 from tests.tiny_models import CHAT_TEMPLATE, byte_tokenizer
 
@@ -38,8 +38,8 @@ def ids_of(tokenizer, messages, **options):
 @pytest.fixture
 def with_template(model_copy, monkeypatch):
     """Gives the model's tokenizer, and a function for the tokens that the model reads when asked."""
-    read, logits = [], CachedDecoder.logits
-    monkeypatch.setattr(CachedDecoder, "logits", lambda self, tokens: read.append([*tokens]) or logits(self, tokens))
+    read = []
+    monkeypatch.setattr(Sampler, "draw", lambda self, logits, history: read.append([*history]) or 0)
 
     def load(template, added=()):
         folder, tokenizer = model_copy(vocab_size=264), byte_tokenizer()

@@ -1,7 +1,11 @@
-"""A stand-in for `Child` that runs its function in a thread, since a process takes seconds to import torch."""
+"""A stand-in for `Child` that runs its function in a thread.
+
+A process takes seconds to import torch, and is out of a patch's reach.
+"""
 
 import multiprocessing
 import os
+import socket
 import threading
 from contextlib import suppress
 from types import SimpleNamespace
@@ -14,33 +18,42 @@ from quantui.engine import model
 class ThreadChild(Child):
     def __init__(self, target, *args, memory_remedy):
         def run():
-            with theirs, suppress(OSError, EOFError):
-                try:
-                    target(theirs, *args)
-                except QuantUIError as error:
-                    report_failure(theirs, error, memory_remedy)
+            try:
+                with suppress(OSError, EOFError):
+                    try:
+                        target(theirs, *args)
+                    except QuantUIError as error:
+                        report_failure(theirs, error, memory_remedy)
+            finally:
+                _shut(theirs)
 
         self._connection, theirs = multiprocessing.Pipe()
-        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread, self._output = threading.Thread(target=run, daemon=True), "the test's output"
         self._process = SimpleNamespace(join=self._thread.join, is_alive=self._thread.is_alive, exitcode=1)
         self.pid = os.getpid()
         self._thread.start()
 
     def kill(self):
-        self._connection.close()
+        _shut(self._connection)
         self._thread.join()
 
 
+def _shut(connection):
+    """Closing it would not wake a thread that is reading it."""
+    with socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as end, suppress(OSError):
+        end.shutdown(socket.SHUT_RDWR)
+
+
 def run_children_in_threads(monkeypatch):
-    """Returns a list that gains the name and options of each model that a chat loads."""
-    loads, one_at_a_time, load = [], threading.Lock(), model.load
+    """Returns a list that gains the name of each model that a worker loads."""
+    loads, one_at_a_time, open_model = [], threading.Lock(), model.open_model
 
-    def noted(name, **options):
+    def noted(source, *options):
         with one_at_a_time:  # transformers cannot be imported from two threads at once.
-            loads.append((name, options))
-            return load(name, **options)
+            loads.append(source.name)
+            return open_model(source, *options)
 
-    monkeypatch.setattr(model, "load", noted)
-    for module in ("chat_worker", "tasks", "prompts"):
-        monkeypatch.setattr(f"quantui.jobs.{module}.Child", ThreadChild)
+    monkeypatch.setattr(model, "open_model", noted)
+    for module in ("engine.worker", "jobs.tasks", "jobs.prompts"):
+        monkeypatch.setattr(f"quantui.{module}.Child", ThreadChild)
     return loads

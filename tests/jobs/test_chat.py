@@ -11,26 +11,28 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quantui.core.errors import QuantUIError
-from quantui.engine.generation import Generation
 from quantui.engine.model import load
+from quantui.engine.pool import ModelPool
 from quantui.engine.reply import Sampling
+from quantui.engine.request import Accepted, Output, Paused
+from quantui.engine.scheduler import Scheduler
+from quantui.engine.worker import ModelOptions, ModelWorker
 from quantui.jobs import chat_actions
-from quantui.jobs.api_activity import API_ACTIVITY
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat import MAX_PROMPT_CHARACTERS, ChatRoom, Setup
+from quantui.jobs.chat_runner import replies_by_slice
 from quantui.jobs.chat_store import CONVERSATIONS, ChatStore
-from quantui.jobs.chat_worker import ChatModel, ChatWorker, slices
-from quantui.jobs.chat_workers import ChatWorkers
+from quantui.jobs.conversation import ChatModel
 from quantui.jobs.disagreement import LEVELS
 from quantui.jobs.preflight import Limits
 from quantui.jobs.results import list_results
+from quantui.jobs.sharing import API_CLIENT
 from quantui.jobs.store import LOCAL_OWNER, Order, add_job, models_folder
 from quantui.methods.recipe import Recipe
 from quantui.results.record import read_record, write_record
 from tests.hub_stand_in import commit_of
 from tests.jobs.in_thread import run_children_in_threads
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
-from tests.web.conversations import turn_of
 
 SHORT = Sampling(max_tokens=8, temperature=0)
 ENDLESS = Sampling(max_tokens=100_000, temperature=0)
@@ -39,7 +41,7 @@ ADA, BOB = (Caller(name, "", Limits()) for name in ("ada", "bob"))
 
 @pytest.fixture
 def room():
-    room = ChatRoom()
+    room = ChatRoom(ModelPool())
     yield room
     for owner in (LOCAL_OWNER, "ada", "bob"):
         room.unload(owner)
@@ -95,23 +97,18 @@ def test_each_side_answers_from_its_own_history_and_loads_once(room, loads, tiny
 
 
 def test_both_replies_grow_together_but_only_one_model_computes_at_a_time(room, loads, pair, monkeypatch):
-    advance, receive, steps, asked, most = Generation.advance, ChatWorker._receive, [], set(), []
+    step, steps, computing, most = Scheduler.step, [], set(), []
 
-    def noted(self, *args):
-        steps.append(threading.get_ident())
-        most.append(len(asked))
-        return advance(self, *args)
+    def noted(self):
+        steps.append(self)
+        computing.add(self)
+        events = step(self)
+        most.append(len(computing))
+        computing.remove(self)
+        return events
 
-    def waited_for(self, *args):
-        asked.add(self)
-        try:
-            return receive(self, *args)
-        finally:
-            asked.remove(self)
-
-    monkeypatch.setattr("quantui.jobs.chat_worker._SLICE_SECONDS", -1)
-    monkeypatch.setattr(Generation, "advance", noted)
-    monkeypatch.setattr(ChatWorker, "_receive", waited_for)
+    monkeypatch.setattr("quantui.jobs.chat_runner._SLICE_SECONDS", -1)
+    monkeypatch.setattr(Scheduler, "step", noted)
     for run in [
         room.ask([], "Hello", Setup(pair, sampling=SHORT, caller=Caller(owner))) for owner in [LOCAL_OWNER] * 2
     ]:
@@ -120,21 +117,15 @@ def test_both_replies_grow_together_but_only_one_model_computes_at_a_time(room, 
     assert max(most) == 1
 
 
-def test_a_speed_leaves_out_the_prompt_the_other_sides_slices_and_a_stall(monkeypatch):
-    clock, whole = [0.0], turn_of("Hi", "Hello").answers[0].reply
+def test_a_speed_leaves_out_the_prompt_and_a_stall():
+    def tokens(*seconds):
+        return [*(Output(0, "x", [], token=5, seconds=each) for each in seconds), Paused()]
 
-    def tokens():
-        for seconds in (3, 0.1, 2, 0.1, 0.2, 0.1):
-            clock[0] += seconds
-            yield replace(whole, finish_reason=None)
-        clock[0] += 0.1
-        yield whole
-
-    monkeypatch.setattr("quantui.jobs.chat_worker.perf_counter", lambda: clock[0])
-    speeds = []
-    for reply in slices(tokens()):
-        speeds.append(reply.tokens_per_second)
-        clock[0] += 50
+    events = [Accepted("torch", 3, SHORT, ""), *tokens(), *tokens(3), *tokens(0.1, 2), *tokens(0.1, 0.2), *tokens(0.1)]
+    events[-1] = Output(0, "", [], seconds=0.1, finish_reason="stop")
+    prefilling, *replies = replies_by_slice(iter(events))
+    speeds = [reply.tokens_per_second for reply in replies]
+    assert prefilling is None
     assert speeds == pytest.approx([1 / 3, 1 / 1.05, 1 / 0.15, 10])
 
 
@@ -242,14 +233,14 @@ def test_models_that_do_not_fit_together_take_turns_and_a_batch_loads_each_once(
     together = finished(room.ask_each(as_prompts("a", "b", "c"), Setup(pair, sampling=SHORT)))
     room.unload(LOCAL_OWNER)
     loads.clear()
-    start, held = ChatWorker.start_loading, []
+    start, held = ModelWorker.load, []
 
-    def counted(worker):
-        start(worker)
-        held.append(sum(each.in_memory for each in room._workers._held.values()))
+    def counted(*args):
+        start(*args)
+        held.append(sum(each.worker.in_memory for each in room.cpu.pool._entries))
 
-    monkeypatch.setattr(ChatWorker, "start_loading", counted)
-    monkeypatch.setattr(ChatWorkers, "free_bytes", lambda _: 700_000_000)
+    monkeypatch.setattr(ModelWorker, "load", counted)
+    monkeypatch.setattr(ModelPool, "free_bytes", lambda *_: 700_000_000)
     apart = finished(room.ask_each(as_prompts("a", "b", "c"), Setup(pair, sampling=SHORT)))
     assert len(loads) == 2
     for turn, expected in zip(apart, together, strict=True):
@@ -274,15 +265,15 @@ def test_the_original_is_loaded_at_the_recorded_commit(room, loads, hub, pair, t
 
 
 def test_a_chat_leaves_its_speed_on_the_result_unless_the_cpu_was_shared(room, loads, pair, monkeypatch):
-    def begin_beside_the_api(*args, begin=ChatWorker.begin):
-        with API_ACTIVITY.working():
-            return begin(*args)
+    def submit_beside_the_api(*args, submit=ModelWorker.submit):
+        with room.cpu.pool.use(ModelOptions(str(models_folder())), API_CLIENT):
+            return submit(*args)
 
     sides, sampling = [ChatModel("result")], Sampling(max_tokens=16, temperature=0)
     with room.cpu.untimed.turn(threading.Event()):
         assert ask(room, "Hello", sides, sampling).crowded
     with monkeypatch.context() as patch:
-        patch.setattr(ChatWorker, "begin", begin_beside_the_api)
+        patch.setattr(ModelWorker, "submit", submit_beside_the_api)
         assert ask(room, "Hello", sides, sampling).crowded
     assert list_results()[0].listing.speed is None
     speed = ask(room, "Hello", sides, sampling).answers[0].reply.tokens_per_second

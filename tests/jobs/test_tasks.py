@@ -5,6 +5,7 @@ import pytest
 
 from quantui.api import evaluate, quantize
 from quantui.core.errors import QuantUIError
+from quantui.engine.pool import ModelPool
 from quantui.jobs.caller import Caller
 from quantui.jobs.preflight import Limits
 from quantui.jobs.results import add_result, find_result, list_results
@@ -19,7 +20,7 @@ LOCAL, ADA = Caller(), Caller("ada", "", Limits(results=2))
 
 @pytest.fixture
 def cpu():
-    return Cpu()
+    return Cpu(ModelPool())
 
 
 @pytest.fixture

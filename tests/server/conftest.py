@@ -1,57 +1,22 @@
-import multiprocessing
 import socket
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import openai
 import pytest
 
-from quantui.core.errors import QuantUIError
-from quantui.server import worker
+from quantui.engine import worker
+from quantui.engine.pool import ModelPool
+from quantui.engine.worker import ModelOptions
 from quantui.server.catalogue import OneModel
-from quantui.server.orders import ModelOptions
 from quantui.server.server import ApiServer
-
-
-class ChildInThread:
-    """Stands in for a worker process, which would spend seconds on its imports and be out of a patch's reach."""
-
-    def __init__(self, target, *args, memory_remedy):
-        self._connection, theirs = multiprocessing.Pipe()
-        self._failure = "The process was killed."
-
-        def run():
-            try:
-                target(theirs, *args)
-            except QuantUIError as error:
-                self._failure = str(error)
-            self._shut(theirs)
-
-        threading.Thread(target=run, daemon=True).start()
-
-    def send(self, message):
-        with suppress(OSError):
-            self._connection.send(message)
-
-    def receive(self, timeout):
-        try:
-            return self._connection.recv() if self._connection.poll(timeout) else None
-        except (EOFError, OSError):
-            raise QuantUIError(self._failure) from None
-
-    def kill(self):
-        self._shut(self._connection)
-
-    @staticmethod
-    def _shut(connection):
-        with socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as end, suppress(OSError):
-            end.shutdown(socket.SHUT_RDWR)
+from tests.jobs.in_thread import ThreadChild
 
 
 @pytest.fixture(scope="module")
 def workers_in_threads():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(worker, "Child", ChildInThread)
+        patch.setattr(worker, "Child", ThreadChild)
         yield
 
 
@@ -80,8 +45,7 @@ def running():
 @pytest.fixture(scope="module")
 def serving(workers_in_threads, running):
     def serve(folder, key=None, context=256):
-        catalogue = OneModel("tiny", ModelOptions(str(folder), context=context), lambda done, total: None)
-        catalogue.wait_until_loaded()
+        catalogue = OneModel(ModelPool(), "tiny", ModelOptions(str(folder), context=context))
         return running(ApiServer(catalogue, key), key)
 
     return serve

@@ -3,7 +3,6 @@
 import json
 import shutil
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -13,7 +12,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import quantui
-from quantui.jobs.api_activity import API_ACTIVITY
 from quantui.sources.chat_template import ChatTemplate
 from tests.server.test_api import HELLO, LETTERS, TOKENIZER, chat, complete, said
 from tests.tiny_models import CHAT_TEMPLATE
@@ -201,7 +199,7 @@ def test_other_long_lists_are_refused_before_their_items_are_looked_at(client, a
         ask(client, extra_body=fields)
 
 
-def test_others_are_answered_while_a_prompt_is_tokenized_and_the_work_is_known(client, monkeypatch):
+def test_others_are_answered_while_a_prompt_is_tokenized(client, monkeypatch):
     begun, done, encode = threading.Event(), threading.Event(), ChatTemplate.encode_within
 
     def slow(*arguments):
@@ -210,12 +208,9 @@ def test_others_are_answered_while_a_prompt_is_tokenized_and_the_work_is_known(c
         return encode(*arguments)
 
     monkeypatch.setattr(ChatTemplate, "encode_within", slow)
-    before = time.monotonic()
-    assert not API_ACTIVITY.worked_since(before)
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(chat, client)
-        assert begun.wait(60) and API_ACTIVITY.worked_since(time.monotonic())
+        assert begun.wait(60)
         assert complete(client).choices and not waiting.done()
         done.set()
         assert waiting.result().choices
-    assert API_ACTIVITY.worked_since(before) and not API_ACTIVITY.worked_since(time.monotonic())

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 
 import openai
 import psutil
@@ -18,9 +19,10 @@ import uvicorn
 from starlette.applications import Starlette
 
 from quantui.core.errors import QuantUIError
+from quantui.engine import pool, scheduler, worker
 from quantui.jobs.results import delete_result
 from quantui.jobs.store import models_folder
-from quantui.server import catalogue, routes, scheduler, worker
+from quantui.server import catalogue, routes
 from quantui.server.server import serve
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word on /v1/completions.
@@ -65,7 +67,7 @@ def stalled(monkeypatch):
         time.sleep(0.005)
         return []
 
-    monkeypatch.setattr(scheduler.Scheduler, "run_pass", idle_pass)
+    monkeypatch.setattr(scheduler.Scheduler, "step", idle_pass)
     return lambda: sum(len(each._waiting) + len(each._running) for each in schedulers)
 
 
@@ -85,12 +87,12 @@ def test_a_full_queue_answers_429_until_a_client_hangs_up(client, stalled, strea
 
 
 def test_a_client_that_stops_reading_loses_its_place(client, monkeypatch):
-    withdrawn, withdraw = threading.Event(), scheduler.Scheduler.withdraw
-    monkeypatch.setattr(scheduler.Scheduler, "withdraw", lambda *given: withdraw(*given) or withdrawn.set())
+    aborted, abort = threading.Event(), scheduler.Scheduler.abort
+    monkeypatch.setattr(scheduler.Scheduler, "abort", lambda self, *ids: abort(self, *ids) or (ids and aborted.set()))
     monkeypatch.setattr(routes, "_UNREAD_SECONDS", 0.2)
-    monkeypatch.setattr(routes.CompletionAnswer, "chunks", lambda *_: [{"filler": "x" * 1_000_000}])
+    monkeypatch.setattr(routes.TextCompletion, "chunks", lambda *_: [{"filler": "x" * 1_000_000}])
     connection = send(client, ENDLESS | {"max_tokens": 64, "stream": True})
-    assert withdrawn.wait(120)
+    assert aborted.wait(120)
     with pytest.raises(http.client.IncompleteRead):
         connection.getresponse().read()
     connection.close()
@@ -176,14 +178,13 @@ def app_client(workers_in_threads, running, tiny_quantized, monkeypatch):
     """With three results. `app_client.workers` has each worker that was started."""
     for name in "abc":
         shutil.copytree(tiny_quantized(), models_folder() / name)
-    started = []
-    monkeypatch.setattr(catalogue, "Worker", lambda *given: started.append(worker.Worker(*given)) or started[-1])
-    config = uvicorn.Config(Starlette(routes=[routes.results_api(None)]), log_config=None, ws="none")
+    started, models = [], pool.ModelPool()
+    monkeypatch.setattr(pool, "ModelWorker", lambda *given: started.append(worker.ModelWorker(*given)) or started[-1])
+    config = uvicorn.Config(Starlette(routes=[routes.results_api(models, None)]), log_config=None, ws="none")
     with running(uvicorn.Server(config)) as client:
         client.workers = started
         yield client
-    for each in started:
-        each.end(routes.ApiError(503, "The test is over."))
+    models.close()
 
 
 def ask(client, model):
@@ -194,7 +195,7 @@ def test_the_app_loads_results_by_name_and_makes_room(app_client, tiny_model):
     assert sorted(model.id for model in app_client.models.list()) == ["a", "b", "c"]
     assert not app_client.workers
     assert [ask(app_client, name) for name in "abac"] == list("abac")
-    assert [each.ended for each in app_client.workers] == [False, True, False]
+    assert [each.ended.is_set() for each in app_client.workers] == [False, True, False]
     delete_result("a")
     for name in ("a", "../models/b", str(tiny_model()), ""):
         with pytest.raises(openai.NotFoundError):
@@ -202,15 +203,16 @@ def test_the_app_loads_results_by_name_and_makes_room(app_client, tiny_model):
 
 
 def test_the_app_unloads_what_is_idle_and_never_what_is_answering(app_client, stalled, monkeypatch):
-    monkeypatch.setattr(catalogue, "IDLE_SECONDS", 0)
-    monkeypatch.setattr(catalogue, "available_memory", lambda: 1000)
+    monkeypatch.setattr(catalogue, "API_CLIENT", replace(catalogue.API_CLIENT, keep_alive=0))
+    monkeypatch.setattr(pool, "available_memory", lambda: -(10**12))
     with app_client.completions.create(**ENDLESS | {"model": "a"}, stream=True):
         with pytest.raises(openai.RateLimitError, match="other models are answering"):
             ask(app_client, "b")
-        assert not app_client.workers[0].end_if_idle()
-    eventually(lambda: app_client.workers[0].ended)
+        eventually(app_client.workers[1].ended.is_set)  # The one that was refused, so it is the time to expire.
+        assert not app_client.workers[0].ended.is_set()
+    eventually(app_client.workers[0].ended.is_set)
     app_client.completions.create(**ENDLESS | {"model": "a"}, stream=True).close()
-    assert len(app_client.workers) == 2
+    assert len(app_client.workers) == 3
 
 
 def test_the_command_outlives_its_worker_and_ends_cleanly(tiny_model):

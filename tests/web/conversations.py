@@ -1,8 +1,8 @@
 """Finished turns, made without a model."""
 
 from quantui.engine.reply import CHAT_DEFAULTS, Reply, Sampling
-from quantui.jobs.chat_worker import ChatModel, Memory
-from quantui.jobs.conversation import Answer, Turn
+from quantui.engine.worker import WorkerMemory
+from quantui.jobs.conversation import Answer, ChatModel, Turn
 
 
 def turn_of(prompt, *texts, name="model", system=""):
@@ -14,6 +14,6 @@ def turn_of(prompt, *texts, name="model", system=""):
         reply = Reply(
             text=text, delta="", tokens=[5, 6], finish_reason="stop", backend="avx2", sampling=sampling, **figures
         )
-        return Answer(name, ChatModel("/srv/model"), messages, reply=reply, memory=Memory(10**9), done=True)
+        return Answer(name, ChatModel("/srv/model"), messages, reply=reply, memory=WorkerMemory(10**9), done=True)
 
     return Turn(messages, Sampling(seed=7), dict(enumerate(map(answer, texts))))

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from quantui.jobs.chat_store import Chat, Entry
+from quantui.jobs.chat_store import Entry, SavedChat
 from quantui.jobs.disagreement import LEVELS, Disagreement, Mark
 from quantui.jobs.prompts import PromptRow, Prompts
 from quantui.web.chat_batch import batch_figures
@@ -17,7 +17,7 @@ MARKUP = '"><img src=x>'
 
 def drawn(name, turn, entries=(), **showing):
     prompts = Prompts(turn.prompt, turn.prompt, [PromptRow({}, turn.messages)], [turn.prompt], [turn.prompt])
-    showing = Showing(Chat(owner="local", public=False, turns=[turn], prompts=prompts), **showing)
+    showing = Showing(SavedChat(owner="local", public=False, turns=[turn], prompts=prompts), **showing)
     shared = {"showing": showing, "entries": lambda: entries, "visitor": Visitor("local"), "shown": str}
     return render(name, chat=showing.chat, busy=False, levels=LEVELS, **shared, **batch_figures(showing))
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from quantui.engine.pool import ModelPool
 from quantui.formats.destination import COMMIT_FILE, PARTIAL, DamagedWorkError
 from quantui.hardware.cpu import Feature
 from quantui.hardware.gpu import Gpu
@@ -33,7 +34,7 @@ def checked(tiny_model):
 
 
 def test_no_handler_is_an_api_and_nothing_is_reported_to_gradio():
-    page = build_page(None)
+    page = build_page(ModelPool(), None)
     assert {handler.api_visibility for handler in page.fns.values()} == {"private"}
     assert not page.analytics_enabled
 
@@ -104,11 +105,12 @@ def test_the_web_process_imports_neither_torch_nor_transformers(tiny_model):
     script = """
 import sys
 import quantui.cli.main, quantui.web.server
+from quantui.engine.pool import ModelPool
 from quantui.web.page import build_page
 from quantui.web.hardware_tab import capacities, list_backends, measure_speed, probe_machine
 from quantui.web.quantize_tab import Draft, Order, Recipe, admit_source, review, submit
 order = Order(sys.argv[1], Recipe())
-build_page(None), list_backends(), probe_machine(), capacities(10**10, [], measure_speed())
+build_page(ModelPool(), None), list_backends(), probe_machine(), capacities(10**10, [], measure_speed())
 review(Draft(order), admit_source(order.model, None)), submit(order, 512)
 print(sorted({"torch", "transformers"} & sys.modules.keys()))
 """

@@ -15,22 +15,24 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class TextStream:
-    """Turns a growing list of tokens into text, holding back a character until all its bytes have come."""
+class Detokenizer:
+    """Turns tokens into text as they come, holding back a character until all its bytes have come."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, *, continues: bool = False, special: bool = False) -> None:
         """Text that `continues` another keeps its leading space. Special tokens are left out unless `special`."""
         self._tokenizer, self._special = tokenizer, special
         self._before = _any_word(tokenizer) if continues else []
-        self._shown = 0
+        self._pending: list[int] = []
 
-    def advance(self, tokens: list[int], last: bool) -> str:
-        # The piece shown before is decoded again, because a token's leading space depends on what precedes it.
-        new = tokens[self._shown :]
-        before, text = (_decode(self._tokenizer, ids, self._special) for ids in (self._before, self._before + new))
+    def add(self, tokens: list[int], last: bool) -> str:
+        """The text that they complete."""
+        # The tokens shown last are decoded again, because a token's leading space depends on what precedes it.
+        self._pending += tokens
+        before = _decode(self._tokenizer, self._before, self._special)
+        text = _decode(self._tokenizer, self._before + self._pending, self._special)
         if len(text) <= len(before) or (text.endswith(_INCOMPLETE) and not last):
             return ""
-        self._before, self._shown = new, len(tokens)
+        self._before, self._pending = self._pending, []
         return text[len(before) :].rstrip(_INCOMPLETE)
 
 
@@ -38,7 +40,7 @@ class StopStrings:
     """Lets text through up to the first stop string, holding back an end that may yet become one."""
 
     def __init__(self, stops: Sequence[str], special: Mapping[int, str]) -> None:
-        """`special` names the tokens that spell nothing. One that a stop string holds can still be met."""
+        """`special` names the tokens that add no text. One that a stop string holds can still be met."""
         named = [token for token, name in special.items() if any(name in stop for stop in stops)]
         named.sort(key=lambda token: -len(special[token]))
         # Each is stood in for by a character that no decoded text has.
@@ -50,9 +52,9 @@ class StopStrings:
         self._stops, self._held = {*stops, *marked}, ""
         self.met = False
 
-    def release(self, piece: str, token: int, last: bool) -> str:
-        """`piece` is what `token` added to the text."""
-        text = self._held + piece + self._marks.get(token, "")
+    def release(self, token_text: str, token: int, last: bool) -> str:
+        """`token_text` is what `token` added to the text."""
+        text = self._held + token_text + self._marks.get(token, "")
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             self.met, end = True, min(found)
         else:
@@ -62,7 +64,7 @@ class StopStrings:
         return text[:end].translate(self._unmarked)
 
 
-class Speller:
+class TokenBytes:
     """The bytes that a token stands for in the middle of a text."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -72,10 +74,10 @@ class Speller:
 
     def __call__(self, token: int) -> bytes:
         if token not in self._known:
-            self._known[token] = self._spell(token)
+            self._known[token] = self._decode_bytes(token)
         return self._known[token]
 
-    def _spell(self, token: int) -> bytes:
+    def _decode_bytes(self, token: int) -> bytes:
         text = _decode(self._tokenizer, [*self._word, token], True)[self._skipped :]
         if _INCOMPLETE in text:
             name = str(self._tokenizer.convert_ids_to_tokens(token))

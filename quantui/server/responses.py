@@ -8,54 +8,48 @@ from collections import defaultdict
 from typing import Any
 
 from quantui.engine.reply import Candidate, TokenScore
-from quantui.server.orders import ApiError, Order, Piece
+from quantui.engine.request import Output, Request
 
 Json = dict[str, Any]
-_ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-
-
-def error_object(error: ApiError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
 def model_object(name: str, created: float) -> Json:
     return {"id": name, "object": "model", "created": int(created), "owned_by": "quantui"}
 
 
-class Answer(ABC):
-    """One request's response. Its pieces go either to `chunks` as they come, or all to `whole`."""
+class Completion(ABC):
+    """One request's response. Its outputs go either to `chunks` as they come, or all to `whole`."""
 
     _prefix: str
     _whole_object: str
     _chunk_object: str
 
-    def __init__(self, model: str, order: Order, prompt_tokens: int) -> None:
-        self._order, self._prompt_tokens = order, prompt_tokens
+    def __init__(self, model: str, request: Request, prompt_tokens: int) -> None:
+        self._request, self._prompt_tokens = request, prompt_tokens
         self._header = {"id": f"{self._prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self._endings: dict[int, Piece] = {}
+        self._endings: dict[int, Output] = {}
 
     @property
     def complete(self) -> bool:
-        return len(self._endings) == self._order.choices
+        return len(self._endings) == self._request.sequences
 
-    def note(self, piece: Piece) -> None:
-        if piece.finish_reason:
-            self._endings[piece.choice] = piece
+    def note(self, output: Output) -> None:
+        if output.finish_reason:
+            self._endings[output.sequence] = output
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        by_choice = defaultdict[int, list[Piece]](list)
-        for piece in pieces:
-            by_choice[piece.choice].append(piece)
+    def whole(self, outputs: list[Output]) -> Json:
+        by_choice = defaultdict[int, list[Output]](list)
+        for output in outputs:
+            by_choice[output.sequence].append(output)
         choices = [self._choice(own, whole=True) for _, own in sorted(by_choice.items())]
         return self._header | {"object": self._whole_object, "choices": choices, "usage": self._usage()}
 
     def opening_chunks(self) -> list[Json]:
         return []
 
-    def chunks(self, piece: Piece) -> list[Json]:
-        says_something = piece.text or piece.scores or piece.finish_reason
-        return [self._chunk([self._choice([piece], whole=False)])] if says_something else []
+    def chunks(self, output: Output) -> list[Json]:
+        says_something = output.text or output.scores or output.finish_reason
+        return [self._chunk([self._choice([output], whole=False)])] if says_something else []
 
     def usage_chunk(self) -> Json:
         return self._chunk([]) | {"usage": self._usage()}
@@ -63,17 +57,17 @@ class Answer(ABC):
     def _chunk(self, choices: list[Json]) -> Json:
         return self._header | {"object": self._chunk_object, "choices": choices}
 
-    def _choice(self, pieces: list[Piece], whole: bool) -> Json:
+    def _choice(self, outputs: list[Output], whole: bool) -> Json:
         return {
-            "index": pieces[0].choice,
-            **self._text("".join(piece.text for piece in pieces), whole),
-            "logprobs": None if self._order.top_logprobs is None else self._logprobs(pieces),
-            "finish_reason": pieces[-1].finish_reason,
+            "index": outputs[0].sequence,
+            **self._text("".join(output.text for output in outputs), whole),
+            "logprobs": None if self._request.top_logprobs is None else self._logprobs(outputs),
+            "finish_reason": outputs[-1].finish_reason,
         }
 
     def _usage(self) -> Json:
-        completion = sum(piece.completion_tokens for piece in self._endings.values())
-        cached = sum(piece.cached_tokens for index, piece in self._endings.items() if index % self._order.n == 0)
+        completion = sum(output.completion_tokens for output in self._endings.values())
+        cached = sum(output.cached_tokens for index, output in self._endings.items() if index % self._request.n == 0)
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": completion,
@@ -85,58 +79,58 @@ class Answer(ABC):
     def _text(self, text: str, whole: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, pieces: list[Piece]) -> Json: ...
+    def _logprobs(self, outputs: list[Output]) -> Json: ...
 
 
-class ChatAnswer(Answer):
+class ChatCompletion(Completion):
     _prefix, _whole_object, _chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def opening_chunks(self) -> list[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._chunk([{"index": index} | opening]) for index in range(self._order.choices)]
+        return [self._chunk([{"index": index} | opening]) for index in range(self._request.sequences)]
 
     def _text(self, text: str, whole: bool) -> Json:
         if whole:
             return {"message": {"role": "assistant", "content": text, "refusal": None}}
         return {"delta": {"content": text} if text else {}}
 
-    def _logprobs(self, pieces: list[Piece]) -> Json:
+    def _logprobs(self, outputs: list[Output]) -> Json:
         def entry(token: TokenScore | Candidate) -> Json:
             return {"token": _name(token), "logprob": token.logprob, "bytes": list(token.raw)}
 
-        scores = (score for piece in pieces for score in piece.scores)
+        scores = (score for output in outputs for score in output.scores)
         content = [entry(score) | {"top_logprobs": list(map(entry, score.top))} for score in scores]
         return {"content": content, "refusal": None}
 
 
-class CompletionAnswer(Answer):
+class TextCompletion(Completion):
     _prefix, _whole_object, _chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, order: Order, prompt_tokens: int) -> None:
-        super().__init__(model, order, prompt_tokens)
+    def __init__(self, model: str, request: Request, prompt_tokens: int) -> None:
+        super().__init__(model, request, prompt_tokens)
         self._offsets = defaultdict[int, int](int)
 
     def _text(self, text: str, whole: bool) -> Json:
         return {"text": text}
 
-    def _logprobs(self, pieces: list[Piece]) -> Json:
-        scores = [score for piece in pieces for score in piece.scores]
+    def _logprobs(self, outputs: list[Output]) -> Json:
+        scores = [score for output in outputs for score in output.scores]
         return {
             "tokens": list(map(_name, scores)),
             "token_logprobs": [None if math.isnan(score.logprob) else score.logprob for score in scores],
             "top_logprobs": [None if math.isnan(score.logprob) else _alternatives(score) for score in scores],
-            "text_offset": [offset for piece in pieces for offset in self._place(piece)],
+            "text_offset": [offset for output in outputs for offset in self._place(output)],
         }
 
-    def _place(self, piece: Piece) -> list[int]:
+    def _place(self, output: Output) -> list[int]:
         """Where each token starts in its choice's text."""
-        offsets, at = [], self._offsets[piece.choice]
-        for score in piece.scores:
+        offsets, at = [], self._offsets[output.sequence]
+        for score in output.scores:
             offsets.append(at)
             # A tokenizer may put a start token or a space before the prompt.
-            forms = (form for form in (score.text, score.text.lstrip()) if piece.text.startswith(form, at))
-            at += len(next(forms, "") if piece.echoed else score.text)
-        self._offsets[piece.choice] = len(piece.text) if piece.echoed else at
+            forms = (form for form in (score.text, score.text.lstrip()) if output.text.startswith(form, at))
+            at += len(next(forms, "") if output.echoed else score.text)
+        self._offsets[output.sequence] = len(output.text) if output.echoed else at
         return offsets
 
 

@@ -11,8 +11,8 @@ from quantui.backends.decoder import Logits
 from quantui.sources.generation_config import GenerationConfig
 
 
-class Rules:
-    """For one reply, of at most `limit` tokens after a prompt of `prompt` tokens."""
+class LogitsProcessors:
+    """For one sequence, of at most `limit` tokens after a prompt of `prompt` tokens."""
 
     def __init__(self, config: GenerationConfig, end_tokens: Collection[int], prompt: int, limit: int) -> None:
         ends, shortest = sorted(end_tokens), max(config.min_length or 0, prompt + (config.min_new_tokens or 0))

@@ -1,0 +1,175 @@
+"""From a request to prompt tokens, or the reason that this model cannot take it."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from quantui.core.errors import QuantUIError, require_range
+from quantui.core.front_end import remedy
+from quantui.engine.detokenizer import TokenBytes
+from quantui.engine.reply import Sampling
+from quantui.engine.request import Request, RequestError
+from quantui.formats.reader import Checkpoint
+from quantui.models.spec import model_spec
+from quantui.sources.chat_template import Chat, ChatTemplate, plainly_over, text_of
+from quantui.sources.generation_config import read_generation_config
+
+log = logging.getLogger(__name__)
+
+_ROLES = ("system", "user", "assistant")
+_EMPTY = "The prompt is empty. Write a message."
+
+
+class Prompts(NamedTuple):
+    tokens: list[list[int]]
+    sampling: Sampling
+    """With the defaults filled in."""
+    notice: str
+
+
+class Processor:
+    """A loaded model's tokenizer, template and generation settings. Several threads may use it at once."""
+
+    def __init__(self, checkpoint: Checkpoint, backend: str, context: int) -> None:
+        self.backend, self.context = backend, context
+        spec = model_spec(checkpoint.source)
+        self.vocab, self.steady_positions = spec.vocab, spec.steady_positions
+        self.tokenizer = checkpoint.tokenizer()
+        self.token_bytes = TokenBytes(self.tokenizer)
+        self._template = ChatTemplate(self.tokenizer)
+        added = self.tokenizer.added_tokens_decoder
+        self.special = {id_: token.content for id_, token in added.items() if token.special}
+        self.config = read_generation_config(checkpoint.folder, checkpoint.config)
+        self.config.check_vocabulary(self.vocab)
+        self.end_tokens = {*self.config.eos_token_id, self.tokenizer.eos_token_id} - {None}
+        self._notice = ""
+        if names := ", ".join(self.config.unsupported):
+            self._notice = f"Replies may differ from transformers': the model asks for {names}, which QuantUI lacks."
+            log.warning(self._notice)
+
+    def process(self, request: Request) -> Prompts:
+        sampling = request.sampling.filled({**request.defaults, **self.config.sampling})
+        if request.extra:
+            with _blaming("logit_bias"):
+                self._check_vocabulary([token for token, _ in request.extra.logit_bias])
+            with _blaming("stop_token_ids"):
+                self._check_vocabulary(request.extra.stop_token_ids)
+        param, room, notice = "messages" if request.chat else "prompt", self.context - (not request.prefill_only), ""
+        with _blaming(param):
+            if request.chat is None:
+                prompts = [self._fitting(self._encode_text(text, room), room, param) for text in request.texts]
+            else:
+                chat = self._checked(request.chat, request.reasoning_effort)
+                if request.truncate:
+                    tokens, notice = self._encode_latest(chat, sampling.max_tokens or self.context)
+                else:
+                    tokens = self._fitting(self._template.encode_within(chat, room), room, param)
+                prompts = [tokens]
+            for tokens in prompts:
+                self.check_tokens([*tokens, *request.continuation])
+        if notice and not request.prefill_only:
+            log.warning(notice)
+        return Prompts(prompts, sampling, f"{notice} {self._notice}".strip())
+
+    def check_tokens(self, tokens: Sequence[int]) -> None:
+        require_range("number of tokens", len(tokens), 1, self.context)
+        self._check_vocabulary(tokens)
+
+    def spans_rope_change(self, length: int) -> bool:
+        """Such a prompt's whole length decides its RoPE frequencies, so it cannot be prefilled in chunks."""
+        return length > (self.steady_positions or length)
+
+    def _check_vocabulary(self, tokens: Sequence[int]) -> None:
+        if tokens and (min(tokens) < 0 or max(tokens) >= self.vocab):
+            raise QuantUIError(
+                f"A token lies outside the model's vocabulary of {self.vocab:,}. Use the model's own tokenizer."
+            )
+
+    def _encode_text(self, text: str | list[int], room: int) -> list[int] | None:
+        """With no template, so the special tokens in it are the caller's markup."""
+        if not isinstance(text, str):
+            return text
+        return None if plainly_over(self.tokenizer, text, room) else self.tokenizer.encode(text, verbose=False)
+
+    def _fitting(self, tokens: list[int] | None, room: int, param: str) -> list[int]:
+        if tokens is None or len(tokens) > room:
+            longer = remedy(command="serve the model with a longer --context", page="use `quantui serve --context`")
+            message = (
+                f"The prompt leaves no room for a reply in the maximum context length of {self.context:,} tokens. "
+                f"Shorten it, or {longer}."
+            )
+            raise RequestError(message, param, "context_length_exceeded")
+        return tokens
+
+    def _encode_latest(self, chat: Chat, max_tokens: int) -> tuple[list[int], str]:
+        """The system message and the latest turns that leave room for a reply, and a notice if any are left out."""
+        turns, context = chat.messages, self.context
+        kept = int(turns[0]["role"] == "system")
+        starts = [kept, *(index for index in range(kept + 1, len(turns)) if turns[index]["role"] == "user")]
+
+        def encode_from(start: int, limit: int) -> list[int] | None:
+            return self._template.encode_within(replace(chat, messages=[*turns[:kept], *turns[start:]]), limit)
+
+        start, roomy = kept, context - max(1, min(max_tokens, context // 4))
+        if (tokens := encode_from(start, roomy)) is None:
+            start = starts[bisect_left(starts[:-1], True, key=lambda start: encode_from(start, roomy) is not None)]
+            tokens = encode_from(start, context - 1)
+        if tokens is None:
+            mend = remedy(
+                command="load the model with a longer context", page="raise Longest conversation in Chat settings"
+            )
+            raise QuantUIError(f"The prompt is too long for the context of {context:,} tokens. Shorten it, or {mend}.")
+        if not tokens:
+            raise QuantUIError(_EMPTY)
+        notice = f"The chat outgrew the context of {context:,} tokens. Early messages left out: {start - kept}."
+        return tokens, notice if start > kept else ""
+
+    def _checked(self, chat: Chat, effort: str | None) -> Chat:
+        if not isinstance(chat.messages, list | tuple) or not all(map(_is_turn, chat.messages)):
+            raise QuantUIError(
+                "The messages are not a conversation. Give a string, or a list of dictionaries "
+                f"with a 'role' ({', '.join(_ROLES)}) and a string or text parts as 'content'."
+            )
+        if not any(text_of(turn).strip() for turn in chat.messages):
+            raise QuantUIError(_EMPTY)
+        with _blaming("chat_template_kwargs"):
+            self._template.check_keywords(chat.keywords)
+        if chat.keywords.get("documents") and not self._template.mentions("documents"):
+            message = "The model's chat template has no place for documents. Put their text in a message."
+            raise RequestError(message, "documents", "unsupported_parameter")
+        return replace(chat, keywords=self._reasoning(effort) | dict(chat.keywords)) if effort else chat
+
+    def _reasoning(self, effort: str) -> dict[str, Any]:
+        """A template may have levels, a switch, both or neither. A model that never reasons already obeys "none"."""
+        mentions = self._template.mentions
+        switch, reasons = mentions("enable_thinking"), mentions("think") or mentions("thinking")
+        if mentions("reasoning_effort") or (effort == "none" and (switch or not reasons)):
+            return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        mend = 'Leave it out, or give "none".' if switch else "Leave it out, or use chat_template_kwargs."
+        message = f"The model's chat template has no reasoning_effort of {effort}. {mend}"
+        raise RequestError(message, "reasoning_effort", "unsupported_parameter")
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError:
+        raise
+    except QuantUIError as error:
+        raise RequestError(str(error), param) from error
+
+
+def _is_turn(turn: object) -> bool:
+    if not isinstance(turn, dict) or turn.get("role") not in _ROLES:
+        return False
+    if isinstance(content := turn.get("content"), list):
+        return all(isinstance(part, dict) and _is_text_part(part) for part in content)
+    return isinstance(content, str) or (content is None and turn["role"] == "assistant")
+
+
+def _is_text_part(part: dict[str, Any]) -> bool:
+    return part.get("type") == "text" and isinstance(part.get("text"), str)

@@ -1,0 +1,122 @@
+"""Continuous batching: between any two forward passes, sequences may join, finish, pause or be aborted."""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import islice
+from time import perf_counter
+
+from quantui.backends.decoder import Decoder, Step, forward_rows
+from quantui.backends.footprint import PROMPT_CHUNK
+from quantui.engine.request import Event
+from quantui.engine.sequence import Sequence
+
+PREFILL_BESIDE_DECODE = 32
+"""Prompt tokens in a pass that others are waiting on for their next token."""
+
+Events = list[tuple[int, Event]]
+"""Each with the id of its request."""
+
+
+class Scheduler:
+    """Each running sequence has a slot, whose KV cache stays behind for a later one with the same prefix."""
+
+    def __init__(self, decoder: Decoder, slots: int, prefill_beside_decode: int = PREFILL_BESIDE_DECODE) -> None:
+        self._decoder, self._prefill_beside_decode = decoder, prefill_beside_decode
+        self._waiting = deque[Sequence]()
+        self._running: dict[int, Sequence] = {}
+        """By slot, oldest first."""
+        self._free: dict[int, list[int]] = {slot: [] for slot in range(slots)}
+        """What each free slot still has in its cache, least recently used first."""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting and self._free) or not all(each.paused for each in self._running.values())
+
+    def add(self, sequences: Iterable[Sequence]) -> None:
+        """One that was aborted may be added again, and recomputes what its cache has lost."""
+        self._waiting += sequences
+
+    def resume(self, request_id: int) -> None:
+        for sequence in self._running.values():
+            sequence.paused &= sequence.request_id != request_id
+
+    def abort(self, *request_ids: int) -> None:
+        self._waiting = deque(each for each in self._waiting if each.request_id not in request_ids)
+        for slot in [slot for slot, each in self._running.items() if each.request_id in request_ids]:
+            self._free_slot(slot)
+
+    def resize(self, slots: int) -> None:
+        """Only while nothing runs."""
+        self.release_caches(keep=slots)
+        self._free = {slot: self._free.get(slot, []) for slot in range(slots)}
+
+    def release_caches(self, keep: int = 0) -> None:
+        """Of the free slots from the number `keep` on."""
+        for slot in [slot for slot in self._free if slot >= keep]:
+            self._free[slot] = []
+            self._decoder.release(slot)
+
+    def step(self) -> Events:
+        """One forward pass. A failure ends the requests that it touches, and no others."""
+        started = perf_counter()
+        while self._waiting and self._free:
+            self._allocate(self._waiting.popleft())
+        steps, events, failures = self._schedule(), Events(), dict[int, Event]()
+        sequences = [self._running[step.slot] for step in steps]
+        try:
+            rows = iter(forward_rows(self._decoder, steps))
+        except Exception as error:
+            failures = {sequence.request_id: error for sequence in sequences}
+            self.abort(*failures)
+            self.release_caches()  # They may be half written, and memory may be what ran out.
+            return list(failures.items())
+        for step, sequence in zip(steps, sequences, strict=True):
+            try:
+                outputs = sequence.update(step, list(islice(rows, step.outputs)), started)
+                events += ((sequence.request_id, output) for output in outputs)
+            except Exception as error:
+                failures[sequence.request_id] = error
+            if sequence.finished:
+                self._free_slot(step.slot)
+        self.abort(*failures)
+        return [*events, *failures.items()]
+
+    def _allocate(self, sequence: Sequence) -> None:
+        """The slot that holds most of its prompt, unless that would spoil more of a cache than it reuses."""
+        free = self._free
+        shared = {slot: _shared_length(cached, sequence.tokens) for slot, cached in free.items()}
+        worthwhile = [slot for slot, length in shared.items() if length and 2 * length >= len(free[slot])]
+        if sequence.request.continuation:  # Scoring a reply must not slow the chat's next turn.
+            slot = min(free, key=lambda slot: len(free[slot]))
+        else:
+            otherwise = 0 if sequence.request.one_cache and 0 in free else next(iter(free))
+            slot = max(worthwhile, key=shared.__getitem__, default=otherwise)
+        del free[slot]
+        self._running[slot] = sequence
+        sequence.reuse(shared[slot])
+
+    def _free_slot(self, slot: int) -> None:
+        sequence = self._running.pop(slot)
+        self._free[slot] = sequence.tokens[: sequence.computed]
+        if sequence.request.continuation:
+            self._free[slot] = []
+            self._decoder.release(slot)
+
+    def _schedule(self) -> list[Step]:
+        """Each decode gets a token. Half the prefill budget is the oldest's, and the shortest take the rest."""
+        left = {slot: sequence.prefill_tokens for slot, sequence in self._running.items() if not sequence.paused}
+        steps = [self._running[slot].step(slot, 1) for slot, tokens in left.items() if not tokens]
+        if not (left := {slot: tokens for slot, tokens in left.items() if tokens}):
+            return steps
+        budget = min(self._prefill_beside_decode, PROMPT_CHUNK - len(steps)) if steps else PROMPT_CHUNK
+        oldest = next(iter(left))
+        shares = dict.fromkeys(left, 0) | {oldest: min(left[oldest], budget // 2)}
+        for slot in sorted(left, key=left.__getitem__):
+            shares[slot] += min(left[slot] - shares[slot], budget - sum(shares.values()))
+        return steps + [self._running[slot].step(slot, share) for slot, share in shares.items() if share]
+
+
+def _shared_length(cached: list[int], tokens: list[int]) -> int:
+    if tokens[: len(cached)] == cached:
+        return len(cached)
+    return next((index for index, (a, b) in enumerate(zip(cached, tokens, strict=False)) if a != b), len(tokens))

@@ -1,0 +1,126 @@
+"""One prompt and its completion: which tokens it needs run, and what it makes of their logits."""
+
+import math
+from dataclasses import replace
+from time import perf_counter
+
+from quantui.backends.decoder import Row, Step
+from quantui.engine.detokenizer import Detokenizer, StopStrings
+from quantui.engine.logits_processors import LogitsProcessors
+from quantui.engine.logprobs import PromptScorer, score_token
+from quantui.engine.processor import Processor, Prompts
+from quantui.engine.reply import ExtraSampling, FinishReason
+from quantui.engine.request import Accepted, Output, Paused, Request
+from quantui.engine.sampler import Sampler, penalized
+
+_MOST_SCORED = 64  # Prompt tokens in a pass, when each needs a whole row of logits.
+
+
+class Sequence:
+    def __init__(self, processor: Processor, request_id: int, request: Request, prompts: Prompts, index: int) -> None:
+        self.request_id, self.request, self._index, self._processor = request_id, request, index, processor
+        prompt, sampling = prompts.tokens[index // request.n], prompts.sampling
+        self.tokens = [*prompt, *request.continuation]
+        self._prompt_tokens = len(self.tokens)
+        self.computed = self._cached = 0
+        """How many of its tokens are in its slot's KV cache."""
+        self.finished = self.paused = False
+        self._held: list[Output] = []
+        self._token_seconds = self._slice_seconds = 0.0
+        self._scorer: PromptScorer | None = None
+        if request.echo and request.top_logprobs is not None:
+            first = len(prompt) if request.continuation else 0
+            self._scorer = PromptScorer(processor, self.tokens[:], first, request.top_logprobs)
+
+        extra, config = request.extra or ExtraSampling(), processor.config
+        if extra.min_tokens is not None:
+            config = config.model_copy(update={"min_new_tokens": extra.min_tokens})
+        if sampling.seed is not None:
+            sampling = replace(sampling, seed=(sampling.seed + index % request.n) % 2**64)
+        self._limit = min(sampling.max_tokens or processor.context, processor.context - len(prompt))
+        self._ends = {*extra.stop_token_ids, *(() if extra.ignore_eos else processor.end_tokens)}
+        ends = [token for token in self._ends if token < processor.vocab]
+        self._sampler = Sampler(sampling, LogitsProcessors(config, ends, len(prompt), self._limit))
+        self._detokenizer = Detokenizer(processor.tokenizer, continues=bool(request.texts))
+        self._stops = StopStrings([*sampling.stop, *filter(None, config.stop_strings)], processor.special)
+
+    @property
+    def prefill_tokens(self) -> int:
+        """Those that have yet to go through the model; 0 once it decodes."""
+        left = len(self.tokens) - self.computed
+        return 0 if left == 1 and len(self.tokens) > self._prompt_tokens else left
+
+    def reuse(self, cached: int) -> None:
+        """Its slot already holds this many of its tokens."""
+        self.computed = self._cached = min(cached, self._first_needed)
+
+    def step(self, slot: int, budget: int) -> Step:
+        end, needed = min(len(self.tokens), self.computed + budget), max(self._first_needed, self.computed)
+        # The logits of a whole long prompt would not fit in memory, so one that is echoed goes in chunks regardless.
+        if self._processor.spans_rope_change(len(self.tokens)) and not (self._scorer and self.request.texts):
+            end = len(self.tokens)
+        elif self._scorer:
+            end = min(end, needed + _MOST_SCORED)
+        return Step(slot, self.computed, self.tokens[self.computed : end], max(0, end - needed))
+
+    def update(self, step: Step, rows: list[Row], started: float) -> list[Output | Paused]:
+        """What there is to report, now that its step has run in the pass that began at `started`."""
+        self.computed += len(step.tokens)
+        if self._scorer:
+            self._scorer.add(rows)
+        prefilled, drawn = self.computed == len(self.tokens), None
+        if prefilled and self.request.echo and self.computed == self._prompt_tokens:
+            self._held.append(self._echo())
+        if prefilled and not self.finished:
+            drawn = self._draw(rows[-1])
+        seconds = perf_counter() - started
+        self._token_seconds += seconds
+        self._slice_seconds += seconds
+        if drawn:
+            self._held.append(drawn._replace(seconds=self._token_seconds))
+            self._token_seconds = 0
+        self.paused = self._slice_seconds > self.request.time_slice and not self.finished
+        # Reporting each token would wake the client, whose work would then be timed as the model's.
+        if not (self.paused or self.finished or math.isinf(self.request.time_slice)):
+            return []
+        outputs, self._held, self._slice_seconds = self._held, [], 0
+        return [*outputs, Paused()] if self.paused else [*outputs]
+
+    @property
+    def _first_needed(self) -> int:
+        """The first position whose logits it still needs."""
+        return self._scorer.position if self._scorer else len(self.tokens) - 1
+
+    def _echo(self) -> Output:
+        text = self.request.texts[self._index // self.request.n] if self.request.texts else ""
+        if not isinstance(text, str):
+            text = Detokenizer(self._processor.tokenizer, special=True).add(text, last=True)
+        scores, self._scorer = self._scorer.scores if self._scorer else [], None
+        self.finished = self.request.prefill_only
+        ending: FinishReason | None = "length" if self.finished else None
+        return Output(self._index, text, scores, echoed=True, finish_reason=ending, cached_tokens=self._cached)
+
+    def _draw(self, row: Row) -> Output:
+        request, logits = self.request, row.logits
+        if request.extra:
+            logits = penalized(logits, request.extra, self.tokens[self._prompt_tokens :])
+        token = self._sampler.draw(logits, self.tokens)
+        new = [] if token in self._ends else [token]
+        self.tokens += new
+        completed = len(self.tokens) - self._prompt_tokens
+        last = not new or completed == self._limit
+        token_text = self._detokenizer.add(new, last)
+        text = self._stops.release(token_text, token, last)
+        ending: FinishReason | None = "stop" if self._stops.met or not new else "length" if last else None
+        self.finished, scores = ending is not None, []
+        # Scorers count a completion's tokens from its end, so the end token has its place there.
+        if request.top_logprobs is not None and (new or request.texts):
+            scores.append(score_token(self._processor, row, token, token_text, request.top_logprobs))
+        return Output(self._index, text, scores, False, token if new else None, 0, ending, completed, self._cached)
+
+
+def sequences_of(processor: Processor, request_id: int, request: Request) -> tuple[Accepted, list[Sequence]]:
+    """Refuses the whole request if any of it cannot run."""
+    prompts = processor.process(request)
+    accepted = Accepted(processor.backend, sum(map(len, prompts.tokens)), prompts.sampling, prompts.notice)
+    return accepted, [Sequence(processor, request_id, request, prompts, index) for index in range(request.sequences)]

@@ -1,0 +1,229 @@
+"""A model in a process of its own, so that unloading frees its memory and a crash harms nothing else."""
+
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import psutil
+
+from quantui.backends.cuda.support import usable_gpus
+from quantui.backends.footprint import IMPORT_BYTES, chat_bytes
+from quantui.core.child import Child
+from quantui.core.errors import QuantUIError
+from quantui.core.progress import OnStep
+from quantui.engine.reply import DEFAULT_CONTEXT
+from quantui.engine.request import Event, Request
+from quantui.formats.encoding import encoding_of
+from quantui.hardware.gpu import probe_gpus
+from quantui.models.spec import model_spec
+from quantui.sources.generation_config import read_generation_config
+from quantui.sources.hub import using_token
+from quantui.sources.source import Source, fetch_side_files, inspect_source
+
+MAX_RUNNING = 16
+"""Sequences that share a forward pass."""
+_SHARE_FOR_CACHES = 0.8
+_POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: str
+    backend: str = "auto"
+    context: int = DEFAULT_CONTEXT
+    trust_remote_code: bool = False
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class Client:
+    """A front end that uses models on someone's behalf."""
+
+    name: str
+    owner: str = ""
+    """No two owners share a worker, since one may read models that another may not."""
+    keep_alive: float = field(default=math.inf, compare=False)
+    """Seconds for which a model stays loaded after this client has used it."""
+    max_loaded: float = field(default=math.inf, compare=False)
+    """Of the models that it alone uses."""
+    token: str | None = field(default=None, compare=False, repr=False)
+    inspect: Callable[..., Source] = field(default=inspect_source, compare=False)
+    """May refuse the model."""
+    loads_at_once: bool = field(default=True, compare=False)
+    """If not, a worker stays small until it is told to load, and takes longer to size some families."""
+    memory_remedy: str = field(default="Close other programs.", compare=False)
+
+
+class ModelFacts(NamedTuple):
+    """What is known of a model before it loads."""
+
+    needed_bytes: int
+    """With one context full."""
+    quantized: bool
+    sampling: dict[str, Any]
+    """Its own defaults."""
+
+
+class Loading(NamedTuple):
+    stage: str = "Loading"
+    done: int = 0
+    total: int = 0
+
+
+class Loaded(NamedTuple):
+    backend: str
+    context: int
+    slots: int
+
+
+@dataclass(frozen=True)
+class WorkerMemory:
+    resident: int = 0
+    private: int = 0
+    """What unloading would add to the free memory. Mapped weights count as free already."""
+    vram: int = 0
+
+
+class ModelWorker:
+    """The parent's end. It takes requests from the start of loading, from any thread."""
+
+    def __init__(self, options: ModelOptions, client: Client, threads: int | None) -> None:
+        try:
+            self._child = Child(_work, options, client, threads, memory_remedy=client.memory_remedy)
+        except OSError as error:
+            message = f"The model's process could not start ({error.strerror}). Close other programs."
+            raise QuantUIError(message) from error
+        self.pid, self.progress = self._child.pid, Loading()
+        self.facts, self.loaded = Future[ModelFacts](), Future[Loaded]()
+        for future in (self.facts, self.loaded):
+            future.set_running_or_notify_cancel()  # So that one waiter cannot cancel it for the others.
+        self.in_memory = False
+        """From the start of loading."""
+        self.ended, self._reason = threading.Event(), QuantUIError("")
+        self._sender = ThreadPoolExecutor(1)  # A long prompt fills the pipe, and an event loop must not wait.
+        self._listeners: dict[int, Callable[[Event], object]] = {}
+        self._ids, self._lock, self._vram = itertools.count(), threading.RLock(), 0
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    @property
+    def memory(self) -> WorkerMemory:
+        with suppress(psutil.Error):
+            held = psutil.Process(self.pid).memory_info()
+            return WorkerMemory(held.rss, held.rss - getattr(held, "shared", 0), self._vram)
+        return WorkerMemory()
+
+    def load(self, free_bytes: int) -> None:
+        """`free_bytes` is for its weights and all its caches."""
+        with self._lock:
+            self._send("load", free_bytes)
+            self.in_memory = not self.ended.is_set()
+
+    @contextmanager
+    def submit(self, request: Request, listener: Callable[[Event], object]) -> Iterator[Callable[[], None]]:
+        """Gives a function that resumes it. Another thread calls `listener`. What is left at the end is aborted."""
+        request_id = next(self._ids)
+        with self._lock:
+            if self.ended.is_set():
+                raise self._reason
+            self._listeners[request_id] = listener
+            self._send("submit", request_id, request)
+        try:
+            yield lambda: self._send("resume", request_id)
+        finally:
+            with self._lock:
+                del self._listeners[request_id]
+                self._send("abort", request_id)
+
+    def end(self, reason: QuantUIError) -> None:
+        """Whatever waits for it gets the `reason`."""
+        with self._lock:
+            if self.ended.is_set():
+                return
+            self._reason, self.in_memory = reason, False
+            self.ended.set()
+            self._child.kill()
+            self._sender.shutdown(wait=False, cancel_futures=True)
+            for future in (self.facts, self.loaded):
+                if not future.done():
+                    future.set_exception(reason)
+            self._deliver([(request_id, reason) for request_id in self._listeners])
+
+    def _send(self, *message: object) -> None:
+        with self._lock:
+            if not self.ended.is_set():
+                self._sender.submit(self._child.send, message)
+
+    def _listen(self) -> None:
+        try:
+            while not self.ended.is_set():
+                message = self._child.receive(_POLL_SECONDS)
+                with self._lock:
+                    if message is not None and not self.ended.is_set():
+                        self._take(message)
+        except QuantUIError as error:
+            self.end(error)
+
+    def _take(self, message: Any) -> None:
+        if isinstance(message, ModelFacts):
+            self.facts.set_result(message)
+        elif isinstance(message, Loading):
+            self.progress = message
+        elif isinstance(message, Loaded):
+            self.loaded.set_result(message)
+        else:
+            events, vram = message
+            self._vram = vram or self._vram
+            self._deliver(events)
+
+    def _deliver(self, events: list[tuple[int, Event]]) -> None:
+        for request_id, event in events:
+            if listener := self._listeners.get(request_id):
+                with suppress(RuntimeError):  # Its event loop has closed.
+                    listener(event)
+
+
+def count_slots(source: Source, backend: str, context: int, free_bytes: int) -> int:
+    """As many as could all fill their contexts."""
+    room = free_bytes - IMPORT_BYTES - source.weight_bytes
+    if backend == "cuda":
+        room = min((gpu.free_bytes for gpu in usable_gpus(probe_gpus()[0])), default=0)
+    return max(1, min(MAX_RUNNING, int(_SHARE_FOR_CACHES * room / max(1, _cache_bytes(source, backend, context)))))
+
+
+def _cache_bytes(source: Source, backend: str, context: int) -> int:
+    empty, full = (chat_bytes(model_spec(source), None, length, backend) for length in (0, context))
+    return full - empty
+
+
+def _work(connection: Connection, options: ModelOptions, client: Client, threads: int | None) -> None:
+    """The child's end. It imports torch late, so that a wrong name is refused without waiting for that."""
+
+    def report(stage: str) -> OnStep:
+        return lambda done, total: connection.send(Loading(stage, done, total))
+
+    with using_token(client.token), suppress(EOFError, ConnectionError):  # The parent has ended.
+        source = client.inspect(options.model, revision=options.revision, trust_remote_code=options.trust_remote_code)
+        encoding_of(source)  # Refuses an unreadable format before it is downloaded.
+        fetch_side_files(source)
+        if client.loads_at_once:
+            import torch  # noqa: F401 - or a second process would import it to trace the model.
+        needed = IMPORT_BYTES + source.weight_bytes + _cache_bytes(source, options.backend, options.context)
+        defaults = read_generation_config(source.folder, source.config).sampling
+        connection.send(ModelFacts(needed, source.quantized, defaults))
+        _, free_bytes = connection.recv()
+        from quantui.engine.model import open_model
+        from quantui.engine.scheduler import Scheduler
+        from quantui.engine.worker_loop import WorkerLoop
+
+        processor, decoder = open_model(
+            source, options.backend, options.context, threads, report("Downloading"), report("Loading")
+        )
+        slots = count_slots(source, processor.backend, processor.context, free_bytes)
+        connection.send(Loaded(processor.backend, processor.context, slots))
+        WorkerLoop(connection, processor, Scheduler(decoder, slots), client.memory_remedy).run()

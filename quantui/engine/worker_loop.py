@@ -1,0 +1,96 @@
+"""A worker process with its model loaded: runs the scheduler between the parent's messages."""
+
+import logging
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from quantui.core.child import explain
+from quantui.core.errors import QuantUIError
+from quantui.engine.processor import Processor
+from quantui.engine.request import Event, Request
+from quantui.engine.scheduler import Events, Scheduler
+from quantui.engine.sequence import sequences_of
+
+log = logging.getLogger(__name__)
+
+_KEEP_CACHES_SECONDS = 300
+_TOKENIZING_THREADS = 4
+
+
+class WorkerLoop:
+    """A message is the name of one of its methods, and the arguments."""
+
+    def __init__(self, connection: Connection, processor: Processor, scheduler: Scheduler, memory_remedy: str) -> None:
+        self._connection, self._processor, self._scheduler = connection, processor, scheduler
+        self._memory_remedy = memory_remedy
+        self._inbox = queue.SimpleQueue[tuple[Any, ...] | None]()
+        # A long prompt takes seconds to tokenize, and no other request should wait for that.
+        self._tokenizers, self._tokenizing = ThreadPoolExecutor(_TOKENIZING_THREADS), set[int]()
+        self._holds_chat = False
+
+    def run(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        while True:
+            while self._scheduler.busy and self._inbox.empty():
+                self._send(self._scheduler.step())
+            try:
+                message = self._inbox.get(timeout=_KEEP_CACHES_SECONDS)
+            except queue.Empty:
+                self._scheduler.release_caches(keep=int(self._holds_chat))
+                continue
+            if message is None:
+                return
+            getattr(self, message[0])(*message[1:])
+
+    def submit(self, request_id: int, request: Request) -> None:
+        self._holds_chat |= request.one_cache
+        self._tokenizing.add(request_id)
+        self._tokenizers.submit(self._tokenize, request_id, request)
+
+    def tokenized(self, request_id: int, verdict: Event, sequences: list[Any]) -> None:
+        if request_id in self._tokenizing:
+            self._tokenizing.remove(request_id)
+            self._scheduler.add(sequences)
+            self._send([(request_id, verdict)])
+
+    def resume(self, request_id: int) -> None:
+        self._scheduler.resume(request_id)
+
+    def abort(self, request_id: int) -> None:
+        self._tokenizing.discard(request_id)
+        self._scheduler.abort(request_id)
+
+    def _tokenize(self, request_id: int, request: Request) -> None:
+        try:
+            if request_id in self._tokenizing:
+                self._inbox.put(("tokenized", request_id, *sequences_of(self._processor, request_id, request)))
+        except Exception as error:
+            self._inbox.put(("tokenized", request_id, error, []))
+
+    def _listen(self) -> None:
+        """On a thread of its own, so that the parent never waits for a pass to end."""
+        with suppress(EOFError, OSError):
+            while True:
+                self._inbox.put(self._connection.recv())
+        self._inbox.put(None)
+
+    def _send(self, events: Events) -> None:
+        if not events:
+            return
+        vram = None
+        if self._processor.backend == "cuda" and not self._scheduler.busy:  # Asking is too slow for every token.
+            vram = sum(map(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
+        self._connection.send(([(request_id, self._for_user(event)) for request_id, event in events], vram))
+
+    def _for_user(self, event: Event) -> Event:
+        if isinstance(event, QuantUIError) or not isinstance(event, Exception):
+            return event
+        log.error("Unexpected error", exc_info=event)
+        message, foreseen = explain(event, self._memory_remedy)
+        return QuantUIError(message if foreseen else f"{message} The details are in the terminal that runs QuantUI.")

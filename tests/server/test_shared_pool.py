@@ -1,0 +1,132 @@
+"""The chat tab and the API of one app."""
+
+import shutil
+import time
+
+import openai
+import pytest
+import uvicorn
+from starlette.applications import Starlette
+
+from quantui.backends.footprint import IMPORT_BYTES
+from quantui.engine.pool import ModelPool
+from quantui.engine.reply import Sampling
+from quantui.engine.worker import ModelOptions, ModelWorker, WorkerMemory
+from quantui.jobs.chat import ChatRoom, Setup
+from quantui.jobs.conversation import ChatModel
+from quantui.jobs.owners import LOCAL_OWNER
+from quantui.jobs.sharing import API_CLIENT
+from quantui.jobs.store import models_folder
+from quantui.server.routes import results_api
+from tests.jobs.in_thread import run_children_in_threads
+from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word on /v1/completions.
+
+HELLO = [{"role": "user", "content": "Hello"}]
+# Too much for the connection to buffer, so it lasts until it is closed.
+ENDLESS = {"prompt": "Once", "max_tokens": 4000, "n": 8, "logprobs": 9, "logit_bias": {"2": -100}, "stream": True}
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    return run_children_in_threads(monkeypatch)
+
+
+@pytest.fixture
+def pool(loads, tiny_quantized):
+    for name in "abc":
+        shutil.copytree(tiny_quantized(), models_folder() / name)
+    pool = ModelPool(threads=1)
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def api(pool, running):
+    config = uvicorn.Config(Starlette(routes=[results_api(pool, None)]), log_config=None, ws="none")
+    with running(uvicorn.Server(config)) as client:
+        yield client
+
+
+@pytest.fixture
+def room(pool):
+    return ChatRoom(pool)
+
+
+def in_chat(room, *sides):
+    sides = [ChatModel(side) if isinstance(side, str) else side for side in sides]
+    run = room.ask([], "Hello", Setup(sides, sampling=Sampling(max_tokens=8, temperature=0)))
+    assert run.finished.wait(PATIENCE_SECONDS)
+    return run.turns[0]
+
+
+def by_api(api, name):
+    return api.chat.completions.create(model=name, messages=HELLO, max_tokens=8, temperature=0)
+
+
+def in_memory(pool):
+    return "".join(name for name in "abc" if pool.in_memory(ModelOptions(str(models_folder() / name)), LOCAL_OWNER))
+
+
+def leave_memory_for(models, monkeypatch):
+    monkeypatch.setattr("quantui.engine.pool.available_memory", lambda: int((models + 0.5) * IMPORT_BYTES))
+    monkeypatch.setattr(ModelWorker, "memory", WorkerMemory())
+
+
+def test_a_model_that_both_use_is_loaded_once_and_has_one_cache(api, room, loads):
+    answer = in_chat(room, "a").answers[0]
+    response = by_api(api, "a")
+    assert response.choices[0].message.content == answer.text
+    assert response.usage.prompt_tokens_details.cached_tokens == answer.reply.prompt_tokens - 1
+    by_api(api, "b")
+    assert in_chat(room, "a", "b").answered
+    assert len(loads) == 2
+
+
+def test_the_api_counts_as_other_work_for_as_long_as_a_request_lasts(api, pool):
+    before = time.monotonic()
+    assert not pool.used_since(API_CLIENT, before)
+    with api.completions.create(model="a", **ENDLESS):
+        assert pool.used_since(API_CLIENT, time.monotonic())
+    wait_for(lambda: not pool.used_since(API_CLIENT, time.monotonic()))
+    assert pool.used_since(API_CLIENT, before)
+
+
+def test_trust_in_a_models_code_is_not_lent_to_the_api(api, room, loads):
+    assert in_chat(room, ChatModel("a", trust_remote_code=True)).answered
+    by_api(api, "a")
+    assert len(loads) == 2
+
+
+def test_the_least_recently_used_model_makes_way_whoever_loaded_it(api, room, pool, monkeypatch):
+    leave_memory_for(2, monkeypatch)
+    in_chat(room, "a")
+    by_api(api, "b")
+    assert in_memory(pool) == "ab"
+    by_api(api, "c")
+    assert in_memory(pool) == "bc"
+    assert in_chat(room, "a").answered
+    assert in_memory(pool) == "ac"
+
+
+def test_a_model_that_is_answering_the_api_stays_and_counts(api, room, pool, monkeypatch):
+    leave_memory_for(2, monkeypatch)
+    with api.completions.create(model="a", **ENDLESS):
+        turn = in_chat(room, "b", "c")
+        assert (turn.answered, bool(turn.shortfall), turn.crowded, in_memory(pool)) == (True, True, True, "ac")
+        leave_memory_for(1, monkeypatch)
+        assert "other models are answering" in in_chat(room, "b").answers[0].error
+        with pytest.raises(openai.RateLimitError, match="other models are answering"):
+            by_api(api, "b")
+        assert in_chat(room, "a").answered
+        room.unload(LOCAL_OWNER)
+        assert in_memory(pool) == "a"
+
+
+def test_a_result_that_is_made_again_is_loaded_again(api, room, loads, tiny_quantized):
+    in_chat(room, "a")
+    shutil.rmtree(models_folder() / "a")
+    shutil.copytree(tiny_quantized(bits=3), models_folder() / "a")
+    assert by_api(api, "a").choices[0].message.content == in_chat(room, "a").answers[0].text
+    assert len(loads) == 2
