@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantui.calibration.sources import Checked, Source, check_sources
+from quantui.calibration.sources import Checked, TextSource, check_sources
 from quantui.core.errors import QuantUIError
 
 _BYTES_PER_TOKEN = 4
@@ -41,7 +41,7 @@ def check_scoring(typed: str) -> Checked:
     return checked
 
 
-def too_little_to_calibrate(sources: Sequence[Source], tokens: str, notes: list[str]) -> QuantUIError:
+def too_little_to_calibrate(sources: Sequence[TextSource], tokens: str, notes: list[str]) -> QuantUIError:
     cause = f"The calibration text is too short: {', '.join(source.name for source in sources)} gives {tokens}."
     return QuantUIError(" ".join([cause, *notes, "Give a few thousand words, or use the built-in text."]))
 
@@ -57,8 +57,8 @@ def all_seen(name: str) -> QuantUIError:
     )
 
 
-def _is_same(one: Source, other: Source) -> bool:
-    def identity(source: Source) -> tuple[object, ...]:
+def _is_same(one: TextSource, other: TextSource) -> bool:
+    def identity(source: TextSource) -> tuple[object, ...]:
         place = source.name if source.kind == "hub" else source.path.resolve()
         return place, source.config, source.split, source.column, source.file
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from quantui.calibration.columns import Rows
 from quantui.calibration.notes import Notes
-from quantui.calibration.tables import OPENING_ROWS, Cells, Header, find_header, table_rows, trimmed
+from quantui.calibration.tables import OPENING_ROWS, Cells, TableHeader, find_header, table_rows, trimmed
 from quantui.calibration.text import MAX_ROW_CHARACTERS, read_lines
 from quantui.core.errors import QuantUIError
 
@@ -112,7 +112,7 @@ def _records(path: Path, lines: Iterator[str], delimiter: str, quoted: bool) -> 
 
 
 def _within(
-    records: Iterator[tuple[str, Cells]], header: Header | None, width: int, delimiter: str
+    records: Iterator[tuple[str, Cells]], header: TableHeader | None, width: int, delimiter: str
 ) -> Iterator[tuple[str, Cells]]:
     """A row wider than the header has had a cell cut in two."""
     for index, (where, cells) in enumerate(records):

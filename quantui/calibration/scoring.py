@@ -12,7 +12,7 @@ from quantui.calibration.encoder import Encoder, chunked
 from quantui.calibration.notes import Notes
 from quantui.calibration.rows import Document
 from quantui.calibration.seen import Seen
-from quantui.calibration.sources import Source
+from quantui.calibration.sources import TextSource
 from quantui.calibration.text import CHUNK_CHARACTERS, held_out_text, read_chunks
 
 Tokens = NDArray[np.int64]
@@ -88,7 +88,7 @@ class _Unseen:
         return [f"{share:.0%} of the text to score on, {name}, overlaps the calibration text and was not scored."]
 
 
-def _read(source: Source, tokens: int, notes: Notes) -> tuple[list[list[Document]], bool]:
+def _read(source: TextSource, tokens: int, notes: Notes) -> tuple[list[list[Document]], bool]:
     """The documents of each part of the source, thinned out evenly if there are many, and whether it ended."""
     wanted = tokens * _CHARACTERS_PER_TOKEN
     parts: list[Iterator[Document]]
@@ -116,7 +116,7 @@ def _pieces(document: Document) -> Iterable[Document]:
     return chunked(document) if isinstance(document, str) else [document]
 
 
-def _tokens(encoder: Encoder, source: Source, documents: list[Document], unseen: _Unseen, notes: Notes) -> Tokens:
+def _tokens(encoder: Encoder, source: TextSource, documents: list[Document], unseen: _Unseen, notes: Notes) -> Tokens:
     def tokens() -> Iterator[Iterator[int]]:
         for is_text, run in groupby(documents, key=lambda document: isinstance(document, str)):
             if is_text:

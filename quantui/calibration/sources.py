@@ -41,7 +41,7 @@ _FILE_CHUNKS = 256  # A text file in a folder is one document, cut after 16 mill
 
 
 @dataclass(frozen=True)
-class Source:
+class TextSource:
     kind: Kind
     name: str
     """A path, or a Hub dataset's owner/name."""
@@ -104,7 +104,7 @@ def file_rows(path: Path, column: str | None, notes: Notes) -> Rows:
 
 @dataclass(frozen=True)
 class Checked:
-    source: Source
+    source: TextSource
     size: int | None
     """About how many bytes of text it holds. None if it was not read to its end."""
     notes: list[str]
@@ -118,7 +118,7 @@ def check_sources(sources: Sequence[str], purpose: str = "calibration") -> list[
     return [_check(parse_source(typed, purpose), purpose) for typed in sources]
 
 
-def _check(source: Source, purpose: str) -> Checked:
+def _check(source: TextSource, purpose: str) -> Checked:
     if source.kind == "hub":
         dataset.require_on_hub(source.name, purpose)
     if source.needs_datasets:
@@ -143,7 +143,7 @@ def _bytes(document: rows.Document) -> int:
     )
 
 
-def parse_source(typed: str, purpose: str = "calibration") -> Source:
+def parse_source(typed: str, purpose: str = "calibration") -> TextSource:
     """`PATH` or `owner/name`, then any settings, such as `,split=train,weight=2`."""
     if len(typed) > _MAX_TYPED:
         raise QuantUIError(f"That {purpose} source is too long to be a name. Save the text to a file, and give that.")
@@ -172,7 +172,7 @@ def parse_source(typed: str, purpose: str = "calibration") -> Source:
                 f"The setting {key!r} does not apply to the {purpose} source {name}. It takes {', '.join(allowed)}."
             )
     weight = _weight(settings.pop("weight", "1"), name)
-    return Source(kind, name, **{key: value or None for key, value in settings.items()}, weight=weight)
+    return TextSource(kind, name, **{key: value or None for key, value in settings.items()}, weight=weight)
 
 
 def _weight(typed: str, name: str) -> float:

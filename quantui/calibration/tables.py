@@ -36,7 +36,7 @@ _TOTALS = ("total", "totals", "grand total", "sum", "summe", "合计", "总计",
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
     index: int
     names: Cells
     certain: bool
@@ -50,7 +50,7 @@ def trimmed(cells: Iterable[str]) -> Cells:
     return stripped
 
 
-def find_header(opening: Sequence[Cells], column: str | None) -> Header | None:
+def find_header(opening: Sequence[Cells], column: str | None) -> TableHeader | None:
     """Titles and notes may stand above it."""
     rows = [trimmed(cells[:_MAX_COLUMNS]) for cells in opening]
     filled = [index for index, cells in enumerate(rows) if cells]
@@ -66,7 +66,7 @@ def find_header(opening: Sequence[Cells], column: str | None) -> Header | None:
         is_title = _size(rows[index]) == 1 and not (rows[index][-1].islower() and rows[index + 1 : index + 2] != [[]])
         if is_title and known[1:] and not any(rows[index + 1 : known[1]]):  # Such as "Prompts".
             index = known[1]
-        return Header(index, rows[index], certain=True)
+        return TableHeader(index, rows[index], certain=True)
 
     # The first row of full width, or else one above it: a header need not name every column.
     first_full = next(index for index in filled if _size(rows[index]) >= width)
@@ -80,11 +80,11 @@ def find_header(opening: Sequence[Cells], column: str | None) -> Header | None:
         else:
             found = width == 1 and _names_a_column(rows[index][-1], below, first=index == filled[0])
         if found:
-            return Header(index, rows[index], certain=index in named)
+            return TableHeader(index, rows[index], certain=index in named)
     return None
 
 
-def table_rows(records: Iterable[tuple[str, Cells]], header: Header | None, source: str, notes: Notes) -> Rows:
+def table_rows(records: Iterable[tuple[str, Cells]], header: TableHeader | None, source: str, notes: Notes) -> Rows:
     """Every cell stays text: `NA` and `007` are not values."""
     records, names = iter(records), header.names if header else []
     above = [" ".join(cells).strip() for _, cells in islice(records, header.index + 1 if header else 0)][:-1]

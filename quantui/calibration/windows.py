@@ -17,7 +17,7 @@ from quantui.calibration.encoder import Encoder
 from quantui.calibration.notes import Notes
 from quantui.calibration.rows import Document
 from quantui.calibration.seen import Seen
-from quantui.calibration.sources import Source, check_sources, parse_source
+from quantui.calibration.sources import TextSource, check_sources, parse_source
 from quantui.calibration.text import read_chunks
 from quantui.calibration.usage import Use
 from quantui.core.front_end import remedy
@@ -85,7 +85,7 @@ def calibration_windows(
     return Windows(tokens, warnings, used if sources else [Use("the built-in text", None, tokens.numel())], seen)
 
 
-def _supply(source: Source, encoder: Encoder, samples: int, width: int) -> _Supply:
+def _supply(source: TextSource, encoder: Encoder, samples: int, width: int) -> _Supply:
     notes = Notes()
     if source.kind == "text":
         return _Supply(source.name, encoder.stream(read_chunks(source.path, notes)), source.weight, notes=notes)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from quantui.calibration.sources import Source, check_sources, parse_source
+from quantui.calibration.sources import TextSource, check_sources, parse_source
 from quantui.calibration.text import read_text
 from quantui.calibration.windows import calibration_windows
 from quantui.core.errors import QuantUIError
@@ -141,14 +141,14 @@ def test_names_as_typed(save, tmp_path, monkeypatch):
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(tmp_path))
     odd, rows = save("我的 notes,split=2.txt", "a"), save("a,b.jsonl", "")
-    assert parse_source(' "~/我的 notes,split=2.txt" ') == Source("text", odd)
-    assert parse_source(f"'{rows}',column=body") == Source("jsonl", rows, column="body")
-    assert parse_source("org/set, config=v1.0,split=test") == Source("hub", "org/set", "v1.0", "test")
-    assert parse_source(f"\u202a{Path(rows).as_uri()},weight=0.5") == Source("jsonl", rows, weight=0.5)
+    assert parse_source(' "~/我的 notes,split=2.txt" ') == TextSource("text", odd)
+    assert parse_source(f"'{rows}',column=body") == TextSource("jsonl", rows, column="body")
+    assert parse_source("org/set, config=v1.0,split=test") == TextSource("hub", "org/set", "v1.0", "test")
+    assert parse_source(f"\u202a{Path(rows).as_uri()},weight=0.5") == TextSource("jsonl", rows, weight=0.5)
     page = "https://huggingface.co/datasets/org/set"
-    assert parse_source(f"{page}/") == parse_source(f"{page}/tree/main") == Source("hub", "org/set")
-    assert parse_source(f"{page}/viewer/zh/test?row=3,split=dev") == Source("hub", "org/set", "zh", "dev")
-    assert parse_source(f"{page}/blob/main/a%20b.json") == Source("hub", "org/set", file="a b.json")
+    assert parse_source(f"{page}/") == parse_source(f"{page}/tree/main") == TextSource("hub", "org/set")
+    assert parse_source(f"{page}/viewer/zh/test?row=3,split=dev") == TextSource("hub", "org/set", "zh", "dev")
+    assert parse_source(f"{page}/blob/main/a%20b.json") == TextSource("hub", "org/set", file="a b.json")
 
 
 @pytest.mark.parametrize(
