@@ -13,7 +13,7 @@ from quantui.models.spec import ModelSpec, describe
 from quantui.planning.breakdown import head_bytes, linears_bytes
 from quantui.planning.duration import stage_seconds
 from quantui.planning.footprint import job_footprint
-from quantui.planning.speed import Speed
+from quantui.planning.speed import MachineSpeed
 
 WIDTHS = (16, 8, 4, 3, 2)
 _KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -49,7 +49,7 @@ class Capacity:
     running: dict[int, Running]
 
 
-def capacities(ram: int, gpus: Sequence[Gpu], speed: Speed) -> list[Capacity]:
+def capacities(ram: int, gpus: Sequence[Gpu], speed: MachineSpeed) -> list[Capacity]:
     rows = []
     for size, numbers in _SIZES.items():
         architecture = describe(_COMMON | dict(zip(_KEYS, numbers, strict=True)))
@@ -61,7 +61,7 @@ def capacities(ram: int, gpus: Sequence[Gpu], speed: Speed) -> list[Capacity]:
     return rows
 
 
-def _running(architecture: ModelSpec, bits: int, ram: int, gpus: Sequence[Gpu], speed: Speed) -> Running:
+def _running(architecture: ModelSpec, bits: int, ram: int, gpus: Sequence[Gpu], speed: MachineSpeed) -> Running:
     scheme = IntScheme(bits, 128) if bits < 16 else None
     if gpus:
         shares = place(demand(architecture, dict.fromkeys(architecture.linear_shapes(), scheme), DEFAULT_CONTEXT), gpus)

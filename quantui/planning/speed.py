@@ -18,7 +18,7 @@ _ONE_TEST_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Speed:
+class MachineSpeed:
     read_rate: float
     """Bytes of RAM a second."""
     multiply_rate: float
@@ -30,13 +30,13 @@ class Speed:
         return _SHARE_OF_READ_RATE * self.read_rate / bytes_per_token
 
 
-def measure_speed(again: bool = False) -> Speed:
+def measure_speed(again: bool = False) -> MachineSpeed:
     """About a second the first time. Later plans use the same figures, until it is asked to run `again`."""
     with _ONE_TEST_AT_A_TIME:
         if again:
             _read_rate.cache_clear()
             multiply_rate.cache_clear()
-        return Speed(_read_rate(), multiply_rate(), choose_threads(None))
+        return MachineSpeed(_read_rate(), multiply_rate(), choose_threads(None))
 
 
 @functools.cache

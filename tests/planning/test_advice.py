@@ -19,7 +19,7 @@ from quantui.planning.capacity import capacities
 from quantui.planning.command import quantize_command
 from quantui.planning.finding import offers_for
 from quantui.planning.recommendation import recommend
-from quantui.planning.speed import Speed
+from quantui.planning.speed import MachineSpeed
 from quantui.sources.source import inspect_source
 
 OPEN = {"bits", "method", "effort"}
@@ -103,7 +103,7 @@ def test_only_the_chosen_experts_count_toward_speed(tiny_model):
 
 
 def test_the_table_of_sizes_matches_well_known_ones():
-    speed = Speed(read_rate=50 * GB, multiply_rate=1e11, threads=2)
+    speed = MachineSpeed(read_rate=50 * GB, multiply_rate=1e11, threads=2)
     rows = {row.size: row for row in capacities(12 * GB, [], speed)}
     # Llama 3.2 1B and 3B, Llama 3.1 8B and 70B, and Qwen3 14B and 32B, in billions of parameters.
     published = {"1B": 1.24, "3B": 3.21, "8B": 8.03, "14B": 14.8, "32B": 32.8, "70B": 70.6}
