@@ -47,7 +47,7 @@ def workers_on(node: Node) -> list[psutil.Process]:
     found = []
     for process in processes_on(node):
         try:
-            found += [process] * "".join(process.cmdline()).startswith("ray::Worker")
+            found += [process] * "".join(process.cmdline()).startswith("ray::RayWorker")
         except psutil.NoSuchProcess:
             continue
     return found

@@ -26,27 +26,27 @@ class Payload:
     def of(cls, value: object) -> "Payload":
         file, arrays = io.BytesIO(), list[np.ndarray]()
 
-        class Packer(pickle.Pickler):
+        class TensorPickler(pickle.Pickler):
             def persistent_id(self, each: object) -> object:
                 if not isinstance(each, Tensor):
                     return None
                 arrays.append(_bytes_of(each.detach().cpu().contiguous()))
                 return len(arrays) - 1, each.dtype, tuple(each.shape)
 
-        Packer(file).dump(value)
+        TensorPickler(file).dump(value)
         return cls(file.getvalue(), arrays)
 
     def load(self, device: torch.device = CPU) -> Any:
         arrays = self.arrays
 
-        class Unpacker(pickle.Unpickler):
+        class TensorUnpickler(pickle.Unpickler):
             def persistent_load(self, label: Any) -> Tensor:
                 number, dtype, shape = label
                 tensor = torch.empty(shape, dtype=dtype)
                 _bytes_of(tensor)[:] = arrays[number]
                 return tensor.to(device)
 
-        return Unpacker(io.BytesIO(self.pickled)).load()
+        return TensorUnpickler(io.BytesIO(self.pickled)).load()
 
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:

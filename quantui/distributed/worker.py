@@ -36,7 +36,7 @@ _RESULTS_AHEAD = 16
 _in_background = ray.method(concurrency_group="background")
 
 
-class Worker:
+class RayWorker:
     def __init__(self) -> None:
         self._buffer = ReceiveBuffer()
         self._runner: MethodRunner | None = None

@@ -17,7 +17,7 @@ from quantui.distributed.resources import WorkerResources, allocate_workers
 from quantui.distributed.runner import RunnerConfig
 from quantui.distributed.serialization import Payload
 from quantui.distributed.sources import code_digest
-from quantui.distributed.worker import CONCURRENCY_GROUPS, Worker
+from quantui.distributed.worker import CONCURRENCY_GROUPS, RayWorker
 from quantui.pipeline.executor import WorkerLostError
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _CLEAN_UP_SECONDS = 5
 _MOST_LOSSES = 3
 _CALLS_AHEAD = 2
 """For each rank."""
-_Actor: Any = ray.remote(concurrency_groups=CONCURRENCY_GROUPS)(Worker)  # type: ignore[call-overload]
+_Actor: Any = ray.remote(concurrency_groups=CONCURRENCY_GROUPS)(RayWorker)  # type: ignore[call-overload]
 
 
 class WorkerGroup:

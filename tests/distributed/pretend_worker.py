@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from quantui.core.paths import home
-from quantui.distributed.worker import Worker
+from quantui.distributed.worker import RayWorker
 from tests.cuda.pretend import PretendGpus
 
 
-class PretendWorker(Worker):
+class PretendWorker(RayWorker):
     def start(self, *arguments):
         self._gpus = PretendGpus()
         with (
