@@ -9,7 +9,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.paths import unquote
 from quantui.planning.finding import Offers, offers_for
 from quantui.sources.hub import using_token
-from quantui.web.answer import Answer
+from quantui.web.live_view import LiveView
 from quantui.web.parts import Form, button_value, heading, notice, on, render, view
 from quantui.web.visitor import keep_token, visitor_of
 
@@ -52,7 +52,7 @@ class ModelPicker:
             status = view(elem_id="token", events=["forget"])
 
         # The last offers stay until the next arrive, so that the list does not blink at each key.
-        Answer([self.name], {self.offers: gr.skip()}).ask(self.name.change, self._search)
+        LiveView([self.name], {self.offers: gr.skip()}).ask(self.name.change, self._search)
         on(self.offers.browse, button_value, outputs=self.name)
         on([keep.click, token.submit], _keep, token, [token, status])
         on(status.forget, _forget, outputs=status)

@@ -17,9 +17,9 @@ from quantui.jobs.store import Order, find_job
 from quantui.methods.recipe import Recipe
 from quantui.sources.hub import using_token
 from quantui.sources.source import Source
-from quantui.web.answer import Answer
 from quantui.web.calibration_fields import CalibrationFields
 from quantui.web.kept_form import keep_form
+from quantui.web.live_view import LiveView
 from quantui.web.model_picker import ModelPicker
 from quantui.web.parts import Form, button_value, context_field, notice, on, one_at_a_time, render, view
 from quantui.web.recipe_fields import RecipeFields
@@ -82,7 +82,7 @@ class QuantizeTab:
         waiting = render("waiting", message="Working out the plan…")
         unknown = self._views(self._welcome, waiting, waiting)
         dimmed = dict.fromkeys((self._fit, self._recipe.advice), gr.update(elem_classes=["view", "outdated"]))
-        self._plan = Answer(list(self._fields.values()), unknown, unknown | dimmed)
+        self._plan = LiveView(list(self._fields.values()), unknown, unknown | dimmed)
         settings = [field for field in self._fields.values() if field is not self._model.name]
         # Half-typed text would be refused at every key.
         changes = [field.blur if isinstance(field, gr.Textbox) else field.change for field in settings]
@@ -93,14 +93,14 @@ class QuantizeTab:
         form, name = {self._sources, *self._fields.values()}, self._model.name
         self._recipe.forget_model_after(self._model.renamings)
         picked = on(self._model.offers.pick, button_value, outputs=name)
-        naming = Answer([name], {self._model.notice: ""})
+        naming = LiveView([name], {self._model.notice: ""})
         for events in ([self._proceed.click, name.submit], picked.then):
             named = naming.ask(events, self._choose, {self._sources, *self._recipe.fields.values()})
             on(named.then, self._go_on, {self._sources, name, *self._recipe.fields.values()}, self._steps)
 
         preview = self._calibration.preview
         previewed = [name, *self._recipe.previewed, *self._calibration.previewed]
-        Answer(previewed, {preview: preview.value}).ask(preview.show, self._preview, form)
+        LiveView(previewed, {preview: preview.value}).ask(preview.show, self._preview, form)
         for shown in (self._recipe.advice, self._summary):
             self.follow(on(shown.usual_format, self._recipe.usual_format, outputs=list(self._recipe.fields.values())))
         on(self._start.click, one_at_a_time(self._submit), form, [self._refusal, self.started, self._steps])

@@ -16,8 +16,8 @@ _SMALLEST_KL = 1e-4
 _WIDTH, _HEIGHT = 220, 200
 _LABEL_WIDTH, _LABEL_HEIGHT, _DOT = 20, 20, 12
 
-Place = tuple[float, float]
-Places = list[Place]
+Position = tuple[float, float]
+Positions = list[Position]
 Ticks = list[tuple[float, str]]
 
 
@@ -26,7 +26,7 @@ class Point:
     result: Result
     x: float
     y: float
-    label: Place | None
+    label: Position | None
     """The middle of its number. None if the plot has no room left for it."""
     best: bool
     """Whether no other is both smaller and closer to the original."""
@@ -72,10 +72,10 @@ def size_against_kl(variants: Sequence[Result]) -> Scatter | None:
     )
 
 
-def _labels(dots: Places) -> list[Place | None]:
+def _labels(dots: Positions) -> list[Position | None]:
     """For each dot, the nearest place that covers no dot and no other label."""
 
-    def clear_of(places: Places, taken: Place, wide: float, high: float) -> Places:
+    def clear_of(places: Positions, taken: Position, wide: float, high: float) -> Positions:
         x, y = taken
         return [at for at in places if abs(at[0] - x) * _WIDTH >= 100 * wide or abs(at[1] - y) * _HEIGHT >= 100 * high]
 

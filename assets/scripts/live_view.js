@@ -1,4 +1,4 @@
-// For quantui/web/answer.py. `stamp` spells some fields' values, and an answer carries the stamp that it was asked with.
+// For quantui/web/live_view.py. `stamp` spells some fields' values, and an answer carries the stamp that it was asked with.
 ((stamp) => ({
   ask: (count, carrier, about) => (...inputs) =>
     inputs.slice(0, count).with(carrier, JSON.stringify(stamp(about.map((index) => inputs[index])))),

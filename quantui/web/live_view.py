@@ -9,7 +9,7 @@ import gradio as gr
 from quantui.web.parts import Form, function, on
 
 
-class Answer:
+class LiveView:
     """The browser decides what to show, since only it knows what was changed while the server worked."""
 
     def __init__(self, about: Sequence[Any], unknown: Form, outdated: Form | None = None) -> None:
@@ -17,7 +17,7 @@ class Answer:
         self._about, self._views = list(about), list(unknown)
         self._carrier = gr.Textbox("", visible="hidden", container=False)
         fallbacks = self._updates(unknown), self._updates(unknown if outdated is None else outdated)
-        show = function("answer", "show", self._carrier._id, len(about), *fallbacks)
+        show = function("live_view", "show", self._carrier._id, len(about), *fallbacks)
         changes = [field.change for field in (self._carrier, *about)]
         on(changes, None, [self._carrier, *about], self._views, js=show, trigger_mode="multiple")
 
@@ -31,7 +31,7 @@ class Answer:
                 yield json.dumps({"stamp": stamp, "updates": self._updates(shown)})
 
         places = inputs.index(self._carrier), [inputs.index(field) for field in self._about]
-        stamped = function("answer", "ask", len(inputs), *places)
+        stamped = function("live_view", "ask", len(inputs), *places)
         # Gradio runs an event's handlers in turn, so the server's would hold up those that take old answers away.
         noted = on(events, None, js="() => {}", trigger_mode="multiple")
         return on(noted.then, answer, set(inputs), self._carrier, js=stamped, trigger_mode="always_last")
