@@ -23,7 +23,7 @@ from quantui.core.tracker import PREPARING
 from quantui.core.watchdog import watchdog
 from quantui.formats.destination import holds_commit
 from quantui.jobs.home import move_visitors_apart, prepare_home
-from quantui.jobs.running import POLL_SECONDS, Follower, begin, run_order, settle, settle_abandoned
+from quantui.jobs.running import POLL_SECONDS, ProgressWriter, mark_abandoned, record_end, record_start, run_order
 from quantui.jobs.store import Job, Order, State, cancel_job, claim, find_job, jobs_folder, list_jobs, new_job
 
 if TYPE_CHECKING:
@@ -65,35 +65,35 @@ def resume_in_foreground(job_id: str, on_progress: OnProgress, **resources: Any)
 
 @tidy_termination()
 def run_in_foreground(order: Order, output: Path, on_progress: OnProgress) -> Result:
-    listing = _Listing(order, output)
+    recorder = _JobRecorder(order, output)
 
     def report(progress: Progress) -> None:
-        listing.update(progress)
+        recorder.update(progress)
         on_progress(progress)
 
     try:
         result = run_order(order, output, report)
     except KeyboardInterrupt:
-        listing.end(State.CANCELLED)
+        recorder.end(State.CANCELLED)
         raise
     except Terminated as ending:
-        listing.end(State.INTERRUPTED, str(ending))
+        recorder.end(State.INTERRUPTED, str(ending))
         _last_words(f"{ending} Run the command again to go on.")
         raise
     except Exception as error:
         message, foreseen = explain(error, _MEMORY_REMEDY)
-        listing.end(State.FAILED, message)
+        recorder.end(State.FAILED, message)
         if foreseen:
             raise QuantUIError(message) from error
         raise
-    listing.end(State.FINISHED)
+    recorder.end(State.FINISHED)
     return result
 
 
 def _catch_up() -> None:
     with suppress(OSError):  # The jobs of a home folder that cannot be written are still listed.
-        move_visitors_apart()  # First: settling saves a job in today's version, which says that it has moved.
-        settle_abandoned()
+        move_visitors_apart()  # First: marking a job saves it in the latest version, which says that it has moved.
+        mark_abandoned()
 
 
 def _last_words(text: str) -> None:
@@ -107,12 +107,12 @@ class _Log(logging.FileHandler):
         """On a full disk the job gives its own message, which a traceback for each lost line would bury."""
 
 
-class _Listing:
+class _JobRecorder:
     """Begins with the first progress, so a command that is refused at once leaves no entry."""
 
     def __init__(self, order: Order, output: Path) -> None:
         self._order, self._output, self._begun = order, output, False
-        self._follower: Follower | None = None
+        self._writer: ProgressWriter | None = None
         self._held, self._saving, self._ended = ExitStack(), threading.RLock(), threading.Event()
 
     def update(self, progress: Progress) -> None:
@@ -126,15 +126,15 @@ class _Listing:
                 raise QuantUIError(f"The app is starting a job in {self._output}. Follow it there.") from None
             except OSError as error:
                 logger.warning("This job will not be listed: %s cannot be written (%s).", jobs_folder(), error.strerror)
-        if self._follower:
-            self._follower.progress = progress
+        if self._writer:
+            self._writer.progress = progress
 
     def end(self, state: State, error: str = "") -> None:
         with self._saving, suppress(OSError), self._held:
             self._ended.set()
-            follower, self._follower = self._follower, None
-            if follower:
-                settle(follower.ended, state, error)
+            writer, self._writer = self._writer, None
+            if writer:
+                record_end(writer.ended, state, error)
 
     def _begin(self) -> None:
         earlier = (job for job in list_jobs(None) if job.output == self._output and job.state is not State.FINISHED)
@@ -147,9 +147,9 @@ class _Listing:
         self._held.enter_context(claim(job))
         (job.folder / "cancel").unlink(missing_ok=True)
         self._copy_log_to(job.log)
-        begin(job)
+        record_start(job)
         self._held.enter_context(watchdog(_KILLED))
-        self._follower = Follower(job, os.getpid())
+        self._writer = ProgressWriter(job, os.getpid())
         threading.Thread(target=self._watch, args=(job,), name="job listing", daemon=True).start()
 
     def _copy_log_to(self, path: Path) -> None:
@@ -164,12 +164,12 @@ class _Listing:
     def _watch(self, job: Job) -> None:
         while not self._ended.wait(POLL_SECONDS):
             with self._saving:
-                if self._follower is None:
+                if self._writer is None:
                     return
                 if job.cancel_requested:
                     _thread.interrupt_main()
                     break
-                self._follower.refresh()
+                self._writer.refresh()
         # Python hears an interrupt only between tensor operations, and one of those can take a minute.
         if not self._ended.wait(_GRACE_SECONDS):
             self.end(State.CANCELLED)

@@ -15,7 +15,7 @@ from quantui.core.child import Child, ChildTerminatedError
 from quantui.core.errors import QuantUIError
 from quantui.jobs.home import prepare_home
 from quantui.jobs.owners import LOCAL_OWNER
-from quantui.jobs.running import POLL_SECONDS, Follower, begin, run_order, settle, settle_abandoned
+from quantui.jobs.running import POLL_SECONDS, ProgressWriter, mark_abandoned, record_end, record_start, run_order
 from quantui.jobs.store import Job, State, claim, find_job, jobs_folder, list_jobs, token_of
 from quantui.sources.hub import using_token
 
@@ -41,7 +41,7 @@ class JobQueue:
         try:
             prepare_home()
             jobs_folder().joinpath("queue.lock").touch()
-            settle_abandoned()
+            mark_abandoned()
         except OSError as error:
             raise QuantUIError(
                 f"Cannot write to {jobs_folder()} ({error.strerror}). Set QUANTUI_HOME to a writable folder."
@@ -62,7 +62,7 @@ class JobQueue:
                 self._closing.wait(_RETRY_SECONDS)
 
     def _take_turn(self) -> None:
-        settle_abandoned()
+        mark_abandoned()
         queued = [job for job in list_jobs(None) if job.state is State.QUEUED]
         if queued:
             with suppress(Timeout), self._turn, claim(queued[-1]):
@@ -71,26 +71,26 @@ class JobQueue:
                     self._run(replace(job, state=State.RUNNING))
 
     def _run(self, job: Job) -> None:
-        begin(job)
+        record_start(job)
         try:
             remedy = _MEMORY_REMEDY if job.owner == LOCAL_OWNER else _VISITORS_MEMORY_REMEDY
             child = Child(_quantize, job, token_of(job), memory_remedy=remedy, log=job.log)
-            follower = Follower(job, child.pid)
+            writer = ProgressWriter(job, child.pid)
             try:
-                state = self._follow(job, child, follower)
+                state = self._follow(job, child, writer)
                 error = _INTERRUPTED if state is State.INTERRUPTED else ""
             finally:
                 child.kill()
-                job = follower.ended
+                job = writer.ended
         except ChildTerminatedError as ending:
             state, error = State.INTERRUPTED, str(ending)
         except QuantUIError as failure:
             state, error = State.FAILED, str(failure)
         except OSError as failure:
             state, error = State.FAILED, f"The job could not go on ({failure.strerror}). Free disk space or memory."
-        settle(job, state, error)
+        record_end(job, state, error)
 
-    def _follow(self, job: Job, child: Child, follower: Follower) -> State:
+    def _follow(self, job: Job, child: Child, writer: ProgressWriter) -> State:
         tidied_at = time.monotonic()
         while not job.cancel_requested:
             if self._closing.is_set():
@@ -98,11 +98,11 @@ class JobQueue:
             message = child.receive(POLL_SECONDS)
             if message == _DONE:
                 return State.FINISHED
-            follower.progress = message or follower.progress
-            follower.refresh()
+            writer.progress = message or writer.progress
+            writer.refresh()
             if time.monotonic() - tidied_at >= _TIDY_SECONDS:  # A job in a terminal may die meanwhile.
                 tidied_at = time.monotonic()
-                settle_abandoned()
+                mark_abandoned()
         return State.CANCELLED
 
 

@@ -35,7 +35,7 @@ def run_order(order: Order, output: Path, on_progress: OnProgress) -> Result:
     return quantize_with_recipe(order.model, output, order.recipe, **options, on_progress=on_progress)
 
 
-class Follower:
+class ProgressWriter:
     """Keeps a running job's file up to date, with its progress and its process's memory."""
 
     def __init__(self, job: Job, pid: int) -> None:
@@ -46,7 +46,7 @@ class Follower:
 
     @property
     def ended(self) -> Job:
-        """The job as it is to be settled."""
+        """The job with its last progress, and its peak memory."""
         if self.progress is None:
             return self._job
         peak = max(self._peak, self.progress.memory_bytes or 0)  # A short job ends before the first refresh.
@@ -65,14 +65,14 @@ class Follower:
                 save_job(replace(self._job, progress=replace(progress, memory_bytes=memory)))
 
 
-def begin(job: Job) -> None:
+def record_start(job: Job) -> None:
     """Record that a job runs, and set room aside to record its end in, should it fill the disk."""
     with suppress(OSError):
         (job.folder / _RESERVE_FILE).write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros might be compressed away.
     save_job(job)
 
 
-def settle(job: Job, state: State, error: str = "") -> None:
+def record_end(job: Job, state: State, error: str = "") -> None:
     """Record how a job ended. Only the holder of its claim may."""
     (job.folder / _RESERVE_FILE).unlink(missing_ok=True)
     if _has_result(job):  # It only appears whole, so the work was done before the end came.
@@ -86,7 +86,7 @@ def settle(job: Job, state: State, error: str = "") -> None:
         print(f"{time.strftime('%H:%M:%S')}  {state.capitalize()}. {error}".rstrip(), file=log)
 
 
-def settle_abandoned() -> None:
+def mark_abandoned() -> None:
     """Mark the jobs that are running in name only."""
     for listed in list_jobs(None):
         if listed.state is State.RUNNING:
@@ -95,7 +95,7 @@ def settle_abandoned() -> None:
                 job = find_job(listed.id, None)
                 if job.state is State.RUNNING:
                     advice = _LOWER_LIMIT if job.owner == LOCAL_OWNER else "Go on with the job."
-                    settle(job, State.INTERRUPTED, f"{_ABANDONED} {advice}")
+                    record_end(job, State.INTERRUPTED, f"{_ABANDONED} {advice}")
 
 
 def _has_result(job: Job) -> bool:
