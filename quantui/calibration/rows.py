@@ -38,7 +38,7 @@ _ROW_NUMBER = re.compile(r"[A-Za-z]?\d+")
 
 
 @dataclass(frozen=True)
-class Entry:
+class ParsedRow:
     cells: Row
     column: str
     """The one that gave the document."""
@@ -56,7 +56,7 @@ def documents(rows: Rows, column: str | None, source: str, notes: Notes) -> Iter
         raise QuantUIError(f"{source} is empty: no row holds any text. Choose another source or column.")
 
 
-def entries(rows: Rows, column: str | None, notes: Notes, *, as_prompts: bool) -> Iterator[Entry]:
+def entries(rows: Rows, column: str | None, notes: Notes, *, as_prompts: bool) -> Iterator[ParsedRow]:
     """One for every row. `as_prompts` makes each document a conversation, and leaves out the columns of answers."""
     rows, column = unnested(rows, column, notes)
     sample, rows = columns.sampled(rows)
@@ -78,7 +78,7 @@ def entries(rows: Rows, column: str | None, notes: Notes, *, as_prompts: bool) -
         if is_complete(row):
             yield _Fields(row, where, notes, as_prompts).entry(wanted)
         elif all(key in usual or is_blank(value) for key, value in row.items()):  # Many writers leave out a null.
-            yield Entry(row, "", None)
+            yield ParsedRow(row, "", None)
         else:
             raise QuantUIError(
                 f"{where} has no column {wanted or ('prompt' if as_prompts else 'text')!r}. Its columns are "
@@ -105,7 +105,7 @@ class _Fields:
         self._left = {key: value for key, value in row.items() if not is_blank(value)}
         self._keys = {fold(key): key for key in reversed(self._left)}
 
-    def entry(self, column: str | None) -> Entry:
+    def entry(self, column: str | None) -> ParsedRow:
         key = key_of(self._row, column) if column else self._main_key()
         if key is not None:
             document = self._document(key, named=bool(column))
@@ -116,7 +116,7 @@ class _Fields:
             document = None
         if document:
             self._notes.leave_out(self._left)
-        return Entry(self._row, key or column or "", document)
+        return ParsedRow(self._row, key or column or "", document)
 
     def _main_key(self) -> str | None:
         """A conversation beats `text`, which beside one is usually the same words in another model's template."""

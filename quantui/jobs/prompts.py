@@ -12,7 +12,7 @@ from quantui.calibration import folders
 from quantui.calibration.columns import Rows, is_blank
 from quantui.calibration.conversations import Conversation
 from quantui.calibration.notes import Notes
-from quantui.calibration.rows import Entry, entries
+from quantui.calibration.rows import ParsedRow, entries
 from quantui.calibration.sources import file_rows
 from quantui.calibration.text import read_lines
 from quantui.calibration.workbook import require_unpacks_within
@@ -128,7 +128,7 @@ def _too_many(path: Path, what: str) -> QuantUIError:
     return QuantUIError(f"{path} holds more than {what}, the most that a batch takes. Split the file.")
 
 
-def _prompt_row(entry: Entry, notes: Notes) -> PromptRow:
+def _prompt_row(entry: ParsedRow, notes: Notes) -> PromptRow:
     if all(map(is_blank, entry.cells.values())):
         return PromptRow({}, [])
     turns = list(entry.document.messages) if isinstance(entry.document, Conversation) else []
