@@ -10,7 +10,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path
 from quantui.jobs.caller import Caller
 from quantui.jobs.conversation import Answer, ChatModel
-from quantui.jobs.results import Result, list_results
+from quantui.jobs.results import ListedModel, list_results
 from quantui.jobs.store import list_jobs
 from quantui.results.record import Record, read_record
 from quantui.sources.names import split_hub_name
@@ -30,7 +30,7 @@ def pair_up(chosen: Mapping[int, ChatModel], caller: Caller) -> dict[int, Answer
     return answers
 
 
-def _located(choice: ChatModel, results: Sequence[Result], caller: Caller) -> ChatModel:
+def _located(choice: ChatModel, results: Sequence[ListedModel], caller: Caller) -> ChatModel:
     if result := next((result for result in results if result.name == choice.model), None):
         return replace(choice, model=str(result.folder), listed=True)
     if any(job.name == choice.model and not job.destination for job in list_jobs(caller.owner)):
@@ -38,7 +38,7 @@ def _located(choice: ChatModel, results: Sequence[Result], caller: Caller) -> Ch
     return choice
 
 
-def _result(choice: ChatModel, results: Sequence[Result], caller: Caller) -> Result | Record | None:
+def _result(choice: ChatModel, results: Sequence[ListedModel], caller: Caller) -> ListedModel | Record | None:
     """Listed or not, and named by its folder or by its GGUF file."""
     if path := _path(choice, caller):
         folder = path if path.is_dir() else path.parent
@@ -47,7 +47,7 @@ def _result(choice: ChatModel, results: Sequence[Result], caller: Caller) -> Res
     return None
 
 
-def _is_source(choice: ChatModel, made: Result | Record, caller: Caller) -> bool:
+def _is_source(choice: ChatModel, made: ListedModel | Record, caller: Caller) -> bool:
     if path := _path(choice, caller):
         return path == Path(os.path.realpath(made.source))
     name, revision = split_hub_name(choice.model) or ("", None)

@@ -30,7 +30,7 @@ _MAX_STEM = 60
 
 
 @dataclass(frozen=True)
-class Result:
+class ListedModel:
     name: str
     folder: Path
     owner: str
@@ -85,7 +85,7 @@ class Missing:
         return not self.listing.folder and os.path.lexists(self.folder / RECORD_FILE)
 
 
-def list_results(owner: str | None = LOCAL_OWNER) -> list[Result]:
+def list_results(owner: str | None = LOCAL_OWNER) -> list[ListedModel]:
     """An owner's results, or everyone's for None, newest first. One that nothing claims is the local user's."""
     return list_entries(owner)[0]
 
@@ -94,16 +94,18 @@ def list_missing(owner: str = LOCAL_OWNER) -> list[Missing]:
     return list_entries(owner)[1]
 
 
-def list_entries(owner: str | None) -> tuple[list[Result], list[Missing]]:
+def list_entries(owner: str | None) -> tuple[list[ListedModel], list[Missing]]:
     """Both lists, from one reading of the disk."""
     entries = list(_entries(owner))
     return (
-        sorted((each for each in entries if isinstance(each, Result)), key=lambda each: each.created, reverse=True),
+        sorted(
+            (each for each in entries if isinstance(each, ListedModel)), key=lambda each: each.created, reverse=True
+        ),
         sorted((each for each in entries if isinstance(each, Missing)), key=lambda each: each.name),
     )
 
 
-def find_result(name: str, owner: str = LOCAL_OWNER) -> Result | None:
+def find_result(name: str, owner: str = LOCAL_OWNER) -> ListedModel | None:
     """Names come from the page, so they are matched against the list and never joined to a path."""
     return next(_results(owner, name), None)
 
@@ -116,13 +118,13 @@ def listed_folder(name: str) -> Path | None:
     return entry.folder if entry else None
 
 
-def require_result(name: str, owner: str = LOCAL_OWNER) -> Result:
+def require_result(name: str, owner: str = LOCAL_OWNER) -> ListedModel:
     if result := find_result(name, owner):
         return result
     raise QuantUIError(f"There is no result named {name!r:.200}. It may have been deleted or moved.")
 
 
-def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = "") -> Result:
+def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = "") -> ListedModel:
     """List a checkpoint, ours or another tool's, where it is. One that was missing gets its listing back."""
     if not str(folder).strip():
         raise QuantUIError("No folder was named. Give the one that holds the checkpoint's config.json and weights.")
@@ -156,7 +158,7 @@ def listable_encoding(source: Source) -> Encoding:
     return encoding_of(source)
 
 
-def reserve_conversion(result: Result, format: str) -> Path:
+def reserve_conversion(result: ListedModel, format: str) -> Path:
     """A new folder in the home folder, for `result` in another format. `release_result` gives it up."""
     with changing_listings():
         name = _free_name(result.owner, result.name.removesuffix(f"-{result.format}"), f"-{format}")
@@ -207,11 +209,11 @@ def _remove(folder: Path) -> None:
         shutil.rmtree(folder.rename(folder.with_name(f".deleted-{secrets.token_hex(4)}")))
 
 
-def _results(owner: str | None, only: str | None = None) -> Iterator[Result]:
-    return (each for each in _entries(owner, only) if isinstance(each, Result))
+def _results(owner: str | None, only: str | None = None) -> Iterator[ListedModel]:
+    return (each for each in _entries(owner, only) if isinstance(each, ListedModel))
 
 
-def _entries(owner: str | None, only: str | None = None) -> Iterator[Result | Missing]:
+def _entries(owner: str | None, only: str | None = None) -> Iterator[ListedModel | Missing]:
     made_by = {job.output: job.owner for job in list_jobs(None)}
     for keeper in [owner] if owner else owners():
         listings, home = read_listings(keeper), models_folder(keeper)
@@ -238,7 +240,7 @@ def _problem(folder: Path, error: Exception) -> str:
     return f"{error.filename} cannot be read ({error.strerror})." if isinstance(error, OSError) else str(error)
 
 
-def _read(name: str, folder: Path, listing: Listing) -> Result:
+def _read(name: str, folder: Path, listing: Listing) -> ListedModel:
     record = read_record(folder) if not listing.format or (folder / RECORD_FILE).exists() else None
     files = [file.stat() for file in next(filter(None, (list(folder.glob(each)) for each in _WEIGHT_FILES)), [])]
     size, changed = sum(file.st_size for file in files), max((file.st_mtime_ns for file in files), default=0)
@@ -250,9 +252,11 @@ def _read(name: str, folder: Path, listing: Listing) -> Result:
         else:  # A listing of version 1 kept both kinds in one place.
             listing = replace(listing, score=None, comparison=score)
     if record:
-        return Result(name, folder, listing.owner, record, listing, record.size_bytes, listing.added or record.created)
+        return ListedModel(
+            name, folder, listing.owner, record, listing, record.size_bytes, listing.added or record.created
+        )
     (folder / "config.json").stat()  # It is written last, so without it a conversion has not finished.
-    return Result(name, folder, listing.owner, None, listing, size, listing.added)
+    return ListedModel(name, folder, listing.owner, None, listing, size, listing.added)
 
 
 def _is_of_original(score: Score, record: Record) -> bool:

@@ -19,7 +19,7 @@ from quantui.jobs.caller import Caller
 from quantui.jobs.listings import Speed
 from quantui.jobs.preflight import admit_source
 from quantui.jobs.results import (
-    Result,
+    ListedModel,
     add_result,
     list_results,
     listable_encoding,
@@ -91,10 +91,10 @@ class Tasks:
         _require_room(caller)
         return self._start(Task("add", model.strip()), caller, work)
 
-    def score(self, result: Result, source: str, caller: Caller) -> Task:
+    def score(self, result: ListedModel, source: str, caller: Caller) -> Task:
         return self._start(Task("score", result.name), caller, self._scoring(result, source, caller))
 
-    def time(self, result: Result, caller: Caller) -> Task:
+    def time(self, result: ListedModel, caller: Caller) -> Task:
         def work(task: Task) -> None:
             speed = self._in_child(task, self._cpu.timed, caller, _timed, result.folder)
             note_result(result.name, result.owner, speed=speed)
@@ -103,7 +103,7 @@ class Tasks:
             raise QuantUIError("Other work is using the CPU, and would slow the test. Measure when it has ended.")
         return self._start(Task("time", result.name), caller, work)
 
-    def convert(self, result: Result, format: str, caller: Caller) -> Task:
+    def convert(self, result: ListedModel, format: str, caller: Caller) -> Task:
         def work(task: Task) -> None:
             output = reserve_conversion(result, format)
             try:
@@ -120,7 +120,7 @@ class Tasks:
         _require_room(caller)
         return self._start(Task("convert", result.name), caller, work)
 
-    def publish(self, result: Result, repo: str, private: bool, caller: Caller) -> Task:
+    def publish(self, result: ListedModel, repo: str, private: bool, caller: Caller) -> Task:
         def work(task: Task) -> None:
             asked = result, repo, private, caller.token
             task.outcome, task.warnings = self._in_child(task, None, caller, _published, *asked)
@@ -129,7 +129,7 @@ class Tasks:
         repository_name(repo)
         return self._start(Task("publish", result.name), caller, work)
 
-    def _scoring(self, result: Result, source: str, caller: Caller) -> Callable[[Task], None]:
+    def _scoring(self, result: ListedModel, source: str, caller: Caller) -> Callable[[Task], None]:
         def work(task: Task) -> None:
             score, own, task.warnings = self._in_child(task, self._cpu.untimed, caller, _scored, result, source, caller)
             note_result(result.name, result.owner, **{"score" if own else "comparison": score})
@@ -199,7 +199,7 @@ def _fetched(on_progress: OnProgress, model: str, caller: Caller) -> tuple[Path,
     return source.folder, Path(source.name).name if source.revision else ""
 
 
-def _scored(on_progress: OnProgress, result: Result, source: str, caller: Caller) -> tuple[Score, bool, list[str]]:
+def _scored(on_progress: OnProgress, result: ListedModel, source: str, caller: Caller) -> tuple[Score, bool, list[str]]:
     """The score, whether it is against the result's original, and warnings."""
     # These bring in torch, which only the child may do.
     from quantui.evaluation.evaluate import Comparison
@@ -223,12 +223,12 @@ def _timed(on_progress: OnProgress, folder: Path) -> Speed:
     return Speed(measured.decode_tokens_per_second, measured.backend, measured.prefill_tokens_per_second)
 
 
-def _converted(on_progress: OnProgress, result: Result, output: Path, format: str) -> list[str]:
+def _converted(on_progress: OnProgress, result: ListedModel, output: Path, format: str) -> list[str]:
     return api.convert(result.folder, output, format=format, on_progress=on_progress).warnings
 
 
 def _published(
-    on_progress: OnProgress, result: Result, repo: str, private: bool, token: str | None
+    on_progress: OnProgress, result: ListedModel, repo: str, private: bool, token: str | None
 ) -> tuple[str, list[str]]:
     warnings: list[str] = []
     return publish(result.folder, repo, private, token, record=result.record, warn=warnings.append), warnings

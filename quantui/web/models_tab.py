@@ -9,7 +9,7 @@ import gradio as gr
 
 from quantui.core.errors import QuantUIError
 from quantui.jobs.chat import ChatRoom
-from quantui.jobs.results import Missing, Result, delete_result, find_result, list_entries, require_result
+from quantui.jobs.results import ListedModel, Missing, delete_result, find_result, list_entries, require_result
 from quantui.jobs.tasks import Task, Tasks
 from quantui.results.shared_files import Shared, shared_files
 from quantui.web.chats import caller_of
@@ -105,7 +105,7 @@ class ModelsTab:
 
 
 def draw(
-    place: Place, results: list[Result], tasks: list[Task], visitor: Visitor, missing: Sequence[Missing] = ()
+    place: Place, results: list[ListedModel], tasks: list[Task], visitor: Visitor, missing: Sequence[Missing] = ()
 ) -> str:
     common = {"tasks": tasks, "visitor": visitor}
     if result := next((result for result in results if result.name == place.name), None):

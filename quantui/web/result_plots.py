@@ -8,7 +8,7 @@ from functools import partial
 from itertools import product
 
 from quantui.core.units import format_size
-from quantui.jobs.results import Result
+from quantui.jobs.results import ListedModel
 from quantui.results.record import PRIVATE_TEXT, Report
 
 _SMALLEST_KL = 1e-4
@@ -23,7 +23,7 @@ Ticks = list[tuple[float, str]]
 
 @dataclass(frozen=True)
 class Point:
-    result: Result
+    result: ListedModel
     x: float
     y: float
     label: Position | None
@@ -41,7 +41,7 @@ class Scatter:
     """Results that were scored on another text, whose KL cannot be compared."""
 
 
-def size_against_kl(variants: Sequence[Result]) -> Scatter | None:
+def size_against_kl(variants: Sequence[ListedModel]) -> Scatter | None:
     scored = [(result, result.report) for result in variants if result.report]
     # One text of another machine's cannot be told from the next.
     texts = Counter((report.text, report.tokens) for _, report in scored if report.text != PRIVATE_TEXT)
