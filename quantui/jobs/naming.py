@@ -1,4 +1,4 @@
-"""The name of a queued job's result."""
+"""Names for results, which are also their folders' names."""
 
 import re
 from collections.abc import Iterable
@@ -13,12 +13,14 @@ _MAX_STEM = 60
 
 def free_name(model: str, recipe: Recipe, taken: Iterable[str]) -> str:
     source = re.split(r"[/\\]", model.rstrip("/\\"))[-1]
-    stem = re.sub(r"[^\w.-]+", "-", source)[:_MAX_STEM].strip(".-") or "model"
     target = recipe.target_size
     size = format_size(target).replace(".0 ", "").replace(" ", "") if target else f"{recipe.bits}bit"
-    base = f"{stem}-{recipe.method}-{size}"
-    if recipe.format != DEFAULT_FORMAT:
-        base += f"-{recipe.format}"
+    format = "" if recipe.format == DEFAULT_FORMAT else f"-{recipe.format}"
+    return unused_name(source, f"-{recipe.method}-{size}{format}", taken)
+
+
+def unused_name(wanted: str, ending: str, taken: Iterable[str]) -> str:
+    base = (re.sub(r"[^\w.-]+", "-", wanted)[:_MAX_STEM].strip(".-") or "model") + ending
     folded = {name.casefold() for name in taken}  # Some file systems ignore letter case.
     names = (base if number == 1 else f"{base}-{number}" for number in count(1))
     return next(name for name in names if name.casefold() not in folded)

@@ -1,13 +1,11 @@
 """The finished models: those in the home folder, and checkpoints elsewhere that were added to the list."""
 
 import os
-import re
 import secrets
 import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from quantui.core.paths import typed_path
 from quantui.formats.base import Encoding
 from quantui.formats.encoding import encoding_of
 from quantui.jobs.listings import Listing, changing_listings, drop_listing, read_listings, save_listing
+from quantui.jobs.naming import unused_name
 from quantui.jobs.owners import LOCAL_OWNER, owners
 from quantui.jobs.store import list_jobs, models_folder
 from quantui.results.card import standing_card, write_card
@@ -26,7 +25,6 @@ from quantui.sources.source import Source, inspect_source
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.gguf")
 """Of a folder that has several kinds, the first is read."""
-_MAX_STEM = 60
 
 
 @dataclass(frozen=True)
@@ -97,12 +95,9 @@ def list_missing(owner: str = LOCAL_OWNER) -> list[Missing]:
 def list_entries(owner: str | None) -> tuple[list[ListedModel], list[Missing]]:
     """Both lists, from one reading of the disk."""
     entries = list(_entries(owner))
-    return (
-        sorted(
-            (each for each in entries if isinstance(each, ListedModel)), key=lambda each: each.created, reverse=True
-        ),
-        sorted((each for each in entries if isinstance(each, Missing)), key=lambda each: each.name),
-    )
+    found = [each for each in entries if isinstance(each, ListedModel)]
+    missing = [each for each in entries if isinstance(each, Missing)]
+    return sorted(found, key=lambda each: each.created, reverse=True), sorted(missing, key=lambda each: each.name)
 
 
 def find_result(name: str, owner: str = LOCAL_OWNER) -> ListedModel | None:
@@ -252,9 +247,8 @@ def _read(name: str, folder: Path, listing: Listing) -> ListedModel:
         else:  # A listing of version 1 kept both kinds in one place.
             listing = replace(listing, score=None, comparison=score)
     if record:
-        return ListedModel(
-            name, folder, listing.owner, record, listing, record.size_bytes, listing.added or record.created
-        )
+        created = listing.added or record.created
+        return ListedModel(name, folder, listing.owner, record, listing, record.size_bytes, created)
     (folder / "config.json").stat()  # It is written last, so without it a conversion has not finished.
     return ListedModel(name, folder, listing.owner, None, listing, size, listing.added)
 
@@ -278,9 +272,6 @@ def _scored(record: Record, score: Score) -> Record:
 
 
 def _free_name(owner: str, wanted: str, ending: str = "") -> str:
-    stem = (re.sub(r"[^\w.-]+", "-", wanted)[:_MAX_STEM].strip(".-") or "model") + ending
     coming = (job.name for job in list_jobs(owner) if not job.destination)  # A terminal's job writes elsewhere.
     taken = [*read_listings(owner), *coming, *(path.name for path in models_folder(owner).glob("*"))]
-    folded = {name.casefold() for name in taken}  # Some file systems ignore letter case.
-    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
-    return next(name for name in names if name.casefold() not in folded)
+    return unused_name(wanted, ending, taken)

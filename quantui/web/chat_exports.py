@@ -6,7 +6,6 @@ from fastapi.responses import Response
 from quantui.core.errors import QuantUIError
 from quantui.jobs import transcripts
 from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
-from quantui.web.chats import caller_of
 from quantui.web.downloads import router as downloads
 from quantui.web.visitor import visitor_of
 
@@ -24,7 +23,7 @@ router = APIRouter(prefix=downloads.prefix, dependencies=downloads.dependencies)
 def export(chat_id: str, file: str, request: Request) -> Response:
     visitor = visitor_of(request)
     try:
-        chat = (BATCHES if file.startswith("batch") else CONVERSATIONS).find(chat_id, caller_of(visitor))
+        chat = (BATCHES if file.startswith("batch") else CONVERSATIONS).find(chat_id, visitor.caller)
     except QuantUIError as error:
         raise HTTPException(409, str(error)) from error
     if not chat or not chat.turns or file not in _EXPORTS:

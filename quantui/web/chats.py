@@ -56,7 +56,7 @@ class Call:
 
     @property
     def caller(self) -> Caller:
-        return caller_of(self.visitor)
+        return self.visitor.caller
 
 
 Action = Callable[[Call], Form | None]
@@ -191,7 +191,3 @@ def _stop(call: Call) -> None:
     call.showing.wants_colours = False
     if call.showing.chat:
         call.showing.chat.stop()
-
-
-def caller_of(visitor: Visitor) -> Caller:
-    return Caller(visitor.owner, visitor.hub_token, visitor.limits)

@@ -12,7 +12,6 @@ from quantui.jobs.chat import ChatRoom
 from quantui.jobs.results import ListedModel, Missing, delete_result, find_result, list_entries, require_result
 from quantui.jobs.tasks import Task, Tasks
 from quantui.results.shared_files import Shared, shared_files
-from quantui.web.chats import caller_of
 from quantui.web.parts import on, render, script, view
 from quantui.web.result_plots import layer_axis, size_against_kl
 from quantui.web.visitor import Visitor, visitor_of
@@ -73,7 +72,7 @@ class ModelsTab:
         return draw(place, results, tasks, visitor, missing), gr.Timer(active=working)
 
     def _time(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
-        self._tasks.time(require_result(event.value, visitor.owner), caller_of(visitor))
+        self._tasks.time(require_result(event.value, visitor.owner), visitor.caller)
 
     def _dismiss(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
         self._tasks.dismiss(visitor.owner, lambda task: task.id == event.value)
@@ -90,7 +89,7 @@ class ModelsTab:
 
     def _submit(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
         typed = defaultdict(str, {name: str(text) for name, text in event.fields.items()})
-        caller = caller_of(visitor)
+        caller = visitor.caller
         if event.value == "add":
             self._tasks.add(typed["model"], typed["source"], caller)
         elif event.value == "score":

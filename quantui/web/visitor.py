@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from quantui.core import paths
+from quantui.jobs.caller import Caller
 from quantui.jobs.forms import Forms, RememberedForms, StoredForms
 from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.preflight import Limits
@@ -38,6 +39,10 @@ class Visitor:
     def hub_token(self) -> str | None:
         """For `using_token` and `add_job`. A public app never lends out the login of its machine."""
         return self.token or ("" if self.public else None)
+
+    @property
+    def caller(self) -> Caller:
+        return Caller(self.owner, self.hub_token, self.limits)
 
     def shown(self, text: str) -> str:
         """A message or a log as they may read it. In a public app, only the last part of each path is left."""
