@@ -1,4 +1,8 @@
-"""What a block of a balanced GPTQ job costs on a cluster. Run it for the projections in docs/scaling.md."""
+"""What a block of a balanced GPTQ job costs on a cluster. Run it for the projections in docs/benchmarks.md.
+
+Passes, Hessians and solves divide among the workers. Factoring is repeated by each, and the Hessians that they
+exchange are as large however little text made them, so more GPUs pay only with a long calibration.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

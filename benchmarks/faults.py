@@ -3,6 +3,9 @@
 python benchmarks/faults.py kills [COUNT]           50 by default
 python benchmarks/faults.py disk FOLDER [COUNT]     fills FOLDER's disk 28 times, so give a small one of its own
 python benchmarks/faults.py cancel [COUNT]          3 in a terminal and 3 in the app's queue
+
+On Linux, this makes a small disk without root:
+mkdir small && unshare -Urm sh -c 'mount -t tmpfs -o size=32m none small && python benchmarks/faults.py disk small'
 """
 
 import itertools
