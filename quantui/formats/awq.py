@@ -2,43 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from quantui.core.scheme import Scheme
 from quantui.formats.base import Encoding, Support
 from quantui.formats.description import Export, MatrixShape, ModelDescription, PackingFault
-from quantui.formats.gptq import qweight_scheme
 from quantui.formats.in_vllm import unlisted_float
 from quantui.formats.module_names import FloatNames
-from quantui.formats.safetensors_format import SafetensorsFormat, integer_bytes
+from quantui.formats.safetensors_format import QweightFormat, integer_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from quantui.core.weights import QuantizedWeight
-    from quantui.formats.parts import Decoder, Parts
+    from quantui.formats.parts import Parts, WeightDecoder
 
 _BITS = 4
 _SCALED_ACTIVATIONS = ("bloom", "falcon", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starcoder2")
 
 
-class AwqFormat(SafetensorsFormat):
+class AwqFormat(QweightFormat):
     name, title = "awq", "AWQ format"
-    marks, layouts, layout_keys, own_files = (".qweight",), ("gemm",), ("version", "format"), ("quant_config.json",)
+    layouts, layout_keys, own_files = ("gemm",), ("version", "format"), ("quant_config.json",)
     runtimes = dict.fromkeys(("transformers", "vLLM"), Support((_BITS,), (_BITS,)))
     packing_faults = (PackingFault.KEEPS_FLOAT32, PackingFault.NOT_LINEAR, PackingFault.INITIALIZES_MODULES)
-    row_multiple, fp16_scales, entry_bytes = 32, True, 120
 
-    def decoder(self, encoding: Encoding) -> Decoder:
-        import torch
-
+    def decoder(self, encoding: Encoding) -> WeightDecoder:
         from quantui.core.weights import unpack_codes
 
         group_sizes = encoding.group_sizes
 
         def decode(parts: Parts) -> QuantizedWeight | Tensor:
-            codes, zeros = (parts.matrix(leaf, torch.int32) for leaf in ("qweight", "qzeros"))
+            codes, zeros = (parts.matrix(leaf, "I32") for leaf in ("qweight", "qzeros"))
             scales = parts.matrix("scales").T
             rows, columns = len(scales), len(codes)
             parts.require(8 * codes.shape[1] == 8 * zeros.shape[1] == rows and columns % 8 == 0)
@@ -50,9 +46,6 @@ class AwqFormat(SafetensorsFormat):
             return parts.weight(_BITS, packed, scales, zeros.T, groups)
 
         return decode
-
-    def stored_scheme(self, shapes: Callable[[str], tuple[int, ...]], encoding: Encoding) -> Scheme | None:
-        return qweight_scheme(shapes, encoding)
 
     def tensor_bytes(self, shape: MatrixShape, scheme: Scheme) -> list[int]:
         return [*integer_bytes(shape, scheme)]

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from quantui.core.weights import QuantizedWeight
-    from quantui.formats.parts import Decoder
+    from quantui.formats.parts import WeightDecoder
 
 
 class Encoding(NamedTuple):
@@ -72,7 +72,7 @@ class ReadableFormat(ABC):
     def recognize(self, source: Source, settings: Mapping[str, Any]) -> Encoding | None:
         return Encoding(self, settings) if str(settings.get("quant_method")).lower() == self.name else None
 
-    def decoder(self, encoding: Encoding) -> Decoder:
+    def decoder(self, encoding: Encoding) -> WeightDecoder:
         """Is asked only for a module that has one of the registry's `marks`, or is stored in blocks."""
         raise NotImplementedError
 

@@ -13,13 +13,14 @@ from quantui.formats.description import Export, MatrixShape, ModelDescription, P
 from quantui.formats.in_vllm import unlisted_float
 from quantui.formats.module_names import FloatNames
 from quantui.formats.safetensors_format import SafetensorsFormat, integer_bytes
+from quantui.sources.headers import words
 from quantui.sources.patterns import matches
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from quantui.core.weights import QuantizedWeight
-    from quantui.formats.parts import Decoder, Parts
+    from quantui.formats.parts import Parts, WeightDecoder
 
 
 class CompressedTensorsFormat(SafetensorsFormat):
@@ -35,8 +36,8 @@ class CompressedTensorsFormat(SafetensorsFormat):
     casts_scales = transformers_unpacks_experts = True
     mixed_caution = "Do not load it with `dequantize=True`, which makes transformers give every layer one width."
 
-    def decoder(self, encoding: Encoding) -> Decoder:
-        return _Decoder(encoding.settings)
+    def decoder(self, encoding: Encoding) -> WeightDecoder:
+        return _WeightDecoder(encoding.settings)
 
     def stored_scheme(self, shapes: Callable[[str], tuple[int, ...]], encoding: Encoding) -> Scheme | None:
         if not shapes("weight_packed") or shapes("weight_g_idx"):
@@ -91,7 +92,7 @@ class CompressedTensorsFormat(SafetensorsFormat):
         return super().vllm_obstacle(export) or unlisted_float(export, "ignore")
 
 
-class _Decoder:
+class _WeightDecoder:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         try:
             self._targets = {
@@ -104,10 +105,7 @@ class _Decoder:
             raise QuantUIError(f"The config_groups in config.json are malformed ({error}). Mend them.") from error
 
     def __call__(self, parts: Parts) -> QuantizedWeight | Tensor:
-        import torch
-
         from quantui.core.weights import QuantizedWeight
-        from quantui.formats.parts import words
 
         own = self._settings_of(parts.module)
         bits, size = own.get("num_bits"), own.get("group_size") or -1
@@ -118,7 +116,7 @@ class _Decoder:
                 f"{parts.module} has a scheme that cannot be read. QuantUI reads compressed-tensors weights that are "
                 "integers of up to 8 bits, or FP8. Quantize the float original instead."
             )
-        packed = parts.matrix("weight_packed", torch.int32) if "weight_packed" in parts else _pack(parts, bits)
+        packed = parts.matrix("weight_packed", "I32") if "weight_packed" in parts else _pack(parts, bits)
         scales = parts["weight_scale"].float()
         scales = scales.view(1, 1).expand(len(packed), 1) if scales.numel() == 1 else scales
         parts.require(scales.ndim == 2)
@@ -139,22 +137,18 @@ class _Decoder:
 
 
 def _pack(parts: Parts, bits: int) -> Tensor:
-    import torch
-
     from quantui.core.weights import pack_codes
 
-    return pack_codes(parts.matrix("weight", torch.int8).view(torch.uint8) + (1 << (bits - 1)), bits)
+    return pack_codes(parts.matrix("weight", "I8").byte() + (1 << (bits - 1)), bits)
 
 
 def _zeros(parts: Parts, bits: int, scales: Tensor) -> Tensor:
-    import torch
-
     from quantui.core.weights import unpack_codes
-    from quantui.formats.parts import words
 
     zeros, (rows, groups) = parts["weight_zero_point"], scales.shape
-    if zeros.dtype == torch.int8:  # Signed and unpacked.
+    dtype = parts.tensors[f"{parts.module}.weight_zero_point"].dtype
+    if dtype == "I8":  # Signed and unpacked.
         parts.require(zeros.numel() == 1 or zeros.shape == scales.shape)
-        return zeros.view(torch.uint8).expand(rows, groups) + (1 << (bits - 1))
-    parts.require(zeros.dtype == torch.int32 and zeros.shape == (words(rows, bits), groups))
+        return zeros.byte().expand(rows, groups) + (1 << (bits - 1))
+    parts.require(dtype == "I32" and zeros.shape == (words(rows, bits), groups))
     return unpack_codes(zeros.T, bits, rows).T.contiguous()

@@ -4,50 +4,47 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from quantui.core.scheme import BIT_WIDTHS, IntScheme, Scheme
+from quantui.core.scheme import BIT_WIDTHS, Scheme
 from quantui.formats.base import Encoding, Support
 from quantui.formats.description import Export, MatrixShape, ModelDescription, PackingFault
 from quantui.formats.module_names import FloatNames, fused_name, is_expert
-from quantui.formats.safetensors_format import SafetensorsFormat, integer_bytes
+from quantui.formats.safetensors_format import QweightFormat, integer_bytes
+from quantui.sources.headers import words
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from quantui.core.weights import QuantizedWeight
-    from quantui.formats.parts import Decoder, Parts
+    from quantui.formats.parts import Parts, WeightDecoder
 
-_SETTINGS_FILE = "quantize_config.json"
 # Where optimum looks for the blocks if the config does not say.
 _USUAL_BLOCKS = re.compile(r"transformer\.h|(model|model\.decoder|model\.language_model|gpt_neox)\.layers")
 _KEPT_BY_VLLM = re.compile(r"\.\d+\.(self_attn|attn|linear_attn|mlp)\.\w+$")
 
 
-class GptqFormat(SafetensorsFormat):
+class GptqFormat(QweightFormat):
     name, title = "gptq", "GPTQ format"
-    marks, layouts, own_files = (".qweight",), ("gptq", "gptq_v2"), (_SETTINGS_FILE,)
+    layouts, own_files = ("gptq", "gptq_v2"), ("quantize_config.json",)
+    settings_file = own_files[0]
     runtimes = {"transformers": Support(BIT_WIDTHS, BIT_WIDTHS), "vLLM": Support((4, 8), (), mixed=True)}
     packing_faults = (PackingFault.LINEAR_SUBCLASS, PackingFault.INITIALIZES_MODULES)
-    row_multiple, fp16_scales, entry_bytes = 32, True, 120
 
-    def decoder(self, encoding: Encoding) -> Decoder:
+    def decoder(self, encoding: Encoding) -> WeightDecoder:
         """The config names the widths and group sizes, and a module's shapes show which it has.
 
         So the patterns in `dynamic`, which each tool matches in its own way, need never be run.
         """
-        import torch
-
         from quantui.core.weights import unpack_codes
-        from quantui.formats.parts import words
 
         widths, group_sizes = encoding.widths & set(range(1, 9)), encoding.group_sizes or {-1}
         # GPTQModel takes v1's ones from a whole word at once, so a zero point of 0 borrows from the next.
         borrows = "gptqmodel:" in str(encoding.settings.get("meta")).lower()
 
         def decode(parts: Parts) -> QuantizedWeight | Tensor:
-            codes, zeros = (parts.matrix(leaf, torch.int32) for leaf in ("qweight", "qzeros"))
+            codes, zeros = (parts.matrix(leaf, "I32") for leaf in ("qweight", "qzeros"))
             scales = parts.matrix("scales").T
             bits = parts.only(bits for bits in widths if words(len(scales), bits) == zeros.shape[1])
             offset = int(encoding.layout != "gptq_v2")
@@ -61,9 +58,6 @@ class GptqFormat(SafetensorsFormat):
             return parts.weight(bits, codes.T.contiguous(), scales, zeros.T, groups)
 
         return decode
-
-    def stored_scheme(self, shapes: Callable[[str], tuple[int, ...]], encoding: Encoding) -> Scheme | None:
-        return qweight_scheme(shapes, encoding)
 
     def tensor_bytes(self, shape: MatrixShape, scheme: Scheme) -> list[int]:
         return [*integer_bytes(shape, scheme), 4 * shape[1]]
@@ -104,9 +98,6 @@ class GptqFormat(SafetensorsFormat):
             config["modules_in_block_to_quantize"] = [list(schemes)]
         return config | ({"dynamic": dynamic} if dynamic else {})
 
-    def settings_files(self, settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
-        return {_SETTINGS_FILE: settings}
-
     def transformers_obstacle(self, export: Export) -> str:
         reason, model = super().transformers_obstacle(export), export.model
         if reason or export.floats is None or "block_name_to_quantize" in export.settings:
@@ -127,14 +118,6 @@ class GptqFormat(SafetensorsFormat):
         if any(each.startswith("+:^") for each in patterns) and export.config.keys() & {"text_config", "vision_config"}:
             return "the config gives the widths under other names than its own"
         return ""
-
-
-def qweight_scheme(shapes: Callable[[str], tuple[int, ...]], encoding: Encoding) -> Scheme | None:
-    """Of GPTQ's or AWQ's tensors, where the packed zero points give the width."""
-    if not shapes("qweight"):
-        return None
-    bits = 32 * shapes("qzeros")[1] // shapes("scales")[1]
-    return IntScheme(bits, min(encoding.group_sizes), encoding.settings.get("sym", False))
 
 
 def _pattern(module: str) -> str:

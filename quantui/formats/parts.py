@@ -10,7 +10,8 @@ from torch import Tensor
 from quantui.core.errors import QuantUIError
 from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme
 from quantui.core.weights import QuantizedWeight, unpack_codes
-from quantui.sources.headers import TensorInfo
+from quantui.sources.dtypes import DTYPES
+from quantui.sources.headers import TensorInfo, words
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,10 @@ class Parts:
     def __getitem__(self, leaf: str) -> Tensor:
         return self.read(f"{self.module}.{leaf}")
 
-    def matrix(self, leaf: str, dtype: torch.dtype | None = None) -> Tensor:
+    def matrix(self, leaf: str, dtype: str | None = None) -> Tensor:
+        """`dtype` is as safetensors names it."""
         tensor = self[leaf]
-        self.require(tensor.ndim == 2 and tensor.numel() > 0 and dtype in (None, tensor.dtype))
+        self.require(tensor.ndim == 2 and tensor.numel() > 0 and (dtype is None or DTYPES[dtype] == tensor.dtype))
         return tensor
 
     def require(self, consistent: object) -> None:
@@ -79,12 +81,8 @@ class Parts:
         return weight
 
 
-Decoder = Callable[[Parts], QuantizedWeight | Tensor]
+WeightDecoder = Callable[[Parts], QuantizedWeight | Tensor]
 """Gives a dense weight where no scheme describes the stored one."""
-
-
-def words(count: int, bits: int, word_bits: int = 32) -> int:
-    return -(-count * bits // word_bits)
 
 
 def narrowest_exact(tensor: Tensor, preferred: str) -> Tensor:

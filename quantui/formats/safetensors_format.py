@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from quantui.core.scheme import GROUP_SIZES, Scheme
+from quantui.core.scheme import GROUP_SIZES, IntScheme, Scheme
 from quantui.formats.base import Encoding, Format, ModelWriter
 from quantui.formats.description import Export, MatrixShape, ModelDescription, PackingFault
 from quantui.formats.in_vllm import vllm_obstacle
 from quantui.formats.module_names import FloatNames, is_expert
+from quantui.sources.headers import words
 from quantui.sources.source import Source
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ class SafetensorsFormat(Format):
     """The same, for the tensors of a quantized linear."""
     packing_faults: ClassVar[tuple[PackingFault, ...]] = ()
     """Those that keep transformers from loading it."""
+    settings_file: ClassVar[str] = ""
+    """One of `own_files` that repeats `settings`."""
 
     @abstractmethod
     def tensor_bytes(self, shape: MatrixShape, scheme: Scheme) -> list[int]:
@@ -45,10 +48,6 @@ class SafetensorsFormat(Format):
         """Given the shapes of one module's tensors, which are () where it has none. The config has one group size."""
         return None
 
-    def settings_files(self, settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
-        """JSON files to write beside config.json."""
-        return {}
-
     def linear_bytes(self, shape: MatrixShape, scheme: Scheme) -> int:
         return sum(size + self.entry_bytes for size in self.tensor_bytes(shape, scheme))
 
@@ -63,7 +62,7 @@ class SafetensorsFormat(Format):
         def json_files(schemes: Mapping[str, Scheme], floats: FloatNames) -> dict[str, dict[str, Any]]:
             settings = self.settings(schemes, floats, model)
             labels = {"quantization_config": settings} if settings else {}
-            return self.settings_files(settings) | {"config.json": config() | labels}
+            return ({self.settings_file: settings} if self.settings_file else {}) | {"config.json": config() | labels}
 
         return SafetensorsWriter(folder, model, self.encode, json_files, fuses=not self.weight_types)
 
@@ -100,7 +99,19 @@ class SafetensorsFormat(Format):
         return vllm_obstacle(export)
 
 
+class QweightFormat(SafetensorsFormat):
+    """GPTQ's and AWQ's `qweight`, `qzeros` and `scales`, which are packed along the rows too."""
+
+    marks, row_multiple, fp16_scales, entry_bytes = (".qweight",), 32, True, 120
+
+    def stored_scheme(self, shapes: Callable[[str], tuple[int, ...]], encoding: Encoding) -> Scheme | None:
+        if not all(len(shapes(leaf)) == 2 for leaf in ("qweight", "qzeros", "scales")):
+            return None
+        bits = 32 * shapes("qzeros")[1] // shapes("scales")[1]
+        return IntScheme(bits, min(encoding.group_sizes), encoding.settings.get("sym", False))
+
+
 def integer_bytes(shape: MatrixShape, scheme: Scheme) -> tuple[int, int, int]:
     """Of a linear's codes, 16-bit scales, and zero points packed along its rows."""
     (rows, columns), groups = shape, shape[1] // scheme.group_size
-    return rows * columns * scheme.bits // 8, 2 * rows * groups, 4 * groups * -(-rows * scheme.bits // 32)
+    return rows * columns * scheme.bits // 8, 2 * rows * groups, 4 * groups * words(rows, scheme.bits)

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from quantui.core.errors import QuantUIError
 from quantui.sources.folders import Folder
-from quantui.sources.headers import Piece, TensorInfo, assembled, damaged, is_shape
+from quantui.sources.headers import TensorInfo, TensorSlice, assembled, damaged, is_shape
 
 _FILES = "shard-#-model-#-of-#.safetensors".replace("#", "[0-9]" * 5)
 
@@ -28,10 +28,10 @@ def distributed_tensors(folder: Folder) -> dict[str, TensorInfo]:
                 pieces[name][tuple(corner)] = info
         except (SafetensorError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise damaged(str(path), "it does not say where its share of each tensor belongs") from error
-    return {name: _whole(folder, name, [Piece(*each) for each in own.items()]) for name, own in pieces.items()}
+    return {name: _whole(folder, name, [TensorSlice(*each) for each in own.items()]) for name, own in pieces.items()}
 
 
-def _whole(folder: Folder, name: str, pieces: list[Piece]) -> TensorInfo:
+def _whole(folder: Folder, name: str, pieces: list[TensorSlice]) -> TensorInfo:
     ends = [[start + side for start, side in zip(corner, info.shape, strict=True)] for corner, info in pieces]
     shape, first = tuple(map(max, zip(*ends, strict=False))), pieces[0].stored
     if {len(end) for end in ends} != {len(shape)} or sum(math.prod(p.stored.shape) for p in pieces) != math.prod(shape):

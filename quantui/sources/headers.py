@@ -42,7 +42,7 @@ class TensorInfo:
     """Where its bytes start in the file, if they can be read from there."""
     key: str | None = None
     """Its name in a PyTorch file."""
-    pieces: tuple["Piece", ...] | None = None
+    pieces: tuple["TensorSlice", ...] | None = None
     """What it is put together from, unless it is stored as it stands. It is zero wherever no piece lies."""
 
     @property
@@ -60,21 +60,21 @@ class TensorInfo:
         return self.file.endswith(".gguf") and not self.is_float
 
 
-class Piece(NamedTuple):
+class TensorSlice(NamedTuple):
     corner: tuple[int, ...]
     """Where its first value lies. It may reach outside the tensor, and have more leading axes."""
     stored: TensorInfo
 
 
-def assembled(like: TensorInfo, shape: tuple[int, ...], pieces: Iterable[Piece]) -> TensorInfo:
+def assembled(like: TensorInfo, shape: tuple[int, ...], pieces: Iterable[TensorSlice]) -> TensorInfo:
     nbytes = math.prod(shape) * ITEM_BYTES.get(like.dtype, 1)
     return TensorInfo(like.dtype, shape, nbytes, like.file, pieces=tuple(pieces))
 
 
 def part_of(whole: TensorInfo, corner: tuple[int, ...], shape: tuple[int, ...]) -> TensorInfo:
     """The part that starts at `corner`, without the leading axes that `shape` lacks."""
-    pieces = whole.pieces or [Piece((0,) * len(corner), whole)]
-    return assembled(whole, shape, (Piece(tuple(map(operator.sub, at, corner)), stored) for at, stored in pieces))
+    pieces = whole.pieces or [TensorSlice((0,) * len(corner), whole)]
+    return assembled(whole, shape, (TensorSlice(tuple(map(operator.sub, at, corner)), stored) for at, stored in pieces))
 
 
 def narrowed(info: TensorInfo) -> TensorInfo:
@@ -161,6 +161,11 @@ def safetensors_contents(file: BinaryIO, size: int, name: str, label: str) -> di
 
 def damaged(label: str, fault: str) -> QuantUIError:
     return QuantUIError(f"{label} is damaged or cut short: {fault}. {AGAIN}")
+
+
+def words(count: int, bits: int, word_bits: int = 32) -> int:
+    """How many it takes to hold `count` codes of this width."""
+    return -(-count * bits // word_bits)
 
 
 def is_shape(sides: object) -> bool:

@@ -20,7 +20,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy
 from quantui.core.paths import unquote
 from quantui.sources.headers import MAX_JSON_BYTES, SAFETENSORS
-from quantui.sources.transfer import RemoteFile, complete, patiently
+from quantui.sources.transfer import RemoteFile, complete, with_retries
 
 _UNREACHABLE = (httpx.HTTPError, errors.FileMetadataError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 _TASKS = ("text-generation", "image-text-to-text", "any-to-any")
@@ -176,7 +176,7 @@ def list_files(name: str, snapshot: Path) -> dict[str, int]:
     unfinished = HubFile(name, snapshot, "*").partial
     has_weights = any(path.suffix in (SAFETENSORS, ".bin") for path in snapshot.rglob("*"))
     with _explained(name):
-        info = ask() if has_weights and not any(unfinished.parent.glob(unfinished.name)) else patiently(ask)
+        info = ask() if has_weights and not any(unfinished.parent.glob(unfinished.name)) else with_retries(ask)
     return {file.rfilename: file.size or 0 for file in info.siblings or []}
 
 
@@ -220,7 +220,7 @@ def download_weights(file: HubFile, advance: Callable[[int], None], stop: thread
 
 
 def _metadata(url: str, stop: threading.Event | None = None) -> Any:
-    return patiently(lambda: get_hf_file_metadata(url, token=current_token(), timeout=_TIMEOUT_SECONDS), stop)
+    return with_retries(lambda: get_hf_file_metadata(url, token=current_token(), timeout=_TIMEOUT_SECONDS), stop)
 
 
 def _download(

@@ -19,7 +19,7 @@ from quantui.sources.folders import Folder, HubFolder
 from quantui.sources.gguf_header import SUFFIX, read_gguf_header
 from quantui.sources.headers import CONFIG_FILE, TensorInfo, read_config
 from quantui.sources.names import clean_revision, is_address, split_hub_name
-from quantui.sources.settling import config_in, settled
+from quantui.sources.normalization import config_in, normalized
 from quantui.sources.side_files import adapted_side_files, gather, is_side_file, side_files
 
 
@@ -174,7 +174,7 @@ def _whole(folder: Folder, gguf: Path | None) -> Source:
         raise folder.lacking(f"{folder.name} has no config.json. {advice}")
     config = config_in(folder)
     if not gguf and (stored := shards.model_tensors(folder, config)):
-        agreed, tensors, notes = settled(folder, config, stored)
+        agreed, tensors, notes = normalized(folder, config, stored)
         return Source(folder.name, folder.revision, folder.path, agreed, tensors, notes=notes, config_as_read=config)
     if not files:
         raise folder.lacking(

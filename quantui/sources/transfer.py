@@ -28,7 +28,7 @@ _LONGEST_WAIT_SECONDS = 600  # The Hub counts requests over five minutes.
 _Answer = TypeVar("_Answer")
 
 
-def patiently(ask: Callable[[], _Answer], stop: threading.Event | None = None) -> _Answer:
+def with_retries(ask: Callable[[], _Answer], stop: threading.Event | None = None) -> _Answer:
     """Asks again while the Hub is busy, or limits the rate of requests."""
     pauses, stop = iter(_PAUSES_SECONDS), stop or threading.Event()
     while True:

@@ -25,7 +25,7 @@ class Toy(SafetensorsFormat):
     """A byte for each code."""
 
     name = title = "toy"
-    marks, own_files = (".codes",), ("toy.json",)
+    marks, own_files, settings_file = (".codes",), ("toy.json",), "toy.json"
     runtimes = dict.fromkeys(["Toybox"], Support(symmetric=(4,), asymmetric=()))
 
     def tensor_bytes(self, shape, scheme):
@@ -39,9 +39,6 @@ class Toy(SafetensorsFormat):
 
     def settings(self, schemes, floats, model):
         return {"quant_method": self.name, "bits": SCHEME.bits, "group_size": SCHEME.group_size}
-
-    def settings_files(self, settings):
-        return {"toy.json": settings}
 
     def stored_scheme(self, shapes, encoding):
         return SCHEME

@@ -18,7 +18,7 @@ from quantui.sources.gguf_header import ALIGNMENT, LEGACY_BLOCK, SUFFIX
 from quantui.sources.source import Source
 
 if TYPE_CHECKING:
-    from quantui.formats.parts import Decoder
+    from quantui.formats.parts import WeightDecoder
 
 _TENSOR_ENTRY_BYTES = 68  # At most.
 
@@ -37,7 +37,7 @@ class GgufFormat(Format):
     def recognize(self, source: Source, settings: Mapping[str, Any]) -> Encoding | None:
         return Encoding(self, {"group_size": LEGACY_BLOCK} if source.quantized else {}) if source.gguf else None
 
-    def decoder(self, encoding: Encoding) -> Decoder:
+    def decoder(self, encoding: Encoding) -> WeightDecoder:
         from quantui.formats.gguf.blocks import decode
 
         return decode

@@ -15,7 +15,7 @@ import torch
 from gguf import GGUFValueType
 from torch import Tensor
 
-from quantui.core.durable import flush
+from quantui.core.durable import atomic_replace, flush
 from quantui.core.weights import QuantizedWeight
 from quantui.formats.destination import DamagedWorkError
 from quantui.formats.gguf import blocks
@@ -128,9 +128,7 @@ class GgufWriter:
             writer.close()
         # The file gets its whole length now, with holes where the tensors go, so their places follow from its end.
         os.truncate(draft, _padded(draft.stat().st_size) + sum(map(_padded, self._parts.sizes)))
-        flush(draft)
-        draft.replace(path)
-        flush(self._folder)
+        atomic_replace(draft, path)
 
     def _write_tensors(self, path: Path) -> None:
         start = path.stat().st_size - sum(map(_padded, self._parts.sizes))

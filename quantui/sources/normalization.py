@@ -21,7 +21,7 @@ _STORE_NO_FLOATS = re.compile(r"gptq|awq|.*auto-round|bitsandbytes|compressed-te
 _OLD_MASK = re.compile(r"(attn|attention)\.(bias|masked_bias|causal_mask)$")
 
 
-class Settled(NamedTuple):
+class Normalized(NamedTuple):
     config: dict[str, Any]
     tensors: Tensors
     notes: tuple[str, ...]
@@ -42,14 +42,14 @@ def config_in(folder: Folder) -> dict[str, Any]:
     return read_config(folder.small(chosen)) if chosen else config
 
 
-def settled(folder: Folder, config: dict[str, Any], stored: Tensors) -> Settled:
+def normalized(folder: Folder, config: dict[str, Any], stored: Tensors) -> Normalized:
     config = {key: value for key, value in config.items() if key not in _OF_ONE_FOLDER}
     tensors = {
         name: narrowed(info) if name.endswith((".weight", ".bias")) else info
         for name, info in stored.items()
         if not _is_old_mask(name, info)
     }
-    notes = _settle_quantization(folder, config, tensors)
+    notes = _normalize_quantization(folder, config, tensors)
     if llama_tensors.is_llama_like(config):
         tensors, ignored = llama_tensors.declared_biases(config, llama_tensors.usual_names(config, tensors))
         if isinstance(classes := config.get("architectures"), list):  # vLLM goes by the class.
@@ -66,7 +66,7 @@ def settled(folder: Folder, config: dict[str, Any], stored: Tensors) -> Settled:
     if shared and config.get("tie_word_embeddings") is not False:
         del tensors[HEAD]
         config["tie_word_embeddings"] = True
-    return Settled(config, tensors, tuple(notes))
+    return Normalized(config, tensors, tuple(notes))
 
 
 def _is_base_class(name: object, config: dict[str, Any]) -> bool:
@@ -79,7 +79,7 @@ def _is_old_mask(name: str, info: TensorInfo) -> bool:
     return len(info.shape) in (0, 4) and bool(_OLD_MASK.search(name))
 
 
-def _settle_quantization(folder: Folder, config: dict[str, Any], tensors: Tensors) -> list[str]:
+def _normalize_quantization(folder: Folder, config: dict[str, Any], tensors: Tensors) -> list[str]:
     text = config.get("text_config")
     if isinstance(text, dict) and _LABEL in text:
         config["text_config"] = {key: value for key, value in text.items() if key != _LABEL}
