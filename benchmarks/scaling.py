@@ -135,7 +135,7 @@ def speed(args: argparse.Namespace, folder: Path) -> Iterator[Target]:
     config = checkpoint.config
     # So that the first job is not charged for the driver's imports, or for building the kernels.
     import_module("quantui.pipeline.job")
-    checkpoint.tokenizer(), StreamedModel(checkpoint, LENGTH, CPU), torch_kernels(CPU)
+    checkpoint.tokenizer(), StreamedModel(checkpoint, CPU), torch_kernels(CPU)
     with loopback_cluster(nodes=1) as cluster:
         jobs = {1: Job(args, folder / "one", cluster.address)}
         add_node(cluster)

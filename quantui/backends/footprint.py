@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from quantui.core.scheme import IntScheme
-from quantui.models.block_sizes import block_sizes
 from quantui.models.spec import ModelSpec
 
 IMPORT_BYTES = 480_000_000
@@ -44,9 +43,10 @@ def chat_bytes(architecture: ModelSpec, scheme: IntScheme | None, context: int, 
 
 def expert_bytes(architecture: ModelSpec, scheme: IntScheme | None) -> tuple[int, int]:
     """Of all the routed experts, and of those that one token chooses."""
-    blocks, each = block_sizes(architecture), _bytes_per_weight(scheme, scale_bytes=2)
-    every = sum(block.experts * block.expert_weights for block in blocks)
-    return round(each * every), round(each * sum(block.experts_per_token * block.expert_weights for block in blocks))
+    sizes = [(own.expert_count, own.expert.weights) for block in architecture.sublayers for own in block if own.expert]
+    each = _bytes_per_weight(scheme, scale_bytes=2)
+    chosen = architecture.experts_per_token * sum(weights for _, weights in sizes)
+    return round(each * sum(count * weights for count, weights in sizes)), round(each * chosen)
 
 
 def head_scheme(block_bits: int) -> IntScheme:

@@ -29,7 +29,8 @@ from quantui.models.loading import Loader
 from quantui.models.replay import Call
 from quantui.models.skeleton import override
 from quantui.models.spec import model_spec, structure_of
-from quantui.models.structure import Caching, Stored
+from quantui.models.structure import Caching
+from quantui.models.sublayers import Stored
 from quantui.models.tensors import read_linear, to_run
 
 
@@ -66,7 +67,7 @@ class TransformersDecoder:
         loader, structure = self._loader, self._structure
         block = loader.blocks[index]
         loader.fill_block(block, index)
-        for path in (path for stage in structure.stages[index] for path in stage.paths):
+        for path in (path for each in structure.sublayers[index] for path in (*each.linears, *each.experts)):
             module, whole = block.get_submodule(path), f"{structure.blocks}.{index}.{path}"
             if whole in structure.linears:
                 bias: Any = module.bias

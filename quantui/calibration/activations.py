@@ -22,7 +22,7 @@ _FEWEST_TOKENS = 16
 _TRIM_BYTES = 1 << 25
 
 
-class Piece(NamedTuple):
+class Slice(NamedTuple):
     """Some windows of a batch, or some tokens of a window."""
 
     number: int
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
     def of(self, batch: Tensor) -> Tensor:
         return batch[self.windows.start : self.windows.stop, self.tokens.start : self.tokens.stop]
 
-    def halves(self, cut_windows: bool) -> list["Piece"]:
+    def halves(self, cut_windows: bool) -> list["Slice"]:
         if middle := len(self.windows) // 2:
             return [self._replace(windows=half) for half in (self.windows[:middle], self.windows[middle:])]
         if cut_windows and (middle := len(self.tokens) // 2) >= _FEWEST_TOKENS:
@@ -52,7 +52,7 @@ class Store:
         self.free_bytes, self.free_vram_bytes = budget if isinstance(budget, Budget) else (budget, 0)
         self.folder = folder
         self.most_tokens = math.inf
-        """In one piece of a batch. It falls when the GPU runs out of memory."""
+        """In one slice of a batch. It falls when the GPU runs out of memory."""
         self.lists = weakref.WeakSet["Activations"]()
         self._untrimmed_bytes = 0
 
@@ -100,12 +100,12 @@ class Activations:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, index: int | Piece) -> Tensor:
-        batch = index.of(self._read(index.number)) if isinstance(index, Piece) else self._read(index)
+    def __getitem__(self, index: int | Slice) -> Tensor:
+        batch = index.of(self._read(index.number)) if isinstance(index, Slice) else self._read(index)
         return batch.to(self.store.device)
 
-    def __setitem__(self, index: int | Piece, batch: Tensor) -> None:
-        if isinstance(index, Piece):
+    def __setitem__(self, index: int | Slice, batch: Tensor) -> None:
+        if isinstance(index, Slice):
             if batch.shape != self._shape(index.number):
                 whole = self._read(index.number).clone()
                 index.of(whole).copy_(batch)
@@ -125,13 +125,28 @@ class Activations:
     def append(self, batch: Tensor) -> None:
         self[len(self)] = batch
 
+    def record(self, part: Slice, rows: Tensor, like: "Activations") -> None:
+        """Keep a row for each token of a part of `like`. Batches must come in order."""
+        rows, whole = rows.reshape(len(part.windows), len(part.tokens), -1), like._shape(part.number)[:2]
+        if rows.shape[:2] != whole and part.number == len(self):
+            self.append(torch.empty(*whole, rows.shape[-1]))
+        self[part.number if rows.shape[:2] == whole else part] = rows
+
+    def windows(self) -> Iterator[Slice]:
+        for number in range(len(self)):
+            windows, length, _ = self._shape(number)
+            yield from (Slice(number, range(window, window + 1), range(length)) for window in range(windows))
+
+    def on_cpu(self, index: int) -> Tensor:
+        return self._read(index).cpu()
+
     def clear(self) -> None:
         for index in list(self._batches):
             self._release(index)
 
-    def visit(self, work: Callable[[Piece], None], cut_windows: bool) -> None:
-        """Call `work` on each batch in turn: whole or, once the GPU has run out, in pieces."""
-        store, waiting = self.store, [Piece(index, *map(range, self._shape(index)[:2])) for index in range(len(self))]
+    def visit(self, work: Callable[[Slice], None], cut_windows: bool) -> None:
+        """Call `work` on each batch in turn: whole or, once the GPU has run out, in slices."""
+        store, waiting = self.store, [Slice(index, *map(range, self._shape(index)[:2])) for index in range(len(self))]
 
         def take_next() -> None:
             while waiting[0].size > store.most_tokens and (halves := waiting[0].halves(cut_windows)):

@@ -77,8 +77,8 @@ class QuantizedWeight:
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> "QuantizedWeight":
-        weight_type, settings, packed, grid = torch.load(path, device, weights_only=True)
-        return cls._from_grid(WEIGHT_TYPES[weight_type](**settings), packed, **grid)
+        weight_type, settings, packed, grid = torch.load(path, "cpu", weights_only=True)
+        return cls._from_grid(WEIGHT_TYPES[weight_type](**settings), packed, **grid).to(device)
 
     def save(self, path: Path) -> None:
         """To a scratch file, which only this version of QuantUI needs to read."""

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from quantui.distributed.connection import connected
 from quantui.distributed.options import ClusterOptions
-from quantui.distributed.remote_method import RemoteMethod
+from quantui.distributed.remote_quantizer import RemoteQuantizer
 from quantui.distributed.runner import RunnerConfig
 from quantui.distributed.sources import SourceRef
 from quantui.distributed.worker_group import WorkerGroup
-from quantui.pipeline.executor import Executor, Losses, Step, WorkerLostError, in_batches
-from quantui.pipeline.method import Rounding, Setting
+from quantui.methods.quantizer import Quantizer
+from quantui.methods.registry import METHODS
+from quantui.pipeline.executor import Executor, JobContext, Losses, Step, WorkerLostError, in_batches
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.widths import measure_losses
 
@@ -35,42 +36,42 @@ class RayExecutor(Executor):
     def __init__(self, workers: WorkerGroup) -> None:
         self._workers = workers
 
-    def weigh(self, setting: Setting, measured: Tensor, sensitivities: Sensitivities, step: Step) -> None:
-        def walk(move: str, inputs: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
-            return self._workers.map("walk", ((move, *each) for each in inputs))
+    def measure_sensitivity(self, job: JobContext, measured: Tensor, sensitivities: Sensitivities, step: Step) -> None:
+        def on_workers(method: str, inputs: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+            return self._workers.map("backward_pass", ((method, *each) for each in inputs))
 
         def attempt(step: Step) -> None:
             with self._workers.handling_losses("measuring sensitivity"):
-                self._init_process_group(setting, measured.shape[1], len(measured))
-                sensitivities.measure(setting.model, measured, setting.recipe.seed, step, walk)
+                self._init_process_group(job, len(measured))
+                sensitivities.measure(measured, job.recipe.seed, step, on_workers)
 
         _despite_losses(attempt, step)
 
     def losses(
-        self, trial: Setting, windows: Tensor, measured: Tensor, sensitivities: Sensitivities, step: Step
+        self, trial: JobContext, windows: Tensor, measured: Tensor, sensitivities: Sensitivities, step: Step
     ) -> Losses:
         def attempt(step: Step) -> Losses:
-            method = self._remote(trial, windows, sensitivities, in_step=True)
-            return measure_losses(method, measured, sensitivities, step)
+            quantizer = self._remote(trial, windows, sensitivities, in_step=True)
+            return measure_losses(quantizer, measured, sensitivities, step)
 
         return _despite_losses(attempt, step)
 
-    def method(self, setting: Setting, windows: Tensor, sensitivities: Sensitivities) -> Rounding:
-        return self._remote(setting, windows, sensitivities, in_step=False)
+    def quantizer(self, job: JobContext, windows: Tensor, sensitivities: Sensitivities) -> Quantizer:
+        return self._remote(job, windows, sensitivities, in_step=False)
 
-    def _remote(self, setting: Setting, windows: Tensor, sensitivities: Sensitivities, in_step: bool) -> Rounding:
-        if setting.recipe.method == "rtn":  # Of a size target, which needed the workers only for its gradients.
-            return super().method(setting, windows, sensitivities)
+    def _remote(self, job: JobContext, windows: Tensor, sensitivities: Sensitivities, in_step: bool) -> Quantizer:
+        if not METHODS[job.recipe.method].calibrates:  # A size target needed the workers only for its gradients.
+            return super().quantizer(job, windows, sensitivities)
         with self._workers.handling_losses("starting"):
-            self._init_process_group(setting, windows.shape[1], len(in_batches(windows)))
+            self._init_process_group(job, len(in_batches(windows)))
             if idle := self._workers.idle:
-                setting.warn(f"{idle} of the Ray workers got no calibration text. Raise the number of samples.")
-            return RemoteMethod(setting, self._workers, windows, sensitivities, in_step)
+                job.warn(f"{idle} of the Ray workers got no calibration text. Raise the number of samples.")
+            return RemoteQuantizer(job, self._workers, windows, sensitivities, in_step)
 
-    def _init_process_group(self, setting: Setting, length: int, max_world_size: int) -> None:
-        source = SourceRef.of(setting.model.checkpoint.source)
-        config = RunnerConfig(source, setting.recipe, dict(setting.schemes), length)
-        self._workers.init_process_group(config, max_world_size, setting.warn)
+    def _init_process_group(self, job: JobContext, max_world_size: int) -> None:
+        source = SourceRef.of(job.model.checkpoint.source)
+        config = RunnerConfig(source, job.recipe, dict(job.schemes))
+        self._workers.init_process_group(config, max_world_size, job.warn)
 
 
 def _despite_losses(attempt: Callable[[Step], _Result], step: Step) -> _Result:

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from quantui.calibration.activations import Store
 from quantui.core.process_group import ProcessGroup
-from quantui.core.scheme import IntScheme
+from quantui.core.scheme import Scheme
 from quantui.distributed.sources import SourceRef
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.memory import Budget
+from quantui.methods.quantizer import Quantized, Quantizer
 from quantui.methods.recipe import Recipe
 from quantui.models.streamed import StreamedModel
-from quantui.pipeline.choice import choose_method
-from quantui.pipeline.executor import in_batches
-from quantui.pipeline.method import Quantized, Rounding, Setting
-from quantui.pipeline.sensitivity import Sensitivities, Walker
+from quantui.pipeline.backward import BackwardPass
+from quantui.pipeline.executor import Executor, JobContext
+from quantui.pipeline.sensitivity import Sensitivities
 from quantui.planning.footprint import job_footprint
 
 
@@ -28,12 +28,11 @@ from quantui.planning.footprint import job_footprint
 class RunnerConfig:
     source: SourceRef
     recipe: Recipe
-    schemes: Mapping[str, IntScheme]
-    length: int
+    schemes: Mapping[str, Scheme]
 
 
-class StageOutput(NamedTuple):
-    """What a stage has made of a branch."""
+class SetOutput(NamedTuple):
+    """What has become of a sublayer once a set of its linears, or an expert, is rounded."""
 
     rounded: Quantized
     floats: dict[str, Tensor]
@@ -41,63 +40,63 @@ class StageOutput(NamedTuple):
 
 
 class MethodRunner:
-    _method: Rounding
+    _quantizer: Quantizer
 
     def __init__(
         self, config: RunnerConfig, group: ProcessGroup, folder: Path, device: torch.device, memory: Budget
     ) -> None:
         """`memory` is all that this worker may use."""
         self._config, self._group, self._warnings = config, group, list[str]()
-        self._model = StreamedModel(Checkpoint(config.source.find()), config.length, device)
+        self._model = StreamedModel(Checkpoint(config.source.find()), device)
         on_gpu = device.type != "cpu"
-        needs = job_footprint(self._model.architecture, config.recipe, report=False, on_gpu=on_gpu)
+        needs = job_footprint(self._model.spec, config.recipe, report=False, on_gpu=on_gpu)
         ram, vram = memory.ram_bytes - needs.base - (0 if on_gpu else needs.working), memory.vram_bytes - needs.working
         self._store = Store(folder, Budget(max(0, ram), max(0, vram)), device)
-        self._sensitivities = Sensitivities(folder, device, keep_gradients=False)
-        self._walker = Walker(self._model, config.recipe.seed)
+        self._sensitivities = Sensitivities(folder, self._model)
+        self._backward_pass = BackwardPass(self._model, config.recipe.seed)
 
-    def walk(self, move: str, number: int, *tensors: Tensor) -> Any:
-        return getattr(self._walker, move)(number, *(tensor.to(self._model.device) for tensor in tensors))
+    def backward_pass(self, method: str, number: int, *tensors: Tensor) -> Any:
+        return getattr(self._backward_pass, method)(number, *(tensor.to(self._model.device) for tensor in tensors))
 
     def begin(self, windows: Tensor) -> Iterator[str]:
         """Yields the names of the method's streams."""
         config = self._config
-        setting = Setting(self._model, config.recipe, config.schemes, self._store, self._warnings.append, self._group)
-        self._method = choose_method(setting, self._group.share(in_batches(windows)), self._sensitivities)
-        yield from self._method.streams
+        job = JobContext(
+            self._model, config.recipe, config.schemes, self._store, self._warnings.append, group=self._group
+        )
+        self._quantizer = Executor().quantizer(job, windows, self._sensitivities)
+        yield from self._quantizer.streams
 
-    def quantize(
-        self, index: int, part: int, sensitivities: Mapping[str, bytes], in_step: bool
-    ) -> Iterator[StageOutput]:
+    def quantize(self, index: int, part: int, sensitivities: Mapping[str, bytes], in_step: bool) -> Iterator[SetOutput]:
         """Rank 0 sends what all ranks hold. An expert is sent by the one rank that solved it.
 
-        The floats come last. If the driver's branch must stay `in_step`, they also come once they have been folded.
+        The floats come last. If the driver's sublayer must stay `in_step`, they also come once they have been folded.
         """
         self._sensitivities.import_block(sensitivities)
-        branch = self._model.branch(index, self._model.layouts(index)[part])
+        sublayer = self._model.load(index, part)
         is_main, rounded = self._group.rank == 0, set[str]()
 
         def floats() -> dict[str, Tensor]:
-            return {name: tensor for name, tensor in branch.parameters().items() if name not in rounded}
+            return {name: tensor for name, tensor in sublayer.parameters().items() if name not in rounded}
 
-        for stage in self._method.quantize(index, branch):
-            rounded |= {f"{name}.weight" for name in stage}
-            if not stage.keys() <= branch.linears().keys():
-                yield StageOutput(stage, {}, [])
+        for weights in self._quantizer.quantize(sublayer):
+            rounded |= {f"{name}.weight" for name in weights}
+            if not weights.keys() <= sublayer.linears().keys():
+                yield SetOutput(weights, {}, [])
             elif is_main:
-                yield StageOutput(stage, floats() if in_step else {}, [])
+                yield SetOutput(weights, floats() if in_step else {}, [])
                 in_step = False
-        yield StageOutput({}, floats() if is_main else {}, self._warnings)
+        yield SetOutput({}, floats() if is_main else {}, self._warnings)
         self._warnings.clear()
 
     def export_streams(self) -> Iterator[tuple[str, int, Tensor]]:
         """Here and below, a number counts the batches of all ranks."""
-        for name, stream in self._method.streams.items():
+        for name, stream in self._quantizer.streams.items():
             for number in range(len(stream)):
-                batch = self._method.retry_on_oom(partial(stream.__getitem__, number))
+                batch = self._quantizer.retry_on_oom(partial(stream.__getitem__, number))
                 yield name, number * self._group.size + self._group.rank, batch
 
     def restore_batch(self, number: int, batches: Mapping[str, Tensor]) -> None:
         for name, batch in batches.items():
-            placed = self._method.retry_on_oom(partial(batch.to, self._model.device))
-            self._method.streams[name][number // self._group.size] = placed
+            placed = self._quantizer.retry_on_oom(partial(batch.to, self._model.device))
+            self._quantizer.streams[name][number // self._group.size] = placed

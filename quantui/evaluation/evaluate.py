@@ -119,7 +119,7 @@ class Comparison:
         scored, device, length = self._scored, self._device, passage.windows.shape[1]
         quantized: StreamedModel | Callable[[list[int]], Tensor]
         if backend is None:
-            quantized = StreamedModel(Checkpoint(scored), length, device)
+            quantized = StreamedModel(Checkpoint(scored), device)
         else:
             quantized = load(
                 scored.name,
@@ -132,7 +132,7 @@ class Comparison:
         home().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=home()) as scratch:
             store = Store(Path(scratch), available_memory() // 4, device)
-            streamed = StreamedModel(Checkpoint(self._original), length, device)
+            streamed = StreamedModel(Checkpoint(self._original), device)
             return score(streamed, quantized, passage, store, Tracker({SCORING: 1.0}, self._on_progress))
 
     def _seen(self, tokenizer: PreTrainedTokenizerBase, own_text: bool) -> Seen:

@@ -53,23 +53,23 @@ class _Pass:
     def run_block(self, index: int, *probes: Tensor) -> list[Tensor]:
         """Returns the block's output for each of `probes`, which go through it while its weights are loaded."""
         outputs = list(probes)
-        for layout in self.model.layouts(index):
-            branch = self.model.branch(index, layout)
+        for place in self.model.sublayers(index):
+            sublayer = self.model.load(index, place)
             for number, batch in enumerate(self.hidden):
-                self.hidden[number] = branch(batch)
-            outputs = list(map(branch, outputs))
-            del branch
+                self.hidden[number] = sublayer(batch)
+            outputs = list(map(sublayer, outputs))
+            del sublayer
         self._step()
         return outputs
 
     def run_alone(self) -> None:
-        for index in range(self.model.architecture.blocks):
+        for index in range(self.model.spec.blocks):
             self.run_block(index)
 
     def run_beside(self, source: "_Pass") -> tuple[LayerError, ...]:
         """Both take each block before either goes on, so no earlier output is kept. Errors are the first batch's."""
         errors = []
-        for index in range(self.model.architecture.blocks):
+        for index in range(self.model.spec.blocks):
             given = source.hidden[0]
             source.run_block(index)
             [alone] = self.run_block(index, given)
@@ -79,9 +79,8 @@ class _Pass:
 
     def logits(self) -> Iterator[Tensor]:
         """For every position but each window's last, some rows at a time."""
-        norm = self.model.final_norm()
         for batch in self.hidden:
-            for window in norm(batch):
+            for window in self.model.head_input(batch):
                 yield from map(self.model.logits, window[:-1].split(LOGIT_ROWS))
 
 
@@ -94,13 +93,13 @@ def score(
     tracker: Tracker,
 ) -> Report:
     """`quantized` is streamed in float32 like the source, or is a loaded model's logits function."""
-    blocks = sum(model.architecture.blocks for model in (source, quantized) if isinstance(model, StreamedModel))
+    blocks = sum(model.spec.blocks for model in (source, quantized) if isinstance(model, StreamedModel))
     step = tracker.counter(SCORING, "steps", blocks + len(text.windows))
     original = _Pass(source, text.windows, store, step)
     passes, layers = [original], tuple[LayerError, ...]()
     if isinstance(quantized, StreamedModel):
         passes.append(result := _Pass(quantized, text.windows, store, step))
-        if blocks == 2 * source.architecture.blocks and original.hidden[0].shape == result.hidden[0].shape:
+        if blocks == 2 * source.spec.blocks and original.hidden[0].shape == result.hidden[0].shape:
             layers = result.run_beside(original)
         else:
             original.run_alone()

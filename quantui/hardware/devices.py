@@ -4,20 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
 
 from quantui.core.errors import QuantUIError
-from quantui.core.weights import QuantizedWeight
 from quantui.hardware.gpu import GPU_CHUNK_ELEMENTS
 
 FULL_GPU = (
     "The GPU ran out of memory. Close other programs that use it, lower the sample length, or choose the cpu device."
 )
-
-
-def moved(weight: QuantizedWeight | Tensor, device: torch.device) -> QuantizedWeight | Tensor:
-    """As it is stored, since widening it first would send several times the bytes."""
-    return weight.to(device)
 
 
 def chunk_elements(device: torch.device) -> int:

@@ -1,4 +1,4 @@
-"""Changes of basis that leave a block's function alone and make its weights easier to round."""
+"""Chooses changes of basis that make weights easier to round."""
 
 from collections.abc import Sequence
 
@@ -29,18 +29,11 @@ def balancing_scales(energy: Tensor, spread: Tensor, owners: Tensor, activation:
     return (logs - logs.mean()).exp().clamp_(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
 
 
-def gptq_scales(weights: Sequence[Tensor], energy: Tensor, owners: Tensor | None = None) -> Tensor:
+def gptq_scales(weights: Sequence[Tensor], energy: Tensor, owners: Tensor) -> Tensor:
     """Channel scales that even out the weights within a group, and give finer steps to busier inputs."""
-    owners = torch.arange(len(energy), device=energy.device) if owners is None else owners
     return balancing_scales(energy, column_spread(weights), owners, activation=0.25, weight=0.5)
 
 
 def head_rotations(key_heads: int, head_size: int, generator: torch.Generator) -> Tensor:
     """A random rotation of each key head's values, which spreads their outliers over the whole head."""
     return torch.linalg.qr(torch.randn(key_heads, head_size, head_size, generator=generator))[0]
-
-
-def rotate_heads(rotations: Tensor, matrix: Tensor) -> Tensor:
-    """Multiply each head's rows by its key head's rotation."""
-    key_heads, size, _ = rotations.shape
-    return (rotations[:, None] @ matrix.reshape(key_heads, -1, size, matrix.shape[1])).flatten(0, 2)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from quantui.core.errors import refuse_tokens, require_choice, require_range
 from quantui.core.scheme import BIT_WIDTHS, GROUP_SIZES
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
+from quantui.methods.effort import EFFORTS
+from quantui.methods.registry import METHODS
 
-METHODS = ("gptq", "awq", "rtn")
-EFFORTS = ("fast", "balanced", "best")
+_ALLOCATION_TOKENS = 4096
 MAX_SAMPLES = 16_384
 MAX_TENSOR_PARALLEL = 64
 MIN_LENGTH, MAX_LENGTH = 8, 32_768
@@ -34,8 +35,8 @@ class Recipe:
     """The MLP is padded so that this many GPUs can split the result."""
 
     def __post_init__(self) -> None:
-        require_choice("method", self.method, METHODS)
-        require_choice("effort", self.effort, EFFORTS)
+        require_choice("method", self.method, tuple(METHODS))
+        require_choice("effort", self.effort, tuple(EFFORTS))
         require_choice("format", self.format, FORMATS)
         require_choice("bit width", self.bits, BIT_WIDTHS)
         if self.group_size is not None:
@@ -49,10 +50,28 @@ class Recipe:
         refuse_tokens("A calibration source", *self.calibration)
 
     @property
+    def method_label(self) -> str:
+        return METHODS[self.method].label
+
+    @property
+    def has_effort(self) -> bool:
+        """Whether the method heeds `effort` and `keep_basis`."""
+        return METHODS[self.method].calibrates
+
+    @property
     def calibrates(self) -> bool:
-        return self.method != "rtn" or self.target_size is not None
+        return self.has_effort or self.target_size is not None
 
     @property
     def rounds(self) -> bool:
         """AWQ in the float format stops once its scales are folded in."""
-        return self.method != "awq" or bool(FORMATS[self.format].weight_types)
+        return not METHODS[self.method].only_scales_floats or bool(FORMATS[self.format].weight_types)
+
+    def sensitivity_windows(self, available: int, differentiable: bool) -> int:
+        """How many of the calibration windows the backward pass takes, or a size target's trial if there is none."""
+        tokens = METHODS[self.method].sensitivity_tokens(EFFORTS[self.effort]) if differentiable else 0
+        if tokens is None:
+            return available
+        if self.target_size is not None:
+            tokens = max(tokens, _ALLOCATION_TOKENS)
+        return min(available, -(-tokens // self.length))

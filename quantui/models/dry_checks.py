@@ -4,24 +4,27 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from quantui.models.caches import continued
 from quantui.models.dry_run import DryRun
-from quantui.models.replay import Handover, Replay
+from quantui.models.replay import Runner, skipping
 from quantui.models.skeleton import override
 from quantui.models.structure import Caching
+from quantui.models.sublayers import Sublayer
 
 LENGTH = 13
 """Of a dry run's window. No model has a width of this size."""
 _TOLERANCE = 1e-3
 _HUGE = 1e7
+MISFITS = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, StopIteration)
+"""What a model raises when it is run in a way that it was not written for."""
 
 
 def sees_ahead(run: DryRun, tokens: Tensor, logits: Tensor) -> bool:
     changed = torch.cat([tokens[:1], tokens[1:].flip(0)])
-    return not _alike(run.model(input_ids=changed[None], use_cache=False).logits[0, :1], logits[:1])
+    return not alike(run.model(input_ids=changed[None], use_cache=False).logits[0, :1], logits[:1])
 
 
 def logit_transform(run: DryRun, head: str, tokens: Tensor) -> tuple[float, float | None] | None:
@@ -35,24 +38,36 @@ def logit_transform(run: DryRun, head: str, tokens: Tensor) -> tuple[float, floa
     ramp = ramp[: len(found)]
     scale = float(found[0] / ramp[0])
     cap = float(found[1]) if found[1] < scale * _HUGE / 2 else None
-    return (scale, cap) if _alike(finish_logits(ramp, scale, cap)[2:], found[2:]) else None
+    return (scale, cap) if alike(finish_logits(ramp, scale, cap)[2:], found[2:]) else None
 
 
 def finish_logits(raw: Tensor, scale: float, cap: float | None) -> Tensor:
     """In place."""
-    return raw.mul_(scale) if cap is None else raw.mul_(scale / cap).tanh_().mul_(cap)
+    if cap is None:
+        return raw if scale == 1 else raw.mul_(scale)
+    return raw.mul_(scale / cap).tanh_().mul_(cap)
 
 
-def replays(run: DryRun, blocks: str, carried: Sequence[Handover], head: str, tokens: Tensor, wanted: Tensor) -> bool:
-    """Whether a block at a time brings `wanted` to the head."""
-    modules = list(run.modules[blocks])[: len(carried)]
-    replay = Replay(run.model, modules, lambda length: carried)
+def streams(
+    runner: Runner,
+    blocks: Sequence[nn.Module],
+    sublayers: Sequence[Sequence[Sublayer]] | None,
+    head: nn.Module,
+    windows: Tensor,
+    wanted: Tensor,
+) -> bool:
+    """Whether a block at a time, or else each of its `sublayers`, brings `wanted` to the head."""
     try:
-        window = replay.start(tokens)
-        for index, block in enumerate(modules):
-            window = replay.advance(index, block, window)
-        return _alike(replay.call(len(modules), window, run.modules[head]).first, wanted)
-    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError):
+        hidden = runner.embed(windows)
+        for index, block in enumerate(blocks):
+            for skips in [each.skips for each in sublayers[index]] if sublayers else [()]:
+                given, before = hidden, hidden.clone()
+                with skipping(block, skips):
+                    hidden = runner.run(index, block, given)
+                if hidden.shape != given.shape or not torch.equal(given, before):
+                    return False
+        return alike(runner.head_input(head, hidden), wanted)
+    except MISFITS:
         return False
 
 
@@ -68,7 +83,7 @@ def caching(run: DryRun, tokens: Tensor, logits: Tensor) -> tuple[Caching, int]:
                     sizes.append(_cache_bytes(cache and cache[1]))
         except Exception:  # A family that cannot continue from a cache may raise anything.
             continue
-        if _alike(torch.cat(found), logits):
+        if alike(torch.cat(found), logits):
             return mode, max(0, sizes[-1] - sizes[0]) // (LENGTH - pieces[0])
     return Caching.NOTHING, 0
 
@@ -78,7 +93,7 @@ def _cache_bytes(cache: Any) -> int:
     return sum(leaf.nbytes for leaf in tree_leaves(layers or cache) if isinstance(leaf, Tensor))
 
 
-def _alike(found: Tensor, wanted: Tensor) -> bool:
+def alike(found: Tensor, wanted: Tensor) -> bool:
     if not wanted.isfinite().all():
         raise ArithmeticError("its output is not finite")
     return found.shape == wanted.shape and bool((found - wanted).norm() <= _TOLERANCE * wanted.norm())

@@ -23,7 +23,7 @@ _READ_NO_VALUES = ("new_", "_like", "type_as")
 
 
 @dataclass
-class Trace:
+class Recording:
     logits: Tensor = field(default_factory=torch.Tensor)
     calls: dict[str, list[tuple[Call, Any]]] = field(default_factory=lambda: defaultdict(list))
     """Each module's calls and their results, by path, in the order in which modules first finished."""
@@ -42,7 +42,7 @@ class DryRun:
         unread = {id(self.modules[path].weight) for path in (*self.linears, *self.tables)}
         fill(model, lambda old: self._made_up(old, id(old) in unread or old.numel() > LARGE))
         for number, path in enumerate(self.linears):
-            override(self.modules[path], functools.partial(_scramble, number, len(self.modules[path].weight)))
+            override(self.modules[path], functools.partial(scramble, number, len(self.modules[path].weight)))
         for path in self.tables:
             read_rows_with(self.modules[path], functools.partial(_waves, self.modules[path].weight.shape[1]))
         for path in self.experts:
@@ -59,9 +59,9 @@ class DryRun:
         """Low, since a vision model gives high ones to images."""
         return 11 + torch.arange(length) * 7 % 37
 
-    def trace(self, tokens: Tensor, only: str = "") -> Trace:
+    def trace(self, tokens: Tensor, only: str = "") -> Recording:
         """`only` is the path of a list, if just the calls of its members are wanted."""
-        trace, initial = Trace(), dict[int, tuple[Any, dict[Any, Any]]]()
+        trace, initial = Recording(), dict[int, tuple[Any, dict[Any, Any]]]()
 
         def note_mappings(_: nn.Module, arguments: Any, options: Any) -> None:
             for mapping in Call(arguments, options).shared:
@@ -82,7 +82,7 @@ class DryRun:
         return trace
 
 
-def handovers(trace: Trace, blocks: str) -> list[Handover]:
+def handovers(trace: Recording, blocks: str) -> list[Handover]:
     """A tensor beyond the first is handed on if a later block is given it. Others, such as scores, are dropped."""
     paths = [path for path in trace.calls if path.rpartition(".")[0] == blocks]
     found: list[Handover] = []
@@ -135,7 +135,7 @@ def _is_linear(module: nn.Module) -> bool:
         return False
 
 
-def _scramble(number: int, rows: int, *arguments: Tensor, **options: Tensor) -> Tensor:
+def scramble(number: int, rows: int, *arguments: Tensor, **options: Tensor) -> Tensor:
     """Stands for the product of linear `number`, at the cost of its output alone."""
     inputs = (*arguments, *options.values())[0]
     copies = [1] * (inputs.ndim - 1) + [-(-rows // inputs.shape[-1])]

@@ -70,8 +70,24 @@ def mix(expert: Callable[[int], Expert], count: int, *arguments: Any, **options:
     mixed = torch.zeros_like(inputs)
     for number in chosen[chosen < count].unique().tolist():
         tokens, ranks = torch.where(chosen == number)
-        mixed.index_add_(0, tokens, expert(number)(inputs[tokens]) * shares[tokens, ranks, None])
+        own = inputs[tokens]
+        outputs = _Reloaded.apply(own, expert, number) if own.requires_grad else expert(number)(own)
+        mixed.index_add_(0, tokens, outputs * shares[tokens, ranks, None])
     return mixed
+
+
+class _Reloaded(torch.autograd.Function):
+    """Reads an expert again for the backward pass, which would otherwise hold all of them."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, expert: Callable[[int], Expert], number: int) -> Tensor:
+        context.save_for_backward(inputs)
+        context.load = lambda: expert(number)
+        return expert(number)(inputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return torch.autograd.functional.vjp(context.load(), context.saved_tensors[0], gradients[0])[1], None, None
 
 
 def muted(*arguments: Any, **options: Any) -> Tensor:

@@ -9,13 +9,20 @@ from typing import Any
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-GPU_ATTENTION = "repeated_keys"
+_NAME = "repeated_keys"
+
+
+def repeat_key_heads(model: Any) -> None:
+    config = model.config.get_text_config()
+    if config._attn_implementation == "sdpa" and model._supports_attention_backend:
+        config._attn_implementation = _NAME
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **options: Any) -> Any:
-    key, value = (each.repeat_interleave(module.num_key_value_groups, 1) for each in (key, value))
-    return AttentionInterface()["sdpa"](SimpleNamespace(is_causal=True), query, key, value, *arguments, **options)
+    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+    ungrouped = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
+    return AttentionInterface()["sdpa"](ungrouped, query, key, value, *arguments, **options)
 
 
-AttentionInterface.register(GPU_ATTENTION, _attention)
-AttentionMaskInterface.register(GPU_ATTENTION, AttentionMaskInterface()["sdpa"])
+AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])

@@ -35,8 +35,6 @@ ATTENTION = Branch(
 )
 MLP = Branch("mlp", "post_attention_layernorm", ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
 BRANCHES = (ATTENTION, MLP)
-WHOLE = Branch("block", "", (), "")
-"""Stands for the whole block, in any other family."""
 
 GATED_PARTS = ("gate_proj", "up_proj", "down_proj")
 

@@ -1,6 +1,7 @@
-"""Reads a surveyed model's tensors from its checkpoint."""
+"""Reads a traced model's tensors from its checkpoint."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,10 +10,13 @@ from torch import Tensor, nn
 from quantui.core.errors import QuantUIError
 from quantui.core.weights import QuantizedWeight
 from quantui.formats.reader import Checkpoint
+from quantui.models.gpu_attention import repeat_key_heads
 from quantui.models.origins import convert
 from quantui.models.skeleton import build, place, plain_linears, read_rows_with, unfilled
-from quantui.models.structure import Converted, Stored, Structure
+from quantui.models.structure import Converted, Structure
+from quantui.models.sublayers import Stored
 from quantui.models.tensors import require_shape
+from quantui.sources.dtypes import stored_dtype
 
 
 class Loader:
@@ -23,7 +27,9 @@ class Loader:
         self.model: Any = build(checkpoint.source)
         self._transposed = plain_linears(self.model)
         unfilled(self.model, device)
-        self.blocks: list[nn.Module] = list(self.model.get_submodule(structure.blocks))[: len(structure.stages)]
+        if device.type != "cpu":
+            repeat_key_heads(self.model)
+        self.blocks: list[nn.Module] = list(self.model.get_submodule(structure.blocks))[: len(structure.sublayers)]
         self.head = self.model.get_submodule(structure.head)
         self._users = Counter(structure.tensors.values())
         self._on_disk = {f"{structure.head}.weight"}.union(*map(self._leave_on_disk, structure.tables))
@@ -31,17 +37,22 @@ class Loader:
             if not path.startswith(f"{structure.blocks}.") and path not in self._on_disk:
                 place(self.model, path, self._tensor(path))
 
-    def own_name(self, path: str) -> str | None:
-        """A tensor's name on disk, if it is stored there as it is used, and for this use alone."""
+    def own_name(self, path: str) -> str:
+        """A tensor's name on disk if it is stored there as it is used, and for this use alone. Otherwise nothing."""
         origin = self.structure.tensors.get(path)
         alone = isinstance(origin, str) and self._users[origin] == 1 and not self.checkpoint.encodes(origin)
-        return str(origin) if alone else None
+        as_used = path.rpartition(".")[0] not in self._transposed or not path.endswith(".weight")
+        return str(origin) if alone and as_used else ""
 
-    def fill_block(self, block: nn.Module, index: int) -> None:
-        """Everything but its quantized linears and experts."""
+    def stored_dtype(self, name: str) -> torch.dtype:
+        return stored_dtype(self.checkpoint.tensors[name])
+
+    def fill_block(self, block: nn.Module, index: int, skipped: Iterable[str] = ()) -> None:
+        """Everything but its quantized linears and experts, and the `skipped` modules."""
         prefix = f"{self.structure.blocks}.{index}."
+        unused = tuple(f"{prefix}{path}." for path in skipped)
         for path in self.structure.tensors:
-            if path.startswith(prefix) and path not in self._on_disk:
+            if path.startswith(prefix) and not path.startswith(unused) and path not in self._on_disk:
                 place(block, path.removeprefix(prefix), self._tensor(path))
 
     def linear(self, stored: Stored) -> QuantizedWeight | Tensor:
@@ -63,7 +74,7 @@ class Loader:
 
     def dense(self, stored: Stored) -> Tensor:
         """In float32 on the device. The caller may change it."""
-        weight = self.linear(stored)
+        weight = self.linear(stored).to(self.device)  # Widening it first would send a GPU several times the bytes.
         if isinstance(weight, QuantizedWeight):
             return self._finite(stored.module, weight.dequantize())
         return self._finite(stored.module, weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format))

@@ -15,7 +15,8 @@ from quantui.core.errors import QuantUIError
 from quantui.formats.encoding import FLOAT_TYPES, encoded_modules, encoding_of, plain_tensors
 from quantui.models.experts import are_experts, expert_parts
 from quantui.models.skeleton import UnsupportedModelError
-from quantui.models.structure import Converted, Fused, Shape, Stored
+from quantui.models.structure import Converted, Shape
+from quantui.models.sublayers import Fused, Stored
 from quantui.sources.source import Source
 
 _LATER_EXPERT = re.compile(r"experts\.[1-9]\d*\.")

@@ -1,22 +1,23 @@
 """Runs one block of any model, by replaying the model's own forward pass up to it with the other blocks left out.
 
-So masks, positions, per-layer inputs and the steps after the last block stay transformers' business. Between blocks,
-a window is a [tokens, width] tensor: all that the last block handed on, then padding, then the token ids.
+So masks, positions, per-layer inputs and the steps after the last block stay transformers' business.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
-from quantui.models.skeleton import override
+from quantui.models.skeleton import overriding
+from quantui.models.sublayers import Skip
 
 # Whole numbers are kept exactly, but so small that they add nothing to a measure of the window's error.
 _INTEGER_SCALE = 2.0**-64
+_FILLER_TOKEN = 11  # Seldom padding, which some families mask.
 
 
 class Call(NamedTuple):
@@ -30,7 +31,15 @@ class Call(NamedTuple):
 
     @property
     def first(self) -> Tensor:
-        return next(leaf for leaf in tree_leaves(tuple(self)) if isinstance(leaf, Tensor))
+        return first_tensor(tuple(self))
+
+    def with_first(self, tensor: Tensor) -> "Call":
+        leaves, tree = tree_flatten(tuple(self))
+        leaves[next(at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor))] = tensor
+        return Call(*tree_unflatten(leaves, tree))
+
+    def on(self, function: Callable[..., Any]) -> Any:
+        return function(*self.arguments, **self.options)
 
     def handed_on(self, output: Any, initial: Sequence[Mapping[Any, Any]]) -> tuple[list[Any], TreeSpec]:
         """`initial` is what `shared` held before any block ran, such as masks, which the model makes anew."""
@@ -57,7 +66,7 @@ class Handover(NamedTuple):
         return sum(leaf.width(length) for leaf in self.leaves if isinstance(leaf, Slot))
 
 
-class _ReachedError(Exception):
+class ReachedError(Exception):
     def __init__(self, call: Call) -> None:
         self.call = call
 
@@ -66,48 +75,84 @@ def call_of(module: nn.Module, run: Callable[[], object]) -> Call:
     """What `run` passes to `module`. It goes no further."""
 
     def stop(_: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        raise _ReachedError(Call(arguments, options))
+        raise ReachedError(Call(arguments, options))
 
     with module.register_forward_pre_hook(stop, with_kwargs=True):
         try:
             run()
-        except _ReachedError as reached:
+        except ReachedError as reached:
             return reached.call
     raise LookupError(f"{type(module).__name__} was never called.")
 
 
+class Direct:
+    """For blocks that hand on one hidden state, and whose other arguments depend on nothing but its length."""
+
+    batched = True
+
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], arity: int) -> None:
+        self._model, self._blocks, self._arity = model, blocks, arity
+        self._calls: dict[tuple[int, int], Call] = {}
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return torch.cat([self._reach(self._blocks[0], 0, window, None).first for window in tokens])
+
+    def run(self, index: int, block: nn.Module, batch: Tensor) -> Tensor:
+        """The batch after `block`, which stands for block `index`."""
+        if (key := (index, batch.shape[1])) not in self._calls:
+            call = self._reach(self._blocks[index], index, _filler(batch), batch[:1].detach())
+            self._calls = {each: own for each, own in self._calls.items() if each[0] == index}
+            self._calls[key] = call.with_first(batch.new_empty(0))
+        return first_tensor(self._calls[key].with_first(batch).on(block))
+
+    def head_input(self, head: nn.Module, batch: Tensor) -> Tensor:
+        calls = (self._reach(head, len(self._blocks), _filler(batch), window) for window in batch.split(1))
+        return torch.cat([call.first for call in calls])
+
+    def _reach(self, module: nn.Module, skipped: int, tokens: Tensor, hidden: Tensor | None) -> Call:
+        with _replacing(self._blocks[:skipped], _returned(hidden, self._arity)):
+            return call_of(module, lambda: self._model(input_ids=tokens[None], use_cache=False))
+
+
 class Replay:
+    """For any blocks. A window is [tokens, width]: all that the last block handed on, padding, and the token ids."""
+
+    batched = False
+
     def __init__(
         self, model: nn.Module, blocks: Sequence[nn.Module], handovers: Callable[[int], Sequence[Handover]]
     ) -> None:
         """`handovers` gives each block's, for windows of some length."""
         self._model, self._blocks, self._handovers = model, blocks, handovers
 
-    def start(self, tokens: Tensor) -> Tensor:
-        """The window before the first block."""
+    def embed(self, tokens: Tensor) -> Tensor:
+        return torch.stack(list(map(self._start, tokens)))
+
+    def run(self, index: int, block: nn.Module, batch: Tensor) -> Tensor:
+        return torch.stack([self._advance(index, block, window) for window in batch])
+
+    def head_input(self, head: nn.Module, batch: Tensor) -> Tensor:
+        return torch.cat([self._call(len(self._blocks), window, head)[0].first for window in batch])
+
+    def _start(self, tokens: Tensor) -> Tensor:
         hidden = call_of(self._blocks[0], lambda: self._forward(tokens)).first
         length = len(tokens)
         width = max(handover.width(length) for handover in self._handovers(length))
         return _join([_flat(hidden, length)[:, :width]], width, _flat(tokens, length))
 
-    def call(self, index: int, window: Tensor, module: nn.Module | None = None) -> Call:
-        """What block `index` would be given or, past the last block, what `module` would."""
-        return self._call(index, window, module)[0]
-
     def _call(self, index: int, window: Tensor, module: nn.Module | None) -> tuple[Call, list[dict[Any, Any]]]:
         tokens = (window[:, -1] / _INTEGER_SCALE).long()
         output, shared = self._unpack(index - 1, window) if index else (None, [])
-        with _skipping(self._blocks[:index], output):
+        with _replacing(self._blocks[:index], output):
             call = call_of(self._blocks[index] if module is None else module, lambda: self._forward(tokens))
         initial = [dict(each) for each in call.shared]
         for mapping, content in zip(call.shared, shared, strict=False):
             mapping.update(content)
         return call, initial
 
-    def advance(self, index: int, block: nn.Module, window: Tensor) -> Tensor:
-        """The window after `block`, which stands for block `index`."""
+    def _advance(self, index: int, block: nn.Module, window: Tensor) -> Tensor:
         (call, initial), length = self._call(index, window, None), len(window)
-        leaves, _ = call.handed_on(block(*call.arguments, **call.options), initial)
+        leaves, _ = call.handed_on(call.on(block), initial)
         slots = self._handovers(length)[index].leaves
         kept = [_flat(leaf, length) for leaf, slot in zip(leaves, slots, strict=True) if isinstance(slot, Slot)]
         return _join(kept, window.shape[1] - 1, window[:, -1:])
@@ -127,15 +172,41 @@ class Replay:
         return tree_unflatten(leaves, handover.tree)
 
 
-@contextmanager
-def _skipping(blocks: Sequence[nn.Module], output: Any) -> Iterator[None]:
-    for block in blocks:
-        override(block, lambda *arguments, **options: output)
-    try:
-        yield
-    finally:
-        for block in blocks:
-            override(block, None)
+Runner = Direct | Replay
+
+
+def first_tensor(values: Any) -> Tensor:
+    return next(leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+
+
+def arity_of(output: Any) -> int:
+    return len(output) if isinstance(output, tuple | list) else 0
+
+
+def stand_in(skip: Skip) -> Callable[..., Any]:
+    def forward(*arguments: Any, **options: Any) -> Any:
+        given = Call(arguments, options).first
+        if skip.width is None:
+            return given
+        return _returned(given.new_zeros(()).expand(*given.shape[:-1], skip.width), skip.arity)
+
+    return forward
+
+
+def skipping(block: nn.Module, skips: Iterable[Skip]) -> AbstractContextManager[None]:
+    return overriding({block.get_submodule(skip.path): stand_in(skip) for skip in skips})
+
+
+def _replacing(blocks: Sequence[nn.Module], output: Any) -> AbstractContextManager[None]:
+    return overriding(dict.fromkeys(blocks, lambda *arguments, **options: output))
+
+
+def _returned(hidden: Tensor | None, arity: int) -> Any:
+    return (hidden, *[None] * (arity - 1)) if arity else hidden
+
+
+def _filler(batch: Tensor) -> Tensor:
+    return torch.full(batch.shape[1:2], _FILLER_TOKEN, device=batch.device)
 
 
 def _flat(tensor: Tensor, length: int) -> Tensor:

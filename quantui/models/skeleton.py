@@ -1,7 +1,8 @@
 """transformers' model for a source, with no weights in it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -90,7 +91,8 @@ def unfilled(model: nn.Module, device: torch.device) -> None:
         return old.new_full((), torch.nan if old.is_floating_point() else 0, device=device).expand(old.shape)
 
     fill(model, placeholder)
-    model.to(device)
+    for module in model.modules():
+        module._buffers.update({name: each.to(device) for name, each in module._buffers.items() if each is not None})
 
 
 def place(root: nn.Module, path: str, tensor: Tensor) -> None:
@@ -106,6 +108,18 @@ def override(module: nn.Module, forward: Callable[..., Any] | None) -> None:
         vars(module).pop("forward", None)
     else:
         vars(module)["forward"] = forward
+
+
+@contextmanager
+def overriding(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    before = {module: vars(module).get("forward") for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            override(module, forward)
+        yield
+    finally:
+        for module, own in before.items():
+            override(module, own)
 
 
 class _Table(nn.Embedding):

@@ -2,14 +2,15 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from quantui.core.errors import QuantUIError
-from quantui.models.layout import ATTENTION, MLP, Mixture, block_name
+from quantui.models.layout import ATTENTION, BRANCHES, MLP, Mixture, block_name
 from quantui.models.rope import rope_parameters, steady_positions, stretched
 from quantui.models.structure import Structure
+from quantui.models.sublayers import LinearSet, Stored, Sublayer, expert_sublayer
 from quantui.models.surveys import surveyed
 from quantui.sources.source import Source
 
@@ -85,7 +86,7 @@ class ModelSpec:
     @functools.cached_property
     def unfused(self) -> Mapping[str, str]:
         """Each tensor that holds many experts, and the first of the weights that a result has in its place."""
-        linears = self.structure.all_linears() if self.structure else ()
+        linears = self.all_linears() if self.structure else ()
         return {own.fused.tensor: f"{own.module}.weight" for own in linears if own.fused and own.fused.number == 0}
 
     @property
@@ -97,13 +98,20 @@ class ModelSpec:
         return steady_positions(self.stated_positions, self.rope)
 
     @property
-    def has_experts(self) -> bool:
-        return bool(self.experts or (self.structure and self.structure.experts))
+    def experts_per_token(self) -> int:
+        return self.structure.experts_per_token if self.structure else self.experts.per_token if self.experts else 0
 
     @property
-    def in_branches(self) -> bool:
-        """Whether each block is Llama's two branches, which the backward pass and the rotations rely on."""
-        return self.experts is None and self.structure is None
+    def has_experts(self) -> bool:
+        return any(each.experts for block in self.sublayers for each in block)
+
+    @functools.cached_property
+    def sublayers(self) -> tuple[tuple[Sublayer, ...], ...]:
+        """Each block's."""
+        return self.structure.sublayers if self.structure else tuple(map(self._described, range(self.blocks)))
+
+    def all_linears(self) -> list[Stored]:
+        return [stored for block in self.sublayers for each in block for stored in each.all_linears()]
 
     def block_shapes(self) -> dict[str, tuple[int, int]]:
         """(rows, columns) of each linear in one dense block."""
@@ -114,20 +122,31 @@ class ModelSpec:
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """(rows, columns) of every linear in the blocks, by full name. Routers and their like are left out."""
-        if self.structure:
-            return {stored.module: stored.shape for stored in self.structure.all_linears()}
-        shapes: dict[str, tuple[int, int]] = {}
-        block, experts = self.block_shapes(), self.experts
-        for index in range(self.blocks):
-            sparse = experts and index in experts.blocks
-            shapes |= {f"{block_name(index)}.{name}": block[name] for name in (ATTENTION.linears if sparse else block)}
-            if experts and sparse:
-                mlps = [(experts.names.expert(index, number), experts.width) for number in range(experts.count)]
-                if experts.shared_width:
-                    mlps.append((experts.names.shared_expert(index), experts.shared_width))
-                for names, width in mlps:
-                    shapes.update(zip(names, self._gated_shapes(width), strict=True))
-        return shapes
+        return {stored.module: stored.shape for stored in self.all_linears()}
+
+    def _described(self, index: int) -> tuple[Sublayer, ...]:
+        def gated(names: Iterable[str], width: int) -> tuple[Stored, ...]:
+            return tuple(map(Stored, names, self._gated_shapes(width)))
+
+        def sublayer(name: str, linears: Sequence[Stored], **others: Any) -> Sublayer:
+            paths = [stored.module.removeprefix(f"{block}.") for stored in linears]
+            first = LinearSet(tuple(paths[:-1]), self.head_dim * (name == ATTENTION.module))
+            return Sublayer(
+                name=name,
+                sets=(first, LinearSet(tuple(paths[-1:]))) if paths else (),
+                linears=dict(zip(paths, linears, strict=True)),
+                **{"writer": paths[-1] if paths else None, "mixes_tokens": name == ATTENTION.module} | others,
+            )
+
+        block, shapes, experts = block_name(index), self.block_shapes(), self.experts
+        attention, mlp = ([Stored(f"{block}.{name}", shapes[name]) for name in each.linears] for each in BRANCHES)
+        if experts is None or index not in experts.blocks:
+            return sublayer(ATTENTION.module, attention), sublayer(MLP.module, mlp)
+        routed = [gated(experts.names.expert(index, number), experts.width) for number in range(experts.count)]
+        shared = gated(experts.names.shared_expert(index), experts.shared_width) if experts.shared_width else ()
+        path = f"{MLP.module}.experts"
+        mixture = sublayer(MLP.module, shared, experts={path: routed}, expert=expert_sublayer(routed[0]), writer=path)
+        return sublayer(ATTENTION.module, attention), mixture
 
     def _gated_shapes(self, width: int) -> list[tuple[int, int]]:
         return [(width, self.hidden), (width, self.hidden), (self.hidden, width)]
@@ -145,7 +164,7 @@ def model_spec(source: Source) -> ModelSpec:
 
 
 def structure_of(source: Source) -> Structure:
-    structure = model_spec(source).structure or surveyed(source).structure
+    structure = model_spec(source).structure or surveyed(source, listed=True).structure
     assert structure is not None
     return structure
 

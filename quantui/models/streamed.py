@@ -1,7 +1,8 @@
-"""A model that is never in memory whole: a branch or a block at a time is filled from disk."""
+"""A model that is never in memory whole: a sublayer at a time is filled from disk."""
 
+import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,65 +11,91 @@ from torch import Tensor
 from quantui.core.errors import QuantUIError
 from quantui.core.weights import QuantizedWeight, rows_of
 from quantui.formats.reader import Checkpoint
-from quantui.hardware.devices import moved
-from quantui.models.branches import Branches
-from quantui.models.branches import LoadedBranch as LoadedBranch
-from quantui.models.layout import BRANCHES, WHOLE, Branch
+from quantui.models.dry_checks import LENGTH, finish_logits
+from quantui.models.dry_run import DryRun, handovers
+from quantui.models.loaded import BlockSublayer
+from quantui.models.loading import Loader
+from quantui.models.replay import Direct, Handover, Replay, Runner, Slot
+from quantui.models.skeleton import build, plain_linears
 from quantui.models.spec import model_spec, structure_of
-from quantui.models.whole_blocks import WholeBlocks
+from quantui.models.structure import Structure
+from quantui.sources.source import Source
 
 HEAD_SLICE_ELEMENTS = 1 << 22
 
 
 class StreamedModel:
-    def __init__(self, checkpoint: Checkpoint, length: int, device: torch.device) -> None:
-        """Ready to run windows of `length` tokens. No weights are read yet."""
-        self.checkpoint, self.length, self.device = checkpoint, length, device
-        self.architecture = model_spec(checkpoint.source)
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        """No weights are read yet."""
+        self.checkpoint, self.device = checkpoint, device
+        self.spec, self.structure = model_spec(checkpoint.source), structure_of(checkpoint.source)
         self.retry_on_oom: Callable[..., Any] = operator.call
         """Runs each load. Whoever keeps other things on the GPU sets it, to make way if it must."""
         self._head: QuantizedWeight | Tensor | None = None
-        self._parts: Branches | WholeBlocks
-        if self.architecture.in_branches:
-            self._parts = Branches(checkpoint, length, device)
-        else:
-            self._parts = WholeBlocks(checkpoint, structure_of(checkpoint.source), device)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        if tokens.max() >= self.architecture.vocab:
+        if tokens.max() >= self.spec.vocab:
             raise QuantUIError(
                 f"The tokenizer gives token {int(tokens.max())}, but {self.checkpoint.name} has only "
-                f"{self.architecture.vocab}. Put the model's own tokenizer files beside its weights."
+                f"{self.spec.vocab}. Put the model's own tokenizer files beside its weights."
             )
-        return self.retry_on_oom(lambda: self._parts.embed(tokens))
+        return self.retry_on_oom(lambda: self._runner.embed(tokens.to(self.device)))
 
-    def layouts(self, index: int) -> tuple[Branch, ...]:
-        """The parts of a block that are loaded one after another."""
-        return BRANCHES if self.architecture.in_branches else (WHOLE,)
+    def sublayers(self, block: int) -> range:
+        return range(len(self.structure.sublayers[block]))
 
-    def branch(self, index: int, layout: Branch) -> Any:
-        """A `LoadedBranch` or, for `WHOLE`, a `LoadedBlock`."""
+    def load(self, block: int, sublayer: int) -> BlockSublayer:
         self._head = None
-        return self.retry_on_oom(lambda: self._parts.load(index, layout))
+        return self.retry_on_oom(lambda: BlockSublayer(self._loader, self._runner, block, sublayer))
 
-    def final_norm(self) -> Callable[[Tensor], Tensor]:
-        """Takes a batch from the last block to the head."""
-        return self._parts.final_norm()
+    def head_input(self, batch: Tensor) -> Tensor:
+        """From the last block's output."""
+        return self._runner.head_input(self._loader.head, batch)
 
     def head_slices(self) -> Iterator[tuple[slice, Tensor]]:
         """The output head, some rows at a time: whole, it can outweigh a block many times over."""
-        name = self._parts.head_module
-        step = max(1, HEAD_SLICE_ELEMENTS // self.architecture.hidden)
+        name = self.structure.head_module
+        step = max(1, HEAD_SLICE_ELEMENTS // self.spec.hidden)
         if self.device.type != "cpu" and self._head is None:
-            # It takes a branch's place on the GPU, or it would cross the bus again for every few tokens.
-            self._head = self.retry_on_oom(lambda: moved(self.checkpoint.linear(name), self.device))
-        for start in range(0, self.architecture.vocab, step):
-            rows = slice(start, min(start + step, self.architecture.vocab))
+            # It takes a sublayer's place on the GPU, or it would cross the bus again for every few tokens.
+            self._head = self.retry_on_oom(lambda: self.checkpoint.linear(name).to(self.device))
+        for start in range(0, self.spec.vocab, step):
+            rows = slice(start, min(start + step, self.spec.vocab))
             # Mapped afresh, so that the rows already read leave memory.
             yield rows, self.checkpoint.rows(name, rows) if self._head is None else rows_of(self._head, rows)
 
     def logits(self, normed: Tensor) -> Tensor:
-        logits = normed.new_empty(len(normed), self.architecture.vocab)
+        logits, bias = normed.new_empty(len(normed), self.spec.vocab), self._loader.head.bias
         for rows, head in self.head_slices():
-            logits[:, rows] = normed @ head.T
-        return self._parts.after_head(logits)
+            logits[:, rows] = normed @ head.T if bias is None else torch.addmm(bias[rows], normed, head.T)
+        return finish_logits(logits, self.structure.logit_scale, self.structure.logit_cap)
+
+    @functools.cached_property
+    def _loader(self) -> Loader:
+        """Made at first use, when the weights have been downloaded."""
+        return Loader(self.checkpoint, self.structure, self.device)
+
+    @functools.cached_property
+    def _runner(self) -> Runner:
+        model, blocks = self._loader.model, self._loader.blocks
+        if self.structure.direct:
+            return Direct(model, blocks, self.structure.block_arity)
+        return Replay(
+            model, blocks, functools.cache(functools.partial(_handovers, self.checkpoint.source, self.structure))
+        )
+
+
+def _handovers(source: Source, structure: Structure, length: int) -> Sequence[Handover]:
+    """From a dry run of their own, since shapes may follow the length in ways that only the model knows."""
+    model = build(source)
+    plain_linears(model)
+    run = DryRun(model)
+    tokens = run.tokens(length if structure.carries_more else LENGTH)
+    found = handovers(run.trace(tokens, only=structure.blocks), structure.blocks)
+
+    def resized(leaf: Any) -> Any:
+        if not isinstance(leaf, Slot):
+            return leaf
+        return leaf._replace(shape=tuple(length if size == len(tokens) else size for size in leaf.shape))
+
+    return [each._replace(leaves=list(map(resized, each.leaves))) for each in found]

@@ -1,29 +1,12 @@
-"""What a survey finds out about a model: where its parts are, in transformers' modules and on disk."""
+"""What tracing finds out about a model: where its parts are, in transformers' modules and on disk."""
 
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+from quantui.models.sublayers import Stored, Sublayer
+
 Shape = tuple[int, ...]
-
-
-class Fused(NamedTuple):
-    """An expert's place in a tensor that holds them all."""
-
-    tensor: str
-    number: int
-    rows: range
-
-
-class Stored(NamedTuple):
-    """A linear that is quantized."""
-
-    module: str
-    """Its name in a result and, unless it is `fused`, in the source."""
-    shape: tuple[int, int]
-    transposed: bool = False
-    """Whether its floats lie as [columns, rows]."""
-    fused: Fused | None = None
 
 
 class Converted(NamedTuple):
@@ -33,14 +16,6 @@ class Converted(NamedTuple):
     target: str
     sources: tuple[tuple[str, str], ...]
     """Each tensor's name, and the pattern that it matched."""
-
-
-class Stage(NamedTuple):
-    """Linears that read the same input, or one module of experts. Paths are relative to the block."""
-
-    paths: tuple[str, ...]
-    norm: str | None = None
-    """The module whose output they read, if it has a weight for each channel."""
 
 
 class Caching(Enum):
@@ -57,8 +32,13 @@ class Structure:
 
     blocks: str
     """The path of the list of blocks."""
-    stages: tuple[tuple[Stage, ...], ...]
+    sublayers: tuple[tuple[Sublayer, ...], ...]
     """Each block's, in the order in which they run."""
+    direct: bool
+    """Whether a block can be called on a batch of hidden states, with no need for the rest of the model."""
+    block_arity: int
+    """The length of the tuple that a block returns, or 0 for a bare tensor."""
+    differentiable: bool
     linears: dict[str, Stored]
     experts: dict[str, list[tuple[Stored, ...]]]
     """By the path of their module: each expert's gate, up and down, or up and down."""
@@ -95,16 +75,3 @@ class Structure:
     def head_module(self) -> str:
         """The head's name on disk."""
         return str(self.tensors[f"{self.head}.weight"]).removesuffix(".weight")
-
-    def block_linears(self, index: int) -> list[list[Stored]]:
-        """For each stage that is not of experts."""
-        stages = ([f"{self.blocks}.{index}.{path}" for path in stage.paths] for stage in self.stages[index])
-        return [[self.linears[path] for path in paths] for paths in stages if paths[0] in self.linears]
-
-    def block_experts(self, index: int) -> list[tuple[Stored, ...]]:
-        paths = (f"{self.blocks}.{index}.{stage.paths[0]}" for stage in self.stages[index])
-        return [expert for path in paths for expert in self.experts.get(path, ())]
-
-    def all_linears(self) -> list[Stored]:
-        blocks = (self.block_linears(index) + self.block_experts(index) for index in range(len(self.stages)))
-        return [stored for block in blocks for group in block for stored in group]

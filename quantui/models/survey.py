@@ -12,15 +12,17 @@ from torch import Tensor, nn
 from quantui.core.errors import QuantUIError
 from quantui.core.scheme import GROUP_SIZES
 from quantui.hardware.devices import describe_failure
-from quantui.models.dry_checks import LENGTH, caching, logit_transform, replays, sees_ahead
+from quantui.models.dry_checks import LENGTH, caching, logit_transform, sees_ahead, streams
 from quantui.models.dry_run import DryRun, handovers
 from quantui.models.experts import expert_parts, routing
 from quantui.models.origins import Origins
 from quantui.models.packed_trial import packing_obstacles
-from quantui.models.replay import Call, Slot
+from quantui.models.replay import Direct, Handover, Replay, Runner, Slot, arity_of, call_of
 from quantui.models.skeleton import UnsupportedModelError, build, plain_linears
 from quantui.models.spec import ModelSpec
-from quantui.models.structure import Converted, Fused, Stage, Stored, Structure
+from quantui.models.structure import Caching, Converted, Structure
+from quantui.models.sublayers import Fused, Stored, Sublayer
+from quantui.models.trace_sublayers import BlockTracer, Experts
 from quantui.sources.source import Source
 
 _ROUTER = re.compile(r"(^|\.)(router|gate|wg|shared_expert_gate)(\.|$)")
@@ -33,9 +35,10 @@ _ANY_POSITIONS = 131_072
 
 
 @torch.no_grad()
-def survey(source: Source) -> ModelSpec:
+def survey(source: Source, listed: bool) -> ModelSpec:
+    """A family that has a file of its own is `listed`: that says what is quantized, who loads it and how it caches."""
     try:
-        return _Survey(source).architecture()
+        return _Survey(source, listed).architecture()
     except QuantUIError:
         raise
     except Exception as error:  # Two hundred families, and any config, fail in as many ways.
@@ -44,8 +47,8 @@ def survey(source: Source) -> ModelSpec:
 
 
 class _Survey:
-    def __init__(self, source: Source) -> None:
-        self._source, self._model = source, build(source)
+    def __init__(self, source: Source, listed: bool) -> None:
+        self._source, self._listed, self._model = source, listed, build(source)
         self._transposed = plain_linears(self._model)
         self._run = run = DryRun(self._model)
         self._origins = Origins(source, self._model)
@@ -56,19 +59,22 @@ class _Survey:
         self._count = sum(path.rpartition(".")[0] == self._blocks for path in self._trace.calls)
         head = self._model.get_output_embeddings()
         self._head = next((path for path in run.linears if run.modules[path] is head), "")
+        config = self._model.config.get_text_config()
+        heads = _setting(config, ["num_attention_heads"], 1)
+        self._heads = heads, _setting(config, ["num_key_value_heads"], heads)
 
     def architecture(self) -> ModelSpec:
         structure, config = self._structure(), self._model.config.get_text_config()
-        linears = structure.all_linears()
+        linears = [stored for block in structure.sublayers for each in block for stored in each.all_linears()]
         hidden = self._run.modules[self._head].weight.shape[1]
-        heads = _setting(config, ["num_attention_heads"], 1)
+        heads = self._heads[0]
         return ModelSpec(
             model_type=self._model.config.model_type,
             blocks=self._count,
             hidden=hidden,
             intermediate=max(max(stored.shape) for stored in linears),
             heads=heads,
-            kv_heads=_setting(config, ["num_key_value_heads"], heads),
+            kv_heads=self._heads[1],
             head_dim=_setting(config, ["head_dim"], hidden // heads),
             vocab=self._trace.logits.shape[-1],
             stated_positions=_setting(config, _POSITION_KEYS, _ANY_POSITIONS),
@@ -108,9 +114,7 @@ class _Survey:
         if (transform := logit_transform(run, self._head, self._tokens)) is None:
             raise self._refuse("it changes its logits by more than a scale and a cap")
         carried = handovers(trace, blocks)
-        if not replays(run, blocks, carried, self._head, self._tokens, trace.calls[self._head][0][0].first):
-            raise self._refuse("its blocks share state in a way that cannot be streamed")
-        mode, cache_bytes = caching(run, self._tokens, trace.logits)
+        mode, cache_bytes = (Caching.ANY_LENGTH, 0) if self._listed else caching(run, self._tokens, trace.logits)
 
         linears = {path: stored for path in run.linears if (stored := self._quantizable(path))}
         ran = [path for path in run.experts if path.startswith(f"{blocks}.") and len(trace.calls.get(path, ())) == 1]
@@ -123,16 +127,21 @@ class _Survey:
         quantized += sum(each.shape[0] * each.shape[1] for own in experts.values() for expert in own for each in expert)
         if quantized < _LEAST_QUANTIZED * (quantized + sum(sizes.values())) or len(ran) < len(self._ran(run.experts)):
             raise self._refuse("most of its weights are in neither plain linears nor transformers' usual experts")
-        if any(each.shape[1] % min(GROUP_SIZES) for own in experts.values() for each in own[0]):
+        if not self._listed and any(each.shape[1] % min(GROUP_SIZES) for own in experts.values() for each in own[0]):
             raise self._refuse(f"its experts' widths are not multiples of {min(GROUP_SIZES)}")
 
         floats = [path for path, module in run.modules.items() if isinstance(module, nn.Linear) and path not in linears]
         routers = [path for path, module in run.modules.items() if _is_bare_matrix(module) and path not in linears]
         unquantized = [path for path in self._ran(floats) if self._in_blocks(path) and not self._stays_float(path)]
         slots = [[leaf for leaf in each.leaves if isinstance(leaf, Slot)] for each in carried]
+        arity = arity_of(trace.calls[f"{blocks}.0"][0][1])
+        direct, sublayers, differentiable = self._stream(carried, arity, linears, experts)
         return Structure(
             blocks=blocks,
-            stages=tuple(self._stages(f"{blocks}.{index}.", linears, experts) for index in range(self._count)),
+            sublayers=sublayers,
+            direct=direct,
+            block_arity=arity,
+            differentiable=differentiable,
             linears=linears,
             experts=experts,
             experts_per_token=max((routing(*trace.calls[path][0][0])[1].shape[-1] for path in experts), default=0),
@@ -143,16 +152,53 @@ class _Survey:
             logit_scale=transform[0],
             logit_cap=transform[1],
             carries_more=any(len(own) > 1 or own[0].shape.count(LENGTH) != 1 for own in slots),
-            stream_width=1 + max(each.width(LENGTH) for each in carried),
+            stream_width=(not direct) + max(each.width(LENGTH) for each in carried),
             caching=mode,
             cache_bytes_per_token=cache_bytes,
             float_weights=sum(sizes.values()),
             float_linears=tuple(dict.fromkeys(floats + routers)),
             unquantized=tuple(unquantized),
             transformers_reads_experts=all(self._origins.joins(own[0][0]) for own in experts.values()),
-            transformers_obstacles=packing_obstacles(self._source, self._origins, linears),
+            transformers_obstacles={} if self._listed else packing_obstacles(self._source, self._origins, linears),
             fused_floats=tuple(stored for path, own in experts.items() for stored in self._fused_floats(path, own)),
         )
+
+    def _stream(
+        self, carried: list[Handover], arity: int, linears: dict[str, Stored], experts: dict[str, Experts]
+    ) -> tuple[bool, tuple[tuple[Sublayer, ...], ...], bool]:
+        """Whether blocks can be called directly, their sublayers, and whether they have a backward pass."""
+        model, head = self._model, self._run.modules[self._head]
+        blocks = list(self._run.modules[self._blocks])[: self._count]
+        other = self._tokens.flip(0) + 1
+        windows, wanted = torch.stack([self._tokens, other]), self._trace.calls[self._head][0][0].first
+        wanted = torch.cat([wanted, call_of(head, lambda: model(input_ids=other[None], use_cache=False)).first])
+        runners: list[Runner] = [Direct(model, blocks, arity), Replay(model, blocks, lambda length: carried)]
+        for runner in runners:
+            count = len(windows) if runner.batched else 1
+            proves = functools.partial(streams, runner, blocks, head=head, windows=windows[:count])
+            if proves(None, wanted=wanted[:count]):
+                sublayers, differentiable = self._sublayers(runner, windows[:count], linears, experts)
+                if not runner.batched or proves(sublayers, wanted=wanted):
+                    return runner.batched, sublayers, differentiable
+        raise self._refuse("its blocks share state in a way that cannot be streamed")
+
+    def _sublayers(
+        self, runner: Runner, windows: Tensor, linears: dict[str, Stored], experts: dict[str, Experts]
+    ) -> tuple[tuple[tuple[Sublayer, ...], ...], bool]:
+        found, known, differentiable = [], dict[str, tuple[Sublayer, ...]](), True
+        hidden = runner.embed(windows)
+        if runner.batched:  # Of unit size, since what a block adds would be lost beside scaled embeddings.
+            hidden = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0))
+        for index in range(self._count):
+            name = f"{self._blocks}.{index}"
+            tracer = BlockTracer(self._run, self._trace, name, linears, experts)
+            forward = functools.partial(runner.run, index, self._run.modules[name])
+            if (signature := tracer.signature()) not in known:
+                known[signature] = tracer.sublayers(forward, hidden, runner.batched, self._heads)
+                differentiable &= tracer.is_differentiable()
+            found.append(tracer.like(known[signature]))
+            hidden = hidden if runner.batched else forward(hidden)
+        return tuple(found), differentiable
 
     def _fused_floats(self, path: str, experts: list[tuple[Stored, ...]]) -> Iterator[Stored]:
         module: Any = self._run.modules[path]
@@ -178,14 +224,18 @@ class _Survey:
     def _stays_float(self, path: str) -> bool:
         """A small error in a router or an indexer picks another expert or token. Narrow gates save next to nothing."""
         chooses = _INDEXER.search(path) or (self._run.experts and _ROUTER.search(path))
-        return bool(chooses) or len(self._run.modules[path].weight) < _FEWEST_ROWS
+        return bool(chooses) or (len(self._run.modules[path].weight) < _FEWEST_ROWS and not self._listed)
 
     def _quantizable(self, path: str) -> Stored | None:
         weight = self._run.modules[path].weight
         rows, columns = weight.shape
         if not self._in_blocks(path) or len(self._trace.calls.get(path, ())) != 1 or self._stays_float(path):
             return None
-        if columns % min(GROUP_SIZES) or id(weight) in self._run.watch.seen or id(weight) in self._tied:
+        if (
+            (columns % min(GROUP_SIZES) and not self._listed)
+            or id(weight) in self._run.watch.seen
+            or id(weight) in self._tied
+        ):
             return None
         origin = self._origins.require(f"{path}.weight", (rows, columns), path in self._transposed)
         if not _plain(origin):
@@ -215,34 +265,6 @@ class _Survey:
                 transposed = owner in self._transposed and path.endswith(".weight")
                 found[path] = self._origins.require(path, tuple(tensor.shape), transposed)
         return found
-
-    def _stages(self, block: str, linears: dict[str, Stored], experts: dict[str, Any]) -> tuple[Stage, ...]:
-        inside = {path: calls[0] for path, calls in self._trace.calls.items() if path.startswith(block)}
-        groups: list[tuple[Call, list[str]]] = []
-        for path, (call, _) in inside.items():
-            if path in linears or path in experts:
-                same = (paths for first, paths in groups if paths[0] in linears and _same(first.first, call.first))
-                if path in linears and (paths := next(same, None)):
-                    paths.append(path)
-                else:
-                    groups.append((call, [path]))
-
-        def norm_of(read: Tensor) -> str | None:
-            for path, (_, output) in inside.items():
-                weight = self._run.modules[path]._parameters.get("weight")
-                if weight is not None and weight.shape == read.shape[-1:] and _same(output, read):
-                    return path.removeprefix(block)
-            return None
-
-        return tuple(
-            Stage(tuple(path.removeprefix(block) for path in paths), norm_of(call.first)) for call, paths in groups
-        )
-
-
-def _same(first: object, second: Tensor) -> bool:
-    if not isinstance(first, Tensor) or (first.numel(), first.shape[-1:]) != (second.numel(), second.shape[-1:]):
-        return False
-    return torch.equal(first.flatten(), second.flatten())
 
 
 def _is_bare_matrix(module: nn.Module) -> bool:

@@ -14,7 +14,7 @@ _known: dict[int, "ModelSpec"] = {}
 _lock = threading.Lock()
 
 
-def surveyed(source: Source) -> "ModelSpec":
+def surveyed(source: Source, listed: bool = False) -> "ModelSpec":
     key = hash((repr(source.config), source.trust_remote_code and source.name, *source.tensors.items()))
     with _lock:
         if key not in _known:
@@ -24,14 +24,14 @@ def surveyed(source: Source) -> "ModelSpec":
                 f"transformers could not build {source.name} in the time and memory at hand. Check the sizes in "
                 "its config.json, or close other programs."
             )
-            _known[key] = call_apart(_here, source, failure=failure)
+            _known[key] = call_apart(_here, source, listed, failure=failure)
         _known[key] = found = _known.pop(key)
         for oldest in list(_known)[:-_REMEMBERED]:
             del _known[oldest]
         return found
 
 
-def _here(source: Source) -> "ModelSpec":
+def _here(source: Source, listed: bool) -> "ModelSpec":
     from quantui.models.survey import survey
 
-    return survey(source)
+    return survey(source, listed)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from quantui.pipeline.choice import choose_method
-from quantui.pipeline.method import Rounding, Setting
+from quantui.methods.quantizer import Context, Quantizer
+from quantui.methods.recipe import Recipe
+from quantui.methods.registry import METHODS
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.widths import measure_losses
 from quantui.planning.footprint import windows_per_batch
@@ -15,25 +17,31 @@ Step = Callable[[], None]
 Losses = dict[tuple[str, ...], float]
 
 
+@dataclass(frozen=True)
+class JobContext(Context):
+    recipe: Recipe
+
+
 class WorkerLostError(Exception):
-    """The method is spent. Ask the executor for another, and go back to the last block that was saved."""
+    """The quantizer is spent. Ask the executor for another, and go back to the last block that was saved."""
 
 
 class Executor:
     """Runs everything here."""
 
-    def weigh(self, setting: Setting, measured: Tensor, sensitivities: Sensitivities, step: Step) -> None:
+    def measure_sensitivity(self, job: JobContext, measured: Tensor, sensitivities: Sensitivities, step: Step) -> None:
         """The backward pass, which leaves its files in the folder of `sensitivities`."""
-        sensitivities.measure(setting.model, measured, setting.recipe.seed, step)
+        sensitivities.measure(measured, job.recipe.seed, step)
 
     def losses(
-        self, trial: Setting, windows: Tensor, measured: Tensor, sensitivities: Sensitivities, step: Step
+        self, trial: JobContext, windows: Tensor, measured: Tensor, sensitivities: Sensitivities, step: Step
     ) -> Losses:
-        """What rounding each set of linears costs. It uses up the gradients that `weigh` kept."""
-        return measure_losses(self.method(trial, windows, sensitivities), measured, sensitivities, step)
+        """What rounding each set of linears costs. It uses up the gradients that `measure_sensitivity` kept."""
+        return measure_losses(self.quantizer(trial, windows, sensitivities), measured, sensitivities, step)
 
-    def method(self, setting: Setting, windows: Tensor, sensitivities: Sensitivities) -> Rounding:
-        return choose_method(setting, in_batches(windows), sensitivities)
+    def quantizer(self, job: JobContext, windows: Tensor, sensitivities: Sensitivities) -> Quantizer:
+        job = replace(job, sensitivity=sensitivities.load)
+        return METHODS[job.recipe.method].quantizer(job, job.group.share(in_batches(windows)))
 
 
 OpenExecutor = Callable[[], AbstractContextManager[Executor]]

@@ -30,10 +30,9 @@ from quantui.pipeline.blocks import BlockLoop
 from quantui.pipeline.checks import check_source, read_back
 from quantui.pipeline.conversion import copy_model, only_format_differs
 from quantui.pipeline.describing import carried_record, describe_conversion
-from quantui.pipeline.executor import Executor, OpenExecutor
+from quantui.pipeline.executor import Executor, JobContext, OpenExecutor
 from quantui.pipeline.gpu_trial import passes_trial
 from quantui.pipeline.journal import Journal
-from quantui.pipeline.method import Setting
 from quantui.pipeline.probe import PROBE_TOKENS
 from quantui.pipeline.saving import open_writer
 from quantui.pipeline.workspace import open_workspace
@@ -173,7 +172,7 @@ class _Attempt:
         # A cluster's driver leaves its GPU to a worker, and keeps its own passes short.
         device = torch.device("cpu") if on_cluster else self._device
         probe = self._tokens[:1] if recipe.calibrates and not on_cluster else self._text(None, 1, PROBE_TOKENS).windows
-        streamed = StreamedModel(checkpoint, probe.shape[1], device)
+        streamed = StreamedModel(checkpoint, device)
         writer = open_writer(self._workspace.result, recipe.format, checkpoint, journal.warn, recipe)
         journal.attach(self._tokens, writer, from_rows=any(use.rows for use in self.used))
         self._tracker.steps(PREPARING, "steps")(1, 1)
@@ -200,8 +199,8 @@ class _Attempt:
             step = self._tracker.counter(QUANTIZING, "steps", len(self._uniform) + 1)
             copy_model(checkpoint, self._uniform, journal.writer, step)
         else:
-            setting = Setting(streamed, recipe, self._uniform, self._store(device), journal.warn)
-            BlockLoop(setting, self._tokens, executor, journal, self._tracker).run(self._prepared.linear_budget, probe)
+            job = JobContext(streamed, recipe, self._uniform, self._store(device), journal.warn)
+            BlockLoop(job, self._tokens, executor, journal, self._tracker).run(self._prepared.linear_budget, probe)
         journal.commit(complete=True)
 
     def finish(self) -> Record:
@@ -246,8 +245,7 @@ class _Attempt:
     def _score(self, written: Checkpoint) -> Report | None:
         if self._passage is None or self._converts:
             return None
-        length = self._passage.windows.shape[1]
-        before, after = (StreamedModel(each, length, self._device) for each in (self._checkpoint, written))
+        before, after = (StreamedModel(each, self._device) for each in (self._checkpoint, written))
         scores = score(before, after, self._passage, self._store(self._device), self._tracker)
         logger.info("KL %.4f, top-1 agreement %.1f%%", scores.kl, 100 * scores.top1)
         return scores

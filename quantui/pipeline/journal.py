@@ -26,7 +26,8 @@ from quantui.sources.source import Source
 logger = logging.getLogger(__name__)
 
 # Version 2 reads folders and files of rows into other tokens, and added keys to the writer's state.
-FORMAT_VERSION = 2
+# Version 3 has sensitivities for every family, and no token ids in the streams of most.
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True, kw_only=True)

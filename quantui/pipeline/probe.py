@@ -8,16 +8,16 @@ PROBE_TOKENS = 32
 """For a job that has no calibration window to lend."""
 
 
-class Probe:
+class BlockErrors:
     def __init__(self, hidden: Tensor) -> None:
         self.hidden = self._original = self._quantized = hidden
         """The float model's stream at the input of the next block."""
 
-    def before(self, branch: Callable[[Tensor], Tensor]) -> None:
-        self._original = branch(self._original)
+    def before(self, sublayer: Callable[[Tensor], Tensor]) -> None:
+        self._original = sublayer(self._original)
 
-    def after(self, branch: Callable[[Tensor], Tensor]) -> None:
-        self._quantized = branch(self._quantized)
+    def after(self, sublayer: Callable[[Tensor], Tensor]) -> None:
+        self._quantized = sublayer(self._quantized)
 
     def end_block(self) -> float:
         """The error as a share of what the block adds: a mean over tokens, or the first one's size would hide all."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quantui.calibration.activations import Activations
 from quantui.hardware.devices import using_gpu
-from quantui.pipeline.method import Rounding
+from quantui.methods.quantizer import Quantizer
 from quantui.pipeline.sensitivity import Sensitivities
 
 _FLOATS = "measured"
@@ -15,14 +15,14 @@ _FLOATS = "measured"
 
 @using_gpu()
 def measure_losses(
-    trial: Rounding, windows: Tensor, sensitivities: Sensitivities, step: Callable[[], None]
+    trial: Quantizer, windows: Tensor, sensitivities: Sensitivities, step: Callable[[], None]
 ) -> dict[tuple[str, ...], float]:
     """The KL that each set adds when `trial` quantizes it, to second order. `windows` are those of the gradients.
 
     A family that has no backward pass gets the squared relative error of its hidden states instead.
     It saves its place after each block, and goes on from there. It calls `step` for the blocks that it skips too.
     """
-    model, store, saved = trial.setting.model, trial.setting.store, sensitivities.bundle("trial")
+    model, store, saved = trial.context.model, trial.context.store, sensitivities.bundle("trial")
     done, losses = 0, {}
     if saved.exists():
         done, losses = saved.notes["blocks"], {tuple(linears): loss for linears, loss in saved.notes["losses"]}
@@ -30,16 +30,16 @@ def measure_losses(
         stream = Activations(store, (saved[f"{_FLOATS}.{number}"] for number in range(len(windows))))
     else:
         stream = Activations(store, (model.embed(window[None]) for window in windows))
-    for index in range(model.architecture.blocks):
-        gradients = {layout: sensitivities.output_gradients.get((index, layout)) for layout in model.layouts(index)}
+    for index in range(model.spec.blocks):
+        gradients = [sensitivities.output_gradients.get((index, number)) for number in model.sublayers(index)]
         if index >= done:
-            for layout, gradient in gradients.items():
-                branch = model.branch(index, layout)
-                original = Activations(store, map(branch, stream))
+            for place, gradient in enumerate(gradients):
+                sublayer = model.load(index, place)
+                original = Activations(store, map(sublayer, stream))
                 previous = Activations(store, original)
-                for quantized in trial.quantize(index, branch):
+                for quantized in trial.quantize(sublayer):
                     loss = 0.0
-                    for number, output in enumerate(map(branch, stream)):
+                    for number, output in enumerate(map(sublayer, stream)):
                         slope = gradient[number] if gradient else None
                         loss += _loss(output - previous[number], original[number], slope)
                         previous[number] = output
@@ -47,11 +47,11 @@ def measure_losses(
                 stream.clear()
                 previous.clear()
                 stream = original
-                del branch
+                del sublayer
             streams = chain(trial.export_streams(), ((_FLOATS, *each) for each in enumerate(stream)))
             notes = {"blocks": index + 1, "losses": list(losses.items())}
             saved.write_named(((f"{name}.{number}", batch) for name, number, batch in streams), notes)
-        for spent in filter(None, gradients.values()):
+        for spent in filter(None, gradients):
             spent.clear()
         step()
     stream.clear()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from quantui.backends.footprint import chat_bytes, head_scheme
+from quantui.backends.footprint import chat_bytes, expert_bytes, head_scheme
 from quantui.backends.placement import CPU
 from quantui.core.scheme import IntScheme
 from quantui.methods.recipe import Recipe
@@ -84,8 +84,5 @@ def head_bytes(architecture: ModelSpec, scheme: IntScheme | None) -> int:
 
 def active_share(architecture: ModelSpec) -> float:
     """The share of the linears' weights that one token uses."""
-    experts = architecture.experts
-    if experts is None:
-        return 1.0
-    idle = len(experts.blocks) * (experts.count - experts.per_token) * 3 * experts.width * architecture.hidden
-    return 1 - idle / sum(rows * columns for rows, columns in architecture.linear_shapes().values())
+    every, chosen = expert_bytes(architecture, None)
+    return 1 - (every - chosen) / linears_bytes(architecture, None)

@@ -1,13 +1,19 @@
 """The memory and scratch disk that a job takes, from the sizes of the arrays that it allocates."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import chain
+from typing import NamedTuple
 
 from quantui.hardware.gpu import CONTEXT_BYTES, GPU_CHUNK_ELEMENTS, HOST_BYTES
-from quantui.methods.effort import EFFORTS, sensitivity_windows
+from quantui.methods.effort import EFFORTS
+from quantui.methods.method import PER_ACTIVATION, Workload
 from quantui.methods.recipe import Recipe
-from quantui.models.block_sizes import BlockSize, block_sizes
+from quantui.methods.registry import METHODS
 from quantui.models.spec import ModelSpec
+from quantui.models.sublayers import EXPERT, Sublayer
 
 REPORT_WINDOWS, REPORT_LENGTH = 8, 512
 LOGIT_ROWS = 256
@@ -45,112 +51,97 @@ class Footprint:
     """What is always on disk."""
 
 
-@dataclass(frozen=True)
-class _Arrays:
-    """In floats."""
+class Unit(NamedTuple):
+    """A sublayer, or each of its experts."""
 
-    working: int
-    scoring: int
-    matrix: int
-    largest_activation: int
-    writer_inputs: int
-    """For each token, kept between two passes."""
-    scratch: int
+    work: Workload
+    copies: int
+    held: int
+    """The floats that are loaded meanwhile."""
 
 
-def job_footprint(architecture: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = False) -> Footprint:
-    hidden, tokens = architecture.hidden, recipe.samples * recipe.length
-    corrected = recipe.method == "gptq" and EFFORTS[recipe.effort].correct_drift
-    measured = sensitivity_windows(recipe, recipe.samples, architecture.in_branches) * recipe.length
-    arrays = (_branch_arrays if architecture.in_branches else _block_arrays)(architecture, recipe, report, corrected)
-    working = _FLOAT * arrays.working
+def units(spec: ModelSpec, recipe: Recipe, on_gpu: bool = False) -> Iterator[Unit]:
+    tokens, effort = recipe.samples * recipe.length, EFFORTS[recipe.effort]
+    batched = spec.structure is None or spec.structure.direct
+    batch = min(recipe.samples, windows_per_batch(recipe.length) if batched else 1) * recipe.length
+    floats = spec.structure.float_weights // spec.blocks if spec.structure else 0
 
-    logits = _FLOAT * LOGIT_ROWS * architecture.vocab * (3 if report else bool(measured))
-    table = 2 * architecture.vocab * hidden
-    lingering = 6 * min(_FLOAT * arrays.largest_activation, _LARGEST_HEAP_BLOCK) if recipe.calibrates else 0
-    kept = 0 if on_gpu else arrays.writer_inputs
-    width = architecture.structure.stream_width if architecture.structure else hidden
-    streams = {"gptq": 1 + corrected, "awq": 1, "rtn": 0}[recipe.method]
-    held = _FLOAT * tokens * (streams * width + kept * (recipe.method == "gptq"))
+    def workload(sublayer: Sublayer, tokens: float, batch: int) -> Workload:
+        inner = _inner_width(spec, sublayer)
+        attention = 2 * spec.heads * spec.head_dim * recipe.length * sublayer.mixes_tokens
+        forward = sublayer.weights + attention + PER_ACTIVATION * inner
+        return Workload(sublayer, effort, recipe.bits, tokens, forward, batch * _activations(spec, sublayer), on_gpu)
+
+    for sublayer in chain.from_iterable(spec.sublayers):
+        yield Unit(workload(sublayer, tokens, batch), 1, sublayer.weights + floats)
+        if expert := sublayer.expert:
+            own = tokens * spec.experts_per_token * len(sublayer.experts) / sublayer.expert_count
+            work = workload(expert, own, min(tokens, _BATCH_TOKENS))
+            yield Unit(work, sublayer.expert_count, sublayer.weights + floats + expert.weights)
+
+
+def sensitivity_tokens(spec: ModelSpec, recipe: Recipe) -> int:
+    return recipe.length * recipe.sensitivity_windows(
+        recipe.samples, spec.structure is None or spec.structure.differentiable
+    )
+
+
+def job_footprint(spec: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = False) -> Footprint:
+    hidden, tokens, measured = spec.hidden, recipe.samples * recipe.length, sensitivity_tokens(spec, recipe)
+    method, width = METHODS[recipe.method], spec.structure.stream_width if spec.structure else hidden
+    streams = method.streams(EFFORTS[recipe.effort])
+    working = scoring = matrix = activation = kept = experts_on_disk = costs = 0
+    for work, copies, held in units(spec, recipe, on_gpu):
+        sublayer, cost = work.sublayer, method.cost(work)
+        largest = max((math.prod(each.shape) for each in sublayer.linears.values()), default=0)
+        per_token = _activations(spec, sublayer)
+        # The source's copy of one matrix is there while it loads, and a backward pass keeps all its activations.
+        phases = (
+            largest,
+            cost.floats,
+            3 * recipe.length * per_token * bool(measured),
+            _BATCH_TOKENS * per_token * report,
+        )
+        working, scoring = max(working, held + max(phases)), max(scoring, held + largest + _BATCH_TOKENS * per_token)
+        matrix, activation = (
+            max(matrix, largest),
+            max(activation, work.batch_floats * _inner_width(spec, sublayer) // per_token),
+        )
+        if sublayer.name == EXPERT:  # A busy one gets some three times its share of the tokens.
+            kept = max(kept, int(min(tokens, 3 * work.tokens)) * (2 * streams * hidden + cost.floats_per_token))
+            experts_on_disk = max(experts_on_disk, 3 * streams * tokens * hidden + copies * sublayer.weights // 4)
+        else:
+            kept = max(kept, tokens * (cost.floats_per_token + streams * hidden * len(sublayer.experts)))
+            costs += width * (measured + cost_block_size(hidden)) * bool(measured)
+
+    logits = _FLOAT * LOGIT_ROWS * spec.vocab * (3 if report else bool(measured))
+    table, working = 2 * spec.vocab * hidden, _FLOAT * working
+    held = _FLOAT * (kept + tokens * streams * width)
     if recipe.target_size is not None:
-        held = max(held, _FLOAT * (tokens * kept * (recipe.method == "gptq") + width * (tokens + 3 * measured)))
+        held = max(held, _FLOAT * (kept + width * (tokens + 3 * measured)))
     # A block's streams, and the probe's window, are committed before those of the block before it are deleted.
     committed = 2 * width * (tokens * streams + recipe.length + measured * (recipe.target_size is not None))
-    base = _IMPORT_BYTES + _TOKENIZER_BYTES_PER_ENTRY * architecture.vocab
+    base = _IMPORT_BYTES + _TOKENIZER_BYTES_PER_ENTRY * spec.vocab
     if on_gpu:
-        # The output head takes a branch's place. In scoring, the source's is there throughout.
-        scoring = table + max(table + logits, _FLOAT * arrays.scoring)
+        # The output head takes a sublayer's place. In scoring, the source's is there throughout.
+        scoring = table + max(table + logits, _FLOAT * scoring)
         most = max(working, (table + logits) * bool(measured), scoring * report) + 3 * _FLOAT * GPU_CHUNK_ELEMENTS
-        base, working = (
-            base + HOST_BYTES + max(table, _FLOAT * arrays.matrix),
-            round(_FRAGMENTATION * most) + CONTEXT_BYTES,
-        )
+        base, working = base + HOST_BYTES + max(table, _FLOAT * matrix), round(_FRAGMENTATION * most) + CONTEXT_BYTES
     else:
+        lingering = 6 * min(_FLOAT * activation, _LARGEST_HEAP_BLOCK) if recipe.calibrates else 0
         working = max(working, logits, table) + _SOLVER_BYTES * bool(measured or report) + lingering
     return Footprint(
         base=base,
         working=working,
         activations=max(held, 2 * _FLOAT * REPORT_WINDOWS * REPORT_LENGTH * width * report),
-        scratch=_FLOAT * (arrays.scratch + committed),
+        scratch=_FLOAT * (experts_on_disk + costs + width * measured + committed),
     )
 
 
-def _branch_arrays(architecture: ModelSpec, recipe: Recipe, report: bool, corrected: bool) -> _Arrays:
-    hidden = architecture.hidden
-    inner = max(architecture.intermediate, architecture.heads * architecture.head_dim)
-    matrix, measured = hidden * inner, sensitivity_windows(recipe, recipe.samples) * recipe.length
-
-    def forward(rows: int) -> int:
-        return rows * (3 * inner + 4 * hidden)
-
-    # Each phase holds a branch's three matrices, and the source's copy of one while it loads.
-    phases = [matrix]
-    batch = min(recipe.samples, windows_per_batch(recipe.length)) * recipe.length
-    if recipe.method != "rtn":
-        hessians = inner**2 + (1 + corrected) * hidden**2
-        phases.append(hessians + corrected * matrix + forward(batch))
-    if recipe.method == "gptq":
-        phases += [2 * inner**2 + corrected * matrix, inner**2 + 4 * matrix]
-    if measured:
-        phases.append(3 * forward(recipe.length))
-    if report:
-        phases.append(forward(_BATCH_TOKENS))
-    scratch = hidden * (2 * architecture.blocks + 1) * (measured + cost_block_size(hidden)) if measured else 0
-    return _Arrays(3 * matrix + max(phases), 4 * matrix + forward(_BATCH_TOKENS), matrix, batch * inner, inner, scratch)
+def _inner_width(spec: ModelSpec, sublayer: Sublayer) -> int:
+    return max((columns for _, columns in sublayer.matrices), default=spec.hidden)
 
 
-def _block_arrays(architecture: ModelSpec, recipe: Recipe, report: bool, corrected: bool) -> _Arrays:
-    """A whole block is loaded, with one expert at a time, and takes one window at a time."""
-    blocks, structure = block_sizes(architecture), architecture.structure
-    matrices = [matrix for block in blocks for matrix in block.stages + block.expert]
-    matrix, widest = max(rows * columns for rows, columns in matrices), max(map(max, matrices))
-    floats = structure.float_weights // len(blocks) if structure else 0
-
-    def forward(length: int) -> int:
-        return length * (3 * widest + 4 * architecture.hidden)
-
-    def solving(rows: int, columns: int, drifts: bool) -> int:
-        """Beside the Hessian: for GPTQ its factor, a drift and its repair, and copies of the weight."""
-        if recipe.method == "gptq":
-            return (1 + 3 * drifts) * columns**2 + (2 + drifts) * min(rows, widest) * columns
-        return rows * columns // 2
-
-    def peak(block: BlockSize) -> int:
-        loaded = (1 + corrected) * (block.weights + floats)
-        if recipe.method == "rtn":
-            return loaded + 2 * block.expert_weights + matrix
-        hessians = [columns**2 for _, columns in block.stages]
-        together = sum(hessians) if recipe.method == "awq" else 0
-        phases = [
-            (together or own) + solving(*stage, corrected) for own, stage in zip(hessians, block.stages, strict=True)
-        ]
-        expert = 2 * block.expert_weights + sum(columns**2 for _, columns in block.expert)
-        phases += [expert + solving(*stage, False) for stage in block.expert]
-        observing = max(together, (1 + corrected) * max(hessians, default=0)) + forward(recipe.length)
-        return loaded + max(observing, *phases)
-
-    scoring = max(block.weights + block.expert_weights for block in blocks) + floats + matrix + forward(REPORT_LENGTH)
-    # Each token's input to the experts and their output wait on disk, and so do a block's rounded experts.
-    routed = 2 * (1 + corrected) * recipe.samples * recipe.length * architecture.hidden * recipe.calibrates
-    scratch = max(routed + block.experts * block.expert_weights // 4 if block.experts else 0 for block in blocks)
-    return _Arrays(max(scoring * report, *map(peak, blocks)), scoring, matrix, recipe.length * widest, 0, scratch)
+def _activations(spec: ModelSpec, sublayer: Sublayer) -> int:
+    """The floats that one token has at once on its way through."""
+    return 3 * _inner_width(spec, sublayer) + 4 * spec.hidden

@@ -160,7 +160,7 @@ def prepare(
     seconds = stage_seconds(architecture, recipe, threads, planned.linear_budget is not None, report)
 
     obstacles, notes = [], text_notes
-    lighter = "" if recipe.method == "rtn" else ", or use plain rounding, which needs less"
+    lighter = ", or use plain rounding, which needs less" if recipe.has_effort else ""
     if limit is not None and least > limit * _SHARE_OF_LIMIT:
         obstacles.append(
             f"Quantizing needs at least {format_size(math.ceil(least / _SHARE_OF_LIMIT))} of memory, "

@@ -7,10 +7,10 @@ from functools import cache
 from quantui.core.units import format_duration, format_size
 from quantui.formats.registry import FORMATS
 from quantui.methods.recipe import Recipe
+from quantui.methods.registry import METHODS
 from quantui.planning.plan import Plan
 
 PATIENCE_SECONDS = 3600
-_METHODS = {"gptq": "GPTQ", "awq": "AWQ"}
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,16 @@ def recommend(
     if "method" in undecided and recipe.bits == 8 and recipe.target_size is None:
         recipe, why = replace(recipe, method="rtn"), "loses almost nothing at that width"
     elif "method" in undecided and not plan_for(recipe).can_quantize:
-        lighter = (replace(recipe, method=method) for method in ("awq", "rtn"))
+        lighter = (replace(recipe, method=method) for method in list(METHODS)[1:])
         if fitting := next((each for each in lighter if plan_for(each).can_quantize), None):
             recipe, why = fitting, "is the best method that this machine has room for"
 
     plan = plan_for(recipe)
     # A plan's time is always the CPU's, which says little about a GPU.
-    if "effort" in undecided and recipe.method != "rtn" and plan.device == "cpu" and plan.seconds > patience:
+    if "effort" in undecided and recipe.has_effort and plan.device == "cpu" and plan.seconds > patience:
         recipe = replace(recipe, effort="fast")
         why = why or f"keeps most of the quality of balanced effort, which would take {format_duration(plan.seconds)}"
-    if not why and recipe.method == "gptq" and "method" in undecided and recipe.effort != "fast":
+    if not why and recipe.method == Recipe.method and "method" in undecided and recipe.effort != "fast":
         why = "keeps it closest to the original"
     return Recommendation(recipe, _sentence(recipe, plan_for(recipe), size, why))
 
@@ -62,7 +62,7 @@ def _runs_here(plan_for: Callable[[Recipe], Plan], recipe: Recipe) -> bool:
 
 def _sentence(recipe: Recipe, plan: Plan, size: str, why: str) -> str:
     width = "Mixed widths take" if recipe.target_size else f"{recipe.bits} bits take"
-    method = "plain rounding" if recipe.method == "rtn" else f"{_METHODS[recipe.method]} at {recipe.effort} effort"
+    method = recipe.method_label + f" at {recipe.effort} effort" * recipe.has_effort
     caution = "; below 4 bits, expect clearly worse answers" if recipe.bits < 4 else ""
     return (
         f"{width} it from {format_size(plan.source_bytes)} to {format_size(plan.output_bytes)}{size}, "

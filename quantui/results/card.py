@@ -16,8 +16,6 @@ from quantui.results.unmarked_cards import with_sections
 from quantui.sources.headers import read_json_object
 from quantui.sources.lineage import CARD_FILE, Lineage
 
-_METHODS = {"gptq": "GPTQ", "awq": "AWQ", "rtn": "plain rounding"}
-
 
 def card_of(folder: Path, record: Record) -> Card:
     record, runtimes = shareable(record), runtimes_of(folder)
@@ -104,7 +102,7 @@ def _recipe(record: Record, as_mixtral: bool) -> list[str]:
     if record.imported:
         return lines
     lines += ["", "`quantui.json` holds the whole recipe."]
-    if as_mixtral or (recipe.method != "rtn" and not recipe.keep_basis):
+    if as_mixtral or (recipe.has_effort and not recipe.keep_basis):
         folded = "Changes of basis are folded into these weights"
         if as_mixtral:
             folded = "It is saved as a Mixtral, which transformers loads, with Granite's multipliers folded in"
@@ -121,7 +119,7 @@ def _recipe(record: Record, as_mixtral: bool) -> list[str]:
 def _recipe_rows(record: Record) -> dict[str, str]:
     recipe = record.recipe
     rows = {"original": f"{record.source}, commit {record.revision}"} if record.revision else {}
-    rows["method"] = _METHODS[recipe.method] + ("" if recipe.method == "rtn" else f", {recipe.effort} effort")
+    rows["method"] = recipe.method_label + f", {recipe.effort} effort" * recipe.has_effort
     if record.imported:
         rows["method"] = "not known: the original was already quantized, and its values are kept"
     rows["weights"] = str(record.scheme) if record.rounded else f"floats, scaled for {record.scheme}"

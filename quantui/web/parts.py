@@ -17,10 +17,11 @@ from quantui.core.progress import Progress
 from quantui.core.units import format_duration, format_size
 from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
+from quantui.methods.registry import METHODS
 from quantui.planning.finding import DEMO_MODEL
 
 SUGGESTED_MODEL = DEMO_MODEL
-METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "rtn": "Plain rounding"}
+METHOD_NAMES = {name: method.label[0].upper() + method.label[1:] for name, method in METHODS.items()}
 _CONTEXTS = [2**power for power in range(9, 18)]
 
 Form = dict[Any, Any]

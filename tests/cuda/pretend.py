@@ -24,6 +24,7 @@ from triton.runtime.jit import JITFunction
 from quantui.backends import registry as backends
 from quantui.backends.cuda import decoder, graphs, int4, linear, sweep
 from quantui.hardware.gpu import Gpu
+from quantui.models.experts import _Reloaded
 from quantui.planning import resources
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
@@ -87,6 +88,7 @@ class PretendGpus:
         yield torch.cuda, "CUDAGraph", functools.partial(_Graph, self)
         yield torch.cuda, "Event", lambda enable_timing: SimpleNamespace(record=list, elapsed_time=lambda end: 1.0)
         yield torch, "Generator", _Generator
+        yield _Reloaded, "backward", staticmethod(functools.partial(self._with_devices, _Reloaded.backward))
         yield torch, "_convert_weight_to_int4pack", _int4_pack
         yield torch, "_weight_int4pack_mm", _int4_product
         yield JITFunction, "run", lambda kernel, *arguments, **options: self._launch(kernel, arguments, options)
@@ -96,6 +98,11 @@ class PretendGpus:
             yield sweep, "_TILE_ELEMENTS", 1 << 19
         if not self.hollow:
             yield from [(graphs, "_TIMINGS", 1), (graphs, "FLUSH_BYTES", 4), (int4, "PROMPT_CHUNK", 6)]
+
+    def _with_devices(self, function, *arguments):
+        """torch runs a backward pass outside the mode that started it."""
+        with _Functions(self):
+            return function(*arguments)
 
     def _launch(self, kernel, arguments, options):
         tensors = list(_tensors(*arguments))

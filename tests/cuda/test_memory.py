@@ -18,12 +18,11 @@ from quantui.hardware.memory import Budget
 from quantui.jobs.preflight import admit_source
 from quantui.jobs.review import Draft, review
 from quantui.jobs.store import Order
+from quantui.methods.gptq_quantizer import GptqQuantizer
+from quantui.methods.quantizer import Context
 from quantui.methods.recipe import Recipe
-from quantui.models.layout import BRANCHES
 from quantui.models.spec import describe
 from quantui.models.streamed import StreamedModel
-from quantui.pipeline.gptq_method import Gptq
-from quantui.pipeline.method import Setting
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.planning import plan as planner
 from quantui.planning.footprint import job_footprint
@@ -108,20 +107,19 @@ def test_quantizing_a_block_of_qwen2_72b_allocates_what_was_planned(tmp_path, mo
     monkeypatch.setattr("quantui.methods.gptq.fused_kernel", lambda *arguments: sweep.fused_sweep)
     # Every group allocates alike, so the last and the first stand for them all.
     monkeypatch.setattr("quantui.methods.gptq.reversed", lambda starts: (starts[-1], starts[0]), raising=False)
+    model = StreamedModel(checkpoint, GPU)
     with PretendGpus(hollow=True) as gpus:
-        model, sensitivities = StreamedModel(checkpoint, 32, GPU), Sensitivities(tmp_path, GPU, keep_gradients=False)
-        sensitivities.measure(model, windows[:1], 0, lambda: None)
-        schemes = dict.fromkeys(model.architecture.linear_shapes(), IntScheme(4, 128))
-        setting = Setting(model, recipe, schemes, Store(tmp_path, Budget(0, GB), GPU), pytest.fail)
-        method, gpus.bytes_moved = Gptq(setting, [windows], sensitivities), 0
-        for layout in BRANCHES:
-            list(method.quantize(0, model.branch(0, layout)))
+        sensitivities = Sensitivities(tmp_path, model)
+        sensitivities.measure(windows[:1], 0, lambda: None)
+        schemes = dict.fromkeys(model.spec.linear_shapes(), IntScheme(4, 128))
+        context = Context(model, recipe, schemes, Store(tmp_path, Budget(0, GB), GPU), pytest.fail, sensitivities.load)
+        method, gpus.bytes_moved = GptqQuantizer(context, [windows]), 0
+        for number in model.sublayers(0):
+            list(method.quantize(model.load(0, number)))
     planned = job_footprint(describe(settings), recipe, report=False, on_gpu=True).working - CONTEXT_BYTES
     assert 1.1 < planned / gpus.peak[GPU] < 1.3
     # The weights cross the bus once, as they are stored, and the activations never do.
-    assert gpus.bytes_moved < 1.05 * 2 * sum(
-        rows * columns for rows, columns in model.architecture.block_shapes().values()
-    )
+    assert gpus.bytes_moved < 1.05 * 2 * sum(rows * columns for rows, columns in model.spec.linear_shapes().values())
 
 
 def test_chat_allocates_what_was_planned(tmp_path, monkeypatch):

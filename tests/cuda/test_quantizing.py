@@ -5,8 +5,11 @@ import torch
 
 import quantui
 from quantui.core.errors import QuantUIError
-from quantui.models.streamed import LoadedBranch
+from quantui.models.loaded import BlockSublayer, LoadedSublayer
 from quantui.pipeline import gpu_trial
+from tests.cuda.pretend import PretendGpus
+from tests.models.sweep import distance, streamed_logits
+from tests.models.tiny_configs import save_tiny_family
 
 QUICK = {"samples": 4, "length": 64, "effort": "fast"}
 
@@ -53,15 +56,15 @@ def test_a_gpu_quantizes_as_well_as_the_cpu(gpus, job, caplog, options):
 
 
 def test_running_out_of_vram_shrinks_the_batch_and_carries_on(gpus, job, monkeypatch, caplog):
-    mix, options = LoadedBranch.mix, {"method": "awq", "samples": 8}
+    capture, options = LoadedSublayer.capture, {"method": "awq", "samples": 8}
 
-    def hungry(branch, normed):
-        if normed.shape[:2].numel() > 128:
-            torch.empty(1 << 40, dtype=torch.uint8, device=normed.device)
-        return mix(branch, normed)
+    def hungry(sublayer, batch, *paths):
+        if batch.shape[:2].numel() > 128:
+            torch.empty(1 << 40, dtype=torch.uint8, device=batch.device)
+        return capture(sublayer, batch, *paths)
 
     expected = job("cpu", **options)
-    monkeypatch.setattr(LoadedBranch, "mix", hungry)
+    monkeypatch.setattr(LoadedSublayer, "capture", hungry)
     with gpus():
         found = job("cuda", **options, report=False)
     monkeypatch.undo()
@@ -69,6 +72,27 @@ def test_running_out_of_vram_shrinks_the_batch_and_carries_on(gpus, job, monkeyp
     assert "batches shrink to 128 tokens" in caplog.text
     scores = [quantui.evaluate(each.output, windows=2, length=64).kl for each in (found, expected)]
     assert scores[0] == pytest.approx(scores[1], rel=0.1)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen2_moe"])
+def test_any_family_carries_on_when_the_gpu_runs_out(tmp_path, monkeypatch, caplog, family):
+    save_tiny_family(tmp_path / "source", family, num_hidden_layers=1)
+    job = QUICK | {"effort": "balanced", "report": False}
+    expected = quantui.quantize(tmp_path / "source", tmp_path / "expected", device="cpu", **job).output
+    monkeypatch.setattr("quantui.methods.gptq.fused_kernel", lambda *arguments: None)
+    forward = BlockSublayer.forward
+
+    def hungry(sublayer, batch):
+        if batch.shape[:2].numel() > 128 and batch.device.type != "cpu":
+            raise torch.OutOfMemoryError
+        return forward(sublayer, batch)
+
+    monkeypatch.setattr(BlockSublayer, "forward", hungry)
+    with PretendGpus():
+        found = quantui.quantize(tmp_path / "source", tmp_path / "found", device="cuda", **job).output
+    errors = [distance(streamed_logits(each), streamed_logits(tmp_path / "source")) for each in (found, expected)]
+    assert "batches shrink to 128 tokens" in caplog.text
+    assert errors[0] == pytest.approx(errors[1], rel=0.2)
 
 
 def test_a_gpu_that_miscomputes_is_given_no_job(gpus, job, monkeypatch, caplog):

@@ -27,9 +27,8 @@ from quantui.hardware.memory import Budget
 from quantui.methods.gptq import gptq
 from quantui.methods.grid import round_to_nearest
 from quantui.methods.hessian import factorize
-from quantui.models.layout import MLP
+from quantui.methods.observer import Observer
 from quantui.models.streamed import StreamedModel
-from quantui.pipeline.statistics import Emphasis, observe_readers, observe_writer
 from tests.cuda import pretend
 from tests.cuda.pretend import PretendGpus
 
@@ -154,16 +153,20 @@ def test_gptq_launches_once_a_group_or_says_why_not(monkeypatch, caplog, fault):
 
 @torch.no_grad()
 def test_sums_are_the_same_wherever_memory_runs_out(tiny_model, tmp_path):
-    checkpoint, streams = Checkpoint.open(tiny_model()), torch.randn(2, 2, 2, 128, 128)
+    model, streams = StreamedModel(Checkpoint.open(tiny_model()), GPU), torch.randn(2, 2, 2, 128, 128)
 
     def sums(gpus, room):
-        branch, store = StreamedModel(checkpoint, 128, GPU).branch(0, MLP), Store(tmp_path, Budget(200_000, 10**6), GPU)
+        mlp, store = model.load(0, 1), Store(tmp_path, Budget(200_000, 10**6), GPU)
         quantized, original = (Activations(store, (batch.to(GPU) for batch in stream)) for stream in streams)
         factors = tuple(streams[0, ..., :1].abs().to(GPU))
         gpus.limit = gpus.used[GPU] - streams.nbytes + room
-        readers = observe_readers(branch, quantized, original, Emphasis(factors, factors))
-        writer = observe_writer(branch, quantized, original, Emphasis(factors, factors), None)
-        found = [each.cpu() for each in (readers.inputs, readers.drift, readers.inner_energy, *writer)]
+        paths = [each.paths[0] for each in mlp.spec.sets]
+        observer = Observer(
+            mlp, {"quantized": quantized, "original": original}, store, factors=dict.fromkeys(paths, factors)
+        )
+        found = [each.cpu() for each in observer.energies(paths).values()]
+        observer.record_original()
+        found += [each.cpu() for linears in mlp.spec.sets for each in observer.observe(linears)]
         gpus.limit = float("inf")
         return found + [batch.cpu() for batch in original], store.most_tokens
 

@@ -16,12 +16,13 @@ from quantui.core.scheme import IntScheme
 from quantui.distributed.collectives import RayProcessGroup, ReceiveBuffer
 from quantui.distributed.serialization import CPU, Payload
 from quantui.formats.reader import Checkpoint
+from quantui.methods.folding import apply_folds
+from quantui.methods.gptq_quantizer import GptqQuantizer, _own_rows
 from quantui.methods.recipe import Recipe
+from quantui.methods.registry import METHODS
 from quantui.methods.two_sided import damp_costs
 from quantui.models.streamed import StreamedModel
-from quantui.pipeline.choice import choose_method
-from quantui.pipeline.gptq_method import Gptq
-from quantui.pipeline.method import Setting
+from quantui.pipeline.executor import JobContext
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.sources.stored import StoredTensors
 from tests.models.tiny_configs import save_tiny_family
@@ -124,20 +125,23 @@ def first_block(tiny_model, tmp_path):
     def run(size, measured=2, **options):
         recipe = Recipe(group_size=32, **options)
         # transformers builds on the meta device by changing a setting that threads share.
-        models = [StreamedModel(Checkpoint.open(folder), LENGTH, CPU) for _ in range(size)]
-        sensitivities = Sensitivities(tmp_path, CPU, keep_gradients=False)
-        sensitivities.measure(models[0], WINDOWS[:measured], 0, lambda: None)
+        models = [StreamedModel(Checkpoint.open(folder), CPU) for _ in range(size)]
+        for model in models:
+            model.embed(WINDOWS[:1])
+        sensitivities = Sensitivities(tmp_path, models[0])
+        sensitivities.measure(WINDOWS[:measured], 0, lambda: None)
 
         def take_part(group):
             model, scratch, warnings, found = models[group.rank], tmp_path / f"{size}.{group.rank}", [], {}
             scratch.mkdir()
-            schemes = dict.fromkeys(model.architecture.linear_shapes(), IntScheme(4, 32))
-            setting = Setting(model, recipe, schemes, Store(scratch, 10**6, CPU), warnings.append, group)
-            method = choose_method(setting, group.share(WINDOWS.split(2)), sensitivities)
-            for layout in model.layouts(0):
-                branch = model.branch(0, layout)
-                list(method.quantize(0, branch))
-                found |= branch.parameters()
+            schemes = dict.fromkeys(model.spec.linear_shapes(), IntScheme(4, 32))
+            store = Store(scratch, 10**6, CPU)
+            job = JobContext(model, recipe, schemes, store, warnings.append, sensitivities.load, group)
+            method = METHODS[recipe.method].quantizer(job, group.share(WINDOWS.split(2)))
+            for number in model.sublayers(0):
+                sublayer = model.load(0, number)
+                list(method.quantize(sublayer))
+                found |= sublayer.parameters()
             return found, warnings, list(method.export_streams())
 
         return in_a_group(size, take_part)
@@ -152,27 +156,26 @@ def gptq_stages(monkeypatch):
     Sums in another order can tip a value on a tie, and every later row and linear would see that. So after each
     stage the workers carry on from the weights of the single process, which must run first.
     """
-    stages, factorize, round_stage = defaultdict(SimpleNamespace), Gptq._factorize, Gptq._round
+    stages, factorize, round_stage = defaultdict(SimpleNamespace), GptqQuantizer._factorize, GptqQuantizer._round
 
     def stage_of(group, linears):
         return stages[group.size, group.rank, next(iter(linears))]
 
-    def noted_factorize(method, hessian, linears):
-        stage_of(method.setting.team, linears).hessian = hessian.clone()
-        return factorize(method, hessian, linears)
+    def noted_factorize(method, observer, hessian, linears):
+        stage_of(observer.group, linears).hessian = hessian.clone()
+        return factorize(method, observer, hessian, linears)
 
-    def noted_round(method, linears, factor, sensitivity):
-        stage = stage_of(method.setting.team, linears)
-        stage.rows = method._own_rows(linears, sensitivity)
+    def noted_round(method, observer, linears, solve, costs, tokens):
+        stage = stage_of(observer.group, linears)
+        stage.rows = _own_rows(observer.group, linears, costs)
         stage.wanted = {name: linear.weight.clone() for name, linear in linears.items()}
-        tokens = sensitivity.writer_weights.numel()
-        stage.costs = {name: damp_costs(sensitivity.costs[name], tokens) for name in sensitivity.costs.keys() & linears}
-        stage.rounded = round_stage(method, linears, factor, sensitivity)
+        stage.costs = {name: damp_costs(own, tokens) for name, own in zip(linears, costs, strict=False)}
+        stage.rounded = round_stage(method, observer, linears, solve, costs, tokens)
         alone = stage_of(SINGLE_PROCESS, linears).rounded
         return {name: method.install(linear, partial(alone.get, name)) for name, linear in linears.items()}
 
-    monkeypatch.setattr(Gptq, "_factorize", noted_factorize)
-    monkeypatch.setattr(Gptq, "_round", noted_round)
+    monkeypatch.setattr(GptqQuantizer, "_factorize", noted_factorize)
+    monkeypatch.setattr(GptqQuantizer, "_round", noted_round)
     return stages
 
 
@@ -216,10 +219,10 @@ def test_a_group_runs_awq_as_one_process_does(first_block):
 
 
 def test_a_fold_that_fails_on_one_worker_is_undone_on_all(first_block, monkeypatch):
-    from quantui.pipeline.basis import fold
-
     verdicts = iter([True, False, True, True])
-    monkeypatch.setattr("quantui.pipeline.method.fold", lambda *arguments: fold(*arguments) and next(verdicts))
+    monkeypatch.setattr(
+        "quantui.methods.quantizer.apply_folds", lambda *given: [None, apply_folds(*given)][next(verdicts)]
+    )
     (first, first_warnings, _), (second, second_warnings, _) = first_block(2, effort="fast")
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert first_warnings == second_warnings
@@ -239,19 +242,19 @@ def test_each_expert_is_read_and_solved_by_one_worker(tmp_path, monkeypatch, met
 
     @torch.no_grad()
     def run(size):
-        models = [StreamedModel(Checkpoint.open(tmp_path / "source"), LENGTH, CPU) for _ in range(size)]
-        blocks = [model.branch(0, *model.layouts(0)) for model in models]
-        for model in models:  # Its first pass traces the model, which threads cannot do at once.
-            model.branch(0, *model.layouts(0))(model.embed(WINDOWS[:1]))
+        models = [StreamedModel(Checkpoint.open(tmp_path / "source"), CPU) for _ in range(size)]
+        mixtures = [model.load(0, 1) for model in models]
         reads.clear()
 
         def take_part(group):
             model, scratch = models[group.rank], tmp_path / f"{size}.{group.rank}"
             scratch.mkdir()
-            schemes = dict.fromkeys(model.architecture.linear_shapes(), IntScheme(4, 32))
-            setting = Setting(model, Recipe(method=method), schemes, Store(scratch, 10**6, CPU), pytest.fail, group)
-            rounding = choose_method(setting, group.share(WINDOWS.split(2)), None)
-            stages = rounding.quantize(0, blocks[group.rank])
+            schemes = dict.fromkeys(model.spec.linear_shapes(), IntScheme(4, 32))
+            job = JobContext(
+                model, Recipe(method=method), schemes, Store(scratch, 10**6, CPU), pytest.fail, group=group
+            )
+            rounding = METHODS[method].quantizer(job, group.share(WINDOWS.split(2)))
+            stages = rounding.quantize(mixtures[group.rank])
             weights = {name: weight.dequantize() for stage in stages for name, weight in stage.items()}
             return weights, {(name, group.rank + size * at): batch for name, at, batch in rounding.export_streams()}
 

@@ -40,12 +40,12 @@ def own_logits(model):
 @torch.no_grad()
 def streamed_logits(folder, trust_remote_code=False):
     checkpoint = Checkpoint.open(folder, trust_remote_code=trust_remote_code)
-    model = StreamedModel(checkpoint, len(TOKENS), torch.device("cpu"))
+    model = StreamedModel(checkpoint, torch.device("cpu"))
     hidden = model.embed(TOKENS[None])
-    for index in range(model.architecture.blocks):
-        for layout in model.layouts(index):
-            hidden = model.branch(index, layout)(hidden)
-    return model.logits(model.final_norm()(hidden).flatten(0, -2))
+    for index in range(model.spec.blocks):
+        for number in model.sublayers(index):
+            hidden = model.load(index, number)(hidden)
+    return model.logits(model.head_input(hidden).flatten(0, -2))
 
 
 def rounded(weight):

@@ -4,7 +4,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from quantui.core.errors import QuantUIError
 from quantui.formats.reader import Checkpoint
-from quantui.models.layout import BRANCHES
 from quantui.models.spec import describe
 from quantui.models.streamed import StreamedModel
 from tests.tiny_models import FAMILIES
@@ -30,16 +29,16 @@ LLAMA3_ROPE = {
     ],
 )
 @torch.no_grad()
-def test_a_branch_at_a_time_gives_the_logits_of_transformers(tiny_model, family, overrides):
+def test_a_sublayer_at_a_time_gives_the_logits_of_transformers(tiny_model, family, overrides):
     folder = tiny_model(family, **overrides)
     tokens = torch.randint(259, (2, 40), generator=torch.Generator().manual_seed(0))
-    model = StreamedModel(Checkpoint.open(folder), 40, torch.device("cpu"))
+    model = StreamedModel(Checkpoint.open(folder), torch.device("cpu"))
     hidden = model.embed(tokens)
     for index in range(2):
-        for layout in BRANCHES:
-            hidden = model.branch(index, layout)(hidden)
+        for number in model.sublayers(index):
+            hidden = model.load(index, number)(hidden)
     expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(tokens).logits.flatten(0, 1)
-    torch.testing.assert_close(model.logits(model.final_norm()(hidden).flatten(0, 1)), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(model.logits(model.head_input(hidden).flatten(0, 1)), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -144,8 +144,9 @@ def test_routers_stay_float_and_starved_experts_are_counted(tmp_path):
         "In model.layers.2, 1 of 4 experts saw fewer than 32 tokens and were rounded plainly. "
         "More calibration samples, or more varied ones, would reach them."
     ]
-    after, router = tensors_of(result.output), "model.layers.2.mlp.gate.weight"
-    assert torch.equal(after[router], before[router])
+    after = tensors_of(result.output)
+    router, norm = (f"model.layers.2.{name}.weight" for name in ("mlp.gate", "post_attention_layernorm"))
+    torch.testing.assert_close(after[router] * after[norm], before[router] * before[norm])  # It takes up the fold.
     assert "model.layers.2.mlp.experts.3.down_proj.weight_packed" in after
 
 

@@ -15,9 +15,9 @@ from quantui.core.errors import QuantUIError
 from quantui.formats import safetensors_writer
 from quantui.formats.destination import PARTIAL, held_bytes
 from quantui.formats.writer import ShardWriter
+from quantui.methods.gptq_quantizer import GptqQuantizer
 from quantui.pipeline import job, sensitivity
 from quantui.pipeline.executor import Executor, WorkerLostError
-from quantui.pipeline.gptq_method import Gptq
 from quantui.planning import plan as planner
 from quantui.results.record import read_record
 from tests.models.tiny_configs import save_tiny_family
@@ -125,19 +125,21 @@ def test_a_resumed_job_keeps_its_warnings_errors_and_report(model_copy, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("stage", "done", "branches_left", "trials_left"),
+    ("stage", "done", "sublayers_left", "trials_left"),
     [("Measuring sensitivity", 3, 2, 4), ("Choosing widths", 1, 0, 2)],
 )
 def test_the_passes_before_the_blocks_are_not_repeated(
-    tiny_model, tmp_path, monkeypatch, stage, done, branches_left, trials_left
+    tiny_model, tmp_path, monkeypatch, stage, done, sublayers_left, trials_left
 ):
     stop_at(stage, done, tiny_model(), tmp_path, target_size="320kB")
-    calls, backward = [], sensitivity._backward
-    monkeypatch.setattr(sensitivity, "_backward", lambda *arguments: calls.append(1) or backward(*arguments))
-    efforts, quantize = [], Gptq.quantize
-    monkeypatch.setattr(Gptq, "quantize", lambda *own: efforts.append(own[0].setting.recipe.effort) or quantize(*own))
+    calls, backward = [], sensitivity._summed
+    monkeypatch.setattr(sensitivity, "_summed", lambda *arguments: calls.append(1) or backward(*arguments))
+    efforts, quantize = [], GptqQuantizer.quantize
+    monkeypatch.setattr(
+        GptqQuantizer, "quantize", lambda *own: efforts.append(own[0].context.recipe.effort) or quantize(*own)
+    )
     quantui.quantize(tiny_model(), tmp_path, target_size="320kB", **QUICK)
-    assert (len(calls), efforts.count("fast")) == (branches_left, trials_left)
+    assert (len(calls), efforts.count("fast")) == (sublayers_left, trials_left)
 
 
 @pytest.mark.parametrize(
@@ -278,22 +280,22 @@ def test_files_put_beside_an_unfinished_job_are_never_overwritten(tiny_model, tm
 @pytest.mark.parametrize("block", [0, 1])
 def test_a_lost_worker_costs_one_block(tiny_model, tmp_path, monkeypatch, block):
     whole = quantui.quantize(tiny_model(), tmp_path / "whole", **QUICK).output
-    make, begun = Executor.method, []
+    make, begun = Executor.quantizer, []
 
     def unreliable(*arguments):
         method = make(*arguments)
         quantize = method.quantize
 
-        def watched(index, branch):
-            begun.append(index)
-            yield from quantize(index, branch)
+        def watched(sublayer):
+            begun.append(sublayer.block)
+            yield from quantize(sublayer)
             if len(begun) == 2 * block + 2:
                 raise WorkerLostError
 
         method.quantize = watched
         return method
 
-    monkeypatch.setattr(Executor, "method", unreliable)
+    monkeypatch.setattr(Executor, "quantizer", unreliable)
     assert contents(quantui.quantize(tiny_model(), tmp_path / "lost", **QUICK).output) == contents(whole)
     assert begun == sorted([0, 0, 1, 1, block, block])
 

@@ -1,0 +1,46 @@
+"""One model's weights as Llama and as other families, on the standard job: each should lose as little, as quickly.
+
+    python benchmarks/families.py --calibration wikitext2-valid.txt --text wikitext2-raw-test.txt --judge judge.py
+
+The judge is as in quality.py. Run it on an idle machine.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from measure import Rows, Target, judge_targets, planned_job, print_table, run
+from quality import SMALL, STANDARD_JOB
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.models.rewritten import REWRITES, save_as
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("families", nargs="*", default=list(REWRITES))
+    parser.add_argument("--model", default=SMALL)
+    for name in ("calibration", "text", "judge"):
+        parser.add_argument(f"--{name}", type=Path, required=True)
+    args = parser.parse_args()
+
+    rows: Rows = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for family in ("llama", *args.families):
+            source = save_as(args.model, family, Path(scratch, f"{family}-source")) if rows else args.model
+            result = Path(scratch, family)
+            rows[family] = planned_job(source, result, [*STANDARD_JOB.split(), "--calibration", args.calibration])
+            score = run([sys.executable, args.judge, result, "--source", source, "--text", args.text]).json()
+            rows[family]["KL"] = score["kl"]
+            print(family, rows[family], file=sys.stderr, flush=True)
+    print_table(rows)
+    judge_targets(
+        Target(f"{family}: {column} over Llama's", rows[family][column] / rows["llama"][column], most=most)
+        for family in args.families
+        for column, most in (("KL", 1.06), ("seconds", 1.2))
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,204 @@
+"""GPTQ on one sublayer after another. Each set of linears sees its inputs as the rounded ones before it give them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from quantui.backends.in_torch import on_kernels
+from quantui.core.process_group import ProcessGroup
+from quantui.core.weights import QuantizedWeight
+from quantui.methods.effort import EFFORTS
+from quantui.methods.fallbacks import note_damping, note_dead_channels, note_unusable
+from quantui.methods.folding import Change
+from quantui.methods.folds import gptq_scales, head_rotations
+from quantui.methods.gptq import gptq
+from quantui.methods.hessian import Factor, factorize
+from quantui.methods.observer import Observer
+from quantui.methods.quantizer import CalibratedQuantizer, Context, Quantized
+from quantui.methods.sensitivity import Sensitivity
+from quantui.methods.two_sided import damp_costs, two_sided_gptq
+from quantui.models.basis import column_owners, source_rows
+from quantui.models.loaded import BlockSublayer, LoadedSublayer
+from quantui.models.sublayers import Fold, LinearSet
+
+Solve = Callable[[Tensor], QuantizedWeight]
+
+# Short of full strength, since part of what the correction finds is the calibration text's noise.
+_CORRECTION = 0.8
+
+_TOKENS_PER_COLUMN = 2
+
+
+class GptqQuantizer(CalibratedQuantizer):
+    def __init__(self, context: Context, batches: Sequence[Tensor]) -> None:
+        corrects = EFFORTS[context.recipe.effort].corrects_error
+        super().__init__(context, batches, ["quantized", "original"] if corrects else ["quantized"])
+        group = context.group
+        shares = group.gather([len(batch) for batch in batches])
+        self._batch_sizes = [shares[at % group.size][at // group.size] for at in range(sum(map(len, shares)))]
+        """Of all ranks' batches."""
+        self._tokens = sum(self._batch_sizes) * batches[0].shape[1]
+
+    def quantize(self, sublayer: BlockSublayer) -> Iterator[Quantized]:
+        context = self.context
+        sensitivity = self.retry_on_oom(partial(context.sensitivity, sublayer.block, sublayer.number))
+        factors = {key: self._factors(weights) for key, weights in sensitivity.token_weights.items()}
+        observer = Observer(sublayer, self.streams, context.store, context.group, factors)
+        self._improve_basis(observer, sensitivity, context.recipe.seed + sublayer.block)
+
+        def solve_expert(path: str, own: Observer) -> Iterator[Quantized]:
+            # All of a module's experts add to one output, so they share its costs.
+            last = [*own.sublayer.linears()][-1]
+            costs = {last: sensitivity.costs[path]} if path in sensitivity.costs and own.sublayer.spec.writer else {}
+            self._improve_basis(own, Sensitivity(), 0)
+            return self._quantize_sets(own, Sensitivity(costs, sensitivity.token_weights))
+
+        for path in sublayer.spec.experts:
+            yield from self.quantize_experts(sublayer, path, observer, partial(solve_expert, path))
+        yield from self._quantize_sets(observer, sensitivity)
+
+    def _quantize_sets(self, observer: Observer, sensitivity: Sensitivity) -> Iterator[Quantized]:
+        sublayer, rounded = observer.sublayer, Quantized()
+        if "original" in observer.streams:
+            observer.record_original()
+        for linears in sublayer.spec.sets:
+            weights = self._quantize_set(observer, linears, rounded, sensitivity)
+            rounded = weights if observer.has_writer_inputs else rounded | weights
+            yield weights
+        with _on_kernels(sublayer, rounded):
+            observer.advance("quantized")
+
+    def _quantize_set(
+        self, observer: Observer, each: LinearSet, rounded: Quantized, sensitivity: Sensitivity
+    ) -> Quantized:
+        sublayer, group, retry = observer.sublayer, observer.group, observer.retry_on_oom
+        with _on_kernels(sublayer, rounded):
+            hessian, cross = observer.observe(each)
+        linears = sublayer.linears(each)
+        if not (factor := self._factorize(observer, hessian, linears)):
+            return self.round_to_nearest(linears)
+        costs = sensitivity.costs_of(linears)
+        own = _own_rows(group, linears, costs)
+        # Before the correction, while all ranks hold the same rows. Linears that runtimes fuse must share a scale.
+        largest = max(
+            (linear.weight for linear in linears.values()), key=lambda weight: max(map(abs, weight.aminmax()))
+        )
+        scheme = self.context.schemes[next(iter(linears))].for_matrix(largest)
+        solve = partial(gptq, factor=factor, scheme=scheme, candidates=self.effort.grids)
+        # An expert has few tokens, so more of what its correction finds is noise.
+        share, few = observer.token_share, _TOKENS_PER_COLUMN * len(hessian) / self._tokens
+        strength = _CORRECTION * share * (1 + few) / (share + few)
+        if cross is not None and sublayer.spec.is_corrected_by_output(each):
+            rows = next(iter(own.values()), slice(0))
+            weight = next(iter(linears.values())).weight[rows]
+            # What it gives as it stands is taken off through the Hessian, which saves running it on every token.
+            cross = cross[rows].addmm_(weight, hessian, alpha=-1)
+            del hessian
+            weight.add_(retry(partial(factor.solve, cross)), alpha=strength)
+        elif cross is not None:
+            cross = retry(partial(group.by_rows, factor.solve, torch.cat, cross))
+            for name, rows in own.items():
+                weight = linears[name].weight[rows]
+                weight.add_(retry(partial(torch.matmul, weight, cross)), alpha=strength)
+        hessian = cross = None
+        return self._round(observer, linears, solve, costs, sensitivity.tokens)
+
+    def _factors(self, weights: Tensor) -> Sequence[Tensor]:
+        """Square roots of the weight that each token of this rank's batches gets in a Hessian."""
+        # The root, since each token's gradient is a single noisy draw.
+        weights = (weights / weights.mean()).nan_to_num(1.0).sqrt()
+        windows = sum(self._batch_sizes)
+        if len(weights) < windows:
+            # Of what a few windows show, only the first token's weight holds for the others: attention rests on it.
+            first, rest = weights[:, 0].mean(), weights[:, 1:].mean()
+            weights = torch.cat([first.expand(windows, 1), rest.expand(windows, weights.shape[1] - 1)], dim=1)
+        return self.context.group.share(weights.sqrt()[..., None].split(self._batch_sizes))
+
+    def _improve_basis(self, observer: Observer, sensitivity: Sensitivity, seed: int) -> None:
+        """`seed` is the block's own, so that a resumed job draws what an unbroken one would."""
+        sublayer, group, device = observer.sublayer, observer.group, observer.store.device
+        folds = self.folds(sublayer)
+        energies = observer.energies([fold.targets[0] for fold in folds if not fold.rotates])
+
+        def choose(fold: Fold, weights: list[Tensor]) -> Change:
+            if fold.rotates:
+                return Change(
+                    fold, head_rotations(fold.count, fold.size, torch.Generator().manual_seed(seed)).to(device)
+                )
+            return Change(fold, gptq_scales(weights, energies[fold.targets[0]], column_owners(fold, device)))
+
+        def choose_all() -> list[Change]:
+            return group.divide([partial(choose, fold, self.target_weights(sublayer, fold, group)) for fold in folds])
+
+        for fold, rotations in self.change_basis(observer, observer.probe(), observer.retry_on_oom(choose_all)):
+            if fold.rotates:
+                _rotate_costs(sensitivity.costs, sublayer.spec.linears[fold.source].module, fold, rotations)
+
+    def _factorize(self, observer: Observer, hessian: Tensor, linears: dict[str, nn.Linear]) -> Factor | None:
+        warn, scheme = self.context.warn, self.context.schemes[next(iter(linears))]
+        factor = observer.retry_on_oom(partial(factorize, hessian, scheme.group_size))
+        if not (observer.group.agree(factor is not None) and factor):
+            note_unusable(warn, linears, hessian)
+            return None
+        if isinstance(observer.sublayer, BlockSublayer):
+            note_dead_channels(warn, linears, hessian)
+        note_damping(warn, linears, factor)
+        return factor
+
+    def _round(
+        self, observer: Observer, linears: dict[str, nn.Linear], solve: Solve, blocks: list[Tensor], tokens: int
+    ) -> Quantized:
+        """`blocks` are each linear's costs, if it has any, measured on so many `tokens`."""
+        effort, group, own = self.effort, observer.group, _own_rows(observer.group, linears, blocks)
+        weights = [linears[name].weight[rows] for name, rows in own.items()]
+
+        def joined(own: list[QuantizedWeight]) -> QuantizedWeight:
+            return QuantizedWeight.stack_rows([part for parts in group.gather(own) for part in parts])
+
+        def round_all() -> QuantizedWeight:
+            if not blocks:
+                return joined(list(map(solve, weights)))
+            # Together, since the column loop costs much the same for any number of rows.
+            costs = damp_costs(torch.cat(blocks), tokens)
+            if len(costs) < group.size:  # Too few to go round, so the ranks share each pass.
+                stacked = torch.cat([part for parts in group.gather(weights) for part in parts])
+                shared = partial(group.by_rows, solve, QuantizedWeight.stack_rows)
+                return two_sided_gptq(stacked, costs, effort.row_passes, shared)
+            return joined([two_sided_gptq(torch.cat(weights), costs[group.span(len(costs))], effort.row_passes, solve)])
+
+        rounded = observer.retry_on_oom(round_all)
+        rows = torch.arange(rounded.shape[0], device=observer.store.device)
+        owned = rows.split([len(linear.weight) for linear in linears.values()])
+        return {
+            name: self.install(linear, partial(rounded.take_rows, its))
+            for (name, linear), its in zip(linears.items(), owned, strict=True)
+        }
+
+
+def _own_rows(group: ProcessGroup, linears: dict[str, nn.Linear], costs: list[Tensor]) -> dict[str, slice]:
+    """Those that this rank corrects and rounds: whole blocks of costs, if there are enough to go round."""
+    counts = [len(linear.weight) for linear in linears.values()]
+    unit = costs[0].shape[1] if sum(map(len, costs)) >= group.size else 1
+    span, own, first = group.span(sum(counts) // unit), {}, 0
+    for name, count in zip(linears, counts, strict=True):
+        start, stop = max(0, unit * span.start - first), min(count, unit * span.stop - first)
+        if start < stop:
+            own[name] = slice(start, stop)
+        first += count
+    return own
+
+
+def _rotate_costs(costs: dict[str, Tensor], name: str, fold: Fold, rotations: Tensor) -> None:
+    """Costs in blocks that are not the rotated heads cannot follow, and are dropped."""
+    own = costs.pop(name, None)
+    if own is not None and own.shape[1] == fold.size and fold.first % fold.size == fold.stride % fold.size == 0:
+        heads = source_rows(fold, own.device)[:: fold.size] // fold.size
+        costs[name] = own.index_copy(0, heads, rotations @ own[heads] @ rotations.mT)
+
+
+def _on_kernels(sublayer: LoadedSublayer, rounded: Quantized) -> AbstractContextManager[None]:
+    linears = {name: linear for name, linear in sublayer.linears().items() if name in rounded}
+    return on_kernels(linears, rounded) if linears else nullcontext()

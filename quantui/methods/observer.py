@@ -1,0 +1,199 @@
+"""Passes of the calibration streams through one sublayer, and the sums that they leave over all ranks.
+
+The "original" stream is the text behind the float model, and the "quantized" one behind all that is rounded so far.
+A pass's step is tried again if the GPU runs out, so it changes nothing that counts before its last allocation.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantui.calibration.activations import Activations, Slice, Store
+from quantui.core.process_group import SINGLE_PROCESS, ProcessGroup
+from quantui.hardware.devices import fast_products
+from quantui.methods.hessian import Moments
+from quantui.models.loaded import LoadedSublayer
+from quantui.models.sublayers import LinearSet
+
+_ENERGY_STRIDE = 16
+_PROBE_TOKENS = 64
+
+
+@dataclass
+class Observer:
+    sublayer: LoadedSublayer
+    streams: Mapping[str, Activations]
+    store: Store
+    group: ProcessGroup = SINGLE_PROCESS
+    factors: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)
+    """Keyed as token weights are, the square root of each, as [windows, length, 1] for each batch."""
+    token_share: float = 1.0
+    """Of all the calibration tokens. It is less than 1 for an expert."""
+    expert_outputs: dict[tuple[str, str], Activations] = field(default_factory=dict)
+    """By stream and module. Experts that are done are not run again."""
+    _references: dict[str, Activations] = field(default_factory=dict)
+    _writer_inputs: Activations | None = None
+
+    @property
+    def has_writer_inputs(self) -> bool:
+        """If so, only the writer is left to run."""
+        return self._writer_inputs is not None
+
+    def retry_on_oom(self, work: Callable[[], Any]) -> Any:
+        return self.group.retried(self.store.retry_on_oom, work)
+
+    def probe(self) -> Tensor:
+        """A little of the text, to check a fold on."""
+        stream, tokens = next(iter(self.streams.values())), _PROBE_TOKENS if self.sublayer.batched else None
+        return self.retry_on_oom(lambda: stream[0][:1, :tokens].clone())
+
+    def known_experts(self, stream: str, part: Slice) -> AbstractContextManager[None]:
+        known = {path: own[part] for (name, path), own in self.expert_outputs.items() if name == stream}
+        return self.sublayer.experts_giving(known)
+
+    def advance(self, name: str) -> None:
+        """Move a stream past the sublayer, if there is one of that name."""
+        stream, spec = self.streams.get(name), self.sublayer.spec
+        if stream is None:
+            return
+        if (inputs := self._writer_inputs) is None:
+            self._pass(name, lambda part: stream.__setitem__(part, self.sublayer(stream[part])), last=True)
+            return
+
+        def add_writer(part: Slice) -> None:
+            added, hidden = self.sublayer.module.get_submodule(str(spec.writer))(inputs[part]), stream[part]
+            hidden[..., : added.shape[-1]].add_(added, alpha=spec.output_scale)
+            stream[part] = self.sublayer.finite(hidden)
+
+        self._pass(name, add_writer, last=True)
+        inputs.clear()
+
+    def energies(self, paths: Collection[str]) -> dict[str, Tensor]:
+        """The sum of squares of each input channel, over a sample of the quantized stream."""
+        stream, sums = self.streams["quantized"], dict[str, Tensor]()
+
+        def step(part: Slice) -> None:
+            if (self.group.rank + self.group.size * part.number) % _ENERGY_STRIDE == 0:  # The same with any ranks.
+                inputs = self.sublayer.inputs_of(paths, stream[part]).items()
+                sums.update(
+                    {path: self._weighted(own, path, part).square().sum(0) + sums[path] for path, own in inputs}
+                )
+
+        self.retry_on_oom(lambda: sums.update({path: self._zeros(self.sublayer.spec.columns(path)) for path in paths}))
+        if paths:
+            with self.sublayer.without_experts():
+                self._pass("quantized", step)
+        self.group.sum(*sums.values())
+        return sums
+
+    def hessians(self, paths: Collection[str], advance: bool) -> dict[str, Tensor]:
+        """Of these modules' inputs in the original stream. Unless it is to `advance`, no expert runs."""
+        stream, sublayer = self.streams["original"], self.sublayer
+        moments = self.retry_on_oom(
+            lambda: {path: Moments(sublayer.spec.columns(path), self.store.device) for path in paths}
+        )
+
+        def step(part: Slice) -> None:
+            if advance:
+                output, inputs = sublayer.capture(stream[part], paths)
+            else:
+                with sublayer.without_experts():
+                    inputs = sublayer.inputs_of(paths, stream[part])
+            inputs = {path: self._weighted(own, path, part) for path, own in inputs.items()}
+            if advance:
+                stream[part] = output
+            for path, own in inputs.items():
+                moments[path].add(own)
+
+        self._pass("original", step, last=advance)
+        self.group.sum(*(panel for own in moments.values() for panel in own.panels()))
+        return {path: own.total() for path, own in moments.items()}
+
+    def record_original(self) -> None:
+        """Move the original stream past the float sublayer, and keep what `observe` compares each set with."""
+        stream, spec = self.streams["original"], self.sublayer.spec
+        sets = [each for each in spec.sets if each.per_token and not spec.writes(each)]
+        outputs = [each.paths[0] for each in sets if spec.is_corrected_by_output(each)]
+        inputs = [each.paths[0] for each in sets if each.paths[0] not in outputs]
+        self._references = {path: Activations(self.store) for path in inputs + outputs}
+
+        def step(part: Slice) -> None:
+            output, found = self.sublayer.capture(stream[part], inputs, outputs)
+            for path, rows in found.items():
+                self._references[path].record(part, rows, like=stream)
+            stream[part] = output
+
+        self._pass("original", step, last=True)
+
+    def observe(self, linears: LinearSet) -> tuple[Tensor, Tensor | None]:
+        """The set's Hessian in the quantized stream and, if there is an original one, the sum of r x (input)ᵀ.
+
+        For a set that is corrected by its output, r is the output wanted of its weight. Otherwise it is the
+        original input less this one.
+        """
+        sublayer, spec, path = self.sublayer, self.sublayer.spec, linears.paths[0]
+        stream, original, linear = (
+            self.streams["quantized"],
+            self.streams.get("original"),
+            sublayer.module.get_submodule(path),
+        )
+        (rows, columns), writes, by_output = (
+            spec.linears[path].shape,
+            spec.writes(linears),
+            spec.is_corrected_by_output(linears),
+        )
+        reference = original if writes else self._references.pop(path, None)
+        moments = self.retry_on_oom(lambda: Moments(columns, self.store.device))
+        cross = (
+            None
+            if reference is None
+            else self.retry_on_oom(lambda: self._zeros(rows if by_output else columns, columns))
+        )
+        # A GPU works the writer's inputs out again in less time than it would take to store and fetch them.
+        kept = self._writer_inputs = Activations(self.store) if writes and self.store.device.type == "cpu" else None
+
+        def step(part: Slice) -> None:
+            if writes:
+                rest, call = sublayer.without_writer(stream[part])
+                inputs = call.first.reshape(-1, columns)
+            else:
+                inputs = sublayer.inputs_of([path], stream[part])[path]
+            if kept is not None:
+                kept.record(part, inputs, like=stream)
+                stream[part] = rest
+            inputs = self._weighted(inputs, path, part)
+            if reference is not None and cross is not None:
+                wanted = (reference[part] - rest)[..., :rows].div_(spec.output_scale) if writes else reference[part]
+                if by_output and linear.bias is not None:
+                    wanted = wanted - linear.bias
+                wanted = self._weighted(wanted.flatten(0, 1), path, part)
+                cross.addmm_((wanted if by_output else wanted - inputs).T, inputs)
+            moments.add(inputs)
+
+        self._pass("quantized", step)
+        if reference is not None and not writes:
+            reference.clear()
+        self.group.sum(*moments.panels(), *([] if cross is None else [cross]))
+        return moments.total(), cross
+
+    def _pass(self, name: str, step: Callable[[Slice], None], last: bool = False) -> None:
+        def with_experts(part: Slice) -> None:
+            with self.known_experts(name, part):
+                step(part)
+
+        with fast_products():
+            self.streams[name].visit(with_experts, cut_windows=not self.sublayer.spec.mixes_tokens)
+        for key in [key for key in self.expert_outputs if last and key[0] == name]:
+            self.expert_outputs.pop(key).clear()
+
+    def _weighted(self, rows: Tensor, path: str, part: Slice) -> Tensor:
+        if path not in self.factors or len(rows) != part.size:
+            return rows
+        return rows * part.of(self.factors[path][part.number]).flatten(0, 1)
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, device=self.store.device)

@@ -1,0 +1,250 @@
+"""A sublayer with its weights in float32, and the ways to look inside it as it runs."""
+
+import copy
+import functools
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from quantui.core.errors import QuantUIError
+from quantui.core.weights import QuantizedWeight
+from quantui.models.experts import Expert, mix, muted
+from quantui.models.loading import Loader
+from quantui.models.replay import Call, ReachedError, Runner, stand_in
+from quantui.models.skeleton import override, overriding, place
+from quantui.models.sublayers import Fold, LinearSet, Sublayer
+
+
+class LoadedSublayer(ABC):
+    """It takes and gives batches of the residual stream, [windows, length, width]."""
+
+    name: str
+    spec: Sublayer
+    module: nn.Module
+    batched = True
+    """Whether it runs a whole batch at once, of any length. If not, it runs window by window."""
+
+    @abstractmethod
+    def reload(self) -> None:
+        """Go back to the source's weights."""
+
+    @abstractmethod
+    def forward(self, batch: Tensor) -> Tensor:
+        """Unchecked."""
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        return self.finite(self.forward(batch))
+
+    def finite(self, output: Tensor) -> Tensor:
+        if not output.sum().isfinite():
+            raise QuantUIError(f"{self.name} overflows even in float32. The source is damaged: download it again.")
+        return output
+
+    def linears(self, *sets: LinearSet) -> dict[str, Any]:
+        """By their names on disk. With no `sets`, all of them."""
+        paths = (path for each in sets or self.spec.sets for path in each.paths)
+        return {self.spec.linears[path].module: self.module.get_submodule(path) for path in paths}
+
+    def folds(self) -> Sequence[Fold]:
+        """Those whose changes a result can hold."""
+        return self.spec.folds
+
+    def without_experts(self) -> AbstractContextManager[None]:
+        """Meanwhile no expert is read, and the output still shows any change in what they are given."""
+        return nullcontext()
+
+    def inputs_of(self, paths: Collection[str], batch: Tensor) -> dict[str, Tensor]:
+        """What these modules are given, as [rows, width]. It runs no further than it must."""
+        with self._capturing(paths, (), stop=True) as found:
+            for part in [batch] if self.batched else batch.split(1):
+                with suppress(ReachedError):
+                    self.forward(part)
+        return {path: _joined(parts) for path, parts in found.items()}
+
+    def capture(
+        self, batch: Tensor, inputs: Collection[str], outputs: Collection[str] = ()
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Its output, and what some modules are given and others give."""
+        with self._capturing(inputs, outputs, stop=False) as found:
+            return self(batch), {path: _joined(parts) for path, parts in found.items()}
+
+    def without_writer(self, batch: Tensor) -> tuple[Tensor, Call]:
+        """Its output less what the writer adds, and what the writer is given."""
+        assert self.spec.writer
+        calls, width = [], self.output_width(batch)
+
+        def silent(*arguments: Any, **options: Any) -> Tensor:
+            calls.append(Call(arguments, options))
+            return batch.new_zeros(*calls[0].first.shape[:-1], width)
+
+        with overriding({self.module.get_submodule(self.spec.writer): silent}):
+            return self.forward(batch), calls.pop()
+
+    def output_width(self, batch: Tensor) -> int:
+        """The columns of the stream that the writer adds to, from the first."""
+        return batch.shape[-1]
+
+    def experts_giving(self, outputs: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+        """For one run, these modules of experts give a batch's outputs that are already known."""
+
+        def replayed(parts: Iterator[Tensor]) -> Callable[..., Tensor]:
+            return lambda *arguments, **options: next(parts).flatten(0, 1).clone()
+
+        parts = {path: iter([known] if self.batched else known.split(1)) for path, known in outputs.items()}
+        return overriding({self.module.get_submodule(path): replayed(own) for path, own in parts.items()})
+
+    @contextmanager
+    def _capturing(
+        self, inputs: Collection[str], outputs: Collection[str], stop: bool
+    ) -> Iterator[dict[str, list[Tensor]]]:
+        found: dict[str, list[Tensor]] = {path: [] for path in (*inputs, *outputs)}
+
+        def before(path: str, _: nn.Module, *given: Any) -> None:
+            found[path].append(Call(*given).first)
+            if stop and len(set(map(len, found.values()))) == 1:
+                raise ReachedError(Call(*given))
+
+        def after(path: str, _: nn.Module, given: object, output: Tensor) -> None:
+            found[path].append(output.clone())  # Some families add to it in place.
+
+        with ExitStack() as hooks:
+            for path in found:
+                module = self.module.get_submodule(path)
+                if path in inputs:
+                    hook = module.register_forward_pre_hook(functools.partial(before, path), with_kwargs=True)
+                else:
+                    hook = module.register_forward_hook(functools.partial(after, path))
+                hooks.enter_context(hook)
+            yield found
+
+
+class BlockSublayer(LoadedSublayer):
+    """transformers' own block, with its other sublayers skipped. Experts stay on disk."""
+
+    def __init__(self, loader: Loader, runner: Runner, block: int, number: int) -> None:
+        self._loader, self._runner, self.block, self.number = loader, runner, block, number
+        self.block_name, spec = f"{loader.structure.blocks}.{block}", loader.structure.sublayers[block][number]
+        self.name = f"{self.block_name}.{spec.name}" if spec.skips else self.block_name
+        self.spec, self.batched, self.module = spec, runner.batched, _copied(loader.blocks[block])
+        self._rounded: dict[str, Path] = {}
+        for skip in spec.skips:
+            override(self.module.get_submodule(skip.path), stand_in(skip))
+        for path, experts in spec.experts.items():
+            # Weakly, or it would hold itself and outlive its last user.
+            load = functools.partial(BlockSublayer._bare_expert, weakref.proxy(self), path)
+            override(self.module.get_submodule(path), functools.partial(mix, load, len(experts)))
+        self.reload()
+
+    def reload(self) -> None:
+        self.expert_scales: dict[str, Tensor] = {}
+        """By module of experts, what a fold has multiplied their first linears' columns by."""
+        self._loader.fill_block(self.module, self.block, [skip.path for skip in self.spec.skips])
+        for path, stored in self.spec.linears.items():
+            place(self.module, f"{path}.weight", self._loader.dense(stored))
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return self._runner.run(self.block, self.module, batch)
+
+    def parameters(self) -> dict[str, Tensor]:
+        """Its linears and all that a fold may change, laid out and named as on disk."""
+        found = {}
+        for path, stored in self.spec.linears.items():
+            weight = self.module.get_parameter(f"{path}.weight")
+            found[f"{stored.module}.weight"] = weight.T if stored.transposed else weight
+        for fold in self.folds():
+            found |= {self.name_on_disk(path): self.module.get_parameter(path) for path in self._floats_of(fold)}
+        return found
+
+    def folds(self) -> Sequence[Fold]:
+        return [fold for fold in self.spec.folds if all(map(self.name_on_disk, self._floats_of(fold)))]
+
+    def name_on_disk(self, path: str) -> str:
+        return self._loader.own_name(f"{self.block_name}.{path}")
+
+    def stored_dtype(self, path: str) -> torch.dtype:
+        return self._loader.stored_dtype(self.name_on_disk(path))
+
+    def expert(self, path: str, number: int) -> "ExpertSublayer":
+        return ExpertSublayer(self, path, number)
+
+    def expert_weights(self, path: str, number: int) -> list[Tensor]:
+        weights, stored = [], self.spec.experts[path][number]
+        for each in stored:
+            if file := self._rounded.get(each.module):
+                weights.append(QuantizedWeight.load(file, self._loader.device).dequantize())
+                continue
+            weights.append(self._loader.dense(each))
+            if path in self.expert_scales and each is not stored[-1]:
+                weights[-1] *= self.expert_scales[path]
+        return weights
+
+    def install(self, name: str, weight: QuantizedWeight, folder: Path) -> None:
+        """Give a linear its quantized values. An expert's wait in `folder`, over those of the sublayer before."""
+        if (linear := self.linears().get(name)) is not None:
+            weight.dequantize(out=linear.weight.data)
+        else:
+            self._rounded[name] = folder / f"{len(self._rounded)}.expert"
+            weight.save(self._rounded[name])
+
+    def without_experts(self) -> AbstractContextManager[None]:
+        def forward(path: str, *arguments: Any, **options: Any) -> Tensor:
+            call = Call(arguments, options)
+            return call.with_first(call.first * self.expert_scales.get(path, 1.0)).on(muted)
+
+        paths = self.spec.experts
+        return overriding({self.module.get_submodule(path): functools.partial(forward, path) for path in paths})
+
+    def _bare_expert(self, path: str, number: int) -> Expert:
+        linears = [functools.partial(nn.functional.linear, weight=each) for each in self.expert_weights(path, number)]
+        return Expert(self.module.get_submodule(path), number, linears)
+
+    def _floats_of(self, fold: Fold) -> list[str]:
+        """The parameters that it changes, other than quantized weights."""
+        own = self.module.get_submodule(fold.source).named_parameters(fold.source)
+        floats = (path for path in fold.targets if path not in self.spec.linears and path not in self.spec.experts)
+        return [*(path for path, tensor in own if tensor.ndim == 1), *(f"{path}.weight" for path in floats)]
+
+
+class ExpertSublayer(LoadedSublayer):
+    """One expert, on its own tokens. Its stream has what it adds to, and beside that its input."""
+
+    def __init__(self, parent: BlockSublayer, path: str, number: int) -> None:
+        assert parent.spec.expert
+        stored = parent.spec.experts[path][number]
+        self.name = f"{parent.block_name}.{path}.{number}"
+        self.spec = replace(parent.spec.expert, linears={str(at): each for at, each in enumerate(stored)})
+        self.module = nn.ModuleList(nn.Linear(1, 1, bias=False, device="meta") for _ in stored)
+        self._expert = Expert(parent.module.get_submodule(path), number, list(self.module))
+        self._weights = functools.partial(parent.expert_weights, path, number)
+        self.reload()
+
+    def reload(self) -> None:
+        for number, weight in enumerate(self._weights()):
+            place(self.module, f"{number}.weight", weight)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        residual, inputs = batch.flatten(0, 1).chunk(2, -1)
+        return torch.cat([residual + self._expert(inputs.contiguous()), inputs], -1).view_as(batch)
+
+    def output_width(self, batch: Tensor) -> int:
+        return batch.shape[-1] // 2
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    rows = [part.reshape(-1, part.shape[-1]) for part in parts]
+    return rows[0] if len(rows) == 1 else torch.cat(rows)
+
+
+def _copied(block: nn.Module) -> nn.Module:
+    """Placeholders are shared, since a copy would take their full size, and configs, which are compared by identity."""
+    values = (value for module in block.modules() for value in vars(module).values())
+    shared = [*block.parameters(), *(value for value in values if isinstance(value, PreTrainedConfig))]
+    return copy.deepcopy(block, {id(value): value for value in shared})

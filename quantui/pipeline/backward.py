@@ -1,0 +1,121 @@
+"""The steps of the backward pass: one window through one sublayer, or through the head."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import starmap
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantui.hardware.devices import fast_products
+from quantui.models.loaded import BlockSublayer
+from quantui.models.replay import Call
+from quantui.models.streamed import StreamedModel
+from quantui.planning.footprint import LOGIT_ROWS, cost_block_size
+
+
+def positions(model: StreamedModel) -> list[tuple[int, int]]:
+    return [(block, sublayer) for block in range(model.spec.blocks) for sublayer in model.sublayers(block)]
+
+
+class BackwardPass:
+    """Windows are independent, so any number of ranks can share them."""
+
+    def __init__(self, model: StreamedModel, seed: int) -> None:
+        self._model, self._seed = model, seed
+        self._loaded: dict[int, BlockSublayer] = {}
+
+    def map(self, method: str, inputs: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+        return starmap(getattr(self, method), inputs)
+
+    @fast_products()
+    def forward(self, position: int, hidden: Tensor) -> Tensor:
+        return self._sublayer(position)(hidden)
+
+    @fast_products()
+    def head(self, window: int, hidden: Tensor) -> Tensor:
+        """The random gradient, at the last block's output."""
+        self._loaded.clear()
+        # Seeded by window, so that its draws are the same whoever makes them.
+        model, generator = self._model, torch.Generator(self._model.device).manual_seed(self._seed + window)
+        scale, cap = model.structure.logit_scale, model.structure.logit_cap
+        with torch.enable_grad():
+            normed = model.head_input(hidden.requires_grad_())
+        pieces = []
+        for rows in normed[0].detach().split(LOGIT_ROWS):
+            noise = model.logits(rows)
+            for row in noise:
+                chances, slope = row.softmax(0), scale * (1 - (row / cap).square()) if cap else scale
+                # Random signs have the covariance of sampled labels, without the outliers that rare labels bring.
+                signs = torch.empty_like(row).bernoulli_(generator=generator).mul_(2).sub_(1)
+                signs *= chances.sqrt()
+                torch.mul(signs - chances * signs.sum(), slope, out=row)
+            pieces.append(torch.zeros_like(rows))
+            for part, head in model.head_slices():
+                pieces[-1].addmm_(noise[:, part], head)
+        return torch.autograd.grad(normed, hidden, torch.cat(pieces)[None])[0]
+
+    @fast_products()
+    def backward(
+        self, position: int, hidden: Tensor, gradient: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
+        """The gradient at the sublayer's input, and this window's part of its costs and token weights."""
+        sublayer = self._sublayer(position)
+        spec, (carried, found) = sublayer.spec, _gradients(sublayer, hidden, gradient)
+        costs, weights = {}, {}
+        for linears in spec.sets:
+            if not all(path in found for path in linears.paths):
+                continue
+            total = []
+            for path, (name, linear) in zip(linears.paths, sublayer.linears(linears).items(), strict=True):
+                # A row's rounding error grows with the row.
+                total.append(found[path].square() @ torch.linalg.vector_norm(linear.weight, dim=1).square())
+                adds_to_stream = len(linears.paths) == 1 and len(linear.weight) == self._model.spec.hidden
+                if size := linears.head_size or (adds_to_stream and cost_block_size(len(linear.weight))):
+                    costs[name] = _costs(found[path], total[-1], size)
+            if linears.per_token:
+                weights[linears.paths[0]] = torch.stack(total).sum(0)
+        for path in spec.experts.keys() & found.keys():
+            # Their first linears carry the gradient to their input, much as its rows' sizes would weigh it.
+            first, last = spec.expert_inputs(path)
+            weights |= {first: found[first].square().sum(-1), last: found[path].square().sum(-1)}
+            costs[path] = _costs(found[path], weights[last], cost_block_size(found[path].shape[-1]))
+        return carried, costs, weights
+
+    def _sublayer(self, position: int) -> BlockSublayer:
+        if position not in self._loaded:
+            self._loaded.clear()
+            self._loaded[position] = self._model.load(*positions(self._model)[position])
+        return self._loaded[position]
+
+
+def _gradients(sublayer: BlockSublayer, hidden: Tensor, gradient: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """At its input and, as [rows, width], at each output of a linear or of experts, and at the experts' input."""
+    taps: dict[str, Tensor] = {}
+
+    def tap(key: str, tensor: Tensor) -> Tensor:
+        """A zero that is added has the same gradient, and keeps it if the model then changes the sum in place."""
+        taps[key] = tensor.new_zeros(()).expand_as(tensor).requires_grad_()
+        return tensor + taps[key]
+
+    def before(key: str, module: nn.Module, *given: Any) -> Call:
+        return Call(*given).with_first(tap(key, Call(*given).first))
+
+    with ExitStack() as hooks, torch.enable_grad():
+        for path in (*sublayer.spec.linears, *sublayer.spec.experts):
+            module = sublayer.module.get_submodule(path)
+            hooks.enter_context(module.register_forward_hook(lambda _, given, output, key=path: tap(key, output)))
+            if path in sublayer.spec.experts:
+                hook = partial(before, sublayer.spec.expert_inputs(path)[0])
+                hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        result = sublayer(hidden.requires_grad_())
+    carried, *found = torch.autograd.grad(result, [hidden, *taps.values()], gradient, materialize_grads=True)
+    return carried, {key: own.reshape(-1, own.shape[-1]) for key, own in zip(taps, found, strict=True)}
+
+
+def _costs(gradient: Tensor, token_weights: Tensor, size: int) -> Tensor:
+    # Tempered, so that a few tokens do not make up the whole estimate.
+    blocks = (gradient * token_weights.clamp(min=1e-30)[:, None] ** -0.125).unflatten(1, (-1, size))
+    return blocks.permute(1, 2, 0) @ blocks.transpose(0, 1)
