@@ -16,7 +16,7 @@ WEIGHTS, CACHE, WORKING, CALIBRATION = "Weights", "KV cache", "Working memory", 
 
 
 @dataclass(frozen=True)
-class Use:
+class MemoryUse:
     """What one task takes of one pool of memory."""
 
     pool: str
@@ -30,8 +30,8 @@ class Use:
 
 @dataclass(frozen=True)
 class Breakdown:
-    quantizing: list[Use]
-    chatting: list[Use]
+    quantizing: list[MemoryUse]
+    chatting: list[MemoryUse]
     tokens_per_second: float | None
     """At the start of a chat, on the native CPU kernels. None where a GPU takes part."""
 
@@ -42,7 +42,7 @@ def break_down(prepared: Preparation, recipe: Recipe) -> Breakdown:
     footprint = job_footprint(architecture, recipe, report=True, on_gpu=bool(plan.quantize_vram_bytes))
     in_ram = footprint.base + (0 if plan.quantize_vram_bytes else footprint.working)
     quantizing = [
-        Use(pool, {WORKING: min(working, total), CALIBRATION: max(0, total - working)}, available)
+        MemoryUse(pool, {WORKING: min(working, total), CALIBRATION: max(0, total - working)}, available)
         for pool, total, working, available in (
             ("RAM", plan.quantize_peak_bytes, in_ram, plan.available_ram_bytes),
             ("VRAM", plan.quantize_vram_bytes, footprint.working, plan.available_vram_bytes),
@@ -53,10 +53,10 @@ def break_down(prepared: Preparation, recipe: Recipe) -> Breakdown:
     linears = prepared.linear_budget or linears_bytes(architecture, plan.scheme)
     empty, full = (chat_bytes(architecture, plan.scheme, length, "auto") for length in (0, plan.context))
 
-    def chatting(pool: str, blocks: int, head: int, total: int, available: int) -> Use:
+    def chatting(pool: str, blocks: int, head: int, total: int, available: int) -> MemoryUse:
         weights = min(total, linears * blocks // architecture.blocks + head)
         cache = min(total - weights, (full - empty) * blocks // architecture.blocks)
-        return Use(pool, {WEIGHTS: weights, CACHE: cache, WORKING: total - weights - cache}, available)
+        return MemoryUse(pool, {WEIGHTS: weights, CACHE: cache, WORKING: total - weights - cache}, available)
 
     gpus = [share for share in plan.chat_placement if share.device != CPU]
     on_cpu = architecture.blocks - sum(share.blocks for share in gpus)

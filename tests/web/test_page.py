@@ -15,7 +15,7 @@ from quantui.jobs.preview import Preview
 from quantui.jobs.review import Draft, review
 from quantui.jobs.store import LOCAL_OWNER, Order, State, add_job, save_job
 from quantui.methods.recipe import Recipe
-from quantui.planning.breakdown import Use
+from quantui.planning.breakdown import MemoryUse
 from quantui.planning.finding import Offer, Offers
 from quantui.sources.source import inspect_source
 from quantui.web.jobs_tab import Focus, board_of
@@ -79,7 +79,7 @@ def test_a_gpu_and_a_forbidden_instruction_set_are_shown(words):
 
 def test_a_bar_that_overflows_marks_where_the_memory_ends(checked):
     assert "stacked over" not in render("fit", review=checked)
-    chatting = [Use("VRAM on cuda:0", {"Weights": 300, "KV cache": 100}, available=100)]
+    chatting = [MemoryUse("VRAM on cuda:0", {"Weights": 300, "KV cache": 100}, available=100)]
     html = render("fit", review=replace(checked, breakdown=replace(checked.breakdown, chatting=chatting)))
     assert 'stacked over" style="--limit: 25.0%' in html
     assert 'class="weights" style="width: 75.0%' in html
