@@ -3,7 +3,7 @@
 import threading
 from typing import TYPE_CHECKING
 
-from quantui.core.apart import call_apart
+from quantui.core.subprocess_call import call_in_subprocess
 from quantui.sources.source import Source, fetch_side_files
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def surveyed(source: Source, listed: bool = False) -> "ModelSpec":
                 f"transformers could not build {source.name} in the time and memory at hand. Check the sizes in "
                 "its config.json, or close other programs."
             )
-            _known[key] = call_apart(_here, source, listed, failure=failure)
+            _known[key] = call_in_subprocess(_here, source, listed, failure=failure)
         _known[key] = found = _known.pop(key)
         for oldest in list(_known)[:-_REMEMBERED]:
             del _known[oldest]

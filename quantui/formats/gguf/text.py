@@ -12,8 +12,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quantui.core.apart import call_apart
 from quantui.core.errors import QuantUIError
+from quantui.core.subprocess_call import call_in_subprocess
 from quantui.formats.gguf.go_template import go_template
 from quantui.formats.gguf.modelfile import MODELFILE
 from quantui.formats.gguf.pretokenizer import adds_spaces_to, algorithm_keys, strips_as_phi3, was_trained_as_smollm
@@ -56,7 +56,7 @@ def _remembered(
     failure = (
         f"transformers could not load the tokenizer of {name} in the time and memory at hand. Close other programs."
     )
-    return call_apart(_describe, source, size, ends, failure=failure, torch=trusted)
+    return call_in_subprocess(_describe, source, size, ends, failure=failure, torch=trusted)
 
 
 def _describe(source: Source, size: int, ends: Sequence[int]) -> TextKeys:

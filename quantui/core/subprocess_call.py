@@ -13,7 +13,7 @@ _SECONDS = 300
 _Result = TypeVar("_Result")
 
 
-def call_apart(function: Callable[..., _Result], *arguments: Any, failure: str, torch: bool = True) -> _Result:
+def call_in_subprocess(function: Callable[..., _Result], *arguments: Any, failure: str, torch: bool = True) -> _Result:
     """In a child, unless this process has torch already. `failure` is the message if the child dies or takes too long.
 
     Without `torch`, the child hides it from transformers, which then starts in a third of the time.
@@ -21,7 +21,7 @@ def call_apart(function: Callable[..., _Result], *arguments: Any, failure: str, 
     if "torch" in sys.modules:
         return function(*arguments)
     hide = "" if torch else "sys.modules['torch'] = None; "
-    start = f"import sys; sys.path.insert(0, sys.argv[1]); {hide}from {__name__} import answer; answer()"
+    start = f"import sys; sys.path.insert(0, sys.argv[1]); {hide}from {__name__} import main; main()"
     command = [sys.executable, "-P", "-c", start, str(Path(__file__).parents[2])]
     try:  # Both pickles are our own, and pass through a pipe.
         call = pickle.dumps((function, arguments))
@@ -34,7 +34,7 @@ def call_apart(function: Callable[..., _Result], *arguments: Any, failure: str, 
     return result
 
 
-def answer() -> None:
+def main() -> None:
     channel, sys.stdout = sys.stdout.buffer, sys.stderr  # A model's own code may print.
     function, arguments = pickle.load(sys.stdin.buffer)
     try:
