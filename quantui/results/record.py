@@ -174,6 +174,8 @@ def read_record(folder: Path) -> Record:
     version = stored.pop("version", None)
     if version not in range(1, _VERSION + 1):
         raise QuantUIError(f"{path} was written by another version of QuantUI. Upgrade QuantUI to read it.")
+    if isinstance(recipe := stored.get("recipe"), dict):  # A Python caller may have given None for False.
+        stored["recipe"] = {name: value for name, value in recipe.items() if value is not None}
     try:
         record = validated(Record, {key: stored[key] for key in stored if key not in ("transformers_loads", PUBLISHED)})
         record = record if version == _VERSION else _migrated(record, path.parent)

@@ -36,7 +36,7 @@ VERSION_1 = {
     "warnings": ["Too few rows."],
     "report": {"kl": 0.1, "top1": 0.8, "ppl": 21.0, "source_ppl": 20.0, "tokens": 4096, "text": "a text"},
 }
-VERSION_2 = VERSION_1 | {"version": 2, "recipe": RECIPE_1 | {"format": "gptq"}}
+VERSION_2 = VERSION_1 | {"version": 2, "recipe": RECIPE_1 | {"format": "gptq", "keep_basis": None}}
 RECIPE = Recipe(method="awq", effort="fast", group_size=64, calibration=("text.txt",))
 REPORT = Report(0.1, 0.8, 21.0, 20.0, 4096, "a text")
 RECORD = Record("owner/model", "abc", RECIPE, IntScheme(4, 64), 16384, 1.5, 100, 300, 2.0, ["Too few rows."], REPORT)
