@@ -49,7 +49,7 @@ def make_samples(root: Path) -> None:
     small = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "num_hidden_layers": 1}
     plain = save_tiny_model(root / "float", "qwen2", **small)
     save_tiny_model(root / "experts", "mixtral", num_local_experts=2, **small)
-    save_tiny_model(root / "hosted", "gemma2", **small)
+    save_tiny_model(root / "gemma2", "gemma2", **small)
     for format in ("compressed-tensors", "gptq", "awq", "gguf"):
         quantui.quantize(plain, root / format, method="rtn", format=format, asymmetric=True, report=False)
     by_hand.save_fp8(plain, root / "fp8")
@@ -166,7 +166,7 @@ def work(root: Path, cases: range, channel: Connection) -> None:
     for case in cases:
         rng, started = random.Random(case), time.process_time()
         shutil.rmtree(root / "case", ignore_errors=True)
-        (sample,) = rng.choices(samples, [1 if each.name == "hosted" else 3 for each in samples])
+        (sample,) = rng.choices(samples, [1 if each.name == "gemma2" else 3 for each in samples])
         folder = shutil.copytree(sample, root / "case" / "model")
         channel.send(f"{sample.name}/{damage(folder, rng)}")
         signal.setitimer(signal.ITIMER_PROF, CASE_CPU_SECONDS)  # Its signal ends the process.

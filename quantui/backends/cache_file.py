@@ -1,6 +1,6 @@
-"""Named runs of bytes in a file that only grows, shared between processes.
+"""Named blobs in a file that only grows, shared between processes.
 
-`weights` holds the runs end to end. `index` holds a record for each, written after its bytes. A run counts only if it
+`weights` holds the blobs end to end. `index` holds a record for each, written after its bytes. A blob counts only if it
 matches its record's checksum, so one that a crash or the disk has spoiled is simply written again.
 """
 
@@ -26,18 +26,18 @@ if sys.platform != "win32":  # The native backends do not run there.
 VERSION = 1
 _RECORD = struct.Struct("<16s24sQQQ")
 _ALIGNMENT = 64
-# A mapping for each run would soon pass the system's limit on mappings. These may reach past the end of the file.
+# A mapping for each blob would soon pass the system's limit on mappings. These may reach past the end of the file.
 _WINDOW = 1 << 30
 
 
-class Run(NamedTuple):
+class Blob(NamedTuple):
     label: bytes
     """24 bytes that describe it."""
     address: int
     size: int
 
 
-class _Record(NamedTuple):
+class _IndexRecord(NamedTuple):
     key: bytes
     label: bytes
     offset: int
@@ -49,10 +49,10 @@ class CacheFile:
     """For one caller at a time. Its addresses last as long as it does. Failures are OSErrors."""
 
     def __init__(self, folder: Path, state: bytes, room: Room | None) -> None:
-        """Given `room`, runs are read into it instead of being mapped."""
+        """Given `room`, blobs are read into it instead of being mapped."""
         self._folder, self._state, self._room = folder, state, room
         self._weights, self._index = self._open("weights"), self._open("index")
-        self._records: dict[bytes, _Record] = {}
+        self._records: dict[bytes, _IndexRecord] = {}
         self._indexed = self._next = self._reserved = 0
         self._windows: dict[tuple[int, int], Mapping] = {}
 
@@ -63,31 +63,31 @@ class CacheFile:
         try:
             unread = max(0, os.fstat(self._index).st_size - self._indexed)
             content = os.pread(self._index, unread - unread % _RECORD.size, self._indexed)
-            self._records |= {fields[0]: _Record(*fields) for fields in _RECORD.iter_unpack(content)}
+            self._records |= {fields[0]: _IndexRecord(*fields) for fields in _RECORD.iter_unpack(content)}
             self._indexed += len(content)
             yield
         finally:
             fcntl.flock(self._index, fcntl.LOCK_UN)
 
-    def find(self, name: str) -> Run | None:
-        """Reads every byte of the run, to check it."""
+    def find(self, name: str) -> Blob | None:
+        """Reads every byte of the blob, to check it."""
         record = self._records.pop(self._key(name), None)
         if not record or record.offset % _ALIGNMENT or record.offset + record.size > os.fstat(self._weights).st_size:
             return None
-        run = Run(record.label, self._address(record.offset, record.size), record.size)
-        return run if _checksum(record.key, run) == record.checksum else None
+        blob = Blob(record.label, self._address(record.offset, record.size), record.size)
+        return blob if _checksum(record.key, blob) == record.checksum else None
 
-    def add(self, name: str, run: Run) -> Run:
-        """The file's own copy of `run`."""
+    def add(self, name: str, blob: Blob) -> Blob:
+        """The file's own copy of `blob`."""
         disk = os.fstatvfs(self._weights)
-        if disk.f_bavail * disk.f_frsize < run.size + SPARED_DISK:
+        if disk.f_bavail * disk.f_frsize < blob.size + SPARED_DISK:
             raise OSError(errno.ENOSPC, "The disk is nearly full")
-        key, offset = self._key(name), self._reserve(run.size)
-        _write(self._weights, _view(run.address, run.size), offset)
-        record = _RECORD.pack(key, run.label, offset, run.size, _checksum(key, run))
+        key, offset = self._key(name), self._reserve(blob.size)
+        _write(self._weights, _view(blob.address, blob.size), offset)
+        record = _RECORD.pack(key, blob.label, offset, blob.size, _checksum(key, blob))
         _write(self._index, memoryview(record), self._indexed)
         self._indexed += len(record)
-        return run._replace(address=self._address(offset, run.size))
+        return blob._replace(address=self._address(offset, blob.size))
 
     def _reserve(self, size: int) -> int:
         """The file grows by whole huge pages, so that the system caches it in them. Their rest is this object's."""
@@ -124,8 +124,8 @@ def _view(address: int, size: int) -> memoryview:
     return memoryview((ctypes.c_char * size).from_address(address))
 
 
-def _checksum(key: bytes, run: Run) -> int:
-    return xxhash.xxh3_64_intdigest(_view(run.address, run.size), seed=xxhash.xxh3_64_intdigest(key + run.label))
+def _checksum(key: bytes, blob: Blob) -> int:
+    return xxhash.xxh3_64_intdigest(_view(blob.address, blob.size), seed=xxhash.xxh3_64_intdigest(key + blob.label))
 
 
 def _write(descriptor: int, content: memoryview, offset: int) -> None:

@@ -20,7 +20,7 @@ _MODEL_FILE = "model"
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _CachedModel:
     folder: Path
     model: str
     last_used: float
@@ -66,16 +66,16 @@ def drop_deleted_models() -> None:
                     shutil.rmtree(entry.folder, ignore_errors=True)
 
 
-def _is_orphan(entry: _Entry) -> bool:
+def _is_orphan(entry: _CachedModel) -> bool:
     return not os.path.exists(entry.model)  # noqa: PTH110 - unlike Path.exists, it never raises.
 
 
-def _entries() -> list[_Entry]:
+def _entries() -> list[_CachedModel]:
     entries = []
     for folder in cache_folder().glob("*-*"):
         try:
             note, size = folder / _MODEL_FILE, sum(file.stat().st_size for file in folder.iterdir())
-            entries.append(_Entry(folder, os.fsdecode(note.read_bytes()), note.stat().st_mtime, size))
+            entries.append(_CachedModel(folder, os.fsdecode(note.read_bytes()), note.stat().st_mtime, size))
         except OSError:
-            entries.append(_Entry(folder, "", 0, 0))
+            entries.append(_CachedModel(folder, "", 0, 0))
     return entries

@@ -13,7 +13,7 @@ import transformers
 import xxhash
 from torch import Tensor
 
-from quantui.backends.cache_file import VERSION, CacheFile, Run
+from quantui.backends.cache_file import VERSION, Blob, CacheFile
 from quantui.backends.cache_folder import cache_folder, cache_limit, claim_entry
 from quantui.backends.footprint import weights_fit
 from quantui.backends.kernels import Kernels
@@ -102,7 +102,7 @@ class CachedPacker(Packer):
                 self._sources.require_unchanged(name)
 
         def find(file: CacheFile) -> Packed | None:
-            packed = self._described(run) if (run := file.find(key)) else None
+            packed = self._described(blob) if (blob := file.find(key)) else None
             suits = packed and (packed.matrix.rows, packed.matrix.columns) == tuple(shape) and packed.floats in floats
             return packed if suits else None
 
@@ -123,21 +123,21 @@ class CachedPacker(Packer):
         try:
             packed = pack(self._clean_scratch)
             label = _LABEL.pack(*(getattr(packed.matrix, field) for field in _DESCRIPTION))
-            return self._described(file.add(key, Run(label, packed.matrix.data, packed.size)))
+            return self._described(file.add(key, Blob(label, packed.matrix.data, packed.size)))
         finally:
             if self._scratch and self._scratch.size > _SCRATCH_BYTES:
                 self._scratch = None
 
-    def _described(self, run: Run) -> Packed | None:
+    def _described(self, blob: Blob) -> Packed | None:
         """Native code trusts a matrix's description, though any values are safe."""
-        matrix = Matrix(data=run.address, **dict(zip(_DESCRIPTION, _LABEL.unpack(run.label), strict=True)))
+        matrix = Matrix(data=blob.address, **dict(zip(_DESCRIPTION, _LABEL.unpack(blob.label), strict=True)))
         if matrix.element == Element.CODES:
             if matrix.bits not in STORED_WIDTHS or matrix.group not in GROUP_SIZES or matrix.columns % matrix.group:
                 return None
         elif matrix.element not in tuple(Element):
             return None
         size = self._kernels.library.quantui_matrix_bytes(matrix)
-        return Packed(matrix, size, (run.size - size) // 4)
+        return Packed(matrix, size, (blob.size - size) // 4)
 
     def _clean_scratch(self, size: int) -> int:
         """Reused, since fresh pages cost more than clearing."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,20 +20,16 @@ class Step(NamedTuple):
 
 
 class Decoder(Protocol):
-    """Each slot caches one sequence. It takes memory from its first step until it is released."""
+    """Each slot caches one sequence. It takes memory from its first step until it is released.
+
+    One whose logits are exact only for the likeliest tokens also has `rescore(row, tokens)`, which gives the exact
+    logits of `tokens` in one row of those that the last `forward` gave.
+    """
 
     def forward(self, steps: Sequence[Step]) -> Logits:
         """The logits of one step after another. No step's depend on the others, and no two steps share a slot."""
 
     def release(self, slot: int) -> None: ...
-
-
-@runtime_checkable
-class Rescoring(Protocol):
-    """A decoder whose logits are exact only for the likeliest tokens."""
-
-    def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
-        """The exact logits of `tokens`, in one row of those that the last `forward` gave."""
 
 
 class Row(NamedTuple):
@@ -44,7 +40,7 @@ class Row(NamedTuple):
 
 
 def forward_rows(decoder: Decoder, steps: Sequence[Step]) -> list[Row]:
-    rescore = decoder.rescore if isinstance(decoder, Rescoring) else None
+    rescore = getattr(decoder, "rescore", None)
     return [
         Row(row, partial(rescore, index) if rescore else row.take) for index, row in enumerate(decoder.forward(steps))
     ]

@@ -53,7 +53,7 @@ class _Codes:
         return codes.float().sub_(zeros).mul_(self._scales[rows]).flatten(1)
 
 
-class _Experts(nn.Module):
+class _SlabExperts(nn.Module):
     """Stands in for transformers' fused experts, and reads each from its own linears."""
 
     def __init__(self, experts: list[list[SlabLinear]], activation: nn.Module) -> None:
@@ -101,7 +101,7 @@ class TorchDecoder:
             if experts and index in experts.blocks:
                 names = (experts.names.expert(index, number) for number in range(experts.count))
                 linears = [[linear(name, shapes[name]) for name in own] for own in names]
-                block.mlp.experts = _Experts(linears, block.mlp.experts.act_fn)
+                block.mlp.experts = _SlabExperts(linears, block.mlp.experts.act_fn)
                 router = read_linear(checkpoint, experts.names.router(index), block.mlp.gate.weight.shape)
                 dense = router.dequantize() if isinstance(router, QuantizedWeight) else router.float()
                 block.mlp.gate.weight = nn.Parameter(dense)

@@ -62,10 +62,6 @@ class Child:
         theirs.close()
         self.pid = self._process.pid or 0
 
-    @property
-    def alive(self) -> bool:
-        return self._process.is_alive()
-
     def send(self, message: object) -> None:
         with suppress(OSError):  # The next `receive` says how it died.
             self._connection.send(message)

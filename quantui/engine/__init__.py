@@ -3,6 +3,6 @@
     ModelPool ─► ModelWorker ─► worker process ─┐
                                          Model ─┴─► Scheduler ─► Sequence ─► a backend's Decoder
 
-`Processor` turns a `Request` into prompt tokens, and a `Sequence` turns logits into `Output`s. `reply`, `request`,
-`worker` and `pool` are free of torch, for the web process.
+`Processor` turns a `Request` into prompt tokens, and a `Sequence` turns logits into `CompletionOutput`s.
+`reply`, `request`, `worker` and `pool` are free of torch, for the web process.
 """

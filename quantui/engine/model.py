@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,16 @@ from quantui.core.progress import OnStep, ignore_steps
 from quantui.engine import reply, sequence
 from quantui.engine.processor import Processor
 from quantui.engine.reply import Messages, Reply, Sampling, TokenScore
-from quantui.engine.request import Output, ReplyBuilder, Request, chat_request, review_request
+from quantui.engine.request import CompletionOutput, ReplyBuilder, Request, chat_request, review_request
 from quantui.engine.scheduler import Scheduler
 from quantui.engine.sequence import sequences_of
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.cpu import choose_threads
 from quantui.models.spec import model_spec
 from quantui.sources.source import Source, fetch, inspect_source
+
+_Output = tuple[int, CompletionOutput]
+"""With the id of its request."""
 
 
 class Model:
@@ -36,6 +39,7 @@ class Model:
         self.backend, self.context = processor.backend, processor.context
         self._processor, self._decoder = processor, decoder
         self._scheduler, self._lock = Scheduler(decoder, 1, prefill_beside_decode=PROMPT_CHUNK), threading.Lock()
+        self._scheduled: list[sequence.Sequence] = []
 
     @property
     def sampling(self) -> Sampling:
@@ -88,7 +92,7 @@ class Model:
             for number, messages in enumerate(conversations)
         ]
         builders, replies = [ReplyBuilder(accepted) for accepted, _ in prepared], {}
-        with self._running([sequences[0] for _, sequences in prepared], batch) as outputs:
+        with closing(self._finish([sequences[0] for _, sequences in prepared], batch)) as outputs:
             for number, output in outputs:
                 replies[number] = builders[number].add(output)
         return [replies[number] for number in range(len(builders))]
@@ -100,7 +104,7 @@ class Model:
         size = len(ids) if self._processor.spans_rope_change(len(ids)) else PROMPT_CHUNK
         chunks = ((position, ids[position : position + size]) for position in range(0, len(ids), size))
         with self._lock:
-            self._scheduler = Scheduler(self._decoder, 1, PROMPT_CHUNK)  # The cache that it knew is overwritten.
+            self._switch_to([], slots=0)  # The scheduler must not reuse the cache that this overwrites.
             rows = [self._decoder.forward([Step(0, position, chunk, len(chunk))]) for position, chunk in chunks]
         return torch.from_numpy(np.concatenate(rows))
 
@@ -115,36 +119,39 @@ class Model:
         if not tokens:
             return []
         request = review_request(messages, tokens, max_tokens, chat_template_kwargs)
-        with self._running(sequences_of(self._processor, 0, request)[1], slots=2) as outputs:
-            return next(outputs)[1].scores
+        [(_, output)] = self._finish(sequences_of(self._processor, 0, request)[1], slots=2)
+        return output.scores
 
     def _stream(self, builder: ReplyBuilder, sequences: list[sequence.Sequence]) -> Generator[Reply, None, None]:
-        """It gives its slot back after each token, so that streams can take turns and may be left unfinished."""
         while not sequences[0].finished:
-            with self._running(sequences, slots=1) as outputs:
-                _, output = next(outputs)
+            with self._lock:  # Only for a token, so that streams can take turns and may be left unfinished.
+                self._switch_to(sequences, slots=1)
+                _, output = next(self._outputs())
             yield builder.add(output)
 
-    @contextmanager
-    def _running(self, sequences: list[sequence.Sequence], slots: int) -> Iterator[Iterator[tuple[int, Output]]]:
-        """Their outputs, each with its request's id. Only the first slot's cache is kept afterwards."""
-
-        def outputs() -> Iterator[tuple[int, Output]]:
-            while self._scheduler.busy:
-                for request_id, event in self._scheduler.step():
-                    if isinstance(event, Exception):
-                        raise event
-                    assert isinstance(event, Output)
-                    yield request_id, event
-
+    def _finish(self, sequences: list[sequence.Sequence], slots: int) -> Generator[_Output, None, None]:
         with self._lock:
             try:
-                self._scheduler.resize(slots)
-                self._scheduler.add(sequences)
-                yield outputs()
+                self._switch_to(sequences, slots)
+                yield from self._outputs()
             finally:
-                self._scheduler.abort(*(each.request_id for each in sequences))
-                self._scheduler.resize(1)
+                self._switch_to([], slots=1)
+
+    def _switch_to(self, sequences: list[sequence.Sequence], slots: int) -> None:
+        """They preempt any others, which recompute what their cache has lost when they go on."""
+        if sequences is not self._scheduled:
+            self._scheduler.abort(*(each.request_id for each in self._scheduled))
+            self._scheduler.resize(slots)
+            self._scheduled = sequences
+            self._scheduler.add(sequences)
+
+    def _outputs(self) -> Iterator[_Output]:
+        while self._scheduler.busy:
+            for request_id, event in self._scheduler.step():
+                if isinstance(event, Exception):
+                    raise event
+                assert isinstance(event, CompletionOutput)
+                yield request_id, event
 
 
 def _request(

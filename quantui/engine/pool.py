@@ -27,7 +27,7 @@ class PoolFullError(QuantUIError):
 
 
 @dataclass(eq=False)
-class _Entry:
+class _PooledModel:
     owner: str
     options: ModelOptions
     version: str
@@ -41,7 +41,7 @@ class _Entry:
 class ModelPool:
     def __init__(self, threads: int | None = None) -> None:
         self._threads, self._lock = threads, threading.RLock()
-        self._all: list[_Entry] = []
+        self._all: list[_PooledModel] = []
         """The least recently used first."""
         self._last_used: dict[Client, float] = {}
         self._closed = ""
@@ -113,20 +113,20 @@ class ModelPool:
                 entry.worker.end(UnloadedError(reason))
 
     @property
-    def _entries(self) -> list[_Entry]:
+    def _entries(self) -> list[_PooledModel]:
         return [each for each in self._all if not each.worker.ended.is_set()]
 
-    def _of(self, owner: str, options: ModelOptions) -> list[_Entry]:
+    def _of(self, owner: str, options: ModelOptions) -> list[_PooledModel]:
         return [each for each in self._entries if (each.owner, each.options) == (owner, options)]
 
-    def _start(self, options: ModelOptions, client: Client, version: str) -> _Entry:
+    def _start(self, options: ModelOptions, client: Client, version: str) -> _PooledModel:
         _evict_below(client.max_loaded, [each for each in self._entries if each.expiries.keys() == {client}])
         _evict_below(MAX_LOADED, self._entries)
-        entry = _Entry(client.owner, options, version, ModelWorker(options, client, self._threads))
+        entry = _PooledModel(client.owner, options, version, ModelWorker(options, client, self._threads))
         threading.Thread(target=self._expire, args=[entry], daemon=True).start()
         return entry
 
-    def _expire(self, entry: _Entry) -> None:
+    def _expire(self, entry: _PooledModel) -> None:
         while not entry.worker.ended.wait(_EXPIRY_SECONDS):
             with self._lock:
                 if not entry.uses and time.monotonic() >= max(entry.expiries.values(), default=0):
@@ -134,10 +134,11 @@ class ModelPool:
 
 
 def _needs(worker: ModelWorker) -> int:
-    return worker.facts.result().needed_bytes
+    """A batch's caches may take it past the estimate."""
+    return max(worker.facts.result().needed_bytes, worker.memory.resident)
 
 
-def _evict_below(limit: float, entries: list[_Entry]) -> None:
+def _evict_below(limit: float, entries: list[_PooledModel]) -> None:
     idle, busy = [each for each in entries if not each.uses], sum(bool(each.uses) for each in entries)
     if busy >= limit:
         raise PoolFullError

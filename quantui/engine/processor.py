@@ -23,7 +23,7 @@ _ROLES = ("system", "user", "assistant")
 _EMPTY = "The prompt is empty. Write a message."
 
 
-class Prompts(NamedTuple):
+class EncodedPrompts(NamedTuple):
     tokens: list[list[int]]
     sampling: Sampling
     """With the defaults filled in."""
@@ -50,7 +50,7 @@ class Processor:
             self._notice = f"Replies may differ from transformers': the model asks for {names}, which QuantUI lacks."
             log.warning(self._notice)
 
-    def process(self, request: Request) -> Prompts:
+    def process(self, request: Request) -> EncodedPrompts:
         sampling = request.sampling.filled({**request.defaults, **self.config.sampling})
         if request.extra:
             with _blaming("logit_bias"):
@@ -72,7 +72,7 @@ class Processor:
                 self.check_tokens([*tokens, *request.continuation])
         if notice and not request.prefill_only:
             log.warning(notice)
-        return Prompts(prompts, sampling, f"{notice} {self._notice}".strip())
+        return EncodedPrompts(prompts, sampling, f"{notice} {self._notice}".strip())
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         require_range("number of tokens", len(tokens), 1, self.context)

@@ -80,7 +80,7 @@ class Accepted(NamedTuple):
     notice: str
 
 
-class Output(NamedTuple):
+class CompletionOutput(NamedTuple):
     """More of one sequence. Its last output has a finish reason."""
 
     sequence: int
@@ -100,7 +100,7 @@ class Paused(NamedTuple):
     """Its time slice is used up."""
 
 
-Event = Accepted | Output | Paused | Exception
+Event = Accepted | CompletionOutput | Paused | Exception
 """A request gets `Accepted` and then outputs. An error, at any point, is its last event."""
 
 
@@ -112,7 +112,7 @@ class ReplyBuilder:
         self.seconds: list[float] = []
         self._decode_seconds = 0.0
 
-    def add(self, output: Output) -> Reply:
+    def add(self, output: CompletionOutput) -> Reply:
         self._text += output.text
         self._tokens += [] if output.token is None else [output.token]
         self._decode_seconds += output.seconds if self.seconds else 0

@@ -61,7 +61,9 @@ class Scheduler:
         started = perf_counter()
         while self._waiting and self._free:
             self._allocate(self._waiting.popleft())
-        steps, events, failures = self._schedule(), Events(), dict[int, Event]()
+        steps = self._schedule()
+        events: Events = []
+        failures: dict[int, Event] = {}
         sequences = [self._running[step.slot] for step in steps]
         try:
             rows = iter(forward_rows(self._decoder, steps))
@@ -78,7 +80,8 @@ class Scheduler:
                 failures[sequence.request_id] = error
             if sequence.finished:
                 self._free_slot(step.slot)
-        self.abort(*failures)
+        if failures:
+            self.abort(*failures)
         return [*events, *failures.items()]
 
     def _allocate(self, sequence: Sequence) -> None:

@@ -8,16 +8,18 @@ from quantui.backends.decoder import Row, Step
 from quantui.engine.detokenizer import Detokenizer, StopStrings
 from quantui.engine.logits_processors import LogitsProcessors
 from quantui.engine.logprobs import PromptScorer, score_token
-from quantui.engine.processor import Processor, Prompts
+from quantui.engine.processor import EncodedPrompts, Processor
 from quantui.engine.reply import ExtraSampling, FinishReason
-from quantui.engine.request import Accepted, Output, Paused, Request
+from quantui.engine.request import Accepted, CompletionOutput, Paused, Request
 from quantui.engine.sampler import Sampler, penalized
 
 _MOST_SCORED = 64  # Prompt tokens in a pass, when each needs a whole row of logits.
 
 
 class Sequence:
-    def __init__(self, processor: Processor, request_id: int, request: Request, prompts: Prompts, index: int) -> None:
+    def __init__(
+        self, processor: Processor, request_id: int, request: Request, prompts: EncodedPrompts, index: int
+    ) -> None:
         self.request_id, self.request, self._index, self._processor = request_id, request, index, processor
         prompt, sampling = prompts.tokens[index // request.n], prompts.sampling
         self.tokens = [*prompt, *request.continuation]
@@ -25,7 +27,7 @@ class Sequence:
         self.computed = self._cached = 0
         """How many of its tokens are in its slot's KV cache."""
         self.finished = self.paused = False
-        self._held: list[Output] = []
+        self._held: list[CompletionOutput] = []
         self._token_seconds = self._slice_seconds = 0.0
         self._scorer: PromptScorer | None = None
         if request.echo and request.top_logprobs is not None:
@@ -63,7 +65,7 @@ class Sequence:
             end = min(end, needed + _MOST_SCORED)
         return Step(slot, self.computed, self.tokens[self.computed : end], max(0, end - needed))
 
-    def update(self, step: Step, rows: list[Row], started: float) -> list[Output | Paused]:
+    def update(self, step: Step, rows: list[Row], started: float) -> list[CompletionOutput | Paused]:
         """What there is to report, now that its step has run in the pass that began at `started`."""
         self.computed += len(step.tokens)
         if self._scorer:
@@ -91,16 +93,18 @@ class Sequence:
         """The first position whose logits it still needs."""
         return self._scorer.position if self._scorer else len(self.tokens) - 1
 
-    def _echo(self) -> Output:
+    def _echo(self) -> CompletionOutput:
         text = self.request.texts[self._index // self.request.n] if self.request.texts else ""
         if not isinstance(text, str):
             text = Detokenizer(self._processor.tokenizer, special=True).add(text, last=True)
         scores, self._scorer = self._scorer.scores if self._scorer else [], None
         self.finished = self.request.prefill_only
         ending: FinishReason | None = "length" if self.finished else None
-        return Output(self._index, text, scores, echoed=True, finish_reason=ending, cached_tokens=self._cached)
+        return CompletionOutput(
+            self._index, text, scores, echoed=True, finish_reason=ending, cached_tokens=self._cached
+        )
 
-    def _draw(self, row: Row) -> Output:
+    def _draw(self, row: Row) -> CompletionOutput:
         request, logits = self.request, row.logits
         if request.extra:
             logits = penalized(logits, request.extra, self.tokens[self._prompt_tokens :])
@@ -116,7 +120,9 @@ class Sequence:
         # Scorers count a completion's tokens from its end, so the end token has its place there.
         if request.top_logprobs is not None and (new or request.texts):
             scores.append(score_token(self._processor, row, token, token_text, request.top_logprobs))
-        return Output(self._index, text, scores, False, token if new else None, 0, ending, completed, self._cached)
+        return CompletionOutput(
+            self._index, text, scores, False, token if new else None, 0, ending, completed, self._cached
+        )
 
 
 def sequences_of(processor: Processor, request_id: int, request: Request) -> tuple[Accepted, list[Sequence]]:

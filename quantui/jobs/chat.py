@@ -14,7 +14,7 @@ from quantui.jobs.caller import Caller
 from quantui.jobs.chat_pairing import pair_up
 from quantui.jobs.chat_runner import ChatRunner, chat_client
 from quantui.jobs.conversation import Answer, ChatModel, Messages, Run, Turn
-from quantui.jobs.sharing import Cpu, Stopped
+from quantui.jobs.sharing import CpuSharing, Stopped
 
 MAX_PROMPT_CHARACTERS = 1_000_000
 PUBLIC_RUNS, PUBLIC_OWN_RUNS = 16, 3
@@ -34,7 +34,7 @@ class ChatRoom:
     """Starts the chats. Only one of their models computes at any moment, so that none slows another's figures."""
 
     def __init__(self, pool: ModelPool) -> None:
-        self.cpu = Cpu(pool)
+        self.cpu = CpuSharing(pool)
         self._runs: list[tuple[str, Run]] = []
         self._admitting = threading.Lock()
 

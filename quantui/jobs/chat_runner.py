@@ -12,7 +12,16 @@ from typing import Any
 
 from quantui.core.errors import QuantUIError
 from quantui.engine.reply import CHAT_DEFAULTS, Reply, TokenScore
-from quantui.engine.request import Accepted, Event, Output, Paused, ReplyBuilder, Request, chat_request, review_request
+from quantui.engine.request import (
+    Accepted,
+    CompletionOutput,
+    Event,
+    Paused,
+    ReplyBuilder,
+    Request,
+    chat_request,
+    review_request,
+)
 from quantui.engine.worker import Client, ModelOptions, ModelWorker
 from quantui.jobs.caller import Caller
 from quantui.jobs.conversation import Answer, Run, Turn
@@ -20,7 +29,7 @@ from quantui.jobs.disagreement import Disagreement, mark_tokens
 from quantui.jobs.listings import Speed
 from quantui.jobs.preflight import admit_source
 from quantui.jobs.results import find_result, note_result
-from quantui.jobs.sharing import Cpu, Stopped
+from quantui.jobs.sharing import CpuSharing, Stopped
 
 _SLICE_SECONDS = 0.15
 _SETTLE_SECONDS = 0.01  # A model's threads spin for a moment after its slice, and would slow the other's.
@@ -34,7 +43,7 @@ def chat_client(owner: str) -> Client:
 
 
 class ChatRunner:
-    def __init__(self, run: Run, caller: Caller, cpu: Cpu) -> None:
+    def __init__(self, run: Run, caller: Caller, cpu: CpuSharing) -> None:
         self._run, self._caller, self._cpu, self._pool = run, caller, cpu, cpu.pool
         self._client = replace(chat_client(caller.owner), token=caller.token)
         self._in_use, self._workers = ExitStack(), dict[ModelOptions, ModelWorker]()
@@ -73,7 +82,7 @@ class ChatRunner:
                     self._wait(worker.loaded)
                     request = review_request(judged.messages, judged.reply.tokens, judged.reply.sampling.max_tokens)
                     *_, scored = self._events(answer, worker, request)
-                assert isinstance(scored, Output)
+                assert isinstance(scored, CompletionOutput)
                 scores[id(answer)] = scored.scores
                 if id(judged) in scores and id(judge) in scores:
                     turn.disagreement = Disagreement(mark_tokens(judged.text, scores[id(judged)], scores[id(judge)]))
@@ -143,7 +152,7 @@ class ChatRunner:
                 yield event
                 if isinstance(event, Paused):
                     resume()
-                elif isinstance(event, Output) and event.finish_reason:
+                elif isinstance(event, CompletionOutput) and event.finish_reason:
                     return
 
     def _start_loading(self, turn: Turn, sides: list[int]) -> dict[int, ModelWorker]:
@@ -199,7 +208,7 @@ class ChatRunner:
     def _exclusively(self) -> Iterator[None]:
         """Meanwhile no other chat or speed test computes, and the workers that it takes stay loaded."""
         self._run.waiting = self._cpu.timed.busy
-        with self._cpu.timed.turn(self._run.stop), self._in_use:
+        with self._cpu.timed.hold(self._run.stop), self._in_use:
             self._run.waiting = False
             yield
 
@@ -220,7 +229,7 @@ def replies_by_slice(events: Iterator[Event]) -> Iterator[Reply | None]:
     assert isinstance(accepted, Accepted)
     builder = ReplyBuilder(accepted)
     for event in events:
-        if isinstance(event, Output):
+        if isinstance(event, CompletionOutput):
             reply = builder.add(event)
         if isinstance(event, Paused) or (reply and reply.finish_reason):
             yield reply and replace(reply, tokens_per_second=1 / median(builder.seconds[1:] or builder.seconds))

@@ -69,7 +69,7 @@ class SavedChat(_Content):
 
 
 @dataclass(frozen=True)
-class Entry:
+class ChatSummary:
     """A line of the list."""
 
     id: str
@@ -94,7 +94,7 @@ class ChatStore:
         self._open = WeakValueDictionary[str, SavedChat]()
         self._unsaved: dict[str, SavedChat] = {}
         """A public app's, and those that could not be written."""
-        self._listed: dict[tuple[Path, _Stamp | None], Entry] = {}
+        self._listed: dict[tuple[Path, _Stamp | None], ChatSummary] = {}
         self._lock = threading.RLock()
 
     def new(self, caller: Caller) -> SavedChat:
@@ -128,7 +128,7 @@ class ChatStore:
                 with suppress(QuantUIError):  # What is in memory is whole, and will be saved beside the damaged file.
                     vars(chat).update(vars(self._read(self._file(chat))), stamp=stamp)
 
-    def entries(self, caller: Caller) -> list[Entry]:
+    def entries(self, caller: Caller) -> list[ChatSummary]:
         """The latest first."""
         with self._lock:
             keys = [(file, _stamp(file)) for file in self._files(caller).values()]
@@ -227,11 +227,11 @@ class ChatStore:
             raise QuantUIError(f"{file} is damaged. Restore it from a backup, or delete it.") from error
         return content
 
-    def _read_entry(self, file: Path, stamp: _Stamp | None) -> Entry:
+    def _read_entry(self, file: Path, stamp: _Stamp | None) -> ChatSummary:
         try:
             return _entry(file.stem, self._read(file))
         except QuantUIError as error:
-            return Entry(file.stem, LOCAL_OWNER, file.name, stamp[0] / 1e9 if stamp else 0, problem=str(error))
+            return ChatSummary(file.stem, LOCAL_OWNER, file.name, stamp[0] / 1e9 if stamp else 0, problem=str(error))
 
 
 def _stamp(file: Path) -> _Stamp | None:
@@ -263,10 +263,10 @@ def _restored(stored: object) -> _Content:
     return content
 
 
-def _entry(chat_id: str, content: _Content, busy: bool = False) -> Entry:
+def _entry(chat_id: str, content: _Content, busy: bool = False) -> ChatSummary:
     title = content.prompts.file if content.prompts else content.turns[0].prompt.strip()[:_TITLE_CHARACTERS]
     models = tuple(answer.name for answer in content.turns[-1].answers.values())
-    return Entry(
+    return ChatSummary(
         chat_id, content.owner, title, content.changed, len(content.turns), models, content.turns[-1].system, busy
     )
 

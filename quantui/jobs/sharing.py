@@ -25,7 +25,7 @@ class Stopped(Exception):
     """The user asked for the work to end."""
 
 
-class Line:
+class FairLock:
     """A lock that is given out in the order it was asked for, so that a long batch shuts nobody out."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Line:
         return bool(self._waiting)
 
     @contextmanager
-    def turn(self, stop: threading.Event) -> Iterator[None]:
+    def hold(self, stop: threading.Event) -> Iterator[None]:
         place = object()
         try:
             with self._moved:
@@ -53,12 +53,12 @@ class Line:
                 self._moved.notify_all()
 
 
-class Cpu:
+class CpuSharing:
     def __init__(self, pool: ModelPool) -> None:
         self.pool = pool
-        self.timed = Line()
+        self.timed = FairLock()
         """Replies and speed tests."""
-        self.untimed = Line()
+        self.untimed = FairLock()
         """Scoring and converting, which take too long to make a chat wait for them."""
 
     @property
@@ -75,7 +75,7 @@ class Cpu:
 class Watch:
     """Counts the CPU time of all the app's other processes, so that work which does not announce itself is seen."""
 
-    def __init__(self, cpu: Cpu, timed: Collection[int]) -> None:
+    def __init__(self, cpu: CpuSharing, timed: Collection[int]) -> None:
         self._cpu, self._timed = cpu, timed
         self._was_crowded = cpu.crowded
         self._began, self._used = time.monotonic(), _cpu_seconds(timed)

@@ -27,7 +27,7 @@ from quantui.jobs.results import (
     release_result,
     reserve_conversion,
 )
-from quantui.jobs.sharing import Cpu, Line, Stopped
+from quantui.jobs.sharing import CpuSharing, FairLock, Stopped
 from quantui.results.publish import publish, repository_name
 from quantui.results.record import RECORD_FILE, Score
 from quantui.sources.hub import using_token
@@ -63,7 +63,7 @@ class _Value:
 class Tasks:
     """They outlive the page, but not the app."""
 
-    def __init__(self, cpu: Cpu) -> None:
+    def __init__(self, cpu: CpuSharing) -> None:
         self._cpu = cpu
         self._tasks: dict[str, list[Task]] = {}
         self._lock = threading.Lock()
@@ -160,14 +160,16 @@ class Tasks:
         threading.Thread(target=run, daemon=True).start()
         return task
 
-    def _in_child(self, task: Task, line: Line | None, caller: Caller, work: Callable[..., Any], *args: object) -> Any:
+    def _in_child(
+        self, task: Task, lock: FairLock | None, caller: Caller, work: Callable[..., Any], *args: object
+    ) -> Any:
         if caller.limits:  # However many visitors ask, their processes come one at a time.
-            line = line or self._cpu.untimed
-        with line.turn(task.stop) if line else nullcontext():
+            lock = lock or self._cpu.untimed
+        with lock.hold(task.stop) if lock else nullcontext():
             task.started = True
             child = Child(_run, caller.token, work, args, memory_remedy=_MEMORY_REMEDY)
             try:
-                watch = self._cpu.watch([child.pid]) if line is self._cpu.timed else None
+                watch = self._cpu.watch([child.pid]) if lock is self._cpu.timed else None
                 while not task.stop.is_set():
                     message = child.receive(_POLL_SECONDS)
                     if isinstance(message, _Value):

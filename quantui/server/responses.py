@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any
 
 from quantui.engine.reply import Candidate, TokenScore
-from quantui.engine.request import Output, Request
+from quantui.engine.request import CompletionOutput, Request
 
 Json = dict[str, Any]
 
@@ -27,18 +27,18 @@ class Completion(ABC):
     def __init__(self, model: str, request: Request, prompt_tokens: int) -> None:
         self._request, self._prompt_tokens = request, prompt_tokens
         self._header = {"id": f"{self._prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self._endings: dict[int, Output] = {}
+        self._endings: dict[int, CompletionOutput] = {}
 
     @property
     def complete(self) -> bool:
         return len(self._endings) == self._request.sequences
 
-    def note(self, output: Output) -> None:
+    def note(self, output: CompletionOutput) -> None:
         if output.finish_reason:
             self._endings[output.sequence] = output
 
-    def whole(self, outputs: list[Output]) -> Json:
-        by_choice = defaultdict[int, list[Output]](list)
+    def whole(self, outputs: list[CompletionOutput]) -> Json:
+        by_choice = defaultdict[int, list[CompletionOutput]](list)
         for output in outputs:
             by_choice[output.sequence].append(output)
         choices = [self._choice(own, whole=True) for _, own in sorted(by_choice.items())]
@@ -47,7 +47,7 @@ class Completion(ABC):
     def opening_chunks(self) -> list[Json]:
         return []
 
-    def chunks(self, output: Output) -> list[Json]:
+    def chunks(self, output: CompletionOutput) -> list[Json]:
         says_something = output.text or output.scores or output.finish_reason
         return [self._chunk([self._choice([output], whole=False)])] if says_something else []
 
@@ -57,7 +57,7 @@ class Completion(ABC):
     def _chunk(self, choices: list[Json]) -> Json:
         return self._header | {"object": self._chunk_object, "choices": choices}
 
-    def _choice(self, outputs: list[Output], whole: bool) -> Json:
+    def _choice(self, outputs: list[CompletionOutput], whole: bool) -> Json:
         return {
             "index": outputs[0].sequence,
             **self._text("".join(output.text for output in outputs), whole),
@@ -79,7 +79,7 @@ class Completion(ABC):
     def _text(self, text: str, whole: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, outputs: list[Output]) -> Json: ...
+    def _logprobs(self, outputs: list[CompletionOutput]) -> Json: ...
 
 
 class ChatCompletion(Completion):
@@ -94,7 +94,7 @@ class ChatCompletion(Completion):
             return {"message": {"role": "assistant", "content": text, "refusal": None}}
         return {"delta": {"content": text} if text else {}}
 
-    def _logprobs(self, outputs: list[Output]) -> Json:
+    def _logprobs(self, outputs: list[CompletionOutput]) -> Json:
         def entry(token: TokenScore | Candidate) -> Json:
             return {"token": _name(token), "logprob": token.logprob, "bytes": list(token.raw)}
 
@@ -113,7 +113,7 @@ class TextCompletion(Completion):
     def _text(self, text: str, whole: bool) -> Json:
         return {"text": text}
 
-    def _logprobs(self, outputs: list[Output]) -> Json:
+    def _logprobs(self, outputs: list[CompletionOutput]) -> Json:
         scores = [score for output in outputs for score in output.scores]
         return {
             "tokens": list(map(_name, scores)),
@@ -122,7 +122,7 @@ class TextCompletion(Completion):
             "text_offset": [offset for output in outputs for offset in self._place(output)],
         }
 
-    def _place(self, output: Output) -> list[int]:
+    def _place(self, output: CompletionOutput) -> list[int]:
         """Where each token starts in its choice's text."""
         offsets, at = [], self._offsets[output.sequence]
         for score in output.scores:

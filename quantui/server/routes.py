@@ -21,7 +21,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from quantui.core.errors import QuantUIError
 from quantui.engine.pool import ModelPool
-from quantui.engine.request import Accepted, Event, Output
+from quantui.engine.request import Accepted, CompletionOutput, Event
 from quantui.engine.worker import MAX_RUNNING
 from quantui.server.access import check_access
 from quantui.server.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
@@ -206,9 +206,9 @@ async def _next(events: _Events) -> Event:
     return event
 
 
-async def _next_output(completion: Completion, events: _Events) -> Output:
+async def _next_output(completion: Completion, events: _Events) -> CompletionOutput:
     output = await _next(events)
-    assert isinstance(output, Output)
+    assert isinstance(output, CompletionOutput)
     completion.note(output)
     return output
 

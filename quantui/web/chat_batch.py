@@ -15,7 +15,7 @@ from quantui.jobs.preflight import Limits
 from quantui.jobs.prompts import suffixes
 from quantui.web.chat_fields import ChatSettings
 from quantui.web.chat_visits import BATCH_FORM
-from quantui.web.chats import Call, Pane, Showing
+from quantui.web.chats import Pane, PaneEvent, Showing
 from quantui.web.kept_form import keep_form
 
 _REDRAW_SECONDS = 1.0
@@ -47,17 +47,17 @@ class Batch:
         pane.on(run.click, self._start, [self._file, self._column, *settings.fields], trigger_mode="once")
         pane.on(pane.view.open, self._open)
 
-    def _start(self, call: Call) -> None:
+    def _start(self, call: PaneEvent) -> None:
         if not (file := call.form[self._file]):
             raise QuantUIError("No file is chosen. Upload a file of prompts first.")
         column = call.form[self._column] or ""
         call.showing.chat = start_batch(self._room, Path(file), column, self._settings.read(call))
 
-    def _open(self, call: Call) -> None:
+    def _open(self, call: PaneEvent) -> None:
         self._pane.open(call)
 
 
-def _fall_back(call: Call) -> None:
+def _fall_back(call: PaneEvent) -> None:
     """With none open, or in place of one whose file was refused, the latest batch is shown."""
     showing = call.showing
     if showing.chat and (showing.chat.turns or showing.busy):

@@ -11,7 +11,7 @@ from quantui.jobs.chat_store import SavedChat
 from quantui.jobs.conversation import ChatModel
 from quantui.jobs.preflight import Limits
 from quantui.web.chat_sides import SIDE_NAMES, Sides
-from quantui.web.chats import Call
+from quantui.web.chats import PaneEvent
 from quantui.web.parts import Form, context_field, line, on
 
 _OWN = "The model's own"
@@ -72,7 +72,7 @@ class ChatSettings:
     def fields(self) -> list[Any]:
         return [*self.kept.values(), self.own_code]
 
-    def read(self, call: Call) -> Setup:
+    def read(self, call: PaneEvent) -> Setup:
         form = call.form
         sampling = Sampling(
             **{name: _number(form[field] or "") for name, field in self._numbers.items()},

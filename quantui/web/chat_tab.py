@@ -17,7 +17,7 @@ from quantui.web.chat_batch import Batch
 from quantui.web.chat_fields import ChatSettings
 from quantui.web.chat_sides import Sides
 from quantui.web.chat_visits import MESSAGE_FORM, SETTINGS_FORM
-from quantui.web.chats import Call, Pane
+from quantui.web.chats import Pane, PaneEvent
 from quantui.web.kept_form import keep_form
 from quantui.web.parts import Form, show_changes
 
@@ -80,7 +80,7 @@ class ChatTab:
         self._sides.offer_choices(opened.then)
         self._pane.on(opened.then, self._settle_in, *self._asking)
 
-    def _restore(self, call: Call) -> None:
+    def _restore(self, call: PaneEvent) -> None:
         call.showing.coloured, call.showing.wants_colours = bool(call.form[self._coloured]), call.showing.busy
 
     def _arrive(self, form: Form, event: gr.EventData, request: gr.Request) -> object:
@@ -92,7 +92,7 @@ class ChatTab:
         call.showing.queued = str(getattr(event, "prompt", "") or "")
         return result.name, result.source, False, False
 
-    def _settle_in(self, call: Call) -> Form:
+    def _settle_in(self, call: PaneEvent) -> Form:
         prompt, call.showing.queued = call.showing.queued, ""
         if prompt:
             return self._ask(call, prompt)
@@ -104,23 +104,23 @@ class ChatTab:
     def _chosen(self) -> Form:
         return {self._sides.automatic: False, self._revision: secrets.token_hex(4)}
 
-    def _send(self, call: Call) -> Form:
+    def _send(self, call: PaneEvent) -> Form:
         return self._ask(call, call.form[self._message] or "") | {self._message: ""}
 
-    def _ask(self, call: Call, prompt: str) -> Form:
+    def _ask(self, call: PaneEvent, prompt: str) -> Form:
         chat = call.showing.chat or CONVERSATIONS.new(call.caller)
         chat_actions.send(self._room, chat, prompt, self._settings.read(call))
         call.showing.chat, call.showing.listing, call.showing.wants_colours = chat, False, True
         return self._chosen()
 
-    def _regenerate(self, call: Call) -> None:
+    def _regenerate(self, call: PaneEvent) -> None:
         if chat := call.showing.chat:
             if call.value != str(len(chat.turns)):
                 raise QuantUIError("Another window has added to this conversation. Read on, then press Regenerate.")
             chat_actions.regenerate(self._room, chat, self._settings.read(call))
             call.showing.wants_colours = True
 
-    def _colour(self, call: Call) -> Form:
+    def _colour(self, call: PaneEvent) -> Form:
         showing = call.showing
         showing.coloured, showing.wants_colours = not showing.coloured, True
         for turn in showing.chat.turns if showing.chat else ():
@@ -128,13 +128,13 @@ class ChatTab:
                 turn.disagreement = None
         return {self._coloured: showing.coloured}
 
-    def _compare(self, call: Call) -> None:
+    def _compare(self, call: PaneEvent) -> None:
         showing = call.showing
         if showing.coloured and showing.wants_colours and showing.chat:
             showing.wants_colours = False
             chat_actions.compare(self._room, showing.chat, call.caller)
 
-    def _open(self, call: Call) -> Form:
+    def _open(self, call: PaneEvent) -> Form:
         chat, system = self._pane.open(call), self._settings.system
         call.showing.wants_colours = True
         changes, typed = self._settings.as_in(chat), call.form[system] or ""
@@ -145,7 +145,7 @@ class ChatTab:
             )
         return changes | self._chosen()
 
-    def _unload(self, call: Call) -> None:
+    def _unload(self, call: PaneEvent) -> None:
         for store in (CONVERSATIONS, BATCHES):
             store.stop(call.visitor.owner)
         self._room.unload(call.visitor.owner)
@@ -153,5 +153,5 @@ class ChatTab:
         call.showing.aside = "The models are unloaded. The next message loads them again."
 
 
-def _restart(call: Call) -> None:
+def _restart(call: PaneEvent) -> None:
     call.showing.chat, call.showing.listing = None, False

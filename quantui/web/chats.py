@@ -45,7 +45,7 @@ class Showing:
 
 
 @dataclass(frozen=True)
-class Call:
+class PaneEvent:
     """One event of one window."""
 
     form: Form
@@ -59,7 +59,7 @@ class Call:
         return self.visitor.caller
 
 
-Action = Callable[[Call], Form | None]
+Action = Callable[[PaneEvent], Form | None]
 """May return new values for fields. What it raises is shown."""
 
 
@@ -81,7 +81,7 @@ class Pane:
         self._open_id = gr.Textbox(visible=False)
         """Held by the browser, so that it outlasts the app."""
         self.view = view("", elem_id, [*_LIST_EVENTS, *events], script("chat"))
-        self.when_idle: Callable[[Call], None] = lambda call: None
+        self.when_idle: Callable[[PaneEvent], None] = lambda call: None
         """May start more work."""
         self.recalled = on(page.load, None, outputs=self._open_id, js=_RECALL % name)
 
@@ -117,12 +117,12 @@ class Pane:
     def inputs(self) -> set[Any]:
         return {self._showing, self._open_id}
 
-    def call(self, form: Form, event: gr.EventData, request: gr.Request) -> Call:
+    def call(self, form: Form, event: gr.EventData, request: gr.Request) -> PaneEvent:
         VISITS.note(request)
         showing = form[self._showing]
         showing.error = showing.aside = showing.deleting = ""
         carried = event._data if isinstance(event._data, dict) else {}  # Gradio's own events carry none.
-        call = Call(form, str(carried.get("value", "")), showing, visitor_of(request))
+        call = PaneEvent(form, str(carried.get("value", "")), showing, visitor_of(request))
         if not showing.restored:
             try:
                 showing.chat = self._store.find(form[self._open_id] or "", call.caller)
@@ -135,19 +135,19 @@ class Pane:
                 showing.chat, showing.aside = None, "What this window had open has been deleted."
         return call
 
-    def open(self, call: Call) -> SavedChat:
+    def open(self, call: PaneEvent) -> SavedChat:
         chat = self._store.find(call.value, call.caller)
         if chat is None:
             raise QuantUIError("That has been deleted. Choose another from the list.")
         call.showing.chat, call.showing.listing = chat, False
         return chat
 
-    def _delete(self, call: Call) -> None:
+    def _delete(self, call: PaneEvent) -> None:
         self._store.delete(call.value, call.caller)
         if call.showing.chat and call.showing.chat.deleted:
             call.showing.chat = None
 
-    def _follow(self, call: Call, changes: Form) -> Iterator[Form]:
+    def _follow(self, call: PaneEvent, changes: Form) -> Iterator[Form]:
         showing = call.showing
         last = ""
         showing.follower = call
@@ -166,7 +166,7 @@ class Pane:
         # Also when a later event has taken over, in case this one's last drawing reached the page after that one's.
         yield self._drawn(call) | changes
 
-    def _drawn(self, call: Call) -> Form:
+    def _drawn(self, call: PaneEvent) -> Form:
         showing = call.showing
         chat, busy = showing.chat, showing.busy
         html = render(
@@ -187,7 +187,7 @@ class Pane:
         }
 
 
-def _stop(call: Call) -> None:
+def _stop(call: PaneEvent) -> None:
     call.showing.wants_colours = False
     if call.showing.chat:
         call.showing.chat.stop()

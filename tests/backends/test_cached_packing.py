@@ -128,7 +128,9 @@ def test_an_impossible_description_is_refused_whatever_its_checksum(folder, kern
     matrix = writer.named("up", weight.shape, lambda: (weight, None))
     label = cached_packing._LABEL.pack(*(wrong.get(key, getattr(matrix, key)) for key in cached_packing._DESCRIPTION))
     with writer._file.locked():
-        writer._file.add("up 256x128", cache_file.Run(label, matrix.data, kernels.library.quantui_matrix_bytes(matrix)))
+        writer._file.add(
+            "up 256x128", cache_file.Blob(label, matrix.data, kernels.library.quantui_matrix_bytes(matrix))
+        )
     reader = CachedPacker(checkpoint, kernels)
     found = kernels.linear(reader.named("up", weight.shape, lambda: (weight, None)), inputs)
     assert torch.equal(found, kernels.linear(matrix, inputs))

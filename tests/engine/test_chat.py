@@ -36,7 +36,7 @@ def passes(model, monkeypatch):
     monkeypatch.setattr(
         decoder, "forward", lambda steps: counts.append(sum(len(step.tokens) for step in steps)) or forward(steps)
     )
-    model._scheduler.release_caches()
+    model._switch_to([], slots=0)
     return counts
 
 

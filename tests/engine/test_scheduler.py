@@ -8,7 +8,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.progress import ignore_steps
 from quantui.engine.model import open_model
 from quantui.engine.reply import CHAT_DEFAULTS, ExtraSampling, Sampling
-from quantui.engine.request import Output, Paused, Request, review_request
+from quantui.engine.request import CompletionOutput, Paused, Request, review_request
 from quantui.engine.scheduler import PREFILL_BESIDE_DECODE, Scheduler
 from quantui.engine.sequence import sequences_of
 from quantui.engine.worker import count_slots
@@ -55,7 +55,7 @@ def finish(scheduler):
     texts, ended = {}, {}
     while scheduler.busy:
         for request, event in scheduler.step():
-            if isinstance(event, Output):
+            if isinstance(event, CompletionOutput):
                 texts[request] = texts.get(request, "") + event.text
             if isinstance(event, Exception) or event.finish_reason:
                 ended[request] = event if isinstance(event, Exception) else texts[request]
@@ -114,7 +114,7 @@ def test_a_paused_request_keeps_its_slot_and_computes_nothing_until_it_is_resume
         submit(request, completion([10 + request], 2))
     assert list(finish(scheduler)) == [1, 2, 3, 4]
     scheduler.resume(0)
-    assert [type(event) for _, event in scheduler.step()] == [Output, Paused]
+    assert [type(event) for _, event in scheduler.step()] == [CompletionOutput, Paused]
     assert [step.position for steps in passes for step in steps if step.slot == 0] == [0, PROMPT_CHUNK]
 
 

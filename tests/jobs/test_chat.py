@@ -14,7 +14,7 @@ from quantui.core.errors import QuantUIError
 from quantui.engine.model import load
 from quantui.engine.pool import ModelPool
 from quantui.engine.reply import Sampling
-from quantui.engine.request import Accepted, Output, Paused
+from quantui.engine.request import Accepted, CompletionOutput, Paused
 from quantui.engine.scheduler import Scheduler
 from quantui.engine.worker import ModelOptions, ModelWorker
 from quantui.jobs import chat_actions
@@ -119,10 +119,10 @@ def test_both_replies_grow_together_but_only_one_model_computes_at_a_time(room, 
 
 def test_a_speed_leaves_out_the_prompt_and_a_stall():
     def tokens(*seconds):
-        return [*(Output(0, "x", [], token=5, seconds=each) for each in seconds), Paused()]
+        return [*(CompletionOutput(0, "x", [], token=5, seconds=each) for each in seconds), Paused()]
 
     events = [Accepted("torch", 3, SHORT, ""), *tokens(), *tokens(3), *tokens(0.1, 2), *tokens(0.1, 0.2), *tokens(0.1)]
-    events[-1] = Output(0, "", [], seconds=0.1, finish_reason="stop")
+    events[-1] = CompletionOutput(0, "", [], seconds=0.1, finish_reason="stop")
     prefilling, *replies = replies_by_slice(iter(events))
     speeds = [reply.tokens_per_second for reply in replies]
     assert prefilling is None
@@ -270,7 +270,7 @@ def test_a_chat_leaves_its_speed_on_the_result_unless_the_cpu_was_shared(room, l
             return submit(*args)
 
     sides, sampling = [ChatModel("result")], Sampling(max_tokens=16, temperature=0)
-    with room.cpu.untimed.turn(threading.Event()):
+    with room.cpu.untimed.hold(threading.Event()):
         assert ask(room, "Hello", sides, sampling).crowded
     with monkeypatch.context() as patch:
         patch.setattr(ModelWorker, "submit", submit_beside_the_api)
@@ -335,7 +335,7 @@ def test_a_public_app_holds_few_unanswered_messages(room, monkeypatch):
         return room.ask([], "Hi", Setup([ChatModel("a/b")], caller=caller))
 
     monkeypatch.setattr("quantui.jobs.chat.PUBLIC_RUNS", 4)
-    with room.cpu.timed.turn(threading.Event()):
+    with room.cpu.timed.hold(threading.Event()):
         runs = [send(caller) for caller in (ADA, ADA, ADA, BOB)]
         for caller, cause in ((ADA, "You have 3"), (BOB, "4 chats are waiting")):
             with pytest.raises(QuantUIError, match=cause):

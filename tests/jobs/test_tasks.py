@@ -9,7 +9,7 @@ from quantui.engine.pool import ModelPool
 from quantui.jobs.caller import Caller
 from quantui.jobs.preflight import Limits
 from quantui.jobs.results import add_result, find_result, list_results
-from quantui.jobs.sharing import Cpu
+from quantui.jobs.sharing import CpuSharing
 from quantui.jobs.store import LOCAL_OWNER, models_folder
 from quantui.jobs.tasks import Tasks
 from tests.jobs.in_thread import run_children_in_threads
@@ -20,7 +20,7 @@ LOCAL, ADA = Caller(), Caller("ada", "", Limits(results=2))
 
 @pytest.fixture
 def cpu():
-    return Cpu(ModelPool())
+    return CpuSharing(ModelPool())
 
 
 @pytest.fixture
@@ -98,9 +98,9 @@ def test_a_refused_conversion_leaves_nothing(tasks, tiny_quantized):
 
 def test_a_speed_test_is_kept_and_waits_for_an_idle_cpu(tasks, cpu, foreign):
     result = add_result(foreign)
-    with cpu.untimed.turn(threading.Event()), pytest.raises(QuantUIError, match="would slow"):
+    with cpu.untimed.hold(threading.Event()), pytest.raises(QuantUIError, match="would slow"):
         tasks.time(result, LOCAL)
-    with cpu.timed.turn(threading.Event()):
+    with cpu.timed.hold(threading.Event()):
         task = tasks.time(result, LOCAL)
         with pytest.raises(QuantUIError, match="already"):
             tasks.time(result, LOCAL)
@@ -112,7 +112,7 @@ def test_a_speed_test_is_kept_and_waits_for_an_idle_cpu(tasks, cpu, foreign):
 
 def test_a_cancelled_conversion_gives_its_name_back(tasks, cpu, foreign):
     result = add_result(foreign)
-    with cpu.untimed.turn(threading.Event()):
+    with cpu.untimed.hold(threading.Event()):
         tasks.convert(result, "float", LOCAL)
         tasks.dismiss(LOCAL_OWNER, lambda task: True)
     assert tasks.of(LOCAL_OWNER) == []
@@ -124,7 +124,7 @@ def test_a_visitor_adds_only_from_the_hub_and_within_the_limits(tasks, cpu, hub,
     assert "only models from the Hub" in finished(tasks.add(str(foreign), "", ADA)).error
     result = find_result(finished(tasks.add("maker/small", "", ADA)).outcome, "ada")
     assert "only models from the Hub" in finished(tasks.score(result, str(foreign), ADA)).error
-    with cpu.untimed.turn(threading.Event()):
+    with cpu.untimed.hold(threading.Event()):
         task = tasks.convert(result, "gptq", ADA)
         with pytest.raises(QuantUIError, match="at a time"):
             tasks.convert(result, "awq", ADA)

@@ -88,7 +88,7 @@ def test_a_full_queue_answers_429_until_a_client_hangs_up(client, stalled, strea
 
 def test_a_client_that_stops_reading_loses_its_place(client, monkeypatch):
     aborted, abort = threading.Event(), scheduler.Scheduler.abort
-    monkeypatch.setattr(scheduler.Scheduler, "abort", lambda self, *ids: abort(self, *ids) or (ids and aborted.set()))
+    monkeypatch.setattr(scheduler.Scheduler, "abort", lambda *given: abort(*given) or aborted.set())
     monkeypatch.setattr(routes, "_UNREAD_SECONDS", 0.2)
     monkeypatch.setattr(routes.TextCompletion, "chunks", lambda *_: [{"filler": "x" * 1_000_000}])
     connection = send(client, ENDLESS | {"max_tokens": 64, "stream": True})

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from quantui.jobs.chat_store import Entry, SavedChat
+from quantui.jobs.chat_store import ChatSummary, SavedChat
 from quantui.jobs.disagreement import LEVELS, Disagreement, Mark
 from quantui.jobs.prompts import PromptRow, Prompts
 from quantui.web.chat_batch import batch_figures
@@ -28,7 +28,10 @@ def test_prompts_replies_tokens_and_titles_stay_text():
     turn.disagreement = Disagreement((Mark(MARKUP, 0.9, 0.1, 3, MARKUP, 0.8), Mark(MARKUP, 0.9, 0.9, 0, None, 0.9)))
     coloured = drawn("chat", turn, coloured=True)
     assert re.search('<mark class="level-3" title="90% here, 10% in [^"]*">&#34;&gt;&lt;img', coloured)
-    entries = [Entry(MARKUP, "local", MARKUP, 0, 1, (MARKUP,)), Entry(MARKUP, "local", MARKUP, 0, problem=MARKUP)]
+    entries = [
+        ChatSummary(MARKUP, "local", MARKUP, 0, 1, (MARKUP,)),
+        ChatSummary(MARKUP, "local", MARKUP, 0, problem=MARKUP),
+    ]
     lists = [drawn(name, turn, entries, listing=True, deleting=id) for name in ("chat", "batch") for id in ("", MARKUP)]
     for html in (coloured, drawn("chat", turn, error=MARKUP), *lists):
         assert "&lt;img" in html

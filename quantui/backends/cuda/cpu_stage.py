@@ -27,7 +27,7 @@ def fastest_linears() -> Prepare:
     return lambda weight, bias: partial(kernels.linear, packer.matrix(weight, bias))
 
 
-class _Layers:
+class _CpuBlock:
     def __init__(self, block: Block, prepare: Prepare) -> None:
         def linears(stack: Stack) -> list[Callable[[Tensor], Tensor]]:
             return list(map(prepare, stack.parts, stack.biases))
@@ -41,7 +41,7 @@ class _Layers:
 class CpuStage:
     def __init__(self, blocks: Iterable[Block], geometry: Geometry, prepare: Prepare) -> None:
         self._geometry, self._prepare = geometry, prepare
-        self._blocks = [_Layers(block, prepare) for block in blocks]
+        self._blocks = [_CpuBlock(block, prepare) for block in blocks]
         self._caches: dict[int, Tensor] = {}
 
     def run(self, hidden: Tensor, steps: Sequence[Step]) -> Tensor:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 Choose = Callable[[TritonLinear, Norm | None], Linear]
 
 
-class _Layers:
+class _GpuBlock:
     def __init__(self, block: Block, epsilon: float, device: torch.device, choose: Choose) -> None:
         self.attention_norm = Norm(block.attention_norm.to(device), epsilon)
         self.mlp_norm = Norm(block.mlp_norm.to(device), epsilon)
@@ -32,7 +32,7 @@ class _Layers:
         self.down = choose(TritonLinear(block.down, device), None)
 
 
-class _Replay(NamedTuple):
+class _CapturedStep(NamedTuple):
     graph: torch.cuda.CUDAGraph
     hidden: Tensor
     tiles: Tensor
@@ -43,12 +43,12 @@ class GpuStage:
         self._device = device
         # Triton launches on the current device, wherever its tensors are.
         with torch.cuda.device(device):
-            self._blocks = [_Layers(block, geometry.epsilon, device, choose) for block in blocks]
+            self._blocks = [_GpuBlock(block, geometry.epsilon, device, choose) for block in blocks]
             torch.cuda.empty_cache()  # What repacking left, which another model in another process may need.
         self._attention, self._cache_shape = Attention(geometry, device), geometry.cache_shape(len(self._blocks))
         self._caches: dict[int, Tensor] = {}
         self._recorder = Recorder(device)
-        self._replays: dict[int, _Replay] = {}
+        self._replays: dict[int, _CapturedStep] = {}
         self.graph_problem = ""
 
     def run(self, hidden: Tensor, steps: Sequence[Step]) -> Tensor:
@@ -74,7 +74,7 @@ class GpuStage:
             block.output.write(self._attention(projected, tiles, number, block.head_norms, block.window), hidden)
             block.down.write(block.gate_up.read(hidden, block.mlp_norm), hidden)
 
-    def _replay(self, replay: _Replay, hidden: Tensor, tiles: Tensor) -> Tensor:
+    def _replay(self, replay: _CapturedStep, hidden: Tensor, tiles: Tensor) -> Tensor:
         replay.hidden.copy_(hidden)
         replay.tiles.copy_(tiles)
         replay.graph.replay()
@@ -85,7 +85,7 @@ class GpuStage:
         try:
             inputs = hidden.to(self._device), tiles.to(self._device)
             earlier = next((replay.graph for replay in self._replays.values()), None)
-            replay = _Replay(self._recorder.capture(lambda: self._launch(*inputs), earlier), *inputs)
+            replay = _CapturedStep(self._recorder.capture(lambda: self._launch(*inputs), earlier), *inputs)
             if not torch.equal(self._replay(replay, hidden, tiles).nan_to_num(), expected.nan_to_num()):
                 raise ArithmeticError("A replayed step differs from the step itself.")
             self._replays[len(hidden)] = replay
