@@ -9,11 +9,11 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from tests.browser.driver import App, answers, name_model, open_tab, press, radio, send, start_job
+from tests.browser.driver import PATIENCE_MS, App, answers, name_model, open_tab, press, radio, send, start_job
 from tests.conftest import SMOLLM
 
 ROOT = Path(__file__).parents[2]
-PATIENCE_MS = 30 * 60_000
+JOB_MS = 60 * 60_000
 WIDTH = 1280
 # What starts with a slash, a tilde or a drive, and goes on as a path does. Hub names and units do not.
 LOCAL_PATH = re.compile(r"(?<!\S)(?:~?/\w+/|[A-Z]:\\)\S*")
@@ -33,7 +33,7 @@ def shoot(page, file, last):
     )
 
 
-def walk_through(page, folder, quick):
+def quantize(page, folder, quick):
     open_tab(page, "Hardware")
     expect(page.locator("#capacity")).to_contain_text("GB/s")
     shoot(page, folder / "hardware.png", page.locator("#capacity"))
@@ -48,9 +48,11 @@ def walk_through(page, folder, quick):
     if quick:
         radio(page, "Plain rounding").check()
     start_job(page)
-    expect(page.locator(".job .pill")).to_have_text(re.compile("Finished|Failed"))
+    expect(page.locator(".job .pill")).to_have_text(re.compile("Finished|Failed"), timeout=JOB_MS)
     assert page.locator(".job .pill").inner_text() == "Finished", page.locator(".job").inner_text()
 
+
+def chat(page, folder):
     press(page, "Chat beside the original")
     settings = page.get_by_role("button", name="Chat settings")
     settings.click()
@@ -60,7 +62,7 @@ def walk_through(page, folder, quick):
     send(page, "What is gravity? Answer in three sentences.")
     answers(page, 2)
     page.get_by_role("switch", name="Show disagreement").click()
-    expect(page.get_by_text("It disagrees")).to_be_visible()
+    expect(page.locator(".disagreement")).to_contain_text("The original would choose")
     shoot(page, folder / "chat.png", page.get_by_role("button", name="Send", exact=True))
 
 
@@ -75,8 +77,10 @@ def main():
         path = os.environ.get("QUANTUI_TEST_BROWSER") or shutil.which("chromium")
         with App(Path(scratch)) as app, playwright.chromium.launch(executable_path=path) as browser:
             page = browser.new_page(viewport={"width": WIDTH, "height": 800}, device_scale_factor=1.5)
+            page.set_default_timeout(PATIENCE_MS)
             page.goto(app.url)
-            walk_through(page, options.folder, options.quick)
+            quantize(page, options.folder, options.quick)
+            chat(page, options.folder)
 
 
 if __name__ == "__main__":
