@@ -43,6 +43,7 @@ class RecipeOptions(TypedDict, total=False):
     seed: int
     format: str
     tensor_parallel: int
+    weight_type: str
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from quantui.core.scheme import IntScheme
+from quantui.core.scheme import IntScheme, Scheme
 from quantui.models.spec import ModelSpec
 
 IMPORT_BYTES = 480_000_000
@@ -18,7 +18,7 @@ def weights_fit(weight_bytes: int, free_bytes: int) -> bool:
     return weight_bytes <= _SHARE_OF_MEMORY * free_bytes
 
 
-def chat_bytes(architecture: ModelSpec, scheme: IntScheme | None, context: int, backend: str) -> int:
+def chat_bytes(architecture: ModelSpec, scheme: Scheme | None, context: int, backend: str) -> int:
     """Peak memory with the context full. No scheme means a 16-bit original; any backend but `torch` is native."""
     weights = sum(rows * columns for rows, columns in architecture.linear_shapes().values())
     table = architecture.vocab * architecture.hidden
@@ -41,7 +41,7 @@ def chat_bytes(architecture: ModelSpec, scheme: IntScheme | None, context: int, 
     return round(IMPORT_BYTES + stored + cache + scratch)
 
 
-def expert_bytes(architecture: ModelSpec, scheme: IntScheme | None) -> tuple[int, int]:
+def expert_bytes(architecture: ModelSpec, scheme: Scheme | None) -> tuple[int, int]:
     """Of all the routed experts, and of those that one token chooses."""
     sizes = [(own.expert_count, own.expert.weights) for block in architecture.sublayers for own in block if own.expert]
     each = _bytes_per_weight(scheme, scale_bytes=2)
@@ -54,5 +54,5 @@ def head_scheme(block_bits: int) -> IntScheme:
     return IntScheme(4 if block_bits <= 4 else 8, 32)
 
 
-def _bytes_per_weight(scheme: IntScheme | None, scale_bytes: int) -> float:
+def _bytes_per_weight(scheme: Scheme | None, scale_bytes: int) -> float:
     return 2 if scheme is None else scheme.bits / 8 + (scale_bytes + (not scheme.symmetric)) / scheme.group_size

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from quantui.backends.footprint import PROMPT_CHUNK
-from quantui.core.scheme import IntScheme
+from quantui.core.scheme import IntScheme, Scheme
 from quantui.hardware.gpu import CONTEXT_BYTES, Gpu
 from quantui.models.layout import block_name
 from quantui.models.spec import ModelSpec
@@ -42,7 +42,7 @@ class Demand:
         return self.overhead + self.head + self.blocks[-1]
 
 
-def stored_bits(scheme: IntScheme) -> int:
+def stored_bits(scheme: Scheme) -> int:
     return 4 if scheme.bits <= 4 else 8
 
 
@@ -56,7 +56,7 @@ def shared_scheme(schemes: Sequence[IntScheme | None]) -> IntScheme | None:
     return IntScheme(bits, min(scheme.group_size for scheme in known), symmetric)
 
 
-def demand(architecture: ModelSpec, schemes: Mapping[str, IntScheme | None], context: int) -> Demand:
+def demand(architecture: ModelSpec, schemes: Mapping[str, Scheme | None], context: int) -> Demand:
     """For a dense model, from each linear's scheme."""
     shapes, hidden = architecture.block_shapes(), architecture.hidden
     cache = 2 * 2 * architecture.kv_heads * context * architecture.head_dim
@@ -106,7 +106,7 @@ def _fill(needs: Demand, gpus: Sequence[Gpu], fullness: float) -> list[Share]:
     return [Share(CPU, len(waiting)), *shares] if waiting else shares
 
 
-def _linear_bytes(weights: int, scheme: IntScheme | None) -> int:
+def _linear_bytes(weights: int, scheme: Scheme | None) -> int:
     if scheme is None:
         return 2 * weights
     # torch's int4 kernel keeps 4 bytes for each group, and the Triton ones 2 or 3.

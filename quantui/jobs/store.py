@@ -28,7 +28,7 @@ from quantui.pipeline.workspace import discard_partial
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 4  # Versions 2 and 3 added fields, which have defaults. In 4, a visitor's result has moved.
+FORMAT_VERSION = 5  # Versions 2, 3 and 5 added fields, which have defaults. In 4, a visitor's result has moved.
 _LOG_TAIL_BYTES = 32_000
 _CLAIM_SECONDS = 1
 _tokens: dict[str, str] = {}

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from quantui.core.errors import refuse_tokens, require_choice, require_range
-from quantui.core.scheme import BIT_WIDTHS, GROUP_SIZES
+from quantui.core.scheme import BIT_WIDTHS, IntScheme
+from quantui.core.weight_types import WEIGHT_TYPES
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.methods.effort import EFFORTS
 from quantui.methods.registry import METHODS
@@ -33,14 +34,16 @@ class Recipe:
     format: str = DEFAULT_FORMAT
     tensor_parallel: int = 1
     """The MLP is padded so that this many GPUs can split the result."""
+    weight_type: str = IntScheme.weight_type
 
     def __post_init__(self) -> None:
         require_choice("method", self.method, tuple(METHODS))
         require_choice("effort", self.effort, tuple(EFFORTS))
         require_choice("format", self.format, FORMATS)
+        require_choice("weight type", self.weight_type, tuple(WEIGHT_TYPES))
         require_choice("bit width", self.bits, BIT_WIDTHS)
         if self.group_size is not None:
-            require_choice("group size", self.group_size, GROUP_SIZES)
+            require_choice("group size", self.group_size, WEIGHT_TYPES[self.weight_type].group_sizes)
         if self.target_size is not None:
             require_range("target size", self.target_size, 1, 2**63)
         require_range("number of samples", self.samples, 1, MAX_SAMPLES)

@@ -8,7 +8,7 @@ from itertools import chain
 from torch import Tensor
 
 from quantui.core.progress import OnStep
-from quantui.core.scheme import IntScheme
+from quantui.core.scheme import Scheme
 from quantui.core.tracker import ALLOCATING, QUANTIZING, WEIGHING, Tracker
 from quantui.formats.base import ModelWriter
 from quantui.methods.effort import EFFORTS
@@ -129,7 +129,7 @@ def _left_out(job: JobContext) -> Iterator[str]:
         yield f"{step} did not apply to {', '.join(paths)}, since {reason}."
 
 
-def with_widths(schemes: Mapping[str, IntScheme], widths: Mapping[str, int]) -> dict[str, IntScheme]:
+def with_widths(schemes: Mapping[str, Scheme], widths: Mapping[str, int]) -> dict[str, Scheme]:
     return {name: replace(scheme, bits=widths.get(name, scheme.bits)) for name, scheme in schemes.items()}
 
 

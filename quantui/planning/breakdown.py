@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 from quantui.backends.footprint import chat_bytes, expert_bytes, head_scheme
 from quantui.backends.placement import CPU
-from quantui.core.scheme import IntScheme
+from quantui.core.scheme import Scheme
 from quantui.methods.recipe import Recipe
 from quantui.models.spec import ModelSpec
 from quantui.planning.footprint import job_footprint
-from quantui.planning.output import linear_bytes
 from quantui.planning.plan import Preparation
 from quantui.planning.speed import measure_speed
 
@@ -70,16 +69,16 @@ def break_down(prepared: Preparation, recipe: Recipe) -> Breakdown:
     return Breakdown(quantizing, uses, speed)
 
 
-def linears_bytes(architecture: ModelSpec, scheme: IntScheme | None) -> int:
+def linears_bytes(architecture: ModelSpec, scheme: Scheme | None) -> int:
     """No scheme means 16-bit floats."""
     shapes = architecture.linear_shapes().values()
-    return sum(linear_bytes(shape, scheme) if scheme else 2 * shape[0] * shape[1] for shape in shapes)
+    return sum(scheme.nbytes(shape) if scheme else 2 * shape[0] * shape[1] for shape in shapes)
 
 
-def head_bytes(architecture: ModelSpec, scheme: IntScheme | None) -> int:
+def head_bytes(architecture: ModelSpec, scheme: Scheme | None) -> int:
     """The output head as chat holds it."""
     shape = (architecture.vocab, architecture.hidden)
-    return linear_bytes(shape, head_scheme(scheme.bits)) if scheme else 2 * shape[0] * shape[1]
+    return head_scheme(scheme.bits).nbytes(shape) if scheme else 2 * shape[0] * shape[1]
 
 
 def active_share(architecture: ModelSpec) -> float:

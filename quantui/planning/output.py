@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from quantui.core.errors import QuantUIError
-from quantui.core.scheme import BIT_WIDTHS, GROUP_SIZES, IntScheme, Scheme
+from quantui.core.scheme import BIT_WIDTHS, Scheme
 from quantui.core.units import format_size
+from quantui.core.weight_types import WEIGHT_TYPES
 from quantui.formats.base import Format, list_widths
 from quantui.formats.description import Export
 from quantui.formats.encoding import encoded_modules, encoding_of, plain_tensors
@@ -22,7 +23,7 @@ from quantui.sources.source import Source
 
 @dataclass(frozen=True)
 class Output:
-    scheme: IntScheme
+    scheme: Scheme
     """With a size target, the single width that comes nearest to it."""
     size: int
     """Of the weight files."""
@@ -39,8 +40,8 @@ def plan_output(source: Source, architecture: ModelSpec, recipe: Recipe) -> Outp
             f"{source.name} is a mixture of experts, and loaders need one width for all of its experts. "
             "Give bits in place of a target size."
         )
-    size = _group_size(architecture, recipe.group_size, preferred_groups(source, recipe))
-    scheme = IntScheme(recipe.bits, size, not recipe.asymmetric)
+    size = _group_size(architecture, recipe, preferred_groups(source, recipe))
+    scheme = WEIGHT_TYPES[recipe.weight_type](recipe.bits, size, not recipe.asymmetric)
     kept = format.other_bytes(model)
 
     def size_at(bits: int) -> int:
@@ -64,7 +65,7 @@ def plan_output(source: Source, architecture: ModelSpec, recipe: Recipe) -> Outp
     return Output(replace(scheme, bits=nearest), min(target, largest), target - kept if target < largest else None)
 
 
-def output_notes(source: Source, recipe: Recipe, scheme: IntScheme) -> list[str]:
+def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
     """What a plan should say about the source and the format."""
     notes = []
     if source.quantized:
@@ -116,6 +117,13 @@ def usable_widths(recipe: Recipe) -> tuple[int, ...]:
             "AWQ in the float format only folds scales into the weights, which keeping the basis forbids. "
             "Let it change the basis, or choose another format."
         )
+    takers = [
+        name for name, each in FORMATS.items() if recipe.weight_type in each.weight_types or not each.weight_types
+    ]
+    if format.name not in takers:
+        raise QuantUIError(
+            f"The {format.name} format does not store {recipe.weight_type} weights. Choose {' or '.join(takers)}."
+        )
     widths = format.widths(not recipe.asymmetric, mixed)
     if len(widths) > 1 if mixed else recipe.bits in widths:
         return widths
@@ -154,10 +162,11 @@ def preferred_groups(source: Source, recipe: Recipe) -> set[int]:
     return {size} if size else stored
 
 
-def _group_size(architecture: ModelSpec, asked: int | None, preferred: set[int]) -> int:
+def _group_size(architecture: ModelSpec, recipe: Recipe, preferred: set[int]) -> int:
     widths = {name: columns for name, (_, columns) in architecture.linear_shapes().items()}
-    usable = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths.values())]
-    size = asked or min(preferred & {*usable}, default=max(usable, default=min(GROUP_SIZES)))
+    sizes = WEIGHT_TYPES[recipe.weight_type].group_sizes
+    usable = [size for size in sizes if all(width % size == 0 for width in widths.values())]
+    size = recipe.group_size or min(preferred & {*usable}, default=max(usable, default=min(sizes)))
     if size not in usable:
         layers = ", ".join(
             {f"{name.rpartition('.')[2]} ({width})": 0 for name, width in widths.items() if width % size}

@@ -10,7 +10,7 @@ from quantui.calibration.checks import check_texts
 from quantui.core.errors import QuantUIError, require_range
 from quantui.core.front_end import remedy
 from quantui.core.paths import home, typed_path
-from quantui.core.scheme import IntScheme
+from quantui.core.scheme import Scheme
 from quantui.core.units import format_duration, format_size, parse_size
 from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
 from quantui.formats.destination import SHARD_BYTES, check_destination, held_bytes
@@ -38,7 +38,8 @@ class Plan:
     model: str
     parameters: int
     blocks: int
-    scheme: IntScheme
+    weight_type: str
+    scheme: Scheme
     """With a size target, the single width that comes nearest to it."""
     tensor_parallel_sizes: list[int]
     """How many GPUs vLLM can split the result among. Empty for GGUF."""
@@ -196,6 +197,7 @@ def prepare(
         model=source.name,
         parameters=parameter_count(source, architecture),
         blocks=architecture.blocks,
+        weight_type=scheme.weight_type,
         scheme=scheme,
         tensor_parallel_sizes=gpu_counts,
         device=device_name(gpu),

@@ -6,12 +6,13 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PlainValidator, ValidationInfo
 
 from quantui.core.durable import replacing
 from quantui.core.errors import QuantUIError
-from quantui.core.scheme import IntScheme
+from quantui.core.scheme import Scheme
 from quantui.core.stored_json import NonNegative, validated
+from quantui.core.weight_types import WEIGHT_TYPES
 from quantui.methods.recipe import Recipe
 from quantui.results.private_facts import keep_private_facts, new_result_id, read_private_facts
 from quantui.sources.headers import read_json_object
@@ -26,7 +27,8 @@ PUBLISHED = "published"
 # Version 2 added `recipe.format`.
 # Version 3 added `recipe.tensor_parallel`, `report.layers`, `report.passages` and `transformers_loads`.
 # Version 4 left out `transformers_loads` and whatever is private, and added the fields after `report`.
-_VERSION = 4
+# Version 5 added `recipe.weight_type`, which says what `scheme` is.
+_VERSION = 5
 
 GRADES = (
     (0.02, "Practically the same as the original", ""),
@@ -100,6 +102,10 @@ class Score:
     source_digest: str = ""
 
 
+def _scheme_of_recipe(fields: object, record: ValidationInfo) -> Scheme:
+    return validated(WEIGHT_TYPES[record.data.get("recipe", Recipe()).weight_type], fields)
+
+
 @dataclass(frozen=True)
 class Record:
     """Whole, as it is known on the machine that made the result. Its file holds only what `shareable` leaves."""
@@ -108,7 +114,7 @@ class Record:
     """A Hub name if there is a `revision`, or else a folder. Empty if only another machine knows it."""
     revision: str | None
     recipe: Recipe
-    scheme: IntScheme
+    scheme: Annotated[Scheme, PlainValidator(_scheme_of_recipe)]
     calibration_tokens: NonNegativeInt
     seconds: NonNegative
     size_bytes: NonNegativeInt
@@ -178,7 +184,7 @@ def read_record(folder: Path) -> Record:
         stored["recipe"] = {name: value for name, value in recipe.items() if value is not None}
     try:
         record = validated(Record, {key: stored[key] for key in stored if key not in ("transformers_loads", PUBLISHED)})
-        record = record if version == _VERSION else _migrated(record, path.parent)
+        record = record if version >= 4 else _migrated(record, path.parent)
     except ValueError as error:
         raise QuantUIError(f"{path} is damaged ({error}). The weights beside it still load.") from error
     # What a stranger wrote on the Hub must not choose among this machine's folders or facts.

@@ -29,7 +29,7 @@ def shoot(page, file, last):
         raise SystemExit(f"{file.name} would show a path of this machine: {path[0]}")
     box = last.bounding_box()
     page.screenshot(
-        path=file, full_page=True, clip={"x": 0, "y": 0, "width": WIDTH, "height": box["y"] + box["height"] + 16}
+        path=file, full_page=True, clip={"x": 0, "y": 0, "width": WIDTH, "height": box["y"] + box["height"] + 12}
     )
 
 

@@ -19,7 +19,7 @@ def test_a_job_reads_back_as_it_was_added():
     )
     job = add_job(order)
     assert list_jobs() == [job]
-    assert json.loads((job.folder / "job.json").read_text())["version"] == 4
+    assert json.loads((job.folder / "job.json").read_text())["version"] == 5
 
 
 def test_a_job_of_version_1_still_opens():
@@ -101,7 +101,7 @@ def test_a_job_keeps_its_uploads(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda text: text[:40], lambda text: "[]", lambda text: text.replace('"version": 4', '"version": 99')]
+    "damage", [lambda text: text[:40], lambda text: "[]", lambda text: text.replace('"version": 5', '"version": 99')]
 )
 def test_an_unreadable_job_is_named_and_hides_no_other(damage, caplog):
     good, file = add_job(ORDER), add_job(ORDER).folder / "job.json"

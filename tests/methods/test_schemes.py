@@ -2,16 +2,20 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
+import quantui
 from quantui.backends.in_torch import on_kernels
+from quantui.core.errors import QuantUIError
 from quantui.core.scheme import IntScheme
 from quantui.core.weight_types import WEIGHT_TYPES
 from quantui.core.weights import QuantizedWeight
 from quantui.methods.awq import search_scales
 from quantui.methods.grid import round_to_nearest
+from quantui.results.record import read_record
 from tests.methods.test_rounding import correlated, every_method, output_error
-from tests.table_scheme import TableScheme
+from tests.table_scheme import RUN, TABLE, TableScheme
 
 SCHEME = TableScheme(4, 64)
 
@@ -60,3 +64,23 @@ def test_integer_kernels_and_formats_never_read_its_codes():
         assert torch.equal(linear(inputs), expected)
     with pytest.raises(TypeError, match="not uniform integers"):
         weight.zero_points()
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_whole_job_selects_it_by_name_and_saves_it_as_floats(tiny_model, tmp_path, family):
+    options = {"weight_type": "table", "format": "float", "group_size": 64, "samples": 2, "length": 64}
+    plan = quantui.plan(tiny_model(family), **options)
+    result = quantui.quantize(tiny_model(family), tmp_path, report=False, **options)
+    record = read_record(tmp_path)
+    assert (plan.weight_type, plan.scheme) == (record.recipe.weight_type, record.scheme) == ("table", SCHEME)
+    assert result.size_bytes <= plan.output_bytes
+    # Within a run of columns, every weight is one multiple of the table.
+    runs = load_file(tmp_path / "model.safetensors")["model.layers.1.self_attn.o_proj.weight"].float().view(-1, 1, RUN)
+    levels = runs / runs.abs().amax(2, keepdim=True) * TABLE[TABLE > 0, None]
+    assert (levels[..., None] - TABLE).abs().amin(3).amax(2).amin(1).max() < 1e-5
+    assert quantui.evaluate(tmp_path, windows=1, length=64).kl < 0.1
+
+
+def test_a_format_that_does_not_store_it_is_refused_in_the_plan(tiny_model):
+    with pytest.raises(QuantUIError, match=r"gptq format does not store table weights\. Choose float"):
+        quantui.plan(tiny_model(), weight_type="table", format="gptq")

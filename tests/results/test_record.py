@@ -49,6 +49,15 @@ def test_earlier_versions_still_open(tmp_path, stored, format):
     assert read_record(tmp_path) == replace(RECORD, recipe=replace(RECIPE, format=format))
 
 
+def test_version_4_opens_as_integers_and_keeps_its_own_lineage(tmp_path):
+    record = replace(RECORD, lineage=Lineage("owner/model", ("maker/base",)), imported=True)
+    write_record(tmp_path, record)
+    stored = json.loads((tmp_path / "quantui.json").read_text()) | {"version": 4}
+    del stored["recipe"]["weight_type"]
+    (tmp_path / "quantui.json").write_text(json.dumps(stored))
+    assert read_record(tmp_path) == record
+
+
 def test_a_record_reads_back_whole_though_its_file_names_only_texts_of_the_hub(tmp_path):
     report = replace(REPORT, layers=(LayerError(0.1, 0.2),), passages=(Passage("a", " 模", 2.0, " b", 0.9, " c", 0.4),))
     recipe = replace(RECIPE, tensor_parallel=4, calibration=("maker/set", "clients/merger"))
@@ -56,7 +65,7 @@ def test_a_record_reads_back_whole_though_its_file_names_only_texts_of_the_hub(t
     write_record(tmp_path, record)
     assert read_record(tmp_path) == record
     stored = json.loads((tmp_path / "quantui.json").read_text())
-    assert (stored["version"], stored["recipe"]["calibration"]) == (4, ["maker/set", "a private text"])
+    assert (stored["version"], stored["recipe"]["calibration"]) == (5, ["maker/set", "a private text"])
     assert (stored["report"]["text"], stored["report"]["passages"], stored["warnings"]) == ("a private text", [], [])
 
 
@@ -66,6 +75,7 @@ def test_a_record_reads_back_whole_though_its_file_names_only_texts_of_the_hub(t
         ({"version": 99}, "Upgrade QuantUI"),
         ({"id": "../listings/other"}, "is damaged"),
         ({"id": "0" * 32 + "\n"}, "is damaged"),
+        ({"recipe": RECIPE_1 | {"weight_type": "fp3"}}, "weight type"),
         ({"scheme": 4}, "is damaged"),
         ({"created": "today"}, r"is damaged \(created: .*valid number"),
         ({"seconds": float("inf")}, "is damaged"),
