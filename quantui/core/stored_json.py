@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from quantui.core.durable import replacing
+from quantui.core.atomic_files import atomic_write
 
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Stored = TypeVar("_Stored")
@@ -18,7 +18,7 @@ _Stored = TypeVar("_Stored")
 def write_versioned(
     path: Path, version: int, fields: Mapping[str, Any], lock: AbstractContextManager[object] | None = None
 ) -> None:
-    with replacing(path, lock) as file:
+    with atomic_write(path, lock) as file:
         file.write(json.dumps({"version": version, **fields}, indent=1).encode())
 
 

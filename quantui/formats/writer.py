@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from quantui.core.durable import flush, replacing
+from quantui.core.atomic_files import atomic_write, fsync
 from quantui.core.errors import QuantUIError
 from quantui.formats.destination import SHARD_BYTES, DamagedWorkError
 from quantui.sources.headers import INDEX_FILE, SINGLE_FILE, read_header, read_range
@@ -60,9 +60,9 @@ class PartFiles:
 
     def commit(self) -> list[int]:
         for number in range(self._flushed, len(self.sizes)):
-            flush(self.path(number))
-        flush(self.folder)
-        flush(self.folder.parent)
+            fsync(self.path(number))
+        fsync(self.folder)
+        fsync(self.folder.parent)
         self._flushed = len(self.sizes)
         return list(self.sizes)
 
@@ -152,7 +152,7 @@ def _join(parts: list[Path], target: Path) -> None:
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
 
-    with replacing(target) as output:
+    with atomic_write(target) as output:
         output.write(struct.pack("<Q", len(encoded)) + encoded)
         for name, _, part, start, size in pieces:
             output.writelines(read_range(part, start, size))

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 from pydantic import Field, TypeAdapter
 
 from quantui.core import paths
-from quantui.core.durable import replacing
+from quantui.core.atomic_files import atomic_write
 from quantui.core.errors import QuantUIError
 from quantui.engine.reply import Sampling
 from quantui.jobs.caller import Caller
@@ -208,7 +208,7 @@ class ChatStore:
             chat.id = _new_id()
             self._open[chat.id] = chat
         content = _Content(**{name: getattr(chat, name) for name in _Content.__dataclass_fields__})
-        with replacing(self._file(chat)) as draft:
+        with atomic_write(self._file(chat)) as draft:
             Path(draft.name).chmod(0o600)
             draft.write(json.dumps({"version": FORMAT_VERSION, **_CONTENT.dump_python(content)}).encode())
         chat.stamp = _stamp(self._file(chat))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantui.core.durable import replacing
+from quantui.core.atomic_files import atomic_write
 from quantui.formats.destination import DamagedWorkError
 
 _LENGTH = struct.Struct("<Q")
@@ -34,7 +34,7 @@ class Bundle:
 
     def write_named(self, batches: Iterable[tuple[str, Tensor]], notes: Any = None) -> None:
         """Replaces the file once all of it is on the disk. `notes` are anything that JSON holds."""
-        with replacing(self.path) as file:
+        with atomic_write(self.path) as file:
             places = {}
             for name, batch in batches:
                 values = batch.detach().to("cpu", torch.float32).contiguous().numpy()

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from quantui.core.durable import replacing
+from quantui.core.atomic_files import atomic_write
 from quantui.core.errors import QuantUIError, without_tokens
 from quantui.core.front_end import remedy
 from quantui.formats.base import ModelWriter
@@ -109,7 +109,7 @@ class Journal:
         if streams is not None:
             self._streams(commit.blocks).write_named(streams)
         commit = replace(commit, writer=self.writer.commit(), warnings=list(self.warnings), seconds=self.seconds)
-        with replacing(self.workspace.commit_file) as file:
+        with atomic_write(self.workspace.commit_file) as file:
             file.write(json.dumps(vars(commit)).encode())
         self.last = commit
         if commit.complete:

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from quantui.core.durable import flush
+from quantui.core.atomic_files import fsync
 from quantui.hardware.devices import using_gpu
 from quantui.methods.sensitivity import Sensitivity
 from quantui.models.streamed import StreamedModel
@@ -104,4 +104,4 @@ def _summed(windows: Iterable[tuple[Tensor, dict[str, Tensor], dict[str, Tensor]
         yield gradient
     whole = costs | {name: torch.stack(weights) for name, weights in tokens.items()}
     save_file({name: tensor.cpu() for name, tensor in whole.items()}, path)
-    flush(path)
+    fsync(path)

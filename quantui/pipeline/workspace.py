@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from quantui.core.durable import flush, replacing
+from quantui.core.atomic_files import atomic_write, fsync
 from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy
 from quantui.formats.destination import (
@@ -46,14 +46,14 @@ class Workspace:
         if taken := [name for name in names if os.path.lexists(self.output / name)]:
             raise QuantUIError(f"The result would overwrite {self.output / taken[0]}. Move that away, and try again.")
         for path in self.result.rglob("*"):
-            flush(path)
-        with replacing(self._moving) as file:
+            fsync(path)
+        with atomic_write(self._moving) as file:
             file.write(json.dumps(names).encode())
         for name in names:
             if name in _LAST:
-                flush(self.output)
+                fsync(self.output)
             (self.result / name).rename(self.output / name)
-        flush(self.output)
+        fsync(self.output)
         self.commit_file.unlink(missing_ok=True)
 
     def take_back(self) -> None:
@@ -142,7 +142,7 @@ def _prepare(workspace: Workspace, resumes: bool) -> None:
         spilled.unlink()
     for folder in (workspace.result, workspace.kept, workspace.scratch):
         folder.mkdir(exist_ok=True)
-    flush(workspace.output)
+    fsync(workspace.output)
 
 
 def _lock(output: Path) -> FileLock:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from quantui.core.durable import replacing
+from quantui.core.atomic_files import atomic_write
 from quantui.core.units import format_size
 from quantui.formats.registry import FORMATS, readable_formats
 from quantui.models.export import runtimes_of
@@ -54,7 +54,7 @@ def card_file(text: str) -> bytes:
 
 
 def write_card(folder: Path, text: str) -> None:
-    with replacing(folder / CARD_FILE) as file:
+    with atomic_write(folder / CARD_FILE) as file:
         file.write(card_file(text))
 
 

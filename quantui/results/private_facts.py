@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantui.core import paths
-from quantui.core.durable import replacing
+from quantui.core.atomic_files import atomic_write
 from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy
 from quantui.core.stored_json import read_versioned
@@ -61,7 +61,7 @@ def _path(result_id: str, kind: str = "json") -> Path:
 def _write(path: Path, content: bytes) -> None:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(content)
     except OSError as error:
         cause = f"Where the result comes from cannot be saved in {path.parent} ({error.strerror})."

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PlainValidator, ValidationInfo
 
-from quantui.core.durable import replacing
+from quantui.core.atomic_files import atomic_write
 from quantui.core.errors import QuantUIError
 from quantui.core.scheme import Scheme
 from quantui.core.stored_json import NonNegative, validated
@@ -168,7 +168,7 @@ def write_record(folder: Path, record: Record) -> None:
         facts["report"] = asdict(record.report)
     # A copy of the result shares these, and may still have a report that this one has replaced.
     keep_private_facts(record.id, read_private_facts(record.id) | facts)
-    with replacing(folder / RECORD_FILE) as file:
+    with atomic_write(folder / RECORD_FILE) as file:
         file.write(record_file(record))
 
 

@@ -15,7 +15,7 @@ import torch
 from gguf import GGUFValueType
 from torch import Tensor
 
-from quantui.core.durable import atomic_replace, flush
+from quantui.core.atomic_files import atomic_replace, fsync
 from quantui.core.weights import QuantizedWeight
 from quantui.formats.destination import DamagedWorkError
 from quantui.formats.gguf import blocks
@@ -138,7 +138,7 @@ class GgufWriter:
                 with path.open("r+b") as file:
                     file.seek(start)
                     file.writelines(read_range(part, 0, size))
-                flush(path)
+                fsync(path)
             if checksum_of(path, start, size) != tensor.checksum:
                 raise DamagedWorkError(part)
             part.unlink(missing_ok=True)

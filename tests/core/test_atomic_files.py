@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from quantui.core.durable import replacing
+from quantui.core.atomic_files import atomic_write
 
 
 def test_a_write_that_fails_leaves_the_old_file_alone(tmp_path):
     (file := tmp_path / "record").write_bytes(b"old")
-    with pytest.raises(KeyboardInterrupt), replacing(file) as draft:
+    with pytest.raises(KeyboardInterrupt), atomic_write(file) as draft:
         draft.write(b"half")
         raise KeyboardInterrupt
     assert {each.name: each.read_bytes() for each in tmp_path.iterdir()} == {"record": b"old"}
@@ -24,6 +24,6 @@ def test_a_mock_of_macos_empties_the_drives_cache_before_the_file_takes_its_name
     with monkeypatch.context() as macos:
         macos.setattr(sys, "platform", "darwin")
         macos.setitem(sys.modules, "fcntl", SimpleNamespace(fcntl=fcntl, F_FULLFSYNC=51))
-        with replacing(file) as draft:
+        with atomic_write(file) as draft:
             draft.write(b"new")
     assert calls == [(file.stat().st_ino, 51, False), (tmp_path.stat().st_ino, 51, True)]

@@ -8,25 +8,25 @@ from pathlib import Path
 from typing import BinaryIO
 
 
-def flush(path: Path) -> None:
+def fsync(path: Path) -> None:
     """Wait until a file's bytes, or a folder's names, are on the disk."""
     if path.is_dir():
         with suppress(OSError):  # Windows and some network file systems cannot flush a folder.
-            _flush(path, os.O_RDONLY)
+            _fsync(path, os.O_RDONLY)
     else:
-        _flush(path, os.O_RDWR)
+        _fsync(path, os.O_RDWR)
 
 
 def atomic_replace(draft: Path, path: Path, lock: AbstractContextManager[object] | None = None) -> None:
     """Renames a finished file once all of it is on the disk. `lock` is held for the renaming alone."""
-    flush(draft)
+    fsync(draft)
     with lock or nullcontext():
         draft.replace(path)
-    flush(path.parent)
+    fsync(path.parent)
 
 
 @contextmanager
-def replacing(path: Path, lock: AbstractContextManager[object] | None = None) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, lock: AbstractContextManager[object] | None = None) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` if the block ends without an error."""
     draft = path.with_name(f"{path.name}.new")
     try:
@@ -37,7 +37,7 @@ def replacing(path: Path, lock: AbstractContextManager[object] | None = None) ->
         draft.unlink(missing_ok=True)
 
 
-def _flush(path: Path, mode: int) -> None:
+def _fsync(path: Path, mode: int) -> None:
     descriptor = os.open(path, mode)
     try:
         os.fsync(descriptor)
