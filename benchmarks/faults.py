@@ -31,7 +31,7 @@ from quantui.cli import main as cli
 from quantui.core import paths
 from quantui.jobs.foreground import current_jobs
 from quantui.jobs.queue import JobQueue
-from quantui.jobs.store import Job, Order, State, add_job, cancel_job
+from quantui.jobs.store import Job, JobSpec, State, add_job, cancel_job
 from quantui.methods.recipe import Recipe
 from quantui.results.record import read_record
 
@@ -207,7 +207,7 @@ def cancel_jobs(count: int, scratch: Path) -> list[Target]:
         terminal.append(time.monotonic() - asked)
     with JobQueue():
         for _ in range(count):
-            add_job(Order(str(model), Recipe(calibration=(str(text),), samples=1024)))
+            add_job(JobSpec(str(model), Recipe(calibration=(str(text),), samples=1024)))
             asked = cancel_at_work()
             while any(job.active for job in current_jobs()):
                 time.sleep(0.01)

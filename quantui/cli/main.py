@@ -89,12 +89,12 @@ def _plan(as_json: bool, ray: str | None = None, **options: Any) -> None:
 
 def _quantize(as_json: bool, model: str, output: str, **options: Any) -> None:
     from quantui.jobs.foreground import run_in_foreground
-    from quantui.jobs.store import Order
+    from quantui.jobs.store import JobSpec
 
     settings: Any = {key: options.pop(key) for key in RecipeOptions.__annotations__ if key in options}
     recipe = recipe_from(options.pop("calibration", ()), settings)
     with progress_bars() as on_progress:
-        result = run_in_foreground(Order(model, recipe, **options), typed_path(output).resolve(), on_progress)
+        result = run_in_foreground(JobSpec(model, recipe, **options), typed_path(output).resolve(), on_progress)
     _show(as_json, result, summaries.of_result)
 
 
@@ -152,7 +152,7 @@ def _jobs(as_json: bool, cancel: str | None = None, resume: str | None = None, *
             print(printable(summaries.of_result(result)))
             return
     jobs = current_jobs()
-    listed = [asdict(job) | {"output": str(job.output), "resumable": job.resumable} for job in jobs]
+    listed = [job.as_json() | {"output": str(job.output), "resumable": job.resumable} for job in jobs]
     print(json.dumps({"jobs": listed}) if as_json else printable(summaries.of_jobs(jobs)))
 
 

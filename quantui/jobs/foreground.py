@@ -23,8 +23,8 @@ from quantui.core.tracker import PREPARING
 from quantui.core.watchdog import watchdog
 from quantui.formats.destination import holds_commit
 from quantui.jobs.home import move_visitors_apart, prepare_home
-from quantui.jobs.running import POLL_SECONDS, ProgressWriter, mark_abandoned, record_end, record_start, run_order
-from quantui.jobs.store import Job, Order, State, cancel_job, claim, find_job, jobs_folder, list_jobs, new_job
+from quantui.jobs.running import POLL_SECONDS, ProgressWriter, mark_abandoned, record_end, record_start, run_spec
+from quantui.jobs.store import Job, JobSpec, State, cancel_job, claim, find_job, jobs_folder, list_jobs, new_job
 
 if TYPE_CHECKING:
     from quantui.pipeline.job import Result
@@ -54,25 +54,25 @@ def cancel_and_wait(job_id: str) -> None:
 
 
 def resume_in_foreground(job_id: str, on_progress: OnProgress, **resources: Any) -> Result:
-    """`resources` take the place of the order's `max_memory`, `threads` or `device`."""
+    """`resources` take the place of the spec's `max_memory`, `threads` or `device`."""
     _catch_up()
     job = find_job(job_id, None)
     if job.state in (State.RUNNING, State.FINISHED):
         raise QuantUIError(f"That job is {job.state}. Only one that stopped early can be resumed.")
     with chdir(job.directory if job.directory and Path(job.directory).is_dir() else "."):
-        return run_in_foreground(replace(job.order, **resources), job.output, on_progress)
+        return run_in_foreground(replace(job.spec, **resources), job.output, on_progress)
 
 
 @tidy_termination()
-def run_in_foreground(order: Order, output: Path, on_progress: OnProgress) -> Result:
-    recorder = _JobRecorder(order, output)
+def run_in_foreground(spec: JobSpec, output: Path, on_progress: OnProgress) -> Result:
+    recorder = _JobRecorder(spec, output)
 
     def report(progress: Progress) -> None:
         recorder.update(progress)
         on_progress(progress)
 
     try:
-        result = run_order(order, output, report)
+        result = run_spec(spec, output, report)
     except KeyboardInterrupt:
         recorder.end(State.CANCELLED)
         raise
@@ -110,8 +110,8 @@ class _Log(logging.FileHandler):
 class _JobRecorder:
     """Begins with the first progress, so a command that is refused at once leaves no entry."""
 
-    def __init__(self, order: Order, output: Path) -> None:
-        self._order, self._output, self._begun = order, output, False
+    def __init__(self, spec: JobSpec, output: Path) -> None:
+        self._spec, self._output, self._begun = spec, output, False
         self._writer: ProgressWriter | None = None
         self._held, self._saving, self._ended = ExitStack(), threading.RLock(), threading.Event()
 
@@ -138,10 +138,8 @@ class _JobRecorder:
 
     def _begin(self) -> None:
         earlier = (job for job in list_jobs(None) if job.output == self._output and job.state is not State.FINISHED)
-        job = next(earlier, None) or replace(
-            new_job(self._order), name=self._output.name, destination=str(self._output)
-        )
-        job = replace(job, order=self._order, directory=str(Path.cwd()), state=State.RUNNING, error="")
+        job = next(earlier, None) or replace(new_job(self._spec), name=self._output.name, destination=str(self._output))
+        job = replace(job, spec=self._spec, directory=str(Path.cwd()), state=State.RUNNING, error="")
         prepare_home()
         job.folder.mkdir(exist_ok=True)
         self._held.enter_context(claim(job))

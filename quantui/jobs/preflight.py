@@ -1,4 +1,4 @@
-"""The checks that an order passes before it joins the queue, and the limits of a public app."""
+"""The checks that a job spec passes before it joins the queue, and the limits of a public app."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from quantui.core.units import format_duration, format_size, parse_size
 from quantui.distributed.options import check_ray
 from quantui.jobs.owners import LOCAL_OWNER, owners, remove_if_empty
 from quantui.jobs.results import delete_result, list_missing, list_results
-from quantui.jobs.store import Job, Order, State, add_job, delete_job, list_jobs, requeue_job
+from quantui.jobs.store import Job, JobSpec, State, add_job, delete_job, list_jobs, requeue_job
 from quantui.planning.plan import Plan, Preparation, prepare
 from quantui.sources.hub import using_token
 from quantui.sources.source import Source, inspect_source
@@ -95,12 +95,12 @@ def admit_uploads(uploads: Sequence[str], limits: Limits | None) -> None:
     admit_files(uploads, uploads, limits)
 
 
-def admit_order(order: Order, uploads: Sequence[str], limits: Limits | None) -> None:
-    """Reads no file that the order may not name."""
-    recipe = order.recipe
-    admit_files([*recipe.calibration, *filter(None, [order.report_text])], uploads, limits)
+def admit_spec(spec: JobSpec, uploads: Sequence[str], limits: Limits | None) -> None:
+    """Reads no file that the spec may not name."""
+    recipe = spec.recipe
+    admit_files([*recipe.calibration, *filter(None, [spec.report_text])], uploads, limits)
     if limits:
-        if order != Order(order.model, recipe, report_text=order.report_text, revision=order.revision):
+        if spec != JobSpec(spec.model, recipe, report_text=spec.report_text, revision=spec.revision):
             raise QuantUIError(_CHOSEN_HERE)
         if recipe.samples * recipe.length > limits.calibration_tokens:
             raise QuantUIError(
@@ -109,20 +109,20 @@ def admit_order(order: Order, uploads: Sequence[str], limits: Limits | None) -> 
             )
 
 
-def prepare_order(order: Order, source: Source, context: int, limits: Limits | None = None) -> Preparation:
-    """What the order would need, with nothing downloaded."""
+def prepare_spec(spec: JobSpec, source: Source, context: int, limits: Limits | None = None) -> Preparation:
+    """What the spec would need, with nothing downloaded."""
     prepared = prepare(
         source.name,
-        order.recipe,
+        spec.recipe,
         context,
-        order.device,
-        order.max_memory,
-        order.threads,
+        spec.device,
+        spec.max_memory,
+        spec.threads,
         source.revision,
         None,
-        order.report,
-        order.trust_remote_code,
-        report_text=order.report_text,
+        spec.report,
+        spec.trust_remote_code,
+        report_text=spec.report_text,
     )
     return replace(prepared, plan=_held_to(prepared.plan, limits)) if limits else prepared
 
@@ -138,24 +138,24 @@ def _held_to(plan: Plan, limits: Limits) -> Plan:
 
 
 def submit(
-    order: Order,
+    spec: JobSpec,
     context: int,
     uploads: Sequence[str] = (),
     owner: str = LOCAL_OWNER,
     token: str | None = None,
     limits: Limits | None = None,
 ) -> Job:
-    admit_order(order, uploads, limits)
+    admit_spec(spec, uploads, limits)
     with using_token(token):
-        source = admit_source(order.model, limits, order.revision, order.trust_remote_code)
-        plan = prepare_order(order, source, context, limits).plan
+        source = admit_source(spec.model, limits, spec.revision, spec.trust_remote_code)
+        plan = prepare_spec(spec, source, context, limits).plan
     if not plan.can_quantize:
         raise QuantUIError(" ".join(plan.problems))
     # A pasted address may name a branch too.
-    order = replace(order, model=source.name, revision=source.revision, ray=order.ray and check_ray(order.ray))
+    spec = replace(spec, model=source.name, revision=source.revision, ray=spec.ray and check_ray(spec.ray))
     with _ADMITTING:
         _require_room(owner, limits, kept=1)
-        return add_job(order, uploads, owner, token)
+        return add_job(spec, uploads, owner, token)
 
 
 def submit_again(

@@ -15,7 +15,7 @@ from quantui.core.child import Child, ChildTerminatedError
 from quantui.core.errors import QuantUIError
 from quantui.jobs.home import prepare_home
 from quantui.jobs.owners import LOCAL_OWNER
-from quantui.jobs.running import POLL_SECONDS, ProgressWriter, mark_abandoned, record_end, record_start, run_order
+from quantui.jobs.running import POLL_SECONDS, ProgressWriter, mark_abandoned, record_end, record_start, run_spec
 from quantui.jobs.store import Job, State, claim, find_job, jobs_folder, list_jobs, token_of
 from quantui.sources.hub import using_token
 
@@ -107,10 +107,10 @@ class JobQueue:
 
 
 def _quantize(connection: Connection, job: Job, token: str | None) -> None:
-    logger.info("Quantizing %s into %s", job.order.model, job.name)
+    logger.info("Quantizing %s into %s", job.spec.model, job.name)
     if job.directory:
         with suppress(OSError):  # Only a relative path needs it, and that gets its own message.
             os.chdir(job.directory)
     with using_token(token):
-        run_order(job.order, job.output, connection.send)
+        run_spec(job.spec, job.output, connection.send)
     connection.send(_DONE)

@@ -1,4 +1,4 @@
-"""An order that is still being written: what to recommend for it, and all that can be said before it starts."""
+"""A job spec that is still being written: what to recommend for it, and all that can be said before it starts."""
 
 import threading
 from dataclasses import asdict, dataclass, replace
@@ -8,9 +8,9 @@ from pathlib import Path
 from quantui.core.paths import unquote
 from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.jobs.naming import free_name
-from quantui.jobs.preflight import Limits, admit_order, prepare_order
+from quantui.jobs.preflight import Limits, admit_spec, prepare_spec
 from quantui.jobs.preview import Preview, preview
-from quantui.jobs.store import Order, with_moved_files
+from quantui.jobs.store import JobSpec, with_moved_files
 from quantui.methods.recipe import Recipe
 from quantui.planning.breakdown import Breakdown, break_down
 from quantui.planning.command import quantize_command
@@ -19,7 +19,7 @@ from quantui.planning.plan import Plan, Preparation
 from quantui.planning.recommendation import PATIENCE_SECONDS, recommend
 from quantui.sources.source import Source
 
-DEMO = Order(DEMO_MODEL, Recipe(effort="fast", samples=16))
+DEMO = JobSpec(DEMO_MODEL, Recipe(effort="fast", samples=16))
 DEMO_PROMPT = "Explain in two sentences why the sky is blue."
 _PUBLIC_PATIENCE_SECONDS = 180  # Others are waiting.
 _PREVIEWING = threading.Lock()  # Each preview is a process of half a gigabyte.
@@ -27,7 +27,7 @@ _PREVIEWING = threading.Lock()  # Each preview is a process of half a gigabyte.
 
 @dataclass(frozen=True)
 class Draft:
-    order: Order
+    spec: JobSpec
     undecided: frozenset[str] = frozenset()
     """The recipe's fields that are left to the recommendation."""
     runtime: str | None = None
@@ -38,7 +38,7 @@ class Draft:
 
 @dataclass(frozen=True)
 class Review:
-    order: Order
+    spec: JobSpec
     """With nothing left undecided."""
     reason: str
     plan: Plan
@@ -49,33 +49,33 @@ class Review:
 
 
 def review(draft: Draft, source: Source, limits: Limits | None = None) -> Review:
-    admit_order(draft.order, draft.uploads, limits)
+    admit_spec(draft.spec, draft.uploads, limits)
 
     @cache
-    def prepared(order: Order) -> Preparation:
-        return prepare_order(order, source, draft.context, limits)
+    def prepared(spec: JobSpec) -> Preparation:
+        return prepare_spec(spec, source, draft.context, limits)
 
     def plan_without_texts(recipe: Recipe) -> Plan:
         """Checking a text reads it, or asks the Hub, each time."""
-        return prepared(replace(draft.order, recipe=replace(recipe, calibration=()), report_text=None)).plan
+        return prepared(replace(draft.spec, recipe=replace(recipe, calibration=()), report_text=None)).plan
 
     advice = recommend(
-        draft.order.recipe,
+        draft.spec.recipe,
         draft.undecided,
         plan_without_texts,
         draft.runtime,
         _PUBLIC_PATIENCE_SECONDS if limits else PATIENCE_SECONDS,
     )
-    chosen = prepared(order := replace(draft.order, recipe=advice.recipe))
+    chosen = prepared(spec := replace(draft.spec, recipe=advice.recipe))
     names = _plain_names(draft.uploads) if limits else {upload: upload for upload in draft.uploads}
-    command = _command(with_moved_files(order, names), source)
-    return Review(order, advice.reason, chosen.plan, break_down(chosen, advice.recipe), command, [*names.values()])
+    command = _command(with_moved_files(spec, names), source)
+    return Review(spec, advice.reason, chosen.plan, break_down(chosen, advice.recipe), command, [*names.values()])
 
 
 def preview_draft(draft: Draft, source: Source, limits: Limits | None = None) -> Preview:
-    admit_order(draft.order, draft.uploads, limits)
+    admit_spec(draft.spec, draft.uploads, limits)
     with _PREVIEWING:
-        return preview(source.name, draft.order.recipe, source.revision, trust_remote_code=source.trust_remote_code)
+        return preview(source.name, draft.spec.recipe, source.revision, trust_remote_code=source.trust_remote_code)
 
 
 def _plain_names(uploads: tuple[str, ...]) -> dict[str, str]:
@@ -86,9 +86,9 @@ def _plain_names(uploads: tuple[str, ...]) -> dict[str, str]:
     return {upload: name if name[0].isalnum() else f"./{name}" for upload, name in names.items()}
 
 
-def _command(order: Order, source: Source) -> str:
-    usual = asdict(Order(order.model, order.recipe))
-    options = {name: value for name, value in asdict(order).items() if value != usual[name]}
+def _command(spec: JobSpec, source: Source) -> str:
+    usual = asdict(JobSpec(spec.model, spec.recipe))
+    options = {name: value for name, value in asdict(spec).items() if value != usual[name]}
     # A pasted address may name a branch, which the name alone would lose.
-    model = unquote(order.model) if "/tree/" in order.model and source.revision else source.name
-    return quantize_command(model, free_name(source.name, order.recipe, ()), order.recipe, **options)
+    model = unquote(spec.model) if "/tree/" in spec.model and source.revision else source.name
+    return quantize_command(model, free_name(source.name, spec.recipe, ()), spec.recipe, **options)

@@ -17,7 +17,7 @@ from quantui.core.progress import OnProgress, Progress
 from quantui.formats.destination import holds_commit
 from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.results import add_result
-from quantui.jobs.store import Job, Order, State, claim, discard_work, find_job, list_jobs, save_job
+from quantui.jobs.store import Job, JobSpec, State, claim, discard_work, find_job, list_jobs, save_job
 from quantui.results.record import read_record
 
 if TYPE_CHECKING:
@@ -30,9 +30,9 @@ _LOWER_LIMIT = "If memory ran out, go on with a lower memory limit."
 _RESERVE_FILE, _RESERVE_BYTES = "reserve", 1 << 15
 
 
-def run_order(order: Order, output: Path, on_progress: OnProgress) -> Result:
-    options = {name: value for name, value in vars(order).items() if name not in ("model", "recipe")}
-    return quantize_with_recipe(order.model, output, order.recipe, **options, on_progress=on_progress)
+def run_spec(spec: JobSpec, output: Path, on_progress: OnProgress) -> Result:
+    options = {name: value for name, value in vars(spec).items() if name not in ("model", "recipe")}
+    return quantize_with_recipe(spec.model, output, spec.recipe, **options, on_progress=on_progress)
 
 
 class ProgressWriter:
@@ -104,4 +104,4 @@ def _has_result(job: Job) -> bool:
     except (QuantUIError, OSError):
         return False
     # A job that only converts records the recipe that first made the weights.
-    return record.recipe == job.order.recipe or record.created > job.created
+    return record.recipe == job.spec.recipe or record.created > job.created

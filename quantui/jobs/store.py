@@ -29,6 +29,7 @@ from quantui.pipeline.workspace import discard_partial
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 5  # Versions 2, 3 and 5 added fields, which have defaults. In 4, a visitor's result has moved.
+_SPEC_KEY = "order"
 _LOG_TAIL_BYTES = 32_000
 _CLAIM_SECONDS = 1
 _tokens: dict[str, str] = {}
@@ -44,7 +45,7 @@ class State(StrEnum):
 
 
 @dataclass(frozen=True)
-class Order:
+class JobSpec:
     """What to quantize, and how."""
 
     model: str
@@ -70,7 +71,7 @@ class Job:
     owner: str
     name: str
     """The name of the result's folder."""
-    order: Order
+    spec: JobSpec
     created: float
     state: State = State.QUEUED
     progress: Progress | None = None
@@ -108,6 +109,10 @@ class Job:
     def cancel_requested(self) -> bool:
         return (self.folder / "cancel").exists()
 
+    def as_json(self) -> dict[str, Any]:
+        """As job.json and `quantui jobs --json` have it."""
+        return {_SPEC_KEY if name == "spec" else name: value for name, value in asdict(self).items()}
+
     def log_tail(self) -> str:
         with self.log.open("ab+") as file:
             file.seek(max(0, file.tell() - _LOG_TAIL_BYTES))
@@ -122,19 +127,19 @@ def models_folder(owner: str = LOCAL_OWNER) -> Path:
     return owner_folder(owner) / "models"
 
 
-def add_job(order: Order, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER, token: str | None = None) -> Job:
+def add_job(spec: JobSpec, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER, token: str | None = None) -> Job:
     """Queue a job under a result name that its owner does not use yet. It keeps its own copy of `uploads`.
 
     `token` is for the Hub, and stays in this process's memory: empty for none, or None for this machine's login.
     """
-    job = replace(new_job(order), owner=owner, machine_login=token is None)
+    job = replace(new_job(spec), owner=owner, machine_login=token is None)
     try:
         job.folder.mkdir(parents=True)
-        order = _with_copies(order, uploads, job.folder)
+        spec = _with_copies(spec, uploads, job.folder)
         with FileLock(jobs_folder() / "names.lock"):
             taken = [each.name for each in list_jobs(owner)] + [path.name for path in models_folder(owner).glob("*")]
             taken += read_listings(owner)
-            job = replace(job, order=order, name=free_name(order.model, order.recipe, taken), created=time.time())
+            job = replace(job, spec=spec, name=free_name(spec.model, spec.recipe, taken), created=time.time())
             _tokens[job.id] = token or ""
             save_job(job)
     except OSError as error:
@@ -146,10 +151,10 @@ def add_job(order: Order, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER,
     return job
 
 
-def new_job(order: Order) -> Job:
+def new_job(spec: JobSpec) -> Job:
     """Not saved yet, and with no name."""
     job_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-    return Job(id=job_id, owner=LOCAL_OWNER, name="", order=order, created=time.time())
+    return Job(id=job_id, owner=LOCAL_OWNER, name="", spec=spec, created=time.time())
 
 
 def token_of(job: Job) -> str | None:
@@ -182,7 +187,7 @@ def requeue_job(
         if not resume:
             discard_work(job)
         progress = job.progress if resume and job.resumable else None
-        job = replace(job, order=replace(job.order, **resources), progress=progress)
+        job = replace(job, spec=replace(job.spec, **resources), progress=progress)
         job = replace(job, state=State.QUEUED, error="", machine_login=job.machine_login and token is None)
         if token:
             _tokens[job.id] = token
@@ -235,7 +240,7 @@ def list_jobs(owner: str | None = LOCAL_OWNER) -> list[Job]:
 
 def save_job(job: Job) -> None:
     """The lock is held for the renaming alone: every list of jobs waits for it, and a busy disk flushes slowly."""
-    write_versioned(job.folder / "job.json", FORMAT_VERSION, asdict(job), _file_lock(job.folder))
+    write_versioned(job.folder / "job.json", FORMAT_VERSION, job.as_json(), _file_lock(job.folder))
 
 
 def stored_version(job: Job) -> int:
@@ -252,7 +257,8 @@ def _read_job(file: Path) -> Job | None:
     try:
         with _file_lock(file.parent):
             fields = read_versioned(file, FORMAT_VERSION)
-        job = validated(Job, fields | {"id": file.parent.name})
+        spec = fields.pop(_SPEC_KEY, None)
+        job = validated(Job, fields | {"id": file.parent.name, "spec": spec})
     except (OSError, ValueError, QuantUIError) as error:
         _warn_unreadable(file, str(error))
         return None
@@ -264,20 +270,20 @@ def _warn_unreadable(file: Path, cause: str) -> None:
     logger.warning("Skipping the job in %s: %s", file, cause)
 
 
-def _with_copies(order: Order, uploads: Sequence[str], folder: Path) -> Order:
+def _with_copies(spec: JobSpec, uploads: Sequence[str], folder: Path) -> JobSpec:
     copies = {}
     for number, upload in enumerate(uploads, 1):
         target = folder / f"upload-{number}"
         target.mkdir()
         copies[upload] = str(shutil.copy(upload, target))
-    return with_moved_files(order, copies)
+    return with_moved_files(spec, copies)
 
 
-def with_moved_files(order: Order, moves: Mapping[str, str]) -> Order:
+def with_moved_files(spec: JobSpec, moves: Mapping[str, str]) -> JobSpec:
     def moved(source: str) -> str:
         """Settings may follow the path, after a comma."""
         file = max((file for file in moves if f"{source},".startswith(f"{file},")), key=len, default=None)
         return source if file is None else moves[file] + source.removeprefix(file)
 
-    recipe = replace(order.recipe, calibration=tuple(map(moved, order.recipe.calibration)))
-    return replace(order, recipe=recipe, report_text=order.report_text and moved(order.report_text))
+    recipe = replace(spec.recipe, calibration=tuple(map(moved, spec.recipe.calibration)))
+    return replace(spec, recipe=recipe, report_text=spec.report_text and moved(spec.report_text))

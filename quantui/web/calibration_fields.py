@@ -12,7 +12,7 @@ from quantui.core.paths import typed_path, unquote
 from quantui.core.units import format_size
 from quantui.jobs.columns import with_columns
 from quantui.jobs.preflight import Limits
-from quantui.jobs.store import Order, jobs_folder
+from quantui.jobs.store import JobSpec, jobs_folder
 from quantui.methods.recipe import Recipe
 from quantui.web.parts import Form, heading, line, on, render, segments, show_changes, view
 from quantui.web.uploads import upload_again
@@ -97,19 +97,19 @@ class CalibrationFields:
         files = (form[self._given["upload"]] or []) if form[self._kind] == "upload" else []
         return tuple(str(file) for file in (*files, form[self._scoring]) if file)
 
-    def values_of(self, order: Order) -> Form:
-        """Of an order that this page made, which has uploads, one path, one dataset or none of them."""
+    def values_of(self, spec: JobSpec) -> Form:
+        """Of a job spec that this page made, which has uploads, one path, one dataset or none of them."""
         values = {field: field.value for field in self.fields.values()}
-        values |= {self._samples: order.recipe.samples, self._length: order.recipe.length}
-        if uploads := list(filter(None, map(_as_upload, order.recipe.calibration))):
+        values |= {self._samples: spec.recipe.samples, self._length: spec.recipe.length}
+        if uploads := list(filter(None, map(_as_upload, spec.recipe.calibration))):
             columns = dict.fromkeys(column for _, column in uploads if column)
             values |= {self._kind: "upload", self._given["upload"]: [file for file, _ in uploads]}
             values[self._column] = "; ".join(columns)
-        elif order.recipe.calibration and "path" in self._given:
-            typed = order.recipe.calibration[0]
+        elif spec.recipe.calibration and "path" in self._given:
+            typed = spec.recipe.calibration[0]
             kind = "path" if Path(typed).is_absolute() else "dataset"
             values |= {self._kind: kind, self._given[kind]: typed}
-        if scoring := order.report_text and _as_upload(order.report_text):
+        if scoring := spec.report_text and _as_upload(spec.report_text):
             values[self._scoring], values[self._scoring_column] = scoring
         return values
 

@@ -13,7 +13,7 @@ from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.formats.registry import DEFAULT_FORMAT
 from quantui.jobs.preflight import Limits, admit_source, admit_uploads, submit
 from quantui.jobs.review import DEMO, Draft, Review, preview_draft, review
-from quantui.jobs.store import Order, find_job
+from quantui.jobs.store import JobSpec, find_job
 from quantui.methods.recipe import Recipe
 from quantui.sources.hub import using_token
 from quantui.sources.source import Source
@@ -133,9 +133,9 @@ class QuantizeTab:
         """With a job whose settings are to be changed, or with a model's name, or with nothing."""
         if job_id := getattr(event, "job", None):
             with suppress(QuantUIError):  # Another window removed it.
-                order = find_job(job_id, visitor_of(request).owner).order
-                settings = self._recipe.values_of(order) | self._calibration.values_of(order)
-                return settings | {self._model.name: order.model, self._steps: gr.Tabs(selected="recipe")}
+                spec = find_job(job_id, visitor_of(request).owner).spec
+                settings = self._recipe.values_of(spec) | self._calibration.values_of(spec)
+                return settings | {self._model.name: spec.model, self._steps: gr.Tabs(selected="recipe")}
         named = {self._model.name: event.value} | self._recipe.for_new_model if event.value and not job_id else {}
         return named | {self._steps: gr.Tabs(selected="model")}
 
@@ -204,7 +204,7 @@ class QuantizeTab:
         yield {self._refusal: render("waiting", message="Starting…")}
         try:
             draft, checked = self._draft(form), self._reviewed(form, visitor)
-            job = submit(checked.order, draft.context, draft.uploads, visitor.owner, visitor.hub_token, visitor.limits)
+            job = submit(checked.spec, draft.context, draft.uploads, visitor.owner, visitor.hub_token, visitor.limits)
         except QuantUIError as error:
             yield {self._refusal: notice(visitor.shown(str(error)))}
         else:
@@ -223,17 +223,17 @@ class QuantizeTab:
     def _draft(self, form: Form) -> Draft:
         admit_uploads(uploads := self._calibration.uploads(form), self._limits)  # Before a column is looked for.
         recipe = Recipe(**self._recipe.recipe_settings(form), **self._calibration.recipe_settings(form))
-        settings = self._recipe.order_settings(form)
-        order = Order(form[self._model.name], recipe, report_text=self._calibration.report_text(form), **settings)
+        settings = self._recipe.spec_settings(form)
+        spec = JobSpec(form[self._model.name], recipe, report_text=self._calibration.report_text(form), **settings)
         undecided, runtime = self._recipe.undecided(form), self._recipe.runtime(form)
-        return Draft(order, undecided, runtime, form[self._context], uploads)
+        return Draft(spec, undecided, runtime, form[self._context], uploads)
 
     def _reviewed(self, form: Form, visitor: Visitor) -> Review:
         with using_token(visitor.hub_token):
             return review(self._draft(form), self._source(form, visitor), visitor.limits)
 
     def _key(self, form: Form, visitor: Visitor) -> tuple[str, str | None, bool, str | None]:
-        settings = self._recipe.order_settings(form)
+        settings = self._recipe.spec_settings(form)
         name = form[self._model.name] or ""
         return name, settings.get("revision"), settings.get("trust_remote_code", False), visitor.hub_token
 

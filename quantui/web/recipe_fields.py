@@ -11,7 +11,7 @@ from quantui.core.units import parse_size
 from quantui.distributed.options import ray_obstacle
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.hardware.gpu import probe_gpus
-from quantui.jobs.store import Order
+from quantui.jobs.store import JobSpec
 from quantui.methods.recipe import EFFORTS, METHODS, Recipe
 from quantui.planning.command import exact_size
 from quantui.web.parts import METHOD_NAMES, Form, function, heading, line, on, segments, show_changes, view
@@ -101,9 +101,9 @@ class RecipeFields:
     def usual_format(self) -> Form:
         return {self._runtime: _HERE, self._format: DEFAULT_FORMAT}
 
-    def values_of(self, order: Order) -> Form:
-        recipe = order.recipe
-        values = vars(order) | vars(recipe) | {"runtime": _HERE, "group_size": recipe.group_size or _AUTO}
+    def values_of(self, spec: JobSpec) -> Form:
+        recipe = spec.recipe
+        values = vars(spec) | vars(recipe) | {"runtime": _HERE, "group_size": recipe.group_size or _AUTO}
         values["target_size"] = recipe.target_size and exact_size(recipe.target_size)
         return {
             field: str(values[name] or "") if isinstance(field, gr.Textbox) else values[name]
@@ -129,7 +129,7 @@ class RecipeFields:
             "seed": form[self._seed],
         }
 
-    def order_settings(self, form: Form) -> dict[str, Any]:
+    def spec_settings(self, form: Form) -> dict[str, Any]:
         given = {name: form[field] for name, field in (self._machine | {"revision": self.revision}).items()}
         given = {name: unquote(value) if isinstance(value, str) else value for name, value in given.items()}
         if (given.get("threads") or "").isdecimal():

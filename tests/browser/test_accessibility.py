@@ -3,7 +3,7 @@ from dataclasses import replace
 from playwright.sync_api import expect
 
 from quantui.core.progress import Progress
-from quantui.jobs.store import Order, State, new_job, save_job
+from quantui.jobs.store import JobSpec, State, new_job, save_job
 from quantui.methods.recipe import Recipe
 from tests.browser.accessibility import faults_in
 from tests.browser.driver import name_model, open_tab, press
@@ -12,7 +12,7 @@ from tests.browser.driver import name_model, open_tab, press
 def test_axe_finds_nothing_serious_and_nothing_overflows_a_phone(app, page, tiny_model, monkeypatch):
     monkeypatch.setenv("QUANTUI_HOME", str(app.home))
     progress = Progress("Quantizing", 2, 4, "blocks", 0.5, 9, (0.1, 0.2))
-    job = replace(new_job(Order("a/b", Recipe())), name="b", state=State.FAILED, error="Why.", progress=progress)
+    job = replace(new_job(JobSpec("a/b", Recipe())), name="b", state=State.FAILED, error="Why.", progress=progress)
     job.folder.mkdir(parents=True)
     save_job(job)
     faults = []

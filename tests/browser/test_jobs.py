@@ -166,7 +166,7 @@ def test_a_job_survives_a_reload_and_is_cancelled_resumed_and_removed(app, page,
     wait_for(lambda: job_process(app)).terminate()
     expect(page.locator(".job [role=alert]")).to_contain_text("told to stop (SIGTERM)")
     expect(state).to_have_text("Interrupted")
-    assert (job.cancel_requested, list_jobs()[0].resumable, list_jobs()[0].order.max_memory) == (False, True, "3GB")
+    assert (job.cancel_requested, list_jobs()[0].resumable, list_jobs()[0].spec.max_memory) == (False, True, "3GB")
 
     press(page, "Start over")
     press(page, "Delete and start over")

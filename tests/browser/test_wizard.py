@@ -8,7 +8,7 @@ from dataclasses import replace
 from playwright.sync_api import expect
 
 from quantui.cli.main import main
-from quantui.jobs.store import Order, State, add_job, save_job
+from quantui.jobs.store import JobSpec, State, add_job, save_job
 from quantui.methods.recipe import Recipe
 from tests.browser.driver import App, name_model, open_tab, press, radio, start_job, upload
 from tests.jobs.waiting import wait_for
@@ -161,7 +161,7 @@ def test_a_failed_jobs_settings_can_be_changed_and_another_format_chosen(app, pa
     rows, short = table(tmp_path / "rows.csv", "title", "body"), write(tmp_path / "short.txt", "Hi")
     recipe = Recipe(method="awq", calibration=(f"{rows},column=body",), samples=3, length=64)
     job = add_job(
-        Order(str(tiny_model("qwen3", attention_bias=True)), recipe, report_text=str(short)), [str(rows), str(short)]
+        JobSpec(str(tiny_model("qwen3", attention_bias=True)), recipe, report_text=str(short)), [str(rows), str(short)]
     )
     save_job(replace(job, state=State.FAILED, error="Lower the sample length."))
     stored = job.folder / "job.json"

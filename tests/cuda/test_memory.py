@@ -17,7 +17,7 @@ from quantui.hardware.gpu import CONTEXT_BYTES
 from quantui.hardware.memory import Budget
 from quantui.jobs.preflight import admit_source
 from quantui.jobs.review import Draft, review
-from quantui.jobs.store import Order
+from quantui.jobs.store import JobSpec
 from quantui.methods.gptq_quantizer import GptqQuantizer
 from quantui.methods.quantizer import Context
 from quantui.methods.recipe import Recipe
@@ -74,7 +74,7 @@ def test_the_wizard_shows_a_bar_for_each_gpu_that_chat_uses(tmp_path, monkeypatc
     monkeypatch.setattr(planner, "free_disk", lambda path: 10_000 * GB)
     folder = str(save_hollow_model(tmp_path, QWEN_72B))
     with PretendGpus(*[24 * GB] * 8):
-        checked = review(Draft(Order(folder, Recipe())), admit_source(folder, None))
+        checked = review(Draft(JobSpec(folder, Recipe())), admit_source(folder, None))
     html = render("fit", review=checked)
     assert re.findall(r"VRAM on (cuda:\d)", html) == list(placed(checked.plan))
     assert len(placed(checked.plan)) == 2

@@ -27,7 +27,7 @@ from quantui.jobs.disagreement import LEVELS
 from quantui.jobs.preflight import Limits
 from quantui.jobs.results import list_results
 from quantui.jobs.sharing import API_CLIENT
-from quantui.jobs.store import LOCAL_OWNER, Order, add_job, models_folder
+from quantui.jobs.store import LOCAL_OWNER, JobSpec, add_job, models_folder
 from quantui.methods.recipe import Recipe
 from quantui.results.record import read_record, write_record
 from tests.hub_stand_in import commit_of
@@ -316,7 +316,7 @@ def test_a_refusal_on_one_side_leaves_the_other_answering(room, loads, talker, t
 
 
 def test_a_visitor_reaches_no_folder_result_or_private_model_of_another(room, loads, hub, tiny_model, tiny_quantized):
-    job = add_job(Order("model", Recipe()), owner="ada")
+    job = add_job(JobSpec("model", Recipe()), owner="ada")
     shutil.copytree(tiny_quantized(), job.output)
     hub.models["ada/secret"], hub.private["ada/secret"] = tiny_model("llama"), "hf_ada"
     sides = [ChatModel(job.name, "torch"), ChatModel("ada/secret", "torch")]
@@ -349,7 +349,7 @@ def test_a_public_app_holds_few_unanswered_messages(room, monkeypatch):
 
 def test_a_result_that_is_gone_is_not_taken_for_a_hub_name(room):
     with pytest.raises(QuantUIError, match="deleted"):
-        ask(room, "Hi", [ChatModel(add_job(Order("model", Recipe())).name)])
+        ask(room, "Hi", [ChatModel(add_job(JobSpec("model", Recipe())).name)])
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from quantui.core.paths import bundled
 from quantui.core.progress import Progress
 from quantui.jobs import foreground
 from quantui.jobs.results import list_results
-from quantui.jobs.store import Order, State, add_job, cancel_job, delete_job, list_jobs, requeue_job
+from quantui.jobs.store import JobSpec, State, add_job, cancel_job, delete_job, list_jobs, requeue_job
 from quantui.methods.recipe import Recipe
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
 
@@ -56,7 +56,7 @@ def cancelled(tiny_model, tmp_path, monkeypatch):
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
-        foreground.run_in_foreground(Order(str(tiny_model()), recipe, report=False), tmp_path / "result", cancel)
+        foreground.run_in_foreground(JobSpec(str(tiny_model()), recipe, report=False), tmp_path / "result", cancel)
     signal.signal(signal.SIGINT, before)
     monkeypatch.chdir(tmp_path.parent)
     return list_jobs()[0]
@@ -81,7 +81,7 @@ def test_a_cancelled_job_resumes_from_any_folder_and_its_result_is_listed(cancel
 
 
 def test_a_refused_command_leaves_the_earlier_job_as_it_was(cancelled, capsys):
-    command = ["quantize", cancelled.order.model, "-o", str(cancelled.output), "--method", "awq", "--effort", "fast"]
+    command = ["quantize", cancelled.spec.model, "-o", str(cancelled.output), "--method", "awq", "--effort", "fast"]
     assert main([*command, "--samples", "2", "--length", "32"]) == 1
     assert "other calibration text" in capsys.readouterr().err
     assert list_jobs() == [cancelled]
@@ -136,7 +136,7 @@ TOKEN = "hf_" + "a1" * 17
 
 
 def test_a_token_in_a_warning_or_an_error_reaches_no_file(scratch_home, tmp_path, monkeypatch):
-    def leak(order, output, on_progress):
+    def leak(spec, output, on_progress):
         on_progress(Progress("Quantizing", 0, 2, "blocks", 0.0, None))
         logging.getLogger("quantui.sources").warning("Retrying with %s", TOKEN)
         raise ValueError(f"Bearer {TOKEN}")
@@ -161,7 +161,7 @@ def test_a_token_in_a_name_is_refused_before_anything_is_saved(capsys, scratch_h
 
 
 def test_listing_an_earlier_versions_jobs_keeps_a_visitors_work(scratch_home, capsys):
-    job = add_job(Order("model", Recipe()), owner="ada")
+    job = add_job(JobSpec("model", Recipe()), owner="ada")
     file, work = job.folder / "job.json", scratch_home / "models" / job.name / ".quantui-partial"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 3, "state": "running"}))
     work.mkdir(parents=True)

@@ -12,11 +12,11 @@ from quantui.jobs.preflight import Limits, admit_source, submit, submit_again
 from quantui.jobs.queue import JobQueue
 from quantui.jobs.results import add_result, delete_result, list_results
 from quantui.jobs.review import Draft, review
-from quantui.jobs.store import Order, State, add_job, cancel_job, list_jobs, models_folder, save_job
+from quantui.jobs.store import JobSpec, State, add_job, cancel_job, list_jobs, models_folder, save_job
 from quantui.methods.recipe import Recipe
 from quantui.sources.source import inspect_source
 
-ORDER = Order("owner/tiny", Recipe(samples=2))
+SPEC = JobSpec("owner/tiny", Recipe(samples=2))
 LIMITS = Limits()
 
 
@@ -25,8 +25,8 @@ def on_hub(hub, tiny_model):
     hub.models["owner/tiny"] = tiny_model()
 
 
-def ask(order=ORDER, owner="ada", uploads=(), **limits):
-    return submit(order, 512, uploads, owner, "", replace(LIMITS, **limits))
+def ask(spec=SPEC, owner="ada", uploads=(), **limits):
+    return submit(spec, 512, uploads, owner, "", replace(LIMITS, **limits))
 
 
 def test_no_folder_is_a_model_under_limits(tiny_model, monkeypatch):
@@ -56,7 +56,7 @@ def test_no_folder_is_a_model_under_limits(tiny_model, monkeypatch):
 )
 def test_an_order_past_a_limit_is_refused(changes, limits, words):
     with pytest.raises(QuantUIError, match=words):
-        ask(replace(ORDER, **changes), **limits)
+        ask(replace(SPEC, **changes), **limits)
     assert list_jobs(None) == []
 
 
@@ -72,9 +72,9 @@ def test_an_upload_is_read_only_if_it_is_plain(tmp_path):
         (swollen, swollen, "over the limit of 10"),
     ):
         with pytest.raises(QuantUIError, match=words):
-            ask(replace(ORDER, recipe=Recipe(calibration=(source,))), uploads=[upload])
-    job = ask(replace(ORDER, recipe=Recipe(calibration=(f"{plain},column=b (in full)",))), uploads=[plain])
-    assert job.order.recipe.calibration == (f"{job.folder}/upload-1/rows.jsonl,column=b (in full)",)
+            ask(replace(SPEC, recipe=Recipe(calibration=(source,))), uploads=[upload])
+    job = ask(replace(SPEC, recipe=Recipe(calibration=(f"{plain},column=b (in full)",))), uploads=[plain])
+    assert job.spec.recipe.calibration == (f"{job.folder}/upload-1/rows.jsonl,column=b (in full)",)
 
 
 def test_the_queue_is_limited_for_each_visitor_and_for_all():
@@ -93,7 +93,7 @@ def test_the_queue_is_limited_for_each_visitor_and_for_all():
 
 def test_visitors_old_jobs_go_and_the_operators_stay():
     for owner in ("bob", "local"):
-        save_job(replace(add_job(ORDER, owner=owner), state=State.FAILED, created=time.time() - 2 * 86_400))
+        save_job(replace(add_job(SPEC, owner=owner), state=State.FAILED, created=time.time() - 2 * 86_400))
     ask()
     assert [job.owner for job in list_jobs(None)] == ["ada", "local"]
 
@@ -149,17 +149,17 @@ def test_a_public_review_decides_what_is_open_and_names_each_upload_apart(tmp_pa
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_text(f"Some notes in {name}. " * 50)
     uploads = tuple(str(tmp_path / name) for name in uploaded)
-    order = Order("owner/tiny", Recipe(bits=8, calibration=uploads[:1]), report_text=uploads[1])
-    checked = review(Draft(order, frozenset({"method"}), uploads=uploads), inspect_source(order.model), LIMITS)
+    spec = JobSpec("owner/tiny", Recipe(bits=8, calibration=uploads[:1]), report_text=uploads[1])
+    checked = review(Draft(spec, frozenset({"method"}), uploads=uploads), inspect_source(spec.model), LIMITS)
     expected = ["--method", "rtn", "--bits", "8", "--calibration", named[0], "--report-text", named[1]]
     assert (shlex.split(checked.command)[5:], checked.upload_names) == (expected, named)
 
 
 def test_a_review_refuses_text_that_the_job_would_stop_on(tmp_path):
     (short := tmp_path / "short.txt").write_text("Hi")
-    for order in (replace(ORDER, recipe=Recipe(calibration=(str(short),))), replace(ORDER, report_text=str(short))):
+    for spec in (replace(SPEC, recipe=Recipe(calibration=(str(short),))), replace(SPEC, report_text=str(short))):
         with pytest.raises(QuantUIError, match="too short"):
-            review(Draft(order, frozenset({"method"})), inspect_source(order.model))
+            review(Draft(spec, frozenset({"method"})), inspect_source(spec.model))
 
 
 def test_a_damaged_result_can_be_deleted_and_a_visitors_expires():
@@ -175,6 +175,6 @@ def test_a_damaged_result_can_be_deleted_and_a_visitors_expires():
 
 @pytest.mark.parametrize("resume", [True, False])
 def test_a_job_goes_again_with_the_new_memory_limit_and_device(resume):
-    save_job(job := replace(add_job(ORDER), state=State.FAILED))
+    save_job(job := replace(add_job(SPEC), state=State.FAILED))
     submit_again(job.id, "local", None, None, resume, max_memory="2GB", device="cpu")
-    assert list_jobs()[0].order == replace(ORDER, max_memory="2GB", device="cpu")
+    assert list_jobs()[0].spec == replace(SPEC, max_memory="2GB", device="cpu")

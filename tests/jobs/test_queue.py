@@ -14,9 +14,9 @@ from quantui.formats.destination import holds_commit
 from quantui.jobs.preflight import submit
 from quantui.jobs.queue import JobQueue, _quantize
 from quantui.jobs.results import find_result
-from quantui.jobs.running import run_order
+from quantui.jobs.running import run_spec
 from quantui.jobs.store import (
-    Order,
+    JobSpec,
     State,
     add_job,
     cancel_job,
@@ -36,12 +36,12 @@ from tests.jobs.waiting import wait_for
 def quick(tiny_model, tmp_path):
     scoring = tmp_path / "scoring.txt"
     scoring.write_text("A short text to score the result on. " * 40)
-    return Order(str(tiny_model()), Recipe(effort="fast", samples=2, length=64), report_text=str(scoring))
+    return JobSpec(str(tiny_model()), Recipe(effort="fast", samples=2, length=64), report_text=str(scoring))
 
 
 @pytest.fixture
 def slow(tiny_model):
-    return Order(str(tiny_model(num_hidden_layers=48)), Recipe(effort="best", samples=128))
+    return JobSpec(str(tiny_model(num_hidden_layers=48)), Recipe(effort="best", samples=128))
 
 
 def current(job):
@@ -68,7 +68,7 @@ def test_jobs_run_in_order_and_a_failure_does_not_stop_the_queue(quick, tmp_path
     cancel_job(skipped.id)
     cancel_job(good.id)
     with pytest.raises(KeyboardInterrupt):
-        run_order(good.order, good.output, stop_after_a_block)
+        run_spec(good.spec, good.output, stop_after_a_block)
     requeue_job(good.id, resume=True)
     with JobQueue(), JobQueue():
         assert ended(good).state is State.FINISHED, good.log_tail()
@@ -170,15 +170,15 @@ def test_a_folder_that_appeared_meanwhile_is_left_alone(quick):
 
 def test_a_bad_order_never_joins_the_queue(quick, tmp_path):
     missing = str(tmp_path / "missing.txt")
-    for order in (replace(quick, report_text=missing), replace(quick, recipe=Recipe(calibration=(missing,)))):
+    for spec in (replace(quick, report_text=missing), replace(quick, recipe=Recipe(calibration=(missing,)))):
         with pytest.raises(QuantUIError, match=r"missing\.txt"):
-            submit(order, 512)
+            submit(spec, 512)
     assert list_jobs() == []
 
 
 def test_the_revision_in_a_pasted_address_reaches_the_job(hub, tiny_model, monkeypatch):
     hub.models["owner/tiny"] = tiny_model()
-    job = current(submit(Order(f"https://huggingface.co/owner/tiny/tree/{COMMIT}", Recipe()), 512))
+    job = current(submit(JobSpec(f"https://huggingface.co/owner/tiny/tree/{COMMIT}", Recipe()), 512))
     monkeypatch.setattr("quantui.pipeline.job.run_job", run_job := Mock())
     _quantize(Mock(), job, None)
     assert (run_job.call_args.args[0], run_job.call_args.kwargs["revision"]) == ("owner/tiny", COMMIT)

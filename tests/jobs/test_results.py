@@ -10,7 +10,7 @@ from quantui.cli.main import main
 from quantui.core.errors import QuantUIError
 from quantui.jobs.listings import Speed
 from quantui.jobs.results import add_result, delete_result, list_missing, list_results, note_result
-from quantui.jobs.store import Order, add_job, models_folder
+from quantui.jobs.store import JobSpec, add_job, models_folder
 from quantui.methods.recipe import Recipe
 from quantui.results.record import Report, Score, read_record
 
@@ -18,7 +18,7 @@ SCORE = Score("owner/base", "abc", 300, Report(0.1, 0.8, 21.0, 20.0, 4096, "a te
 
 
 def test_a_result_is_listed_and_deleted_only_by_its_owner(tiny_quantized):
-    job = add_job(Order("model", Recipe()), owner="ada")
+    job = add_job(JobSpec("model", Recipe()), owner="ada")
     shutil.copytree(tiny_quantized(), job.output)
     assert [(result.name, result.owner) for result in list_results("ada")] == [(job.name, "ada")]
     assert list_results() == []
@@ -97,7 +97,7 @@ def test_figures_go_when_the_weights_change(tiny_quantized, tmp_path):
 
 
 def test_a_result_keeps_its_owner_once_its_job_is_gone_and_a_score_goes_into_its_record(tiny_quantized):
-    job = add_job(Order("model", Recipe()), owner="ada")
+    job = add_job(JobSpec("model", Recipe()), owner="ada")
     shutil.copytree(tiny_quantized(), job.output)
     assert not add_result(job.output, "ada").elsewhere
     shutil.rmtree(job.folder)

@@ -10,8 +10,8 @@ from quantui.backends.footprint import IMPORT_BYTES
 from quantui.cli.arguments import build_parser
 from quantui.core.units import parse_size
 from quantui.hardware.gpu import Gpu
-from quantui.jobs.preflight import prepare_order
-from quantui.jobs.store import Order
+from quantui.jobs.preflight import prepare_spec
+from quantui.jobs.store import JobSpec
 from quantui.methods.recipe import Recipe
 from quantui.models.spec import model_spec
 from quantui.planning.breakdown import CACHE, WEIGHTS, active_share, break_down
@@ -78,9 +78,9 @@ def test_bits_are_not_lowered_for_another_runtime_or_past_the_format(recipe, run
 
 
 def broken_down(folder, context, **settings):
-    order = Order(str(folder), Recipe(**settings), device="cpu")
-    prepared = prepare_order(order, inspect_source(folder), context)
-    return prepared, break_down(prepared, order.recipe)
+    spec = JobSpec(str(folder), Recipe(**settings), device="cpu")
+    prepared = prepare_spec(spec, inspect_source(folder), context)
+    return prepared, break_down(prepared, spec.recipe)
 
 
 def test_the_parts_add_up_to_the_plan_and_move_with_the_settings(tiny_model):

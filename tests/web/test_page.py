@@ -13,7 +13,7 @@ from quantui.hardware.machine import probe_machine
 from quantui.jobs.preflight import Limits
 from quantui.jobs.preview import Preview
 from quantui.jobs.review import Draft, review
-from quantui.jobs.store import LOCAL_OWNER, Order, State, add_job, save_job
+from quantui.jobs.store import LOCAL_OWNER, JobSpec, State, add_job, save_job
 from quantui.methods.recipe import Recipe
 from quantui.planning.breakdown import MemoryUse
 from quantui.planning.finding import Offer, Offers
@@ -30,7 +30,7 @@ LOCAL = Visitor(LOCAL_OWNER)
 
 @pytest.fixture
 def checked(tiny_model):
-    return review(Draft(Order(str(tiny_model()), Recipe())), inspect_source(tiny_model()))
+    return review(Draft(JobSpec(str(tiny_model()), Recipe())), inspect_source(tiny_model()))
 
 
 def test_no_handler_is_an_api_and_nothing_is_reported_to_gradio():
@@ -40,7 +40,7 @@ def test_no_handler_is_an_api_and_nothing_is_reported_to_gradio():
 
 
 def test_names_logs_and_errors_stay_text(checked):
-    job = replace(add_job(Order(MARKUP, Recipe(calibration=(MARKUP,)))), state=State.FAILED, error=MARKUP)
+    job = replace(add_job(JobSpec(MARKUP, Recipe(calibration=(MARKUP,)))), state=State.FAILED, error=MARKUP)
     save_job(job)
     job.log.write_text(MARKUP)
     checked = replace(checked, command=MARKUP, plan=replace(checked.plan, model=MARKUP, problems=[MARKUP]))
@@ -87,15 +87,15 @@ def test_a_bar_that_overflows_marks_where_the_memory_ends(checked):
 
 @pytest.mark.parametrize("target", [None, 113_000_000])
 def test_a_target_size_replaces_the_width_and_makes_plain_rounding_calibrate(target):
-    add_job(Order("model", Recipe(method="rtn", target_size=target)))
+    add_job(JobSpec("model", Recipe(method="rtn", target_size=target)))
     html = board_of(LOCAL, Focus())
     assert ("mixed widths, 113 MB" in html) == ("tokens of built-in text" in html) == bool(target)
     assert ("4-bit" in html) == (not target)
 
 
 def test_a_queued_job_counts_other_visitors_jobs_without_naming_them():
-    add_job(Order("theirs", Recipe()), owner="bob")
-    add_job(Order("mine", Recipe()), owner="ada")
+    add_job(JobSpec("theirs", Recipe()), owner="bob")
+    add_job(JobSpec("mine", Recipe()), owner="ada")
     html = board_of(Visitor("ada", limits=Limits()), Focus())
     assert "Waiting behind 1 other job." in html
     assert "theirs" not in html
@@ -108,10 +108,10 @@ import quantui.cli.main, quantui.web.server
 from quantui.engine.pool import ModelPool
 from quantui.web.page import build_page
 from quantui.web.hardware_tab import capacities, list_backends, measure_speed, probe_machine
-from quantui.web.quantize_tab import Draft, Order, Recipe, admit_source, review, submit
-order = Order(sys.argv[1], Recipe())
+from quantui.web.quantize_tab import Draft, JobSpec, Recipe, admit_source, review, submit
+spec = JobSpec(sys.argv[1], Recipe())
 build_page(ModelPool(), None), list_backends(), probe_machine(), capacities(10**10, [], measure_speed())
-review(Draft(order), admit_source(order.model, None)), submit(order, 512)
+review(Draft(spec), admit_source(spec.model, None)), submit(spec, 512)
 print(sorted({"torch", "transformers"} & sys.modules.keys()))
 """
     command = [sys.executable, "-c", script, tiny_model()]
@@ -119,7 +119,7 @@ print(sorted({"torch", "transformers"} & sys.modules.keys()))
 
 
 def test_a_jobs_settings_replace_the_wizards_only_after_a_question():
-    save_job(job := replace(add_job(Order("model", Recipe())), state=State.FAILED))
+    save_job(job := replace(add_job(JobSpec("model", Recipe())), state=State.FAILED))
     assert 'data-go="quantize"' not in board_of(LOCAL, Focus(job.id))
     assert f'data-go="quantize" data-job="{job.id}"' in board_of(LOCAL, Focus(job.id, "ask-change"))
 
@@ -137,7 +137,7 @@ def test_a_jobs_upload_is_copied_once(tmp_path, monkeypatch):
 @pytest.mark.parametrize("committed", [True, False])
 def test_start_over_is_advised_only_where_it_is_offered(monkeypatch, committed):
     monkeypatch.setenv("QUANTUI_FRONT_END", "page")
-    save_job(job := replace(add_job(Order("model", Recipe())), state=State.FAILED))
+    save_job(job := replace(add_job(JobSpec("model", Recipe())), state=State.FAILED))
     (job.output / PARTIAL).mkdir(parents=True)
     if committed:
         (job.output / PARTIAL / COMMIT_FILE).touch()
