@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM
 import quantui
 from quantui.core.errors import QuantUIError
 from quantui.formats.reader import Checkpoint
+from quantui.methods import gptq_quantizer
 from quantui.methods.hessian import factorize
-from quantui.pipeline import gptq_method, job
+from quantui.pipeline import job
 from quantui.pipeline.workspace import discard_partial, open_workspace
 from quantui.results.record import read_record
 from tests.tiny_models import FAMILIES
@@ -96,7 +97,7 @@ def test_keep_basis_changes_nothing_but_the_rounding(tiny_model, tmp_path, metho
 
 
 def test_a_fold_that_changes_the_branch_is_undone_and_reported(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(gptq_method, "head_rotations", lambda heads, size, generator: torch.rand(heads, size, size))
+    monkeypatch.setattr(gptq_quantizer, "head_rotations", lambda heads, size, generator: torch.rand(heads, size, size))
     source = tiny_model("qwen2")
     result = quantui.quantize(source, tmp_path, bits=8, **QUICK)
     assert [warning.split()[0] for warning in result.warnings] == [f"model.layers.{n}.self_attn" for n in (0, 1)]
@@ -204,7 +205,7 @@ def test_a_hessian_that_needs_more_damping_is_reported(tiny_model, tmp_path, mon
     def indefinite(hessian, size):
         return factorize(hessian + 2 * torch.diag(hessian.diagonal()).flip(0), size)
 
-    monkeypatch.setattr(gptq_method, "factorize", indefinite)
+    monkeypatch.setattr(gptq_quantizer, "factorize", indefinite)
     warnings = quantui.quantize(tiny_model(), tmp_path, effort="fast", **QUICK).warnings
     assert re.match(r"The Hessian was singular, so it took 100? times the usual damping: model.layers.0", warnings[0])
 
