@@ -107,7 +107,7 @@ def kernel_shares(folder: Path) -> dict[str, dict[str, float]]:
     def seconds(linears: list[TritonLinear] | list[Int4Linear], inputs: torch.Tensor | None) -> float:
         def step() -> None:
             for linear in linears:
-                linear.read(hidden, norm) if inputs is None else linear.write(inputs, hidden)
+                linear.forward_normed(hidden, norm) if inputs is None else linear.add_to_residual(inputs, hidden)
 
         step()
         return Recorder(GPU).seconds(step)

@@ -29,10 +29,10 @@ def linear(scheme, parts=1):
 
 def launch_each_kernel():
     norm, gated = Norm(empty(4096), 1e-5), linear(IntScheme(4, 128), parts=2)
-    gated.read(empty(1, 4096), norm)
-    linear(IntScheme(8, 32, symmetric=False)).write(empty(1, 4096, dtype=torch.bfloat16), empty(1, 14_336))
-    gated.read(empty(180, 4096), norm)
-    linear(None).read(empty(180, 4096), norm)
+    gated.forward_normed(empty(1, 4096), norm)
+    linear(IntScheme(8, 32, symmetric=False)).add_to_residual(empty(1, 4096, dtype=torch.bfloat16), empty(1, 14_336))
+    gated.forward_normed(empty(180, 4096), norm)
+    linear(None).forward_normed(empty(180, 4096), norm)
     attention = Attention(Geometry(32, 8, 128, 1e-5, torch.empty(4096, 128)), GPU)
     for tokens, tiles in ((1, 1), (180, 12)):
         attention(empty(tokens, 6144), empty(tiles, 4, dtype=torch.int64), 0, empty(2, 128), 4096)

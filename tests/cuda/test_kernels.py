@@ -56,7 +56,7 @@ def test_products_are_exact_at_every_width(gpus, scheme, columns):
         inputs, hidden = torch.randn(tokens, columns).bfloat16(), torch.randn(tokens + 1, 13)
         with gpus(true_tiles=True):
             found = hidden.to(GPU)
-            TritonLinear(stack, GPU).write(inputs.to(GPU), found[:-1])
+            TritonLinear(stack, GPU).add_to_residual(inputs.to(GPU), found[:-1])
             assert error(found[:-1], hidden[:-1] + inputs.double() @ dense(stack).T + stack.biases[0]) < EXACT
             assert torch.equal(found[-1].cpu(), hidden[-1])
 
@@ -66,7 +66,7 @@ def test_the_denormal_product_holds_for_tiny_and_huge_inputs(gpus, size):
     stack, inputs = Stack([random_weight(IntScheme(4, 128), 8, 128)], [None]), (size * torch.randn(1, 128)).bfloat16()
     with gpus():
         found = torch.zeros(1, 8, device=GPU)
-        TritonLinear(stack, GPU).write(inputs.to(GPU), found)
+        TritonLinear(stack, GPU).add_to_residual(inputs.to(GPU), found)
         assert error(found, inputs.double() @ dense(stack).T) < EXACT
 
 
@@ -94,7 +94,7 @@ def test_readers_take_the_norm_and_the_gate_with_them(gpus, kind, schemes, gated
             if kind is Int4Linear and tokens:
                 assert Int4Linear.suits(linear)
                 linear = Int4Linear(linear)
-            found = linear.read(hidden.to(GPU), Norm(weight.to(GPU), 1e-5))
+            found = linear.forward_normed(hidden.to(GPU), Norm(weight.to(GPU), 1e-5))
             assert found.shape == expected.shape
             assert not tokens or error(found, expected) < 4 * BF16
 

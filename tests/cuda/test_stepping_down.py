@@ -54,7 +54,7 @@ def test_the_pretend_gpus_keep_the_rules():
             with pytest.raises(AssertionError, match="is given tensors on"):
                 first + other
         with pytest.raises(AssertionError, match="wrong device"):
-            TritonLinear(Stack([torch.ones(32, 32)], [None]), second.device).write(second, second)
+            TritonLinear(Stack([torch.ones(32, 32)], [None]), second.device).add_to_residual(second, second)
         with pytest.raises(AssertionError, match="during a capture"):
             Recorder(GPU).capture(lambda: float(first.sum()))
         assert gpus.peak[GPU] == 2 * first.nbytes
@@ -87,7 +87,7 @@ def test_a_failed_graph_leaves_plain_launches(small, monkeypatch, caplog, method
 )
 def test_kernels_that_fail_or_miscompute_send_chat_to_the_cpu(small, monkeypatch, caplog, fault, reason):
     monkeypatch.setattr(decoder, "kernel_problem", selftest.kernel_problem.__wrapped__)
-    monkeypatch.setattr(TritonLinear, "write", fault or (lambda linear, inputs, hidden: None))
+    monkeypatch.setattr(TritonLinear, "add_to_residual", fault or (lambda linear, inputs, hidden: None))
     with PretendGpus():
         assert load(small).backend != "cuda"
     assert reason in caplog.text
@@ -95,13 +95,13 @@ def test_kernels_that_fail_or_miscompute_send_chat_to_the_cpu(small, monkeypatch
 
 def test_a_model_whose_logits_are_wrong_on_the_gpu_is_not_run_there(small, monkeypatch, caplog):
     """The fault is in one shape of layer, which the self-test's random block does not have."""
-    read = TritonLinear.read
+    read = TritonLinear.forward_normed
 
     def spoil_the_head(wrong):
         def faulty(linear, hidden, norm):
             return wrong(read(linear, hidden, norm)) if linear.rows == 259 else read(linear, hidden, norm)
 
-        monkeypatch.setattr(TritonLinear, "read", faulty)
+        monkeypatch.setattr(TritonLinear, "forward_normed", faulty)
 
     with PretendGpus():
         spoil_the_head(lambda logits: logits.roll(1, 1))
@@ -209,7 +209,7 @@ def test_without_a_usable_gpu_cuda_is_refused_before_the_model_is_looked_for(tmp
 
 
 def test_the_self_test_runs_as_a_module(monkeypatch, capsys):
-    monkeypatch.setattr(TritonLinear, "write", fail)
+    monkeypatch.setattr(TritonLinear, "add_to_residual", fail)
     with PretendGpus(10**9, 2 * 10**9) as gpus:
         monkeypatch.setattr("quantui.hardware.gpu.probe_gpus", lambda: (gpus.gpus, ""))
         runpy.run_path(selftest.__file__, run_name="__main__")

@@ -63,7 +63,7 @@ class CudaDecoder:
                 hidden = stage.run(hidden.cpu(), steps)
             with torch.cuda.device(self._device):
                 hidden = (hidden if len(rows) == len(hidden) else hidden[rows]).to(self._device)
-                return self._head.read(hidden, self._norm).cpu().numpy()
+                return self._head.forward_normed(hidden, self._norm).cpu().numpy()
         except torch.OutOfMemoryError:
             less = remedy(command="the context or the batch size", page="Longest conversation in Chat settings")
             raise QuantUIError(

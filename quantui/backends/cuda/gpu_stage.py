@@ -70,9 +70,10 @@ class GpuStage:
 
     def _launch(self, hidden: Tensor, tiles: Tensor) -> None:
         for number, block in enumerate(self._blocks):
-            projected = block.qkv.read(hidden, block.attention_norm)
-            block.output.write(self._attention(projected, tiles, number, block.head_norms, block.window), hidden)
-            block.down.write(block.gate_up.read(hidden, block.mlp_norm), hidden)
+            projected = block.qkv.forward_normed(hidden, block.attention_norm)
+            attended = self._attention(projected, tiles, number, block.head_norms, block.window)
+            block.output.add_to_residual(attended, hidden)
+            block.down.add_to_residual(block.gate_up.forward_normed(hidden, block.mlp_norm), hidden)
 
     def _replay(self, replay: _CapturedStep, hidden: Tensor, tiles: Tensor) -> Tensor:
         replay.hidden.copy_(hidden)

@@ -41,11 +41,11 @@ class Int4Linear:
         exact = torch.equal(source.scales.bfloat16().float(), source.scales.float())
         return exact and source.rows % 8 == 0 and source.columns % (16 * _INNER_TILES) == 0
 
-    def read(self, hidden: Tensor, norm: Norm) -> Tensor:
+    def forward_normed(self, hidden: Tensor, norm: Norm) -> Tensor:
         outputs = self._product(norm(hidden))
         return silu(outputs[:, 0::2]).mul_(outputs[:, 1::2]).bfloat16() if self._gated else outputs.float()
 
-    def write(self, inputs: Tensor, hidden: Tensor) -> None:
+    def add_to_residual(self, inputs: Tensor, hidden: Tensor) -> None:
         hidden += self._product(inputs)
 
     def _product(self, inputs: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class KernelChooser:
         self._torch_wins: dict[object, bool] = {}
 
     def __call__(self, linear: TritonLinear, norm: Norm | None) -> Linear:
-        """`norm` is what the layer reads through, or None for a writer."""
+        """`norm` comes before the layer. It is None for one that adds to the residual stream."""
         if not Int4Linear.suits(linear):
             return linear
         kind = linear.rows, linear.columns, linear.scheme, linear.gated, norm is None
@@ -82,7 +82,11 @@ class KernelChooser:
             results = []
             for number, linear in enumerate(rivals):
                 hidden = inputs.new_zeros(tokens, ours.rows, dtype=torch.float32)
-                call = partial(linear.read, inputs, norm) if norm else partial(linear.write, inputs, hidden)
+                call = (
+                    partial(linear.forward_normed, inputs, norm)
+                    if norm
+                    else partial(linear.add_to_residual, inputs, hidden)
+                )
                 outputs = call()
                 results.append((hidden if outputs is None else outputs).to(torch.float32, copy=True))
                 seconds[number] += self._recorder.seconds(call) / tokens

@@ -37,10 +37,10 @@ class Norm(NamedTuple):
 
 
 class Linear(Protocol):
-    def read(self, hidden: Tensor, norm: Norm) -> Tensor:
+    def forward_normed(self, hidden: Tensor, norm: Norm) -> Tensor:
         """The product with the normed residual stream: in float32 or, if gated, ready for the next linear."""
 
-    def write(self, inputs: Tensor, hidden: Tensor) -> None:
+    def add_to_residual(self, inputs: Tensor, hidden: Tensor) -> None:
         """Add the product to the residual stream."""
 
 
@@ -80,13 +80,13 @@ class TritonLinear:
             planes = torch.stack([planes & 15, planes >> 4], dim=-1).flatten(-2)
         return planes.mT.flatten(1)
 
-    def read(self, hidden: Tensor, norm: Norm) -> Tensor:
+    def forward_normed(self, hidden: Tensor, norm: Norm) -> Tensor:
         width, dtype = (self.rows // 2, ACTIVATIONS) if self.gated else (self.rows, torch.float32)
         outputs = hidden.new_empty(len(hidden), width, dtype=dtype)
         self._multiply(hidden, norm, outputs)
         return outputs
 
-    def write(self, inputs: Tensor, hidden: Tensor) -> None:
+    def add_to_residual(self, inputs: Tensor, hidden: Tensor) -> None:
         self._multiply(inputs, None, hidden)
 
     def _multiply(self, inputs: Tensor, norm: Norm | None, outputs: Tensor) -> None:
