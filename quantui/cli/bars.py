@@ -10,7 +10,7 @@ from rich.progress import BarColumn, TaskID, TextColumn
 from rich.progress import Progress as Bars
 
 from quantui.core.progress import OnProgress, Progress
-from quantui.core.units import format_duration, format_size
+from quantui.core.units import format_duration
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -46,11 +46,7 @@ class _Lines:
 
 
 def _detail(progress: Progress) -> str:
-    parts = []
-    if progress.unit == "bytes":
-        parts.append(f"{format_size(progress.done)} of {format_size(progress.total)}")
-    elif progress.total > 1:
-        parts.append(f"{progress.done} of {progress.total} {progress.unit}")
+    parts = [progress.steps_done()] if progress.unit == "bytes" or progress.total > 1 else []
     if progress.seconds_left is not None:
         parts.append(f"about {format_duration(progress.seconds_left)} left")
     return ", ".join(parts) or "working"

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from quantui.core.units import format_size
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -18,6 +20,11 @@ class Progress:
     """For each block so far, the error that quantizing added to its output, as a share of what the block adds."""
     memory_bytes: int | None = None
     """The RAM that the job holds now. A job that has ended keeps the most that it was seen to hold."""
+
+    def steps_done(self) -> str:
+        if self.unit == "bytes":
+            return f"{format_size(self.done)} of {format_size(self.total)}"
+        return f"{self.done:,} of {self.total:,} {self.unit}"
 
 
 OnProgress = Callable[[Progress], None]

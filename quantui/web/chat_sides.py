@@ -7,7 +7,8 @@ from gradio.events import Dependency
 
 from quantui.backends.registry import BACKEND_NAMES, list_backends
 from quantui.jobs.results import list_results
-from quantui.web.parts import SUGGESTED_MODEL, Form, on, script
+from quantui.planning.finding import DEMO_MODEL
+from quantui.web.parts import Form, on, script
 from quantui.web.visitor import visitor_of
 
 SIDE_NAMES = ("left", "right")
@@ -57,7 +58,7 @@ class Sides:
 
 def _newest_pair(request: gr.Request) -> tuple[str, str]:
     results = list_results(visitor_of(request).owner)
-    return (results[0].name, results[0].source) if results else (SUGGESTED_MODEL, "")
+    return (results[0].name, results[0].source) if results else (DEMO_MODEL, "")
 
 
 def _follow_left(left: str, right: str, request: gr.Request) -> object:
@@ -68,7 +69,7 @@ def _follow_left(left: str, right: str, request: gr.Request) -> object:
 
 def _offer(left_backend: str, right_backend: str, request: gr.Request) -> dict[str, Any]:
     results = list_results(visitor_of(request).owner)
-    names = [*(result.name for result in results), *(result.source for result in results), SUGGESTED_MODEL]
+    names = [*(result.name for result in results), *(result.source for result in results), DEMO_MODEL]
     backends = [
         "auto",
         *(backend.name for backend in list_backends() if backend.available),

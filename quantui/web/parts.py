@@ -18,20 +18,12 @@ from quantui.core.units import format_duration, format_size
 from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.methods.registry import METHODS
-from quantui.planning.finding import DEMO_MODEL
 
-SUGGESTED_MODEL = DEMO_MODEL
 METHOD_NAMES = {name: method.label[0].upper() + method.label[1:] for name, method in METHODS.items()}
 _CONTEXTS = [2**power for power in range(9, 18)]
 
 Form = dict[Any, Any]
 """Fields and their values, as Gradio gives them to a handler whose inputs are a set."""
-
-
-def _steps(progress: Progress) -> str:
-    if progress.unit == "bytes":
-        return f"{format_size(progress.done)} of {format_size(progress.total)}"
-    return f"{progress.done:,} of {progress.total:,} {progress.unit}"
 
 
 def _axis_top(largest: float) -> float:
@@ -53,7 +45,7 @@ _TEMPLATES.globals.update(formats=FORMATS, default_format=DEFAULT_FORMAT)
 _TEMPLATES.filters.update(
     size=format_size,
     duration=format_duration,
-    steps=_steps,
+    steps=Progress.steps_done,
     count_of=lambda number: f"{number / 1e9:.1f} billion" if number >= 1e9 else f"{number / 1e6:.3g} million",
     brief=lambda number: f"{number / 1e9:.1f}B" if number >= 1e9 else f"{number / 1e6:.0f}M",
     rough=lambda number: f"{float(f'{number:.2g}'):,g}",
