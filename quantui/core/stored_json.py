@@ -1,11 +1,11 @@
 """JSON files that name their format's version, and the dataclasses that they are read into."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -33,7 +33,7 @@ def read_versioned(path: Path, latest: int) -> dict[str, Any]:
 def validated(kind: type[_Stored], fields: object) -> _Stored:
     """Fields that are missing take their defaults. Raises ValueError, naming the first that is wrong or unknown."""
     try:
-        return _adapter(kind).validate_python([fields])[0]
+        return _adapter(cast(Hashable, kind)).validate_python([fields])[0]
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{'.'.join(map(str, first['loc'][1:])):.80}: {first['msg']}") from None
