@@ -29,7 +29,7 @@ from quantui.backends.opening import open_decoder
 from quantui.backends.registry import choose_backend
 from quantui.engine.bench import Timer
 from quantui.formats.reader import Checkpoint
-from quantui.models.spec import describe
+from quantui.models.families.llama import describe
 
 PROMPT, NEW, DEPTH, NEW_AT_DEPTH, BATCH = 512, 128, 4096, 32, 8
 

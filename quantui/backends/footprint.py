@@ -18,34 +18,34 @@ def weights_fit(weight_bytes: int, free_bytes: int) -> bool:
     return weight_bytes <= _SHARE_OF_MEMORY * free_bytes
 
 
-def chat_bytes(architecture: ModelSpec, scheme: Scheme | None, context: int, backend: str) -> int:
+def chat_bytes(spec: ModelSpec, scheme: Scheme | None, context: int, backend: str) -> int:
     """Peak memory with the context full. No scheme means a 16-bit original; any backend but `torch` is native."""
-    weights = sum(rows * columns for rows, columns in architecture.linear_shapes().values())
-    table = architecture.vocab * architecture.hidden
-    context = min(context, architecture.max_positions)
-    cached_vectors = 2 * architecture.blocks * architecture.kv_heads * context
-    scratch = PROMPT_CHUNK * 4 * (6 * architecture.hidden + 3 * architecture.intermediate)
+    weights = sum(rows * columns for rows, columns in spec.linear_shapes().values())
+    table = spec.vocab * spec.hidden
+    context = min(context, spec.max_positions)
+    cached_vectors = 2 * spec.blocks * spec.kv_heads * context
+    scratch = PROMPT_CHUNK * 4 * (6 * spec.hidden + 3 * spec.intermediate)
     if backend == "torch":
         widened = scheme and replace(scheme, bits=4 if scheme.bits <= 4 else 8)
         stored = weights * _bytes_per_weight(widened, scale_bytes=4) + 2 * table
-        cache = cached_vectors * 4 * architecture.head_dim
-        scratch += PROMPT_CHUNK * 4 * architecture.heads * context
+        cache = cached_vectors * 4 * spec.head_dim
+        scratch += PROMPT_CHUNK * 4 * spec.heads * context
     else:
         stored = weights * _bytes_per_weight(scheme, scale_bytes=2)
         stored += table * _bytes_per_weight(scheme and head_scheme(scheme.bits), scale_bytes=2)
-        cache = cached_vectors * (2 * architecture.head_dim + 4)
-    if structure := architecture.structure:  # transformers runs it, in float32 but for the linears.
+        cache = cached_vectors * (2 * spec.head_dim + 4)
+    if structure := spec.structure:  # transformers runs it, in float32 but for the linears.
         stored += 4 * structure.float_weights + _MODEL_CLASS_BYTES
         cache = structure.cache_bytes_per_token * context
-        scratch += 4 * architecture.heads * context * (PROMPT_CHUNK + 2 * architecture.head_dim)
+        scratch += 4 * spec.heads * context * (PROMPT_CHUNK + 2 * spec.head_dim)
     return round(IMPORT_BYTES + stored + cache + scratch)
 
 
-def expert_bytes(architecture: ModelSpec, scheme: Scheme | None) -> tuple[int, int]:
+def expert_bytes(spec: ModelSpec, scheme: Scheme | None) -> tuple[int, int]:
     """Of all the routed experts, and of those that one token chooses."""
-    sizes = [(own.expert_count, own.expert.weights) for block in architecture.sublayers for own in block if own.expert]
+    sizes = [(own.expert_count, own.expert.weights) for block in spec.sublayers for own in block if own.expert]
     each = _bytes_per_weight(scheme, scale_bytes=2)
-    chosen = architecture.experts_per_token * sum(weights for _, weights in sizes)
+    chosen = spec.experts_per_token * sum(weights for _, weights in sizes)
     return round(each * sum(count * weights for count, weights in sizes)), round(each * chosen)
 
 

@@ -19,13 +19,8 @@ from quantui.formats.reader import Checkpoint
 _MAX_HEAD_DIM = 256  # kMaxHeadDim in kernels/types.h.
 
 
-def native_obstacle(config: PreTrainedConfig, head_dim: int) -> str:
-    """Why the engine cannot run this model, or an empty string."""
-    if config.hidden_act not in ("silu", "swish"):
-        return f"The engine does not have the {config.hidden_act} activation."
-    if head_dim > _MAX_HEAD_DIM:
-        return f"The engine takes attention heads up to {_MAX_HEAD_DIM} wide, not {head_dim}."
-    return ""
+def runs_natively(config: PreTrainedConfig, head_dim: int) -> bool:
+    return config.hidden_act in ("silu", "swish") and head_dim <= _MAX_HEAD_DIM
 
 
 class NativeDecoder:

@@ -11,8 +11,8 @@ from quantui.backends.library import Layer, LoadExpert, Matrix, Mlp, Network
 from quantui.backends.positions import attention_window, rope_frequencies
 from quantui.core.progress import OnStep
 from quantui.formats.reader import Checkpoint
-from quantui.models.layout import ATTENTION, EMBEDDING, FINAL_NORM, MLP, block_name
-from quantui.models.spec import Experts, model_spec
+from quantui.models.layout import ATTENTION, EMBEDDING, FINAL_NORM, MLP, Experts, block_name
+from quantui.models.registry import model_spec
 from quantui.models.tensors import head_name, read_bias, read_linear, read_tensor
 
 

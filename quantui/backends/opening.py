@@ -5,12 +5,13 @@ import logging
 from quantui.backends.cuda.support import OTHER_FAMILY
 from quantui.backends.decoder import Decoder
 from quantui.backends.library import fastest_native, why_none_is_native
-from quantui.backends.native import NativeDecoder, native_obstacle
+from quantui.backends.native import NativeDecoder, runs_natively
 from quantui.backends.registry import choose_backend
 from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep, ignore_steps
 from quantui.formats.reader import Checkpoint
-from quantui.models.spec import ModelSpec, model_spec
+from quantui.models.registry import model_spec
+from quantui.models.spec import ModelSpec
 from quantui.models.validation import check_tensors
 
 log = logging.getLogger(__name__)
@@ -21,9 +22,9 @@ def open_decoder(
 ) -> tuple[str, Decoder]:
     """The backend that will run this model, and its decoder."""
     chosen = choose_backend(backend)
-    architecture = model_spec(checkpoint.source)
-    check_tensors(checkpoint.source, architecture)
-    needs_transformers = _why_transformers(architecture, context)
+    spec = model_spec(checkpoint.source)
+    check_tensors(checkpoint.source, spec)
+    needs_transformers = _why_transformers(spec, context)
     if chosen == "cuda":
         opened = needs_transformers or _open_cuda(checkpoint, context, threads, on_step)
         if not isinstance(opened, str):
@@ -34,27 +35,18 @@ def open_decoder(
         chosen = fastest_native() or "torch"
     if chosen == "torch" and backend == "auto":
         log.warning("Using the slow torch backend. %s", why_none_is_native())
-    if needs_transformers:
-        from quantui.backends.transformers_decoder import TransformersDecoder  # Seconds' worth of imports.
+    if not needs_transformers and chosen != "torch" and runs_natively(checkpoint.model_config(), spec.head_dim):
+        return chosen, NativeDecoder(checkpoint, chosen, context, threads, on_step)
+    from quantui.backends.transformers_decoder import TransformersDecoder  # Seconds' worth of imports.
 
-        return chosen, TransformersDecoder(checkpoint, chosen, context, threads, on_step)
-    if chosen != "torch":
-        obstacle = native_obstacle(checkpoint.model_config(), architecture.head_dim)
-        if not obstacle:
-            return chosen, NativeDecoder(checkpoint, chosen, context, threads, on_step)
-        if backend != "auto":
-            raise QuantUIError(f"The {chosen} backend cannot run this model. {obstacle} Choose auto or torch.")
-        log.warning("Using the slow torch backend. %s", obstacle)
-    from quantui.backends.reference import TorchDecoder  # Seconds' worth of imports.
-
-    return "torch", TorchDecoder(checkpoint, context, threads, on_step)
+    return chosen, TransformersDecoder(checkpoint, chosen, context, threads, on_step)
 
 
-def _why_transformers(architecture: ModelSpec, context: int) -> str:
+def _why_transformers(spec: ModelSpec, context: int) -> str:
     """Why transformers must run the model, or an empty string."""
-    if architecture.structure:
+    if not spec.native:
         return OTHER_FAMILY
-    if (steady := architecture.steady_positions) and context > steady:
+    if (steady := spec.steady_positions) and context > steady:
         return f"Its RoPE frequencies change past a context of {steady:,} tokens."
     return ""
 

@@ -56,24 +56,24 @@ def shared_scheme(schemes: Sequence[IntScheme | None]) -> IntScheme | None:
     return IntScheme(bits, min(scheme.group_size for scheme in known), symmetric)
 
 
-def demand(architecture: ModelSpec, schemes: Mapping[str, Scheme | None], context: int) -> Demand:
+def demand(spec: ModelSpec, schemes: Mapping[str, Scheme | None], context: int) -> Demand:
     """For a dense model, from each linear's scheme."""
-    shapes, hidden = architecture.block_shapes(), architecture.hidden
-    cache = 2 * 2 * architecture.kv_heads * context * architecture.head_dim
+    shapes, hidden = spec.block_shapes(), spec.hidden
+    cache = 2 * 2 * spec.kv_heads * context * spec.head_dim
     linears = [
         [
             _linear_bytes(rows * columns, schemes[f"{block_name(index)}.{name}"])
             for name, (rows, columns) in shapes.items()
         ]
-        for index in range(architecture.blocks)
+        for index in range(spec.blocks)
     ]
     # While loading, gate and up are held twice more for torch's int4 kernel. A prompt's scratch comes later.
     loading = 4 * max(map(max, linears)) + FLUSH_BYTES
-    prompt = 4 * PROMPT_CHUNK * (6 * hidden + architecture.intermediate + architecture.vocab)
+    prompt = 4 * PROMPT_CHUNK * (6 * hidden + spec.intermediate + spec.vocab)
     return Demand(
         blocks=[round(_ROUNDING * (sum(sizes) + cache)) for sizes in linears],
-        head=2 * architecture.vocab * hidden,
-        overhead=CONTEXT_BYTES + 4 * context * architecture.head_dim + max(loading, prompt),
+        head=2 * spec.vocab * hidden,
+        overhead=CONTEXT_BYTES + 4 * context * spec.head_dim + max(loading, prompt),
     )
 
 

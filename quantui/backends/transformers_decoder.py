@@ -1,4 +1,4 @@
-"""Any surveyed family: transformers runs the model, and its linears, experts and head run on our kernels."""
+"""Any family: transformers runs the model, and its linears, experts and head run on our kernels or else in torch."""
 
 import functools
 from collections import Counter
@@ -17,7 +17,7 @@ from quantui.backends.footprint import PROMPT_CHUNK
 from quantui.backends.head import OutputHead
 from quantui.backends.kernels import Kernels
 from quantui.backends.library import native_library
-from quantui.backends.reference import SlabLinear
+from quantui.backends.slab_linear import SlabLinear
 from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep
 from quantui.core.weights import QuantizedWeight
@@ -26,11 +26,11 @@ from quantui.models.caches import Held, continued
 from quantui.models.dry_checks import finish_logits
 from quantui.models.experts import Expert, Linear, mix
 from quantui.models.loading import Loader
+from quantui.models.registry import model_spec
 from quantui.models.replay import Call
 from quantui.models.skeleton import override
-from quantui.models.spec import model_spec, structure_of
 from quantui.models.structure import Caching
-from quantui.models.sublayers import Stored
+from quantui.models.sublayers import StoredLinear
 from quantui.models.tensors import read_linear, to_run
 
 
@@ -46,8 +46,8 @@ class _Slot:
 class TransformersDecoder:
     def __init__(self, checkpoint: Checkpoint, backend: str, context: int, threads: int, on_step: OnStep) -> None:
         torch.set_num_threads(threads)
-        self._structure, self._shape = structure_of(checkpoint.source), model_spec(checkpoint.source)
-        self._loader = Loader(checkpoint, self._structure, torch.device("cpu"))
+        self._loader = Loader(checkpoint, torch.device("cpu"))
+        self._structure, self._shape = self._loader.structure, model_spec(checkpoint.source)
         self._context, self._slots = context, dict[int, _Slot]()
         self._weights = _Weights(self._loader, backend, threads)
         for index in range(len(self._loader.blocks)):
@@ -67,7 +67,7 @@ class TransformersDecoder:
         loader, structure = self._loader, self._structure
         block = loader.blocks[index]
         loader.fill_block(block, index)
-        for path in (path for each in structure.sublayers[index] for path in (*each.linears, *each.experts)):
+        for path in (path for each in loader.spec.sublayers[index] for path in (*each.linears, *each.experts)):
             module, whole = block.get_submodule(path), f"{structure.blocks}.{index}.{path}"
             if whole in structure.linears:
                 bias: Any = module.bias
@@ -81,8 +81,10 @@ class TransformersDecoder:
     @torch.inference_mode()
     def forward(self, steps: Sequence[Step]) -> Logits:
         check_steps(steps, self._context, self._shape.vocab)
-        states = torch.cat([self._run(*step) for step in steps])
-        return self._finish(self._head.logits(states.numpy()) + self._bias)[:, : self._shape.vocab]
+        states = [self._run(*step) for step in steps]
+        head = self._head
+        raw = head.logits(states) if isinstance(head, _SlabHead) else head.logits(torch.cat(states).numpy())
+        return self._finish(raw + self._bias)[:, : self._shape.vocab]
 
     def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
         return self._finish(self._head.rescore(row, tokens) + self._bias[list(tokens)])
@@ -163,8 +165,9 @@ class _SlabHead:
     def __init__(self, weight: QuantizedWeight | Tensor) -> None:
         self._linear, self._logits = SlabLinear(weight, None), np.empty((0, 0), np.float32)
 
-    def logits(self, states: Logits) -> Logits:
-        self._logits = self._linear(torch.from_numpy(states)).numpy()
+    def logits(self, states: Sequence[Tensor]) -> Logits:
+        """A sequence at a time, since torch's sums depend on how many rows there are."""
+        self._logits = torch.cat(list(map(self._linear, states))).numpy()
         return self._logits
 
     def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
@@ -185,7 +188,7 @@ class _Weights:
         self.fit = self._native is None or self._native[1].fits
         """Whether experts are made now. If not, each is packed into a mapped file when a token first chooses it."""
 
-    def linear(self, stored: Stored, bias: Tensor | None = None) -> Linear:
+    def linear(self, stored: StoredLinear, bias: Tensor | None = None) -> Linear:
         def read() -> QuantizedWeight | Tensor:
             weight = self._loader.linear(stored)
             decoded = self._loader.checkpoint.encodes(f"{stored.module}.weight")
@@ -198,7 +201,7 @@ class _Weights:
         self._bits[matrix.bits] += matrix.rows * matrix.columns
         return functools.partial(kernels.linear, matrix)
 
-    def expert(self, owner: object, experts: Sequence[Sequence[Stored]], number: int) -> Expert:
+    def expert(self, owner: object, experts: Sequence[Sequence[StoredLinear]], number: int) -> Expert:
         return Expert(owner, number, [self.linear(stored) for stored in experts[number]])
 
     def head(self, shape: tuple[int, int]) -> OutputHead | _SlabHead:

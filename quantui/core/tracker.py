@@ -9,7 +9,7 @@ import psutil
 from quantui.core.progress import OnProgress, OnStep, Progress
 
 PREPARING, DOWNLOADING, CHECKING = "Preparing", "Downloading", "Checking the source"
-WEIGHING, ALLOCATING = "Measuring sensitivity", "Choosing widths"
+MEASURING, ALLOCATING = "Measuring sensitivity", "Choosing widths"
 QUANTIZING, SAVING, SCORING = "Quantizing", "Saving", "Scoring"
 
 

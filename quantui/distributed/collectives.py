@@ -42,17 +42,17 @@ class ReceiveBuffer:
 
 class RayProcessGroup(ProcessGroup):
     def __init__(self, rank: int, size: int, device: torch.device, buffer: ReceiveBuffer, send: Send) -> None:
-        self.rank, self.size = rank, size
+        self.rank, self.world_size = rank, size
         self._device, self._buffer, self._send = device, buffer, send
         self._others = [other for other in range(size) if other != rank]
         self._sequence = 0
         self._replay: dict[int, dict[int, Payload]] | None = None
         """What each all-to-all brought, by sequence number, for as long as a retry may repeat it."""
 
-    def sum(self, *tensors: Tensor) -> None:
+    def all_reduce(self, *tensors: Tensor) -> None:
         """A reduce-scatter, then an all-gather. Each slice is summed by one rank, so all get the same bits."""
         for pieces in _buckets(tensors):
-            slices = list(zip(*(piece.tensor_split(self.size) for piece in pieces), strict=True))
+            slices = list(zip(*(piece.tensor_split(self.world_size) for piece in pieces), strict=True))
             parts = self._all_to_all({other: Payload.of(slices[other]) for other in self._others})
             own = zip(slices[self.rank], *(part.load() for part in parts.values()), strict=True)
             totals = [reduce(Tensor.add_, theirs).add_(mine.cpu()) for mine, *theirs in own]
@@ -61,11 +61,11 @@ class RayProcessGroup(ProcessGroup):
                 for target, total in zip(targets, totals if rank == self.rank else summed[rank].load(), strict=True):
                     target.copy_(total)
 
-    def divide(self, tasks: Sequence[Callable[[], Solved]]) -> list[Solved]:
-        own = [task() for task in self.share(tasks)]
+    def map(self, tasks: Sequence[Callable[[], Solved]]) -> list[Solved]:
+        own = [task() for task in self.shard(tasks)]
         theirs = self._all_to_all(dict.fromkeys(self._others, Payload.of(own)))
         shares = {self.rank: own} | {rank: payload.load(self._device) for rank, payload in theirs.items()}
-        return [shares[number % self.size][number // self.size] for number in range(len(tasks))]
+        return [shares[number % self.world_size][number // self.world_size] for number in range(len(tasks))]
 
     def retried(self, retry: Callable[[Callable[[], Solved]], Solved], work: Callable[[], Solved]) -> Solved:
         first, outer = self._sequence, self._replay

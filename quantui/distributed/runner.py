@@ -94,9 +94,9 @@ class MethodRunner:
         for name, stream in self._quantizer.streams.items():
             for number in range(len(stream)):
                 batch = self._quantizer.retry_on_oom(partial(stream.__getitem__, number))
-                yield name, number * self._group.size + self._group.rank, batch
+                yield name, number * self._group.world_size + self._group.rank, batch
 
     def restore_batch(self, number: int, batches: Mapping[str, Tensor]) -> None:
         for name, batch in batches.items():
             placed = self._quantizer.retry_on_oom(partial(batch.to, self._model.device))
-            self._quantizer.streams[name][number // self._group.size] = placed
+            self._quantizer.streams[name][number // self._group.world_size] = placed

@@ -14,7 +14,7 @@ from quantui.core.errors import QuantUIError, require_range
 from quantui.engine.reply import MAX_BATCH, MAX_CONTEXT
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.cpu import choose_threads
-from quantui.models.spec import model_spec
+from quantui.models.registry import model_spec
 from quantui.sources.source import fetch, inspect_source
 
 
@@ -49,11 +49,11 @@ def bench(
     choose_backend(backend)
     source = inspect_source(model, trust_remote_code=trust_remote_code)
     checkpoint = Checkpoint(source)  # Refuses an unreadable format before it is downloaded.
-    architecture = model_spec(source)
+    spec = model_spec(source)
     context = depth + max(prompt_tokens, new_tokens)
-    if context > architecture.max_positions:
+    if context > spec.max_positions:
         raise QuantUIError(
-            f"The test needs a context of {context:,} tokens, and the model has {architecture.max_positions:,}. "
+            f"The test needs a context of {context:,} tokens, and the model has {spec.max_positions:,}. "
             "Lower the depth or the number of tokens."
         )
     fetch(source)
@@ -62,7 +62,7 @@ def bench(
     backend, loaded = open_decoder(checkpoint, backend, context, threads)
     load_seconds = perf_counter() - started
 
-    timer = Timer(loaded, architecture.vocab, depth)
+    timer = Timer(loaded, spec.vocab, depth)
     decode = timer.decode_rate(new_tokens, batch)
     return BenchResult(backend, threads, batch, load_seconds, timer.prompt_rate(prompt_tokens), decode)
 

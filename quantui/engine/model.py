@@ -25,7 +25,7 @@ from quantui.engine.scheduler import Scheduler
 from quantui.engine.sequence import sequences_of
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.cpu import choose_threads
-from quantui.models.spec import model_spec
+from quantui.models.registry import model_spec
 from quantui.sources.source import Source, fetch, inspect_source
 
 _Output = tuple[int, CompletionOutput]

@@ -13,7 +13,7 @@ from quantui.engine.detokenizer import TokenBytes
 from quantui.engine.reply import Sampling
 from quantui.engine.request import Request, RequestError
 from quantui.formats.reader import Checkpoint
-from quantui.models.spec import model_spec
+from quantui.models.registry import model_spec
 from quantui.sources.chat_template import Chat, ChatTemplate, plainly_over, text_of
 from quantui.sources.generation_config import read_generation_config
 

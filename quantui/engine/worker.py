@@ -21,7 +21,7 @@ from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.engine.request import Event, Request
 from quantui.formats.encoding import encoding_of
 from quantui.hardware.gpu import probe_gpus
-from quantui.models.spec import model_spec
+from quantui.models.registry import model_spec
 from quantui.sources.generation_config import read_generation_config
 from quantui.sources.hub import using_token
 from quantui.sources.source import Source, fetch_side_files, inspect_source

@@ -24,7 +24,7 @@ from quantui.formats.reader import Checkpoint
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.memory import available_memory
 from quantui.methods.recipe import MAX_LENGTH, MAX_SAMPLES
-from quantui.models.spec import model_spec
+from quantui.models.registry import model_spec
 from quantui.models.streamed import StreamedModel
 from quantui.models.validation import check_tensors
 from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS

@@ -11,7 +11,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy
 from quantui.core.paths import unquote
 from quantui.formats.reader import Checkpoint
-from quantui.models.spec import model_spec
+from quantui.models.registry import model_spec
 from quantui.results.record import BUILT_IN_TEXT, Record, Report, Score
 from quantui.sources.model_classes import model_config
 from quantui.sources.source import Source, inspect_source

@@ -51,7 +51,7 @@ class AwqQuantizer(CalibratedQuantizer):
             return search_scales(weights, hessians[fold.targets[0]], scheme, self.effort.exponents, owners)
 
         def search_all() -> list[Tensor]:
-            return group.divide([partial(search, each, self.target_weights(sublayer, each, group)) for each in folds])
+            return group.map([partial(search, each, self.target_weights(sublayer, each, group)) for each in folds])
 
         for fold, scales in self.change_basis(
             observer, probe, list(map(Change, folds, observer.retry_on_oom(search_all)))
@@ -73,6 +73,6 @@ class AwqQuantizer(CalibratedQuantizer):
             def solve(name: str, weight: Tensor, hessian: Tensor = hessian) -> QuantizedWeight:
                 scheme = context.schemes[name].for_matrix(weight)
                 some = partial(clip_and_round, hessian=hessian, scheme=scheme, candidates=self.effort.grids)
-                return group.by_rows(some, QuantizedWeight.stack_rows, weight)
+                return group.map_rows(some, QuantizedWeight.stack_rows, weight)
 
             yield {name: self.install(linear, partial(solve, name, linear.weight)) for name, linear in linears.items()}

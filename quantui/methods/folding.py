@@ -43,7 +43,7 @@ def _apply(sublayer: LoadedSublayer, fold: Fold, values: Tensor) -> Change:
         if isinstance(sublayer, BlockSublayer) and path in sublayer.spec.experts:
             sublayer.expert_scales[path] = values
         else:
-            change_target(fold, values, sublayer.module.get_parameter(f"{path}.weight"))
+            change_target(fold, values, sublayer.weight(path))
     return Change(fold, values)
 
 

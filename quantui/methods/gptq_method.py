@@ -38,24 +38,24 @@ class Gptq(Method):
 
     def cost(self, work: Workload) -> Cost:
         sublayer, effort, tokens, corrects = work.sublayer, work.effort, work.tokens, work.effort.corrects_error
-        total = sublayer.weights * (PER_WEIGHT_ROUNDED + _PER_WEIGHT_AND_GRID * effort.grids)
+        total: float = sublayer.weights * (PER_WEIGHT_ROUNDED + _PER_WEIGHT_AND_GRID * effort.grids)
         # The sublayer runs up to each set in turn, and at last to its end.
         rounded = rerun = peak = recorded = kept = 0
         for linears, (rows, columns) in zip(sublayer.sets, sublayer.matrices, strict=True):
-            by_output, writes = sublayer.is_corrected_by_output(linears), sublayer.writes(linears)
+            by_output, is_out_proj = sublayer.is_corrected_by_output(linears), sublayer.is_out_proj(linears)
             total += 0.6 * tokens * columns**2 + columns**3 / 3 + rows * columns**2
             total += _PER_COLUMN * columns * effort.row_passes
             if corrects:
                 total += (
                     rows * columns * (tokens + 3 * columns) if by_output else columns**2 * (tokens + rows + 2 * columns)
                 )
-                recorded += 0 if writes else rows if by_output else columns
+                recorded += 0 if is_out_proj else rows if by_output else columns
             cross = corrects * columns * (rows if by_output else columns)
             at_once = rows if linears.head_size else max(sublayer.linears[path].shape[0] for path in linears.paths)
             phases = cross + work.batch_floats, cross + columns**2 * (1 + 2 * (corrects and not by_output))
             peak = max(peak, columns**2 + max(*phases, 4 * at_once * columns))
             rerun, rounded = rerun + rounded, rounded + rows * columns
-            if writes and not work.on_gpu:
+            if is_out_proj and not work.on_gpu:
                 kept, rounded = columns, rows * columns
         passes = (rerun + rounded) / max(1, sublayer.weights)
         total += tokens * work.forward * (corrects + passes)
@@ -72,7 +72,7 @@ class Gptq(Method):
                 found.append(("Rotations", path, "its input is not a plain mix of each head's values"))
             if not linears.per_token:
                 found.append(("Token weights and error correction", path, "its input has no one row for each token"))
-        if effort.corrects_error and not sublayer.writer:
+        if effort.corrects_error and not sublayer.out_proj:
             reason = "its output is not added to that stream as it is. It is corrected towards its original output"
             found.append(("Correction towards the residual stream", [*sublayer.experts, *sublayer.linears][-1], reason))
         return found

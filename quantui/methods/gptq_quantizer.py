@@ -37,8 +37,10 @@ class GptqQuantizer(CalibratedQuantizer):
         corrects = EFFORTS[context.recipe.effort].corrects_error
         super().__init__(context, batches, ["quantized", "original"] if corrects else ["quantized"])
         group = context.group
-        shares = group.gather([len(batch) for batch in batches])
-        self._batch_sizes = [shares[at % group.size][at // group.size] for at in range(sum(map(len, shares)))]
+        shares = group.all_gather([len(batch) for batch in batches])
+        self._batch_sizes = [
+            shares[at % group.world_size][at // group.world_size] for at in range(sum(map(len, shares)))
+        ]
         """Of all ranks' batches."""
         self._tokens = sum(self._batch_sizes) * batches[0].shape[1]
 
@@ -52,7 +54,7 @@ class GptqQuantizer(CalibratedQuantizer):
         def solve_expert(path: str, own: Observer) -> Iterator[Quantized]:
             # All of a module's experts add to one output, so they share its costs.
             last = [*own.sublayer.linears()][-1]
-            costs = {last: sensitivity.costs[path]} if path in sensitivity.costs and own.sublayer.spec.writer else {}
+            costs = {last: sensitivity.costs[path]} if path in sensitivity.costs and own.sublayer.spec.out_proj else {}
             self._improve_basis(own, Sensitivity(), 0)
             return self._quantize_sets(own, Sensitivity(costs, sensitivity.token_weights))
 
@@ -66,7 +68,7 @@ class GptqQuantizer(CalibratedQuantizer):
             observer.record_original()
         for linears in sublayer.spec.sets:
             weights = self._quantize_set(observer, linears, rounded, sensitivity)
-            rounded = weights if observer.has_writer_inputs else rounded | weights
+            rounded = weights if observer.has_out_proj_inputs else rounded | weights
             yield weights
         with _on_kernels(sublayer, rounded):
             observer.advance("quantized")
@@ -91,19 +93,21 @@ class GptqQuantizer(CalibratedQuantizer):
         # An expert has few tokens, so more of what its correction finds is noise.
         share, few = observer.token_share, _TOKENS_PER_COLUMN * len(hessian) / self._tokens
         strength = _CORRECTION * share * (1 + few) / (share + few)
-        if cross is not None and sublayer.spec.is_corrected_by_output(each):
+        by_output = sublayer.spec.is_corrected_by_output(each)
+        if cross is not None and by_output:
             rows = next(iter(own.values()), slice(0))
             weight = next(iter(linears.values())).weight[rows]
             # What it gives as it stands is taken off through the Hessian, which saves running it on every token.
             cross = cross[rows].addmm_(weight, hessian, alpha=-1)
-            del hessian
+        del hessian
+        if cross is not None and by_output:
             weight.add_(retry(partial(factor.solve, cross)), alpha=strength)
         elif cross is not None:
-            cross = retry(partial(group.by_rows, factor.solve, torch.cat, cross))
+            cross = retry(partial(group.map_rows, factor.solve, torch.cat, cross))
             for name, rows in own.items():
                 weight = linears[name].weight[rows]
                 weight.add_(retry(partial(torch.matmul, weight, cross)), alpha=strength)
-        hessian = cross = None
+        del cross
         return self._round(observer, linears, solve, costs, sensitivity.tokens)
 
     def _factors(self, weights: Tensor) -> Sequence[Tensor]:
@@ -115,7 +119,7 @@ class GptqQuantizer(CalibratedQuantizer):
             # Of what a few windows show, only the first token's weight holds for the others: attention rests on it.
             first, rest = weights[:, 0].mean(), weights[:, 1:].mean()
             weights = torch.cat([first.expand(windows, 1), rest.expand(windows, weights.shape[1] - 1)], dim=1)
-        return self.context.group.share(weights.sqrt()[..., None].split(self._batch_sizes))
+        return self.context.group.shard(weights.sqrt()[..., None].split(self._batch_sizes))
 
     def _improve_basis(self, observer: Observer, sensitivity: Sensitivity, seed: int) -> None:
         """`seed` is the block's own, so that a resumed job draws what an unbroken one would."""
@@ -126,12 +130,12 @@ class GptqQuantizer(CalibratedQuantizer):
         def choose(fold: Fold, weights: list[Tensor]) -> Change:
             if fold.rotates:
                 return Change(
-                    fold, head_rotations(fold.count, fold.size, torch.Generator().manual_seed(seed)).to(device)
+                    fold, head_rotations(fold.runs, fold.size, torch.Generator().manual_seed(seed)).to(device)
                 )
             return Change(fold, gptq_scales(weights, energies[fold.targets[0]], column_owners(fold, device)))
 
         def choose_all() -> list[Change]:
-            return group.divide([partial(choose, fold, self.target_weights(sublayer, fold, group)) for fold in folds])
+            return group.map([partial(choose, fold, self.target_weights(sublayer, fold, group)) for fold in folds])
 
         for fold, rotations in self.change_basis(observer, observer.probe(), observer.retry_on_oom(choose_all)):
             if fold.rotates:
@@ -156,18 +160,20 @@ class GptqQuantizer(CalibratedQuantizer):
         weights = [linears[name].weight[rows] for name, rows in own.items()]
 
         def joined(own: list[QuantizedWeight]) -> QuantizedWeight:
-            return QuantizedWeight.stack_rows([part for parts in group.gather(own) for part in parts])
+            return QuantizedWeight.stack_rows([part for parts in group.all_gather(own) for part in parts])
 
         def round_all() -> QuantizedWeight:
             if not blocks:
                 return joined(list(map(solve, weights)))
             # Together, since the column loop costs much the same for any number of rows.
             costs = damp_costs(torch.cat(blocks), tokens)
-            if len(costs) < group.size:  # Too few to go round, so the ranks share each pass.
-                stacked = torch.cat([part for parts in group.gather(weights) for part in parts])
-                shared = partial(group.by_rows, solve, QuantizedWeight.stack_rows)
+            if len(costs) < group.world_size:  # Too few to go round, so the ranks share each pass.
+                stacked = torch.cat([part for parts in group.all_gather(weights) for part in parts])
+                shared = partial(group.map_rows, solve, QuantizedWeight.stack_rows)
                 return two_sided_gptq(stacked, costs, effort.row_passes, shared)
-            return joined([two_sided_gptq(torch.cat(weights), costs[group.span(len(costs))], effort.row_passes, solve)])
+            return joined(
+                [two_sided_gptq(torch.cat(weights), costs[group.shard_range(len(costs))], effort.row_passes, solve)]
+            )
 
         rounded = observer.retry_on_oom(round_all)
         rows = torch.arange(rounded.shape[0], device=observer.store.device)
@@ -181,8 +187,8 @@ class GptqQuantizer(CalibratedQuantizer):
 def _own_rows(group: ProcessGroup, linears: dict[str, nn.Linear], costs: list[Tensor]) -> dict[str, slice]:
     """Those that this rank corrects and rounds: whole blocks of costs, if there are enough to go round."""
     counts = [len(linear.weight) for linear in linears.values()]
-    unit = costs[0].shape[1] if sum(map(len, costs)) >= group.size else 1
-    span, own, first = group.span(sum(counts) // unit), {}, 0
+    unit = costs[0].shape[1] if sum(map(len, costs)) >= group.world_size else 1
+    span, own, first = group.shard_range(sum(counts) // unit), {}, 0
     for name, count in zip(linears, counts, strict=True):
         start, stop = max(0, unit * span.start - first), min(count, unit * span.stop - first)
         if start < stop:

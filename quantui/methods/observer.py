@@ -36,12 +36,12 @@ class Observer:
     expert_outputs: dict[tuple[str, str], Activations] = field(default_factory=dict)
     """By stream and module. Experts that are done are not run again."""
     _references: dict[str, Activations] = field(default_factory=dict)
-    _writer_inputs: Activations | None = None
+    _out_proj_inputs: Activations | None = None
 
     @property
-    def has_writer_inputs(self) -> bool:
-        """If so, only the writer is left to run."""
-        return self._writer_inputs is not None
+    def has_out_proj_inputs(self) -> bool:
+        """If so, only the output projection is left to run."""
+        return self._out_proj_inputs is not None
 
     def retry_on_oom(self, work: Callable[[], Any]) -> Any:
         return self.group.retried(self.store.retry_on_oom, work)
@@ -60,34 +60,33 @@ class Observer:
         stream, spec = self.streams.get(name), self.sublayer.spec
         if stream is None:
             return
-        if (inputs := self._writer_inputs) is None:
+        if (inputs := self._out_proj_inputs) is None:
             self._pass(name, lambda part: stream.__setitem__(part, self.sublayer(stream[part])), last=True)
             return
 
-        def add_writer(part: Slice) -> None:
-            added, hidden = self.sublayer.module.get_submodule(str(spec.writer))(inputs[part]), stream[part]
+        def add_out_proj(part: Slice) -> None:
+            added, hidden = self.sublayer.module.get_submodule(str(spec.out_proj))(inputs[part]), stream[part]
             hidden[..., : added.shape[-1]].add_(added, alpha=spec.output_scale)
             stream[part] = self.sublayer.finite(hidden)
 
-        self._pass(name, add_writer, last=True)
+        self._pass(name, add_out_proj, last=True)
         inputs.clear()
 
     def energies(self, paths: Collection[str]) -> dict[str, Tensor]:
         """The sum of squares of each input channel, over a sample of the quantized stream."""
-        stream, sums = self.streams["quantized"], dict[str, Tensor]()
+        stream, group = self.streams["quantized"], self.group
+        sums = self.retry_on_oom(lambda: {path: self._zeros(self.sublayer.spec.columns(path)) for path in paths})
 
         def step(part: Slice) -> None:
-            if (self.group.rank + self.group.size * part.number) % _ENERGY_STRIDE == 0:  # The same with any ranks.
+            if paths and (group.rank + group.world_size * part.number) % _ENERGY_STRIDE == 0:
                 inputs = self.sublayer.inputs_of(paths, stream[part]).items()
                 sums.update(
-                    {path: self._weighted(own, path, part).square().sum(0) + sums[path] for path, own in inputs}
+                    {path: sums[path] + self._weighted(own, path, part).square().sum(0) for path, own in inputs}
                 )
 
-        self.retry_on_oom(lambda: sums.update({path: self._zeros(self.sublayer.spec.columns(path)) for path in paths}))
-        if paths:
-            with self.sublayer.without_experts():
-                self._pass("quantized", step)
-        self.group.sum(*sums.values())
+        with self.sublayer.without_experts():
+            self._pass("quantized", step)
+        group.all_reduce(*sums.values())
         return sums
 
     def hessians(self, paths: Collection[str], advance: bool) -> dict[str, Tensor]:
@@ -110,13 +109,13 @@ class Observer:
                 moments[path].add(own)
 
         self._pass("original", step, last=advance)
-        self.group.sum(*(panel for own in moments.values() for panel in own.panels()))
+        self.group.all_reduce(*(panel for own in moments.values() for panel in own.panels()))
         return {path: own.total() for path, own in moments.items()}
 
     def record_original(self) -> None:
         """Move the original stream past the float sublayer, and keep what `observe` compares each set with."""
         stream, spec = self.streams["original"], self.sublayer.spec
-        sets = [each for each in spec.sets if each.per_token and not spec.writes(each)]
+        sets = [each for each in spec.sets if each.per_token and not spec.is_out_proj(each)]
         outputs = [each.paths[0] for each in sets if spec.is_corrected_by_output(each)]
         inputs = [each.paths[0] for each in sets if each.paths[0] not in outputs]
         self._references = {path: Activations(self.store) for path in inputs + outputs}
@@ -136,29 +135,21 @@ class Observer:
         original input less this one.
         """
         sublayer, spec, path = self.sublayer, self.sublayer.spec, linears.paths[0]
-        stream, original, linear = (
-            self.streams["quantized"],
-            self.streams.get("original"),
-            sublayer.module.get_submodule(path),
+        linear: Any = sublayer.module.get_submodule(path)
+        stream, (rows, columns) = self.streams["quantized"], linear.weight.shape
+        is_out_proj, by_output = spec.is_out_proj(linears), spec.is_corrected_by_output(linears)
+        reference = self.streams.get("original") if is_out_proj else self._references.pop(path, None)
+        moments, cross = self.retry_on_oom(lambda: Moments(columns, self.store.device)), None
+        if reference is not None:
+            cross = self.retry_on_oom(lambda: self._zeros(rows if by_output else columns, columns))
+        # A GPU works the output projection's inputs out again in less time than it would take to store and fetch them.
+        kept = self._out_proj_inputs = (
+            Activations(self.store) if is_out_proj and self.store.device.type == "cpu" else None
         )
-        (rows, columns), writes, by_output = (
-            spec.linears[path].shape,
-            spec.writes(linears),
-            spec.is_corrected_by_output(linears),
-        )
-        reference = original if writes else self._references.pop(path, None)
-        moments = self.retry_on_oom(lambda: Moments(columns, self.store.device))
-        cross = (
-            None
-            if reference is None
-            else self.retry_on_oom(lambda: self._zeros(rows if by_output else columns, columns))
-        )
-        # A GPU works the writer's inputs out again in less time than it would take to store and fetch them.
-        kept = self._writer_inputs = Activations(self.store) if writes and self.store.device.type == "cpu" else None
 
         def step(part: Slice) -> None:
-            if writes:
-                rest, call = sublayer.without_writer(stream[part])
+            if is_out_proj:
+                rest, call = sublayer.without_out_proj(stream[part])
                 inputs = call.first.reshape(-1, columns)
             else:
                 inputs = sublayer.inputs_of([path], stream[part])[path]
@@ -167,7 +158,9 @@ class Observer:
                 stream[part] = rest
             inputs = self._weighted(inputs, path, part)
             if reference is not None and cross is not None:
-                wanted = (reference[part] - rest)[..., :rows].div_(spec.output_scale) if writes else reference[part]
+                wanted = (
+                    (reference[part] - rest)[..., :rows].div_(spec.output_scale) if is_out_proj else reference[part]
+                )
                 if by_output and linear.bias is not None:
                     wanted = wanted - linear.bias
                 wanted = self._weighted(wanted.flatten(0, 1), path, part)
@@ -175,9 +168,9 @@ class Observer:
             moments.add(inputs)
 
         self._pass("quantized", step)
-        if reference is not None and not writes:
+        if reference is not None and not is_out_proj:
             reference.clear()
-        self.group.sum(*moments.panels(), *([] if cross is None else [cross]))
+        self.group.all_reduce(*moments.panels(), *([] if cross is None else [cross]))
         return moments.total(), cross
 
     def _pass(self, name: str, step: Callable[[Slice], None], last: bool = False) -> None:

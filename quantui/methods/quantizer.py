@@ -121,7 +121,7 @@ class CalibratedQuantizer(Quantizer):
                 f"In {sublayer.block_name}, {sum(starved)} of {count} experts saw fewer than {FEWEST_EXPERT_TOKENS} "
                 "tokens and were rounded plainly. More calibration samples, or more varied ones, would reach them."
             )
-        for number in context.group.share(range(count)):
+        for number in context.group.shard(range(count)):
             expert, weights = self.retry_on_oom(partial(sublayer.expert, path, number)), Quantized()
             with routed.observing(expert, number) as own:
                 if context.recipe.rounds and not starved[number]:
@@ -143,18 +143,10 @@ class CalibratedQuantizer(Quantizer):
 
     def target_weights(self, sublayer: LoadedSublayer, fold: Fold, group: ProcessGroup) -> list[Tensor]:
         """Those that are quantized. A few rows of a few experts stand for them all."""
-        weights = [
-            sublayer.module.get_parameter(f"{path}.weight") for path in fold.targets if path in sublayer.spec.linears
-        ]
-        for path in sublayer.spec.experts.keys() & fold.targets:
-            assert isinstance(sublayer, BlockSublayer)
-
-            def rows(number: int, path: str = path) -> Tensor:
-                readers = sublayer.expert_weights(path, number)[:-1]
-                return torch.cat([each[:: -(-len(each) // _SAMPLED_ROWS)] for each in readers])
-
+        weights = [sublayer.weight(path) for path in fold.targets if path in sublayer.spec.linears]
+        for path in filter(sublayer.spec.experts.__contains__, fold.targets):
             numbers = range(min(len(sublayer.spec.experts[path]), _SAMPLED_EXPERTS))
-            weights += group.divide([partial(rows, number) for number in numbers])
+            weights += group.map([partial(_sample_rows, sublayer, path, number) for number in numbers])
         return weights
 
     def change_basis(self, observer: Observer, probe: Tensor, changes: Sequence[Change]) -> list[Change]:
@@ -172,3 +164,7 @@ class CalibratedQuantizer(Quantizer):
         observer.retry_on_oom(sublayer.reload)
         self.context.warn(f"{sublayer.name} keeps its own basis: a fold failed its check.")
         return []
+
+
+def _sample_rows(sublayer: Any, path: str, number: int) -> Tensor:
+    return torch.cat([each[:: -(-len(each) // _SAMPLED_ROWS)] for each in sublayer.expert_weights(path, number)[:-1]])

@@ -34,7 +34,7 @@ class RoutedTokens:
         own = (observer.store.retry_on_oom(partial(self._route, part)) for part in self._parts)
         choices, owners = [], []
         with self._file.open("wb") as file:
-            while any(found := group.gather(next(own, None))):
+            while any(found := group.all_gather(next(own, None))):
                 for rank, window in enumerate(found):
                     if window:
                         rows, *choice = (each.cpu() for each in window)
@@ -75,9 +75,9 @@ class RoutedTokens:
     def finish(self) -> None:
         """Add up all ranks' experts, and give the observer their outputs for its own windows."""
         observer = self._observer
-        for first in range(0, len(self._chosen), _TOKENS_AT_ONCE) if observer.group.size > 1 else ():
+        for first in range(0, len(self._chosen), _TOKENS_AT_ONCE) if observer.group.world_size > 1 else ():
             rows = slice(first, first + _TOKENS_AT_ONCE)
-            observer.group.sum(outputs := self._read(rows, slice(None), _OUTPUT))
+            observer.group.all_reduce(outputs := self._read(rows, slice(None), _OUTPUT))
             self._mapped()[rows, :, _OUTPUT] = outputs.numpy()
         for at, (name, stream) in enumerate(observer.streams.items()):
             known = observer.expert_outputs[name, self._path] = Activations(observer.store)
@@ -92,8 +92,8 @@ class RoutedTokens:
         inputs, rests = [], []
         for name, stream in observer.streams.items():
             with observer.known_experts(name, part), fast_products():
-                if path == sublayer.spec.writer:
-                    rest, call = sublayer.without_writer(stream[part])
+                if path == sublayer.spec.out_proj:
+                    rest, call = sublayer.without_out_proj(stream[part])
                     rests.append(rest[0] / sublayer.spec.output_scale)
                 else:
                     call = call_of(sublayer.module.get_submodule(path), partial(sublayer.forward, stream[part]))

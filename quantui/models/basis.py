@@ -7,14 +7,14 @@ from quantui.models.sublayers import Fold
 
 
 def source_rows(fold: Fold, device: torch.device) -> Tensor:
-    starts = fold.first + fold.stride * torch.arange(fold.count, device=device)
+    starts = fold.first + fold.stride * torch.arange(fold.runs, device=device)
     return (starts[:, None] + torch.arange(fold.size, device=device)).flatten()
 
 
 def column_owners(fold: Fold, device: torch.device) -> Tensor:
     """For each column of the targets, which of the source's rows feeds it. Grouped queries share rows."""
-    rows = torch.arange(fold.count * fold.size, device=device)
-    return rows.view(fold.count, fold.size).repeat_interleave(fold.repeats, 0).flatten()
+    rows = torch.arange(fold.runs * fold.size, device=device)
+    return rows.view(fold.runs, fold.size).repeat_interleave(fold.repeats, 0).flatten()
 
 
 def change_source(fold: Fold, change: Tensor, matrix: Tensor) -> None:

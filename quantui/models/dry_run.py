@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from quantui.models.experts import are_experts, muted
-from quantui.models.replay import Call, Handover, Slot
+from quantui.models.replay import Call, Handover, TensorMeta
 from quantui.models.skeleton import fill, override, read_rows_with
 
 LARGE = 1 << 22
@@ -96,7 +96,7 @@ def handovers(trace: Recording, blocks: str) -> list[Handover]:
                 # What follows the last block is not traced, so it keeps as much as the one before it.
                 as_before = not following and found and at < len(found[-1].leaves) and found[-1].leaves[at] is not None
                 needed = at == 0 or at >= returned or as_before or any(leaf is each for each in given)
-                leaf = Slot(tuple(leaf.shape), leaf.dtype) if needed else None
+                leaf = TensorMeta(tuple(leaf.shape), leaf.dtype) if needed else None
             slots.append(leaf)
         found.append(Handover(slots, tree))
     return found

@@ -13,7 +13,8 @@ from quantui.formats.encoding import encoded_modules, encoding_of, float_type, p
 from quantui.formats.module_names import float_matrices
 from quantui.models.families import llama_gguf
 from quantui.models.layout import EMBEDDING, HEAD, Mixture
-from quantui.models.spec import ModelSpec, model_spec
+from quantui.models.registry import model_spec
+from quantui.models.spec import ModelSpec
 from quantui.sources.source import Source, inspect_source
 
 _GGUF_MAPPINGS: dict[str, Callable[[Source, ModelSpec], GgufArchitecture]] = {

@@ -1,4 +1,4 @@
-"""Where a family keeps its parts. Llama, Mistral, Qwen2 and Qwen3 share one layout."""
+"""Where the families that the native decoder runs keep their parts."""
 
 from dataclasses import dataclass
 
@@ -13,21 +13,16 @@ def block_name(index: int) -> str:
 
 @dataclass(frozen=True)
 class Branch:
-    """One residual branch of a block: `x + writer(mix(readers(norm(x))))`. Names are relative to the block."""
+    """One residual branch of a block: `x + out_proj(mix(in_projs(norm(x))))`. Names are relative to the block."""
 
     module: str
     norm: str
-    readers: tuple[str, ...]
-    """The linears that read the normed input. The writer's input is linear in the last one's output."""
-    writer: str
-
-    @property
-    def carrier(self) -> str:
-        return self.readers[-1]
+    in_projs: tuple[str, ...]
+    out_proj: str
 
     @property
     def linears(self) -> tuple[str, ...]:
-        return (*self.readers, self.writer)
+        return (*self.in_projs, self.out_proj)
 
 
 ATTENTION = Branch(
@@ -57,3 +52,17 @@ class Mixture:
 
     def shared_gate(self, block: int) -> str:
         return f"{block_name(block)}.{self.module}.shared_expert_gate"
+
+
+@dataclass(frozen=True)
+class Experts:
+    names: Mixture
+    blocks: frozenset[int]
+    """The blocks that have experts in place of a plain MLP."""
+    count: int
+    per_token: int
+    width: int
+    shared_width: int
+    """Of the expert that every token takes; 0 if there is none."""
+    normalized: bool
+    """Whether the chosen experts' shares are made to sum to 1."""

@@ -53,6 +53,9 @@ class LoadedSublayer(ABC):
         paths = (path for each in sets or self.spec.sets for path in each.paths)
         return {self.spec.linears[path].module: self.module.get_submodule(path) for path in paths}
 
+    def weight(self, path: str) -> Tensor:
+        return self.module.get_parameter(f"{path}.weight")
+
     def folds(self) -> Sequence[Fold]:
         """Those whose changes a result can hold."""
         return self.spec.folds
@@ -76,20 +79,20 @@ class LoadedSublayer(ABC):
         with self._capturing(inputs, outputs, stop=False) as found:
             return self(batch), {path: _joined(parts) for path, parts in found.items()}
 
-    def without_writer(self, batch: Tensor) -> tuple[Tensor, Call]:
-        """Its output less what the writer adds, and what the writer is given."""
-        assert self.spec.writer
+    def without_out_proj(self, batch: Tensor) -> tuple[Tensor, Call]:
+        """Its output less what the output projection adds, and what the output projection is given."""
+        assert self.spec.out_proj
         calls, width = [], self.output_width(batch)
 
         def silent(*arguments: Any, **options: Any) -> Tensor:
             calls.append(Call(arguments, options))
             return batch.new_zeros(*calls[0].first.shape[:-1], width)
 
-        with overriding({self.module.get_submodule(self.spec.writer): silent}):
+        with overriding({self.module.get_submodule(self.spec.out_proj): silent}):
             return self.forward(batch), calls.pop()
 
     def output_width(self, batch: Tensor) -> int:
-        """The columns of the stream that the writer adds to, from the first."""
+        """The columns of the stream that the output projection adds to, from the first."""
         return batch.shape[-1]
 
     def experts_giving(self, outputs: Mapping[str, Tensor]) -> AbstractContextManager[None]:
@@ -131,15 +134,15 @@ class BlockSublayer(LoadedSublayer):
 
     def __init__(self, loader: Loader, runner: Runner, block: int, number: int) -> None:
         self._loader, self._runner, self.block, self.number = loader, runner, block, number
-        self.block_name, spec = f"{loader.structure.blocks}.{block}", loader.structure.sublayers[block][number]
+        self.block_name, spec = f"{loader.structure.blocks}.{block}", loader.spec.sublayers[block][number]
         self.name = f"{self.block_name}.{spec.name}" if spec.skips else self.block_name
         self.spec, self.batched, self.module = spec, runner.batched, _copied(loader.blocks[block])
         self._rounded: dict[str, Path] = {}
         for skip in spec.skips:
             override(self.module.get_submodule(skip.path), stand_in(skip))
+        weak: Any = weakref.proxy(self)  # Or it would hold itself, and outlive its last user.
         for path, experts in spec.experts.items():
-            # Weakly, or it would hold itself and outlive its last user.
-            load = functools.partial(BlockSublayer._bare_expert, weakref.proxy(self), path)
+            load = functools.partial(BlockSublayer._bare_expert, weak, path)
             override(self.module.get_submodule(path), functools.partial(mix, load, len(experts)))
         self.reload()
 
@@ -157,8 +160,7 @@ class BlockSublayer(LoadedSublayer):
         """Its linears and all that a fold may change, laid out and named as on disk."""
         found = {}
         for path, stored in self.spec.linears.items():
-            weight = self.module.get_parameter(f"{path}.weight")
-            found[f"{stored.module}.weight"] = weight.T if stored.transposed else weight
+            found[f"{stored.module}.weight"] = self.weight(path).T if stored.transposed else self.weight(path)
         for fold in self.folds():
             found |= {self.name_on_disk(path): self.module.get_parameter(path) for path in self._floats_of(fold)}
         return found

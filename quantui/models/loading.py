@@ -12,9 +12,10 @@ from quantui.core.weights import QuantizedWeight
 from quantui.formats.reader import Checkpoint
 from quantui.models.gpu_attention import repeat_key_heads
 from quantui.models.origins import convert
+from quantui.models.registry import traced
 from quantui.models.skeleton import build, place, plain_linears, read_rows_with, unfilled
-from quantui.models.structure import Converted, Structure
-from quantui.models.sublayers import Stored
+from quantui.models.structure import Converted
+from quantui.models.sublayers import StoredLinear
 from quantui.models.tensors import require_shape
 from quantui.sources.dtypes import stored_dtype
 
@@ -22,14 +23,15 @@ from quantui.sources.dtypes import stored_dtype
 class Loader:
     """Holds the model with only its small parts outside the blocks in memory. Blocks and head are the caller's."""
 
-    def __init__(self, checkpoint: Checkpoint, structure: Structure, device: torch.device) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.spec, structure = traced(checkpoint.source)
         self.checkpoint, self.structure, self.device = checkpoint, structure, device
         self.model: Any = build(checkpoint.source)
         self._transposed = plain_linears(self.model)
         unfilled(self.model, device)
         if device.type != "cpu":
             repeat_key_heads(self.model)
-        self.blocks: list[nn.Module] = list(self.model.get_submodule(structure.blocks))[: len(structure.sublayers)]
+        self.blocks: list[nn.Module] = list(self.model.get_submodule(structure.blocks))[: self.spec.blocks]
         self.head = self.model.get_submodule(structure.head)
         self._users = Counter(structure.tensors.values())
         self._on_disk = {f"{structure.head}.weight"}.union(*map(self._leave_on_disk, structure.tables))
@@ -55,7 +57,7 @@ class Loader:
             if path.startswith(prefix) and not path.startswith(unused) and path not in self._on_disk:
                 place(block, path.removeprefix(prefix), self._tensor(path))
 
-    def linear(self, stored: Stored) -> QuantizedWeight | Tensor:
+    def linear(self, stored: StoredLinear) -> QuantizedWeight | Tensor:
         """As [rows, columns], in its stored type."""
         weight: QuantizedWeight | Tensor
         if fused := stored.fused:
@@ -72,7 +74,7 @@ class Loader:
         require_shape(stored.module, weight.shape, stored.shape)
         return weight
 
-    def dense(self, stored: Stored) -> Tensor:
+    def dense(self, stored: StoredLinear) -> Tensor:
         """In float32 on the device. The caller may change it."""
         weight = self.linear(stored).to(self.device)  # Widening it first would send a GPU several times the bytes.
         if isinstance(weight, QuantizedWeight):

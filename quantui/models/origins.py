@@ -16,7 +16,7 @@ from quantui.formats.encoding import FLOAT_TYPES, encoded_modules, encoding_of, 
 from quantui.models.experts import are_experts, expert_parts
 from quantui.models.skeleton import UnsupportedModelError
 from quantui.models.structure import Converted, Shape
-from quantui.models.sublayers import Fused, Stored
+from quantui.models.sublayers import Fused, StoredLinear
 from quantui.sources.source import Source
 
 _LATER_EXPERT = re.compile(r"experts\.[1-9]\d*\.")
@@ -97,7 +97,7 @@ class Origins:
                 f"In {self._source.name}, {name} is stored as {dtype!r:.40}. Choose a bf16, fp16 or float32 copy."
             )
 
-    def experts(self, path: str, module: nn.Module) -> list[tuple[Stored, ...]]:
+    def experts(self, path: str, module: nn.Module) -> list[tuple[StoredLinear, ...]]:
         parts = expert_parts(module)
         count = len(module.get_parameter("down_proj"))
         found = [self._part(path, module, count, *part) for part in parts]
@@ -105,7 +105,7 @@ class Origins:
 
     def _part(
         self, path: str, module: nn.Module, count: int, leaf: str, parameter: str, rows: range, columns: int
-    ) -> list[Stored]:
+    ) -> list[StoredLinear]:
         shape, whole = (len(rows), columns), f"{path}.{parameter}"
         origin = self.find(whole)
         if isinstance(origin, Converted):
@@ -129,7 +129,9 @@ class Origins:
         self._check(origin, wanted if stored == wanted else (wanted[0], wanted[2], wanted[1]))
         prefix = origin.removesuffix(f".{parameter}") if origin.endswith(f"experts.{parameter}") else path
         transposed = bool(module.is_transposed) != self._flipped(path, module)
-        return [Stored(f"{prefix}.{at}.{leaf}", shape, transposed, Fused(origin, at, rows)) for at in range(count)]
+        return [
+            StoredLinear(f"{prefix}.{at}.{leaf}", shape, transposed, Fused(origin, at, rows)) for at in range(count)
+        ]
 
     def _flipped(self, path: str, module: nn.Module) -> bool:
         """Whether fused experts lie transposed on disk. A square one cannot tell, so both are looked at."""
@@ -139,16 +141,16 @@ class Origins:
                 return True
         return False
 
-    def _separate(self, first: str, count: int, shape: tuple[int, int]) -> list[Stored]:
+    def _separate(self, first: str, count: int, shape: tuple[int, int]) -> list[StoredLinear]:
         before, zero, after = first.removesuffix(".weight").rpartition(".0.")
         if not zero or not first.endswith(".weight"):
             raise UnsupportedModelError(self._source, "its experts are stored in a layout of their own")
-        experts = [Stored(f"{before}.{number}.{after}", shape) for number in range(count)]
+        experts = [StoredLinear(f"{before}.{number}.{after}", shape) for number in range(count)]
         for expert in experts:
             self._check(f"{expert.module}.weight", shape)
         return experts
 
-    def joins(self, expert: Stored) -> bool:
+    def joins(self, expert: StoredLinear) -> bool:
         """Whether transformers would load an expert that is stored on its own."""
         return self._rename(f"{expert.module}.weight")[0] in self._state
 

@@ -48,7 +48,7 @@ class Call(NamedTuple):
         return tree_flatten((output, left))
 
 
-class Slot(NamedTuple):
+class TensorMeta(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -57,13 +57,13 @@ class Slot(NamedTuple):
 
 
 class Handover(NamedTuple):
-    """What one block hands on: a `Slot` for each tensor that is read later, and any other value as it is."""
+    """What one block hands on: a `TensorMeta` for each tensor that is read later, and any other value as it is."""
 
     leaves: list[Any]
     tree: TreeSpec
 
     def width(self, length: int) -> int:
-        return sum(leaf.width(length) for leaf in self.leaves if isinstance(leaf, Slot))
+        return sum(leaf.width(length) for leaf in self.leaves if isinstance(leaf, TensorMeta))
 
 
 class ReachedError(Exception):
@@ -154,7 +154,7 @@ class Replay:
         (call, initial), length = self._call(index, window, None), len(window)
         leaves, _ = call.handed_on(call.on(block), initial)
         slots = self._handovers(length)[index].leaves
-        kept = [_flat(leaf, length) for leaf, slot in zip(leaves, slots, strict=True) if isinstance(slot, Slot)]
+        kept = [_flat(leaf, length) for leaf, slot in zip(leaves, slots, strict=True) if isinstance(slot, TensorMeta)]
         return _join(kept, window.shape[1] - 1, window[:, -1:])
 
     def _forward(self, tokens: Tensor) -> None:
@@ -163,7 +163,7 @@ class Replay:
     def _unpack(self, index: int, window: Tensor) -> Any:
         handover, start, leaves = self._handovers(len(window))[index], 0, []
         for leaf in handover.leaves:
-            if isinstance(leaf, Slot):
+            if isinstance(leaf, TensorMeta):
                 end = start + leaf.width(len(window))
                 # A copy, since some blocks add to their input in place.
                 values = window[:, start:end].clone().flatten()[: math.prod(leaf.shape)].view(leaf.shape)

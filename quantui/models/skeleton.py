@@ -122,7 +122,7 @@ def overriding(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[Non
             override(module, own)
 
 
-class _Table(nn.Embedding):
+class _DiskEmbedding(nn.Embedding):
     look_up: Callable[[Tensor], Tensor]
 
     def forward(self, input: Tensor) -> Tensor:
@@ -137,4 +137,4 @@ def read_rows_with(table: nn.Module, look_up: Callable[[Tensor], Tensor]) -> Non
 
 @functools.cache
 def _table_class(own: type) -> type:
-    return _Table if own is nn.Embedding else type(own.__name__, (own, _Table), {})
+    return _DiskEmbedding if own is nn.Embedding else type(own.__name__, (own, _DiskEmbedding), {})

@@ -15,9 +15,9 @@ from quantui.models.dry_checks import LENGTH, finish_logits
 from quantui.models.dry_run import DryRun, handovers
 from quantui.models.loaded import BlockSublayer
 from quantui.models.loading import Loader
-from quantui.models.replay import Direct, Handover, Replay, Runner, Slot
+from quantui.models.registry import traced
+from quantui.models.replay import Direct, Handover, Replay, Runner, TensorMeta
 from quantui.models.skeleton import build, plain_linears
-from quantui.models.spec import model_spec, structure_of
 from quantui.models.structure import Structure
 from quantui.sources.source import Source
 
@@ -28,7 +28,7 @@ class StreamedModel:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         """No weights are read yet."""
         self.checkpoint, self.device = checkpoint, device
-        self.spec, self.structure = model_spec(checkpoint.source), structure_of(checkpoint.source)
+        self.spec, self.structure = traced(checkpoint.source)
         self.retry_on_oom: Callable[..., Any] = operator.call
         """Runs each load. Whoever keeps other things on the GPU sets it, to make way if it must."""
         self._head: QuantizedWeight | Tensor | None = None
@@ -42,7 +42,7 @@ class StreamedModel:
         return self.retry_on_oom(lambda: self._runner.embed(tokens.to(self.device)))
 
     def sublayers(self, block: int) -> range:
-        return range(len(self.structure.sublayers[block]))
+        return range(len(self.spec.sublayers[block]))
 
     def load(self, block: int, sublayer: int) -> BlockSublayer:
         self._head = None
@@ -73,7 +73,7 @@ class StreamedModel:
     @functools.cached_property
     def _loader(self) -> Loader:
         """Made at first use, when the weights have been downloaded."""
-        return Loader(self.checkpoint, self.structure, self.device)
+        return Loader(self.checkpoint, self.device)
 
     @functools.cached_property
     def _runner(self) -> Runner:
@@ -94,7 +94,7 @@ def _handovers(source: Source, structure: Structure, length: int) -> Sequence[Ha
     found = handovers(run.trace(tokens, only=structure.blocks), structure.blocks)
 
     def resized(leaf: Any) -> Any:
-        if not isinstance(leaf, Slot):
+        if not isinstance(leaf, TensorMeta):
             return leaf
         return leaf._replace(shape=tuple(length if size == len(tokens) else size for size in leaf.shape))
 

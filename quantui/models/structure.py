@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from quantui.models.sublayers import Stored, Sublayer
+from quantui.models.sublayers import StoredLinear
 
 Shape = tuple[int, ...]
 
@@ -32,17 +32,14 @@ class Structure:
 
     blocks: str
     """The path of the list of blocks."""
-    sublayers: tuple[tuple[Sublayer, ...], ...]
-    """Each block's, in the order in which they run."""
     direct: bool
     """Whether a block can be called on a batch of hidden states, with no need for the rest of the model."""
     block_arity: int
     """The length of the tuple that a block returns, or 0 for a bare tensor."""
     differentiable: bool
-    linears: dict[str, Stored]
-    experts: dict[str, list[tuple[Stored, ...]]]
+    linears: dict[str, StoredLinear]
+    experts: dict[str, list[tuple[StoredLinear, ...]]]
     """By the path of their module: each expert's gate, up and down, or up and down."""
-    experts_per_token: int
     tensors: dict[str, str | Converted]
     """Where every parameter and buffer that text needs comes from, by path."""
     tables: tuple[str, ...]
@@ -68,7 +65,7 @@ class Structure:
     """Whether it joins experts that are stored apart."""
     transformers_obstacles: dict[str, str]
     """By format, why it cannot load the linears."""
-    fused_floats: tuple[Stored, ...]
+    fused_floats: tuple[StoredLinear, ...]
     """Where each expert's linears lie in floats, if the source or transformers keeps them together."""
 
     @property

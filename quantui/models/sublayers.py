@@ -19,7 +19,7 @@ class Fused(NamedTuple):
     rows: range
 
 
-class Stored(NamedTuple):
+class StoredLinear(NamedTuple):
     """A linear that is quantized."""
 
     module: str
@@ -43,14 +43,14 @@ class LinearSet(NamedTuple):
 class Fold(NamedTuple):
     """A place where the `source`'s output can change basis, with the `targets` changing back, and nothing else sees it.
 
-    `count` runs of `size` rows, `stride` apart from row `first`, each feed `repeats` runs of the targets' columns.
+    Its `runs` of `size` rows, `stride` apart from row `first`, each feed `repeats` runs of the targets' columns.
     """
 
     source: str
     targets: tuple[str, ...]
     """Those that are quantized come first. Routers and narrow gates, which stay float, follow."""
     size: int
-    count: int = 1
+    runs: int = 1
     first: int = 0
     stride: int = 0
     repeats: int = 1
@@ -76,11 +76,11 @@ class Sublayer:
     name: str
     sets: tuple[LinearSet, ...]
     """In the order in which they run."""
-    linears: dict[str, Stored]
-    experts: dict[str, list[tuple[Stored, ...]]] = field(default_factory=dict)
+    linears: dict[str, StoredLinear]
+    experts: dict[str, list[tuple[StoredLinear, ...]]] = field(default_factory=dict)
     """By the path of their module: each expert's gate, up and down, or up and down."""
     expert: "Sublayer | None" = None
-    writer: str | None = None
+    out_proj: str | None = None
     """The last linear or module of experts, if its output times `output_scale` is added to the residual stream."""
     output_scale: float = 1.0
     mixes_tokens: bool = True
@@ -102,19 +102,19 @@ class Sublayer:
     def expert_count(self) -> int:
         return sum(map(len, self.experts.values()))
 
-    def all_linears(self) -> list[Stored]:
+    def all_linears(self) -> list[StoredLinear]:
         experts = (stored for own in self.experts.values() for expert in own for stored in expert)
         return [*self.linears.values(), *experts]
 
-    def writes(self, linears: LinearSet) -> bool:
-        return linears.paths == (self.writer,)
+    def is_out_proj(self, linears: LinearSet) -> bool:
+        return linears.paths == (self.out_proj,)
 
     def is_corrected_by_output(self, linears: LinearSet) -> bool:
         """Whether to compare its output with the original's, which costs less than its input if it is narrower."""
         rows, columns = self.linears[linears.paths[0]].shape
-        return self.writes(linears) or (len(linears.paths) == 1 and rows < columns)
+        return self.is_out_proj(linears) or (len(linears.paths) == 1 and rows < columns)
 
-    def first_linear(self, path: str) -> Stored:
+    def first_linear(self, path: str) -> StoredLinear:
         """The linear itself or, for a module of experts, the first of its first."""
         return self.linears.get(path) or self.experts[path][0][0]
 
@@ -126,14 +126,14 @@ class Sublayer:
         return f"{path}.input", f"{path}.inner"
 
 
-def expert_sublayer(linears: tuple[Stored, ...], *, writes: bool = True, folds: bool = False) -> Sublayer:
+def expert_sublayer(linears: tuple[StoredLinear, ...], *, is_out_proj: bool = True, folds: bool = False) -> Sublayer:
     """Its linears' paths are their numbers."""
-    *readers, down = paths = list(map(str, range(len(linears))))
+    *in_projs, down = paths = list(map(str, range(len(linears))))
     return Sublayer(
         name=EXPERT,
-        sets=(LinearSet(tuple(readers)), LinearSet((down,))),
+        sets=(LinearSet(tuple(in_projs)), LinearSet((down,))),
         linears=dict(zip(paths, linears, strict=True)),
-        writer=down if writes else None,
+        out_proj=down if is_out_proj else None,
         mixes_tokens=False,
-        folds=(Fold(readers[-1], (down,), linears[-1].shape[1]),) * folds,
+        folds=(Fold(in_projs[-1], (down,), linears[-1].shape[1]),) * folds,
     )

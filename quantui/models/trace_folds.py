@@ -13,7 +13,7 @@ from quantui.models.dry_checks import LENGTH, MISFITS, alike
 from quantui.models.dry_run import scramble
 from quantui.models.experts import Expert
 from quantui.models.replay import Call
-from quantui.models.sublayers import Fold, Stored, Sublayer, expert_sublayer
+from quantui.models.sublayers import Fold, StoredLinear, Sublayer, expert_sublayer
 
 
 class FoldFinder:
@@ -39,8 +39,8 @@ class FoldFinder:
         """`sources` are earlier linears and their rows."""
         for source, rows in sources.items():
             for fold in _wirings(partial(Fold, source, targets), rows, columns, heads):
-                if self._holds(fold, _scales(fold.count * fold.size)):
-                    is_headed = heads is not None and fold.count * fold.repeats == heads[0]
+                if self._holds(fold, _scales(fold.runs * fold.size)):
+                    is_headed = heads is not None and fold.runs * fold.repeats == heads[0]
                     return [fold._replace(rotates=is_headed and self._holds(fold, _reflections(fold)))]
         return []
 
@@ -65,14 +65,14 @@ class FoldFinder:
                 return False
 
 
-def trace_expert(owner: Any, linears: tuple[Stored, ...]) -> Sublayer:
+def trace_expert(owner: Any, linears: tuple[StoredLinear, ...]) -> Sublayer:
     """Scales can pass from the up to the down projection, unless a bias, an activation or a clamp is in the way."""
-    readers = [partial(scramble, number, stored.shape[0]) for number, stored in enumerate(linears)]
+    in_projs = [partial(scramble, number, stored.shape[0]) for number, stored in enumerate(linears)]
     inputs = torch.randn(LENGTH, linears[0].shape[1], generator=torch.Generator().manual_seed(0))
-    scales, up = _scales(linears[-1].shape[1]), readers[-2]
-    scaled = Expert(owner, 0, [*readers[:-2], lambda given: up(given) / scales, readers[-1]])
-    folds = alike(scaled.inner(inputs) * scales, Expert(owner, 0, readers).inner(inputs))
-    return expert_sublayer(linears, writes=not owner.has_post_expert_norm, folds=folds)
+    scales, up = _scales(linears[-1].shape[1]), in_projs[-2]
+    scaled = Expert(owner, 0, [*in_projs[:-2], lambda given: up(given) / scales, in_projs[-1]])
+    folds = alike(scaled.inner(inputs) * scales, Expert(owner, 0, in_projs).inner(inputs))
+    return expert_sublayer(linears, is_out_proj=not owner.has_post_expert_norm, folds=folds)
 
 
 def _wirings(fold: Callable[..., Fold], rows: int, columns: int, heads: tuple[int, int] | None) -> Iterator[Fold]:
@@ -98,5 +98,5 @@ def _scales(count: int) -> Tensor:
 
 def _reflections(fold: Fold) -> Tensor:
     """Each is its own inverse, so it does the same to an input as to the weight that reads it."""
-    normals = torch.randn(fold.count, fold.size, 1, generator=torch.Generator().manual_seed(0))
+    normals = torch.randn(fold.runs, fold.size, 1, generator=torch.Generator().manual_seed(0))
     return torch.eye(fold.size) - 2 * normals * normals.mT / normals.square().sum(1, keepdim=True)

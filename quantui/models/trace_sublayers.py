@@ -14,10 +14,10 @@ from quantui.models.dry_checks import LENGTH, MISFITS, alike
 from quantui.models.dry_run import DryRun, Recording
 from quantui.models.replay import Call, arity_of, first_tensor, skipping
 from quantui.models.skeleton import overriding
-from quantui.models.sublayers import Fold, LinearSet, Skip, Stored, Sublayer
+from quantui.models.sublayers import Fold, LinearSet, Skip, StoredLinear, Sublayer
 from quantui.models.trace_folds import FoldFinder, trace_expert
 
-Experts = list[tuple[Stored, ...]]
+Experts = list[tuple[StoredLinear, ...]]
 
 _SOURCES_TRIED = 4
 _LARGEST_HEAD = 512
@@ -29,7 +29,7 @@ class BlockTracer:
         run: DryRun,
         recording: Recording,
         name: str,
-        linears: Mapping[str, Stored],
+        linears: Mapping[str, StoredLinear],
         experts: Mapping[str, Experts],
     ) -> None:
         prefix = f"{name}."
@@ -122,7 +122,7 @@ class BlockTracer:
             linears={path: self._linears[path] for each in linear_sets for path in each.paths},
             experts=experts,
             expert=trace_expert(self._block.get_submodule(first), experts[first][0]) if first else None,
-            writer=sets[-1][0] if scale else None,
+            out_proj=sets[-1][0] if scale else None,
             output_scale=scale or 1.0,
             mixes_tokens=bool(mixing) or not is_cut,
             folds=tuple(folds),
@@ -205,7 +205,7 @@ def _child(path: str) -> str:
     return path.partition(".")[0]
 
 
-def _head_size(linears: list[Stored], output: Stored, heads: tuple[int, int]) -> int:
+def _head_size(linears: list[StoredLinear], output: StoredLinear, heads: tuple[int, int]) -> int:
     """Heads of the values' size, or smaller where those do not divide the rows."""
     size = math.gcd(max(1, output.shape[1] // heads[0]), *(stored.shape[0] for stored in linears))
     return size if 1 < size <= _LARGEST_HEAD else 0

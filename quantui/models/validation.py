@@ -7,19 +7,19 @@ from quantui.models.spec import ModelSpec
 from quantui.sources.source import Source
 
 
-def check_tensors(source: Source, architecture: ModelSpec) -> None:
-    """The shapes of encoded weights are checked as they are read. A survey has made its own checks."""
-    if architecture.structure:
+def check_tensors(source: Source, spec: ModelSpec) -> None:
+    """The shapes of encoded weights are checked as they are read. Tracing has made its own checks."""
+    if not spec.native:
         return
     encoding_of(source)  # Refuses a format that cannot be read.
     encoded = encoded_modules(source.tensors)
-    table = (architecture.vocab, architecture.hidden)
-    shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, FINAL_NORM: (architecture.hidden,)}
-    if not architecture.tied or f"{HEAD}.weight" in source.tensors:
+    table = (spec.vocab, spec.hidden)
+    shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table, FINAL_NORM: (spec.hidden,)}
+    if not spec.tied or f"{HEAD}.weight" in source.tensors:
         shapes[HEAD] = table
-    for index in range(architecture.blocks):
-        shapes |= {f"{block_name(index)}.{branch.norm}": (architecture.hidden,) for branch in BRANCHES}
-    shapes |= architecture.linear_shapes()
+    for index in range(spec.blocks):
+        shapes |= {f"{block_name(index)}.{branch.norm}": (spec.hidden,) for branch in BRANCHES}
+    shapes |= spec.linear_shapes()
 
     remedy = "Download the model again, or choose another copy of it."
     for module, shape in shapes.items():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantui.core.progress import OnStep
 from quantui.core.scheme import Scheme
-from quantui.core.tracker import ALLOCATING, QUANTIZING, WEIGHING, Tracker
+from quantui.core.tracker import ALLOCATING, MEASURING, QUANTIZING, Tracker
 from quantui.formats.base import ModelWriter
 from quantui.methods.effort import EFFORTS
 from quantui.methods.fallbacks import note_clipping
@@ -68,7 +68,7 @@ class BlockLoop:
         measured = windows[[(2 * number + 1) * len(windows) // (2 * count) for number in range(count)]]
         if differentiable:
             self._executor.measure_sensitivity(
-                job, measured, sensitivities, self._counter(WEIGHING, "steps", 2 * self._blocks)
+                job, measured, sensitivities, self._counter(MEASURING, "steps", 2 * self._blocks)
             )
         widths = {}
         if linear_budget is not None:
@@ -122,7 +122,7 @@ def _left_out(job: JobContext) -> Iterator[str]:
     if method.sensitivity_tokens(effort) != 0 and not structure.differentiable:
         yield "Token weights and row feedback did not apply, since this family's code has no backward pass."
     found: dict[tuple[str, str], dict[str, None]] = {}
-    for sublayer in chain.from_iterable(structure.sublayers):
+    for sublayer in chain.from_iterable(job.model.spec.sublayers):
         for step, path, reason in method.left_out(sublayer, effort, job.recipe.keep_basis):
             found.setdefault((step, reason), {})[path] = None
     for (step, reason), paths in found.items():

@@ -8,7 +8,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep
 from quantui.formats.reader import Checkpoint
 from quantui.formats.writer import require_finite
-from quantui.models.spec import model_spec
+from quantui.models.registry import model_spec
 from quantui.models.validation import check_tensors
 from quantui.sources.dtypes import DTYPES
 

@@ -22,7 +22,7 @@ from quantui.formats.reader import Checkpoint
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS, weight_bytes
 from quantui.hardware.cpu import choose_threads
 from quantui.methods.recipe import Recipe
-from quantui.models.spec import model_spec
+from quantui.models.registry import model_spec
 from quantui.models.tensors import require_shape
 from quantui.models.validation import check_tensors
 from quantui.pipeline.checks import read_back
@@ -62,8 +62,8 @@ def convert(
     output = typed_path(output).resolve()
     check_destination(output)
     source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
-    architecture = model_spec(source)
-    check_tensors(source, architecture)
+    spec = model_spec(source)
+    check_tensors(source, spec)
     if not target.widens:
         _check_config(source, target)
     tracker, warnings = Tracker({SAVING: 1.0}, on_progress), []

@@ -41,7 +41,7 @@ class Executor:
 
     def quantizer(self, job: JobContext, windows: Tensor, sensitivities: Sensitivities) -> Quantizer:
         job = replace(job, sensitivity=sensitivities.load)
-        return METHODS[job.recipe.method].quantizer(job, job.group.share(in_batches(windows)))
+        return METHODS[job.recipe.method].quantizer(job, job.group.shard(in_batches(windows)))
 
 
 OpenExecutor = Callable[[], AbstractContextManager[Executor]]

@@ -17,7 +17,7 @@ from quantui.calibration.windows import Windows, calibration_windows
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path
 from quantui.core.progress import OnProgress
-from quantui.core.tracker import ALLOCATING, CHECKING, DOWNLOADING, PREPARING, QUANTIZING, SAVING, WEIGHING, Tracker
+from quantui.core.tracker import ALLOCATING, CHECKING, DOWNLOADING, MEASURING, PREPARING, QUANTIZING, SAVING, Tracker
 from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.evaluation.score import ScoringText, score, scoring_text
 from quantui.formats.reader import Checkpoint
@@ -140,13 +140,13 @@ class _Attempt:
     ) -> None:
         self._prepared, self._recipe, self._device, self._journal = prepared, recipe, device, journal
         self._source, self._workspace = prepared.source, journal.workspace
-        self._uniform = dict.fromkeys(prepared.architecture.linear_shapes(), prepared.plan.scheme)
+        self._uniform = dict.fromkeys(prepared.spec.linear_shapes(), prepared.plan.scheme)
         # The plan's time for preparing is mostly imports, which are over and would make the pace look too quick.
         self._tracker = Tracker({**prepared.stage_seconds, PREPARING: 0.0}, on_progress)
-        last, blocks = journal.last, prepared.architecture.blocks
+        last, blocks = journal.last, prepared.spec.blocks
         self._tracker.block_errors = tuple(last.block_errors)
         if last.weighed:
-            self._tracker.inherit(WEIGHING)
+            self._tracker.inherit(MEASURING)
             self._tracker.inherit(ALLOCATING)
         if last.blocks:
             self._tracker.inherit(QUANTIZING, last.blocks / blocks)
@@ -177,7 +177,7 @@ class _Attempt:
         journal.attach(self._tokens, writer, from_rows=any(use.rows for use in self.used))
         self._tracker.steps(PREPARING, "steps")(1, 1)
         if journal.last.blocks:
-            logger.info("Resuming after block %d of %d", journal.last.blocks, self._prepared.architecture.blocks)
+            logger.info("Resuming after block %d of %d", journal.last.blocks, self._prepared.spec.blocks)
         fetch(source, self._tracker.steps(DOWNLOADING, "bytes"))
         if not journal.resumed:
             check_source(checkpoint, self._tracker.steps(CHECKING, "bytes"))
@@ -251,7 +251,7 @@ class _Attempt:
         return scores
 
     def _text(self, path: str | Path | None, windows: int, length: int, seen: Seen | None = None) -> ScoringText:
-        length = min(length, self._prepared.architecture.max_positions)
+        length = min(length, self._prepared.spec.max_positions)
         return scoring_text(self._tokenizer, path, windows, length, seen)
 
     def _store(self, device: torch.device) -> Store:

@@ -16,7 +16,7 @@ from quantui.formats.registry import FORMATS
 from quantui.methods.recipe import Recipe
 from quantui.models.export import describe_model
 from quantui.models.families.granite_moe import GraniteAsMixtral, mixtral_config
-from quantui.models.spec import model_spec
+from quantui.models.registry import model_spec
 from quantui.planning.output import saved_as_mixtral
 from quantui.sources.adapter import embedding_table, with_settings
 from quantui.sources.source import Source

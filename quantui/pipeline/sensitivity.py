@@ -38,7 +38,7 @@ class Sensitivities:
         costs = {name: tensor.to(self._model.device, copy=True) for name, tensor in load_file(path).items()}
         weights = {name.removeprefix(_TOKENS): costs.pop(name) for name in list(costs) if name.startswith(_TOKENS)}
         if "readers" in costs:  # As journals before version 3 name them.
-            sets = self._model.structure.sublayers[block][sublayer].sets
+            sets = self._model.spec.sublayers[block][sublayer].sets
             weights = {each.paths[0]: costs.pop(name) for each, name in zip(sets, ("readers", "writer"), strict=True)}
         return Sensitivity(costs, weights)
 
@@ -90,7 +90,7 @@ class Sensitivities:
         return Bundle(self._folder / name, self._model.device)
 
     def _path(self, block: int, sublayer: int) -> Path:
-        return self._folder / f"{block}.{self._model.structure.sublayers[block][sublayer].name}.sensitivity"
+        return self._folder / f"{block}.{self._model.spec.sublayers[block][sublayer].name}.sensitivity"
 
 
 def _summed(windows: Iterable[tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]], path: Path) -> Iterator[Tensor]:

@@ -37,8 +37,8 @@ class Breakdown:
 
 def break_down(prepared: Preparation, recipe: Recipe) -> Breakdown:
     """Each pool's parts add up to the plan's own figure for it."""
-    plan, architecture = prepared.plan, prepared.architecture
-    footprint = job_footprint(architecture, recipe, report=True, on_gpu=bool(plan.quantize_vram_bytes))
+    plan, spec = prepared.plan, prepared.spec
+    footprint = job_footprint(spec, recipe, report=True, on_gpu=bool(plan.quantize_vram_bytes))
     in_ram = footprint.base + (0 if plan.quantize_vram_bytes else footprint.working)
     quantizing = [
         MemoryUse(pool, {WORKING: min(working, total), CALIBRATION: max(0, total - working)}, available)
@@ -49,39 +49,39 @@ def break_down(prepared: Preparation, recipe: Recipe) -> Breakdown:
         if total
     ]
 
-    linears = prepared.linear_budget or linears_bytes(architecture, plan.scheme)
-    empty, full = (chat_bytes(architecture, plan.scheme, length, "auto") for length in (0, plan.context))
+    linears = prepared.linear_budget or linears_bytes(spec, plan.scheme)
+    empty, full = (chat_bytes(spec, plan.scheme, length, "auto") for length in (0, plan.context))
 
     def chatting(pool: str, blocks: int, head: int, total: int, available: int) -> MemoryUse:
-        weights = min(total, linears * blocks // architecture.blocks + head)
-        cache = min(total - weights, (full - empty) * blocks // architecture.blocks)
+        weights = min(total, linears * blocks // spec.blocks + head)
+        cache = min(total - weights, (full - empty) * blocks // spec.blocks)
         return MemoryUse(pool, {WEIGHTS: weights, CACHE: cache, WORKING: total - weights - cache}, available)
 
     gpus = [share for share in plan.chat_placement if share.device != CPU]
-    on_cpu = architecture.blocks - sum(share.blocks for share in gpus)
-    head = head_bytes(architecture, None if gpus else plan.scheme)
+    on_cpu = spec.blocks - sum(share.blocks for share in gpus)
+    head = head_bytes(spec, None if gpus else plan.scheme)
     uses = [chatting("RAM", on_cpu, 0 if gpus else head, plan.chat_peak_bytes, plan.available_ram_bytes)]
     uses += [
         chatting(f"VRAM on {gpu.device}", gpu.blocks, head * (gpu is gpus[-1]), gpu.vram_bytes, gpu.free_vram_bytes)
         for gpu in gpus
     ]
-    speed = None if gpus else measure_speed().tokens_per_second(linears * active_share(architecture) + head)
+    speed = None if gpus else measure_speed().tokens_per_second(linears * active_share(spec) + head)
     return Breakdown(quantizing, uses, speed)
 
 
-def linears_bytes(architecture: ModelSpec, scheme: Scheme | None) -> int:
+def linears_bytes(spec: ModelSpec, scheme: Scheme | None) -> int:
     """No scheme means 16-bit floats."""
-    shapes = architecture.linear_shapes().values()
+    shapes = spec.linear_shapes().values()
     return sum(scheme.nbytes(shape) if scheme else 2 * shape[0] * shape[1] for shape in shapes)
 
 
-def head_bytes(architecture: ModelSpec, scheme: Scheme | None) -> int:
+def head_bytes(spec: ModelSpec, scheme: Scheme | None) -> int:
     """The output head as chat holds it."""
-    shape = (architecture.vocab, architecture.hidden)
+    shape = (spec.vocab, spec.hidden)
     return head_scheme(scheme.bits).nbytes(shape) if scheme else 2 * shape[0] * shape[1]
 
 
-def active_share(architecture: ModelSpec) -> float:
+def active_share(spec: ModelSpec) -> float:
     """The share of the linears' weights that one token uses."""
-    every, chosen = expert_bytes(architecture, None)
-    return 1 - (every - chosen) / linears_bytes(architecture, None)
+    every, chosen = expert_bytes(spec, None)
+    return 1 - (every - chosen) / linears_bytes(spec, None)

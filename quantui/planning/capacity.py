@@ -9,7 +9,8 @@ from quantui.core.scheme import IntScheme
 from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.hardware.gpu import Gpu
 from quantui.methods.recipe import Recipe
-from quantui.models.spec import ModelSpec, describe
+from quantui.models.families.llama import describe
+from quantui.models.spec import ModelSpec
 from quantui.planning.breakdown import head_bytes, linears_bytes
 from quantui.planning.duration import stage_seconds
 from quantui.planning.footprint import job_footprint
@@ -52,23 +53,23 @@ class Capacity:
 def capacities(ram: int, gpus: Sequence[Gpu], speed: MachineSpeed) -> list[Capacity]:
     rows = []
     for size, numbers in _SIZES.items():
-        architecture = describe(_COMMON | dict(zip(_KEYS, numbers, strict=True)))
-        footprint = job_footprint(architecture, Recipe(), report=True)
+        spec = describe(_COMMON | dict(zip(_KEYS, numbers, strict=True)))
+        footprint = job_footprint(spec, Recipe(), report=True)
         least = footprint.base + footprint.working
-        seconds = sum(stage_seconds(architecture, Recipe(), speed.threads, allocates=False, report=True).values())
-        running = {bits: _running(architecture, bits, ram, gpus, speed) for bits in WIDTHS}
+        seconds = sum(stage_seconds(spec, Recipe(), speed.threads, allocates=False, report=True).values())
+        running = {bits: _running(spec, bits, ram, gpus, speed) for bits in WIDTHS}
         rows.append(Capacity(size, least, seconds if least <= ram else None, running))
     return rows
 
 
-def _running(architecture: ModelSpec, bits: int, ram: int, gpus: Sequence[Gpu], speed: MachineSpeed) -> Running:
+def _running(spec: ModelSpec, bits: int, ram: int, gpus: Sequence[Gpu], speed: MachineSpeed) -> Running:
     scheme = IntScheme(bits, 128) if bits < 16 else None
     if gpus:
-        shares = place(demand(architecture, dict.fromkeys(architecture.linear_shapes(), scheme), DEFAULT_CONTEXT), gpus)
+        shares = place(demand(spec, dict.fromkeys(spec.linear_shapes(), scheme), DEFAULT_CONTEXT), gpus)
         if shares[0].device != CPU:
             return Running(sum(share.vram_bytes for share in shares), "gpu", None)
-    unplaced = Running(chat_bytes(architecture, scheme, DEFAULT_CONTEXT, "auto"), None, None)
+    unplaced = Running(chat_bytes(spec, scheme, DEFAULT_CONTEXT, "auto"), None, None)
     if unplaced.memory_bytes > ram:
         return unplaced
-    read = linears_bytes(architecture, scheme) + head_bytes(architecture, scheme)
+    read = linears_bytes(spec, scheme) + head_bytes(spec, scheme)
     return replace(unplaced, device=CPU, tokens_per_second=speed.tokens_per_second(read))

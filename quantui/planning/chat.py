@@ -26,29 +26,29 @@ class ChatPlan:
     notes: list[str]
 
 
-def plan_chat(source: Source, architecture: ModelSpec, output: Output, context: int, ram: int) -> ChatPlan:
+def plan_chat(source: Source, spec: ModelSpec, output: Output, context: int, ram: int) -> ChatPlan:
     gpus, notes = chat_gpus(), []
-    if gpus and (obstacle := model_obstacle(architecture, source.config)):
+    if gpus and (obstacle := model_obstacle(spec, source.config)):
         gpus, notes = [], [f"Chat will use the CPU, since the cuda backend cannot run this model. {obstacle}"]
-    needed, shares = _needs(architecture, output, context, gpus)
+    needed, shares = _needs(spec, output, context, gpus)
     if gpus and shares[0].device == CPU:
-        notes.append(f"VRAM is short, so chat will run {shares[0].blocks} of {architecture.blocks} blocks on the CPU.")
+        notes.append(f"VRAM is short, so chat will run {shares[0].blocks} of {spec.blocks} blocks on the CPU.")
     if shares[-1].device != CPU and output.linear_budget is not None:
         notes.append(
             "With a size target, the VRAM for chat is a rough guide. Loading places blocks by their real sizes."
         )
     if needed <= ram:
         return ChatPlan(needed, shares, [], notes)
-    every, chosen = expert_bytes(architecture, output.scheme)
-    least = needed - every + chosen // architecture.blocks  # A token takes its experts a block at a time.
+    every, chosen = expert_bytes(spec, output.scheme)
+    least = needed - every + chosen // spec.blocks  # A token takes its experts a block at a time.
     if every and least <= ram:
         return _from_disk(needed, least, chosen, output.size, shares, notes)
 
     shorter = (context >> halvings for halvings in range(1, (context // _SHORTEST_CONTEXT).bit_length()))
     narrower = replace(output, scheme=replace(output.scheme, bits=4), linear_budget=None)
-    if length := next((length for length in shorter if _needs(architecture, output, length, gpus)[0] <= ram), None):
+    if length := next((length for length in shorter if _needs(spec, output, length, gpus)[0] <= ram), None):
         remedy = f"A context of {length:,} tokens fits."
-    elif _needs(architecture, narrower, context, gpus)[0] <= ram:
+    elif _needs(spec, narrower, context, gpus)[0] <= ram:
         remedy = "It fits at 4 bits."
     else:
         remedy = "Choose a smaller model, or run the result on a machine with more memory."
@@ -78,17 +78,17 @@ def _from_disk(whole: int, least: int, chosen: int, size: int, shares: list[Shar
     return ChatPlan(least, shares, problems, [*notes, note])
 
 
-def _needs(architecture: ModelSpec, output: Output, context: int, gpus: list[Gpu]) -> tuple[int, list[Share]]:
-    shapes = architecture.linear_shapes()
-    shares = [Share(CPU, architecture.blocks, 0)]
+def _needs(spec: ModelSpec, output: Output, context: int, gpus: list[Gpu]) -> tuple[int, list[Share]]:
+    shapes = spec.linear_shapes()
+    shares = [Share(CPU, spec.blocks, 0)]
     if gpus:
-        shares = place(demand(architecture, dict.fromkeys(shapes, output.scheme), context), gpus)
+        shares = place(demand(spec, dict.fromkeys(shapes, output.scheme), context), gpus)
     if shares[-1].device != CPU:
         # The embeddings stay in their file. Blocks on the CPU keep a cache in float32, which is twice the usual size.
-        on_cpu = replace(architecture, blocks=sum(share.blocks for share in shares if share.device == CPU), vocab=0)
+        on_cpu = replace(spec, blocks=sum(share.blocks for share in shares if share.device == CPU), vocab=0)
         empty, full = (chat_bytes(on_cpu, output.scheme, length, "auto") for length in (0, context))
         return HOST_BYTES + empty + 2 * (full - empty), shares
-    held = chat_bytes(architecture, output.scheme, context, "auto")
+    held = chat_bytes(spec, output.scheme, context, "auto")
     if output.linear_budget is not None:
         held += output.linear_budget - sum(linear_bytes(shape, output.scheme) for shape in shapes.values())
     return held, shares

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantui.core.tracker import ALLOCATING, PREPARING, QUANTIZING, SCORING, WEIGHING
+from quantui.core.tracker import ALLOCATING, MEASURING, PREPARING, QUANTIZING, SCORING
 from quantui.hardware.cpu import choose_threads
 from quantui.methods.method import PER_ACTIVATION, PER_WEIGHT_READ, PER_WEIGHT_ROUNDED
 from quantui.methods.recipe import Recipe
@@ -36,7 +36,7 @@ def stage_seconds(spec: ModelSpec, recipe: Recipe, threads: int, allocates: bool
     measured = sensitivity_tokens(spec, recipe)
     if measured and (spec.structure is None or spec.structure.differentiable):
         # Up, up again to rebuild the graph, and down.
-        work[WEIGHING] = 3.3 * _whole_pass(spec, recipe, measured)
+        work[MEASURING] = 3.3 * _whole_pass(spec, recipe, measured)
     if allocates:
         trial = _blocks(spec, replace(recipe, effort="fast"))
         work[ALLOCATING] = trial + 3 * _whole_pass(spec, recipe, measured)

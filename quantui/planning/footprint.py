@@ -35,7 +35,7 @@ def windows_per_batch(length: int) -> int:
 
 
 def cost_block_size(rows: int) -> int:
-    """A writer's output costs are kept in diagonal blocks of this size, to bound their memory and their noise."""
+    """Costs on the residual stream are kept in diagonal blocks of this size, to bound their memory and noise."""
     return next(size for size in range(min(rows, _LARGEST_COST_BLOCK), 0, -1) if rows % size == 0)
 
 

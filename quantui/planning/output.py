@@ -17,7 +17,8 @@ from quantui.methods.recipe import Recipe
 from quantui.models.export import describe_model
 from quantui.models.families.granite_moe import can_be_mixtral
 from quantui.models.layout import EMBEDDING, HEAD
-from quantui.models.spec import ModelSpec, model_spec
+from quantui.models.registry import model_spec
+from quantui.models.spec import ModelSpec
 from quantui.sources.source import Source
 
 
@@ -31,16 +32,16 @@ class Output:
     """With a size target, the bytes to share among the linears."""
 
 
-def plan_output(source: Source, architecture: ModelSpec, recipe: Recipe) -> Output:
-    format, model = FORMATS[recipe.format], describe_model(source, architecture)
+def plan_output(source: Source, spec: ModelSpec, recipe: Recipe) -> Output:
+    format, model = FORMATS[recipe.format], describe_model(source, spec)
     widths, counts = usable_widths(recipe), Counter(model.linears.values())
     check_rows(format, model.linears)
-    if architecture.has_experts and recipe.target_size is not None:
+    if spec.has_experts and recipe.target_size is not None:
         raise QuantUIError(
             f"{source.name} is a mixture of experts, and loaders need one width for all of its experts. "
             "Give bits in place of a target size."
         )
-    size = _group_size(architecture, recipe, preferred_groups(source, recipe))
+    size = _group_size(spec, recipe, preferred_groups(source, recipe))
     scheme = WEIGHT_TYPES[recipe.weight_type](recipe.bits, size, not recipe.asymmetric)
     kept = format.other_bytes(model)
 
@@ -73,10 +74,10 @@ def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
             "The source is already quantized. If it has this scheme it is converted exactly, in much less time. "
             "Otherwise it is rounded a second time, and its float original would give a better result."
         )
-    architecture, widths = model_spec(source), usable_widths(recipe) if recipe.target_size else [scheme.bits]
-    format, model = FORMATS[recipe.format], describe_model(source, architecture)
+    spec, widths = model_spec(source), usable_widths(recipe) if recipe.target_size else [scheme.bits]
+    format, model = FORMATS[recipe.format], describe_model(source, spec)
     schemes: list[Scheme] = [replace(scheme, bits=bits) for bits in widths if format.weight_types]
-    if architecture.structure and (left := architecture.structure.unquantized):
+    if spec.structure and (left := spec.structure.unquantized):
         kinds = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in left))
         notes.append(
             f"{len(left)} linears ({kinds}) stay in floats, for their width or the way that the model uses them."
@@ -102,9 +103,9 @@ def saved_as_mixtral(source: Source, recipe: Recipe) -> bool:
     return can_be_mixtral(source.config) and loads and not (recipe.keep_basis or source.quantized)
 
 
-def parameter_count(source: Source, architecture: ModelSpec) -> int:
+def parameter_count(source: Source, spec: ModelSpec) -> int:
     """A packed tensor's shape counts words, so the config gives the size of each encoded weight."""
-    shapes = architecture.linear_shapes() | dict.fromkeys((EMBEDDING, HEAD), (architecture.vocab, architecture.hidden))
+    shapes = spec.linear_shapes() | dict.fromkeys((EMBEDDING, HEAD), (spec.vocab, spec.hidden))
     encoded = (shapes[module] for module in encoded_modules(source.tensors) & shapes.keys())
     return sum(map(math.prod, (*encoded, *(tensor.shape for tensor in plain_tensors(source.tensors).values()))))
 
@@ -162,8 +163,8 @@ def preferred_groups(source: Source, recipe: Recipe) -> set[int]:
     return {size} if size else stored
 
 
-def _group_size(architecture: ModelSpec, recipe: Recipe, preferred: set[int]) -> int:
-    widths = {name: columns for name, (_, columns) in architecture.linear_shapes().items()}
+def _group_size(spec: ModelSpec, recipe: Recipe, preferred: set[int]) -> int:
+    widths = {name: columns for name, (_, columns) in spec.linear_shapes().items()}
     sizes = WEIGHT_TYPES[recipe.weight_type].group_sizes
     usable = [size for size in sizes if all(width % size == 0 for width in widths.values())]
     size = recipe.group_size or min(preferred & {*usable}, default=max(usable, default=min(sizes)))

@@ -17,7 +17,8 @@ from quantui.formats.destination import SHARD_BYTES, check_destination, held_byt
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.memory import Budget, available_memory, free_disk
 from quantui.methods.recipe import Recipe
-from quantui.models.spec import ModelSpec, model_spec
+from quantui.models.registry import model_spec
+from quantui.models.spec import ModelSpec
 from quantui.models.validation import check_tensors
 from quantui.planning.chat import plan_chat
 from quantui.planning.duration import stage_seconds
@@ -79,7 +80,7 @@ class Preparation:
 
     plan: Plan
     source: Source
-    architecture: ModelSpec
+    spec: ModelSpec
     activation_budget: Budget
     linear_budget: int | None
     stage_seconds: dict[str, float]
@@ -130,23 +131,23 @@ def prepare(
     )
 
     source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
-    architecture = model_spec(source)
-    check_tensors(source, architecture)
-    splitting = pad_to_split(source, architecture, recipe)
-    source, recipe, architecture = splitting.source, splitting.recipe, model_spec(splitting.source)
-    planned = plan_output(source, architecture, recipe)
+    spec = model_spec(source)
+    check_tensors(source, spec)
+    splitting = pad_to_split(source, spec, recipe)
+    source, recipe, spec = splitting.source, splitting.recipe, model_spec(splitting.source)
+    planned = plan_output(source, spec, recipe)
     scheme, size = planned.scheme, planned.size
-    gpu_counts = parallel_sizes(architecture, recipe, scheme.group_size)
+    gpu_counts = parallel_sizes(spec, recipe, scheme.group_size)
     require_split(source, gpu_counts, recipe.tensor_parallel)
-    if recipe.calibrates and recipe.length > architecture.max_positions:
+    if recipe.calibrates and recipe.length > spec.max_positions:
         raise QuantUIError(
-            f"{source.name} reads at most {architecture.max_positions:,} tokens at once, not {recipe.length:,}. "
+            f"{source.name} reads at most {spec.max_positions:,} tokens at once, not {recipe.length:,}. "
             "Lower the sample length."
         )
 
-    vram = job_footprint(architecture, recipe, report, on_gpu=True).working
+    vram = job_footprint(spec, recipe, report, on_gpu=True).working
     gpu = choose_device(device, vram)
-    footprint = job_footprint(architecture, recipe, report, on_gpu=gpu is not None)
+    footprint = job_footprint(spec, recipe, report, on_gpu=gpu is not None)
     resident = int(min(footprint.activations, max(0, gpu.free_bytes * _SHARE_OF_FREE_MEMORY - vram))) if gpu else 0
     ram, disk = available_memory(), free_disk(destination)
     least = footprint.base + source.reading_bytes() + (0 if gpu else footprint.working)
@@ -156,9 +157,9 @@ def prepare(
     if limit is None and not gpu:
         held = min(held, _USUAL_ACTIVATION_BYTES)
     download = sum(source.missing_shards().values())
-    context = min(context, architecture.max_positions)
-    chat = plan_chat(source, architecture, planned, context, ram)
-    seconds = stage_seconds(architecture, recipe, threads, planned.linear_budget is not None, report)
+    context = min(context, spec.max_positions)
+    chat = plan_chat(source, spec, planned, context, ram)
+    seconds = stage_seconds(spec, recipe, threads, planned.linear_budget is not None, report)
 
     obstacles, notes = [], text_notes
     lighter = ", or use plain rounding, which needs less" if recipe.has_effort else ""
@@ -195,8 +196,8 @@ def prepare(
 
     result = Plan(
         model=source.name,
-        parameters=parameter_count(source, architecture),
-        blocks=architecture.blocks,
+        parameters=parameter_count(source, spec),
+        blocks=spec.blocks,
         weight_type=scheme.weight_type,
         scheme=scheme,
         tensor_parallel_sizes=gpu_counts,
@@ -221,7 +222,7 @@ def prepare(
     )
     # Should the GPU run out after all, what it held may go to RAM.
     budget = Budget(min(held + resident, room), resident)
-    return Preparation(result, source, architecture, budget, planned.linear_budget, seconds, obstacles)
+    return Preparation(result, source, spec, budget, planned.linear_budget, seconds, obstacles)
 
 
 def _source_notes(source: Source) -> list[str]:

@@ -27,18 +27,18 @@ class PaddedSource:
     notes: list[str]
 
 
-def parallel_sizes(architecture: ModelSpec, recipe: Recipe, group_size: int) -> list[int]:
+def parallel_sizes(spec: ModelSpec, recipe: Recipe, group_size: int) -> list[int]:
     format = FORMATS[recipe.format]
     if format.no_tensor_parallel:
         return []
     step = group_size if format.weight_types else 1
-    attention, mlp, _ = _input_widths(architecture)
-    return [size for size in _by_heads(architecture) if _divides(size * step, attention | mlp)]
+    attention, mlp, _ = _input_widths(spec)
+    return [size for size in _by_heads(spec) if _divides(size * step, attention | mlp)]
 
 
-def pad_to_split(source: Source, architecture: ModelSpec, recipe: Recipe) -> PaddedSource:
+def pad_to_split(source: Source, spec: ModelSpec, recipe: Recipe) -> PaddedSource:
     """For one GPU, only an MLP that no group size divides is padded."""
-    count, (attention, mlp, others) = recipe.tensor_parallel, _input_widths(architecture)
+    count, (attention, mlp, others) = recipe.tensor_parallel, _input_widths(spec)
     if count == 1 and _divides(min(GROUP_SIZES), mlp):
         return PaddedSource(source, recipe, [])
     if count > 1 and (reason := FORMATS[recipe.format].no_tensor_parallel):
@@ -48,10 +48,10 @@ def pad_to_split(source: Source, architecture: ModelSpec, recipe: Recipe) -> Pad
         return [group for group in GROUP_SIZES if _divides(size * group, attention) and _divides(group, others)]
 
     groups = usable(count)
-    if count > 1 and not (groups and count in _by_heads(architecture)):
-        sizes = ", ".join(str(size) for size in _by_heads(architecture) if usable(size)) or "1"
+    if count > 1 and not (groups and count in _by_heads(spec)):
+        sizes = ", ".join(str(size) for size in _by_heads(spec) if usable(size)) or "1"
         raise QuantUIError(
-            f"{count} GPUs cannot share the {architecture.heads} attention heads, {architecture.kv_heads} key heads "
+            f"{count} GPUs cannot share the {spec.heads} attention heads, {spec.kv_heads} key heads "
             f"and vocabulary of {source.name}, which padding does not change. Choose a tensor-parallel size of {sizes}."
         )
     if count > 1 and recipe.group_size not in (None, *groups):
@@ -79,18 +79,18 @@ def require_split(source: Source, sizes: list[int], count: int) -> None:
         )
 
 
-def _by_heads(architecture: ModelSpec) -> list[int]:
+def _by_heads(spec: ModelSpec) -> list[int]:
     """Key heads are repeated when there are more GPUs than those."""
-    heads, keys = architecture.heads, max(1, architecture.kv_heads)
-    table = architecture.vocab + -architecture.vocab % _VOCABULARY_STEP
+    heads, keys = spec.heads, max(1, spec.kv_heads)
+    table = spec.vocab + -spec.vocab % _VOCABULARY_STEP
     sizes = range(1, MAX_TENSOR_PARALLEL + 1)
     return [size for size in sizes if _divides(size, {heads, table}) and (keys % size == 0 or size % keys == 0)]
 
 
-def _input_widths(architecture: ModelSpec) -> tuple[set[int], set[int], set[int]]:
+def _input_widths(spec: ModelSpec) -> tuple[set[int], set[int], set[int]]:
     """Of the linears that end attention, of those that end an MLP, and of the rest."""
     attention, mlp, others = set[int](), set[int](), set[int]()
-    for module, (_, columns) in architecture.linear_shapes().items():
+    for module, (_, columns) in spec.linear_shapes().items():
         leaf = module.rpartition(".")[2]
         ends_attention = leaf in _ATTENTION_OUTPUTS or module.endswith("attn.c_proj")
         (attention if ends_attention else mlp if leaf in DOWN_PROJECTIONS else others).add(columns)

@@ -58,23 +58,6 @@ def model_config(source: Source) -> PreTrainedConfig:
         raise QuantUIError(f"transformers refuses the config of {source.name}: {error} Mend config.json.") from error
 
 
-def empty_model(source: Source, attention: str = "sdpa") -> Any:
-    """transformers' own causal LM in float32, on the meta device."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    config = model_config(source)
-    try:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention)
-    except Exception as error:  # Each module checks its settings in its own way, or not at all.
-        raise QuantUIError(
-            f"transformers cannot build {source.name} from its config ({error!r}). "
-            "Mend config.json, or upgrade transformers."
-        ) from error
-    return model.eval().requires_grad_(False)
-
-
 def tokenizer(source: Source) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
     from transformers.models.auto.tokenization_auto import tokenizer_class_from_name

@@ -4,7 +4,7 @@ import json
 import math
 import struct
 
-from quantui.models.spec import describe
+from quantui.models.families.llama import describe
 
 
 def config(model_type, blocks, hidden, intermediate, heads, vocab):

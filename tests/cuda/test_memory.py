@@ -21,7 +21,7 @@ from quantui.jobs.store import JobSpec
 from quantui.methods.gptq_quantizer import GptqQuantizer
 from quantui.methods.quantizer import Context
 from quantui.methods.recipe import Recipe
-from quantui.models.spec import describe
+from quantui.models.families.llama import describe
 from quantui.models.streamed import StreamedModel
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.planning import plan as planner

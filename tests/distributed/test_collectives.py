@@ -74,7 +74,7 @@ def test_every_worker_gets_the_same_sums(size, monkeypatch):
     expected = [sum(each) for each in zip(*own, strict=True)]
     untouched = [tensors[0][:, 20:].clone() for tensors in own]
 
-    in_a_group(size, lambda group: group.sum(own[group.rank][0][:, :20], *own[group.rank][1:]))
+    in_a_group(size, lambda group: group.all_reduce(own[group.rank][0][:, :20], *own[group.rank][1:]))
     for (matrix, *others), rest in zip(own, untouched, strict=True):
         torch.testing.assert_close([matrix[:, :20], *others], [expected[0][:, :20], *expected[1:]])
         assert torch.equal(matrix[:, :20], own[0][0][:, :20])
@@ -89,7 +89,7 @@ def test_each_task_runs_once_and_all_get_the_results_in_order(count):
         ran.append(number)
         return torch.full((2,), number)
 
-    for results in in_a_group(3, lambda group: group.divide([partial(task, number) for number in range(count)])):
+    for results in in_a_group(3, lambda group: group.map([partial(task, number) for number in range(count)])):
         assert [result.tolist() for result in results] == [[number] * 2 for number in range(count)]
     assert sorted(ran) == list(range(count))
 
@@ -105,12 +105,12 @@ def test_a_worker_that_runs_out_of_memory_and_starts_over_stays_in_step():
                 return work()
 
         def work():
-            first = group.gather(f"first {group.rank}")
+            first = group.all_gather(f"first {group.rank}")
             if failures:
                 raise failures.pop()
-            return first + group.gather(f"second {group.rank}")
+            return first + group.all_gather(f"second {group.rank}")
 
-        return group.retried(retry, work) + group.gather(f"third {group.rank}")
+        return group.retried(retry, work) + group.all_gather(f"third {group.rank}")
 
     expected = [f"{step} {rank}" for step in ("first", "second", "third") for rank in range(2)]
     assert in_a_group(2, take_part) == [expected] * 2
@@ -137,7 +137,7 @@ def first_block(tiny_model, tmp_path):
             schemes = dict.fromkeys(model.spec.linear_shapes(), IntScheme(4, 32))
             store = Store(scratch, 10**6, CPU)
             job = JobContext(model, recipe, schemes, store, warnings.append, sensitivities.load, group)
-            method = METHODS[recipe.method].quantizer(job, group.share(WINDOWS.split(2)))
+            method = METHODS[recipe.method].quantizer(job, group.shard(WINDOWS.split(2)))
             for number in model.sublayers(0):
                 sublayer = model.load(0, number)
                 list(method.quantize(sublayer))
@@ -159,7 +159,7 @@ def gptq_stages(monkeypatch):
     stages, factorize, round_stage = defaultdict(SimpleNamespace), GptqQuantizer._factorize, GptqQuantizer._round
 
     def stage_of(group, linears):
-        return stages[group.size, group.rank, next(iter(linears))]
+        return stages[group.world_size, group.rank, next(iter(linears))]
 
     def noted_factorize(method, observer, hessian, linears):
         stage_of(observer.group, linears).hessian = hessian.clone()
@@ -253,7 +253,7 @@ def test_each_expert_is_read_and_solved_by_one_worker(tmp_path, monkeypatch, met
             job = JobContext(
                 model, Recipe(method=method), schemes, Store(scratch, 10**6, CPU), pytest.fail, group=group
             )
-            rounding = METHODS[method].quantizer(job, group.share(WINDOWS.split(2)))
+            rounding = METHODS[method].quantizer(job, group.shard(WINDOWS.split(2)))
             stages = rounding.quantize(mixtures[group.rank])
             weights = {name: weight.dequantize() for stage in stages for name, weight in stage.items()}
             return weights, {(name, group.rank + size * at): batch for name, at, batch in rounding.export_streams()}

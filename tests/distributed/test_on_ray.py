@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from quantui.api import quantize_with_recipe
 from quantui.core.errors import QuantUIError
-from quantui.core.tracker import ALLOCATING, QUANTIZING, WEIGHING
+from quantui.core.tracker import ALLOCATING, MEASURING, QUANTIZING
 from quantui.distributed.options import ClusterOptions
 from quantui.methods.recipe import Recipe
 from quantui.pipeline import blocks, sensitivity
@@ -109,15 +109,15 @@ class TestTwoNodes:
         assert watch.counts == [0, 1, 2]
         assert on_ray.report.kl == pytest.approx(here.report.kl, rel=KL_TOLERANCE)
 
-    def test_a_killed_worker_is_replaced_and_the_backward_pass_goes_on(self, both, cluster, caplog, monkeypatch):
-        branches, backward = [], sensitivity._backward
+    def test_a_killed_worker_is_replaced_and_the_summed_pass_goes_on(self, both, cluster, caplog, monkeypatch):
+        branches, backward = [], sensitivity._summed
 
         def counted(windows, path):
             yield from backward(windows, path)
             branches.append(path)
 
-        monkeypatch.setattr(sensitivity, "_backward", counted)
-        watch = when(WEIGHING, 3, lambda: workers_on(cluster.head_node)[0].kill())
+        monkeypatch.setattr(sensitivity, "_summed", counted)
+        watch = when(MEASURING, 3, lambda: workers_on(cluster.head_node)[0].kill())
         both(Recipe(effort="fast", **SMALL), report=False, on_progress=watch)
         assert "was lost while measuring sensitivity" in caplog.text
         assert watch.counts == [0, 1, 2, 3, 4]

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import quantui
 from quantui.core.errors import QuantUIError
 from quantui.formats.reader import Checkpoint
-from quantui.models.spec import describe
+from quantui.models.families.llama import describe
 from tests.formats.by_hand import save_random
 from tests.formats.gguf_cases import LLAMA3, STRETCHED, VOCAB, gguf_file, metadata, save_tokenizer, update_json
 from tests.tiny_models import CHAT_TEMPLATE, byte_tokenizer

@@ -12,8 +12,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import quantui
 from quantui.formats.reader import Checkpoint
+from quantui.models.registry import model_spec
 from quantui.models.skeleton import UnsupportedModelError
-from quantui.models.spec import model_spec
 from quantui.models.streamed import StreamedModel
 from tests.models.tiny_configs import save_tiny_family
 
@@ -88,8 +88,8 @@ def outcome(model_type, folder, method="gptq"):
     quantui.quantize(source, result, method=method, bits=8, **SMALL_JOB)
     check_result(result, original)
 
-    architecture = model_spec(Checkpoint.open(source).source)
-    return "works, " + ("in transformers on our kernels" if architecture.structure else "in the native engine")
+    spec = model_spec(Checkpoint.open(source).source)
+    return "works, " + ("in the native engine" if spec.native else "in transformers on our kernels")
 
 
 def documented():

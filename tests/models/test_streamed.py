@@ -4,7 +4,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from quantui.core.errors import QuantUIError
 from quantui.formats.reader import Checkpoint
-from quantui.models.spec import describe
+from quantui.models.families.llama import describe
 from quantui.models.streamed import StreamedModel
 from tests.tiny_models import FAMILIES
 

@@ -3,7 +3,8 @@
 import pytest
 
 import quantui
-from quantui.models.spec import FAMILIES, model_spec, structure_of
+from quantui.models.families.llama import FAMILIES
+from quantui.models.registry import model_spec, traced
 from quantui.sources.source import inspect_source
 from tests.models.rewritten import REWRITES, save_as
 from tests.models.sweep import SMALL_JOB, distance, streamed_logits
@@ -15,7 +16,7 @@ JOB = SMALL_JOB | {"samples": 16, "length": 128, "effort": "balanced", "group_si
 def outline(sublayer):
     """Its name, what its output is scaled by, and each fold's source, with a star if it rotates."""
     folds = " ".join(fold.source.rpartition(".")[2] + "*" * fold.rotates for fold in sublayer.folds)
-    return sublayer.name, sublayer.writer and sublayer.output_scale, sublayer.mixes_tokens, folds
+    return sublayer.name, sublayer.out_proj and sublayer.output_scale, sublayer.mixes_tokens, folds
 
 
 @pytest.mark.parametrize(
@@ -44,7 +45,7 @@ def outline(sublayer):
 )
 def test_tracing_finds_the_sublayers_and_folds_that_a_family_has(tmp_path, family, overrides, expected):
     save_tiny_family(tmp_path, family, **overrides)
-    assert list(map(outline, structure_of(inspect_source(tmp_path)).sublayers[0])) == expected
+    assert list(map(outline, traced(inspect_source(tmp_path))[0].sublayers[0])) == expected
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -56,7 +57,7 @@ def test_a_familys_own_file_gives_the_sublayers_that_tracing_finds(tmp_path, fam
                 each.sets,
                 each.linears,
                 each.experts,
-                each.writer,
+                each.out_proj,
                 each.mixes_tokens,
                 each.expert and each.expert.matrices,
             )
@@ -66,7 +67,7 @@ def test_a_familys_own_file_gives_the_sublayers_that_tracing_finds(tmp_path, fam
 
     save_tiny_family(tmp_path, family, num_hidden_layers=2)
     source = inspect_source(tmp_path)
-    assert shapes(model_spec(source).sublayers) == shapes(structure_of(source).sublayers)
+    assert shapes(model_spec(source).sublayers) == shapes(traced(source)[0].sublayers)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AwqConfig, GPTQConfig
 import quantui
 from quantui.core.errors import QuantUIError
 from quantui.formats.reader import Checkpoint
-from quantui.models.spec import describe
+from quantui.models.families.llama import describe
 from quantui.results.record import read_record
 from tests.formats import by_hand
 

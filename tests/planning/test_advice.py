@@ -13,7 +13,7 @@ from quantui.hardware.gpu import Gpu
 from quantui.jobs.preflight import prepare_spec
 from quantui.jobs.store import JobSpec
 from quantui.methods.recipe import Recipe
-from quantui.models.spec import model_spec
+from quantui.models.registry import model_spec
 from quantui.planning.breakdown import CACHE, WEIGHTS, active_share, break_down
 from quantui.planning.capacity import capacities
 from quantui.planning.command import quantize_command

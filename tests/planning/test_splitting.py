@@ -8,8 +8,8 @@ from quantui.core.errors import QuantUIError
 from quantui.distributed.sources import SourceRef
 from quantui.formats.reader import Checkpoint
 from quantui.methods.recipe import Recipe
+from quantui.models.families.llama import describe
 from quantui.models.padding import mlp_widths, widened
-from quantui.models.spec import describe
 from quantui.planning.splitting import parallel_sizes
 from quantui.sources.source import inspect_source
 from tests.formats import by_hand
@@ -37,8 +37,8 @@ EXPERTS = {"moe_intermediate_size": 96, "num_experts_per_tok": 2}
     ],
 )
 def test_the_sizes_that_split_qwen2_72b(width, group_size, format, sizes):
-    architecture = describe(QWEN2_72B | {"intermediate_size": width})
-    assert parallel_sizes(architecture, Recipe(format=format), group_size) == sizes
+    spec = describe(QWEN2_72B | {"intermediate_size": width})
+    assert parallel_sizes(spec, Recipe(format=format), group_size) == sizes
 
 
 @pytest.mark.parametrize(

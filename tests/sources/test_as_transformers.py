@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import quantui
 from quantui.core.errors import QuantUIError
-from quantui.models.spec import FAMILIES, describe
+from quantui.models.families.llama import FAMILIES, describe
 from tests.sources import ways_of_saving
 from tests.sources.ways_of_saving import HEAD, SINGLE, WAYS, configure, put, take
 from tests.tiny_models import CHAT_TEMPLATE

@@ -12,7 +12,7 @@ from torch.nn.functional import rms_norm
 from quantui.backends.cuda.blocks import BlockReader
 from quantui.backends.cuda.cpu_stage import CpuStage
 from quantui.backends.decoder import Logits, Step
-from quantui.backends.reference import SlabLinear
+from quantui.backends.slab_linear import SlabLinear
 
 # transformers in bf16, which rounds more than the kernels do, is up to 7% from float32 on SmolLM2-135M.
 _TOLERANCE = 0.15

@@ -12,7 +12,7 @@ from quantui.core.scheme import IntScheme
 from quantui.core.weights import QuantizedWeight
 from quantui.formats.reader import Checkpoint
 from quantui.models.layout import ATTENTION, BRANCHES, EMBEDDING, FINAL_NORM, MLP, block_name
-from quantui.models.spec import model_spec
+from quantui.models.registry import model_spec
 from quantui.models.tensors import head_name, read_bias, read_linear, read_tensor
 
 
@@ -73,7 +73,7 @@ class BlockReader:
         """By the widths that the linears really have, which a size target makes differ."""
         schemes: dict[str, IntScheme | None] = {}
         for block in map(block_name, range(self.shape.blocks)):
-            for names in (names for branch in BRANCHES for names in (branch.readers, (branch.writer,))):
+            for names in (names for branch in BRANCHES for names in (branch.in_projs, (branch.out_proj,))):
                 scheme = shared_scheme([scheme_of(self._checkpoint.linear(f"{block}.{name}")) for name in names])
                 schemes |= {f"{block}.{name}": scheme for name in names}
         return demand(self.shape, schemes, self._context)
@@ -90,13 +90,13 @@ class BlockReader:
         head_norms = (self._norm(f"{block}.{ATTENTION.module}.{kind}_norm", shape.head_dim) for kind in "qk")
         return Block(
             attention_norm=self._norm(f"{block}.{ATTENTION.norm}", shape.hidden),
-            qkv=stack(ATTENTION.readers),
+            qkv=stack(ATTENTION.in_projs),
             head_norms=torch.stack(list(head_norms)) if shape.model_type == "qwen3" else None,
             window=attention_window(self._config, index) or self._context,
-            output=stack([ATTENTION.writer]),
+            output=stack([ATTENTION.out_proj]),
             mlp_norm=self._norm(f"{block}.{MLP.norm}", shape.hidden),
-            gate_up=stack(MLP.readers, gated=True),
-            down=stack([MLP.writer]),
+            gate_up=stack(MLP.in_projs, gated=True),
+            down=stack([MLP.out_proj]),
         )
 
     def embeddings(self) -> Tensor:

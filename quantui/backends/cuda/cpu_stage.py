@@ -11,6 +11,7 @@ from quantui.backends.cuda.blocks import Block, Geometry, Stack
 from quantui.backends.decoder import Step
 from quantui.backends.in_torch import torch_kernels
 from quantui.backends.packing import Packer
+from quantui.backends.slab_linear import SlabLinear
 from quantui.core.weights import QuantizedWeight
 
 Prepare = Callable[[QuantizedWeight | Tensor, Tensor | None], Callable[[Tensor], Tensor]]
@@ -20,8 +21,6 @@ def fastest_linears() -> Prepare:
     """What it makes lasts as long as it does."""
     kernels = torch_kernels(torch.device("cpu"))
     if kernels is None:
-        from quantui.backends.reference import SlabLinear  # It imports seconds' worth of transformers.
-
         return SlabLinear
     packer = Packer(kernels)
     return lambda weight, bias: partial(kernels.linear, packer.matrix(weight, bias))

@@ -24,7 +24,7 @@ from quantui.core.units import format_size
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.devices import describe_failure
 from quantui.hardware.gpu import probe_gpus
-from quantui.models.spec import model_spec
+from quantui.models.registry import model_spec
 
 log = logging.getLogger(__name__)
 

@@ -36,16 +36,16 @@ def machine_obstacle(gpus: list[Gpu], why_none: str) -> str:
     return ""
 
 
-def model_obstacle(architecture: ModelSpec, config: Mapping[str, Any]) -> str:
-    if architecture.structure:
+def model_obstacle(spec: ModelSpec, config: Mapping[str, Any]) -> str:
+    if not spec.native:
         return OTHER_FAMILY
-    if architecture.experts:
+    if spec.experts:
         return "It has no kernels for a mixture of experts."
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         return f"It does not have the {activation} activation."
-    if architecture.head_dim > _MAX_HEAD_DIM:
-        return f"It takes attention heads up to {_MAX_HEAD_DIM} wide, not {architecture.head_dim}."
-    for _, columns in architecture.block_shapes().values():
+    if spec.head_dim > _MAX_HEAD_DIM:
+        return f"It takes attention heads up to {_MAX_HEAD_DIM} wide, not {spec.head_dim}."
+    for _, columns in spec.block_shapes().values():
         if columns % min(GROUP_SIZES):
             return f"It takes layers whose input width is a multiple of {min(GROUP_SIZES)}, not {columns}."
     return ""

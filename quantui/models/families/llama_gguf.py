@@ -93,7 +93,7 @@ def _rope(spec: ModelSpec) -> tuple[dict[str, Any], list[float]]:
 
 def _tensors(config: Mapping[str, Any], spec: ModelSpec) -> frozenset[str]:
     weights = [name for branch in BRANCHES for name in (branch.norm, *branch.linears)]
-    biases = list(ATTENTION.readers) if spec.model_type == "qwen2" else []
+    biases = list(ATTENTION.in_projs) if spec.model_type == "qwen2" else []
     if spec.model_type == "qwen3":
         weights += [f"{ATTENTION.module}.q_norm", f"{ATTENTION.module}.k_norm"]
     if spec.model_type == "llama":

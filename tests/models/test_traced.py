@@ -13,7 +13,7 @@ from quantui.backends.decoder import Step
 from quantui.backends.opening import open_decoder
 from quantui.core.errors import QuantUIError
 from quantui.formats.reader import Checkpoint
-from quantui.models.spec import model_spec
+from quantui.models.registry import model_spec
 from quantui.results.card import standing_card
 from quantui.results.record import read_record
 from tests.models.sweep import SMALL_JOB, TOKENS, distance, own_logits, streamed_logits
