@@ -163,13 +163,11 @@ def test_a_config_that_contradicts_the_tensors_is_refused(tiny_model, backend, t
         load(file.parent, backend=backend)
 
 
-def test_an_activation_that_the_engine_lacks_goes_to_torch(tiny_model, caplog):
+def test_an_activation_that_the_engine_lacks_runs_in_transformers_on_its_kernels(tiny_model):
     library_for(BASELINE)
-    folder = tiny_model(hidden_act="gelu")
-    assert load(folder).backend == "torch"
-    assert "gelu activation" in caplog.text
-    with pytest.raises(QuantUIError, match="gelu activation"):
-        load(folder, backend=BASELINE)
+    folder, tokens = tiny_model(hidden_act="gelu"), list(range(5, 25))
+    wanted = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
+    torch.testing.assert_close(load(folder, backend=BASELINE).logits(tokens), wanted.detach(), atol=2e-3, rtol=0)
 
 
 @pytest.fixture

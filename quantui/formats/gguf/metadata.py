@@ -42,7 +42,7 @@ def metadata_of(model: ModelDescription) -> GgufMetadata:
     name = lineage.name.rpartition("/")[2] or plain_name(family, architecture.parameters)
     keys = origin_keys(source, lineage, name, architecture.parameters, text.strips_as_phi3)
     keys |= sampling_keys(source, generation.sampling)
-    keys |= {f"{spec.name}.{key}": value for key, value in architecture.settings.items()} | text.keys
+    keys |= {f"{architecture.name}.{key}": value for key, value in architecture.settings.items()} | text.keys
     for_ollama = modelfile_settings(text.go_template, [*text.stops, *generation.stop_strings], generation.sampling)
     return GgufMetadata(name, architecture, keys, for_ollama, [*text.warnings, *sampling_warnings(generation)])
 
