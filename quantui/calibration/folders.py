@@ -4,6 +4,7 @@ import os
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -13,20 +14,12 @@ from quantui.core.errors import QuantUIError
 FileKind = Literal["text", "jsonl", "json", "csv", "workbook", "arrow"]
 
 KINDS: dict[str, FileKind] = {
-    ".txt": "text",
-    ".text": "text",
-    ".md": "text",
-    ".markdown": "text",
-    ".rst": "text",
-    ".raw": "text",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst", ".raw"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys(workbook.SUFFIXES, "workbook"),
-    ".parquet": "arrow",
-    ".arrow": "arrow",
+    **dict.fromkeys((".parquet", ".arrow"), "arrow"),
 }
 UNREAD_SUFFIXES = {".xls", ".numbers", ".ods", ".docx", ".doc", ".rtf", ".pdf", ".zip", ".tar", ".zst", ".xz", ".bz2"}
 PUBLIC_SUFFIXES = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".xlsx")
@@ -42,6 +35,10 @@ def data_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def kind_of(path: Path) -> FileKind:
+    return KINDS.get(data_suffix(path), "text")
+
+
 def has_configs(folder: Path) -> bool:
     """Whether a dataset card says which files make which config and split."""
     card = folder / "README.md"
@@ -50,11 +47,9 @@ def has_configs(folder: Path) -> bool:
 
 def data_files(folder: Path, split: str | None) -> tuple[list[Path], list[Path]]:
     """The files to read, in order, and those left out: of another split, or of a kind that is not read."""
-    files: list[Path] = []
-    for path in _visible_files(folder):
-        if len(files) == MAX_FILES:
-            raise QuantUIError(f"{folder} holds over {MAX_FILES:,} files. Give a folder of just the data.")
-        files.append(path)
+    files = list(islice(_visible_files(folder), MAX_FILES + 1))
+    if len(files) > MAX_FILES:
+        raise QuantUIError(f"{folder} holds over {MAX_FILES:,} files. Give a folder of just the data.")
     data = [path for path in files if data_suffix(path) in KINDS and not _is_blank(path)]
     data = [path for path in data if not path.name.lower().startswith(_ABOUT_THE_DATA)]
     if not data:
@@ -85,12 +80,8 @@ def _is_of_split(path: Path, word: str, asked: bool) -> bool:
     """`wiki.train.raw` and `train_sft-0.parquet` are, but a note named `train-times.md` only if that is asked for."""
     if asked:
         return bool(re.search(word, str(path), re.IGNORECASE))
-    name = (
-        rf"{word}(?:-\d+-of-\d+|[_-]?data|[_-]?set)?\.\w+(?:\.gz)?$"
-        if KINDS[data_suffix(path)] == "text"
-        else rf"{word}[^/]*$"
-    )
-    return bool(re.search(rf"{word}(?:[_-]\w+)?/|{name}", path.as_posix(), re.IGNORECASE))
+    ending = r"(?:-\d+-of-\d+|[_-]?data|[_-]?set)?\.\w+(?:\.gz)?" if kind_of(path) == "text" else "[^/]*"
+    return bool(re.search(rf"{word}(?:[_-]\w+)?/|{word}{ending}$", path.as_posix(), re.IGNORECASE))
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:

@@ -81,7 +81,7 @@ class TextSource:
 
 
 def _file_documents(path: Path, column: str | None, notes: Notes) -> Iterator[rows.Document]:
-    if folders.KINDS.get(folders.data_suffix(path), "text") == "text":
+    if folders.kind_of(path) == "text":
         chunks = read_chunks(path, notes)
         return iter(lambda: "".join(islice(chunks, _FILE_CHUNKS)), "")
     return rows.documents(file_rows(path, column, notes), column, str(path), notes)
@@ -89,7 +89,7 @@ def _file_documents(path: Path, column: str | None, notes: Notes) -> Iterator[ro
 
 def file_rows(path: Path, column: str | None, notes: Notes) -> Rows:
     """Of any file but plain text. `column` helps to find a table's header under a title."""
-    match folders.KINDS[folders.data_suffix(path)]:
+    match folders.kind_of(path):
         case "csv":
             return delimited_rows(path, column, notes)
         case "workbook":
@@ -138,9 +138,8 @@ def _bytes(document: rows.Document) -> int:
     if isinstance(document, str):
         return len(document.strip().encode())
     values = [document.tools or "", *(value for message in document.messages for value in message.values())]
-    return sum(len(str(value).encode(errors="replace")) for value in values) + _BYTES_PER_MESSAGE * len(
-        document.messages
-    )
+    size = sum(len(str(value).encode(errors="replace")) for value in values)
+    return size + _BYTES_PER_MESSAGE * len(document.messages)
 
 
 def parse_source(typed: str, purpose: str = "calibration") -> TextSource:
@@ -201,7 +200,7 @@ def _locate(name: str, purpose: str, names_dataset: bool) -> tuple[Kind, str]:
             raise QuantUIError(
                 f"{path} is a {suffix} file, which is not read. Unpack it, or export it as text, CSV or .xlsx."
             )
-        return folders.KINDS.get(suffix, "text"), str(path)
+        return folders.kind_of(path), str(path)
     looks_like_file = suffix in {*folders.KINDS, *folders.UNREAD_SUFFIXES} or _exists(str(path.parent))
     if _HUB_NAME.fullmatch(name) and (names_dataset or not looks_like_file):
         return "hub", name

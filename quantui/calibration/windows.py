@@ -17,7 +17,7 @@ from quantui.calibration.encoder import Encoder
 from quantui.calibration.notes import Notes
 from quantui.calibration.rows import Document
 from quantui.calibration.seen import Seen
-from quantui.calibration.sources import TextSource, check_sources, parse_source
+from quantui.calibration.sources import TextSource, check_sources
 from quantui.calibration.text import read_chunks
 from quantui.calibration.usage import Use
 from quantui.core.front_end import remedy
@@ -54,12 +54,11 @@ def calibration_windows(
     tokenizer: "PreTrainedTokenizerBase", sources: Sequence[str], samples: int, length: int, seed: int
 ) -> Windows:
     """The start of each source in shares by weight or, with no source, a mix of the built-in text drawn by `seed`."""
-    check_sources(sources)
+    parsed = [checked.source for checked in check_sources(sources)]
     encoder = Encoder(tokenizer)
     # A model that always sees BOS first parks attention on it; without one, its activations are unlike those in use.
     opening = torch.tensor([encoder.opening], dtype=torch.int64)
     width = length - len(encoder.opening)
-    parsed = [parse_source(source) for source in sources]
     if sources:
         supplies = [_supply(source, encoder, samples, width) for source in parsed]
     else:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from quantui.core.environment import environment
 from quantui.core.errors import QuantUIError, without_tokens
@@ -61,6 +61,12 @@ class Child:
             self._process.start()
         theirs.close()
         self.pid = self._process.pid or 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
 
     def send(self, message: object) -> None:
         with suppress(OSError):  # The next `receive` says how it died.

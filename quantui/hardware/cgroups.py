@@ -1,7 +1,6 @@
 """Linux control-group limits, v1 and v2. A container sees the host's cores and RAM but may use only these."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 # The files that hold a group's limit and its use, and the key in memory.stat of its reclaimable cache.
@@ -9,12 +8,6 @@ _MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
-
-
-@dataclass(frozen=True)
-class MemoryLimit:
-    total_bytes: int
-    available_bytes: int
 
 
 def cpu_quotas(root: Path) -> Iterator[float]:
@@ -25,8 +18,8 @@ def cpu_quotas(root: Path) -> Iterator[float]:
             yield int(words[0]) / int(words[1])
 
 
-def memory_limits(root: Path) -> Iterator[MemoryLimit]:
-    """The limit of this process's group and of each group above it. Under v1, no limit is a huge one."""
+def memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """The total and available bytes of this process's group and each above it. Under v1, no limit is a huge one."""
     for group in _groups(root, "memory"):
         for limit_file, use_file, cache_key in _MEMORY_FILES:
             limit = _number(group / limit_file)
@@ -35,7 +28,7 @@ def memory_limits(root: Path) -> Iterator[MemoryLimit]:
             stat = _words(group / "memory.stat")
             cache = int(stat[stat.index(cache_key) + 1]) if cache_key in stat else 0
             used = max(0, (_number(group / use_file) or 0) - cache)
-            yield MemoryLimit(limit, max(0, limit - used))
+            yield limit, max(0, limit - used)
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

@@ -29,12 +29,11 @@ class Budget(NamedTuple):
 
 
 def probe_memory(root: Path = Path("/")) -> Memory:
-    ram = _tightest_limit(root)
-    return Memory(ram.total_bytes, ram.available_bytes, free_disk(paths.home()))
+    return Memory(*_tightest_limits(root), free_disk(paths.home()))
 
 
 def available_memory() -> int:
-    return _tightest_limit(Path("/")).available_bytes
+    return _tightest_limits(Path("/"))[1]
 
 
 def trim_heap() -> None:
@@ -51,9 +50,8 @@ def free_disk(path: str | Path) -> int:
     return shutil.disk_usage(nearest).free if nearest else 0  # none on a Windows drive that is not there
 
 
-def _tightest_limit(root: Path) -> cgroups.MemoryLimit:
+def _tightest_limits(root: Path) -> tuple[int, int]:
+    """On the total, and on what is available."""
     host = psutil.virtual_memory()
-    limits = [cgroups.MemoryLimit(host.total, host.available), *cgroups.memory_limits(root)]
-    return cgroups.MemoryLimit(
-        min(limit.total_bytes for limit in limits), min(limit.available_bytes for limit in limits)
-    )
+    totals, available = zip((host.total, host.available), *cgroups.memory_limits(root), strict=True)
+    return min(totals), min(available)

@@ -45,7 +45,7 @@ def chat_client(owner: str) -> Client:
 class ChatRunner:
     def __init__(self, run: Run, caller: Caller, cpu: CpuSharing) -> None:
         self._run, self._caller, self._cpu, self._pool = run, caller, cpu, cpu.pool
-        self._client = replace(chat_client(caller.owner), token=caller.token)
+        self._client = replace(chat_client(caller.owner), token=caller.hub_token)
         self._in_use, self._workers = ExitStack(), dict[ModelOptions, ModelWorker]()
         self._shared_defaults: dict[str, Any] = {}
         """The original's, by which its result samples too."""

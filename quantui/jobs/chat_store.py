@@ -20,8 +20,8 @@ from quantui.core.errors import QuantUIError
 from quantui.engine.reply import Sampling
 from quantui.jobs.caller import Caller
 from quantui.jobs.conversation import Run, Turn
+from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.prompts import Prompts
-from quantui.jobs.store import LOCAL_OWNER
 
 FORMAT_VERSION = 1
 _TITLE_CHARACTERS = 200
@@ -99,7 +99,7 @@ class ChatStore:
 
     def new(self, caller: Caller) -> SavedChat:
         """It is listed once it has a turn."""
-        chat = SavedChat(owner=caller.owner, turns=[], public=caller.limits is not None)
+        chat = SavedChat(owner=caller.owner, turns=[], public=caller.public)
         with self._lock:
             self._open[chat.id] = chat
         return chat
@@ -220,12 +220,11 @@ class ChatStore:
             stored = json.loads(file.read_bytes())
             if stored["version"] > FORMAT_VERSION:
                 raise QuantUIError(f"{file} was saved by a later QuantUI. Upgrade to open it.")
-            content = _restored(stored)
+            return _restored(stored)
         except OSError as error:
             raise QuantUIError(f"{file} cannot be read ({error.strerror}). Check its permissions.") from error
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise QuantUIError(f"{file} is damaged. Restore it from a backup, or delete it.") from error
-        return content
 
     def _read_entry(self, file: Path, stamp: _Stamp | None) -> ChatSummary:
         try:

@@ -1,4 +1,4 @@
-"""The checks that a job spec passes before it joins the queue, and the limits of a public app."""
+"""The checks that a job spec passes before it joins the queue, a public app's limits among them."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from quantui.core.errors import QuantUIError
 from quantui.core.paths import unquote
 from quantui.core.units import format_duration, format_size, parse_size
 from quantui.distributed.options import check_ray
+from quantui.engine.reply import DEFAULT_CONTEXT
+from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.owners import LOCAL_OWNER, owners, remove_if_empty
 from quantui.jobs.results import delete_result, list_missing, list_results
 from quantui.jobs.store import Job, JobSpec, State, add_job, delete_job, list_jobs, requeue_job
@@ -30,30 +32,6 @@ _HUB_NAME = re.compile(
 _AT_HOME = "or run QuantUI on your own machine"
 _CHOSEN_HERE = "This public app chooses where and how a job runs. Leave those settings as they are."
 _ADMITTING = threading.Lock()
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What a visitor may ask of a public app."""
-
-    model_bytes: int = 4_000_000_000
-    """Of a source's weights, to quantize or to chat with."""
-    calibration_tokens: int = 131_072
-    job_seconds: int = 3600
-    """As the plan estimates them."""
-    upload_bytes: int = 10_000_000
-    own_daily_upload_bytes: int = 100_000_000
-    daily_upload_bytes: int = 2_000_000_000
-    """Of all visitors."""
-    queue: int = 8
-    """Jobs waiting or running, of all visitors."""
-    own_queue: int = 2
-    results: int = 5
-    """Kept for each visitor."""
-    keep_seconds: int = 86_400
-    context: int = 4096
-    reply_tokens: int = 1024
-    batch_prompts: int = 20
 
 
 def admit_source(
@@ -137,42 +115,34 @@ def _held_to(plan: Plan, limits: Limits) -> Plan:
     return replace(plan, can_quantize=False, fits=False, problems=[*plan.problems, problem])
 
 
-def submit(
-    spec: JobSpec,
-    context: int,
-    uploads: Sequence[str] = (),
-    owner: str = LOCAL_OWNER,
-    token: str | None = None,
-    limits: Limits | None = None,
-) -> Job:
-    admit_spec(spec, uploads, limits)
-    with using_token(token):
-        source = admit_source(spec.model, limits, spec.revision, spec.trust_remote_code)
-        plan = prepare_spec(spec, source, context, limits).plan
+def submit(spec: JobSpec, caller: Caller, context: int = DEFAULT_CONTEXT, uploads: Sequence[str] = ()) -> Job:
+    admit_spec(spec, uploads, caller.limits)
+    with using_token(caller.hub_token):
+        source = admit_source(spec.model, caller.limits, spec.revision, spec.trust_remote_code)
+        plan = prepare_spec(spec, source, context, caller.limits).plan
     if not plan.can_quantize:
         raise QuantUIError(" ".join(plan.problems))
     # A pasted address may name a branch too.
     spec = replace(spec, model=source.name, revision=source.revision, ray=spec.ray and check_ray(spec.ray))
     with _ADMITTING:
-        _require_room(owner, limits, kept=1)
-        return add_job(spec, uploads, owner, token)
+        _require_room(caller, kept=1)
+        return add_job(spec, uploads, caller.owner, caller.hub_token)
 
 
-def submit_again(
-    job_id: str, owner: str, token: str | None, limits: Limits | None, resume: bool, **resources: Any
-) -> Job:
+def submit_again(job_id: str, caller: Caller, resume: bool, **resources: Any) -> Job:
     """`resources` are as `requeue_job` takes them."""
-    if limits and resources:
+    if caller.public and resources:
         raise QuantUIError(_CHOSEN_HERE)
     if (limit := resources.get("max_memory")) is not None:
         parse_size(limit)
     with _ADMITTING:
-        _require_room(owner, limits, kept=0)
-        return requeue_job(job_id, owner, token, resume=resume, **resources)
+        _require_room(caller, kept=0)
+        return requeue_job(job_id, caller.owner, caller.hub_token, resume=resume, **resources)
 
 
-def _require_room(owner: str, limits: Limits | None, kept: int) -> None:
+def _require_room(caller: Caller, kept: int) -> None:
     """`kept` is how many more results the owner would come to have."""
+    owner, limits = caller.owner, caller.limits
     if limits is None:
         return
     _expire(limits)

@@ -28,11 +28,8 @@ def preview(model: str, recipe: Recipe, revision: str | None = None, *, trust_re
     check_sources(recipe.calibration)
     token = current_token()
     arguments = model, recipe, revision, trust_remote_code, "" if token is False else token
-    child = Child(_make, *arguments, memory_remedy="Ask for fewer samples.")
-    try:
+    with Child(_make, *arguments, memory_remedy="Ask for fewer samples.") as child:
         found: Preview | None = child.receive(_TIMEOUT_SECONDS)
-    finally:
-        child.kill()
     if found is None:
         raise QuantUIError("The preview took too long. Ask for fewer samples, or start the job without it.")
     return found

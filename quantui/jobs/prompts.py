@@ -18,8 +18,8 @@ from quantui.calibration.text import read_lines
 from quantui.calibration.workbook import require_unpacks_within
 from quantui.core.child import Child
 from quantui.core.errors import QuantUIError
+from quantui.jobs.caller import Limits
 from quantui.jobs.conversation import Messages
-from quantui.jobs.preflight import Limits
 
 MAX_PROMPTS = 1000
 _MAX_ROWS = 100_000
@@ -69,25 +69,22 @@ def read_prompts_apart(path: Path, column: str, limits: Limits | None, stop: thr
     """In a child process, so that a damaged or huge file cannot harm the app."""
     if path.suffix.lower() not in suffixes(limits):
         raise QuantUIError(f"{path.name} is not a kind of file that is read. Save it as {', '.join(suffixes(limits))}.")
-    child = Child(_send_prompts, path, column, limits, memory_remedy="Split the file.")
-    deadline, prompts = time.monotonic() + _TIMEOUT_SECONDS, None
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     try:
-        while prompts is None and time.monotonic() < deadline:
-            if stop and stop.is_set():
-                raise QuantUIError(f"Reading {path.name} was stopped.")
-            prompts = child.receive(_POLL_SECONDS)
+        with Child(_send_prompts, path, column, limits, memory_remedy="Split the file.") as child:
+            while time.monotonic() < deadline:
+                if stop and stop.is_set():
+                    raise QuantUIError(f"Reading {path.name} was stopped.")
+                if prompts := child.receive(_POLL_SECONDS):
+                    return prompts
     except QuantUIError as error:  # An upload's folder means nothing to its owner.
         raise QuantUIError(str(error).replace(str(path), path.name)) from error
-    finally:
-        child.kill()
-    if prompts is None:
-        raise QuantUIError(f"{path.name} took too long to read. Split the file.")
-    return prompts
+    raise QuantUIError(f"{path.name} took too long to read. Split the file.")
 
 
 def read_prompts(path: Path, column: str = "", most: int = MAX_PROMPTS) -> Prompts:
     notes, rows, columns, count = Notes(), list[PromptRow](), dict[str, None](), 0
-    is_text = folders.KINDS.get(folders.data_suffix(path), "text") == "text"
+    is_text = folders.kind_of(path) == "text"
     named = None if is_text else column.strip() or None
     found = _lines(path, notes) if is_text else file_rows(path, named, notes)
     for entry in entries(_bounded(found, path), named, notes, as_prompts=True):

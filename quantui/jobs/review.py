@@ -7,8 +7,9 @@ from pathlib import Path
 
 from quantui.core.paths import unquote
 from quantui.engine.reply import DEFAULT_CONTEXT
+from quantui.jobs.caller import Limits
 from quantui.jobs.naming import free_name
-from quantui.jobs.preflight import Limits, admit_spec, prepare_spec
+from quantui.jobs.preflight import admit_spec, prepare_spec
 from quantui.jobs.preview import Preview, preview
 from quantui.jobs.store import JobSpec, with_moved_files
 from quantui.methods.recipe import Recipe

@@ -122,7 +122,7 @@ class Tasks:
 
     def publish(self, result: ListedModel, repo: str, private: bool, caller: Caller) -> Task:
         def work(task: Task) -> None:
-            asked = result, repo, private, caller.token
+            asked = result, repo, private, caller.hub_token
             task.outcome, task.warnings = self._in_child(task, None, caller, _published, *asked)
             note_result(result.name, result.owner, published=task.outcome)
 
@@ -167,8 +167,7 @@ class Tasks:
             lock = lock or self._cpu.untimed
         with lock.hold(task.stop) if lock else nullcontext():
             task.started = True
-            child = Child(_run, caller.token, work, args, memory_remedy=_MEMORY_REMEDY)
-            try:
+            with Child(_run, caller.hub_token, work, args, memory_remedy=_MEMORY_REMEDY) as child:
                 watch = self._cpu.watch([child.pid]) if lock is self._cpu.timed else None
                 while not task.stop.is_set():
                     message = child.receive(_POLL_SECONDS)
@@ -178,8 +177,6 @@ class Tasks:
                         return message.value
                     task.progress = message or task.progress
                 raise Stopped
-            finally:
-                child.kill()
 
 
 def _require_room(caller: Caller) -> None:

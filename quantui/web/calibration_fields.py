@@ -10,8 +10,8 @@ from quantui.calibration.sources import parse_source
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path, unquote
 from quantui.core.units import format_size
+from quantui.jobs.caller import Limits
 from quantui.jobs.columns import with_columns
-from quantui.jobs.preflight import Limits
 from quantui.jobs.store import JobSpec, jobs_folder
 from quantui.methods.recipe import Recipe
 from quantui.web.parts import Form, heading, line, on, render, segments, show_changes, view

@@ -7,11 +7,11 @@ from typing import Any
 import gradio as gr
 
 from quantui.core.errors import QuantUIError
+from quantui.jobs.caller import Limits
 from quantui.jobs.chat import ChatRoom
 from quantui.jobs.chat_actions import start_batch
 from quantui.jobs.chat_store import BATCHES
 from quantui.jobs.conversation import Turn
-from quantui.jobs.preflight import Limits
 from quantui.jobs.prompts import suffixes
 from quantui.web.chat_fields import ChatSettings
 from quantui.web.chat_visits import BATCH_FORM

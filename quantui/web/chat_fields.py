@@ -6,10 +6,10 @@ from typing import Any
 import gradio as gr
 
 from quantui.engine.reply import DEFAULT_MAX_TOKENS, Sampling
+from quantui.jobs.caller import Limits
 from quantui.jobs.chat import Setup
 from quantui.jobs.chat_store import SavedChat
 from quantui.jobs.conversation import ChatModel
-from quantui.jobs.preflight import Limits
 from quantui.web.chat_sides import SIDE_NAMES, Sides
 from quantui.web.chats import PaneEvent
 from quantui.web.parts import Form, context_field, line, on

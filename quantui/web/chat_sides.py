@@ -9,7 +9,7 @@ from quantui.backends.registry import BACKEND_NAMES, list_backends
 from quantui.jobs.results import list_results
 from quantui.planning.finding import DEMO_MODEL
 from quantui.web.parts import Form, on, script
-from quantui.web.visitor import visitor_of
+from quantui.web.visitor import caller_of
 
 SIDE_NAMES = ("left", "right")
 
@@ -57,18 +57,18 @@ class Sides:
 
 
 def _newest_pair(request: gr.Request) -> tuple[str, str]:
-    results = list_results(visitor_of(request).owner)
+    results = list_results(caller_of(request).owner)
     return (results[0].name, results[0].source) if results else (DEMO_MODEL, "")
 
 
 def _follow_left(left: str, right: str, request: gr.Request) -> object:
     """An original on the right follows the result on the left."""
-    sources = {result.name: result.source for result in list_results(visitor_of(request).owner) if result.source}
+    sources = {result.name: result.source for result in list_results(caller_of(request).owner) if result.source}
     return sources[left] if left in sources and right != sources[left] and right in sources.values() else gr.skip()
 
 
 def _offer(left_backend: str, right_backend: str, request: gr.Request) -> dict[str, Any]:
-    results = list_results(visitor_of(request).owner)
+    results = list_results(caller_of(request).owner)
     names = [*(result.name for result in results), *(result.source for result in results), DEMO_MODEL]
     backends = [
         "auto",

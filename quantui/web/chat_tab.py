@@ -8,10 +8,10 @@ from gradio.events import Dependency
 
 from quantui.core.errors import QuantUIError
 from quantui.jobs import chat_actions
+from quantui.jobs.caller import Limits
 from quantui.jobs.chat import ChatRoom
 from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
 from quantui.jobs.disagreement import LEVELS
-from quantui.jobs.preflight import Limits
 from quantui.jobs.results import find_result
 from quantui.web.chat_batch import Batch
 from quantui.web.chat_fields import ChatSettings
@@ -85,7 +85,7 @@ class ChatTab:
 
     def _arrive(self, form: Form, event: gr.EventData, request: gr.Request) -> object:
         call = self._pane.call(form, event, request)
-        result = find_result(call.value, call.visitor.owner)
+        result = find_result(call.value, call.caller.owner)
         if result is None:
             return gr.skip()
         _restart(call)
@@ -96,7 +96,7 @@ class ChatTab:
         prompt, call.showing.queued = call.showing.queued, ""
         if prompt:
             return self._ask(call, prompt)
-        if not call.visitor.public:  # There, loading unasked would slow someone else's reply.
+        if not call.caller.public:  # There, loading unasked would slow someone else's reply.
             with suppress(QuantUIError):
                 self._room.prepare(self._settings.read(call))
         return self._chosen()
@@ -147,8 +147,8 @@ class ChatTab:
 
     def _unload(self, call: PaneEvent) -> None:
         for store in (CONVERSATIONS, BATCHES):
-            store.stop(call.visitor.owner)
-        self._room.unload(call.visitor.owner)
+            store.stop(call.caller.owner)
+        self._room.unload(call.caller.owner)
         call.showing.wants_colours = False
         call.showing.aside = "The models are unloaded. The next message loads them again."
 

@@ -7,7 +7,7 @@ import gradio as gr
 
 from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
 from quantui.web.parts import on, view
-from quantui.web.visitor import Visitors, visitor_of, visitors_of
+from quantui.web.visitor import Visitors, caller_of, visitors_of
 
 SETTINGS_FORM, MESSAGE_FORM, BATCH_FORM = "chat", "chat-message", "chat-batch"
 ABSENT_SECONDS = 600
@@ -22,19 +22,15 @@ class Visits:
 
     def follow_windows(self) -> None:
         """Have each open window report in. Call it outside the tabs, which are drawn only once opened."""
-
-        def stay(request: gr.Request) -> None:
-            self.note(request)
-
-        on(view(events=[], script=_STAY).stay, stay)
+        on(view(script=_STAY).stay, self.note)
 
     def note(self, request: gr.Request) -> None:
-        visitor = visitor_of(request)
-        if visitor.public:
+        caller = caller_of(request)
+        if caller.public:
             with self._lock:
                 if not self._last_seen:
                     threading.Thread(target=self._end_in_turn, args=[visitors_of(request)], daemon=True).start()
-                self._last_seen[visitor.owner] = time.monotonic()
+                self._last_seen[caller.owner] = time.monotonic()
 
     def _end_in_turn(self, visitors: Visitors) -> None:
         while True:

@@ -12,7 +12,7 @@ from quantui.jobs.caller import Caller
 from quantui.jobs.chat_store import ChatStore, SavedChat
 from quantui.web.chat_visits import VISITS
 from quantui.web.parts import Form, on, render, script, view
-from quantui.web.visitor import Visitor, visitor_of
+from quantui.web.visitor import caller_of
 
 _LIST_EVENTS = ("open", "confirm", "remove")
 _POLL_SECONDS = 0.05
@@ -52,11 +52,7 @@ class PaneEvent:
     value: str
     """What the button carried."""
     showing: Showing
-    visitor: Visitor
-
-    @property
-    def caller(self) -> Caller:
-        return self.visitor.caller
+    caller: Caller
 
 
 Action = Callable[[PaneEvent], Form | None]
@@ -122,7 +118,7 @@ class Pane:
         showing = form[self._showing]
         showing.error = showing.aside = showing.deleting = ""
         carried = event._data if isinstance(event._data, dict) else {}  # Gradio's own events carry none.
-        call = PaneEvent(form, str(carried.get("value", "")), showing, visitor_of(request))
+        call = PaneEvent(form, str(carried.get("value", "")), showing, caller_of(request))
         if not showing.restored:
             try:
                 showing.chat = self._store.find(form[self._open_id] or "", call.caller)
@@ -175,8 +171,8 @@ class Pane:
             busy=busy,
             showing=showing,
             entries=lambda: self._store.entries(call.caller),
-            visitor=call.visitor,
-            shown=call.visitor.shown,
+            visitor=call.caller,
+            shown=call.caller.shown,
             **self._values(showing),
         )
         return {

@@ -1,4 +1,4 @@
-"""Results as files. One is streamed from where it lies, so it is never copied first."""
+"""Results and chats as files. A result is streamed from where it lies, so it is never copied first."""
 
 import io
 import time
@@ -11,11 +11,19 @@ from fastapi.responses import FileResponse, Response, StreamingResponse
 
 from quantui.core.errors import QuantUIError
 from quantui.formats.sharing import SharedFile
+from quantui.jobs import transcripts
+from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
 from quantui.jobs.results import find_result
 from quantui.results.shared_files import shared_files
-from quantui.web.visitor import visitor_of
+from quantui.web.visitor import caller_of
 
 _CHUNK_BYTES = 1 << 20
+_EXPORTS = {
+    "conversation.txt": transcripts.as_text,
+    "conversation.json": transcripts.as_json,
+    "batch.csv": transcripts.as_csv,
+    "batch.json": transcripts.as_json,
+}
 
 
 async def _require_login(request: Request) -> None:
@@ -29,14 +37,14 @@ router = APIRouter(prefix="/download", dependencies=[Depends(_require_login)])
 
 @router.get("/result/{name}")
 def result_files(name: str, request: Request, gguf: bool = False) -> Response:
-    visitor = visitor_of(request)
-    result = find_result(name, visitor.owner)
+    caller = caller_of(request)
+    result = find_result(name, caller.owner)
     if result is None:
         raise HTTPException(404, "There is no such result. It may have been deleted.")
     try:
         shared = shared_files(result.folder, result.record)
     except QuantUIError as error:
-        raise HTTPException(409, visitor.shown(str(error))) from error
+        raise HTTPException(409, caller.shown(str(error))) from error
     if gguf and (only := next((each for each in shared.files if each.endswith(".gguf")), None)):
         file = shared.files[only]
         if file.path and not file.head:  # A browser can resume this kind.
@@ -44,6 +52,19 @@ def result_files(name: str, request: Request, gguf: bool = False) -> Response:
         return StreamingResponse(_chunks(file), headers=_attachment(only) | {"Content-Length": str(file.size)})
     archive = _zipped(shared.name, shared.files)
     return StreamingResponse(archive, headers=_attachment(f"{shared.name}.zip"), media_type="application/zip")
+
+
+@router.get("/chat/{chat_id}/{file}")
+def chat_export(chat_id: str, file: str, request: Request) -> Response:
+    caller = caller_of(request)
+    try:
+        chat = (BATCHES if file.startswith("batch") else CONVERSATIONS).find(chat_id, caller)
+    except QuantUIError as error:
+        raise HTTPException(409, str(error)) from error
+    if not chat or not chat.turns or file not in _EXPORTS:
+        raise HTTPException(404, "There is no such conversation or batch. It may have been deleted.")
+    headers = {"Content-Disposition": f"attachment; filename={file}", "Cache-Control": "no-store"}
+    return Response(_EXPORTS[file](chat, caller.shown), headers=headers, media_type="application/octet-stream")
 
 
 def _attachment(name: str) -> dict[str, str]:

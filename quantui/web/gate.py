@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from quantui.jobs.preflight import Limits
+from quantui.jobs.caller import Limits
 from quantui.server.access import check_access
 from quantui.server.errors import ApiError
 from quantui.web.login import while_logged_in

@@ -12,7 +12,7 @@ from quantui.planning.capacity import WIDTHS, capacities
 from quantui.planning.resources import chat_gpus
 from quantui.planning.speed import measure_speed
 from quantui.web.parts import heading, on, render, view
-from quantui.web.visitor import visitor_of
+from quantui.web.visitor import caller_of
 
 _FEATURE_NAMES = {
     "avx2": "AVX2",
@@ -48,14 +48,14 @@ def hardware_tab(tab: gr.Tab) -> None:
 def _capacity(request: gr.Request) -> str:
     speed = measure_speed()
     rows = capacities(available_memory(), chat_gpus(), speed)
-    return render("capacity", rows=rows, widths=WIDTHS, speed=speed, may_retest=not visitor_of(request).public)
+    return render("capacity", rows=rows, widths=WIDTHS, speed=speed, may_retest=not caller_of(request).public)
 
 
 def _retest(request: gr.Request) -> Iterator[str]:
     yield render("waiting", message=_TESTING)
-    measure_speed(again=not visitor_of(request).public)
+    measure_speed(again=not caller_of(request).public)
     yield _capacity(request)
 
 
 def _backends(request: gr.Request) -> str:
-    return render("backends", backends=list_backends(), shown=visitor_of(request).shown)
+    return render("backends", backends=list_backends(), shown=caller_of(request).shown)

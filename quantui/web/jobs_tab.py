@@ -7,12 +7,13 @@ import gradio as gr
 
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import unquote
+from quantui.jobs.caller import Caller
 from quantui.jobs.preflight import submit_again
 from quantui.jobs.results import list_results
 from quantui.jobs.review import DEMO_PROMPT
 from quantui.jobs.store import State, cancel_job, delete_job, list_jobs
 from quantui.web.parts import notice, render, script, view
-from quantui.web.visitor import Visitor, visitor_of
+from quantui.web.visitor import caller_of
 
 _QUESTIONS = ("ask-remove", "ask-retry", "ask-change")
 
@@ -36,37 +37,36 @@ def jobs_tab() -> gr.HTML:
 
 def answer(asked: dict[str, Any], request: gr.Request) -> dict[str, Any]:
     """What assets/scripts/jobs.js calls."""
-    visitor, focus, problem = visitor_of(request), Focus(**asked["focus"]), ""
+    caller, focus, problem = caller_of(request), Focus(**asked["focus"]), ""
     action, job = asked["action"], str(asked["job"])
     if action != "refresh":
         focus = Focus(job, action if action in _QUESTIONS else None, job if action == "follow" else focus.demo)
     try:
-        _change(action, job, asked.get("fields") or {}, visitor)
+        _change(action, job, asked.get("fields") or {}, caller)
     except QuantUIError as error:
-        problem = notice(visitor.shown(str(error)))
-    board = board_of(visitor, focus)
-    return {"board": board, "problem": problem, "focus": asdict(focus)}
+        problem = notice(caller.shown(str(error)))
+    return {"board": board_of(caller, focus), "problem": problem, "focus": asdict(focus)}
 
 
-def _change(action: str, job: str, fields: dict[str, str], visitor: Visitor) -> None:
+def _change(action: str, job: str, fields: dict[str, str], caller: Caller) -> None:
     if action == "cancel":
-        cancel_job(job, visitor.owner)
+        cancel_job(job, caller.owner)
     elif action == "remove":
-        delete_job(job, visitor.owner)
+        delete_job(job, caller.owner)
     elif action in ("resume", "retry"):
         resources: dict[str, str | None] = {"device": "cpu"} if "cpu" in fields else {}
         if "max_memory" in fields:
             resources["max_memory"] = unquote(fields["max_memory"]) or None
-        submit_again(job, visitor.owner, visitor.hub_token, visitor.limits, action == "resume", **resources)
+        submit_again(job, caller, action == "resume", **resources)
 
 
-def board_of(visitor: Visitor, focus: Focus) -> str:
+def board_of(caller: Caller, focus: Focus) -> str:
     everyones = list_jobs(None)
-    jobs = [job for job in everyones if job.owner == visitor.owner]
+    jobs = [job for job in everyones if job.owner == caller.owner]
     if not jobs:
         return render("no_jobs")
     job = min(jobs, key=lambda job: (job.id != focus.opened, job.state is not State.RUNNING))
-    results = list_results(visitor.owner) if job.state is State.FINISHED else []
+    results = list_results(caller.owner) if job.state is State.FINISHED else []
     result = next((each for each in results if each.folder.resolve() == job.output.resolve()), None)
     is_demo = job.id == focus.demo
     if is_demo and result:
@@ -78,7 +78,7 @@ def board_of(visitor: Visitor, focus: Focus) -> str:
         result=result,
         ahead=sum(other.active and other.created < job.created for other in everyones),
         question=focus.question if job.id == focus.opened else None,
-        public=visitor.public,
+        public=caller.public,
         prompt=DEMO_PROMPT if is_demo else "",
-        shown=visitor.shown,
+        shown=caller.shown,
     )

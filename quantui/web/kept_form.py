@@ -9,7 +9,7 @@ from gradio.events import Dependency
 
 from quantui.web.parts import Form, function, on
 from quantui.web.uploads import uploaded_file
-from quantui.web.visitor import visitor_of, visitors_of
+from quantui.web.visitor import caller_of, visitors_of
 
 
 def keep_form(page: gr.Blocks, name: str, fields: Mapping[str, Any]) -> Dependency:
@@ -25,7 +25,7 @@ def keep_form(page: gr.Blocks, name: str, fields: Mapping[str, Any]) -> Dependen
         field.elem_classes = [*own, "unfilled"]  # Hidden, or the kept value would replace what is typed meanwhile.
 
     def fill(own: str, request: gr.Request) -> Form:
-        kept = json.loads(own) if own else visitors_of(request).forms.read(visitor_of(request).owner, name)
+        kept = json.loads(own) if own else visitors_of(request).forms.read(caller_of(request).owner, name)
         return {snapshot: "{}"} | {
             field: gr.update(elem_classes=classes[field], **(_restored(field, kept[key]) if key in kept else {}))
             for key, field in fields.items()
@@ -33,7 +33,7 @@ def keep_form(page: gr.Blocks, name: str, fields: Mapping[str, Any]) -> Dependen
 
     def save(values: str, request: gr.Request) -> None:
         if values:
-            visitors_of(request).forms.write(visitor_of(request).owner, name, json.loads(values))
+            visitors_of(request).forms.write(caller_of(request).owner, name, json.loads(values))
 
     changes, take = [field.change for field in fields.values()], function("kept_form", "take", name, defaults)
     taken = on(changes, None, [snapshot, *fields.values()], snapshot, js=take, trigger_mode="multiple")

@@ -11,7 +11,7 @@ from quantui.planning.finding import Offers, offers_for
 from quantui.sources.hub import using_token
 from quantui.web.live_view import LiveView
 from quantui.web.parts import Form, button_value, heading, notice, on, render, view
-from quantui.web.visitor import keep_token, visitor_of
+from quantui.web.visitor import caller_of, keep_token
 
 _MAX_NAME = 4096
 # Gradio's own `input` event follows key presses, so it misses a name that is pasted.
@@ -35,7 +35,7 @@ class ModelPicker:
             elem_id="model-name",
             html_attributes=gr.InputHTMLAttributes(spellcheck=False, autocomplete="off", autocapitalize="off"),
         )
-        self.notice = view(elem_id="model-notice", events=[], script=_REPORT_EDITS)
+        self.notice = view(elem_id="model-notice", script=_REPORT_EDITS)
         first = render("offers", offers=offers_for("", folders=False), browse=not public, problem="")
         self.offers = view(first, "offers", events=["pick", "browse"])
         self.renamings = [self.notice.edit, self.offers.pick, self.offers.browse]
@@ -59,13 +59,13 @@ class ModelPicker:
         on(page.load, _token_status, outputs=status)
 
     def _search(self, form: Form, request: gr.Request) -> Iterator[Form]:
-        visitor, typed, problem = visitor_of(request), form[self.name] or "", ""
+        caller, typed, problem = caller_of(request), form[self.name] or "", ""
         try:
-            with using_token(visitor.hub_token):
-                offers = offers_for(typed, folders=not visitor.public)
+            with using_token(caller.hub_token):
+                offers = offers_for(typed, folders=not caller.public)
         except QuantUIError as error:
             offers, problem = Offers("", []), str(error)
-        yield {self.offers: render("offers", offers=offers, browse=not visitor.public and not typed, problem=problem)}
+        yield {self.offers: render("offers", offers=offers, browse=not caller.public and not typed, problem=problem)}
 
 
 def _keep(token: str | None, request: gr.Request) -> tuple[Any, str]:
@@ -84,4 +84,4 @@ def _forget(request: gr.Request) -> str:
 
 
 def _token_status(request: gr.Request) -> str:
-    return render("token", visitor=visitor_of(request))
+    return render("token", visitor=caller_of(request))

@@ -8,13 +8,14 @@ from typing import Any
 import gradio as gr
 
 from quantui.core.errors import QuantUIError
+from quantui.jobs.caller import Caller
 from quantui.jobs.chat import ChatRoom
 from quantui.jobs.results import ListedModel, Missing, delete_result, find_result, list_entries, require_result
 from quantui.jobs.tasks import Task, Tasks
 from quantui.results.shared_files import Shared, shared_files
 from quantui.web.parts import on, render, script, view
 from quantui.web.result_plots import layer_axis, size_against_kl
-from quantui.web.visitor import Visitor, visitor_of
+from quantui.web.visitor import caller_of
 
 _EVENTS = ("open", "panel", "time", "remove", "dismiss")
 
@@ -53,11 +54,11 @@ class ModelsTab:
             on(event, self._handler(action), place, shown, trigger_mode="always_last")
         self.arrival = self._handler(_open), place, shown
 
-    def _handler(self, action: Callable[[Place, gr.EventData, Visitor], None]) -> Callable[..., Any]:
+    def _handler(self, action: Callable[[Place, gr.EventData, Caller], None]) -> Callable[..., Any]:
         def handle(place: Place, event: gr.EventData, request: gr.Request) -> tuple[str, gr.Timer]:
             place.error = ""
             try:
-                action(place, event, visitor_of(request))
+                action(place, event, caller_of(request))
             except QuantUIError as error:
                 place.error = str(error)
             return self._draw(place, request)
@@ -65,48 +66,47 @@ class ModelsTab:
         return handle
 
     def _draw(self, place: Place, request: gr.Request) -> tuple[str, gr.Timer]:
-        visitor = visitor_of(request)
-        tasks = self._tasks.of(visitor.owner)
+        caller = caller_of(request)
+        tasks = self._tasks.of(caller.owner)
         working = any(not task.finished.is_set() for task in tasks)  # First, so that no ending is missed.
-        results, missing = list_entries(visitor.owner)
-        return draw(place, results, tasks, visitor, missing), gr.Timer(active=working)
+        results, missing = list_entries(caller.owner)
+        return draw(place, results, tasks, caller, missing), gr.Timer(active=working)
 
-    def _time(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
-        self._tasks.time(require_result(event.value, visitor.owner), visitor.caller)
+    def _time(self, place: Place, event: gr.EventData, caller: Caller) -> None:
+        self._tasks.time(require_result(event.value, caller.owner), caller)
 
-    def _dismiss(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
-        self._tasks.dismiss(visitor.owner, lambda task: task.id == event.value)
+    def _dismiss(self, place: Place, event: gr.EventData, caller: Caller) -> None:
+        self._tasks.dismiss(caller.owner, lambda task: task.id == event.value)
         if place.panel == f"cancel {event.value}":
             place.panel = ""
 
-    def _delete(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
+    def _delete(self, place: Place, event: gr.EventData, caller: Caller) -> None:
         name = str(event.value)
-        self._tasks.dismiss(visitor.owner, lambda task: name in (task.subject, task.outcome))
-        if result := find_result(name, visitor.owner):
-            self._room.unload(visitor.owner, str(result.folder))
-        delete_result(name, visitor.owner)
+        self._tasks.dismiss(caller.owner, lambda task: name in (task.subject, task.outcome))
+        if result := find_result(name, caller.owner):
+            self._room.unload(caller.owner, str(result.folder))
+        delete_result(name, caller.owner)
         place.name = place.panel = ""
 
-    def _submit(self, place: Place, event: gr.EventData, visitor: Visitor) -> None:
+    def _submit(self, place: Place, event: gr.EventData, caller: Caller) -> None:
         typed = defaultdict(str, {name: str(text) for name, text in event.fields.items()})
-        caller = visitor.caller
         if event.value == "add":
             self._tasks.add(typed["model"], typed["source"], caller)
         elif event.value == "score":
-            self._tasks.score(require_result(place.name, visitor.owner), typed["source"], caller)
+            self._tasks.score(require_result(place.name, caller.owner), typed["source"], caller)
         elif event.value == "convert":
-            self._tasks.convert(require_result(place.name, visitor.owner), typed["format"], caller)
+            self._tasks.convert(require_result(place.name, caller.owner), typed["format"], caller)
         elif event.value == "publish":
             caller = replace(caller, token=typed["token"].strip() or caller.token)
-            self._tasks.publish(require_result(place.name, visitor.owner), typed["repo"], "private" in typed, caller)
+            self._tasks.publish(require_result(place.name, caller.owner), typed["repo"], "private" in typed, caller)
         place.panel = ""
         place.typed = {name: text for name, text in typed.items() if name != "token"}
 
 
 def draw(
-    place: Place, results: list[ListedModel], tasks: list[Task], visitor: Visitor, missing: Sequence[Missing] = ()
+    place: Place, results: list[ListedModel], tasks: list[Task], caller: Caller, missing: Sequence[Missing] = ()
 ) -> str:
-    common = {"tasks": tasks, "visitor": visitor}
+    common = {"tasks": tasks, "visitor": caller}
     if result := next((result for result in results if result.name == place.name), None):
         axis = result.report and layer_axis(result.report)
         return render("report", place=place, result=result, layer_axis=axis, **common)
@@ -119,12 +119,12 @@ def draw(
     return render("models", place=place, families=families, missing=missing, **common)
 
 
-def _open(place: Place, event: gr.EventData, visitor: Visitor) -> None:
+def _open(place: Place, event: gr.EventData, caller: Caller) -> None:
     place.name, place.panel, place.typed = str(event.value), "", {}
 
 
-def _toggle_panel(place: Place, event: gr.EventData, visitor: Visitor) -> None:
-    result = find_result(place.name, visitor.owner)
+def _toggle_panel(place: Place, event: gr.EventData, caller: Caller) -> None:
+    result = find_result(place.name, caller.owner)
     if result is None:
         place.name = ""
     elif event.value == "publish" != place.panel:

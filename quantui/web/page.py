@@ -6,8 +6,8 @@ from typing import Any
 import gradio as gr
 
 from quantui.engine.pool import ModelPool
+from quantui.jobs.caller import Limits
 from quantui.jobs.chat import ChatRoom
-from quantui.jobs.preflight import Limits
 from quantui.web.chat_tab import ChatTab
 from quantui.web.chat_visits import VISITS
 from quantui.web.hardware_tab import hardware_tab
@@ -36,7 +36,7 @@ def build_page(pool: ModelPool, limits: Limits | None, has_login: bool = False) 
     room = ChatRoom(pool)
     with gr.Blocks(title="QuantUI", analytics_enabled=False) as page:
         masthead = render("masthead", public=bool(limits), has_login=has_login)
-        links = view(masthead, "masthead", events=[], script=script("app"))
+        links = view(masthead, "masthead", script=script("app"))
         with gr.Tabs(selected=_FIRST_TAB, elem_id="tabs", overflow_behavior="wrap") as tabs:
             panes = {name: gr.Tab(name.title(), id=name, elem_id=name, render_children=True) for name in _TABS}
             with panes["hardware"]:

@@ -33,7 +33,7 @@ def _axis_top(largest: float) -> float:
 
 
 # Every name, log and reply reaches the page through these templates. Gradio's Markdown, Chatbot and toasts would
-# render markup in them.
+# render markup in them. They know a `Caller` as `visitor`, since Jinja reserves the name `caller`.
 _TEMPLATES = Environment(
     loader=PackageLoader("quantui.web"),
     autoescape=True,
@@ -92,7 +92,7 @@ def heading(title: str, text: str) -> None:
 def view(
     html: str = "",
     elem_id: str | None = None,
-    events: Sequence[str] = ("open", "cancel", "chat", "quantize", "confirm", "remove"),
+    events: Sequence[str] = (),
     script: str = "",
     **options: Any,
 ) -> gr.HTML:

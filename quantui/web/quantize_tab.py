@@ -9,9 +9,9 @@ import gradio as gr
 
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import unquote
-from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.formats.registry import DEFAULT_FORMAT
-from quantui.jobs.preflight import Limits, admit_source, admit_uploads, submit
+from quantui.jobs.caller import Caller, Limits
+from quantui.jobs.preflight import admit_source, admit_uploads, submit
 from quantui.jobs.review import DEMO, Draft, Review, preview_draft, review
 from quantui.jobs.store import JobSpec, find_job
 from quantui.methods.recipe import Recipe
@@ -23,7 +23,7 @@ from quantui.web.live_view import LiveView
 from quantui.web.model_picker import ModelPicker
 from quantui.web.parts import Form, button_value, context_field, notice, on, one_at_a_time, render, view
 from quantui.web.recipe_fields import RecipeFields
-from quantui.web.visitor import Visitor, visitor_of
+from quantui.web.visitor import caller_of
 
 _STEPS = ("model", "recipe", "calibration", "review")
 _REOPEN_STEP = """(step) => ({ __type__: "update", ...(step === "model" ? {} : { selected: step }) })"""
@@ -133,54 +133,54 @@ class QuantizeTab:
         """With a job whose settings are to be changed, or with a model's name, or with nothing."""
         if job_id := getattr(event, "job", None):
             with suppress(QuantUIError):  # Another window removed it.
-                spec = find_job(job_id, visitor_of(request).owner).spec
+                spec = find_job(job_id, caller_of(request).owner).spec
                 settings = self._recipe.values_of(spec) | self._calibration.values_of(spec)
                 return settings | {self._model.name: spec.model, self._steps: gr.Tabs(selected="recipe")}
         named = {self._model.name: event.value} | self._recipe.for_new_model if event.value and not job_id else {}
         return named | {self._steps: gr.Tabs(selected="model")}
 
     def _choose(self, form: Form, request: gr.Request) -> Iterator[Form]:
-        visitor = visitor_of(request)
+        caller = caller_of(request)
         yield {self._model.notice: render("waiting", message="Reading the model's description…")}
         form[self._sources].clear()
         try:
-            self._source(form, visitor)
+            self._source(form, caller)
         except QuantUIError as error:
-            yield {self._model.notice: notice(visitor.shown(str(error)))}
+            yield {self._model.notice: notice(caller.shown(str(error)))}
         else:
             yield {self._model.notice: ""}
 
     def _go_on(self, form: Form, request: gr.Request) -> Any:
         """Not if the model was refused, or another has been named since."""
-        found = self._key(form, visitor_of(request)) in form[self._sources]
+        found = self._key(form, caller_of(request)) in form[self._sources]
         return gr.Tabs(selected="recipe") if found else gr.skip()
 
     def _review(self, form: Form, request: gr.Request) -> Iterator[Form]:
-        visitor = visitor_of(request)
+        caller = caller_of(request)
         if not unquote(form[self._model.name] or ""):
             hint = render("aside", message="Name a model in the first step to see its plan.")
             yield self._views(self._welcome, hint, hint)
             return
-        if self._key(form, visitor) not in form[self._sources]:
+        if self._key(form, caller) not in form[self._sources]:
             waiting = render("waiting", message="Working out the plan…")
             yield self._views(waiting, waiting, waiting)
         try:
-            checked = self._reviewed(form, visitor)
+            checked = self._reviewed(form, caller)
         except QuantUIError as error:
-            message = visitor.shown(str(error))
-            refusal = render("refusal", message=message, usual_format=self._usual_format_would_do(form, visitor))
+            message = caller.shown(str(error))
+            refusal = render("refusal", message=message, usual_format=self._usual_format_would_do(form, caller))
             yield self._views(render("unplanned", message=message), refusal, refusal)
         else:
-            values = {"review": checked, "shown": visitor.shown, "public": visitor.public}
+            values = {"review": checked, "shown": caller.shown, "public": caller.public}
             views = (render(name, **values) for name in ("fit", "advice", "plan"))
             yield self._views(*views) | {self._start: gr.update(interactive=checked.plan.can_quantize)}
 
-    def _usual_format_would_do(self, form: Form, visitor: Visitor) -> str | None:
+    def _usual_format_would_do(self, form: Form, caller: Caller) -> str | None:
         """Its name, if so. The choice of a runtime may have taken it off the list of formats."""
         usual = form | self._recipe.usual_format()
-        if usual != form and self._key(form, visitor) in form[self._sources]:
+        if usual != form and self._key(form, caller) in form[self._sources]:
             with suppress(QuantUIError):
-                self._reviewed(usual, visitor)
+                self._reviewed(usual, caller)
                 return DEFAULT_FORMAT
         return None
 
@@ -190,33 +190,33 @@ class QuantizeTab:
         return shown | {self._start: gr.update(interactive=False)}
 
     def _preview(self, form: Form, request: gr.Request) -> Iterator[Form]:
-        visitor, found, problem, preview = visitor_of(request), None, "", self._calibration.preview
+        caller, found, problem, preview = caller_of(request), None, "", self._calibration.preview
         yield {preview: render("preview", preview=None, problem="", busy=True)}
         try:
-            with using_token(visitor.hub_token):
-                found = preview_draft(self._draft(form), self._source(form, visitor), visitor.limits)
+            with using_token(caller.hub_token):
+                found = preview_draft(self._draft(form), self._source(form, caller), caller.limits)
         except QuantUIError as error:
-            problem = visitor.shown(str(error))
-        yield {preview: render("preview", preview=found, problem=problem, busy=False, shown=visitor.shown)}
+            problem = caller.shown(str(error))
+        yield {preview: render("preview", preview=found, problem=problem, busy=False, shown=caller.shown)}
 
     def _submit(self, form: Form, request: gr.Request) -> Iterator[Form]:
-        visitor = visitor_of(request)
+        caller = caller_of(request)
         yield {self._refusal: render("waiting", message="Starting…")}
         try:
-            draft, checked = self._draft(form), self._reviewed(form, visitor)
-            job = submit(checked.spec, draft.context, draft.uploads, visitor.owner, visitor.hub_token, visitor.limits)
+            draft, checked = self._draft(form), self._reviewed(form, caller)
+            job = submit(checked.spec, caller, draft.context, draft.uploads)
         except QuantUIError as error:
-            yield {self._refusal: notice(visitor.shown(str(error)))}
+            yield {self._refusal: notice(caller.shown(str(error)))}
         else:
             yield {self._refusal: "", self.started: Started(job.id), self._steps: gr.Tabs(selected="model")}
 
     def _demo(self, request: gr.Request) -> Iterator[Form]:
-        visitor = visitor_of(request)
+        caller = caller_of(request)
         yield {self._fit: render("waiting", message="Starting the demo…")}
         try:
-            job = submit(DEMO, DEFAULT_CONTEXT, (), visitor.owner, visitor.hub_token, visitor.limits)
+            job = submit(DEMO, caller)
         except QuantUIError as error:
-            yield {self._fit: render("welcome", limits=visitor.limits, problem=visitor.shown(str(error)))}
+            yield {self._fit: render("welcome", limits=caller.limits, problem=caller.shown(str(error)))}
         else:
             yield {self._fit: self._welcome, self.started: Started(job.id, True)}
 
@@ -228,21 +228,21 @@ class QuantizeTab:
         undecided, runtime = self._recipe.undecided(form), self._recipe.runtime(form)
         return Draft(spec, undecided, runtime, form[self._context], uploads)
 
-    def _reviewed(self, form: Form, visitor: Visitor) -> Review:
-        with using_token(visitor.hub_token):
-            return review(self._draft(form), self._source(form, visitor), visitor.limits)
+    def _reviewed(self, form: Form, caller: Caller) -> Review:
+        with using_token(caller.hub_token):
+            return review(self._draft(form), self._source(form, caller), caller.limits)
 
-    def _key(self, form: Form, visitor: Visitor) -> tuple[str, str | None, bool, str | None]:
+    def _key(self, form: Form, caller: Caller) -> tuple[str, str | None, bool, str | None]:
         settings = self._recipe.spec_settings(form)
         name = form[self._model.name] or ""
-        return name, settings.get("revision"), settings.get("trust_remote_code", False), visitor.hub_token
+        return name, settings.get("revision"), settings.get("trust_remote_code", False), caller.hub_token
 
-    def _source(self, form: Form, visitor: Visitor) -> Source:
-        known, key = form[self._sources], self._key(form, visitor)
+    def _source(self, form: Form, caller: Caller) -> Source:
+        known, key = form[self._sources], self._key(form, caller)
         if (source := known.get(key)) is None:
             name, revision, trusted, token = key
             with using_token(token):
-                source = admit_source(name, visitor.limits, revision, trusted)
+                source = admit_source(name, caller.limits, revision, trusted)
             known.clear()
             known[key] = source
         return source

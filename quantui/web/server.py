@@ -9,7 +9,7 @@ from quantui.core.front_end import word_for_the_page
 from quantui.core.paths import bundled
 from quantui.core.termination import tidy_termination
 from quantui.engine.pool import ModelPool
-from quantui.jobs.preflight import Limits
+from quantui.jobs.caller import Limits
 from quantui.jobs.queue import JobQueue
 from quantui.planning.speed import measure_speed
 from quantui.server.access import is_loopback
@@ -41,7 +41,7 @@ def serve(
     from starlette.middleware import Middleware
 
     from quantui.server.routes import results_api
-    from quantui.web import chat_exports, downloads, login
+    from quantui.web import downloads, login
     from quantui.web.gate import Gate
     from quantui.web.page import build_page
     from quantui.web.theme import THEME
@@ -62,7 +62,7 @@ def serve(
             max_file_size=limits.upload_bytes if limits else MAX_UPLOAD_BYTES,
             app_kwargs={
                 "middleware": [Middleware(Gate, Visitors(limits), has_login=auth is not None)],
-                "routes": [*login.router.routes, *downloads.router.routes, *chat_exports.router.routes, *api],
+                "routes": [*login.router.routes, *downloads.router.routes, *api],
             },
             favicon_path=bundled("assets") / "icon.svg",
             footer_links=[],

@@ -16,7 +16,6 @@ from quantui.jobs.forms import StoredForms
 
 _VARIABLE = "GRADIO_TEMP_DIR"
 _PLACE = re.compile(r"[0-9a-f]{64}/[^/\\:]+")
-_UPLOAD_FOLDER = r"[/\\](?:(?:visitor-)?uploads[/\\][0-9a-f]{64}|jobs[/\\][\w-]+[/\\]upload-\d+)[/\\]"
 _UNUSED_SECONDS = 86_400
 _SWEEP_SECONDS = 3600
 _NAMING_KEY = secrets.token_bytes()  # So that nobody can work out where another's copy lies.
@@ -59,11 +58,6 @@ def upload_again(file: Path) -> str:
     if not copy.exists() or copy.stat().st_size != file.stat().st_size:
         shutil.copy(file, copy)
     return str(copy)
-
-
-def without_upload_folders(text: str) -> str:
-    """An upload goes by its name, which is all that its user knows of it."""
-    return re.sub(re.escape(str(paths.home())) + _UPLOAD_FOLDER, "", text)
 
 
 def _in_use() -> set[str]:

@@ -18,13 +18,12 @@ from quantui.engine.request import Accepted, CompletionOutput, Paused
 from quantui.engine.scheduler import Scheduler
 from quantui.engine.worker import ModelOptions, ModelWorker
 from quantui.jobs import chat_actions
-from quantui.jobs.caller import Caller
+from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.chat import MAX_PROMPT_CHARACTERS, ChatRoom, Setup
 from quantui.jobs.chat_runner import replies_by_slice
 from quantui.jobs.chat_store import CONVERSATIONS, ChatStore
 from quantui.jobs.conversation import ChatModel
 from quantui.jobs.disagreement import LEVELS
-from quantui.jobs.preflight import Limits
 from quantui.jobs.results import list_results
 from quantui.jobs.sharing import API_CLIENT
 from quantui.jobs.store import LOCAL_OWNER, JobSpec, add_job, models_folder

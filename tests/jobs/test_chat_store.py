@@ -9,10 +9,9 @@ import pytest
 
 from quantui.core import paths
 from quantui.core.errors import QuantUIError
-from quantui.jobs.caller import Caller
+from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.chat_store import ChatStore
 from quantui.jobs.disagreement import Disagreement, Mark
-from quantui.jobs.preflight import Limits
 from tests.web.conversations import turn_of
 
 ME = Caller()

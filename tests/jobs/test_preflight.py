@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 
 from quantui.core.errors import QuantUIError
-from quantui.jobs.preflight import Limits, admit_source, submit, submit_again
+from quantui.jobs.caller import Caller, Limits
+from quantui.jobs.preflight import admit_source, submit, submit_again
 from quantui.jobs.queue import JobQueue
 from quantui.jobs.results import add_result, delete_result, list_results
 from quantui.jobs.review import Draft, review
@@ -26,7 +27,7 @@ def on_hub(hub, tiny_model):
 
 
 def ask(spec=SPEC, owner="ada", uploads=(), **limits):
-    return submit(spec, 512, uploads, owner, "", replace(LIMITS, **limits))
+    return submit(spec, Caller(owner, limits=replace(LIMITS, **limits)), 512, uploads)
 
 
 def test_no_folder_is_a_model_under_limits(tiny_model, monkeypatch):
@@ -88,7 +89,7 @@ def test_the_queue_is_limited_for_each_visitor_and_for_all():
         ask(results=2)
     ask(owner="bob", queue=2)
     with pytest.raises(QuantUIError, match="queue is full"):
-        submit_again(first.id, "ada", "", replace(LIMITS, queue=2), resume=False)
+        submit_again(first.id, Caller("ada", limits=replace(LIMITS, queue=2)), resume=False)
 
 
 def test_visitors_old_jobs_go_and_the_operators_stay():
@@ -176,5 +177,5 @@ def test_a_damaged_result_can_be_deleted_and_a_visitors_expires():
 @pytest.mark.parametrize("resume", [True, False])
 def test_a_job_goes_again_with_the_new_memory_limit_and_device(resume):
     save_job(job := replace(add_job(SPEC), state=State.FAILED))
-    submit_again(job.id, "local", None, None, resume, max_memory="2GB", device="cpu")
+    submit_again(job.id, Caller(), resume, max_memory="2GB", device="cpu")
     assert list_jobs()[0].spec == replace(SPEC, max_memory="2GB", device="cpu")

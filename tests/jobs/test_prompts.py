@@ -5,7 +5,7 @@ import openpyxl
 import pytest
 
 from quantui.core.errors import QuantUIError
-from quantui.jobs.preflight import Limits
+from quantui.jobs.caller import Limits
 from quantui.jobs.prompts import read_prompts, read_prompts_apart
 
 PROMPTS = ["Why, then?", "007", "Café 你好"]

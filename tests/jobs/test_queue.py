@@ -11,6 +11,7 @@ import pytest
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import bundled
 from quantui.formats.destination import holds_commit
+from quantui.jobs.caller import Caller
 from quantui.jobs.preflight import submit
 from quantui.jobs.queue import JobQueue, _quantize
 from quantui.jobs.results import find_result
@@ -64,7 +65,7 @@ def stop_after_a_block(progress):
 
 
 def test_jobs_run_in_order_and_a_failure_does_not_stop_the_queue(quick, tmp_path):
-    skipped, broken, good = add_job(quick), add_job(replace(quick, model=str(tmp_path))), submit(quick, 512)
+    skipped, broken, good = add_job(quick), add_job(replace(quick, model=str(tmp_path))), submit(quick, Caller(), 512)
     cancel_job(skipped.id)
     cancel_job(good.id)
     with pytest.raises(KeyboardInterrupt):
@@ -172,13 +173,13 @@ def test_a_bad_order_never_joins_the_queue(quick, tmp_path):
     missing = str(tmp_path / "missing.txt")
     for spec in (replace(quick, report_text=missing), replace(quick, recipe=Recipe(calibration=(missing,)))):
         with pytest.raises(QuantUIError, match=r"missing\.txt"):
-            submit(spec, 512)
+            submit(spec, Caller(), 512)
     assert list_jobs() == []
 
 
 def test_the_revision_in_a_pasted_address_reaches_the_job(hub, tiny_model, monkeypatch):
     hub.models["owner/tiny"] = tiny_model()
-    job = current(submit(JobSpec(f"https://huggingface.co/owner/tiny/tree/{COMMIT}", Recipe()), 512))
+    job = current(submit(JobSpec(f"https://huggingface.co/owner/tiny/tree/{COMMIT}", Recipe()), Caller(), 512))
     monkeypatch.setattr("quantui.pipeline.job.run_job", run_job := Mock())
     _quantize(Mock(), job, None)
     assert (run_job.call_args.args[0], run_job.call_args.kwargs["revision"]) == ("owner/tiny", COMMIT)

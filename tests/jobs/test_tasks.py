@@ -6,8 +6,7 @@ import pytest
 from quantui.api import evaluate, quantize
 from quantui.core.errors import QuantUIError
 from quantui.engine.pool import ModelPool
-from quantui.jobs.caller import Caller
-from quantui.jobs.preflight import Limits
+from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.results import add_result, find_result, list_results
 from quantui.jobs.sharing import CpuSharing
 from quantui.jobs.store import LOCAL_OWNER, models_folder

@@ -10,12 +10,12 @@ from starlette.requests import Request
 from starlette.testclient import TestClient
 
 from quantui.core import paths
+from quantui.jobs.caller import Limits
 from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
-from quantui.jobs.preflight import Limits
 from quantui.jobs.prompts import PromptRow, Prompts, read_prompts
-from quantui.web.chat_exports import router
 from quantui.web.chat_visits import MESSAGE_FORM, Visits
-from quantui.web.visitor import COOKIE, Visitors, visitor_of
+from quantui.web.downloads import router
+from quantui.web.visitor import COOKIE, Visitors, caller_of
 from tests.jobs.waiting import wait_for
 from tests.web.conversations import turn_of
 
@@ -28,7 +28,7 @@ class Browser:
     def __init__(self, app, secret):
         self.get = TestClient(app, cookies={COOKIE: secret}).get
         self.request = Request({"type": "http", "app": app, "headers": [(b"cookie", f"{COOKIE}={secret}".encode())]})
-        self.caller = visitor_of(self.request).caller
+        self.caller = caller_of(self.request)
 
     def keep(self, *turns, prompts=None):
         """Returns the address of its exports."""

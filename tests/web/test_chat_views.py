@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import pytest
 
+from quantui.jobs.caller import Caller
 from quantui.jobs.chat_store import ChatSummary, SavedChat
 from quantui.jobs.disagreement import LEVELS, Disagreement, Mark
 from quantui.jobs.prompts import PromptRow, Prompts
 from quantui.web.chat_batch import batch_figures
 from quantui.web.chats import Showing
 from quantui.web.parts import render
-from quantui.web.visitor import Visitor
 from tests.web.conversations import turn_of
 
 MARKUP = '"><img src=x>'
@@ -18,7 +18,7 @@ MARKUP = '"><img src=x>'
 def drawn(name, turn, entries=(), **showing):
     prompts = Prompts(turn.prompt, turn.prompt, [PromptRow({}, turn.messages)], [turn.prompt], [turn.prompt])
     showing = Showing(SavedChat(owner="local", public=False, turns=[turn], prompts=prompts), **showing)
-    shared = {"showing": showing, "entries": lambda: entries, "visitor": Visitor("local"), "shown": str}
+    shared = {"showing": showing, "entries": lambda: entries, "visitor": Caller("local"), "shown": str}
     return render(name, chat=showing.chat, busy=False, levels=LEVELS, **shared, **batch_figures(showing))
 
 

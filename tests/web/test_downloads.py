@@ -6,10 +6,10 @@ import pytest
 from gradio.routes import App
 from starlette.testclient import TestClient
 
-from quantui.jobs.preflight import Limits
+from quantui.jobs.caller import Limits
 from quantui.jobs.results import add_result
 from quantui.web.downloads import router
-from quantui.web.visitor import COOKIE, Visitors, visitor_of
+from quantui.web.visitor import COOKIE, Visitors, caller_of
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def visit():
     """Makes a browser of a public app, and returns it with the owner that it is known as."""
     app = App(routes=list(router.routes))
     app.state.visitors = Visitors(Limits())
-    app.add_route("/owner", lambda request: app.router.default_response_class.value(visitor_of(request).owner))
+    app.add_route("/owner", lambda request: app.router.default_response_class.value(caller_of(request).owner))
 
     def browser(secret):
         client = TestClient(app, cookies={COOKIE: secret})

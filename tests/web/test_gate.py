@@ -7,9 +7,9 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from quantui.jobs.preflight import Limits
+from quantui.jobs.caller import Limits
 from quantui.web.gate import Gate
-from quantui.web.visitor import COOKIE, Visitors, visitor_of
+from quantui.web.visitor import COOKIE, Visitors, caller_of
 
 LIMITS = Limits(own_daily_upload_bytes=2000, daily_upload_bytes=3000)
 
@@ -18,7 +18,7 @@ LIMITS = Limits(own_daily_upload_bytes=2000, daily_upload_bytes=3000)
 def client():
     routes = [
         Route("/gradio_api/upload", lambda request: JSONResponse([]), methods=["POST"]),
-        Route("/gradio_api/queue/join", lambda request: JSONResponse(visitor_of(request).owner), methods=["POST"]),
+        Route("/gradio_api/queue/join", lambda request: JSONResponse(caller_of(request).owner), methods=["POST"]),
     ]
     return TestClient(Starlette(routes=routes, middleware=[Middleware(Gate, Visitors(LIMITS), has_login=False)]))
 

@@ -10,7 +10,7 @@ from quantui.formats.destination import COMMIT_FILE, PARTIAL, DamagedWorkError
 from quantui.hardware.cpu import Feature
 from quantui.hardware.gpu import Gpu
 from quantui.hardware.machine import probe_machine
-from quantui.jobs.preflight import Limits
+from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.preview import Preview
 from quantui.jobs.review import Draft, review
 from quantui.jobs.store import LOCAL_OWNER, JobSpec, State, add_job, save_job
@@ -22,10 +22,9 @@ from quantui.web.jobs_tab import Focus, board_of
 from quantui.web.page import build_page
 from quantui.web.parts import notice, render
 from quantui.web.uploads import upload_again
-from quantui.web.visitor import Visitor
 
 MARKUP = '"><img src=x>'
-LOCAL = Visitor(LOCAL_OWNER)
+LOCAL = Caller(LOCAL_OWNER)
 
 
 @pytest.fixture
@@ -65,7 +64,7 @@ def test_names_logs_and_errors_stay_text(checked):
     ],
 )
 def test_a_public_app_shows_no_folders(text, shown):
-    assert Visitor("ada", limits=Limits()).shown(text) == (shown or text)
+    assert Caller("ada", limits=Limits()).shown(text) == (shown or text)
     assert LOCAL.shown(text) == text
 
 
@@ -96,7 +95,7 @@ def test_a_target_size_replaces_the_width_and_makes_plain_rounding_calibrate(tar
 def test_a_queued_job_counts_other_visitors_jobs_without_naming_them():
     add_job(JobSpec("theirs", Recipe()), owner="bob")
     add_job(JobSpec("mine", Recipe()), owner="ada")
-    html = board_of(Visitor("ada", limits=Limits()), Focus())
+    html = board_of(Caller("ada", limits=Limits()), Focus())
     assert "Waiting behind 1 other job." in html
     assert "theirs" not in html
 
@@ -108,10 +107,10 @@ import quantui.cli.main, quantui.web.server
 from quantui.engine.pool import ModelPool
 from quantui.web.page import build_page
 from quantui.web.hardware_tab import capacities, list_backends, measure_speed, probe_machine
-from quantui.web.quantize_tab import Draft, JobSpec, Recipe, admit_source, review, submit
+from quantui.web.quantize_tab import Caller, Draft, JobSpec, Recipe, admit_source, review, submit
 spec = JobSpec(sys.argv[1], Recipe())
 build_page(ModelPool(), None), list_backends(), probe_machine(), capacities(10**10, [], measure_speed())
-review(Draft(spec), admit_source(spec.model, None)), submit(spec, 512)
+review(Draft(spec), admit_source(spec.model, None)), submit(spec, Caller(), 512)
 print(sorted({"torch", "transformers"} & sys.modules.keys()))
 """
     command = [sys.executable, "-c", script, tiny_model()]

@@ -4,18 +4,17 @@ from dataclasses import replace
 import pytest
 
 from quantui.formats.sharing import SharedFile
+from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.listings import Speed
-from quantui.jobs.preflight import Limits
 from quantui.jobs.results import Missing, add_result
 from quantui.jobs.tasks import Task
 from quantui.results.record import LayerError, Passage, Report, Score
 from quantui.results.shared_files import Shared
 from quantui.web.models_tab import Place, draw
 from quantui.web.result_plots import layer_axis, size_against_kl
-from quantui.web.visitor import Visitor
 
 MARKUP = '"><img src=x>'
-LOCAL = Visitor("local")
+LOCAL = Caller("local")
 PANELS = ("", "add", "convert", "publish", "score", "delete")
 REPORT = Report(0.1, 0.8, 21.0, 20.0, 4096, "a text", (LayerError(0.1, 0.05), LayerError(0.3, 0.2)))
 
@@ -57,7 +56,7 @@ def test_a_visitor_sees_no_folder_of_the_server(result, tmp_path):
     assert str(tmp_path) in draw(Place(result.name), [result], [], LOCAL)
     for name in ("", result.name):
         for panel in PANELS:
-            html = draw(Place(name, panel), [variant(result, 5)], tasks, Visitor("ada", limits=Limits()))
+            html = draw(Place(name, panel), [variant(result, 5)], tasks, Caller("ada", limits=Limits()))
             assert str(tmp_path.parent) not in html
 
 
