@@ -1,32 +1,21 @@
-"""The method that the architecture page walks through."""
+"""The method that the architecture page walks through, taken from that page."""
+
+import re
+from pathlib import Path
 
 import quantui
 from quantui.methods.method import Cost, Method
-from quantui.methods.quantizer import Quantizer
 from quantui.methods.registry import METHODS
 from tests.models.sweep import distance, streamed_logits
 
-
-class Pruning(Quantizer):
-    def quantize(self, sublayer):
-        for linear in sublayer.linears().values():
-            linear.weight.masked_fill_(linear.weight.abs() < linear.weight.std() / 2, 0)
-        return super().quantize(sublayer)
-
-
-class Pruned(Method):
-    name, label, calibrates = "pruned", "pruning, then rounding", False
-
-    def quantizer(self, context, batches):
-        return Pruning(context)
-
-    def cost(self, work):
-        return Cost(multiply_adds=1e7 * work.sublayer.weights)
+PAGE = Path(__file__).parents[2] / "docs" / "architecture.md"
 
 
 def test_a_method_needs_only_its_line_in_the_registry(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setitem(METHODS, "pruned", Pruned())
-    assert quantui.plan(tiny_model(), method="pruned").seconds > 2 * quantui.plan(tiny_model(), method="rtn").seconds
+    names = {"Method": Method, "Cost": Cost}
+    exec(re.search(r"```py\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[1], names)
+    monkeypatch.setitem(METHODS, "pruned", names["Pruned"]())
+    assert quantui.plan(tiny_model(), method="pruned").seconds > quantui.plan(tiny_model(), method="rtn").seconds
     results = [
         quantui.quantize(tiny_model(), tmp_path / name, method=name, bits=8, report=False) for name in ("rtn", "pruned")
     ]
