@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from quantui.core.scheme import Scheme
 from quantui.formats.base import Encoding, Support
 from quantui.formats.description import Export, MatrixShape, ModelDescription, PackingFault
-from quantui.formats.in_vllm import unlisted_float
 from quantui.formats.module_names import FloatNames
 from quantui.formats.safetensors_format import QweightFormat, integer_bytes
 
@@ -26,6 +25,7 @@ class AwqFormat(QweightFormat):
     name, title = "awq", "AWQ format"
     layouts, layout_keys, own_files = ("gemm",), ("version", "format"), ("quant_config.json",)
     runtimes = dict.fromkeys(("transformers", "vLLM"), Support((_BITS,), (_BITS,)))
+    float_list_key = "modules_to_not_convert"
     packing_faults = (PackingFault.KEEPS_FLOAT32, PackingFault.NOT_LINEAR, PackingFault.INITIALIZES_MODULES)
 
     def decoder(self, encoding: Encoding) -> WeightDecoder:
@@ -71,18 +71,14 @@ class AwqFormat(QweightFormat):
             "group_size": next(iter(schemes.values())).group_size,
             "zero_point": True,
             "version": "gemm",
-            "modules_to_not_convert": [*floats.modules, *floats.prefixes] or None,
+            self.float_list_key: [*floats.modules, *floats.prefixes] or None,
         }
 
     def transformers_obstacle(self, export: Export) -> str:
-        if (reason := super().transformers_obstacle(export)) or export.config.get(
-            "model_type"
-        ) not in _SCALED_ACTIVATIONS:
-            return reason
-        return "it wants scales for this family's activations, which the other readers of the awq format refuse"
-
-    def vllm_obstacle(self, export: Export) -> str:
-        return super().vllm_obstacle(export) or unlisted_float(export, "modules_to_not_convert")
+        reason = super().transformers_obstacle(export)
+        if not reason and export.config.get("model_type") in _SCALED_ACTIVATIONS:
+            return "it wants scales for this family's activations, which the other readers of the awq format refuse"
+        return reason
 
 
 def _transpose_nibbles(matrix: Tensor) -> Tensor:

@@ -33,9 +33,8 @@ class Encoding(NamedTuple):
 
     @property
     def layout(self) -> str | None:
-        return next(
-            (str(self.settings[key]).lower() for key in self.format.layout_keys if self.settings.get(key)), None
-        )
+        named = next(filter(None, map(self.settings.get, self.format.layout_keys)), None)
+        return named and str(named).lower()
 
     @property
     def widths(self) -> set[int]:

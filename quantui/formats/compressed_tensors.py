@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 from quantui.core.errors import QuantUIError
 from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme, Scheme
 from quantui.formats.base import Encoding, Support
-from quantui.formats.description import Export, MatrixShape, ModelDescription, PackingFault
-from quantui.formats.in_vllm import unlisted_float
+from quantui.formats.description import MatrixShape, ModelDescription, PackingFault
 from quantui.formats.module_names import FloatNames
 from quantui.formats.safetensors_format import SafetensorsFormat, integer_bytes
 from quantui.sources.headers import words
@@ -33,6 +32,7 @@ class CompressedTensorsFormat(SafetensorsFormat):
         "vLLM": Support((4, 8), (4,), mixed=True),
     }
     packing_faults = (PackingFault.NOT_LINEAR, PackingFault.INITIALIZES_WEIGHTS, PackingFault.CONVERTS_TENSORS)
+    float_list_key = "ignore"
     casts_scales = transformers_unpacks_experts = True
     mixed_caution = "Do not load it with `dequantize=True`, which makes transformers give every layer one width."
 
@@ -80,16 +80,14 @@ class CompressedTensorsFormat(SafetensorsFormat):
             }
             for index, scheme in enumerate(distinct)
         }
+        patterns = (f"re:^{re.escape(prefix)}" for prefix in floats.prefixes)
         return {
             "quant_method": self.name,
             "format": "pack-quantized",
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": ["lm_head", *floats.modules, *(f"re:^{re.escape(prefix)}" for prefix in floats.prefixes)],
+            self.float_list_key: ["lm_head", *floats.modules, *patterns],
         }
-
-    def vllm_obstacle(self, export: Export) -> str:
-        return super().vllm_obstacle(export) or unlisted_float(export, "ignore")
 
 
 class _WeightDecoder:
@@ -105,7 +103,7 @@ class _WeightDecoder:
             raise QuantUIError(f"The config_groups in config.json are malformed ({error}). Mend them.") from error
 
     def __call__(self, parts: Parts) -> QuantizedWeight | Tensor:
-        from quantui.core.weights import QuantizedWeight
+        from quantui.core.weights import QuantizedWeight, pack_codes
 
         own = self._settings_of(parts.module)
         bits, size = own.get("num_bits"), own.get("group_size") or -1
@@ -116,7 +114,10 @@ class _WeightDecoder:
                 f"{parts.module} has a scheme that cannot be read. QuantUI reads compressed-tensors weights that are "
                 "integers of up to 8 bits, or FP8. Quantize the float original instead."
             )
-        packed = parts.matrix("weight_packed", "I32") if "weight_packed" in parts else _pack(parts, bits)
+        if "weight_packed" in parts:
+            packed = parts.matrix("weight_packed", "I32")
+        else:
+            packed = pack_codes(parts.matrix("weight", "I8").byte() + (1 << (bits - 1)), bits)
         scales = parts["weight_scale"].float()
         scales = scales.view(1, 1).expand(len(packed), 1) if scales.numel() == 1 else scales
         parts.require(scales.ndim == 2)
@@ -134,12 +135,6 @@ class _WeightDecoder:
         """A name beats a pattern, which beats the class name."""
         matching = (name for name in self._patterns if matches(name[3:], module, "config.json"))
         return self._targets.get(module) or self._targets.get(next(matching, "Linear"), {})
-
-
-def _pack(parts: Parts, bits: int) -> Tensor:
-    from quantui.core.weights import pack_codes
-
-    return pack_codes(parts.matrix("weight", "I8").byte() + (1 << (bits - 1)), bits)
 
 
 def _zeros(parts: Parts, bits: int, scales: Tensor) -> Tensor:

@@ -27,9 +27,8 @@ def encoding_of(source: Source) -> Encoding:
     encoding = next(filter(None, (format.recognize(source, settings) for format in readable_formats())), None)
     extras = [key for key in _UNSUPPORTED_KEYS if settings.get(key)]
     if encoding is None or encoding.layout not in (None, *encoding.format.layouts) or extras:
-        kind = ", ".join(
-            filter(None, (str(settings.get("quant_method")).lower(), encoding and encoding.layout, *extras))
-        )
+        method = str(settings.get("quant_method")).lower()
+        kind = ", ".join(filter(None, (method, encoding and encoding.layout, *extras)))
         raise QuantUIError(
             f"{source.name} is quantized in a way that cannot be read ({kind}). Choose its float original, "
             "or a compressed-tensors, GPTQ, AWQ (gemm), auto-round or FP8 copy."

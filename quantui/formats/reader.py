@@ -100,12 +100,10 @@ class Checkpoint:
         name = f"{module}.weight"
         if module not in self._encoded:
             return self._stored(name)
+        if self._base and name in self.source.changes:
+            return self._changed(self._base, name, exact=False)
         if self._base:
-            return (
-                self._changed(self._base, name, exact=False)
-                if name in self.source.changes
-                else self._base.linear(module)
-            )
+            return self._base.linear(module)
         assert self._decode
         if self._latest and self._latest[0] == module:
             return self._latest[1]

@@ -34,7 +34,7 @@ def own_files() -> list[str]:
 
 
 def weight_suffixes() -> tuple[str, ...]:
-    return tuple({format.suffix for format in FORMATS.values()})
+    return tuple(dict.fromkeys(format.suffix for format in FORMATS.values()))
 
 
 def weight_bytes(folder: Path) -> int:

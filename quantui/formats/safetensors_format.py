@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from quantui.core.scheme import GROUP_SIZES, IntScheme, Scheme
 from quantui.formats.base import Encoding, Format, ModelWriter
 from quantui.formats.description import Export, MatrixShape, ModelDescription, PackingFault
-from quantui.formats.in_vllm import vllm_obstacle
 from quantui.formats.module_names import FloatNames, is_expert
+from quantui.formats.vllm_rules import vllm_obstacle
 from quantui.sources.headers import words
 from quantui.sources.source import Source
 
@@ -31,6 +31,8 @@ class SafetensorsFormat(Format):
     """Those that keep transformers from loading it."""
     settings_file: ClassVar[str] = ""
     """One of `own_files` that repeats `settings`."""
+    float_list_key: ClassVar[str] = ""
+    """Where `settings` list the linears that are left in floats, if vLLM goes by such a list."""
 
     @abstractmethod
     def tensor_bytes(self, shape: MatrixShape, scheme: Scheme) -> list[int]:
@@ -96,7 +98,7 @@ class SafetensorsFormat(Format):
         return next(filter(None, map(export.model.packing_faults.get, self.packing_faults)), "")
 
     def vllm_obstacle(self, export: Export) -> str:
-        return vllm_obstacle(export)
+        return vllm_obstacle(export, self.float_list_key)
 
 
 class QweightFormat(SafetensorsFormat):

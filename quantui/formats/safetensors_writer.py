@@ -14,7 +14,6 @@ from quantui.formats.description import ModelDescription
 from quantui.formats.fused_experts import FusedExperts
 from quantui.formats.module_names import FloatNames, float_matrices, name_floats
 from quantui.formats.writer import ShardWriter, write_json
-from quantui.sources.headers import read_header
 
 
 class SafetensorsWriter:
@@ -60,11 +59,9 @@ class SafetensorsWriter:
         self._experts = FusedExperts(self._folder, self._fused, self._model.dtype)
 
     def finish(self) -> None:
-        self._shards.finish()
+        written = float_matrices({name: info.shape for name, info in self._shards.finish().items()})
         paths = self._model.paths
         schemes = self._schemes | {paths[name]: own for name, own in self._schemes.items() if name in paths}
-        headers = (read_header(shard)[0] for shard in self._folder.glob("*.safetensors"))
-        written = float_matrices({name: entry["shape"] for header in headers for name, entry in header.items()})
         floats = name_floats([*written, *filter(None, map(paths.get, written)), *self._model.float_linears], schemes)
         for name, content in self._json_files(schemes, floats).items():
             write_json(self._folder / name, content)

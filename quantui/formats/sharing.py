@@ -2,14 +2,11 @@
 
 import io
 import json
-import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from quantui.sources.headers import SAFETENSORS
-
-_LENGTH = struct.Struct("<Q")
+from quantui.sources.headers import SAFETENSORS, encode_header
 
 
 @dataclass(frozen=True)
@@ -43,10 +40,9 @@ def without_metadata(path: Path) -> SharedFile:
     """Loaders read only `format` from a safetensors file's metadata."""
     if path.suffix == SAFETENSORS:
         with path.open("rb") as file:
-            (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+            length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))
         if (metadata := header.get("__metadata__") or {}).keys() - {"format"}:
-            head = json.dumps(header | {"__metadata__": {"format": metadata.get("format", "pt")}}).encode()
-            head += b" " * (-len(head) % _LENGTH.size)
-            return SharedFile(_LENGTH.pack(len(head)) + head, path, _LENGTH.size + length)
+            header["__metadata__"] = {"format": metadata.get("format", "pt")}
+            return SharedFile(encode_header(header), path, 8 + length)
     return SharedFile(path=path)

@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-import struct
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ from torch import Tensor
 from quantui.core.atomic_files import atomic_write, fsync
 from quantui.core.errors import QuantUIError
 from quantui.formats.destination import SHARD_BYTES, DamagedWorkError
-from quantui.sources.headers import INDEX_FILE, SINGLE_FILE, read_header, read_range
+from quantui.sources.headers import INDEX_FILE, SINGLE_FILE, TensorInfo, encode_header, read_header, read_range
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -77,9 +76,7 @@ class PartFiles:
 
 class ShardWriter:
     def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
-        self._folder = folder
-        self._shard_bytes = shard_bytes
-        self._parts = PartFiles(folder)
+        self._folder, self._shard_bytes, self._parts = folder, shard_bytes, PartFiles(folder)
 
     def add(self, tensors: dict[str, Tensor]) -> None:
         if not tensors:  # As from a block whose norms have no weights. An empty part would not read back.
@@ -98,7 +95,7 @@ class ShardWriter:
     def rewind(self, state: Sequence[int]) -> None:
         self._parts.rewind(state, joining=any(self._folder.glob("model*.safetensors")))
 
-    def finish(self) -> None:
+    def finish(self) -> dict[str, TensorInfo]:
         """After a commit, it may be cut short and run again: a shard's parts go only when it has read back whole."""
         shards: list[list[Path]] = []
         room = 0
@@ -109,19 +106,20 @@ class ShardWriter:
             shards[-1].append(self._parts.path(number))
             room -= size
 
-        weight_map, total = {}, 0
+        tensors: dict[str, TensorInfo] = {}
         for number, parts in enumerate(shards, 1):
             shard = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
             if not (self._folder / shard).exists():
                 _join(parts, self._folder / shard)
             for part in parts:
                 part.unlink(missing_ok=True)
-            for name, entry in read_header(self._folder / shard)[0].items():
-                weight_map[name] = shard
-                total += entry["data_offsets"][1] - entry["data_offsets"][0]
+            tensors |= read_header(self._folder / shard)
         if len(shards) > 1:
+            weight_map = {name: info.file for name, info in tensors.items()}
+            total = sum(info.nbytes for info in tensors.values())
             write_json(self._folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
         shutil.rmtree(self._parts.folder)
+        return tensors
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
@@ -130,32 +128,28 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 def _join(parts: list[Path], target: Path) -> None:
     """Copy the parts' tensors into one safetensors file, and check each against what it was in memory."""
-    pieces, checksums = [], dict[str, str]()
+    tensors, checksums = list[tuple[str, TensorInfo, Path]](), dict[str, str]()
     for part in parts:
         try:
-            entries, data_start = read_header(part)
+            tensors += [(name, info, part) for name, info in read_header(part).items()]
             with safe_open(part, "pt") as file:
                 checksums |= file.metadata() or {}
         except (QuantUIError, SafetensorError) as error:
             raise DamagedWorkError(part) from error
-        for name, entry in entries.items():
-            start, end = entry["data_offsets"]
-            pieces.append((name, entry, part, data_start + start, end - start))
     # The format allows no gaps, so tensors stay aligned only if those of odd size come last.
-    pieces.sort(key=lambda piece: -math.gcd(piece[-1], 8))
+    tensors.sort(key=lambda each: -math.gcd(each[1].nbytes, 8))
 
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
-    for name, entry, _, _, size in pieces:
-        header[name] = {**entry, "data_offsets": [offset, offset + size]}
-        offset += size
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
+    for name, info, _ in tensors:
+        header[name] = {"dtype": info.dtype, "shape": info.shape, "data_offsets": [offset, offset + info.nbytes]}
+        offset += info.nbytes
 
     with atomic_write(target) as output:
-        output.write(struct.pack("<Q", len(encoded)) + encoded)
-        for name, _, part, start, size in pieces:
-            output.writelines(read_range(part, start, size))
+        output.write(encode_header(header))
+        for name, info, part in tensors:
+            start = output.tell()
+            output.writelines(read_range(part, info.offset or 0, info.nbytes))
             output.flush()
-            if str(checksum_of(Path(output.name), output.tell() - size, size)) != checksums.get(name):
+            if str(checksum_of(Path(output.name), start, info.nbytes)) != checksums.get(name):
                 raise DamagedWorkError(part)

@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from huggingface_hub import ModelInfo
+
 from quantui.core.paths import typed_path, unquote
 from quantui.sources.hub import search_models
 
@@ -45,11 +47,12 @@ def offers_for(typed: str, folders: bool) -> Offers:
         return _folders(text) if folders else Offers("On the Hub", [])
     if "://" in text or len(text) < 2:
         return Offers("", [])
-    found = search_models(text, _MOST_MODELS)
-    notes = (f"{each.downloads:,} downloads{', needs a token' * each.gated}" for each in found)
-    return Offers(
-        "On the Hub", [Offer(each.name, each.parameters, note) for each, note in zip(found, notes, strict=True)]
-    )
+    return Offers("On the Hub", list(map(_hub_model, search_models(text, _MOST_MODELS))))
+
+
+def _hub_model(info: ModelInfo) -> Offer:
+    note = f"{info.downloads or 0:,} downloads{', needs a token' if info.gated else ''}"
+    return Offer(info.id, info.safetensors.total if info.safetensors else None, note)
 
 
 def _folders(text: str) -> Offers:

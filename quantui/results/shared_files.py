@@ -14,7 +14,7 @@ from quantui.results.record import RECORD_FILE, Record, read_record, record_file
 from quantui.sources.headers import CONFIG_FILE, read_json_object
 from quantui.sources.lineage import CARD_FILE, Lineage, lineage_of
 from quantui.sources.local_names import cached_hub_name, cleaned_json
-from quantui.sources.side_files import Content, side_contents, stray_links, strays
+from quantui.sources.side_files import Content, is_stray_link, side_contents, stray_links
 from quantui.sources.source import Source, inspect_source
 
 
@@ -47,7 +47,7 @@ def shared_files(folder: Path, record: Record | None) -> Shared:
     settings = [path.name for path in folder.glob("config.*.json") if path.name in versions]
     settings += [CONFIG_FILE, *_indexes(folder, weights), *own_files()]
     for name in settings:
-        if name.endswith(".json") and (folder / name).is_file() and not strays(folder, name):
+        if name.endswith(".json") and (folder / name).is_file() and not is_stray_link(folder, name):
             contents[name] = cleaned_json(folder / name, folder, [*contents, *weights, *settings])
     contents[CARD_FILE] = card_file(standing_card(folder, record) if record else _card(source, format, lineage))
     if record:

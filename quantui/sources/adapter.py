@@ -22,7 +22,6 @@ _UNMERGEABLE = re.compile(
     r"use_(?!rslora|dora).*|(?!eva_|runtime_|loftq_|corda_).*_config"
     r"|alora_invocation_tokens|layer_replication|target_parameters|trainable_token_indices|lora_bias"
 )
-_FLOATS = ("BF16", "F16", "F32")
 _MAX_PATTERNS = 10_000
 _MAX_ALPHA = 1e9
 
@@ -95,7 +94,7 @@ class Merger:
         parts = defaultdict[str, dict[str, str]](dict)
         for stored, info in adapter.items():
             name = stored.removeprefix("base_model.model.").replace(".base_layer.", ".")
-            if info.dtype not in _FLOATS:
+            if not info.is_float:
                 raise self._misfit(f"{stored} is stored as {info.dtype}")
             if match := _PART.fullmatch(name):
                 parts[match[1]][match["part"]] = stored
@@ -156,7 +155,7 @@ class Merger:
         # peft rewrites the flag for each module that it wraps, so a shape is believed first.
         flagged = bool(self._settings.get("fan_in_fan_out")) or self._config.get("model_type") == "gpt2"
         transposed = "lora_embedding_" in parts["A"] or flagged
-        if target and target.dtype in _FLOATS:
+        if target and target.is_float:
             if target.shape not in (shape, shape[::-1]):
                 raise self._misfit(f"{module} is {list(shape)}, not {list(target.shape)}")
             transposed = transposed if shape == shape[::-1] else target.shape != shape

@@ -19,15 +19,15 @@ class Folder:
     def has(self, file: str) -> bool:
         return (self.path / file).exists()
 
-    def small(self, file: str) -> Path:
-        """A JSON file, ready to be read."""
+    def json_file(self, file: str) -> Path:
+        """Its path, ready to be read."""
         return self.path / file
 
     def contents(self, shard: str) -> dict[str, TensorInfo]:
         with opened(self.path / shard) as (file, size):
             return _reader(shard)(file, size, shard, str(self.path / shard))
 
-    def lacking(self, message: str) -> QuantUIError:
+    def missing_error(self, message: str) -> QuantUIError:
         """The error for a file that is not there."""
         return QuantUIError(message)
 
@@ -60,7 +60,7 @@ class HubFolder(Folder):
                 absent.touch()
         return file in self._sizes
 
-    def small(self, file: str) -> Path:
+    def json_file(self, file: str) -> Path:
         if not super().has(file) and self._sizes.get(file, 0) > MAX_JSON_BYTES:
             raise QuantUIError(f"{file} of {self.name} is too large for a JSON file. Choose another model.")
         hub.download_small(self.name, self.path.name, file)
@@ -72,8 +72,8 @@ class HubFolder(Folder):
         with hub.open_remote(self.name, self.path.name, shard, self._sizes[shard]) as (file, size):
             return _reader(shard)(file, size, shard, f"{shard} of {self.name}")
 
-    def lacking(self, message: str) -> QuantUIError:
-        return self._unreachable or super().lacking(message)
+    def missing_error(self, message: str) -> QuantUIError:
+        return self._unreachable or super().missing_error(message)
 
 
 def _reader(shard: str) -> Callable[..., dict[str, TensorInfo]]:

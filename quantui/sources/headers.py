@@ -143,20 +143,43 @@ def read_config(path: Path) -> dict[str, Any]:
     return checked(read_json_object(path), "", 0)
 
 
-def read_header(path: Path) -> tuple[dict[str, dict[str, Any]], int]:
-    """The entries of one safetensors file, and the offset at which their data starts."""
+def read_header(path: Path) -> dict[str, TensorInfo]:
+    """The tensors of one safetensors file."""
     with opened(path) as (file, size):
-        return _entries(file, size, str(path))
+        return safetensors_contents(file, size, path.name, str(path))
 
 
-def safetensors_contents(file: BinaryIO, size: int, name: str, label: str) -> dict[str, TensorInfo]:
+def safetensors_contents(file: BinaryIO, size: int, shard: str, label: str) -> dict[str, TensorInfo]:
     """`label` is what messages call the file."""
-    entries, start = _entries(file, size, label)
-    return {
-        tensor: TensorInfo(entry["dtype"], tuple(entry["shape"]), last - first, name, start + first)
-        for tensor, entry in entries.items()
-        for first, last in [entry["data_offsets"]]
-    }
+    try:
+        (length,) = struct.unpack("<Q", file.read(8))
+        entries = json.loads(file.read(length)) if length <= min(size - 8, MAX_JSON_BYTES) else None
+    except (struct.error, ValueError, RecursionError):
+        entries = None
+    if not isinstance(entries, dict):
+        raise damaged(label, "it has no whole safetensors header")
+    entries.pop("__metadata__", None)
+    tensors, start, end = {}, 8 + length, 0
+    for name, entry in entries.items():
+        if not (name.isprintable() and _is_sound(entry)):
+            raise damaged(label, f"the type, shape and size of {name!r:.200} do not agree")
+        first, last = entry["data_offsets"]
+        tensors[name] = TensorInfo(entry["dtype"], tuple(entry["shape"]), last - first, shard, start + first)
+    for name in sorted(entries, key=lambda name: entries[name]["data_offsets"]):
+        if tensors[name].offset != start + end:
+            raise damaged(label, f"{name} does not start where the tensor before it ends")
+        if start + (end := end + tensors[name].nbytes) > size:
+            raise damaged(label, f"it ends inside {name}")
+    if start + end != size:
+        raise damaged(label, "it goes on after its last tensor")
+    return tensors
+
+
+def encode_header(entries: dict[str, Any]) -> bytes:
+    """All of a safetensors file that comes before its tensors, padded so that they start aligned."""
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
 
 
 def damaged(label: str, fault: str) -> QuantUIError:
@@ -174,30 +197,6 @@ def is_shape(sides: object) -> bool:
 
 def is_count(value: object) -> bool:
     return type(value) is int and 0 <= value <= _MAX_SIDE
-
-
-def _entries(file: BinaryIO, size: int, label: str) -> tuple[dict[str, dict[str, Any]], int]:
-    try:
-        (length,) = struct.unpack("<Q", file.read(8))
-        entries = json.loads(file.read(length)) if length <= min(size - 8, MAX_JSON_BYTES) else None
-    except (struct.error, ValueError, RecursionError):
-        entries = None
-    if not isinstance(entries, dict):
-        raise damaged(label, "it has no whole safetensors header")
-    entries.pop("__metadata__", None)
-    for name, entry in entries.items():
-        if not (name.isprintable() and _is_sound(entry)):
-            raise damaged(label, f"the type, shape and size of {name!r:.200} do not agree")
-    end = 0
-    for name in sorted(entries, key=lambda name: entries[name]["data_offsets"]):
-        first, last = entries[name]["data_offsets"]
-        if first != end:
-            raise damaged(label, f"{name} does not start where the tensor before it ends")
-        if (end := last) > size - 8 - length:
-            raise damaged(label, f"it ends inside {name}")
-    if 8 + length + end != size:
-        raise damaged(label, "it goes on after its last tensor")
-    return entries, 8 + length
 
 
 def _is_sound(entry: Any) -> bool:

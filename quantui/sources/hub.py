@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -20,7 +19,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy
 from quantui.core.paths import unquote
 from quantui.sources.headers import MAX_JSON_BYTES, SAFETENSORS
-from quantui.sources.transfer import RemoteFile, complete, with_retries
+from quantui.sources.transfer import RemoteFile, resume_download, with_retries
 
 _UNREACHABLE = (httpx.HTTPError, errors.FileMetadataError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 _TASKS = ("text-generation", "image-text-to-text", "any-to-any")
@@ -30,14 +29,6 @@ _TOKEN: ContextVar[str | bool | None] = ContextVar("hub_token", default=None)
 
 class HubUnreachableError(QuantUIError):
     """Told apart because a model that is already downloaded can do without the Hub."""
-
-
-@dataclass(frozen=True)
-class Found:
-    name: str
-    downloads: int
-    parameters: int | None
-    gated: bool
 
 
 class HubFile(NamedTuple):
@@ -83,25 +74,20 @@ def current_token() -> str | bool | None:
     return _TOKEN.get()
 
 
-def search_models(query: str, limit: int = 12) -> list[Found]:
+def search_models(query: str, limit: int) -> list[ModelInfo]:
     """The most downloaded text generators whose names hold the query, those that also see images included."""
     api = HfApi(token=current_token())
 
     def search(task: str) -> list[ModelInfo]:
         details: Any = ["downloads", "gated", "safetensors"]
-        return [
-            *api.list_models(search=unquote(query), pipeline_tag=task, sort="downloads", limit=limit, expand=details)
-        ]
+        return list(api.list_models(search=query, pipeline_tag=task, sort="downloads", limit=limit, expand=details))
 
     try:
         with ThreadPoolExecutor() as pool:
             models = {each.id: each for found in pool.map(search, _TASKS) for each in found}
     except _UNREACHABLE as error:
         raise HubUnreachableError("The Hub cannot be searched. Type the model's whole name, or a folder.") from error
-    return [
-        Found(each.id, each.downloads or 0, each.safetensors.total if each.safetensors else None, bool(each.gated))
-        for each in sorted(models.values(), key=lambda each: -(each.downloads or 0))[:limit]
-    ]
+    return sorted(models.values(), key=lambda each: -(each.downloads or 0))[:limit]
 
 
 @contextmanager
@@ -213,7 +199,7 @@ def download_weights(file: HubFile, advance: Callable[[int], None], stop: thread
             blob = partial.with_name(found.etag)
             with FileLock(locks / f"{partial.name}.lock"):
                 if not blob.exists() and not file.path.exists():
-                    if not complete(partial, remote, found.etag if len(found.etag) == 64 else None, advance):
+                    if not resume_download(partial, remote, found.etag if len(found.etag) == 64 else None, advance):
                         return
                     partial.replace(blob)
         _download(file.model, commit, file.name, advance)

@@ -68,9 +68,7 @@ def _of_stored(source: Source) -> Lineage:
     if name := source.name if source.revision else cached_hub_name(source.folder):
         return replace(lineage, name=name, base_models=(name,))
     matter = front_matter(card)
-    named = matter.get("base_model")
-    named = named if isinstance(named, list) else [named]
-    bases = tuple(name for name in named if isinstance(name, str) and _is_public(name, source.folder))
+    bases = tuple(name for name in strings_in(matter, "base_model") if _is_public(name, source.folder))
     relation = matter.get("base_model_relation")
     if relation not in _RELATIONS:
         relation = "merge" if len(bases) > 1 else QUANTIZED if source.quantized else "finetune"
@@ -91,6 +89,12 @@ def _is_public(name: str, folder: Path) -> bool:
             if as_path.search(re.sub(r"\\+", "/", file.read(_READ_BYTES))):
                 return False
     return True
+
+
+def strings_in(matter: dict[str, Any], key: str) -> list[str]:
+    """A card may give one alone, or a list."""
+    values = matter.get(key)
+    return [value for value in (values if isinstance(values, list) else [values]) if isinstance(value, str)]
 
 
 def front_matter(card: Path) -> dict[str, Any]:

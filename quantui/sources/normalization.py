@@ -2,7 +2,7 @@
 
 import re
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
@@ -12,7 +12,7 @@ from quantui.sources.folders import Folder
 from quantui.sources.headers import CONFIG_FILE, TensorInfo, narrowed, read_config
 from quantui.sources.llama_tensors import HEAD, Tensors
 
-_LABEL = "quantization_config"
+_QUANTIZATION = "quantization_config"
 # They point to files that a result does not have.
 _OF_ONE_FOLDER = ("transformers_weights", "configuration_files")
 _VERSIONED = re.compile(r"config\.([\w.+-]+)\.json")
@@ -21,15 +21,9 @@ _STORE_NO_FLOATS = re.compile(r"gptq|awq|.*auto-round|bitsandbytes|compressed-te
 _OLD_MASK = re.compile(r"(attn|attention)\.(bias|masked_bias|causal_mask)$")
 
 
-class Normalized(NamedTuple):
-    config: dict[str, Any]
-    tensors: Tensors
-    notes: tuple[str, ...]
-
-
 def config_in(folder: Folder) -> dict[str, Any]:
     """config.json, or the one among its `configuration_files` that is for the installed transformers."""
-    config = read_config(folder.small(CONFIG_FILE))
+    config = read_config(folder.json_file(CONFIG_FILE))
     files, installed = config.get("configuration_files"), Version(version("transformers"))
     chosen = None
     try:
@@ -39,10 +33,11 @@ def config_in(folder: Folder) -> dict[str, Any]:
             chosen = match[0]
     except (TypeError, InvalidVersion) as error:
         raise QuantUIError(f"The configuration_files in the config of {folder.name} are malformed. Mend it.") from error
-    return read_config(folder.small(chosen)) if chosen else config
+    return read_config(folder.json_file(chosen)) if chosen else config
 
 
-def normalized(folder: Folder, config: dict[str, Any], stored: Tensors) -> Normalized:
+def normalized(folder: Folder, config: dict[str, Any], stored: Tensors) -> tuple[dict[str, Any], Tensors, list[str]]:
+    """The config, the tensors, and notes for the model's owner."""
     config = {key: value for key, value in config.items() if key not in _OF_ONE_FOLDER}
     tensors = {
         name: narrowed(info) if name.endswith((".weight", ".bias")) else info
@@ -66,7 +61,7 @@ def normalized(folder: Folder, config: dict[str, Any], stored: Tensors) -> Norma
     if shared and config.get("tie_word_embeddings") is not False:
         del tensors[HEAD]
         config["tie_word_embeddings"] = True
-    return Normalized(config, tensors, tuple(notes))
+    return config, tensors, notes
 
 
 def _is_base_class(name: object, config: dict[str, Any]) -> bool:
@@ -81,30 +76,30 @@ def _is_old_mask(name: str, info: TensorInfo) -> bool:
 
 def _normalize_quantization(folder: Folder, config: dict[str, Any], tensors: Tensors) -> list[str]:
     text = config.get("text_config")
-    if isinstance(text, dict) and _LABEL in text:
-        config["text_config"] = {key: value for key, value in text.items() if key != _LABEL}
-        config[_LABEL] = config.get(_LABEL) or text[_LABEL]
-    label = config.get(_LABEL)
-    if not label and any(name.endswith(".qweight") for name in tensors):
-        config |= _label_beside(folder)
-    elif isinstance(label, dict) and not any(map(_is_encoded, tensors.items())):
-        method = "bitsandbytes" if "load_in_8bit" in label else str(label.get("quant_method"))
-        if _STORE_NO_FLOATS.fullmatch(method) and not label.get("transform_config"):
-            del config[_LABEL]
+    if isinstance(text, dict) and _QUANTIZATION in text:
+        config["text_config"] = {key: value for key, value in text.items() if key != _QUANTIZATION}
+        config[_QUANTIZATION] = config.get(_QUANTIZATION) or text[_QUANTIZATION]
+    settings = config.get(_QUANTIZATION)
+    if not settings and any(name.endswith(".qweight") for name in tensors):
+        if legacy := _legacy_settings(folder):
+            config[_QUANTIZATION] = legacy
+    elif isinstance(settings, dict) and not any(_is_encoded(*each) for each in tensors.items()):
+        method = "bitsandbytes" if "load_in_8bit" in settings else str(settings.get("quant_method"))
+        if _STORE_NO_FLOATS.fullmatch(method) and not settings.get("transform_config"):
+            del config[_QUANTIZATION]
             return [f"The config of {folder.name} says {method}, but its weights are floats, and are read as such."]
     return []
 
 
-def _is_encoded(tensor: tuple[str, TensorInfo]) -> bool:
-    name, info = tensor
+def _is_encoded(name: str, info: TensorInfo) -> bool:
     return name.endswith(".weight_scale") or not (info.is_float or name.endswith("position_ids"))
 
 
-def _label_beside(folder: Folder) -> dict[str, Any]:
-    """AutoGPTQ and AutoAWQ once kept it in a file of their own."""
+def _legacy_settings(folder: Folder) -> dict[str, Any] | None:
+    """AutoGPTQ and AutoAWQ once kept them in a file of their own."""
     if folder.has("quantize_config.json"):
-        return {_LABEL: {"quant_method": "gptq"} | read_config(folder.small("quantize_config.json"))}
+        return {"quant_method": "gptq"} | read_config(folder.json_file("quantize_config.json"))
     if folder.has("quant_config.json"):
-        own = read_config(folder.small("quant_config.json"))
-        return {_LABEL: {"quant_method": "awq", "bits": own.get("w_bit"), "group_size": own.get("q_group_size")} | own}
-    return {}
+        own = read_config(folder.json_file("quant_config.json"))
+        return {"quant_method": "awq", "bits": own.get("w_bit"), "group_size": own.get("q_group_size")} | own
+    return None

@@ -11,7 +11,7 @@ from typing import Any
 from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep
 from quantui.sources import hub, pickled
-from quantui.sources.distributed import distributed_tensors
+from quantui.sources.dcp import distributed_tensors
 from quantui.sources.folders import Folder
 from quantui.sources.headers import INDEX_FILE, SAFETENSORS, SINGLE_FILE, TensorInfo, read_json_object
 
@@ -33,7 +33,7 @@ def model_tensors(folder: Folder, config: Mapping[str, Any]) -> dict[str, Tensor
         return _first_of(folder, _MODEL_FILES)
     file = _inside(named, (SAFETENSORS, SAFETENSORS + _INDEX))
     if not file or not folder.has(file):
-        raise folder.lacking(
+        raise folder.missing_error(
             f"The config of {folder.name} gives transformers_weights as {named!r:.200}, which is no safetensors file "
             "or index in its folder. Mend that setting, or remove it."
         )
@@ -79,7 +79,7 @@ def _first_of(folder: Folder, candidates: Iterable[str]) -> dict[str, TensorInfo
     shards = _indexed(folder, first) if first.endswith(_INDEX) else [first]
     if missing := [shard for shard in shards if not folder.has(shard)]:
         others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise folder.lacking(
+        raise folder.missing_error(
             f"{folder.name} lacks {missing[0]}{others} of its {len(shards)} weight files. "
             "Finish the download or copy, or choose another copy."
         )
@@ -92,7 +92,7 @@ def _first_of(folder: Folder, candidates: Iterable[str]) -> dict[str, TensorInfo
 
 
 def _indexed(folder: Folder, index: str) -> list[str]:
-    path, suffixes = folder.small(index), (SAFETENSORS, *pickled.SUFFIXES)
+    path, suffixes = folder.json_file(index), (SAFETENSORS, *pickled.SUFFIXES)
     places = read_json_object(path).get("weight_map")
     named = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
     shards = [shard for name in named if (shard := _inside(name, suffixes))]

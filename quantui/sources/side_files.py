@@ -68,12 +68,12 @@ def is_for_runtimes(name: str) -> bool:
 
 def side_files(folder: Path, config: Path | None = None) -> list[str]:
     """`config` is the model's config.json, where that is not in the folder."""
-    return [name for name in _allowed(folder, config) if not strays(folder, name)]
+    return [name for name in _allowed(folder, config) if not is_stray_link(folder, name)]
 
 
 def stray_links(folder: Path, config: Path | None = None) -> list[str]:
     """The files that would be kept, if they were not links to something else."""
-    return [name for name in _allowed(folder, config) if strays(folder, name)]
+    return [name for name in _allowed(folder, config) if is_stray_link(folder, name)]
 
 
 def side_contents(folder: Path, config: Path | None = None, on_drop: OnDrop = lambda key: None) -> dict[str, Content]:
@@ -124,7 +124,7 @@ def adapted_side_files(base: Path, adapter: Path) -> dict[str, Path]:
     return {name: base / name for name in kept} | {name: adapter / name for name in own}
 
 
-def gather(files: dict[str, Path], folder: Path) -> None:
+def copy_to_new_folder(files: dict[str, Path], folder: Path) -> None:
     """Copy them into a new folder, which appears whole or not at all."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -171,7 +171,7 @@ def _readable(*paths: Path) -> Iterator[dict[str, Any]]:
             yield read_json_object(path)
 
 
-def strays(folder: Path, name: str) -> bool:
+def is_stray_link(folder: Path, name: str) -> bool:
     """Whether it is a link to something other than a blob, or than the same file of the model that this came from."""
     target = (folder / name).resolve()
     if _BLOB.search(target.name):

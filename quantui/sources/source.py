@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ from quantui.sources.gguf_header import SUFFIX, read_gguf_header
 from quantui.sources.headers import CONFIG_FILE, TensorInfo, read_config
 from quantui.sources.names import clean_revision, is_address, split_hub_name
 from quantui.sources.normalization import config_in, normalized
-from quantui.sources.side_files import adapted_side_files, gather, is_side_file, side_files
+from quantui.sources.side_files import adapted_side_files, copy_to_new_folder, is_side_file, side_files
 
 
 class Widening(NamedTuple):
@@ -53,7 +53,7 @@ class Source:
     """The files of the adapter that `changes` merges in."""
     widths: Mapping[str, int] = field(default_factory=dict)
     """The config's keys that padding has raised."""
-    notes: tuple[str, ...] = ()
+    notes: Sequence[str] = ()
     """What its owner should know about how it is read."""
     config_as_read: dict[str, Any] | None = None
     """Before it was made to agree with the tensors."""
@@ -171,13 +171,13 @@ def _whole(folder: Folder, gguf: Path | None) -> Source:
             advice = "QuantUI reads a GGUF file in the folder that it wrote it to, with the config and tokenizer."
         elif folder.has(adapter.CONFIG_FILE):
             advice = "It has an adapter's config: an adapter needs its adapter_model file, and cannot be a base."
-        raise folder.lacking(f"{folder.name} has no config.json. {advice}")
+        raise folder.missing_error(f"{folder.name} has no config.json. {advice}")
     config = config_in(folder)
     if not gguf and (stored := shards.model_tensors(folder, config)):
         agreed, tensors, notes = normalized(folder, config, stored)
         return Source(folder.name, folder.revision, folder.path, agreed, tensors, notes=notes, config_as_read=config)
     if not files:
-        raise folder.lacking(
+        raise folder.missing_error(
             f"{folder.name} has no safetensors or PyTorch .bin weights under the names that transformers gives them. "
             "Choose a copy that has, or load it and save it again with `save_pretrained`."
         )
@@ -187,7 +187,7 @@ def _whole(folder: Folder, gguf: Path | None) -> Source:
 
 
 def _merged(folder: Folder, tensors: dict[str, TensorInfo]) -> Source:
-    own = Source(folder.name, folder.revision, folder.path, read_config(folder.small(adapter.CONFIG_FILE)), tensors)
+    own = Source(folder.name, folder.revision, folder.path, read_config(folder.json_file(adapter.CONFIG_FILE)), tensors)
     adapter.check_settings(own.name, own.config)
     base = _base_of(own, folder)
     merged = adapter.Merger(own.name, own.config, base.config, base.tensors).merge(own.tensors)
@@ -232,7 +232,7 @@ def fetch_side_files(source: Source) -> None:
         for each in filter(None, (source.base, source.adapter)):
             fetch_side_files(each)
         if source.adapter and not source.folder.exists():
-            gather(adapted_side_files(source.base.folder, source.adapter.folder), source.folder)
+            copy_to_new_folder(adapted_side_files(source.base.folder, source.adapter.folder), source.folder)
     elif source.revision:
         for file, size in source._hub_files.items():
             if is_side_file(file, size):

@@ -12,6 +12,7 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,18 +55,13 @@ def _waited(error: Exception, pauses: Iterator[float], stop: threading.Event) ->
     return not stop.is_set()
 
 
+@dataclass
 class RemoteFile:
-    def __init__(
-        self,
-        url: str,
-        size: int,
-        token: str | bool | None,
-        stop: threading.Event | None = None,
-        xet: XetFileData | None = None,
-    ) -> None:
-        self.url, self._token, self.size = url, token, size
-        self._xet = None if constants.HF_HUB_DISABLE_XET else xet
-        self.stop = stop or threading.Event()
+    url: str
+    size: int
+    token: str | bool | None = field(repr=False)
+    stop: threading.Event = field(default_factory=threading.Event)
+    xet: XetFileData | None = None
 
     def read(self, start: int, end: int) -> bytes:
         return b"".join(self.pieces(start, end))
@@ -75,9 +71,8 @@ class RemoteFile:
         pauses = iter(_PAUSES_SECONDS)
         while start < end and not self.stop.is_set():
             try:
-                with closing(
-                    self._from_xet(self._xet, start, end) if self._xet else self._request(start, end)
-                ) as received:
+                xet = None if constants.HF_HUB_DISABLE_XET else self.xet
+                with closing(self._from_xet(xet, start, end) if xet else self._request(start, end)) as received:
                     for piece in received:
                         yield piece
                         start, pauses = start + len(piece), iter(_PAUSES_SECONDS)
@@ -93,7 +88,7 @@ class RemoteFile:
             from hf_xet import XetFileInfo  # type: ignore[import-untyped]  # Some platforms lack it.
 
             group = _xet_session().new_download_stream_group(
-                token_refresh_url=xet.refresh_route, token_refresh_headers=build_hf_headers(token=self._token)
+                token_refresh_url=xet.refresh_route, token_refresh_headers=build_hf_headers(token=self.token)
             )
             stream = group.download_stream(XetFileInfo(xet.file_hash, self.size), start=start, end=end)
             try:
@@ -103,11 +98,11 @@ class RemoteFile:
             # `pieces` stops reading at `end`. hf_xet sometimes ends a stream that failed without raising.
             raise ConnectionError("the stream ended early")
         except Exception as error:  # It has retried already, and its errors share no class.
-            self._xet = None  # Some networks let only the Hub's own hosts through.
+            self.xet = None  # Some networks let only the Hub's own hosts through.
             raise httpx.ReadError(f"Xet failed: {error}") from error
 
     def _request(self, start: int, end: int) -> Generator[bytes, None, None]:
-        headers = build_hf_headers(token=self._token) | {"accept-encoding": "identity"}
+        headers = build_hf_headers(token=self.token) | {"accept-encoding": "identity"}
         headers["range"] = f"bytes={start}-{end - 1 if end < self.size else ''}"
         with get_session().stream("GET", self.url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as reply:
             hf_raise_for_status(reply)
@@ -125,7 +120,7 @@ def _xet_session() -> Any:
     return XetSession()
 
 
-def complete(partial: Path, remote: RemoteFile, sha256: str | None, advance: Callable[[int], None]) -> bool:
+def resume_download(partial: Path, remote: RemoteFile, sha256: str | None, advance: Callable[[int], None]) -> bool:
     """Add the rest of the file, and say whether that ended. What a crash left of it is trusted only by its checksum."""
     with partial.open("a+b") as file:
         file.seek(0)

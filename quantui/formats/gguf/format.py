@@ -11,8 +11,6 @@ from quantui.core.scheme import IntScheme, Scheme
 from quantui.formats.base import Encoding, Format, ModelWriter, Support
 from quantui.formats.description import Export, MatrixShape, ModelDescription
 from quantui.formats.gguf.modelfile import MODELFILE
-from quantui.formats.gguf.runtimes import gguf_obstacles
-from quantui.formats.gguf.sharing import shared_gguf
 from quantui.formats.sharing import SharedFile
 from quantui.sources.gguf_header import ALIGNMENT, LEGACY_BLOCK, SUFFIX
 from quantui.sources.source import Source
@@ -43,6 +41,8 @@ class GgufFormat(Format):
         return decode
 
     def shared_weights(self, source: Source, hub_name: str | None) -> dict[str, SharedFile]:
+        from quantui.formats.gguf.sharing import shared_gguf
+
         assert source.gguf
         return shared_gguf(source.gguf, hub_name)
 
@@ -77,6 +77,8 @@ class GgufFormat(Format):
 
     def obstacles(self, export: Export) -> dict[str, str]:
         """Only a written file shows them."""
+        from quantui.formats.gguf.runtimes import gguf_obstacles
+
         file = None if export.floats is None else export.model.source.gguf
         return super().obstacles(export) | (gguf_obstacles(file) if file else {})
 

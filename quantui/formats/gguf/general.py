@@ -6,10 +6,9 @@ from typing import Any
 
 import gguf
 
-from quantui.formats.gguf.names import PHI3
 from quantui.sources.generation_config import FILE, GenerationConfig
 from quantui.sources.headers import read_json_object
-from quantui.sources.lineage import CARD_FILE, Lineage, front_matter
+from quantui.sources.lineage import CARD_FILE, Lineage, front_matter, strings_in
 from quantui.sources.local_names import cached_hub_name, may_be_hub_name
 from quantui.sources.source import Source
 
@@ -20,22 +19,25 @@ _OWN_SAMPLING: dict[str, type] = {"penalty_last_n": int, "mirostat": int, "seque
 _OWN_SAMPLING |= dict.fromkeys(("xtc_probability", "xtc_threshold", "mirostat_tau", "mirostat_eta"), float)
 _CARRIED = {*_SAMPLING, "eos_token_id", "do_sample", "max_new_tokens", "unsupported"}
 _WORD = re.compile(r"[\w.+ -]+")
+PHI3 = re.compile(r"(phi)-?3", re.IGNORECASE)
+"""With this in a model's name, llama.cpp lets special tokens take the spaces after them."""
+
+
+def generic_name(family: str, parameters: int) -> str:
+    """Such as Llama-135M, for a model whose only other name is its folder's."""
+    return f"{family.title()}-{gguf.model_weight_count_rounded_notation(parameters)}"
 
 
 def origin_keys(source: Source, lineage: Lineage, name: str, parameters: int, strips_as_phi3: bool) -> dict[str, Any]:
     """As llama.cpp's converter has them, but from public names alone: it also takes those of folders."""
     matter = front_matter(source.folder / CARD_FILE)
-
-    def listed(key: str) -> list[str]:
-        values = matter.get(key)
-        return [value for value in (values if isinstance(values, list) else [values]) if isinstance(value, str)]
-
-    card = {key: list(filter(_WORD.fullmatch, listed(key))) for key in ("pipeline_tag", "language")}
+    card = {key: list(filter(_WORD.fullmatch, strings_in(matter, key))) for key in ("pipeline_tag", "language")}
     card["base_model"] = list(lineage.base_models)
     if source.revision or cached_hub_name(source.folder):  # In a local card, trainers write local names here.
-        card["tags"] = list(filter(_WORD.fullmatch, listed("tags")))
+        card["tags"] = list(filter(_WORD.fullmatch, strings_in(matter, "tags")))
         for key in ("base_model", "datasets"):
-            card[key] = [name for name in listed(key) if may_be_hub_name(name, source.folder)] or card.get(key, [])
+            if public := [name for name in strings_in(matter, key) if may_be_hub_name(name, source.folder)]:
+                card[key] = public
     card = {key: values for key, values in card.items() if values}
     metadata = gguf.Metadata.apply_metadata_heuristic(
         gguf.Metadata(), card | lineage.licence, {"_name_or_path": lineage.name or name}, None, parameters

@@ -5,9 +5,8 @@ from typing import Any
 
 from quantui.core.errors import QuantUIError
 from quantui.formats.description import GgufArchitecture, ModelDescription
-from quantui.formats.gguf.general import origin_keys, sampling_keys, sampling_warnings
+from quantui.formats.gguf.general import generic_name, origin_keys, sampling_keys, sampling_warnings
 from quantui.formats.gguf.modelfile import modelfile_settings
-from quantui.formats.gguf.names import plain_name
 from quantui.formats.gguf.text import describe_text
 from quantui.sources.generation_config import read_generation_config
 from quantui.sources.lineage import lineage_of
@@ -39,7 +38,7 @@ def metadata_of(model: ModelDescription) -> GgufMetadata:
     fetch_side_files(source)
     generation, lineage = read_generation_config(source.folder, source.config), lineage_of(source)
     text = describe_text(source, architecture.settings["vocab_size"], generation.eos_token_id)
-    name = lineage.name.rpartition("/")[2] or plain_name(family, architecture.parameters)
+    name = lineage.name.rpartition("/")[2] or generic_name(family, architecture.parameters)
     keys = origin_keys(source, lineage, name, architecture.parameters, text.strips_as_phi3)
     keys |= sampling_keys(source, generation.sampling)
     keys |= {f"{architecture.name}.{key}": value for key, value in architecture.settings.items()} | text.keys

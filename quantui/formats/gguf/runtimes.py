@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from quantui.formats.gguf.general import PHI3
 from quantui.formats.gguf.modelfile import MODELFILE
-from quantui.formats.gguf.names import PHI3
 from quantui.sources.gguf_header import read_gguf_header
 
 _QWEN3_HEAD_SIZE = 128

@@ -5,12 +5,14 @@ import re
 import struct
 from pathlib import Path
 
+from gguf import LlamaFileType
+
+from quantui.formats.gguf.general import generic_name
 from quantui.formats.gguf.modelfile import MODELFILE
-from quantui.formats.gguf.names import plain_name
 from quantui.formats.sharing import SharedFile
 from quantui.sources.gguf_header import ALIGNMENT, SUFFIX, read_gguf_header
 from quantui.sources.local_names import holds_path
-from quantui.sources.side_files import strays
+from quantui.sources.side_files import is_stray_link
 
 # The model's own text, where a slash means nothing.
 _TEXT = re.compile(r'^(?:TEMPLATE|PARAMETER stop) (?:""".*?"""|[^\n]*)', re.MULTILINE | re.DOTALL)
@@ -20,7 +22,7 @@ _FILE_LINE = re.compile(r"^[ \t]*(?:FROM|ADAPTER)[ \t]+(?:\./)?(.*)", re.MULTILI
 def shared_gguf(path: Path, hub_name: str | None) -> dict[str, SharedFile]:
     name, file = _without_local_name(path, hub_name) or (path.name, SharedFile(path=path))
     modelfile = path.with_name(MODELFILE)
-    own = modelfile.read_bytes() if modelfile.is_file() and not strays(path.parent, MODELFILE) else b""
+    own = modelfile.read_bytes() if modelfile.is_file() and not is_stray_link(path.parent, MODELFILE) else b""
     if not _names_only(own.decode(errors="replace"), path):
         return {name: file}
     return {name: file, MODELFILE: SharedFile(own.replace(path.name.encode(), name.encode()))}
@@ -35,15 +37,13 @@ def _names_only(modelfile: str, gguf: Path) -> bool:
 
 def _without_local_name(path: Path, hub_name: str | None) -> tuple[str, SharedFile] | None:
     """The new name and content, or None if the file can go as it is."""
-    from gguf import LlamaFileType
-
     header = read_gguf_header(path)
     old = header.keys.get("general.name")
     if "general.type" in header.keys or not isinstance(old, str):  # Which 0.1.0 never wrote.
         return None
     if hub_name and hub_name.rpartition("/")[2].startswith(old):
         return None
-    new = plain_name(header.architecture, sum(math.prod(info.shape) for info in header.tensors.values()))
+    new = generic_name(header.architecture, sum(math.prod(info.shape) for info in header.tensors.values()))
     with path.open("rb") as file:
         renamed = file.read(header.length).replace(_name_entry(old), _name_entry(new), 1)
     # Tensors' offsets count from the end of the padding, so they stand.

@@ -12,7 +12,7 @@ from quantui.formats.module_names import fused_name
 _FLOATS_ONLY = ("Beam", "DeepseekV4", "GptOss", "Inkling", "Qwen4Exp", "Qwen4Moe")
 
 
-def vllm_obstacle(export: Export) -> str:
+def vllm_obstacle(export: Export, float_list_key: str) -> str:
     """The reason, or an empty string."""
     named = export.config.get("architectures")
     architecture = next((name for name in named if name in _architectures()), "") if isinstance(named, list) else ""
@@ -25,7 +25,7 @@ def vllm_obstacle(export: Export) -> str:
         return "it cannot take all of this family's linears as integers"
     if any(".indexer." in module for module in export.packed):
         return "it takes a sparse-attention indexer only in floats"
-    return _in_fusions(export)
+    return _uneven_fusion(export) or _unlisted_float(export, float_list_key)
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def _architectures() -> list[str]:
     return Path(__file__).with_name("vllm_architectures.txt").read_text(encoding="utf-8").split()
 
 
-def _in_fusions(export: Export) -> str:
+def _uneven_fusion(export: Export) -> str:
     schemes = defaultdict[str, set[Scheme | None]](set)
     for module in (*export.packed, *(export.floats or ())):
         schemes[fused_name(module)].add(export.packed.get(module))
@@ -41,7 +41,7 @@ def _in_fusions(export: Export) -> str:
     return uneven and f"it fuses linears into {uneven}, and needs one scheme for them"
 
 
-def unlisted_float(export: Export, key: str) -> str:
+def _unlisted_float(export: Export, key: str) -> str:
     """`key` names the config's list of float linears, which another tool or an earlier version may have left short."""
     listed = export.settings.get(key)
     # It builds a router in floats whatever the config says, and with no list it goes by the tensors.
