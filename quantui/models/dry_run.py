@@ -41,6 +41,11 @@ class DryRun:
         self._generator = torch.Generator().manual_seed(0)
         unread = {id(self.modules[path].weight) for path in (*self.linears, *self.tables)}
         fill(model, lambda old: self._made_up(old, id(old) in unread or old.numel() > LARGE))
+        for buffer in model.state_dict(keep_vars=True).values():
+            # A stored factor or offset starts where it does nothing, which would hide it from every experiment.
+            if not isinstance(buffer, nn.Parameter) and buffer.ndim < 2 and buffer.is_floating_point():
+                neutral = (buffer == 0).all() or (buffer == 1).all()
+                buffer.add_(torch.rand(buffer.shape, generator=self._generator) + 1, alpha=bool(neutral) / 8)
         for number, path in enumerate(self.linears):
             override(self.modules[path], functools.partial(scramble, number, len(self.modules[path].weight)))
         for path in self.tables:

@@ -33,6 +33,9 @@ def build(source: Source) -> Any:
     config, own_code = model_config(source), needs_own_code(source)
     if config.is_encoder_decoder:
         raise UnsupportedModelError(source, "it is an encoder-decoder")
+    for each in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if each is not None:  # How the model was last run says nothing of what it computes.
+            each._attn_implementation, each.return_dict = None, True
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": own_code}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # torch's attention would leave the cap out.

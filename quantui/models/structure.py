@@ -37,6 +37,7 @@ class Structure:
     block_arity: int
     """The length of the tuple that a block returns, or 0 for a bare tensor."""
     differentiable: bool
+    """Whether it has a backward pass that is quick enough to use."""
     linears: dict[str, StoredLinear]
     experts: dict[str, list[tuple[StoredLinear, ...]]]
     """By the path of their module: each expert's gate, up and down, or up and down."""

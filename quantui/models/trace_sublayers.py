@@ -81,16 +81,26 @@ class BlockTracer:
                 found.append(self._sublayer(own, len(parts) > 1, direct, heads))
         return tuple(found)
 
-    def is_differentiable(self) -> bool:
-        anchor = torch.zeros((), requires_grad=True)
+    def is_differentiable(self, direct: bool) -> bool:
+        """Not if it loops over the tokens, since that backward pass takes time by the square of their number."""
+        anchor, saved = torch.zeros((), requires_grad=True), list[int]()
+
+        def count(tensor: Tensor) -> Tensor:
+            saved[-1] += 1
+            return tensor.detach()
+
         with ExitStack() as hooks, torch.enable_grad():
-            for path in self._linears:
-                linear = self._block.get_submodule(path)
+            for linear in map(self._block.get_submodule, self._linears):
                 hooks.enter_context(linear.register_forward_hook(lambda module, given, output: output + anchor))
             try:
-                return bool(torch.autograd.grad(self._forward(self._hidden + anchor).sum(), anchor)[0].isfinite())
+                gradient = torch.autograd.grad(self._forward(self._hidden + anchor).sum(), anchor)[0]
             except RuntimeError:
                 return False
+            for length in (LENGTH - 4, LENGTH) if direct else ():
+                saved.append(0)
+                with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+                    self._forward(self._hidden[:, :length] + anchor)
+        return bool(gradient.isfinite()) and len(set(saved)) <= 1
 
     def _sublayer(self, children: list[str], is_cut: bool, direct: bool, heads: tuple[int, int]) -> Sublayer:
         sets = [paths for paths in self._sets if _child(paths[0]) in children]
@@ -160,12 +170,17 @@ class BlockTracer:
                 return self._forward(self._hidden[:1])
 
         values = 100 * self._hidden[:1].flip(-1)  # Large, so that a clamp shows.
+        scalars = [each for each in self._block.state_dict().values() if each.numel() == 1 and each.is_floating_point()]
         try:
             added = given(values) - given(torch.zeros_like(values))
+            with ExitStack() as restore:  # A stored factor is made up here, so the scale must not depend on one.
+                for each in scalars:
+                    restore.callback(each.mul_(2).div_, 2)
+                again = given(values) - given(torch.zeros_like(values))
         except MISFITS:
             return None
         scale = float((added.double() * values).sum() / values.double().square().sum())
-        return float(f"{scale:.6g}") if alike(added, scale * values) else None
+        return float(f"{scale:.6g}") if alike(added, scale * values) and alike(again, added) else None
 
     def _mixes_tokens(self, child: str) -> bool:
         if child not in self._calls:  # A list of modules, which is not called itself.

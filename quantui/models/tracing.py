@@ -199,7 +199,7 @@ class _Tracer:
             forward = functools.partial(runner.run, index, self._run.modules[name])
             if (signature := tracer.signature()) not in known:
                 known[signature] = tracer.sublayers(forward, hidden, runner.batched, self._heads)
-                differentiable &= tracer.is_differentiable()
+                differentiable &= tracer.is_differentiable(runner.batched)
             found.append(tracer.like(known[signature]))
             hidden = hidden if runner.batched else forward(hidden)
         return tuple(found), differentiable

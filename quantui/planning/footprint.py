@@ -95,11 +95,14 @@ def job_footprint(spec: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = 
         sublayer, cost = work.sublayer, method.cost(work)
         largest = max((math.prod(each.shape) for each in sublayer.linears.values()), default=0)
         per_token = _activations(spec, sublayer)
+        attends = spec.native or any(fold.rotates for fold in sublayer.folds)
+        # transformers' code for a recurrent layer saves about twice what attention does.
+        saved = (6 if sublayer.mixes_tokens and not attends else 3) * recipe.length * per_token
         # The source's copy of one matrix is there while it loads, and a backward pass keeps all its activations.
         phases = (
             largest,
             cost.floats,
-            3 * recipe.length * per_token * bool(measured),
+            saved * bool(measured),
             _BATCH_TOKENS * per_token * report,
         )
         working, scoring = max(working, held + max(phases)), max(scoring, held + largest + _BATCH_TOKENS * per_token)

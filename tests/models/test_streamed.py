@@ -6,6 +6,7 @@ from quantui.core.errors import QuantUIError
 from quantui.formats.reader import Checkpoint
 from quantui.models.families.llama import describe
 from quantui.models.streamed import StreamedModel
+from tests.models.sweep import streamed_logits
 from tests.tiny_models import FAMILIES
 
 LLAMA3_ROPE = {
@@ -39,6 +40,13 @@ def test_a_sublayer_at_a_time_gives_the_logits_of_transformers(tiny_model, famil
             hidden = model.load(index, number)(hidden)
     expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(tokens).logits.flatten(0, 1)
     torch.testing.assert_close(model.logits(model.head_input(hidden).flatten(0, 1)), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"attn_implementation": "flash_attention_2"}, {"return_dict": False}, {"output_attentions": True}]
+)
+def test_how_a_model_was_last_run_changes_nothing(tiny_model, model_copy, setting):
+    assert torch.equal(streamed_logits(model_copy(config=setting)), streamed_logits(tiny_model()))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -39,6 +39,8 @@ def outline(sublayer):
             ],
         ),
         ("cohere", {}, [("block", 1.0, True, "input_layernorm v_proj* up_proj")]),  # Attention and MLP side by side.
+        # A stored factor multiplies the whole block's output.
+        ("gemma4_unified_text", {}, [("block", None, True, "input_layernorm pre_feedforward_layernorm up_proj")]),
         ("lfm2", {}, [("conv", 1.0, True, "operator_norm in_proj"), ("feed_forward", 1.0, False, "ffn_norm w3")]),
         ("olmo", {"clip_qkv": 8.0}, [("self_attn", 1.0, True, ""), ("mlp", 1.0, False, "up_proj")]),
     ],
@@ -89,6 +91,14 @@ def test_the_same_weights_lose_as_little_in_another_family(tiny_model, tmp_path,
     [
         ("gpt2", ["Channel scales did not apply to mlp.c_proj"]),
         ("gemma2", ["Correction towards the residual stream did not apply to self_attn.o_proj, mlp.down_proj"]),
+        (
+            "mamba",
+            [
+                "Token weights and row feedback did not apply",
+                "Channel scales did not apply to mixer.x_proj, mixer.out_proj",
+                "Rotations did not apply to mixer.out_proj",
+            ],
+        ),
         ("gpt_oss", ["Channel scales did not apply to the experts' last linears"]),
     ],
 )

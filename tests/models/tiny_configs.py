@@ -89,5 +89,8 @@ def save_tiny_family(folder, model_type, **overrides):
             elif parameter.ndim == 1 and re.search(r"(norm|ln_\w+)\.weight", name):
                 parameter.add_(torch.rand_like(parameter) - 0.5)
                 parameter[3 % len(parameter)] += 3
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.fill_(0.7)
     model.save_pretrained(folder)
     return model.eval().requires_grad_(False)
