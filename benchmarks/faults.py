@@ -31,8 +31,9 @@ from quantui.cli import main as cli
 from quantui.core import paths
 from quantui.jobs.foreground import current_jobs
 from quantui.jobs.queue import JobQueue
-from quantui.jobs.store import Job, JobSpec, State, add_job, cancel_job
+from quantui.jobs.store import Job, State, add_job, cancel_job
 from quantui.methods.recipe import Recipe
+from quantui.planning.job_spec import JobSpec
 from quantui.results.record import read_record
 
 CASES = (

@@ -87,10 +87,11 @@ def tiny_quantized(tiny_model, tmp_path_factory):
     def build(model_type="llama", bits=4, group_size=32, asymmetric=False, **overrides):
         from quantui.methods.recipe import Recipe
         from quantui.pipeline.job import run_job
+        from quantui.planning.job_spec import JobSpec
 
         recipe = Recipe(method="rtn", bits=bits, group_size=group_size, asymmetric=asymmetric)
         output = tmp_path_factory.mktemp("quantized") / f"tiny-{model_type}-{bits}bit"
-        run_job(tiny_model(model_type, **overrides), output, recipe, report=False)
+        run_job(JobSpec(tiny_model(model_type, **overrides), recipe, report=False), output)
         result_id = read_record(output).id
         return output, result_id, read_private_facts(result_id)
 

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from quantui.cli.summaries import of_reply
+from quantui.cli.summaries import of_reply, printable
 from quantui.core.errors import QuantUIError
 from quantui.engine.reply import Sampling
 
 if TYPE_CHECKING:
     from quantui.engine.model import Model
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Without the characters that a terminal would obey."""
-    return _CONTROL_CHARACTERS.sub("", text)
 
 
 def take_settings(options: dict[str, Any]) -> dict[str, Any]:

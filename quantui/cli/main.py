@@ -7,15 +7,15 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import quantui
-from quantui.api import RecipeOptions, recipe_from
+from quantui.api import job_spec
 from quantui.cli import summaries
 from quantui.cli.arguments import build_parser
 from quantui.cli.bars import progress_bars
-from quantui.cli.chat import converse, printable, stream_reply, take_settings
+from quantui.cli.chat import converse, stream_reply, take_settings
+from quantui.cli.summaries import printable
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path, unquote
 from quantui.core.units import format_size
@@ -83,18 +83,16 @@ def _probe(as_json: bool) -> None:
     _show(as_json, quantui.probe(), summaries.of_probe)
 
 
-def _plan(as_json: bool, ray: str | None = None, **options: Any) -> None:
+def _plan(as_json: bool, **options: Any) -> None:
     _show(as_json, quantui.plan(**options), summaries.of_plan)
 
 
-def _quantize(as_json: bool, model: str, output: str, **options: Any) -> None:
+def _quantize(as_json: bool, output: str, **options: Any) -> None:
     from quantui.jobs.foreground import run_in_foreground
-    from quantui.jobs.store import JobSpec
 
-    settings: Any = {key: options.pop(key) for key in RecipeOptions.__annotations__ if key in options}
-    recipe = recipe_from(options.pop("calibration", ()), settings)
+    spec = job_spec(**options)
     with progress_bars() as on_progress:
-        result = run_in_foreground(JobSpec(model, recipe, **options), typed_path(output).resolve(), on_progress)
+        result = run_in_foreground(spec, typed_path(output).resolve(), on_progress)
     _show(as_json, result, summaries.of_result)
 
 
@@ -157,10 +155,16 @@ def _jobs(as_json: bool, cancel: str | None = None, resume: str | None = None, *
 
 
 def _publish(as_json: bool, folder: str, repo: str, private: bool = True, yes: bool = False) -> None:
-    from quantui.cli.review import review_upload
     from quantui.results.publish import publish
+    from quantui.results.shared_files import Shared
 
-    review = partial(review_upload, repo=repo, private=private, asks=not (yes or as_json))
+    def review(shared: Shared) -> None:
+        print(printable(summaries.of_upload(shared, repo, private)), file=sys.stderr)
+        if not (yes or as_json) and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+            print("Upload these? [y/N] ", end="", file=sys.stderr, flush=True)
+            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+                raise QuantUIError("Nothing was uploaded. Answer y to publish, or add --yes.")
+
     url = publish(_as_listed(folder), repo, private, review=review)
     print(json.dumps({"url": url}) if as_json else printable(f"Published at {url}"))
 

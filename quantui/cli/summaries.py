@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 from quantui.core.units import format_duration, format_size
@@ -16,6 +17,14 @@ if TYPE_CHECKING:
     from quantui.pipeline.job import Result
     from quantui.planning.plan import Plan
     from quantui.results.record import Report
+    from quantui.results.shared_files import Shared
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Without the characters that a terminal would obey."""
+    return _CONTROL_CHARACTERS.sub("", text)
 
 
 def _table(rows: list[tuple[str, str]]) -> str:
@@ -108,6 +117,14 @@ def of_jobs(jobs: list[Job]) -> str:
         if job.resumable:
             lines.append(f"    To go on: quantui jobs --resume {job.id}")
     return "\n".join(lines) or "No jobs yet."
+
+
+def of_upload(shared: Shared, repo: str, private: bool) -> str:
+    lines = [f"To upload to {repo}, {'in private' if private else 'in PUBLIC'}:"]
+    lines += [f"{format_size(file.size):>10}  {name}" for name, file in shared.files.items()]
+    if shared.left_out:
+        lines += [f"Left out, since no runtime needs them: {', '.join(shared.left_out)}"]
+    return "\n".join(lines)
 
 
 def of_bench(result: BenchResult) -> str:

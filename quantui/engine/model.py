@@ -16,7 +16,7 @@ from quantui.backends.footprint import PROMPT_CHUNK
 from quantui.backends.opening import open_decoder
 from quantui.backends.registry import choose_backend
 from quantui.core.errors import QuantUIError, require_range
-from quantui.core.progress import OnStep, ignore_steps
+from quantui.core.progress import OnProgress, OnStep, Progress
 from quantui.engine import reply, sequence
 from quantui.engine.processor import Processor
 from quantui.engine.reply import Messages, Reply, Sampling, TokenScore
@@ -169,9 +169,14 @@ def load(
     threads: int | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
-    on_step: OnStep = ignore_steps,
+    on_progress: OnProgress | None = None,
 ) -> Model:
     """Load a quantized model or a float original, from a folder or the Hub. `context` is capped at the model's own."""
+
+    def on_step(done: int, total: int) -> None:
+        if on_progress:
+            on_progress(Progress("Loading", done, total, "steps", done / max(total, 1), None))
+
     choose_backend(backend)  # Before the Hub is asked.
     source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
     return Model(*open_model(source, backend, context, threads, on_step, on_step))

@@ -40,16 +40,17 @@ logger = logging.getLogger(__name__)
 
 def evaluate(
     model: str | Path,
-    source: str | Path | None,
+    source: str | Path | None = None,
     *,
-    text: str | Path | None,
-    windows: int,
-    length: int,
-    backend: str | None,
-    threads: int | None,
-    on_progress: OnProgress | None,
+    text: str | Path | None = None,
+    windows: int = 16,
+    length: int = 512,
+    backend: str | None = None,
+    threads: int | None = None,
     trust_remote_code: bool = False,
+    on_progress: OnProgress | None = None,
 ) -> Report:
+    """Score `model` against `source` (by default the one it records): in float32, or as `backend` runs it."""
     require_range("number of windows", windows, 1, MAX_SAMPLES)
     require_range("window length", length, 2, MAX_LENGTH)
     if backend is not None:

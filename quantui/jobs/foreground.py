@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import Timeout
 
+from quantui.api import run_spec
 from quantui.core.child import LogFormatter, explain
 from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnProgress, Progress
@@ -23,8 +24,9 @@ from quantui.core.tracker import PREPARING
 from quantui.core.watchdog import watchdog
 from quantui.formats.destination import holds_commit
 from quantui.jobs.home import move_visitors_apart, prepare_home
-from quantui.jobs.running import POLL_SECONDS, ProgressWriter, mark_abandoned, record_end, record_start, run_spec
-from quantui.jobs.store import Job, JobSpec, State, cancel_job, claim, find_job, jobs_folder, list_jobs, new_job
+from quantui.jobs.running import POLL_SECONDS, ProgressWriter, mark_abandoned, record_end, record_start
+from quantui.jobs.store import Job, State, cancel_job, claim, find_job, jobs_folder, list_jobs, new_job
+from quantui.planning.job_spec import JobSpec
 
 if TYPE_CHECKING:
     from quantui.pipeline.job import Result

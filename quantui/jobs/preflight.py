@@ -21,7 +21,8 @@ from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.owners import LOCAL_OWNER, owners, remove_if_empty
 from quantui.jobs.results import delete_result, list_missing, list_results
-from quantui.jobs.store import Job, JobSpec, State, add_job, delete_job, list_jobs, requeue_job
+from quantui.jobs.store import Job, State, add_job, delete_job, list_jobs, requeue_job
+from quantui.planning.job_spec import JobSpec
 from quantui.planning.plan import Plan, Preparation, prepare
 from quantui.sources.hub import using_token
 from quantui.sources.source import Source, inspect_source
@@ -89,19 +90,7 @@ def admit_spec(spec: JobSpec, uploads: Sequence[str], limits: Limits | None) -> 
 
 def prepare_spec(spec: JobSpec, source: Source, context: int, limits: Limits | None = None) -> Preparation:
     """What the spec would need, with nothing downloaded."""
-    prepared = prepare(
-        source.name,
-        spec.recipe,
-        context,
-        spec.device,
-        spec.max_memory,
-        spec.threads,
-        source.revision,
-        None,
-        spec.report,
-        spec.trust_remote_code,
-        report_text=spec.report_text,
-    )
+    prepared = prepare(replace(spec, model=source.name, revision=source.revision), context)
     return replace(prepared, plan=_held_to(prepared.plan, limits)) if limits else prepared
 
 
@@ -118,7 +107,7 @@ def _held_to(plan: Plan, limits: Limits) -> Plan:
 def submit(spec: JobSpec, caller: Caller, context: int = DEFAULT_CONTEXT, uploads: Sequence[str] = ()) -> Job:
     admit_spec(spec, uploads, caller.limits)
     with using_token(caller.hub_token):
-        source = admit_source(spec.model, caller.limits, spec.revision, spec.trust_remote_code)
+        source = admit_source(str(spec.model), caller.limits, spec.revision, spec.trust_remote_code)
         plan = prepare_spec(spec, source, context, caller.limits).plan
     if not plan.can_quantize:
         raise QuantUIError(" ".join(plan.problems))

@@ -11,11 +11,12 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
+from quantui.api import run_spec
 from quantui.core.child import Child, ChildTerminatedError
 from quantui.core.errors import QuantUIError
 from quantui.jobs.home import prepare_home
 from quantui.jobs.owners import LOCAL_OWNER
-from quantui.jobs.running import POLL_SECONDS, ProgressWriter, mark_abandoned, record_end, record_start, run_spec
+from quantui.jobs.running import POLL_SECONDS, ProgressWriter, mark_abandoned, record_end, record_start
 from quantui.jobs.store import Job, State, claim, find_job, jobs_folder, list_jobs, token_of
 from quantui.sources.hub import using_token
 

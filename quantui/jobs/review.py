@@ -11,11 +11,12 @@ from quantui.jobs.caller import Limits
 from quantui.jobs.naming import free_name
 from quantui.jobs.preflight import admit_spec, prepare_spec
 from quantui.jobs.preview import Preview, preview
-from quantui.jobs.store import JobSpec, with_moved_files
+from quantui.jobs.store import with_moved_files
 from quantui.methods.recipe import Recipe
 from quantui.planning.breakdown import Breakdown, break_down
 from quantui.planning.command import quantize_command
 from quantui.planning.finding import DEMO_MODEL
+from quantui.planning.job_spec import JobSpec
 from quantui.planning.plan import Plan, Preparation
 from quantui.planning.recommendation import PATIENCE_SECONDS, recommend
 from quantui.sources.source import Source
@@ -91,5 +92,6 @@ def _command(spec: JobSpec, source: Source) -> str:
     usual = asdict(JobSpec(spec.model, spec.recipe))
     options = {name: value for name, value in asdict(spec).items() if value != usual[name]}
     # A pasted address may name a branch, which the name alone would lose.
-    model = unquote(spec.model) if "/tree/" in spec.model and source.revision else source.name
+    typed = unquote(str(spec.model))
+    model = typed if "/tree/" in typed and source.revision else source.name
     return quantize_command(model, free_name(source.name, spec.recipe, ()), spec.recipe, **options)

@@ -1,38 +1,25 @@
 """What a job does as it starts and ends, whether the queue runs it or a terminal."""
 
-from __future__ import annotations
-
 import os
 import time
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import psutil
 
-from quantui.api import quantize_with_recipe
 from quantui.core.errors import QuantUIError
-from quantui.core.progress import OnProgress, Progress
+from quantui.core.progress import Progress
 from quantui.formats.destination import holds_commit
 from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.results import add_result
-from quantui.jobs.store import Job, JobSpec, State, claim, discard_work, find_job, list_jobs, save_job
+from quantui.jobs.store import Job, State, claim, discard_work, find_job, list_jobs, save_job
 from quantui.results.record import read_record
-
-if TYPE_CHECKING:
-    from quantui.pipeline.job import Result
 
 POLL_SECONDS = 0.25
 _MEMORY_SECONDS = 2
 _ABANDONED = "Its process was killed, or the machine went down."
 _LOWER_LIMIT = "If memory ran out, go on with a lower memory limit."
 _RESERVE_FILE, _RESERVE_BYTES = "reserve", 1 << 15
-
-
-def run_spec(spec: JobSpec, output: Path, on_progress: OnProgress) -> Result:
-    options = {name: value for name, value in vars(spec).items() if name not in ("model", "recipe")}
-    return quantize_with_recipe(spec.model, output, spec.recipe, **options, on_progress=on_progress)
 
 
 class ProgressWriter:

@@ -16,15 +16,15 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from quantui.core import paths
-from quantui.core.errors import QuantUIError, refuse_tokens
+from quantui.core.errors import QuantUIError
 from quantui.core.progress import Progress
 from quantui.core.stored_json import read_versioned, validated, write_versioned
 from quantui.formats.destination import holds_commit
 from quantui.jobs.listings import read_listings
 from quantui.jobs.naming import free_name
 from quantui.jobs.owners import LOCAL_OWNER, owner_folder
-from quantui.methods.recipe import Recipe
 from quantui.pipeline.workspace import discard_partial
+from quantui.planning.job_spec import JobSpec
 
 logger = logging.getLogger(__name__)
 
@@ -42,27 +42,6 @@ class State(StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     INTERRUPTED = "interrupted"
-
-
-@dataclass(frozen=True)
-class JobSpec:
-    """What to quantize, and how."""
-
-    model: str
-    recipe: Recipe
-    device: str = "auto"
-    report_text: str | None = None
-    """The path of a text to score the result on, in place of the built-in one."""
-    revision: str | None = None
-    """The Hub commit; None for a folder."""
-    max_memory: str | int | None = None
-    threads: int | None = None
-    ray: str | None = None
-    trust_remote_code: bool = False
-    report: bool = True
-
-    def __post_init__(self) -> None:
-        refuse_tokens("A name or an address", self.model, self.revision, self.report_text, self.ray)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +118,7 @@ def add_job(spec: JobSpec, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER
         with FileLock(jobs_folder() / "names.lock"):
             taken = [each.name for each in list_jobs(owner)] + [path.name for path in models_folder(owner).glob("*")]
             taken += read_listings(owner)
-            job = replace(job, spec=spec, name=free_name(spec.model, spec.recipe, taken), created=time.time())
+            job = replace(job, spec=spec, name=free_name(str(spec.model), spec.recipe, taken), created=time.time())
             _tokens[job.id] = token or ""
             save_job(job)
     except OSError as error:

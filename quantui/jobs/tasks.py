@@ -9,7 +9,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from quantui import api
 from quantui.core.child import Child
 from quantui.core.errors import QuantUIError, require_choice
 from quantui.core.progress import OnProgress, Progress
@@ -223,7 +222,9 @@ def _timed(on_progress: OnProgress, folder: Path) -> Speed:
 
 
 def _converted(on_progress: OnProgress, result: ListedModel, output: Path, format: str) -> list[str]:
-    return api.convert(result.folder, output, format=format, on_progress=on_progress).warnings
+    from quantui.pipeline.conversion import convert
+
+    return convert(result.folder, output, format=format, on_progress=on_progress).warnings
 
 
 def _published(

@@ -49,13 +49,14 @@ class Conversion:
 def convert(
     model: str | Path,
     output: str | Path,
-    format: str,
     *,
-    revision: str | None,
-    threads: int | None,
-    on_progress: OnProgress | None,
+    format: str = DEFAULT_FORMAT,
+    threads: int | None = None,
+    revision: str | None = None,
     trust_remote_code: bool = False,
+    on_progress: OnProgress | None = None,
 ) -> Conversion:
+    """Save a model in another format with its quantized layers unchanged, or refuse with the reason."""
     require_choice("format", format, FORMATS)
     target = FORMATS[format]
     torch.set_num_threads(choose_threads(threads))

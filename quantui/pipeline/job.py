@@ -18,7 +18,6 @@ from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path
 from quantui.core.progress import OnProgress
 from quantui.core.tracker import ALLOCATING, CHECKING, DOWNLOADING, MEASURING, PREPARING, QUANTIZING, SAVING, Tracker
-from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.evaluation.score import ScoringText, score, scoring_text
 from quantui.formats.reader import Checkpoint
 from quantui.formats.registry import FORMATS, weight_bytes
@@ -37,6 +36,7 @@ from quantui.pipeline.probe import PROBE_TOKENS
 from quantui.pipeline.saving import open_writer
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
+from quantui.planning.job_spec import JobSpec
 from quantui.planning.plan import Preparation, prepare
 from quantui.planning.resources import torch_device
 from quantui.results.card import card_of, write_card
@@ -69,36 +69,21 @@ class Result:
 @using_gpu()
 @torch.no_grad()
 def run_job(
-    model: str | Path,
-    output: str | Path,
-    recipe: Recipe,
-    *,
-    device: str = "auto",
-    threads: int | None = None,
-    max_memory: str | int | None = None,
-    cluster: OpenExecutor | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    report: bool = True,
-    report_text: str | Path | None = None,
-    on_progress: OnProgress | None = None,
+    job: JobSpec, output: str | Path, on_progress: OnProgress | None = None, cluster: OpenExecutor | None = None
 ) -> Result:
-    started = time.monotonic()
+    started, recipe = time.monotonic(), job.recipe
 
     def prepared_on(device: str) -> Preparation:
-        resources = device, max_memory, threads
-        prepared = prepare(
-            model, recipe, DEFAULT_CONTEXT, *resources, revision, output, report, trust_remote_code, report_text
-        )
+        prepared = prepare(replace(job, device=device), output=output)
         if prepared.obstacles:
             raise QuantUIError(" ".join(prepared.obstacles))
         return prepared
 
-    prepared = prepared_on(device)
-    if not passes_trial(torch.device(prepared.plan.device), required=device.strip().lower() != "auto"):
+    prepared = prepared_on(job.device)
+    if not passes_trial(torch.device(prepared.plan.device), required=job.device.strip().lower() != "auto"):
         prepared = prepared_on("cpu")
     output, plan = typed_path(output).resolve(), prepared.plan
-    compute = torch_device(plan.device, choose_threads(threads))
+    compute = torch_device(plan.device, choose_threads(job.threads))
     logger.info("%s: %s, %s, on %s", prepared.source.name, recipe.method, plan.scheme, plan.device)
 
     with open_workspace(output, resumes=True) as workspace:
@@ -110,7 +95,7 @@ def run_job(
         if not recipe.calibrates or resumed_blocks >= plan.blocks:
             cluster = None
         with cluster() if cluster else nullcontext(Executor()) as executor:
-            attempt.read_texts(report, report_text)
+            attempt.read_texts(job.report, job.report_text)
             attempt.write_tensors(executor, on_cluster=cluster is not None)
         record = attempt.finish()
         workspace.publish()
@@ -151,7 +136,7 @@ class _Attempt:
         if last.blocks:
             self._tracker.inherit(QUANTIZING, last.blocks / blocks)
 
-    def read_texts(self, report: bool, report_text: str | Path | None) -> None:
+    def read_texts(self, report: bool, report_text: str | None) -> None:
         """Whatever can be wrong with the text or the tokenizer shows before the weights are downloaded."""
         self._tracker.steps(PREPARING, "steps")(0, 1)
         fetch_side_files(self._source)
@@ -164,7 +149,7 @@ class _Attempt:
         for message in (*self._source.notes, *(self._passage.warnings if self._passage else ())):
             self._journal.warn(message)
         self._hub_texts = tuple(filter(_is_on_hub, self._recipe.calibration if self._recipe.calibrates else ()))
-        if self._passage and report_text and _is_on_hub(str(report_text)):
+        if self._passage and report_text and _is_on_hub(report_text):
             self._hub_texts += (self._passage.name,)
 
     def write_tensors(self, executor: Executor, on_cluster: bool) -> None:

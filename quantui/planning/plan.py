@@ -16,13 +16,13 @@ from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
 from quantui.formats.destination import SHARD_BYTES, check_destination, held_bytes
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.memory import Budget, available_memory, free_disk
-from quantui.methods.recipe import Recipe
 from quantui.models.registry import model_spec
 from quantui.models.spec import ModelSpec
 from quantui.models.validation import check_tensors
 from quantui.planning.chat import plan_chat
 from quantui.planning.duration import stage_seconds
 from quantui.planning.footprint import job_footprint
+from quantui.planning.job_spec import JobSpec
 from quantui.planning.output import output_notes, parameter_count, plan_output
 from quantui.planning.resources import choose_device, device_name
 from quantui.planning.splitting import pad_to_split, parallel_sizes, require_split
@@ -87,50 +87,17 @@ class Preparation:
     obstacles: list[str]
 
 
-def plan(
-    model: str | Path,
-    recipe: Recipe,
-    *,
-    context: int = DEFAULT_CONTEXT,
-    device: str = "auto",
-    max_memory: str | int | None = None,
-    threads: int | None = None,
-    revision: str | None = None,
-    output: str | Path | None = None,
-    report: bool = True,
-    trust_remote_code: bool = False,
-    report_text: str | Path | None = None,
-) -> Plan:
-    return prepare(
-        model, recipe, context, device, max_memory, threads, revision, output, report, trust_remote_code, report_text
-    ).plan
-
-
-def prepare(
-    model: str | Path,
-    recipe: Recipe,
-    context: int,
-    device: str,
-    max_memory: str | int | None,
-    threads: int | None,
-    revision: str | None,
-    output: str | Path | None,
-    report: bool,
-    trust_remote_code: bool = False,
-    report_text: str | Path | None = None,
-) -> Preparation:
+def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | None = None) -> Preparation:
     require_range("context length", context, 1, MAX_CONTEXT)
-    threads = choose_threads(threads)
-    limit = None if max_memory is None else parse_size(max_memory)
+    recipe, report, threads = job.recipe, job.report, choose_threads(job.threads)
+    limit = None if job.max_memory is None else parse_size(job.max_memory)
     destination = home() if output is None else typed_path(output).resolve()
     if output is not None:
         check_destination(destination)
     tokens = recipe.samples * recipe.length if recipe.calibrates else 0
-    text_notes = check_texts(
-        recipe.calibration, tokens, str(report_text) if report and report_text is not None else None
-    )
+    text_notes = check_texts(recipe.calibration, tokens, job.report_text if report else None)
 
-    source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
+    source = inspect_source(job.model, job.revision, trust_remote_code=job.trust_remote_code)
     spec = model_spec(source)
     check_tensors(source, spec)
     splitting = pad_to_split(source, spec, recipe)
@@ -146,7 +113,7 @@ def prepare(
         )
 
     vram = job_footprint(spec, recipe, report, on_gpu=True).working
-    gpu = choose_device(device, vram)
+    gpu = choose_device(job.device, vram)
     footprint = job_footprint(spec, recipe, report, on_gpu=gpu is not None)
     resident = int(min(footprint.activations, max(0, gpu.free_bytes * _SHARE_OF_FREE_MEMORY - vram))) if gpu else 0
     ram, disk = available_memory(), free_disk(destination)

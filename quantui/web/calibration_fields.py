@@ -12,8 +12,9 @@ from quantui.core.paths import typed_path, unquote
 from quantui.core.units import format_size
 from quantui.jobs.caller import Limits
 from quantui.jobs.columns import with_columns
-from quantui.jobs.store import JobSpec, jobs_folder
+from quantui.jobs.store import jobs_folder
 from quantui.methods.recipe import Recipe
+from quantui.planning.job_spec import JobSpec
 from quantui.web.parts import Form, heading, line, on, render, segments, show_changes, view
 from quantui.web.uploads import upload_again
 

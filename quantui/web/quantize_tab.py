@@ -13,8 +13,9 @@ from quantui.formats.registry import DEFAULT_FORMAT
 from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.preflight import admit_source, admit_uploads, submit
 from quantui.jobs.review import DEMO, Draft, Review, preview_draft, review
-from quantui.jobs.store import JobSpec, find_job
+from quantui.jobs.store import find_job
 from quantui.methods.recipe import Recipe
+from quantui.planning.job_spec import JobSpec
 from quantui.sources.hub import using_token
 from quantui.sources.source import Source
 from quantui.web.calibration_fields import CalibrationFields

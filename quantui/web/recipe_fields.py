@@ -11,9 +11,9 @@ from quantui.core.units import parse_size
 from quantui.distributed.options import ray_obstacle
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.hardware.gpu import probe_gpus
-from quantui.jobs.store import JobSpec
 from quantui.methods.recipe import EFFORTS, METHODS, Recipe
 from quantui.planning.command import exact_size
+from quantui.planning.job_spec import JobSpec
 from quantui.web.parts import METHOD_NAMES, Form, function, heading, line, on, segments, show_changes, view
 
 _HERE = "QuantUI"

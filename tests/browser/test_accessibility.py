@@ -3,8 +3,9 @@ from dataclasses import replace
 from playwright.sync_api import expect
 
 from quantui.core.progress import Progress
-from quantui.jobs.store import JobSpec, State, new_job, save_job
+from quantui.jobs.store import State, new_job, save_job
 from quantui.methods.recipe import Recipe
+from quantui.planning.job_spec import JobSpec
 from tests.browser.accessibility import faults_in
 from tests.browser.driver import name_model, open_tab, press
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 from playwright.sync_api import expect
 
 from quantui.cli.main import main
-from quantui.jobs.store import JobSpec, State, add_job, save_job
+from quantui.jobs.store import State, add_job, save_job
 from quantui.methods.recipe import Recipe
+from quantui.planning.job_spec import JobSpec
 from tests.browser.driver import App, name_model, open_tab, press, radio, start_job, upload
 from tests.jobs.waiting import wait_for
 

@@ -17,7 +17,6 @@ from quantui.hardware.gpu import CONTEXT_BYTES
 from quantui.hardware.memory import Budget
 from quantui.jobs.preflight import admit_source
 from quantui.jobs.review import Draft, review
-from quantui.jobs.store import JobSpec
 from quantui.methods.gptq_quantizer import GptqQuantizer
 from quantui.methods.quantizer import Context
 from quantui.methods.recipe import Recipe
@@ -26,6 +25,7 @@ from quantui.models.streamed import StreamedModel
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.planning import plan as planner
 from quantui.planning.footprint import job_footprint
+from quantui.planning.job_spec import JobSpec
 from quantui.web.parts import render
 from tests.cuda.pretend import PretendGpus
 from tests.cuda.shapes import LLAMA_8B, QWEN_72B, save_hollow_model

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from ipaddress import ip_address
 
 import psutil
@@ -9,13 +10,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from quantui.api import quantize_with_recipe
+from quantui.api import run_spec
 from quantui.core.errors import QuantUIError
 from quantui.core.tracker import ALLOCATING, MEASURING, QUANTIZING
 from quantui.distributed.options import ClusterOptions
 from quantui.methods.recipe import Recipe
 from quantui.pipeline import blocks, sensitivity
 from quantui.pipeline.job import run_job
+from quantui.planning.job_spec import JobSpec
 from tests.models.tiny_configs import save_tiny_family
 
 ray = pytest.importorskip("ray")
@@ -65,10 +67,9 @@ class TestTwoNodes:
         """Runs a job here, then on the cluster."""
 
         def run(recipe, model=None, report=True, on_progress=None):
-            model = model or tiny_model("qwen2")
-            here = run_job(model, tmp_path / "here", recipe, report=report)
-            options = {"cluster": lambda: nullcontext(started[1]), "report": report, "on_progress": on_progress}
-            return here, run_job(model, tmp_path / "on_ray", recipe, **options)
+            spec = JobSpec(model or tiny_model("qwen2"), recipe, report=report)
+            here = run_job(spec, tmp_path / "here")
+            return here, run_job(spec, tmp_path / "on_ray", on_progress, lambda: nullcontext(started[1]))
 
         return run
 
@@ -136,7 +137,8 @@ def test_two_local_gpus_work_in_private_until_a_cancel_and_the_job_resumes_witho
     )
     monkeypatch.setenv("RAY_AUTH_TOKEN", "f" * 64)  # Or Ray would write one in the user's home.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    job, earlier, started = (tiny_model(), tmp_path / "out", Recipe(effort="fast", **SMALL | {"samples": 5})), set(), []
+    spec = JobSpec(tiny_model(), Recipe(effort="fast", **SMALL | {"samples": 5}), report=False)
+    earlier, started = set(), []
     earlier.update(psutil.Process().children(recursive=True))
 
     def inspect_and_cancel():
@@ -151,8 +153,8 @@ def test_two_local_gpus_work_in_private_until_a_cancel_and_the_job_resumes_witho
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        quantize_with_recipe(*job, ray="local", report=False, on_progress=when(QUANTIZING, 1, inspect_and_cancel))
+        run_spec(replace(spec, ray="local"), tmp_path / "out", when(QUANTIZING, 1, inspect_and_cancel))
     left = psutil.wait_procs(started, timeout=60)[1]
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
     assert not list((scratch_home / "workers").iterdir())
-    assert run_job(*job, report=False).resumed_blocks == 1
+    assert run_job(spec, tmp_path / "out").resumed_blocks == 1

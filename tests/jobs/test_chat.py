@@ -26,8 +26,9 @@ from quantui.jobs.conversation import ChatModel
 from quantui.jobs.disagreement import LEVELS
 from quantui.jobs.results import list_results
 from quantui.jobs.sharing import API_CLIENT
-from quantui.jobs.store import LOCAL_OWNER, JobSpec, add_job, models_folder
+from quantui.jobs.store import LOCAL_OWNER, add_job, models_folder
 from quantui.methods.recipe import Recipe
+from quantui.planning.job_spec import JobSpec
 from quantui.results.record import read_record, write_record
 from tests.hub_stand_in import commit_of
 from tests.jobs.in_thread import run_children_in_threads

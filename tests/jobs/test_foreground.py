@@ -14,8 +14,9 @@ from quantui.core.paths import bundled
 from quantui.core.progress import Progress
 from quantui.jobs import foreground
 from quantui.jobs.results import list_results
-from quantui.jobs.store import JobSpec, State, add_job, cancel_job, delete_job, list_jobs, requeue_job
+from quantui.jobs.store import State, add_job, cancel_job, delete_job, list_jobs, requeue_job
 from quantui.methods.recipe import Recipe
+from quantui.planning.job_spec import JobSpec
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
 
 STUCK = """

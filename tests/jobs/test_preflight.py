@@ -13,8 +13,9 @@ from quantui.jobs.preflight import admit_source, submit, submit_again
 from quantui.jobs.queue import JobQueue
 from quantui.jobs.results import add_result, delete_result, list_results
 from quantui.jobs.review import Draft, review
-from quantui.jobs.store import JobSpec, State, add_job, cancel_job, list_jobs, models_folder, save_job
+from quantui.jobs.store import State, add_job, cancel_job, list_jobs, models_folder, save_job
 from quantui.methods.recipe import Recipe
+from quantui.planning.job_spec import JobSpec
 from quantui.sources.source import inspect_source
 
 SPEC = JobSpec("owner/tiny", Recipe(samples=2))

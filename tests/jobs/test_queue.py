@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
+from quantui.api import run_spec
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import bundled
 from quantui.formats.destination import holds_commit
@@ -15,7 +16,6 @@ from quantui.jobs.caller import Caller
 from quantui.jobs.preflight import submit
 from quantui.jobs.queue import JobQueue, _quantize
 from quantui.jobs.results import find_result
-from quantui.jobs.running import run_spec
 from quantui.jobs.store import (
     JobSpec,
     State,
@@ -182,7 +182,8 @@ def test_the_revision_in_a_pasted_address_reaches_the_job(hub, tiny_model, monke
     job = current(submit(JobSpec(f"https://huggingface.co/owner/tiny/tree/{COMMIT}", Recipe()), Caller(), 512))
     monkeypatch.setattr("quantui.pipeline.job.run_job", run_job := Mock())
     _quantize(Mock(), job, None)
-    assert (run_job.call_args.args[0], run_job.call_args.kwargs["revision"]) == ("owner/tiny", COMMIT)
+    spec = run_job.call_args.args[0]
+    assert (spec.model, spec.revision) == ("owner/tiny", COMMIT)
 
 
 @pytest.mark.parametrize(("given", "used"), [(None, None), ("", False), ("hf_secret", "hf_secret")])

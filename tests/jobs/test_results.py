@@ -10,8 +10,9 @@ from quantui.cli.main import main
 from quantui.core.errors import QuantUIError
 from quantui.jobs.listings import Speed
 from quantui.jobs.results import add_result, delete_result, list_missing, list_results, note_result
-from quantui.jobs.store import JobSpec, add_job, models_folder
+from quantui.jobs.store import add_job, models_folder
 from quantui.methods.recipe import Recipe
+from quantui.planning.job_spec import JobSpec
 from quantui.results.record import Report, Score, read_record
 
 SCORE = Score("owner/base", "abc", 300, Report(0.1, 0.8, 21.0, 20.0, 4096, "a text"))

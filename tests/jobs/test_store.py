@@ -7,8 +7,9 @@ import pytest
 from filelock import FileLock
 
 from quantui.core.errors import QuantUIError
-from quantui.jobs.store import JobSpec, State, add_job, cancel_job, list_jobs, models_folder, save_job
+from quantui.jobs.store import State, add_job, cancel_job, list_jobs, models_folder, save_job
 from quantui.methods.recipe import Recipe
+from quantui.planning.job_spec import JobSpec
 
 SPEC = JobSpec("owner/Model", Recipe())
 

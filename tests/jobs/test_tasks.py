@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from quantui.api import evaluate, quantize
+from quantui import evaluate, quantize
 from quantui.core.errors import QuantUIError
 from quantui.engine.pool import ModelPool
 from quantui.jobs.caller import Caller, Limits

@@ -11,13 +11,13 @@ from quantui.cli.arguments import build_parser
 from quantui.core.units import parse_size
 from quantui.hardware.gpu import Gpu
 from quantui.jobs.preflight import prepare_spec
-from quantui.jobs.store import JobSpec
 from quantui.methods.recipe import Recipe
 from quantui.models.registry import model_spec
 from quantui.planning.breakdown import CACHE, WEIGHTS, active_share, break_down
 from quantui.planning.capacity import capacities
 from quantui.planning.command import quantize_command
 from quantui.planning.finding import offers_for
+from quantui.planning.job_spec import JobSpec
 from quantui.planning.recommendation import recommend
 from quantui.planning.speed import MachineSpeed
 from quantui.sources.source import inspect_source

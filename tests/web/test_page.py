@@ -13,10 +13,11 @@ from quantui.hardware.machine import probe_machine
 from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.preview import Preview
 from quantui.jobs.review import Draft, review
-from quantui.jobs.store import LOCAL_OWNER, JobSpec, State, add_job, save_job
+from quantui.jobs.store import LOCAL_OWNER, State, add_job, save_job
 from quantui.methods.recipe import Recipe
 from quantui.planning.breakdown import MemoryUse
 from quantui.planning.finding import Offer, Offers
+from quantui.planning.job_spec import JobSpec
 from quantui.sources.source import inspect_source
 from quantui.web.jobs_tab import Focus, board_of
 from quantui.web.page import build_page
