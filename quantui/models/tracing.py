@@ -45,6 +45,11 @@ def trace(source: Source, native: bool) -> ModelSpec:
         raise
     except Exception as error:  # Two hundred families, and any config, fail in as many ways.
         cause = describe_failure(error)[:200].rstrip(".")
+        if native:
+            raise QuantUIError(
+                f"transformers cannot build {source.name} from its config ({cause}). "
+                "Mend config.json, or upgrade transformers."
+            ) from error
         raise UnsupportedModelError(source, f"transformers cannot run its config on text alone ({cause})") from error
 
 
