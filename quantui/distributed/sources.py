@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantui.core.errors import QuantUIError
-from quantui.models.padding import widened
+from quantui.models.padding import pad_mlps
 from quantui.sources.source import Source, fetch_side_files, inspect_source
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -28,7 +28,7 @@ class SourceRef:
         remedy = "Copy or mount it at that path on every machine, or give a model on the Hub."
         if self.revision is None and not Path(self.name).exists():
             raise QuantUIError(f"{self.name} is not there. {remedy}")
-        source = widened(
+        source = pad_mlps(
             inspect_source(self.name, self.revision, trust_remote_code=self.trust_remote_code), self.widths
         )
         if _digest(source) != self.digest:

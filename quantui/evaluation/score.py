@@ -15,9 +15,9 @@ from quantui.calibration.scoring import builtin_windows, source_windows
 from quantui.calibration.seen import Seen
 from quantui.core.errors import QuantUIError
 from quantui.core.tracker import SCORING, Tracker
+from quantui.evaluation.passages import Positions, worst_passages
 from quantui.models.streamed import StreamedModel
 from quantui.planning.footprint import LOGIT_ROWS, windows_per_batch
-from quantui.results.passages import Positions, worst_passages
 from quantui.results.record import BUILT_IN_TEXT, LayerError, Passage, Report
 
 _ROWS_AT_ONCE = 16

@@ -42,7 +42,7 @@ class GgufArchitecture:
     settings: Mapping[str, Any]
     """The keys under its name."""
     tensors: frozenset[str]
-    """Those that llama.cpp will use, under transformers' names."""
+    """Those that llama.cpp will use if the model has them, under transformers' names."""
     rope_factors: list[float]
     parameters: int
 

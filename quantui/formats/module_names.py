@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from quantui.sources.headers import TensorInfo
+
 FUSIONS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -40,10 +42,10 @@ def fused_name(module: str) -> str:
     return _IN_EXPERTS.sub("", module) if is_expert(module) else f"{parent}{dot}{_FUSED_INTO.get(leaf, leaf)}"
 
 
-def float_matrices(shapes: Mapping[str, Sequence[int]]) -> list[str]:
+def float_matrices(tensors: Mapping[str, TensorInfo]) -> list[str]:
     """The modules that a loader may take for linears, whether or not transformers builds them."""
-    matrices = (name for name, shape in shapes.items() if len(shape) == 2 and name.endswith(".weight"))
-    fused = (name for name, shape in shapes.items() if len(shape) == 3 and is_expert(name))
+    matrices = (name for name, info in tensors.items() if len(info.shape) == 2 and name.endswith(".weight"))
+    fused = (name for name, info in tensors.items() if len(info.shape) == 3 and is_expert(name))
     modules = (name.removesuffix(".weight") for name in (*matrices, *fused))
     return sorted(module for module in modules if not _TABLE.search(module))
 

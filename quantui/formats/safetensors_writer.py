@@ -59,7 +59,7 @@ class SafetensorsWriter:
         self._experts = FusedExperts(self._folder, self._fused, self._model.dtype)
 
     def finish(self) -> None:
-        written = float_matrices({name: info.shape for name, info in self._shards.finish().items()})
+        written = float_matrices(self._shards.finish())
         paths = self._model.paths
         schemes = self._schemes | {paths[name]: own for name, own in self._schemes.items() if name in paths}
         floats = name_floats([*written, *filter(None, map(paths.get, written)), *self._model.float_linears], schemes)

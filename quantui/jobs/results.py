@@ -14,6 +14,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path
 from quantui.formats.base import Encoding
 from quantui.formats.encoding import encoding_of
+from quantui.formats.registry import weight_suffixes
 from quantui.jobs.listings import Listing, changing_listings, drop_listing, read_listings, save_listing
 from quantui.jobs.naming import unused_name
 from quantui.jobs.owners import LOCAL_OWNER, owners
@@ -21,9 +22,10 @@ from quantui.jobs.store import list_jobs, models_folder
 from quantui.results.card import standing_card, write_card
 from quantui.results.private_facts import drop_private_facts
 from quantui.results.record import RECORD_FILE, Record, Report, Score, read_record, write_record
+from quantui.sources.headers import SAFETENSORS
 from quantui.sources.source import Source, inspect_source
 
-_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.gguf")
+_WEIGHT_FILES = (f"*{SAFETENSORS}", "pytorch_model*.bin", *(f"*{suffix}" for suffix in weight_suffixes()))
 """Of a folder that has several kinds, the first is read."""
 
 
@@ -148,7 +150,7 @@ def listable_encoding(source: Source) -> Encoding:
     """Refuses a model that is unreadable, or that its folder alone would not load."""
     if source.adapter:
         raise QuantUIError(f"{source.name} is an adapter, not a whole checkpoint. Quantize it, or type it into Chat.")
-    if source.gguf and len(list(source.folder.glob("[!.]*.gguf"))) > 1:
+    if source.gguf and len(list(source.folder.glob(f"[!.]*{source.gguf.suffix}"))) > 1:
         raise QuantUIError(f"{source.folder} holds several GGUF files. Give this one a folder of its own.")
     return encoding_of(source)
 

@@ -67,6 +67,6 @@ def runtimes_of(folder: Path) -> list[str]:
         model = describe_model(source, model_spec(source))
     except QuantUIError:  # It brings its own code, which is not run for this.
         model = ModelDescription(source, float_type(source))
-    floats = float_matrices({name: info.shape for name, info in plain_tensors(source.tensors).items()})
+    floats = float_matrices(plain_tensors(source.tensors))
     obstacles = format.obstacles(Export(model, packed, set(packed.values()), floats))
     return [runtime for runtime, reason in obstacles.items() if not reason]

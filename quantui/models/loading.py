@@ -17,7 +17,7 @@ from quantui.models.skeleton import build, place, plain_linears, read_rows_with,
 from quantui.models.structure import Converted
 from quantui.models.sublayers import StoredLinear
 from quantui.models.tensors import require_shape
-from quantui.sources.dtypes import stored_dtype
+from quantui.sources.dtypes import DTYPES
 
 
 class Loader:
@@ -47,7 +47,7 @@ class Loader:
         return str(origin) if alone and as_used else ""
 
     def stored_dtype(self, name: str) -> torch.dtype:
-        return stored_dtype(self.checkpoint.tensors[name])
+        return DTYPES[self.checkpoint.tensors[name].dtype]
 
     def fill_block(self, block: nn.Module, index: int, skipped: Iterable[str] = ()) -> None:
         """Everything but its quantized linears and experts, and the `skipped` modules."""

@@ -7,15 +7,15 @@ from typing import Any
 
 from quantui.core.errors import QuantUIError
 from quantui.formats.encoding import encoded_modules, plain_tensors
-from quantui.sources.source import Source, Widening
+from quantui.sources.source import Padding, Source
 
 _DENSE_KEYS = ("n_inner", "ffn_dim", "intermediate_size")
 _EXPERT_KEY, _SHARED_KEY = "moe_intermediate_size", "shared_expert_intermediate_size"
 _IN_MLP = re.compile(r"\.(mlp|block_sparse_moe|feed_forward)\.|\.fc[12]\.")
 _NOT_TEXT = re.compile(r"vision|visual|audio|projector|merger")
-_UP_PROJECTIONS = {"gate_proj", "up_proj", "w1", "w3", "c_fc", "fc1", "dense_h_to_4h"}
 DOWN_PROJECTIONS = {"down_proj", "w2", "c_proj", "fc2", "dense_4h_to_h"}
 _FUSED = "gate_up_proj"
+_PROJECTIONS = {"gate_proj", "up_proj", "w1", "w3", "c_fc", "fc1", "dense_h_to_4h", _FUSED, *DOWN_PROJECTIONS}
 _TRANSPOSED = ("gpt2",)
 # Their experts are interleaved or transposed, or their activation takes statistics over the channels.
 _UNPADDABLE = ("gpt_oss", "llama4", "gemma3n", "bitnet")
@@ -26,12 +26,12 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def mlp_widths(source: Source) -> dict[str, int]:
-    """The config's keys that `widened` can change, with their values."""
+    """The config's keys that `pad_mlps` can change, with their values."""
     widths = _widths(source.config)
     return {key: widths[key] for _, _, key, _ in _mlp_tensors(source) if key in widths}
 
 
-def widened(source: Source, widths: Mapping[str, int]) -> Source:
+def pad_mlps(source: Source, widths: Mapping[str, int]) -> Source:
     """The source as a model with these values for some of its `mlp_widths`."""
     before = _widths(source.config)
     widths = {key: width for key, width in widths.items() if width != before[key]}
@@ -45,18 +45,16 @@ def widened(source: Source, widths: Mapping[str, int]) -> Source:
         info = plain.get(name)
         last = part in DOWN_PROJECTIONS or (info is not None and len(info.shape) == 1)
         flipped = transposed and info is not None and len(info.shape) == 2
-        change = Widening(
-            -1 if last != flipped else -2, before[key] * repeats, widths[key] * repeats, 1 + (part == _FUSED)
-        )
-        changes[name] = change
+        axis, pieces = -1 if last != flipped else -2, 2 if part == _FUSED else 1
+        changes[name] = change = Padding(axis, before[key] * repeats, widths[key] * repeats, pieces)
         if info:
             shape = list(info.shape)
-            if len(shape) < -change.axis or shape[change.axis] != change.before * change.pieces:
+            if len(shape) < -axis or shape[axis] != change.before * pieces:
                 raise QuantUIError(
                     f"The MLP of {source.name} cannot be padded: {name} does not have the width that {key} gives. "
                     "Leave the tensor-parallel size out, or choose another model."
                 )
-            shape[change.axis] = change.after * change.pieces
+            shape[axis] = change.after * pieces
             tensors[name] = replace(info, shape=tuple(shape), nbytes=info.nbytes * change.after // change.before)
     text = text_config(source.config)
     config = {**text, **widths} if text is source.config else {**source.config, "text_config": {**text, **widths}}
@@ -79,11 +77,7 @@ def _mlp_tensors(source: Source) -> Iterator[tuple[str, str, str, int]]:
     expert = _EXPERT_KEY if _EXPERT_KEY in widths else dense
     for name in (*plain_tensors(source.tensors), *(f"{module}.weight" for module in encoded_modules(source.tensors))):
         part = name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
-        if (
-            part not in (*_UP_PROJECTIONS, *DOWN_PROJECTIONS, _FUSED)
-            or not _IN_MLP.search(name)
-            or _NOT_TEXT.search(name)
-        ):
+        if part not in _PROJECTIONS or not _IN_MLP.search(name) or _NOT_TEXT.search(name):
             continue
         if ".shared_expert" not in name:
             yield name, part, expert if ".experts." in name else dense, 1

@@ -11,6 +11,7 @@ from quantui.core.progress import OnStep
 from quantui.core.scheme import Scheme
 from quantui.core.tracker import ALLOCATING, MEASURING, QUANTIZING, Tracker
 from quantui.formats.base import ModelWriter
+from quantui.formats.registry import FORMATS
 from quantui.methods.effort import EFFORTS
 from quantui.methods.fallbacks import note_clipping
 from quantui.methods.quantizer import Quantizer
@@ -22,8 +23,8 @@ from quantui.pipeline.probe import BlockErrors
 from quantui.pipeline.saving import carry_over
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.planning.allocation import allocate
-from quantui.planning.output import linear_bytes, usable_widths
-from quantui.sources.dtypes import stored_dtype
+from quantui.planning.output import usable_widths
+from quantui.sources.dtypes import DTYPES
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ class BlockLoop:
             losses = self._executor.losses(trial, windows, measured, sensitivities, step)
             widths = _choose_widths(job, losses, linear_budget)
         journal.commit(weighed=True, widths=widths)
-        sensitivities.bundle("trial").clear()
+        sensitivities.file("trial").clear()
 
     def _counter(self, stage: str, unit: str, total: int) -> Callable[[], None]:
         count = self._tracker.counter(stage, unit, total)
@@ -134,10 +135,10 @@ def with_widths(schemes: Mapping[str, Scheme], widths: Mapping[str, int]) -> dic
 
 
 def _choose_widths(job: JobContext, losses: Losses, budget: int) -> dict[str, int]:
-    shapes, schemes = job.model.spec.linear_shapes(), job.schemes
+    shapes, schemes, format = job.model.spec.linear_shapes(), job.schemes, FORMATS[job.recipe.format]
 
     def size(linears: tuple[str, ...], bits: int) -> int:
-        return sum(linear_bytes(shapes[name], replace(schemes[name], bits=bits), job.recipe.format) for name in linears)
+        return sum(format.linear_bytes(shapes[name], replace(schemes[name], bits=bits)) for name in linears)
 
     return dict(allocate(losses, size, budget, usable_widths(job.recipe)))
 
@@ -155,6 +156,6 @@ def _write_sublayer(quantizer: Quantizer, sublayer: BlockSublayer, writer: Model
     floats = {name: tensor for name, tensor in sublayer.parameters().items() if name not in written}
     for name, tensor in floats.items():
         linear = name.removesuffix(".weight") in quantizer.context.schemes
-        floats[name] = tensor.to(model.checkpoint.dtype if linear else stored_dtype(model.checkpoint.tensors[name]))
+        floats[name] = tensor.to(model.checkpoint.dtype if linear else DTYPES[model.checkpoint.tensors[name].dtype])
     writer.add(floats)
     return written | floats.keys()

@@ -11,24 +11,18 @@ from quantui.formats.writer import require_finite
 from quantui.models.registry import model_spec
 from quantui.models.validation import check_tensors
 from quantui.sources.dtypes import DTYPES
-
-_CHUNK_BYTES = 1 << 22
+from quantui.sources.headers import read_range
 
 
 def check_source(checkpoint: Checkpoint, on_step: OnStep) -> None:
     """A NaN in the last tensor should not wait until every block before it is done."""
-    floats = {name: info for name, info in checkpoint.tensors.items() if info.dtype in ("BF16", "F16", "F32")}
+    floats = {name: info for name, info in checkpoint.tensors.items() if info.is_float}
     done, total = 0, sum(info.nbytes for info in floats.values())
     on_step(0, total)
-    buffer = torch.empty(_CHUNK_BYTES, dtype=torch.uint8)
     for name, info in floats.items():
         if place := checkpoint.place(name):
-            with place[0].open("rb") as file:
-                file.seek(place[1])
-                for start in range(0, info.nbytes, _CHUNK_BYTES):
-                    chunk = buffer[: info.nbytes - start]
-                    file.readinto(chunk.numpy().data)
-                    require_finite(name, chunk.view(DTYPES[info.dtype]))
+            for chunk in read_range(*place, info.nbytes):
+                require_finite(name, torch.frombuffer(chunk, dtype=DTYPES[info.dtype]))
         else:
             require_finite(name, checkpoint.tensor(name))
         done += info.nbytes

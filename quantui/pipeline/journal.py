@@ -19,7 +19,7 @@ from quantui.core.front_end import remedy
 from quantui.formats.base import ModelWriter
 from quantui.formats.destination import DamagedWorkError, start_over
 from quantui.methods.recipe import Recipe
-from quantui.pipeline.bundle import Bundle
+from quantui.pipeline.activation_file import ActivationFile
 from quantui.pipeline.workspace import Workspace
 from quantui.sources.source import Source
 
@@ -123,7 +123,7 @@ class Journal:
         self.writer.rewind(self.last.writer)
 
     @property
-    def streams(self) -> Bundle:
+    def streams(self) -> ActivationFile:
         return self._streams(self.last.blocks)
 
     def _has_activations_like(self, tokens: Tensor) -> bool:
@@ -137,8 +137,8 @@ class Journal:
                 windows[stream, shape[1]] += shape[0]
         return all((count, length) == tokens.shape for (_, length), count in windows.items())
 
-    def _streams(self, blocks: int) -> Bundle:
-        return Bundle(self.workspace.kept / f"{blocks}.streams", torch.device("cpu"))
+    def _streams(self, blocks: int) -> ActivationFile:
+        return ActivationFile(self.workspace.kept / f"{blocks}.streams", torch.device("cpu"))
 
     def _read(self) -> Commit:
         try:

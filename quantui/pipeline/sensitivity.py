@@ -16,8 +16,8 @@ from quantui.core.atomic_files import fsync
 from quantui.hardware.devices import using_gpu
 from quantui.methods.sensitivity import Sensitivity
 from quantui.models.streamed import StreamedModel
+from quantui.pipeline.activation_file import ActivationFile
 from quantui.pipeline.backward import BackwardPass, positions
-from quantui.pipeline.bundle import Bundle
 
 Map = Callable[[str, Iterable[tuple[Any, ...]]], Iterator[Any]]
 """Calls the named method of some `BackwardPass` with each tuple of arguments, and yields the results in order."""
@@ -30,7 +30,7 @@ class Sensitivities:
 
     def __init__(self, folder: Path, model: StreamedModel, keep_gradients: bool = False) -> None:
         self._folder, self._model, self._keep_gradients = folder, model, keep_gradients
-        self.output_gradients: dict[tuple[int, int], Bundle] = {}
+        self.output_gradients: dict[tuple[int, int], ActivationFile] = {}
 
     def load(self, block: int, sublayer: int) -> Sensitivity:
         if not (path := self._path(block, sublayer)).exists():
@@ -57,11 +57,11 @@ class Sensitivities:
         map, places = map or BackwardPass(model, seed).map, positions(model)
         # Each at the input of a sublayer, and the last at the input of the head.
         inputs, gradients = (
-            [self.bundle(f"{number}.{kind}") for number in range(len(places) + 1)] for kind in ("inputs", "gradients")
+            [self.file(f"{number}.{kind}") for number in range(len(places) + 1)] for kind in ("inputs", "gradients")
         )
         reached = next((number for number, saved in enumerate(gradients) if saved.exists()), None)
         if reached is None and not inputs[0].exists():
-            self.bundle("trial").clear()  # Before journal version 3, most families' losses had no gradients in them.
+            self.file("trial").clear()  # Before journal version 3, most families' losses had no gradients in them.
             inputs[0].write(model.embed(window[None]) for window in windows)
         for number, (block, sublayer) in enumerate(places):
             if reached is None and not inputs[number + 1].exists():
@@ -85,9 +85,9 @@ class Sensitivities:
             if place[1] == 0:
                 step()
 
-    def bundle(self, name: str) -> Bundle:
+    def file(self, name: str) -> ActivationFile:
         """A file beside the sensitivities, which lasts as long as they do."""
-        return Bundle(self._folder / name, self._model.device)
+        return ActivationFile(self._folder / name, self._model.device)
 
     def _path(self, block: int, sublayer: int) -> Path:
         return self._folder / f"{block}.{self._model.spec.sublayers[block][sublayer].name}.sensitivity"

@@ -22,7 +22,7 @@ def measure_losses(
     A family that has no backward pass gets the squared relative error of its hidden states instead.
     It saves its place after each block, and goes on from there. It calls `step` for the blocks that it skips too.
     """
-    model, store, saved = trial.context.model, trial.context.store, sensitivities.bundle("trial")
+    model, store, saved = trial.context.model, trial.context.store, sensitivities.file("trial")
     done, losses = 0, {}
     if saved.exists():
         done, losses = saved.notes["blocks"], {tuple(linears): loss for linears, loss in saved.notes["losses"]}

@@ -56,7 +56,7 @@ class Workspace:
         fsync(self.output)
         self.commit_file.unlink(missing_ok=True)
 
-    def take_back(self) -> None:
+    def undo_publish(self) -> None:
         """Undo a `publish` that was cut short."""
         if self._moving.exists():
             if self.result.is_dir() and any(self.result.iterdir()):
@@ -76,7 +76,7 @@ class Workspace:
     def remove(self) -> None:
         """For the holder of the lock. Its file goes last, since from then on another job may begin here."""
         with suppress(OSError):
-            self.take_back()
+            self.undo_publish()
             self.empty()
             for path in sorted(self.folder.iterdir(), key=lambda path: path.name == _LOCK_FILE):
                 path.unlink()
@@ -129,7 +129,7 @@ def discard_partial(output: Path, keep_folder: bool = False) -> None:
 
 
 def _prepare(workspace: Workspace, resumes: bool) -> None:
-    workspace.take_back()
+    workspace.undo_publish()
     check_destination(workspace.output)
     if not holds_commit(workspace.output):
         workspace.empty()

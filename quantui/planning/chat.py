@@ -8,10 +8,11 @@ from quantui.backends.placement import CPU, Share, demand, place
 from quantui.core import front_end
 from quantui.core.paths import home
 from quantui.core.units import format_size
+from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.hardware.gpu import HOST_BYTES, Gpu
 from quantui.hardware.memory import free_disk
 from quantui.models.spec import ModelSpec
-from quantui.planning.output import Output, linear_bytes
+from quantui.planning.output import Output
 from quantui.planning.resources import chat_gpus
 from quantui.sources.source import Source
 
@@ -42,7 +43,12 @@ def plan_chat(source: Source, spec: ModelSpec, output: Output, context: int, ram
     every, chosen = expert_bytes(spec, output.scheme)
     least = needed - every + chosen // spec.blocks  # A token takes its experts a block at a time.
     if every and least <= ram:
-        return _from_disk(needed, least, chosen, output.size, shares, notes)
+        # Experts are mapped from the file of packed weights, and the system keeps those that it has room for.
+        notes.append(
+            f"Chat needs {format_size(needed)} to hold every expert. With less, it reads experts from disk, up to "
+            f"{format_size(chosen)} for each token, so the disk sets its speed."
+        )
+        return ChatPlan(least, shares, _disk_problems(output.size), notes)
 
     shorter = (context >> halvings for halvings in range(1, (context // _SHORTEST_CONTEXT).bit_length()))
     narrower = replace(output, scheme=replace(output.scheme, bits=4), linear_budget=None)
@@ -59,23 +65,17 @@ def plan_chat(source: Source, spec: ModelSpec, output: Output, context: int, ram
     return ChatPlan(needed, shares, [problem], notes)
 
 
-def _from_disk(whole: int, least: int, chosen: int, size: int, shares: list[Share], notes: list[str]) -> ChatPlan:
-    """Experts are mapped from the file of packed weights, and the system keeps those that it has room for."""
-    note = (
-        f"Chat needs {format_size(whole)} to hold every expert. With less, it reads experts from disk, up to "
-        f"{format_size(chosen)} for each token, so the disk sets its speed."
+def _disk_problems(size: int) -> list[str]:
+    if size <= (free := free_disk(home())):
+        return []
+    more_room = front_end.remedy(
+        command="Set QUANTUI_HOME to a folder on a larger disk.",
+        page="Free some space, for example by deleting results in the Models tab.",
     )
-    problems = []
-    if size > (free := free_disk(home())):
-        more_room = front_end.remedy(
-            command="Set QUANTUI_HOME to a folder on a larger disk.",
-            page="Free some space, for example by deleting results in the Models tab.",
-        )
-        problems.append(
-            f"Chatting from disk keeps up to {format_size(size)} of repacked weights in {home()}, and "
-            f"{format_size(free)} is free there. {more_room}"
-        )
-    return ChatPlan(least, shares, problems, [*notes, note])
+    return [
+        f"Chatting from disk keeps up to {format_size(size)} of repacked weights in {home()}, and "
+        f"{format_size(free)} is free there. {more_room}"
+    ]
 
 
 def _needs(spec: ModelSpec, output: Output, context: int, gpus: list[Gpu]) -> tuple[int, list[Share]]:
@@ -90,5 +90,6 @@ def _needs(spec: ModelSpec, output: Output, context: int, gpus: list[Gpu]) -> tu
         return HOST_BYTES + empty + 2 * (full - empty), shares
     held = chat_bytes(spec, output.scheme, context, "auto")
     if output.linear_budget is not None:
-        held += output.linear_budget - sum(linear_bytes(shape, output.scheme) for shape in shapes.values())
+        format = FORMATS[DEFAULT_FORMAT]
+        held += output.linear_budget - sum(format.linear_bytes(shape, output.scheme) for shape in shapes.values())
     return held, shares

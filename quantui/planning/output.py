@@ -41,7 +41,7 @@ def plan_output(source: Source, spec: ModelSpec, recipe: Recipe) -> Output:
             f"{source.name} is a mixture of experts, and loaders need one width for all of its experts. "
             "Give bits in place of a target size."
         )
-    size = _group_size(spec, recipe, preferred_groups(source, recipe))
+    size = _group_size(source, spec, recipe)
     scheme = WEIGHT_TYPES[recipe.weight_type](recipe.bits, size, not recipe.asymmetric)
     kept = format.other_bytes(model)
 
@@ -130,10 +130,8 @@ def usable_widths(recipe: Recipe) -> tuple[int, ...]:
         return widths
     symmetric = format.widths(True, mixed)
     if mixed:
-        wanted, remedy = (
-            "mixed widths",
-            "Use symmetric weights" if len(symmetric) > 1 else "Give bits in place of a target size",
-        )
+        wanted = "mixed widths"
+        remedy = "Use symmetric weights" if len(symmetric) > 1 else "Give bits in place of a target size"
     else:
         wanted, remedy = f"{recipe.bits}-bit weights", f"Use {list_widths({*widths} & {*BIT_WIDTHS})}"
     kind = "asymmetric " if recipe.asymmetric and widths != symmetric else ""
@@ -152,26 +150,19 @@ def check_rows(format: Format, shapes: Mapping[str, tuple[int, int]]) -> None:
             )
 
 
-def linear_bytes(shape: tuple[int, int], scheme: Scheme, format: str = DEFAULT_FORMAT) -> int:
-    """One quantized linear on disk."""
-    return FORMATS[format].linear_bytes(shape, scheme)
+def choose_group_size(source: Source, recipe: Recipe, usable: list[int]) -> int:
+    """The recipe's, or else the format's or a quantized source's, which is kept exactly only in its own groups."""
+    stored, own = encoding_of(source).group_sizes, FORMATS[recipe.format].group_size
+    largest = max(usable, default=min(WEIGHT_TYPES[recipe.weight_type].group_sizes))
+    return recipe.group_size or min(({own} if own else stored) & {*usable}, default=largest)
 
 
-def preferred_groups(source: Source, recipe: Recipe) -> set[int]:
-    """A quantized source can be kept exactly only in its own groups."""
-    stored, size = encoding_of(source).group_sizes, FORMATS[recipe.format].group_size
-    return {size} if size else stored
-
-
-def _group_size(spec: ModelSpec, recipe: Recipe, preferred: set[int]) -> int:
+def _group_size(source: Source, spec: ModelSpec, recipe: Recipe) -> int:
     widths = {name: columns for name, (_, columns) in spec.linear_shapes().items()}
     sizes = WEIGHT_TYPES[recipe.weight_type].group_sizes
     usable = [size for size in sizes if all(width % size == 0 for width in widths.values())]
-    size = recipe.group_size or min(preferred & {*usable}, default=max(usable, default=min(sizes)))
-    if size not in usable:
-        layers = ", ".join(
-            {f"{name.rpartition('.')[2]} ({width})": 0 for name, width in widths.items() if width % size}
-        )
+    if (size := choose_group_size(source, recipe, usable)) not in usable:
+        layers = dict.fromkeys(f"{name.rpartition('.')[2]} ({width})" for name, width in widths.items() if width % size)
         remedy = f"Use groups of {' or '.join(map(str, usable))}." if usable else "Choose another model: no size does."
-        raise QuantUIError(f"Groups of {size} do not divide the input width of {layers}. {remedy}")
+        raise QuantUIError(f"Groups of {size} do not divide the input width of {', '.join(layers)}. {remedy}")
     return size

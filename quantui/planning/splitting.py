@@ -9,9 +9,9 @@ from quantui.core.errors import QuantUIError
 from quantui.core.scheme import GROUP_SIZES
 from quantui.formats.registry import FORMATS
 from quantui.methods.recipe import MAX_TENSOR_PARALLEL, Recipe
-from quantui.models.padding import DOWN_PROJECTIONS, mlp_widths, widened
+from quantui.models.padding import DOWN_PROJECTIONS, mlp_widths, pad_mlps
 from quantui.models.spec import ModelSpec
-from quantui.planning.output import preferred_groups
+from quantui.planning.output import choose_group_size
 from quantui.sources.source import Source
 
 _ATTENTION_OUTPUTS = ("o_proj", "out_proj", "dense")
@@ -59,10 +59,8 @@ def pad_to_split(source: Source, spec: ModelSpec, recipe: Recipe) -> PaddedSourc
             f"Groups of {recipe.group_size} do not fit each GPU's share of {source.name} at a tensor-parallel size "
             f"of {count}. Use groups of {' or '.join(map(str, groups))}."
         )
-    preferred = preferred_groups(source, recipe)
-    group = recipe.group_size or min(preferred & {*groups}, default=max(groups, default=min(GROUP_SIZES)))
-    before = mlp_widths(source)
-    padded = widened(source, {key: width + -width % (count * group) for key, width in before.items()})
+    group, before = choose_group_size(source, recipe, groups), mlp_widths(source)
+    padded = pad_mlps(source, {key: width + -width % (count * group) for key, width in before.items()})
     purpose = f"{count} GPUs can split it in" if count > 1 else "it holds whole"
     notes = [
         f"The MLP's {key} is padded with zeros from {before[key]:,} to {width:,}, so that {purpose} groups of {group}."

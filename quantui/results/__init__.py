@@ -1,1 +1,1 @@
-"""What quantizing cost: scores, the stored record and the model card."""
+"""A finished result's record and model card, and how its files are shared."""

@@ -1,1 +1,1 @@
-"""Finding, reading and writing checkpoints, a tensor at a time."""
+"""Finding a model in a folder or on the Hub, and reading its files a tensor at a time."""

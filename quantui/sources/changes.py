@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from quantui.core.errors import QuantUIError
 from quantui.core.weights import QuantizedWeight, pack_codes
 from quantui.sources.adapter import Lora
-from quantui.sources.source import Widening
+from quantui.sources.source import Padding
 
 _CHUNK_ELEMENTS = 1 << 22
 
@@ -34,7 +34,7 @@ def merged(name: str, start: Tensor, lora: Lora, read: Callable[[str], Tensor], 
     return result
 
 
-def padded(name: str, weight: QuantizedWeight | Tensor, change: Widening) -> QuantizedWeight | Tensor:
+def padded(name: str, weight: QuantizedWeight | Tensor, change: Padding) -> QuantizedWeight | Tensor:
     if weight.shape[change.axis] != change.before * change.pieces:
         raise QuantUIError(f"{name} does not have the width that config.json gives. Download the model again.")
     if not isinstance(weight, QuantizedWeight):

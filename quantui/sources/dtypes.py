@@ -2,8 +2,6 @@
 
 import torch
 
-from quantui.sources.headers import TensorInfo
-
 DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -22,7 +20,3 @@ DTYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
-
-
-def stored_dtype(tensor: TensorInfo) -> torch.dtype:
-    return DTYPES[tensor.dtype]

@@ -99,11 +99,13 @@ def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
         raise QuantUIError(f"{path} cannot be read ({error.strerror}). Download or copy it again.") from error
 
 
-def read_range(path: Path, start: int, size: int) -> Iterator[bytes]:
+def read_range(path: Path, start: int, size: int) -> Iterator[memoryview]:
+    """Each chunk is overwritten by the next."""
+    buffer = memoryview(bytearray(min(_CHUNK_BYTES, size)))
     with path.open("rb") as file:
         file.seek(start)
         for done in range(0, size, _CHUNK_BYTES):
-            yield file.read(min(_CHUNK_BYTES, size - done))
+            yield buffer[: file.readinto(buffer[: size - done])]
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from quantui.sources.normalization import config_in, normalized
 from quantui.sources.side_files import adapted_side_files, copy_to_new_folder, is_side_file, side_files
 
 
-class Widening(NamedTuple):
+class Padding(NamedTuple):
     """Zeros after each of a tensor's equal pieces along one axis."""
 
     axis: int
@@ -48,7 +48,7 @@ class Source:
     """Whether the model's own Python files may run, where transformers has no class for it."""
     base: "Source | None" = None
     """The model that this one is a view of: with `changes` made to some tensors as they are read."""
-    changes: Mapping[str, Merge | Widening] = field(default_factory=dict)
+    changes: Mapping[str, Merge | Padding] = field(default_factory=dict)
     adapter: "Source | None" = None
     """The files of the adapter that `changes` merges in."""
     widths: Mapping[str, int] = field(default_factory=dict)

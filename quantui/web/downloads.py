@@ -10,6 +10,7 @@ from fastapi import APIRouter, Depends, HTTPException, Request
 from fastapi.responses import FileResponse, Response, StreamingResponse
 
 from quantui.core.errors import QuantUIError
+from quantui.formats.registry import FORMATS
 from quantui.formats.sharing import SharedFile
 from quantui.jobs import transcripts
 from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
@@ -45,7 +46,8 @@ def result_files(name: str, request: Request, gguf: bool = False) -> Response:
         shared = shared_files(result.folder, result.record)
     except QuantUIError as error:
         raise HTTPException(409, caller.shown(str(error))) from error
-    if gguf and (only := next((each for each in shared.files if each.endswith(".gguf")), None)):
+    alone = tuple(format.suffix for format in FORMATS.values() if format.zip_offer)
+    if gguf and (only := next((each for each in shared.files if each.endswith(alone)), None)):
         file = shared.files[only]
         if file.path and not file.head:  # A browser can resume this kind.
             return FileResponse(file.path, filename=only)

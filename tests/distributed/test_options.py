@@ -10,7 +10,7 @@ from quantui.core.errors import QuantUIError
 from quantui.distributed.options import ClusterOptions, check_ray
 from quantui.distributed.resources import allocate_workers
 from quantui.distributed.sources import SourceRef
-from quantui.models.padding import widened
+from quantui.models.padding import pad_mlps
 from quantui.sources.source import inspect_source
 
 
@@ -105,5 +105,5 @@ def test_a_worker_refuses_a_folder_that_is_missing_or_holds_other_weights(model_
 
 
 def test_a_worker_pads_the_model_as_the_driver_did(tiny_model):
-    padded = widened(inspect_source(tiny_model()), {"intermediate_size": 384})
+    padded = pad_mlps(inspect_source(tiny_model()), {"intermediate_size": 384})
     assert SourceRef.of(padded).find() == padded

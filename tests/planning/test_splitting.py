@@ -9,7 +9,7 @@ from quantui.distributed.sources import SourceRef
 from quantui.formats.reader import Checkpoint
 from quantui.methods.recipe import Recipe
 from quantui.models.families.llama import describe
-from quantui.models.padding import mlp_widths, widened
+from quantui.models.padding import mlp_widths, pad_mlps
 from quantui.planning.splitting import parallel_sizes
 from quantui.sources.source import inspect_source
 from tests.formats import by_hand
@@ -54,7 +54,7 @@ def test_the_sizes_that_split_qwen2_72b(width, group_size, format, sizes):
 @torch.no_grad()
 def test_a_padded_model_computes_the_same_in_transformers(tiny_model, tmp_path, family, overrides):
     source = inspect_source(tiny_model(family, **overrides))
-    view = Checkpoint(widened(source, {key: width + 40 for key, width in mlp_widths(source).items()}))
+    view = Checkpoint(pad_mlps(source, {key: width + 40 for key, width in mlp_widths(source).items()}))
     tensors = {name: view.tensor(name).clone() for name in view.float_names()}
     assert view.source.weight_bytes == sum(each.nbytes for each in tensors.values()) > source.weight_bytes
     view.model_config().save_pretrained(tmp_path)
@@ -109,5 +109,5 @@ def test_what_padding_cannot_mend_is_refused(tiny_model, options, message):
 
 
 def test_a_clusters_worker_finds_the_same_padded_model(tiny_model):
-    padded = widened(inspect_source(tiny_model()), {"intermediate_size": 384})
+    padded = pad_mlps(inspect_source(tiny_model()), {"intermediate_size": 384})
     assert SourceRef.of(padded).find() == padded

@@ -6,7 +6,7 @@ from typing import Any
 
 from quantui.core.errors import QuantUIError
 from quantui.formats.description import GgufArchitecture
-from quantui.models.layout import ATTENTION, BRANCHES, EMBEDDING, FINAL_NORM, HEAD, MLP, block_name
+from quantui.models.layout import ATTENTION, EMBEDDING, FINAL_NORM, HEAD, MLP, block_name
 from quantui.models.spec import ModelSpec
 from quantui.sources.source import Source
 
@@ -43,7 +43,7 @@ def gguf_architecture(source: Source, spec: ModelSpec) -> GgufArchitecture:
         }
     except (LookupError, TypeError, ValueError, ArithmeticError) as error:
         raise QuantUIError(f"A setting in the config of {source.name} is malformed ({error!r}). Mend it.") from error
-    tensors = _tensors(config, spec)
+    tensors = _tensors(spec)
     parameters = _parameters(source, spec, tensors)
     return GgufArchitecture(ARCHITECTURES[spec.model_type], settings, tensors, factors, parameters)
 
@@ -91,15 +91,12 @@ def _rope(spec: ModelSpec) -> tuple[dict[str, Any], list[float]]:
     return settings, factors
 
 
-def _tensors(config: Mapping[str, Any], spec: ModelSpec) -> frozenset[str]:
-    weights = [name for branch in BRANCHES for name in (branch.norm, *branch.linears)]
-    biases = list(ATTENTION.in_projs) if spec.model_type == "qwen2" else []
+def _tensors(spec: ModelSpec) -> frozenset[str]:
+    """Any linear may have a bias, since a source keeps only those that its config declares."""
+    linears, norms = [*ATTENTION.linears, *MLP.linears], [ATTENTION.norm, MLP.norm]
     if spec.model_type == "qwen3":
-        weights += [f"{ATTENTION.module}.q_norm", f"{ATTENTION.module}.k_norm"]
-    if spec.model_type == "llama":
-        biases += ATTENTION.linears if config.get("attention_bias") else ()
-        biases += MLP.linears if config.get("mlp_bias") else ()
-    in_block = [*(f"{name}.weight" for name in weights), *(f"{name}.bias" for name in biases)]
+        norms += [f"{ATTENTION.module}.q_norm", f"{ATTENTION.module}.k_norm"]
+    in_block = [*(f"{name}.weight" for name in (*norms, *linears)), *(f"{name}.bias" for name in linears)]
     names = {f"{block_name(index)}.{name}" for index in range(spec.blocks) for name in in_block}
     return frozenset(names | {f"{name}.weight" for name in (EMBEDDING, FINAL_NORM, HEAD)})
 

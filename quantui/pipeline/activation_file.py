@@ -17,7 +17,7 @@ from quantui.formats.destination import DamagedWorkError
 _LENGTH = struct.Struct("<Q")
 
 
-class Bundle:
+class ActivationFile:
     """A file of float32 tensors, then their index in JSON, then its length. One tensor is in memory at a time."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
