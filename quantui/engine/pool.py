@@ -29,13 +29,19 @@ class PoolFullError(QuantUIError):
 @dataclass(eq=False)
 class _PooledModel:
     owner: str
-    options: ModelOptions
     version: str
     worker: ModelWorker
     uses: Counter[Client] = field(default_factory=Counter)
     """Those under way."""
-    expiries: dict[Client, float] = field(default_factory=dict)
-    """Until when each client wants it kept."""
+    claims: dict[tuple[Client, ModelOptions], float] = field(default_factory=dict)
+    """Who asked for it and how, and until when they want it kept."""
+
+    @property
+    def claimants(self) -> set[Client]:
+        return {client for (client, _), expiry in self.claims.items() if expiry > time.monotonic()}
+
+    def unload(self) -> None:
+        self.worker.end(UnloadedError(_UNLOADED))
 
 
 class ModelPool:
@@ -43,7 +49,8 @@ class ModelPool:
         self._threads, self._lock = threads, threading.RLock()
         self._all: list[_PooledModel] = []
         """The least recently used first."""
-        self._last_used: dict[Client, float] = {}
+        self._last_used: dict[str, float] = {}
+        """By the client's name, since a client holds its owner's token."""
         self._closed = ""
 
     @contextmanager
@@ -56,15 +63,15 @@ class ModelPool:
             entry = next(found, None) or self._start(options, client, version)
             self._all = [*(each for each in self._entries if each is not entry), entry]
             entry.uses[client] += 1
-            entry.expiries[client] = math.inf
+            entry.claims[client, options] = math.inf
         try:
             yield entry.worker
         finally:
             with self._lock:
                 entry.uses -= Counter([client])
-                self._last_used[client] = time.monotonic()
-                if client in entry.expiries:
-                    entry.expiries[client] = time.monotonic() + client.keep_alive
+                self._last_used[client.name] = time.monotonic()
+                if (client, options) in entry.claims:
+                    entry.claims[client, options] = time.monotonic() + client.keep_alive
 
     def load(self, workers: Collection[ModelWorker]) -> None:
         """Start loading these, whose facts must be known. Idle models make way until all fit."""
@@ -85,7 +92,7 @@ class ModelPool:
     def free_bytes(self, workers: Collection[ModelWorker]) -> int:
         """For these, if every idle model made way."""
         with self._lock:
-            loaded = [each for each in self._entries if each.worker.in_memory]
+            loaded = [each for each in self._entries if each.worker.in_memory or each.worker in workers]
             busy = (each.worker for each in loaded if each.uses and each.worker not in workers)
             return available_memory() + sum(each.worker.memory.private for each in loaded) - sum(map(_needs, busy))
 
@@ -95,16 +102,17 @@ class ModelPool:
     def used_since(self, client: Client, moment: float) -> bool:
         """`moment` is a reading of `time.monotonic`."""
         with self._lock:
-            return any(each.uses[client] for each in self._all) or self._last_used.get(client, -math.inf) >= moment
+            using = any(each.uses[client] for each in self._all)
+            return using or self._last_used.get(client.name, -math.inf) >= moment
 
     def unload(self, client: Client, unwanted: Callable[[ModelOptions], bool]) -> None:
-        """Those of the client's models, but for any that another client is using at this moment."""
+        """Those of the client's models, but for any that another client is using or wants kept."""
         with self._lock:
             for entry in self._entries:
-                if client in entry.expiries and unwanted(entry.options):
-                    del entry.expiries[client]
-                    if entry.uses.keys() <= {client}:
-                        entry.worker.end(UnloadedError(_UNLOADED))
+                for claim in [claim for claim in entry.claims if claim[0] == client and unwanted(claim[1])]:
+                    del entry.claims[claim]
+                    if entry.uses.keys() <= {client} and not entry.claimants:
+                        entry.unload()
 
     def close(self, reason: str = _UNLOADED) -> None:
         with self._lock:
@@ -117,20 +125,25 @@ class ModelPool:
         return [each for each in self._all if not each.worker.ended.is_set()]
 
     def _of(self, owner: str, options: ModelOptions) -> list[_PooledModel]:
-        return [each for each in self._entries if (each.owner, each.options) == (owner, options)]
+        """Those that can serve, with any that was started for these very options first."""
+        serving = (each for each in self._entries if each.owner == owner and each.worker.serves(options))
+        return sorted(serving, key=lambda each: each.worker.options != options)
 
     def _start(self, options: ModelOptions, client: Client, version: str) -> _PooledModel:
-        _evict_below(client.max_loaded, [each for each in self._entries if each.expiries.keys() == {client}])
+        for outdated in self._of(client.owner, options):
+            if not outdated.uses:
+                outdated.unload()
+        _evict_below(client.max_loaded, [each for each in self._entries if each.claimants <= {client}])
         _evict_below(MAX_LOADED, self._entries)
-        entry = _PooledModel(client.owner, options, version, ModelWorker(options, client, self._threads))
+        entry = _PooledModel(client.owner, version, ModelWorker(options, client, self._threads))
         threading.Thread(target=self._expire, args=[entry], daemon=True).start()
         return entry
 
     def _expire(self, entry: _PooledModel) -> None:
         while not entry.worker.ended.wait(_EXPIRY_SECONDS):
             with self._lock:
-                if not entry.uses and time.monotonic() >= max(entry.expiries.values(), default=0):
-                    entry.worker.end(UnloadedError(_UNLOADED))
+                if not entry.uses and not entry.claimants:
+                    entry.unload()
 
 
 def _needs(worker: ModelWorker) -> int:
@@ -143,4 +156,4 @@ def _evict_below(limit: float, entries: list[_PooledModel]) -> None:
     if busy >= limit:
         raise PoolFullError
     while busy + len(idle) >= limit:
-        idle.pop(0).worker.end(UnloadedError(_UNLOADED))
+        idle.pop(0).unload()

@@ -4,8 +4,9 @@ import logging
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from quantui.core.errors import QuantUIError, require_range
 from quantui.core.front_end import remedy
@@ -49,6 +50,12 @@ class Processor:
         if names := ", ".join(self.config.unsupported):
             self._notice = f"Replies may differ from transformers': the model asks for {names}, which QuantUI lacks."
             log.warning(self._notice)
+
+    def within(self, context: int) -> Self:
+        """The same, for a context that may be shorter."""
+        limited = copy(self)
+        limited.context = min(context, self.context)
+        return limited
 
     def process(self, request: Request) -> EncodedPrompts:
         sampling = request.sampling.filled({**request.defaults, **self.config.sampling})

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from quantui.core.errors import QuantUIError
-from quantui.engine.reply import CHAT_DEFAULTS, ExtraSampling, FinishReason, Messages, Reply, Sampling, TokenScore
+from quantui.engine.reply import (
+    CHAT_DEFAULTS,
+    MAX_CONTEXT,
+    ExtraSampling,
+    FinishReason,
+    Messages,
+    Reply,
+    Sampling,
+    TokenScore,
+)
 from quantui.sources.chat_template import Chat
 
 
@@ -21,6 +30,8 @@ class Request:
     texts: tuple[str | list[int], ...] = ()
     """Prompts to continue as they are, if there is no chat."""
     n: int = 1
+    context: int = MAX_CONTEXT
+    """For a client that shares a model which was loaded with a longer one."""
     sampling: Sampling
     defaults: Mapping[str, Any]
     """For the settings that neither `sampling` nor the model gives."""

@@ -127,6 +127,7 @@ class Sequence:
 
 def sequences_of(processor: Processor, request_id: int, request: Request) -> tuple[Accepted, list[Sequence]]:
     """Refuses the whole request if any of it cannot run."""
+    processor = processor.within(request.context)
     prompts = processor.process(request)
     accepted = Accepted(processor.backend, sum(map(len, prompts.tokens)), prompts.sampling, prompts.notice)
     return accepted, [Sequence(processor, request_id, request, prompts, index) for index in range(request.sequences)]

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -17,11 +17,12 @@ from quantui.backends.footprint import IMPORT_BYTES, chat_bytes
 from quantui.core.child import Child
 from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep
-from quantui.engine.reply import DEFAULT_CONTEXT
+from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
 from quantui.engine.request import Event, Request
 from quantui.formats.encoding import encoding_of
 from quantui.hardware.gpu import probe_gpus
 from quantui.models.registry import model_spec
+from quantui.models.spec import ModelSpec
 from quantui.sources.generation_config import read_generation_config
 from quantui.sources.hub import using_token
 from quantui.sources.source import Source, fetch_side_files, inspect_source
@@ -80,6 +81,8 @@ class Loaded(NamedTuple):
     backend: str
     context: int
     slots: int
+    contexts: range
+    """Those that a request may ask for, and get what a worker of its own would give."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ class ModelWorker:
         except OSError as error:
             message = f"The model's process could not start ({error.strerror}). Close other programs."
             raise QuantUIError(message) from error
-        self.pid, self.progress = self._child.pid, Loading()
+        self.options, self.pid, self.progress = options, self._child.pid, Loading()
         self.facts, self.loaded = Future[ModelFacts](), Future[Loaded]()
         for future in (self.facts, self.loaded):
             future.set_running_or_notify_cancel()  # So that one waiter cannot cancel it for the others.
@@ -117,6 +120,14 @@ class ModelWorker:
             held = psutil.Process(self.pid).memory_info()
             return WorkerMemory(held.rss, held.rss - getattr(held, "shared", 0), self._vram)
         return WorkerMemory()
+
+    def serves(self, wanted: ModelOptions) -> bool:
+        """Once it has loaded, it also serves other contexts, and the backend that `auto` chose."""
+        if not self.loaded.done() or self.loaded.exception():
+            return wanted == self.options
+        own, loaded = self.options, self.loaded.result()
+        same_model = replace(wanted, backend=own.backend, context=own.context) == own
+        return same_model and wanted.backend in (own.backend, loaded.backend) and wanted.context in loaded.contexts
 
     def load(self, free_bytes: int) -> None:
         """`free_bytes` is for its weights and all its caches."""
@@ -196,6 +207,13 @@ def count_slots(source: Source, backend: str, context: int, free_bytes: int) -> 
     return max(1, min(MAX_RUNNING, int(_SHARE_FOR_CACHES * room / max(1, _cache_bytes(source, backend, context)))))
 
 
+def _contexts_served(spec: ModelSpec, context: int) -> range:
+    # Past its steady positions a model runs on a slower decoder, which a shorter context must not be given.
+    steady = spec.steady_positions
+    shortest = steady + 1 if steady and context > steady else 2
+    return range(shortest, (MAX_CONTEXT if context == spec.max_positions else context) + 1)
+
+
 def _cache_bytes(source: Source, backend: str, context: int) -> int:
     empty, full = (chat_bytes(model_spec(source), None, length, backend) for length in (0, context))
     return full - empty
@@ -225,5 +243,6 @@ def _work(connection: Connection, options: ModelOptions, client: Client, threads
             source, options.backend, options.context, threads, report("Downloading"), report("Loading")
         )
         slots = count_slots(source, processor.backend, processor.context, free_bytes)
-        connection.send(Loaded(processor.backend, processor.context, slots))
+        contexts = _contexts_served(model_spec(source), processor.context)
+        connection.send(Loaded(processor.backend, processor.context, slots, contexts))
         WorkerLoop(connection, processor, Scheduler(decoder, slots), client.memory_remedy).run()

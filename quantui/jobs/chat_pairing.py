@@ -35,6 +35,8 @@ def _located(choice: ChatModel, results: Sequence[ListedModel], caller: Caller) 
         return replace(choice, model=str(result.folder), listed=True)
     if any(job.name == choice.model and not job.destination for job in list_jobs(caller.owner)):
         raise QuantUIError(f"The result {choice.model} has been deleted, or is not finished. Choose another model.")
+    if (path := _path(choice, caller)) and (same := [each for each in results if each.folder.resolve() == path]):
+        return replace(choice, model=str(same[0].folder), listed=True)
     return choice
 
 

@@ -28,7 +28,7 @@ from quantui.jobs.conversation import Answer, Run, Turn
 from quantui.jobs.disagreement import Disagreement, mark_tokens
 from quantui.jobs.listings import Speed
 from quantui.jobs.preflight import admit_source
-from quantui.jobs.results import find_result, note_result
+from quantui.jobs.results import ListedModel, find_result, list_results, note_result
 from quantui.jobs.sharing import CpuSharing, Stopped
 
 _SLICE_SECONDS = 0.15
@@ -136,7 +136,7 @@ class ChatRunner:
     def _events(self, answer: Answer, worker: ModelWorker, request: Request) -> Generator[Event, None, None]:
         """Up to the end of its one sequence. After a pause, it resumes when the next is asked for."""
         events = queue.SimpleQueue[Event]()
-        with worker.submit(request, events.put) as resume:
+        with worker.submit(replace(request, context=answer.model.context), events.put) as resume:
             while True:
                 stopped = self._run.stop.is_set()
                 try:
@@ -180,13 +180,21 @@ class ChatRunner:
 
     def _worker(self, answer: Answer) -> ModelWorker:
         model = answer.model
-        result = find_result(answer.name, self._caller.owner) if model.listed else None
+        result = self._result(answer)
         client = replace(
             self._client, inspect=partial(admit_source, limits=None if model.listed else self._caller.limits)
         )
         use = self._pool.use(model.options, client, result.listing.weights if result else "")
         self._workers[model.options] = worker = self._in_use.enter_context(use)
         return worker
+
+    def _result(self, answer: Answer) -> ListedModel | None:
+        """Named from the list, or by its folder."""
+        if not answer.model.listed:
+            return None
+        owner, folder = self._caller.owner, answer.model.model
+        named = find_result(answer.name, owner)
+        return named or next((each for each in list_results(owner) if str(each.folder) == folder), None)
 
     def _wait(self, future: Future[Any], shown_on: Answer | None = None) -> None:
         """Raises what the worker failed with. Stop unloads the models that are still loading."""
@@ -217,7 +225,7 @@ class ChatRunner:
 
     def _keep_speed(self, answer: Answer) -> None:
         """For the list of models, until a speed test gives a better figure."""
-        result = find_result(answer.name, self._caller.owner) if answer.model.backend == "auto" else None
+        result = self._result(answer) if answer.model.backend == "auto" else None
         if result and answer.reply and answer.speed and not result.listing.speed:
             with suppress(QuantUIError):
                 note_result(result.name, result.owner, speed=Speed(answer.speed, answer.reply.backend))

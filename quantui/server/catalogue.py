@@ -1,17 +1,25 @@
 """The models that a server offers: the one that it was started with, or the app's results."""
 
 import time
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from quantui.engine.pool import ModelPool
-from quantui.engine.worker import Client, ModelOptions, ModelWorker
+from quantui.engine.worker import Client, ModelOptions
 from quantui.jobs.results import find_result, list_results
 from quantui.jobs.sharing import API_CLIENT
 from quantui.server.errors import ApiError
 
 _SERVE_CLIENT = Client("serve", memory_remedy="Close other programs, or serve the model with a shorter --context.")
+
+
+class ServedModel(NamedTuple):
+    """With what `ModelPool.use` takes."""
+
+    name: str
+    options: ModelOptions
+    client: Client
+    version: str = ""
 
 
 class Catalogue(Protocol):
@@ -22,8 +30,7 @@ class Catalogue(Protocol):
     def offers(self) -> dict[str, float]:
         """When each model was made, by its name."""
 
-    def use(self, name: str) -> tuple[str, AbstractContextManager[ModelWorker]]:
-        """The model's own name, and its worker."""
+    def find(self, name: str) -> ServedModel: ...
 
 
 def no_such_model(name: str) -> ApiError:
@@ -43,8 +50,8 @@ class OneModel:
     def offers(self) -> dict[str, float]:
         return {self.name: self.created}
 
-    def use(self, name: str = "") -> tuple[str, AbstractContextManager[ModelWorker]]:
-        return self.name, self.pool.use(self.options, _SERVE_CLIENT)
+    def find(self, name: str) -> ServedModel:
+        return ServedModel(self.name, self.options, _SERVE_CLIENT)
 
 
 @dataclass
@@ -54,7 +61,7 @@ class Results:
     def offers(self) -> dict[str, float]:
         return {result.name: result.created for result in list_results()}
 
-    def use(self, name: str) -> tuple[str, AbstractContextManager[ModelWorker]]:
+    def find(self, name: str) -> ServedModel:
         if (result := find_result(name)) is None:
             raise no_such_model(name)
-        return name, self.pool.use(ModelOptions(str(result.folder)), API_CLIENT, result.listing.weights)
+        return ServedModel(name, ModelOptions(str(result.folder)), API_CLIENT, result.listing.weights)

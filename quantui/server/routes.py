@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -126,16 +126,17 @@ class _Completions:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         send = partial(_send_in_time, send)
         with suppress(ClientDisconnect), self.load.holding(1):  # A full queue does not even read the body.
-            body = await _aside(partial(self.body.parse, await _read_body(HttpRequest(scope, receive))))
+            body = await _aside(self.body.parse, await _read_body(HttpRequest(scope, receive)))
             request, events = await _aside(body.request), _Events()
             with self.load.holding(request.sequences - 1):
                 with ExitStack() as held:
-                    model, use = await _aside(partial(self.catalogue.use, body.model))
-                    worker = await _aside(partial(held.enter_context, use))
+                    model, options, client, version = await _aside(self.catalogue.find, body.model)
+                    worker = await _aside(held.enter_context, self.catalogue.pool.use(options, client, version))
                     if not worker.in_memory:
                         await asyncio.wrap_future(worker.facts)
-                        await _aside(partial(self.catalogue.pool.load, [worker]))
-                    held.enter_context(worker.submit(request, _from_any_thread(events)))
+                        await _aside(self.catalogue.pool.load, [worker])
+                    listener = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
+                    held.enter_context(worker.submit(replace(request, context=options.context), listener))
                     held.enter_context(_watching_for_hang_up(receive, events))
                     accepted = await _next(events)
                     assert isinstance(accepted, Accepted)
@@ -150,8 +151,8 @@ class _Completions:
                 await response(scope, receive, send)
 
 
-async def _aside(work: Callable[[], _Result]) -> _Result:
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, work)
+async def _aside(work: Callable[..., _Result], *arguments: object) -> _Result:
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)
 
 
 async def _read_body(request: HttpRequest) -> bytes:
@@ -191,11 +192,6 @@ def _watching_for_hang_up(receive: Receive, events: _Events) -> Iterator[None]:
         yield
     finally:
         watcher.cancel()
-
-
-def _from_any_thread(events: _Events) -> Callable[[Event], object]:
-    loop = asyncio.get_running_loop()
-    return lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
 
 
 async def _next(events: _Events) -> Event:

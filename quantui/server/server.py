@@ -45,7 +45,7 @@ def serve(
     require_range("context length", context, 2, MAX_CONTEXT)
     options = ModelOptions(str(model), backend, context, trust_remote_code, revision)
     name, pool = _name_of(model), ModelPool(choose_threads(threads))
-    with _listen(host, port) as listener, closing(pool):
+    with listen(host, port) as listener, closing(pool):
         loaded = _load(catalogue := OneModel(pool, name, options))
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         print(
@@ -78,10 +78,10 @@ class ApiServer(uvicorn.Server):
 
 
 def _load(catalogue: OneModel) -> Loaded:
-    console = Console(stderr=True)
+    console, served = Console(stderr=True), catalogue.find(catalogue.name)
     with (
         Progress(console=console, transient=True, disable=not console.is_terminal) as bar,
-        catalogue.use()[1] as worker,
+        catalogue.pool.use(served.options, served.client) as worker,
     ):
         task = bar.add_task("Loading", total=None)
         worker.facts.result()
@@ -108,10 +108,3 @@ def _checked_key(key: str | None, host: str) -> str | None:
 def _name_of(model: str | Path) -> str:
     path = typed_path(model)
     return path.resolve().name if os.path.exists(path) else unquote(str(model))  # noqa: PTH110 - it never raises.
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    require_range("port", port, 0, 65_535)
-    listener = listen(host, port)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each token could wait for the last one's ACK.
-    return listener

@@ -124,9 +124,50 @@ def test_a_model_that_is_answering_the_api_stays_and_counts(api, room, pool, mon
         assert in_memory(pool) == "a"
 
 
-def test_a_result_that_is_made_again_is_loaded_again(api, room, loads, tiny_quantized):
+def test_a_result_that_is_made_again_is_loaded_again(api, room, pool, loads, tiny_quantized):
     in_chat(room, "a")
     shutil.rmtree(models_folder() / "a")
     shutil.copytree(tiny_quantized(bits=3), models_folder() / "a")
     assert by_api(api, "a").choices[0].message.content == in_chat(room, "a").answers[0].text
-    assert len(loads) == 2
+    assert (len(loads), len(pool._entries)) == (2, 1)
+
+
+def test_one_copy_serves_its_folder_its_backend_by_name_and_any_shorter_context(api, room, loads, tmp_path):
+    (tmp_path / "link").symlink_to(models_folder() / "a")
+    by_api(api, "a")
+    backend = in_chat(room, f"{tmp_path}/link/").answers[0].reply.backend
+    assert in_chat(room, ChatModel("a", backend, 8192)).answered  # Past the model's own, so the same context.
+    short = in_chat(room, ChatModel("a", context=26)).answers[0].reply
+    assert short.prompt_tokens + len(short.tokens) == 26
+    assert "context of 8 tokens" in in_chat(room, ChatModel("a", context=8)).answers[0].error
+    assert len(loads) == 1
+
+
+def test_the_api_keeps_its_context_on_a_copy_that_chat_loaded_with_a_longer_one(api, room, loads, tiny_quantized):
+    name = shutil.copytree(tiny_quantized(max_position_embeddings=8192), models_folder() / "long").name
+    in_chat(room, ChatModel(name, context=6000))
+    with pytest.raises(openai.BadRequestError, match="4,096 tokens"):
+        api.completions.create(model=name, prompt=[5] * 4096)
+    assert len(loads) == 1
+
+
+def test_a_shorter_context_frees_the_longer_copy_that_only_chat_wanted(room, pool):
+    in_chat(room, "a")
+    in_chat(room, ChatModel("a", context=64))
+    assert [each.worker.options.context for each in pool._entries] == [64]
+
+
+def test_chat_does_not_unload_what_the_api_still_wants_kept(api, room, pool):
+    by_api(api, "a")
+    in_chat(room, "a")
+    in_chat(room, "b")
+    room.unload(LOCAL_OWNER)
+    assert in_memory(pool) == "a"
+
+
+def test_what_a_starting_worker_already_holds_is_not_needed_twice(api, room, pool, monkeypatch):
+    in_chat(room, "a")
+    monkeypatch.setattr("quantui.engine.pool.available_memory", lambda: IMPORT_BYTES // 2)
+    monkeypatch.setattr(ModelWorker, "memory", WorkerMemory(IMPORT_BYTES, IMPORT_BYTES))
+    by_api(api, "b")
+    assert in_memory(pool) == "ab"
