@@ -20,14 +20,13 @@ class Step(NamedTuple):
 
 
 class Decoder(Protocol):
-    """Each slot caches one sequence. It takes memory from its first step until it is released.
-
-    One whose logits are exact only for the likeliest tokens also has `rescore(row, tokens)`, which gives the exact
-    logits of `tokens` in one row of those that the last `forward` gave.
-    """
+    """Each slot caches one sequence. It takes memory from its first step until it is released."""
 
     def forward(self, steps: Sequence[Step]) -> Logits:
         """The logits of one step after another. No step's depend on the others, and no two steps share a slot."""
+
+    def rescore(self, row: int, tokens: Sequence[int]) -> Logits | None:
+        """The exact logits of `tokens` in a row that the last `forward` gave, or None if all of it was exact."""
 
     def release(self, slot: int) -> None: ...
 
@@ -40,10 +39,11 @@ class Row(NamedTuple):
 
 
 def forward_rows(decoder: Decoder, steps: Sequence[Step]) -> list[Row]:
-    rescore = getattr(decoder, "rescore", None)
-    return [
-        Row(row, partial(rescore, index) if rescore else row.take) for index, row in enumerate(decoder.forward(steps))
-    ]
+    def exact(index: int, row: Logits, tokens: Sequence[int]) -> Logits:
+        rescored = decoder.rescore(index, tokens)
+        return row.take(tokens) if rescored is None else rescored
+
+    return [Row(row, partial(exact, index, row)) for index, row in enumerate(decoder.forward(steps))]
 
 
 def check_steps(steps: Sequence[Step], context: int, vocab: int) -> None:

@@ -36,7 +36,7 @@ class OutputHead:
         """`block_bits` is None for a float model. `final_norm` is the gain on each channel of the head's input."""
         self.vocab, hidden = shape
         self._packer, self._kernels = packer, kernels  # The packer owns the memory.
-        self._states, self._logits = np.empty((0, hidden), np.float32), np.empty((0, self.vocab), np.float32)
+        self._states = np.empty((0, hidden), np.float32)
         scheme = head_scheme(block_bits) if block_bits else None
         if scheme is None or hidden % scheme.group_size or checkpoint.encodes(f"{module}.weight"):
             self._head = Head(packer.named(module, shape, lambda: (read_linear(checkpoint, module, shape), None)))
@@ -47,21 +47,21 @@ class OutputHead:
             )
 
     def logits(self, states: NDArray[np.float32]) -> Logits:
-        """[tokens, hidden] to [tokens, vocabulary], which the caller must not change before `rescore`."""
+        """[tokens, hidden] to [tokens, vocabulary]."""
         if states.shape[1:] != (self._head.matrix.columns,):
             raise ValueError(f"States of shape {list(states.shape)} do not suit {self._head.matrix.columns} columns.")
         self._states = states = np.ascontiguousarray(states, np.float32)
-        self._logits = logits = np.empty((len(states), self.vocab), np.float32)
+        logits = np.empty((len(states), self.vocab), np.float32)
         if len(states):
             self._kernels.call("score", self._head, states.ctypes.data, len(states), logits.ctypes.data)
         return logits
 
-    def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
-        """The exact logits of `tokens`, in one row of those that `logits` last gave."""
+    def rescore(self, row: int, tokens: Sequence[int]) -> Logits | None:
+        """The exact logits of `tokens` in a row that `logits` last gave, or None if the head is not rounded."""
         if not all(0 <= token < self.vocab for token in tokens):
             raise ValueError("A token lies outside the vocabulary.")
         if not self._head.centre:
-            return self._logits[row, list(tokens)]
+            return None
         state, exact = self._states[row], np.empty(len(tokens), np.float32)
         ids = (ctypes.c_int * len(tokens))(*tokens)
         self._kernels.call("rescore", self._head, state.ctypes.data, ids, len(ids), exact.ctypes.data)

@@ -1,11 +1,11 @@
 """The native kernels between torch's own operations, for calibration."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from quantui.backends.kernels import Kernels
 from quantui.backends.library import fastest_native, native_library
@@ -16,6 +16,9 @@ from quantui.core.weights import QuantizedWeight
 # Beside wider weights' error, that of int8 activations would no longer be small.
 _WIDEST_BITS = 4
 
+Prepare = Callable[[QuantizedWeight | Tensor, Tensor | None], Callable[[Tensor], Tensor]]
+"""Makes a linear from a weight and its bias."""
+
 
 def torch_kernels(device: torch.device) -> Kernels | None:
     """The kernels on torch's threads, if there are any for this device."""
@@ -24,21 +27,28 @@ def torch_kernels(device: torch.device) -> Kernels | None:
     return Kernels(library, path, torch.get_num_threads(), borrow_threads=True)
 
 
+def kernel_linears(device: torch.device) -> Prepare | None:
+    """What it makes lasts as long as it does."""
+    if (kernels := torch_kernels(device)) is None:
+        return None
+    packer = Packer(kernels)
+    return lambda weight, bias: functools.partial(kernels.linear, packer.matrix(weight, bias))
+
+
 @contextmanager
 def on_kernels(linears: Mapping[str, nn.Linear], weights: Mapping[str, QuantizedWeight]) -> Iterator[None]:
     """Meanwhile, linears that hold these weights' values run on the integer kernels, about three times as fast.
 
     They stay in floats if any of the weights has a scheme with no such kernel.
     """
-    kernels = torch_kernels(next(iter(linears.values())).weight.device)
+    prepare = kernel_linears(next(iter(linears.values())).weight.device)
     schemes = {weight.scheme for weight in weights.values()}
-    if kernels is None or not all(isinstance(each, IntScheme) and each.bits <= _WIDEST_BITS for each in schemes):
+    if prepare is None or not all(isinstance(each, IntScheme) and each.bits <= _WIDEST_BITS for each in schemes):
         yield
         return
-    packer = Packer(kernels)
     try:
         for name, linear in linears.items():
-            vars(linear)["forward"] = functools.partial(kernels.linear, packer.matrix(weights[name], linear.bias))
+            vars(linear)["forward"] = prepare(weights[name], linear.bias)
         yield
     finally:
         for linear in linears.values():

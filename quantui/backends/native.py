@@ -1,10 +1,11 @@
 """The native backends, where the engine runs whole decoder steps."""
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
-from transformers import PreTrainedConfig
 
 from quantui.backends.cached_packing import CachedPacker
 from quantui.backends.decoder import Logits, Step, check_steps
@@ -16,12 +17,6 @@ from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep
 from quantui.formats.reader import Checkpoint
 
-_MAX_HEAD_DIM = 256  # kMaxHeadDim in kernels/types.h.
-
-
-def runs_natively(config: PreTrainedConfig, head_dim: int) -> bool:
-    return config.hidden_act in ("silu", "swish") and head_dim <= _MAX_HEAD_DIM
-
 
 class NativeDecoder:
     def __init__(self, checkpoint: Checkpoint, path: str, context: int, threads: int, on_step: OnStep) -> None:
@@ -32,13 +27,15 @@ class NativeDecoder:
         packer = CachedPacker(checkpoint, Kernels(library, path, threads, borrow_threads=True))
         self._reader = NetworkReader(checkpoint, packer)
         self._network, self._head = self._reader.read(context, self._kernels, on_step)
-        self._cache_bytes = library.quantui_cache_bytes(self._network, context)
-        self._caches = {0: Pages(self._cache_bytes)}
+        new_cache = partial(Pages, library.quantui_cache_bytes(self._network, context))
+        self._caches = defaultdict(new_cache, {0: new_cache()})
 
     def forward(self, steps: Sequence[Step]) -> Logits:
         check_steps(steps, self._context, self._head.vocab)
         tokens = [token for step in steps for token in step.tokens]
-        segments = (Segment * len(steps))(*map(self._segment, steps))
+        segments = (Segment * len(steps))(
+            *(Segment(self._caches[step.slot].address, step.position, len(step.tokens), step.outputs) for step in steps)
+        )
         states = np.empty((sum(step.outputs for step in steps), self._network.hidden), np.float32)
         ids = (ctypes.c_int * len(tokens))(*tokens)
         try:
@@ -50,14 +47,8 @@ class NativeDecoder:
             raise
         return self._head.logits(states)
 
-    def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
+    def rescore(self, row: int, tokens: Sequence[int]) -> Logits | None:
         return self._head.rescore(row, tokens)
 
     def release(self, slot: int) -> None:
         self._caches.pop(slot, None)
-
-    def _segment(self, step: Step) -> Segment:
-        slot, position, tokens, outputs = step
-        if slot not in self._caches:
-            self._caches[slot] = Pages(self._cache_bytes)
-        return Segment(self._caches[slot].address, position, len(tokens), outputs)

@@ -2,16 +2,15 @@
 
 import logging
 
-from quantui.backends.cuda.support import OTHER_FAMILY
+from quantui.backends.cuda.support import needs_transformers
 from quantui.backends.decoder import Decoder
 from quantui.backends.library import fastest_native, why_none_is_native
-from quantui.backends.native import NativeDecoder, runs_natively
+from quantui.backends.native import NativeDecoder
 from quantui.backends.registry import choose_backend
 from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep, ignore_steps
 from quantui.formats.reader import Checkpoint
 from quantui.models.registry import model_spec
-from quantui.models.spec import ModelSpec
 from quantui.models.validation import check_tensors
 
 log = logging.getLogger(__name__)
@@ -24,9 +23,11 @@ def open_decoder(
     chosen = choose_backend(backend)
     spec = model_spec(checkpoint.source)
     check_tensors(checkpoint.source, spec)
-    needs_transformers = _why_transformers(spec, context)
+    why_transformers = needs_transformers(spec, checkpoint.config)
+    if not why_transformers and (steady := spec.steady_positions) and context > steady:
+        why_transformers = f"Its RoPE frequencies change past a context of {steady:,} tokens."
     if chosen == "cuda":
-        opened = needs_transformers or _open_cuda(checkpoint, context, threads, on_step)
+        opened = why_transformers or _open_cuda(checkpoint, context, threads, on_step)
         if not isinstance(opened, str):
             return chosen, opened
         if backend != "auto":
@@ -35,20 +36,11 @@ def open_decoder(
         chosen = fastest_native() or "torch"
     if chosen == "torch" and backend == "auto":
         log.warning("Using the slow torch backend. %s", why_none_is_native())
-    if not needs_transformers and chosen != "torch" and runs_natively(checkpoint.model_config(), spec.head_dim):
+    if not why_transformers and chosen != "torch":
         return chosen, NativeDecoder(checkpoint, chosen, context, threads, on_step)
     from quantui.backends.transformers_decoder import TransformersDecoder  # Seconds' worth of imports.
 
     return chosen, TransformersDecoder(checkpoint, chosen, context, threads, on_step)
-
-
-def _why_transformers(spec: ModelSpec, context: int) -> str:
-    """Why transformers must run the model, or an empty string."""
-    if not spec.native:
-        return OTHER_FAMILY
-    if (steady := spec.steady_positions) and context > steady:
-        return f"Its RoPE frequencies change past a context of {steady:,} tokens."
-    return ""
 
 
 def _open_cuda(checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> Decoder | str:

@@ -59,7 +59,6 @@ class TransformersDecoder:
             self._bias += self._loader.head.bias.numpy()
         self._states: list[Tensor] = []
         override(self._loader.head, functools.partial(_keep_states, self._states, len(self._bias)))
-        self.steady_positions = self._shape.steady_positions
         self._dynamic = [module for module in self._loader.model.modules() if _is_dynamic_rotary(module)]
         on_step(len(self._loader.blocks) + 1, len(self._loader.blocks) + 1)
 
@@ -82,12 +81,15 @@ class TransformersDecoder:
     def forward(self, steps: Sequence[Step]) -> Logits:
         check_steps(steps, self._context, self._shape.vocab)
         states = [self._run(*step) for step in steps]
-        head = self._head
-        raw = head.logits(states) if isinstance(head, _SlabHead) else head.logits(torch.cat(states).numpy())
+        if isinstance(self._head, OutputHead):
+            raw = self._head.logits(torch.cat(states).numpy())
+        else:  # A sequence at a time, since torch's sums depend on how many rows there are.
+            raw = torch.cat(list(map(self._head, states))).numpy()
         return self._finish(raw + self._bias)[:, : self._shape.vocab]
 
-    def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
-        return self._finish(self._head.rescore(row, tokens) + self._bias[list(tokens)])
+    def rescore(self, row: int, tokens: Sequence[int]) -> Logits | None:
+        raw = self._head.rescore(row, tokens) if isinstance(self._head, OutputHead) else None
+        return None if raw is None else self._finish(raw + self._bias[list(tokens)])
 
     def release(self, slot: int) -> None:
         self._slots.pop(slot, None)
@@ -98,7 +100,7 @@ class TransformersDecoder:
     def _run(self, number: int, position: int, tokens: Sequence[int], outputs: int) -> Tensor:
         slot = self._slots.setdefault(number, _Slot())
         slot.tokens[position:] = tokens
-        stretched = len(slot.tokens) > (self.steady_positions or len(slot.tokens))
+        stretched = len(slot.tokens) > (self._shape.steady_positions or len(slot.tokens))
         if stretched and not outputs:  # The prompt's whole length decides its frequencies, so wait for its end.
             slot.cache, slot.cached = _rewound(slot, position)
             return torch.empty(0, self._shape.hidden)
@@ -161,19 +163,6 @@ def _by_any_name(linear: Linear) -> Callable[..., Tensor]:
     return lambda *arguments, **options: linear(arguments[0] if arguments else Call((), options).first)
 
 
-class _SlabHead:
-    def __init__(self, weight: QuantizedWeight | Tensor) -> None:
-        self._linear, self._logits = SlabLinear(weight, None), np.empty((0, 0), np.float32)
-
-    def logits(self, states: Sequence[Tensor]) -> Logits:
-        """A sequence at a time, since torch's sums depend on how many rows there are."""
-        self._logits = torch.cat(list(map(self._linear, states))).numpy()
-        return self._logits
-
-    def rescore(self, row: int, tokens: Sequence[int]) -> Logits:
-        return self._logits[row, list(tokens)]
-
-
 class _Weights:
     """Makes the linears of a backend."""
 
@@ -204,11 +193,11 @@ class _Weights:
     def expert(self, owner: object, experts: Sequence[Sequence[StoredLinear]], number: int) -> Expert:
         return Expert(owner, number, [self.linear(stored) for stored in experts[number]])
 
-    def head(self, shape: tuple[int, int]) -> OutputHead | _SlabHead:
+    def head(self, shape: tuple[int, int]) -> OutputHead | SlabLinear:
         """Call it last, since the blocks' usual width decides how it is rounded."""
         loader = self._loader
         if self._native is None:
-            return _SlabHead(read_linear(loader.checkpoint, loader.structure.head_module, shape))
+            return SlabLinear(read_linear(loader.checkpoint, loader.structure.head_module, shape), None)
         # A bias could lift a token that the rounded head did not pick for rescoring.
         bits = max(self._bits, key=self._bits.__getitem__, default=0) if loader.head.bias is None else 0
         kernels, packer = self._native

@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +24,7 @@ logger = logging.getLogger(__name__)
 _CONTEXT = multiprocessing.get_context("spawn")
 _SIGKILL = 9
 _EXIT_SECONDS = 10
+_TERMINAL, _JOB_LOG = "the terminal that runs QuantUI", "the job's log"
 _STARTING = threading.Lock()
 
 
@@ -42,18 +42,12 @@ class ChildTerminatedError(QuantUIError):
     """Something outside told the child to stop, so nothing is wrong with its work."""
 
 
-@dataclass(frozen=True)
-class _Failure:
-    message: str
-    foreseen: bool
-
-
 class Child:
     """Runs `target(connection, *args)`. `memory_remedy` is what to tell the user if it runs out of memory."""
 
     def __init__(self, target: Callable[..., None], *args: object, memory_remedy: str, log: Path | None = None) -> None:
         self._memory_remedy = memory_remedy
-        self._output = "the job's log" if log else "the terminal that runs QuantUI"
+        self._output = _JOB_LOG if log else _TERMINAL
         self._connection, theirs = _CONTEXT.Pipe()
         self._process = _CONTEXT.Process(target=_main, args=(target, theirs, args, memory_remedy, log), daemon=True)
         # Or a stray random.py in the working directory would replace the standard library's as the child starts.
@@ -79,8 +73,8 @@ class Child:
         except (EOFError, OSError):
             self._process.join(_EXIT_SECONDS)
             raise self._cause_of_death() from None
-        if isinstance(message, _Failure):
-            raise QuantUIError(message.message + ("" if message.foreseen else f" The details are in {self._output}."))
+        if isinstance(message, QuantUIError):
+            raise message
         return message
 
     def kill(self) -> None:
@@ -101,11 +95,12 @@ class Child:
         )
 
 
-def report_failure(connection: Connection, error: Exception, memory_remedy: str) -> None:
-    """In a child: make the parent's next `receive` raise, with a message for the user."""
+def for_user(error: Exception, memory_remedy: str, output: str = _TERMINAL) -> QuantUIError:
+    """In a child: what to send the parent in its place. The traceback is logged, which goes to `output`."""
     if not isinstance(error, QuantUIError):
         logger.error("Unexpected error", exc_info=error)
-    connection.send(_Failure(*explain(error, memory_remedy)))
+    message, foreseen = explain(error, memory_remedy)
+    return QuantUIError(message if foreseen else f"{message} The details are in {output}.")
 
 
 def explain(error: Exception, memory_remedy: str) -> tuple[str, bool]:
@@ -133,7 +128,7 @@ def _main(
     try:
         target(connection, *args)
     except Exception as error:
-        report_failure(connection, error, memory_remedy)
+        connection.send(for_user(error, memory_remedy, _JOB_LOG if log else _TERMINAL))
 
 
 def _exit_with_parent() -> None:

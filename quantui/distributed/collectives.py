@@ -22,7 +22,7 @@ Send = Callable[[Hashable, Mapping[int, Payload]], None]
 
 
 class ReceiveBuffer:
-    """Payloads may come early and in any order, so each is replay under a tag."""
+    """Payloads may come early and in any order, so each is kept under a tag."""
 
     def __init__(self) -> None:
         self._payloads: dict[Hashable, Payload] = {}

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from quantui.core.errors import QuantUIError, require_range
 from quantui.core.front_end import remedy
 from quantui.engine.detokenizer import TokenBytes
-from quantui.engine.reply import Sampling
-from quantui.engine.request import Request, RequestError
+from quantui.engine.request import Accepted, Request, RequestError
 from quantui.formats.reader import Checkpoint
 from quantui.models.registry import model_spec
 from quantui.sources.chat_template import Chat, ChatTemplate, plainly_over, text_of
@@ -22,13 +21,6 @@ log = logging.getLogger(__name__)
 
 _ROLES = ("system", "user", "assistant")
 _EMPTY = "The prompt is empty. Write a message."
-
-
-class EncodedPrompts(NamedTuple):
-    tokens: list[list[int]]
-    sampling: Sampling
-    """With the defaults filled in."""
-    notice: str
 
 
 class Processor:
@@ -57,7 +49,7 @@ class Processor:
         limited.context = min(context, self.context)
         return limited
 
-    def process(self, request: Request) -> EncodedPrompts:
+    def process(self, request: Request) -> tuple[Accepted, list[list[int]]]:
         sampling = request.sampling.filled({**request.defaults, **self.config.sampling})
         if request.extra:
             with _blaming("logit_bias"):
@@ -79,7 +71,7 @@ class Processor:
                 self.check_tokens([*tokens, *request.continuation])
         if notice and not request.prefill_only:
             log.warning(notice)
-        return EncodedPrompts(prompts, sampling, f"{notice} {self._notice}".strip())
+        return Accepted(self.backend, sum(map(len, prompts)), sampling, f"{notice} {self._notice}".strip()), prompts
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         require_range("number of tokens", len(tokens), 1, self.context)

@@ -8,8 +8,8 @@ from quantui.backends.decoder import Row, Step
 from quantui.engine.detokenizer import Detokenizer, StopStrings
 from quantui.engine.logits_processors import LogitsProcessors
 from quantui.engine.logprobs import PromptScorer, score_token
-from quantui.engine.processor import EncodedPrompts, Processor
-from quantui.engine.reply import ExtraSampling, FinishReason
+from quantui.engine.processor import Processor
+from quantui.engine.reply import ExtraSampling, FinishReason, Sampling
 from quantui.engine.request import Accepted, CompletionOutput, Paused, Request
 from quantui.engine.sampler import Sampler, penalized
 
@@ -18,10 +18,9 @@ _MOST_SCORED = 64  # Prompt tokens in a pass, when each needs a whole row of log
 
 class Sequence:
     def __init__(
-        self, processor: Processor, request_id: int, request: Request, prompts: EncodedPrompts, index: int
+        self, processor: Processor, request_id: int, request: Request, index: int, prompt: list[int], sampling: Sampling
     ) -> None:
         self.request_id, self.request, self._index, self._processor = request_id, request, index, processor
-        prompt, sampling = prompts.tokens[index // request.n], prompts.sampling
         self.tokens = [*prompt, *request.continuation]
         self._prompt_tokens = len(self.tokens)
         self.computed = self._cached = 0
@@ -128,6 +127,6 @@ class Sequence:
 def sequences_of(processor: Processor, request_id: int, request: Request) -> tuple[Accepted, list[Sequence]]:
     """Refuses the whole request if any of it cannot run."""
     processor = processor.within(request.context)
-    prompts = processor.process(request)
-    accepted = Accepted(processor.backend, sum(map(len, prompts.tokens)), prompts.sampling, prompts.notice)
-    return accepted, [Sequence(processor, request_id, request, prompts, index) for index in range(request.sequences)]
+    accepted, prompts = processor.process(request)
+    numbered = enumerate(prompt for prompt in prompts for _ in range(request.n))
+    return accepted, [Sequence(processor, request_id, request, *each, accepted.sampling) for each in numbered]

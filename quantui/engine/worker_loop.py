@@ -1,6 +1,5 @@
 """A worker process with its model loaded: runs the scheduler between the parent's messages."""
 
-import logging
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +9,12 @@ from typing import Any
 
 import torch
 
-from quantui.core.child import explain
+from quantui.core.child import for_user
 from quantui.core.errors import QuantUIError
 from quantui.engine.processor import Processor
 from quantui.engine.request import Event, Request
 from quantui.engine.scheduler import Events, Scheduler
 from quantui.engine.sequence import sequences_of
-
-log = logging.getLogger(__name__)
 
 _KEEP_CACHES_SECONDS = 300
 _TOKENIZING_THREADS = 4
@@ -91,6 +88,4 @@ class WorkerLoop:
     def _for_user(self, event: Event) -> Event:
         if isinstance(event, QuantUIError) or not isinstance(event, Exception):
             return event
-        log.error("Unexpected error", exc_info=event)
-        message, foreseen = explain(event, self._memory_remedy)
-        return QuantUIError(message if foreseen else f"{message} The details are in the terminal that runs QuantUI.")
+        return for_user(event, self._memory_remedy)

@@ -10,7 +10,7 @@ import threading
 from contextlib import suppress
 from types import SimpleNamespace
 
-from quantui.core.child import Child, report_failure
+from quantui.core.child import Child, for_user
 from quantui.core.errors import QuantUIError
 from quantui.engine import model
 
@@ -23,7 +23,7 @@ class ThreadChild(Child):
                     try:
                         target(theirs, *args)
                     except QuantUIError as error:
-                        report_failure(theirs, error, memory_remedy)
+                        theirs.send(for_user(error, memory_remedy))
             finally:
                 _shut(theirs)
 

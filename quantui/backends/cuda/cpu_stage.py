@@ -1,7 +1,6 @@
 """Blocks that no GPU has room for: plain torch in float32, around the CPU's own kernels."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,21 +8,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 from quantui.backends.cuda.blocks import Block, Geometry, Stack
 from quantui.backends.decoder import Step
-from quantui.backends.in_torch import torch_kernels
-from quantui.backends.packing import Packer
-from quantui.backends.slab_linear import SlabLinear
-from quantui.core.weights import QuantizedWeight
-
-Prepare = Callable[[QuantizedWeight | Tensor, Tensor | None], Callable[[Tensor], Tensor]]
-
-
-def fastest_linears() -> Prepare:
-    """What it makes lasts as long as it does."""
-    kernels = torch_kernels(torch.device("cpu"))
-    if kernels is None:
-        return SlabLinear
-    packer = Packer(kernels)
-    return lambda weight, bias: partial(kernels.linear, packer.matrix(weight, bias))
+from quantui.backends.in_torch import Prepare
 
 
 class _CpuBlock:

@@ -8,7 +8,7 @@ import torch
 
 from quantui.backends.cuda.agreement import disagreement, trial_steps
 from quantui.backends.cuda.blocks import Block, BlockReader
-from quantui.backends.cuda.cpu_stage import CpuStage, fastest_linears
+from quantui.backends.cuda.cpu_stage import CpuStage
 from quantui.backends.cuda.gpu_stage import GpuStage
 from quantui.backends.cuda.graphs import Recorder
 from quantui.backends.cuda.int4 import KernelChooser
@@ -16,7 +16,9 @@ from quantui.backends.cuda.linear import TOKENS_FOR_EACH_KERNEL, Norm, TritonLin
 from quantui.backends.cuda.selftest import kernel_problem
 from quantui.backends.cuda.support import NOT_RUN_ON_HARDWARE, model_obstacle, usable_gpus
 from quantui.backends.decoder import Logits, Step, check_steps
+from quantui.backends.in_torch import kernel_linears
 from quantui.backends.placement import CPU, Share, place
+from quantui.backends.slab_linear import SlabLinear
 from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy
 from quantui.core.progress import OnStep
@@ -47,7 +49,7 @@ class CudaDecoder:
         for share in shares:
             device = torch.device(share.device)
             if share.device == CPU:
-                self.stages.append(CpuStage(blocks(share), geometry, fastest_linears()))
+                self.stages.append(CpuStage(blocks(share), geometry, kernel_linears(device) or SlabLinear))
             else:
                 self.stages.append(GpuStage(blocks(share), geometry, device, KernelChooser(Recorder(device))))
 
@@ -69,6 +71,9 @@ class CudaDecoder:
             raise QuantUIError(
                 f"The GPU ran out of memory. Close other programs that use it, or lower {less}."
             ) from None
+
+    def rescore(self, row: int, tokens: Sequence[int]) -> None:
+        """The head is not rounded."""
 
     def release(self, slot: int) -> None:
         for stage in self.stages:

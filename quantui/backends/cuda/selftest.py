@@ -14,6 +14,7 @@ from quantui.backends.cuda.cpu_stage import CpuStage
 from quantui.backends.cuda.gpu_stage import GpuStage
 from quantui.backends.cuda.support import usable_gpus
 from quantui.backends.decoder import Step
+from quantui.backends.slab_linear import SlabLinear
 from quantui.core.scheme import IntScheme
 from quantui.core.weights import QuantizedWeight
 from quantui.hardware.devices import describe_failure
@@ -52,10 +53,8 @@ def _largest_error(device: torch.device) -> float:
     )
     angles = 6 * random(_CONTEXT, _HEAD_DIM // 2)
     geometry = Geometry(2, 1, _HEAD_DIM, 1e-5, torch.cat([angles.cos(), angles.sin()], dim=1))
-    tested, plain = (
-        GpuStage([block], geometry, device, lambda linear, norm: linear),
-        CpuStage([block], geometry, _dense),
-    )
+    tested = GpuStage([block], geometry, device, lambda linear, norm: linear)
+    plain = CpuStage([block], geometry, SlabLinear)
     errors = []
     for position, tokens in ((0, _PROMPT), (_PROMPT, 1), (_PROMPT + 1, 1)):  # The last is a replay.
         hidden, steps = (random(tokens, _WIDTH) - 0.5) / 4, [Step(0, position, [0] * tokens, 0)]
@@ -70,11 +69,6 @@ def _random_weight(scheme: IntScheme | None, rows: int, random: Callable[..., Te
     groups, levels = (rows, _WIDTH // scheme.group_size), scheme.max_code + 1
     scales = ((random(groups) - 0.5) / levels).half()
     return QuantizedWeight.from_codes(scheme, random(rows, _WIDTH) * levels, scales, random(groups) * levels)
-
-
-def _dense(weight: QuantizedWeight | Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    matrix = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.float()
-    return lambda inputs: torch.nn.functional.linear(inputs, matrix, bias)
 
 
 if __name__ == "__main__":

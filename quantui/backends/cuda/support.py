@@ -13,10 +13,9 @@ from quantui.hardware.gpu import Gpu
 from quantui.models.spec import ModelSpec
 
 NOT_RUN_ON_HARDWARE = "The CUDA path has not run on hardware: its kernels have only been interpreted and compiled."
-OTHER_FAMILY = "It has kernels for Llama, Mistral, Qwen2 and Qwen3 alone."
 
 _OLDEST_CAPABILITY = (8, 0)  # The first with bf16 tensor cores.
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM = 256  # Also kMaxHeadDim in kernels/types.h.
 _SELF_TEST_SECONDS = 180
 
 
@@ -36,15 +35,22 @@ def machine_obstacle(gpus: list[Gpu], why_none: str) -> str:
     return ""
 
 
-def model_obstacle(spec: ModelSpec, config: Mapping[str, Any]) -> str:
+def needs_transformers(spec: ModelSpec, config: Mapping[str, Any]) -> str:
+    """Why neither the GPU's decoder nor the native one has this model's operations, or an empty string."""
     if not spec.native:
-        return OTHER_FAMILY
-    if spec.experts:
-        return "It has no kernels for a mixture of experts."
+        return "It has kernels for Llama, Mistral, Qwen2 and Qwen3 alone."
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         return f"It does not have the {activation} activation."
     if spec.head_dim > _MAX_HEAD_DIM:
         return f"It takes attention heads up to {_MAX_HEAD_DIM} wide, not {spec.head_dim}."
+    return ""
+
+
+def model_obstacle(spec: ModelSpec, config: Mapping[str, Any]) -> str:
+    if reason := needs_transformers(spec, config):
+        return reason
+    if spec.experts:
+        return "It has no kernels for a mixture of experts."
     for _, columns in spec.block_shapes().values():
         if columns % min(GROUP_SIZES):
             return f"It takes layers whose input width is a multiple of {min(GROUP_SIZES)}, not {columns}."
