@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import islice
 from time import perf_counter
 
@@ -57,22 +58,33 @@ class Scheduler:
             self._decoder.release(slot)
 
     def step(self) -> Events:
-        """One forward pass. A failure ends the requests that it touches, and no others."""
+        """One forward pass. If it fails, each step runs alone, so that only the requests at fault end."""
         started = perf_counter()
         while self._waiting and self._free:
             self._allocate(self._waiting.popleft())
         steps = self._schedule()
+        if len(steps) > 1:
+            with suppress(Exception):
+                return self._run(steps, started)
+            self.release_caches()  # Memory may be what ran out.
+        events: Events = []
+        for step in steps:
+            if sequence := self._running.get(step.slot):  # Unless its request has just failed.
+                try:
+                    events += self._run([step], started)
+                except Exception as error:
+                    self.abort(sequence.request_id)
+                    self.release_caches()  # Its own may be half written.
+                    events.append((sequence.request_id, error))
+        return events
+
+    def _run(self, steps: list[Step], started: float) -> Events:
+        """Raises only if the pass itself fails, and then no sequence has advanced."""
+        rows = iter(forward_rows(self._decoder, steps))
         events: Events = []
         failures: dict[int, Event] = {}
-        sequences = [self._running[step.slot] for step in steps]
-        try:
-            rows = iter(forward_rows(self._decoder, steps))
-        except Exception as error:
-            failures = {sequence.request_id: error for sequence in sequences}
-            self.abort(*failures)
-            self.release_caches()  # They may be half written, and memory may be what ran out.
-            return list(failures.items())
-        for step, sequence in zip(steps, sequences, strict=True):
+        for step in steps:
+            sequence = self._running[step.slot]
             try:
                 outputs = sequence.update(step, list(islice(rows, step.outputs)), started)
                 events += ((sequence.request_id, output) for output in outputs)

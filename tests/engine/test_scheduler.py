@@ -138,6 +138,22 @@ def test_a_pass_that_fails_ends_its_requests_and_no_others(scheduler, submit, de
     assert [type(ending) for ending in finish(scheduler).values()] == [str]
 
 
+def test_a_newcomer_with_no_room_for_its_cache_spoils_no_other_reply(scheduler, submit, decoder, monkeypatch):
+    def room_for_one(steps, forward=decoder.forward):
+        logits = forward(steps)
+        if any(6 in step.tokens[1:] for step in steps):
+            raise QuantUIError("There is not enough memory.")
+        return logits
+
+    submit(0, completion([5], 8))
+    alone = finish(scheduler)[0]
+    monkeypatch.setattr(decoder, "forward", room_for_one)
+    submit(0, completion([5], 8))
+    submit(1, completion([6] * 9, 8, n=2))
+    ended = finish(scheduler)
+    assert (ended[0], type(ended[1])) == (alone, QuantUIError)
+
+
 def test_logits_that_are_not_numbers_end_one_request(scheduler, submit, decoder, monkeypatch):
     forward = decoder.forward
 
