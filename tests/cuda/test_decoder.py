@@ -76,7 +76,7 @@ def test_blocks_over_the_cpu_and_two_gpus(gpus, tiny_quantized, monkeypatch, onl
 
 def test_torchs_int4_kernel_is_taken_where_it_is_faster(gpus, tiny_quantized, monkeypatch):
     def seconds(recorder, call):
-        torch_kernel, writing = isinstance(call.func.__self__, int4.Int4Linear), call.func.__name__ == "write"
+        torch_kernel, writing = isinstance(call.func.__self__, int4.Int4Linear), call.func.__name__ == "add_to_residual"
         return 1 if torch_kernel != writing else 2
 
     monkeypatch.setattr(Recorder, "seconds", seconds)

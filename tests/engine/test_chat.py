@@ -192,7 +192,7 @@ def test_damaged_logits_are_reported():
 def test_bench_computes_every_token_that_it_counts(tiny_model, monkeypatch):
     passes = []
     monkeypatch.setattr(
-        "quantui.backends.slab_linear.TorchDecoder.forward",
+        "quantui.backends.transformers_decoder.TransformersDecoder.forward",
         lambda _, steps: passes.append([(step.position, len(step.tokens)) for step in steps]),
     )
     bench(tiny_model(), prompt_tokens=20, new_tokens=2, depth=7, batch=2, backend="torch")
