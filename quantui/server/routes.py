@@ -135,8 +135,9 @@ class _Completions:
                     if not worker.in_memory:
                         await asyncio.wrap_future(worker.facts)
                         await _aside(self.catalogue.pool.load, [worker])
-                    listener = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
-                    held.enter_context(worker.submit(replace(request, context=options.context), listener))
+                    held.enter_context(
+                        worker.submit(replace(request, context=options.context), _from_any_thread(events))
+                    )
                     held.enter_context(_watching_for_hang_up(receive, events))
                     accepted = await _next(events)
                     assert isinstance(accepted, Accepted)
@@ -192,6 +193,11 @@ def _watching_for_hang_up(receive: Receive, events: _Events) -> Iterator[None]:
         yield
     finally:
         watcher.cancel()
+
+
+def _from_any_thread(events: _Events) -> Callable[[Event], object]:
+    loop = asyncio.get_running_loop()
+    return lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
 
 
 async def _next(events: _Events) -> Event:

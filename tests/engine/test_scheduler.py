@@ -11,7 +11,8 @@ from quantui.engine.reply import CHAT_DEFAULTS, ExtraSampling, Sampling
 from quantui.engine.request import CompletionOutput, Paused, Request, review_request
 from quantui.engine.scheduler import PREFILL_BESIDE_DECODE, Scheduler
 from quantui.engine.sequence import sequences_of
-from quantui.engine.worker import count_slots
+from quantui.engine.worker import _contexts_served, count_slots
+from quantui.models.registry import model_spec
 from quantui.sources.source import inspect_source
 
 NO_END = ExtraSampling(logit_bias=((2, -100),))
@@ -168,6 +169,12 @@ def test_logits_that_are_not_numbers_end_one_request(scheduler, submit, decoder,
     damaged, whole = finish(scheduler).values()
     assert "not a number" in str(damaged)
     assert isinstance(whole, str)
+
+
+def test_a_copy_loaded_past_the_steady_positions_serves_no_context_within_them(tiny_model):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    spec = model_spec(inspect_source(tiny_model(rope_parameters=rope)))
+    assert [_contexts_served(spec, context) for context in (4096, 5000)] == [range(2, 4097), range(4097, 5001)]
 
 
 def test_there_are_only_as_many_slots_as_memory_has_full_contexts_for(tiny_model):
