@@ -132,15 +132,16 @@ def _add_job_options(parser: ArgumentParser, needs_output: bool) -> None:
 
 def _add_sampling(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    for flag, kind, meaning, default in (
-        ("--max-tokens", int, "longest reply", reply.DEFAULT_MAX_TOKENS),
-        ("--temperature", float, "0 always takes the likeliest token", reply.DEFAULT_TEMPERATURE),
-        ("--top-p", float, "sample within this much probability", reply.DEFAULT_TOP_P),
-        ("--top-k", int, "sample among this many tokens; 0 for all", reply.DEFAULT_TOP_K),
-        ("--min-p", float, "leave out tokens under this share of the likeliest one's probability", 0),
-        ("--repetition-penalty", float, "above 1 discourages repeats", reply.DEFAULT_REPETITION_PENALTY),
+    for flag, kind, meaning in (
+        ("--max-tokens", int, "longest reply"),
+        ("--temperature", float, "0 always takes the likeliest token"),
+        ("--top-p", float, "sample within this much probability"),
+        ("--top-k", int, "sample among this many tokens; 0 for all"),
+        ("--min-p", float, "leave out tokens under this share of the likeliest one's probability"),
+        ("--repetition-penalty", float, "above 1 discourages repeats"),
     ):
-        add(flag, type=kind, metavar="N", help=f"{meaning} (default: the model's own, or else {default})")
+        default = reply.CHAT_DEFAULTS[flag[2:].replace("-", "_")]
+        add(flag, type=kind, metavar="N", help=f"{meaning} (default: the model's own, or else {default:g})")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable (default: random)")
     add("--stop", action="append", metavar="TEXT", help="end the reply before this; may be repeated")
     add(

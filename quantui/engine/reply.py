@@ -8,10 +8,6 @@ from quantui.core.errors import QuantUIError, require_range
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_MAX_TOKENS = 512
-DEFAULT_TEMPERATURE = 0.7
-DEFAULT_TOP_P = 0.95
-DEFAULT_TOP_K = 0
-DEFAULT_REPETITION_PENALTY = 1.0
 DEFAULT_BATCH = 8
 MAX_CONTEXT = 1 << 24
 MAX_BATCH = 128
@@ -22,11 +18,11 @@ FinishReason = Literal["stop", "length"]
 
 CHAT_DEFAULTS: Mapping[str, Any] = {
     "max_tokens": DEFAULT_MAX_TOKENS,
-    "temperature": DEFAULT_TEMPERATURE,
-    "top_p": DEFAULT_TOP_P,
-    "top_k": DEFAULT_TOP_K,
+    "temperature": 0.7,
+    "top_p": 0.95,
+    "top_k": 0,
     "min_p": 0.0,
-    "repetition_penalty": DEFAULT_REPETITION_PENALTY,
+    "repetition_penalty": 1.0,
 }
 """For the settings that neither the caller nor the model gives."""
 

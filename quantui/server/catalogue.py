@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from quantui.engine.pool import ModelPool
 from quantui.engine.worker import Client, ModelOptions
@@ -22,17 +22,6 @@ class ServedModel(NamedTuple):
     version: str = ""
 
 
-class Catalogue(Protocol):
-    """Its methods may block, and are called from several threads."""
-
-    pool: ModelPool
-
-    def offers(self) -> dict[str, float]:
-        """When each model was made, by its name."""
-
-    def find(self, name: str) -> ServedModel: ...
-
-
 def no_such_model(name: str) -> ApiError:
     message = f"There is no model named {name!r:.200}. GET /v1/models lists them."
     return ApiError(404, message, "model_not_found", "model")
@@ -48,6 +37,7 @@ class OneModel:
     created: float = field(default_factory=time.time)
 
     def offers(self) -> dict[str, float]:
+        """When each model was made, by its name."""
         return {self.name: self.created}
 
     def find(self, name: str) -> ServedModel:
@@ -56,6 +46,8 @@ class OneModel:
 
 @dataclass
 class Results:
+    """The app's, by name."""
+
     pool: ModelPool
 
     def offers(self) -> dict[str, float]:
@@ -65,3 +57,7 @@ class Results:
         if (result := find_result(name)) is None:
             raise no_such_model(name)
         return ServedModel(name, ModelOptions(str(result.folder)), API_CLIENT, result.listing.weights)
+
+
+Catalogue = OneModel | Results
+"""Its methods may block, and are called from several threads."""
