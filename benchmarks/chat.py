@@ -7,15 +7,15 @@ from measure import Target, judge_targets
 
 from quantui.engine.pool import ModelPool
 from quantui.engine.reply import Sampling
-from quantui.jobs.chat import ChatRoom, Setup
+from quantui.jobs.chat import ChatOptions, ChatService
 from quantui.jobs.conversation import ChatModel
 
 PROMPT = "Tell a long story about a lighthouse keeper."
 
 
-def speeds(room: ChatRoom, models: list[str], tokens: int) -> list[float]:
-    setup = Setup([*map(ChatModel, models)], sampling=Sampling(max_tokens=tokens, temperature=0))
-    run = room.ask([], PROMPT, setup)
+def speeds(service: ChatService, models: list[str], tokens: int) -> list[float]:
+    setup = ChatOptions([*map(ChatModel, models)], sampling=Sampling(max_tokens=tokens, temperature=0))
+    run = service.ask([], PROMPT, setup)
     run.finished.wait()
     answers = run.turns[0].answers.values()
     if not all(answer.speed for answer in answers):
@@ -30,13 +30,13 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64)
     options = parser.parse_args()
 
-    shared, own = ChatRoom(ModelPool()), {model: ChatRoom(ModelPool()) for model in options.models}
-    for model, room in own.items():
-        room.prepare(Setup([ChatModel(model)]))
+    shared, own = ChatService(ModelPool()), {model: ChatService(ModelPool()) for model in options.models}
+    for model, service in own.items():
+        service.prepare(ChatOptions([ChatModel(model)]))
     beside, alone = [], []
     for _ in range(options.rounds):
         beside.append(speeds(shared, options.models, options.tokens))
-        alone.append([speeds(room, [model], options.tokens)[0] for model, room in own.items()])
+        alone.append([speeds(service, [model], options.tokens)[0] for model, service in own.items()])
     targets = []
     for side, model in enumerate(options.models):
         together, apart = (median(each[side] for each in rounds) for rounds in (beside, alone))

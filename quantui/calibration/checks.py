@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantui.calibration.sources import Checked, TextSource, check_sources
+from quantui.calibration.sources import CheckedSource, TextSource, check_sources
 from quantui.core.errors import QuantUIError
 
 _BYTES_PER_TOKEN = 4
@@ -34,7 +34,7 @@ def check_texts(sources: Sequence[str], asked: int, report_text: str | None) -> 
     return list(dict.fromkeys(notes + (scoring.notes if scoring else [])))
 
 
-def check_scoring(typed: str) -> Checked:
+def check_scoring(typed: str) -> CheckedSource:
     [checked] = check_sources([typed], "scoring")
     if checked.size is not None and checked.size < _LEAST_SCORING_BYTES:
         raise too_short_to_score(checked.source.name, checked.notes)

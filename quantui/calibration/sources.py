@@ -103,14 +103,14 @@ def file_rows(path: Path, column: str | None, notes: Notes) -> Rows:
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckedSource:
     source: TextSource
     size: int | None
     """About how many bytes of text it holds. None if it was not read to its end."""
     notes: list[str]
 
 
-def check_sources(sources: Sequence[str], purpose: str = "calibration") -> list[Checked]:
+def check_sources(sources: Sequence[str], purpose: str = "calibration") -> list[CheckedSource]:
     """Reads the start of each file, and asks the Hub about each dataset, without importing torch or datasets."""
     if len(sources) > MAX_SOURCES:
         fewer = remedy(command="Use a folder.", page="Join them into fewer files.")
@@ -118,11 +118,11 @@ def check_sources(sources: Sequence[str], purpose: str = "calibration") -> list[
     return [_check(parse_source(typed, purpose), purpose) for typed in sources]
 
 
-def _check(source: TextSource, purpose: str) -> Checked:
+def _check(source: TextSource, purpose: str) -> CheckedSource:
     if source.kind == "hub":
         dataset.require_on_hub(source.name, purpose)
     if source.needs_datasets:
-        return Checked(source, None, [])
+        return CheckedSource(source, None, [])
     notes, size = Notes(), 0
     if source.kind == "text" and source.column:
         notes.remark(f"{source.name} is read as plain text, which has no columns.")
@@ -131,7 +131,7 @@ def _check(source: TextSource, purpose: str) -> Checked:
         if (size := size + _bytes(document)) > _BYTES_READ:
             break
     whole = next(documents, None) is None
-    return Checked(source, size if whole else None, notes.sentences(source.name))
+    return CheckedSource(source, size if whole else None, notes.sentences(source.name))
 
 
 def _bytes(document: rows.Document) -> int:

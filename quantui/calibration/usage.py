@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Use:
+class SourceUsage:
     source: str
     rows: int | None
     """The last may be only partly used. None for a text file, and for the built-in text."""

@@ -19,7 +19,7 @@ from quantui.calibration.rows import Document
 from quantui.calibration.seen import Seen
 from quantui.calibration.sources import TextSource, check_sources
 from quantui.calibration.text import read_chunks
-from quantui.calibration.usage import Use
+from quantui.calibration.usage import SourceUsage
 from quantui.core.front_end import remedy
 
 if TYPE_CHECKING:
@@ -34,12 +34,12 @@ class Windows:
     tokens: torch.Tensor
     """int64 [windows, length]. Too little text gives fewer windows, or a single shorter one."""
     warnings: list[str]
-    used: list[Use]
+    used: list[SourceUsage]
     seen: Seen = field(default_factory=Seen)
 
 
 @dataclass(eq=False)
-class _Supply:
+class _TokenStream:
     name: str
     tokens: Iterator[int]
     weight: float = 1
@@ -60,45 +60,47 @@ def calibration_windows(
     opening = torch.tensor([encoder.opening], dtype=torch.int64)
     width = length - len(encoder.opening)
     if sources:
-        supplies = [_supply(source, encoder, samples, width) for source in parsed]
+        streams = [_token_stream(source, encoder, samples, width) for source in parsed]
     else:
         rng = random.Random(seed)
-        supplies = [
-            _Supply(kind, shuffled_tokens(documents, encoder, width, rng), weight=len(documents))
+        streams = [
+            _TokenStream(kind, shuffled_tokens(documents, encoder, width, rng), weight=len(documents))
             for kind, documents in builtin_documents().items()
         ]
 
-    pieces = _mix(supplies, samples, width)
+    pieces = _mix(streams, samples, width)
     text = torch.cat([piece for _, piece in pieces])
-    remarks = [sentence for supply in supplies for sentence in supply.notes.sentences(supply.name)]
+    remarks = [sentence for stream in streams for sentence in stream.notes.sentences(stream.name)]
     if len(text) < min(_LEAST_TOKENS, samples * width):
         raise too_little_to_calibrate(parsed, f"{len(text):,} tokens", remarks)
     count, width = max(1, len(text) // width), min(width, len(text))
     tokens = torch.cat([opening.expand(count, -1), text[: count * width].view(count, width)], dim=1)
 
-    warnings = (_uneven_shares(supplies) if len(sources) > 1 else []) + remarks
+    warnings = (_uneven_shares(streams) if len(sources) > 1 else []) + remarks
     if tokens.numel() < samples * length:
         warnings.append(_shortfall(tokens, samples * length, left_over=len(text) - count * width, builtin=not sources))
-    used = _uses(supplies, pieces, count * width, width, len(encoder.opening))
-    seen = Seen.of(_texts_seen(tokenizer, supplies, pieces, count * width))
-    return Windows(tokens, warnings, used if sources else [Use("the built-in text", None, tokens.numel())], seen)
+    used = _uses(streams, pieces, count * width, width, len(encoder.opening))
+    seen = Seen.of(_texts_seen(tokenizer, streams, pieces, count * width))
+    return Windows(
+        tokens, warnings, used if sources else [SourceUsage("the built-in text", None, tokens.numel())], seen
+    )
 
 
-def _supply(source: TextSource, encoder: Encoder, samples: int, width: int) -> _Supply:
+def _token_stream(source: TextSource, encoder: Encoder, samples: int, width: int) -> _TokenStream:
     notes = Notes()
     if source.kind == "text":
-        return _Supply(source.name, encoder.stream(read_chunks(source.path, notes)), source.weight, notes=notes)
+        return _TokenStream(source.name, encoder.stream(read_chunks(source.path, notes)), source.weight, notes=notes)
 
     def tokens(documents: Iterator[Document]) -> Iterator[int]:
         for document in documents:
-            supply.rows = (supply.rows or 0) + 1
+            stream.rows = (stream.rows or 0) + 1
             if isinstance(document, Conversation):
-                supply.dialogues.append(document.dialogue)
+                stream.dialogues.append(document.dialogue)
             yield from encoder.document(document, notes)
 
     parts = deque(map(tokens, source.parts(samples, notes)))
-    supply = _Supply(source.name, _in_turns(parts, width), source.weight, rows=0, notes=notes)
-    return supply
+    stream = _TokenStream(source.name, _in_turns(parts, width), source.weight, rows=0, notes=notes)
+    return stream
 
 
 def _in_turns(parts: deque[Iterator[int]], width: int) -> Iterator[int]:
@@ -112,54 +114,57 @@ def _in_turns(parts: deque[Iterator[int]], width: int) -> Iterator[int]:
 
 
 def _texts_seen(
-    tokenizer: "PreTrainedTokenizerBase", supplies: list[_Supply], pieces: list[tuple[_Supply, torch.Tensor]], kept: int
+    tokenizer: "PreTrainedTokenizerBase",
+    streams: list[_TokenStream],
+    pieces: list[tuple[_TokenStream, torch.Tensor]],
+    kept: int,
 ) -> Iterator[str]:
-    given = {supply: [torch.empty(0, dtype=torch.int64)] for supply in supplies}
-    for supply, piece in pieces:
-        given[supply].append(piece[: max(0, kept)])
+    given = {stream: [torch.empty(0, dtype=torch.int64)] for stream in streams}
+    for stream, piece in pieces:
+        given[stream].append(piece[: max(0, kept)])
         kept -= len(piece)
-    for supply, tokens in given.items():
+    for stream, tokens in given.items():
         for stretch in torch.cat(tokens).split(_TOKENS_DECODED):
             yield str(tokenizer.decode(stretch.tolist(), clean_up_tokenization_spaces=False))
         # A template may put its own words on a short message's line.
-        yield from (dialogue[:_TOKENS_DECODED] for dialogue in supply.dialogues)
+        yield from (dialogue[:_TOKENS_DECODED] for dialogue in stream.dialogues)
 
 
-def _mix(supplies: list[_Supply], samples: int, width: int) -> list[tuple[_Supply, torch.Tensor]]:
-    """Up to `samples * width` tokens, a window at a time from the supply that is furthest behind its share."""
+def _mix(streams: list[_TokenStream], samples: int, width: int) -> list[tuple[_TokenStream, torch.Tensor]]:
+    """Up to `samples * width` tokens, a window at a time from the stream that is furthest behind its share."""
     pieces, wanted = [], samples * width
-    while wanted > 0 and (remaining := [supply for supply in supplies if not supply.ran_out]):
-        supply = min(remaining, key=lambda supply: (supply.taken + width / 2) / supply.weight)
-        piece = list(islice(supply.tokens, min(width, wanted)))
-        supply.ran_out = len(piece) < min(width, wanted)
-        supply.taken += len(piece)
+    while wanted > 0 and (remaining := [stream for stream in streams if not stream.ran_out]):
+        stream = min(remaining, key=lambda stream: (stream.taken + width / 2) / stream.weight)
+        piece = list(islice(stream.tokens, min(width, wanted)))
+        stream.ran_out = len(piece) < min(width, wanted)
+        stream.taken += len(piece)
         wanted -= len(piece)
-        pieces.append((supply, torch.tensor(piece, dtype=torch.int64)))
+        pieces.append((stream, torch.tensor(piece, dtype=torch.int64)))
     # Short pieces go last, to share windows without shifting the whole ones.
     return sorted(pieces, key=lambda piece: len(piece[1]) < width)
 
 
 def _uses(
-    supplies: list[_Supply], pieces: list[tuple[_Supply, torch.Tensor]], kept: int, width: int, opening: int
-) -> list[Use]:
+    streams: list[_TokenStream], pieces: list[tuple[_TokenStream, torch.Tensor]], kept: int, width: int, opening: int
+) -> list[SourceUsage]:
     """Of the first `kept` tokens. A window's BOS counts for the source that follows it."""
-    tokens, start = Counter[_Supply](), 0
-    for supply, piece in pieces:
+    tokens, start = Counter[_TokenStream](), 0
+    for stream, piece in pieces:
         end = min(start + len(piece), kept)
-        tokens[supply] += end - start + opening * (math.ceil(end / width) - math.ceil(start / width))
+        tokens[stream] += end - start + opening * (math.ceil(end / width) - math.ceil(start / width))
         start = end
-    return [Use(supply.name, supply.rows, tokens[supply]) for supply in supplies]
+    return [SourceUsage(stream.name, stream.rows, tokens[stream]) for stream in streams]
 
 
-def _uneven_shares(supplies: list[_Supply]) -> list[str]:
-    largest = max(supply.taken / supply.weight for supply in supplies)
+def _uneven_shares(streams: list[_TokenStream]) -> list[str]:
+    largest = max(stream.taken / stream.weight for stream in streams)
     warnings = []
-    for supply in supplies:
-        if not supply.taken:
+    for stream in streams:
+        if not stream.taken:
             more = remedy(command="Ask for more samples, or raise its weight.", page="Ask for more samples.")
-            warnings.append(f"{supply.name} was not used. {more}")
-        elif supply.ran_out and supply.taken / supply.weight < largest:
-            warnings.append(f"{supply.name} ran out after {supply.taken:,} tokens, so the sources are mixed unevenly.")
+            warnings.append(f"{stream.name} was not used. {more}")
+        elif stream.ran_out and stream.taken / stream.weight < largest:
+            warnings.append(f"{stream.name} ran out after {stream.taken:,} tokens, so the sources are mixed unevenly.")
     return warnings
 
 

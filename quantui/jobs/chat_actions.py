@@ -8,10 +8,10 @@ from pathlib import Path
 
 from quantui.core.errors import QuantUIError
 from quantui.jobs.caller import Caller
-from quantui.jobs.chat import ChatRoom, Setup
+from quantui.jobs.chat import ChatOptions, ChatService
 from quantui.jobs.chat_store import BATCHES, CONVERSATIONS, ChatStore, SavedChat
-from quantui.jobs.conversation import Run
-from quantui.jobs.prompts import read_prompts_apart
+from quantui.jobs.conversation import ChatRun
+from quantui.jobs.prompts import read_prompts_in_child
 
 PUBLIC_CHATS = 50
 """The conversations, and the batches, that a public app holds for one visitor."""
@@ -20,16 +20,16 @@ _SAVING_SHARE = 0.02  # Of the time: a long batch is saved less often, so as not
 _starting = threading.Lock()
 
 
-def send(room: ChatRoom, chat: SavedChat, prompt: str, setup: Setup) -> None:
+def send(service: ChatService, chat: SavedChat, prompt: str, options: ChatOptions) -> None:
     with _idle(chat):
         if not chat.turns:
-            _require_room(CONVERSATIONS, setup.caller)
-        chat.run = run = room.ask(chat.turns, prompt, setup)
-        chat.turns, chat.sampling, chat.changed = chat.turns + run.turns, setup.sampling, time.time()
+            _require_room(CONVERSATIONS, options.caller)
+        chat.run = run = service.ask(chat.turns, prompt, options)
+        chat.turns, chat.sampling, chat.changed = chat.turns + run.turns, options.sampling, time.time()
     _in_background(chat, lambda: _save_until_done(CONVERSATIONS, chat, run))
 
 
-def regenerate(room: ChatRoom, chat: SavedChat, setup: Setup) -> None:
+def regenerate(service: ChatService, chat: SavedChat, options: ChatOptions) -> None:
     """The old replies stay until whole new ones can take their place."""
 
     def settle() -> None:
@@ -40,39 +40,39 @@ def regenerate(room: ChatRoom, chat: SavedChat, setup: Setup) -> None:
         if not chat.turns:
             raise QuantUIError("There is no message to answer again. Send one.")
         *earlier, last = chat.turns
-        chat.run = run = room.ask(earlier, last.prompt, setup)
-        last.retry, chat.sampling, chat.changed = run.turns[0], setup.sampling, time.time()
+        chat.run = run = service.ask(earlier, last.prompt, options)
+        last.retry, chat.sampling, chat.changed = run.turns[0], options.sampling, time.time()
         if not any(answer.text for answer in last.answers.values()):
             settle()
     _in_background(chat, lambda: _save_until_done(CONVERSATIONS, chat, run, settle))
 
 
-def compare(room: ChatRoom, chat: SavedChat, caller: Caller) -> None:
+def compare(service: ChatService, chat: SavedChat, caller: Caller) -> None:
     """Find the disagreement of each turn that lacks it, unless the conversation is busy."""
     with _starting:
         if chat.busy or not any(turn.uncompared for turn in chat.turns):
             return
-        chat.run = run = room.compare(chat.turns, caller)
+        chat.run = run = service.compare(chat.turns, caller)
     _in_background(chat, lambda: _save_until_done(CONVERSATIONS, chat, run))
 
 
-def start_batch(room: ChatRoom, path: Path, column: str, setup: Setup) -> SavedChat:
+def start_batch(service: ChatService, path: Path, column: str, options: ChatOptions) -> SavedChat:
     """If the file is refused, or is stopped while it is read, the batch ends with no turns and with its `problem`."""
 
     def work() -> None:
         try:
-            prompts = read_prompts_apart(path, column, setup.caller.limits, stop)
-            batch.run = run = room.ask_each(prompts.conversations, setup, stop)
+            prompts = read_prompts_in_child(path, column, options.caller.limits, stop)
+            batch.run = run = service.ask_each(prompts.conversations, options, stop)
         except QuantUIError as error:
             batch.problem = str(error)
             return
-        batch.prompts, batch.sampling, batch.changed = prompts, setup.sampling, time.time()
+        batch.prompts, batch.sampling, batch.changed = prompts, options.sampling, time.time()
         batch.turns = run.turns
         _save_until_done(BATCHES, batch, run)
 
-    _require_room(BATCHES, setup.caller)
-    batch, stop = BATCHES.new(setup.caller), threading.Event()
-    batch.run = Run([], stop)
+    _require_room(BATCHES, options.caller)
+    batch, stop = BATCHES.new(options.caller), threading.Event()
+    batch.run = ChatRun([], stop)
     _in_background(batch, work)
     return batch
 
@@ -100,7 +100,9 @@ def _in_background(chat: SavedChat, work: Callable[[], None]) -> None:
     threading.Thread(target=run, daemon=True).start()
 
 
-def _save_until_done(store: ChatStore, chat: SavedChat, run: Run, settle: Callable[[], None] = lambda: None) -> None:
+def _save_until_done(
+    store: ChatStore, chat: SavedChat, run: ChatRun, settle: Callable[[], None] = lambda: None
+) -> None:
     saved, pause = None, 0.0
     while not run.finished.wait(pause):
         began = time.monotonic()

@@ -24,7 +24,7 @@ from quantui.engine.request import (
 )
 from quantui.engine.worker import Client, ModelOptions, ModelWorker
 from quantui.jobs.caller import Caller
-from quantui.jobs.conversation import Answer, Run, Turn
+from quantui.jobs.conversation import Answer, ChatRun, Turn
 from quantui.jobs.disagreement import Disagreement, mark_tokens
 from quantui.jobs.listings import Speed
 from quantui.jobs.preflight import admit_source
@@ -43,7 +43,7 @@ def chat_client(owner: str) -> Client:
 
 
 class ChatRunner:
-    def __init__(self, run: Run, caller: Caller, cpu: CpuSharing) -> None:
+    def __init__(self, run: ChatRun, caller: Caller, cpu: CpuSharing) -> None:
         self._run, self._caller, self._cpu, self._pool = run, caller, cpu, cpu.pool
         self._client = replace(chat_client(caller.owner), token=caller.hub_token)
         self._in_use, self._workers = ExitStack(), dict[ModelOptions, ModelWorker]()

@@ -19,7 +19,7 @@ from quantui.core.atomic_files import atomic_write
 from quantui.core.errors import QuantUIError
 from quantui.engine.reply import Sampling
 from quantui.jobs.caller import Caller
-from quantui.jobs.conversation import Run, Turn
+from quantui.jobs.conversation import ChatRun, Turn
 from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.prompts import Prompts
 
@@ -52,7 +52,7 @@ class SavedChat(_Content):
 
     public: bool
     id: str = field(default_factory=_new_id)
-    run: Run | None = None
+    run: ChatRun | None = None
     problem: str = ""
     """Why it is not saved, or why a batch could not begin."""
     deleted: bool = False

@@ -137,7 +137,7 @@ class Turn:
 
 
 @dataclass
-class Run:
+class ChatRun:
     """Work in the background on some turns."""
 
     turns: list[Turn]

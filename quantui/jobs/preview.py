@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from quantui.calibration.sources import check_sources
-from quantui.calibration.usage import Use
+from quantui.calibration.usage import SourceUsage
 from quantui.core.child import Child
 from quantui.core.errors import QuantUIError
 from quantui.methods.recipe import Recipe
@@ -17,7 +17,7 @@ _TOKENS_SHOWN = 512
 
 @dataclass(frozen=True)
 class Preview:
-    used: list[Use]
+    used: list[SourceUsage]
     samples: list[str]
     """The first windows, decoded with their special tokens."""
     warnings: list[str]

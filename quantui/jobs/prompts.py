@@ -65,7 +65,9 @@ def suffixes(limits: Limits | None) -> tuple[str, ...]:
     return folders.PUBLIC_SUFFIXES if limits else folders.UPLOAD_SUFFIXES
 
 
-def read_prompts_apart(path: Path, column: str, limits: Limits | None, stop: threading.Event | None = None) -> Prompts:
+def read_prompts_in_child(
+    path: Path, column: str, limits: Limits | None, stop: threading.Event | None = None
+) -> Prompts:
     """In a child process, so that a damaged or huge file cannot harm the app."""
     if path.suffix.lower() not in suffixes(limits):
         raise QuantUIError(f"{path.name} is not a kind of file that is read. Save it as {', '.join(suffixes(limits))}.")

@@ -67,12 +67,12 @@ class CpuSharing:
         serving = self.pool.used_since(API_CLIENT, time.monotonic())
         return serving or self.untimed.busy or any(job.state is State.RUNNING for job in list_jobs(None))
 
-    def watch(self, timed: Collection[int]) -> "Watch":
+    def watch(self, timed: Collection[int]) -> "ContentionMonitor":
         """From now on. `timed` has the ids of the processes whose speed is measured."""
-        return Watch(self, timed)
+        return ContentionMonitor(self, timed)
 
 
-class Watch:
+class ContentionMonitor:
     """Counts the CPU time of all the app's other processes, so that work which does not announce itself is seen."""
 
     def __init__(self, cpu: CpuSharing, timed: Collection[int]) -> None:

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from quantui.calibration.activations import Store
 from quantui.calibration.seen import Seen
 from quantui.calibration.sources import parse_source
-from quantui.calibration.usage import Use
+from quantui.calibration.usage import SourceUsage
 from quantui.calibration.windows import Windows, calibration_windows
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path
@@ -62,7 +62,7 @@ class Result:
     report: Report | None
     resumed_blocks: int
     """How many an earlier attempt had finished."""
-    calibration: list[Use]
+    calibration: list[SourceUsage]
     """The rows and tokens that each source gave."""
 
 

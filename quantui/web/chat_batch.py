@@ -8,14 +8,14 @@ import gradio as gr
 
 from quantui.core.errors import QuantUIError
 from quantui.jobs.caller import Limits
-from quantui.jobs.chat import ChatRoom
+from quantui.jobs.chat import ChatService
 from quantui.jobs.chat_actions import start_batch
 from quantui.jobs.chat_store import BATCHES
 from quantui.jobs.conversation import Turn
 from quantui.jobs.prompts import suffixes
 from quantui.web.chat_fields import ChatSettings
 from quantui.web.chat_visits import BATCH_FORM
-from quantui.web.chats import Pane, PaneEvent, Showing
+from quantui.web.chats import Pane, PaneEvent, PaneState
 from quantui.web.kept_form import keep_form
 
 _REDRAW_SECONDS = 1.0
@@ -23,8 +23,8 @@ _SHOWN_ROWS = 200
 
 
 class Batch:
-    def __init__(self, page: gr.Blocks, room: ChatRoom, settings: ChatSettings, limits: Limits | None) -> None:
-        self._room, self._settings = room, settings
+    def __init__(self, page: gr.Blocks, service: ChatService, settings: ChatSettings, limits: Limits | None) -> None:
+        self._service, self._settings = service, settings
         with gr.Row(elem_id="batch-fields"):
             self._file = gr.File(label="File of prompts", show_label=False, elem_id="prompts-upload", height=132)
             with gr.Column():
@@ -51,7 +51,7 @@ class Batch:
         if not (file := call.form[self._file]):
             raise QuantUIError("No file is chosen. Upload a file of prompts first.")
         column = call.form[self._column] or ""
-        call.showing.chat = start_batch(self._room, Path(file), column, self._settings.read(call))
+        call.showing.chat = start_batch(self._service, Path(file), column, self._settings.read(call))
 
     def _open(self, call: PaneEvent) -> None:
         self._pane.open(call)
@@ -67,7 +67,7 @@ def _fall_back(call: PaneEvent) -> None:
     showing.chat = BATCHES.find(latest.id, call.caller) if latest else None
 
 
-def batch_figures(showing: Showing) -> dict[str, Any]:
+def batch_figures(showing: PaneState) -> dict[str, Any]:
     turns = showing.chat.turns if showing.chat else []
     speeds: dict[int, list[float]] = {}
     for turn in turns:

@@ -7,7 +7,7 @@ import gradio as gr
 
 from quantui.engine.reply import DEFAULT_MAX_TOKENS, Sampling
 from quantui.jobs.caller import Limits
-from quantui.jobs.chat import Setup
+from quantui.jobs.chat import ChatOptions
 from quantui.jobs.chat_store import SavedChat
 from quantui.jobs.conversation import ChatModel
 from quantui.web.chat_sides import SIDE_NAMES, Sides
@@ -72,7 +72,7 @@ class ChatSettings:
     def fields(self) -> list[Any]:
         return [*self.kept.values(), self.own_code]
 
-    def read(self, call: PaneEvent) -> Setup:
+    def read(self, call: PaneEvent) -> ChatOptions:
         form = call.form
         sampling = Sampling(
             **{name: _number(form[field] or "") for name, field in self._numbers.items()},
@@ -82,7 +82,7 @@ class ChatSettings:
             ChatModel(form[model] or "", form[backend], form[self._context], bool(form[self.own_code]))
             for model, backend in zip(self._sides.models, self._sides.backends, strict=True)
         ]
-        return Setup(sides, form[self.system] or "", sampling, call.caller)
+        return ChatOptions(sides, form[self.system] or "", sampling, call.caller)
 
     def as_in(self, chat: SavedChat) -> Form:
         """The values with which a conversation goes on as it was. A model's code is never trusted unasked."""

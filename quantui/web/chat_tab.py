@@ -9,7 +9,7 @@ from gradio.events import Dependency
 from quantui.core.errors import QuantUIError
 from quantui.jobs import chat_actions
 from quantui.jobs.caller import Limits
-from quantui.jobs.chat import ChatRoom
+from quantui.jobs.chat import ChatService
 from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
 from quantui.jobs.disagreement import LEVELS
 from quantui.jobs.results import find_result
@@ -32,8 +32,8 @@ _WORDS = {"starters": _STARTERS, "levels": LEVELS}
 
 
 class ChatTab:
-    def __init__(self, page: gr.Blocks, tab: gr.Tab, room: ChatRoom, limits: Limits | None) -> None:
-        self._room = room
+    def __init__(self, page: gr.Blocks, tab: gr.Tab, service: ChatService, limits: Limits | None) -> None:
+        self._service = service
         self._sides = sides = Sides(tab)
         self._pane = pane = Pane(page, "chat", "transcript", CONVERSATIONS, _EVENTS, lambda _: _WORDS, _REDRAW_SECONDS)
         with gr.Row(elem_id="composer"):
@@ -44,7 +44,7 @@ class ChatTab:
         with gr.Accordion("Chat settings", open=False, elem_classes="fold") as fold:
             self._settings = ChatSettings(sides, limits)
         with gr.Accordion("Run a file of prompts", open=False, elem_classes="fold"):
-            Batch(page, room, self._settings, limits)
+            Batch(page, service, self._settings, limits)
         self._coloured = gr.Checkbox(visible="hidden")
         self._revision = gr.Textbox(visible="hidden")
         """Changed to have the settings kept, since a field that is set before it is drawn reports no change."""
@@ -98,7 +98,7 @@ class ChatTab:
             return self._ask(call, prompt)
         if not call.caller.public:  # There, loading unasked would slow someone else's reply.
             with suppress(QuantUIError):
-                self._room.prepare(self._settings.read(call))
+                self._service.prepare(self._settings.read(call))
         return self._chosen()
 
     def _chosen(self) -> Form:
@@ -109,7 +109,7 @@ class ChatTab:
 
     def _ask(self, call: PaneEvent, prompt: str) -> Form:
         chat = call.showing.chat or CONVERSATIONS.new(call.caller)
-        chat_actions.send(self._room, chat, prompt, self._settings.read(call))
+        chat_actions.send(self._service, chat, prompt, self._settings.read(call))
         call.showing.chat, call.showing.listing, call.showing.wants_colours = chat, False, True
         return self._chosen()
 
@@ -117,7 +117,7 @@ class ChatTab:
         if chat := call.showing.chat:
             if call.value != str(len(chat.turns)):
                 raise QuantUIError("Another window has added to this conversation. Read on, then press Regenerate.")
-            chat_actions.regenerate(self._room, chat, self._settings.read(call))
+            chat_actions.regenerate(self._service, chat, self._settings.read(call))
             call.showing.wants_colours = True
 
     def _colour(self, call: PaneEvent) -> Form:
@@ -132,7 +132,7 @@ class ChatTab:
         showing = call.showing
         if showing.coloured and showing.wants_colours and showing.chat:
             showing.wants_colours = False
-            chat_actions.compare(self._room, showing.chat, call.caller)
+            chat_actions.compare(self._service, showing.chat, call.caller)
 
     def _open(self, call: PaneEvent) -> Form:
         chat, system = self._pane.open(call), self._settings.system
@@ -148,7 +148,7 @@ class ChatTab:
     def _unload(self, call: PaneEvent) -> None:
         for store in (CONVERSATIONS, BATCHES):
             store.stop(call.caller.owner)
-        self._room.unload(call.caller.owner)
+        self._service.unload(call.caller.owner)
         call.showing.wants_colours = False
         call.showing.aside = "The models are unloaded. The next message loads them again."
 

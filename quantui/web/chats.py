@@ -21,7 +21,7 @@ _RECALL = """() => { try { return sessionStorage.getItem("quantui-%s") ?? ""; } 
 
 
 @dataclass
-class Showing:
+class PaneState:
     """What one window shows."""
 
     chat: SavedChat | None = None
@@ -51,7 +51,7 @@ class PaneEvent:
     form: Form
     value: str
     """What the button carried."""
-    showing: Showing
+    showing: PaneState
     caller: Caller
 
 
@@ -69,11 +69,11 @@ class Pane:
         elem_id: str,
         store: ChatStore,
         events: Iterable[str],
-        values: Callable[[Showing], dict[str, Any]],
+        values: Callable[[PaneState], dict[str, Any]],
         redraw_seconds: float,
     ) -> None:
         self._name, self._store, self._values, self._redraw_seconds = name, store, values, redraw_seconds
-        self._showing = gr.State(Showing())
+        self._showing = gr.State(PaneState())
         self._open_id = gr.Textbox(visible=False)
         """Held by the browser, so that it outlasts the app."""
         self.view = view("", elem_id, [*_LIST_EVENTS, *events], script("chat"))

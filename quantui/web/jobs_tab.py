@@ -19,7 +19,7 @@ _QUESTIONS = ("ask-remove", "ask-retry", "ask-change")
 
 
 @dataclass
-class Focus:
+class BoardState:
     """What one window is looking at. The window keeps it."""
 
     opened: str | None = None
@@ -37,10 +37,10 @@ def jobs_tab() -> gr.HTML:
 
 def answer(asked: dict[str, Any], request: gr.Request) -> dict[str, Any]:
     """What assets/scripts/jobs.js calls."""
-    caller, focus, problem = caller_of(request), Focus(**asked["focus"]), ""
+    caller, focus, problem = caller_of(request), BoardState(**asked["focus"]), ""
     action, job = asked["action"], str(asked["job"])
     if action != "refresh":
-        focus = Focus(job, action if action in _QUESTIONS else None, job if action == "follow" else focus.demo)
+        focus = BoardState(job, action if action in _QUESTIONS else None, job if action == "follow" else focus.demo)
     try:
         _change(action, job, asked.get("fields") or {}, caller)
     except QuantUIError as error:
@@ -60,7 +60,7 @@ def _change(action: str, job: str, fields: dict[str, str], caller: Caller) -> No
         submit_again(job, caller, action == "resume", **resources)
 
 
-def board_of(caller: Caller, focus: Focus) -> str:
+def board_of(caller: Caller, focus: BoardState) -> str:
     everyones = list_jobs(None)
     jobs = [job for job in everyones if job.owner == caller.owner]
     if not jobs:

@@ -9,7 +9,7 @@ import gradio as gr
 
 from quantui.core.errors import QuantUIError
 from quantui.jobs.caller import Caller
-from quantui.jobs.chat import ChatRoom
+from quantui.jobs.chat import ChatService
 from quantui.jobs.results import ListedModel, Missing, delete_result, find_result, list_entries, require_result
 from quantui.jobs.tasks import Task, Tasks
 from quantui.results.shared_files import Shared, shared_files
@@ -21,7 +21,7 @@ _EVENTS = ("open", "panel", "time", "remove", "dismiss")
 
 
 @dataclass
-class Place:
+class ModelsState:
     """Where one window is."""
 
     name: str = ""
@@ -34,9 +34,9 @@ class Place:
 
 
 class ModelsTab:
-    def __init__(self, tab: gr.Tab, room: ChatRoom) -> None:
-        self._room, self._tasks = room, Tasks(room.cpu)
-        place, timer = gr.State(Place()), gr.Timer(1, active=False)
+    def __init__(self, tab: gr.Tab, service: ChatService) -> None:
+        self._service, self._tasks = service, Tasks(service.cpu)
+        place, timer = gr.State(ModelsState()), gr.Timer(1, active=False)
         shelf = view(render("waiting", message="Reading the results…"), "shelf", _EVENTS, script("models"))
 
         shown = [shelf, timer]
@@ -54,8 +54,8 @@ class ModelsTab:
             on(event, self._handler(action), place, shown, trigger_mode="always_last")
         self.arrival = self._handler(_open), place, shown
 
-    def _handler(self, action: Callable[[Place, gr.EventData, Caller], None]) -> Callable[..., Any]:
-        def handle(place: Place, event: gr.EventData, request: gr.Request) -> tuple[str, gr.Timer]:
+    def _handler(self, action: Callable[[ModelsState, gr.EventData, Caller], None]) -> Callable[..., Any]:
+        def handle(place: ModelsState, event: gr.EventData, request: gr.Request) -> tuple[str, gr.Timer]:
             place.error = ""
             try:
                 action(place, event, caller_of(request))
@@ -65,30 +65,30 @@ class ModelsTab:
 
         return handle
 
-    def _draw(self, place: Place, request: gr.Request) -> tuple[str, gr.Timer]:
+    def _draw(self, place: ModelsState, request: gr.Request) -> tuple[str, gr.Timer]:
         caller = caller_of(request)
         tasks = self._tasks.of(caller.owner)
         working = any(not task.finished.is_set() for task in tasks)  # First, so that no ending is missed.
         results, missing = list_entries(caller.owner)
         return draw(place, results, tasks, caller, missing), gr.Timer(active=working)
 
-    def _time(self, place: Place, event: gr.EventData, caller: Caller) -> None:
+    def _time(self, place: ModelsState, event: gr.EventData, caller: Caller) -> None:
         self._tasks.time(require_result(event.value, caller.owner), caller)
 
-    def _dismiss(self, place: Place, event: gr.EventData, caller: Caller) -> None:
+    def _dismiss(self, place: ModelsState, event: gr.EventData, caller: Caller) -> None:
         self._tasks.dismiss(caller.owner, lambda task: task.id == event.value)
         if place.panel == f"cancel {event.value}":
             place.panel = ""
 
-    def _delete(self, place: Place, event: gr.EventData, caller: Caller) -> None:
+    def _delete(self, place: ModelsState, event: gr.EventData, caller: Caller) -> None:
         name = str(event.value)
         self._tasks.dismiss(caller.owner, lambda task: name in (task.subject, task.outcome))
         if result := find_result(name, caller.owner):
-            self._room.unload(caller.owner, str(result.folder))
+            self._service.unload(caller.owner, str(result.folder))
         delete_result(name, caller.owner)
         place.name = place.panel = ""
 
-    def _submit(self, place: Place, event: gr.EventData, caller: Caller) -> None:
+    def _submit(self, place: ModelsState, event: gr.EventData, caller: Caller) -> None:
         typed = defaultdict(str, {name: str(text) for name, text in event.fields.items()})
         if event.value == "add":
             self._tasks.add(typed["model"], typed["source"], caller)
@@ -104,14 +104,18 @@ class ModelsTab:
 
 
 def draw(
-    place: Place, results: list[ListedModel], tasks: list[Task], caller: Caller, missing: Sequence[Missing] = ()
+    place: ModelsState,
+    results: list[ListedModel],
+    tasks: list[Task],
+    caller: Caller,
+    missing: Sequence[Missing] = (),
 ) -> str:
     common = {"tasks": tasks, "visitor": caller}
     if result := next((result for result in results if result.name == place.name), None):
         axis = result.report and layer_axis(result.report)
         return render("report", place=place, result=result, layer_axis=axis, **common)
     if place.name:  # An old address, or a result that went while its report was open.
-        place = Place(error=f"There is no result named {place.name!r:.200}. It may have been deleted or moved.")
+        place = ModelsState(error=f"There is no result named {place.name!r:.200}. It may have been deleted or moved.")
     variants = defaultdict(list)
     for result in results:
         variants[result.source].append(result)
@@ -119,11 +123,11 @@ def draw(
     return render("models", place=place, families=families, missing=missing, **common)
 
 
-def _open(place: Place, event: gr.EventData, caller: Caller) -> None:
+def _open(place: ModelsState, event: gr.EventData, caller: Caller) -> None:
     place.name, place.panel, place.typed = str(event.value), "", {}
 
 
-def _toggle_panel(place: Place, event: gr.EventData, caller: Caller) -> None:
+def _toggle_panel(place: ModelsState, event: gr.EventData, caller: Caller) -> None:
     result = find_result(place.name, caller.owner)
     if result is None:
         place.name = ""

@@ -7,7 +7,7 @@ import gradio as gr
 
 from quantui.engine.pool import ModelPool
 from quantui.jobs.caller import Limits
-from quantui.jobs.chat import ChatRoom
+from quantui.jobs.chat import ChatService
 from quantui.web.chat_tab import ChatTab
 from quantui.web.chat_visits import VISITS
 from quantui.web.hardware_tab import hardware_tab
@@ -33,7 +33,7 @@ _REOPEN_TAB = """() => {
 
 
 def build_page(pool: ModelPool, limits: Limits | None, has_login: bool = False) -> gr.Blocks:
-    room = ChatRoom(pool)
+    service = ChatService(pool)
     with gr.Blocks(title="QuantUI", analytics_enabled=False) as page:
         masthead = render("masthead", public=bool(limits), has_login=has_login)
         links = view(masthead, "masthead", script=script("app"))
@@ -46,9 +46,9 @@ def build_page(pool: ModelPool, limits: Limits | None, has_login: bool = False) 
             with panes["jobs"]:
                 jobs = jobs_tab()
             with panes["models"]:
-                models = ModelsTab(panes["models"], room)
+                models = ModelsTab(panes["models"], service)
             with panes["chat"]:
-                chat = ChatTab(page, panes["chat"], room, limits)
+                chat = ChatTab(page, panes["chat"], service, limits)
         if limits:
             VISITS.follow_windows()
 

@@ -19,7 +19,7 @@ from quantui.engine.scheduler import Scheduler
 from quantui.engine.worker import ModelOptions, ModelWorker
 from quantui.jobs import chat_actions
 from quantui.jobs.caller import Caller, Limits
-from quantui.jobs.chat import MAX_PROMPT_CHARACTERS, ChatRoom, Setup
+from quantui.jobs.chat import MAX_PROMPT_CHARACTERS, ChatOptions, ChatService
 from quantui.jobs.chat_runner import replies_by_slice
 from quantui.jobs.chat_store import CONVERSATIONS, ChatStore
 from quantui.jobs.conversation import ChatModel
@@ -40,11 +40,11 @@ ADA, BOB = (Caller(name, "", Limits()) for name in ("ada", "bob"))
 
 
 @pytest.fixture
-def room():
-    room = ChatRoom(ModelPool())
-    yield room
+def service():
+    service = ChatService(ModelPool())
+    yield service
     for owner in (LOCAL_OWNER, "ada", "bob"):
-        room.unload(owner)
+        service.unload(owner)
     assert workers() == set()
 
 
@@ -74,8 +74,8 @@ def finished(run):
     return run.turns
 
 
-def ask(room, prompt, sides, sampling=SHORT, earlier=(), **setup):
-    [turn] = finished(room.ask(earlier, prompt, Setup(sides, sampling=sampling, **setup)))
+def ask(service, prompt, sides, sampling=SHORT, earlier=(), **setup):
+    [turn] = finished(service.ask(earlier, prompt, ChatOptions(sides, sampling=sampling, **setup)))
     return turn
 
 
@@ -83,10 +83,10 @@ def as_prompts(*texts):
     return [[{"role": "user", "content": text}] for text in texts]
 
 
-def test_each_side_answers_from_its_own_history_and_loads_once(room, loads, tiny_model, tiny_quantized):
+def test_each_side_answers_from_its_own_history_and_loads_once(service, loads, tiny_model, tiny_quantized):
     sides = [ChatModel(str(tiny_quantized()), "torch"), ChatModel(f' "{tiny_model("qwen2")}" ', "torch")]
-    first = ask(room, "Hello", sides, system="Be brief.")
-    second = ask(room, "More", sides, earlier=[first], system="Be brief.")
+    first = ask(service, "Hello", sides, system="Be brief.")
+    second = ask(service, "More", sides, earlier=[first], system="Be brief.")
     assert len(loads) == 2
     for side, folder in enumerate([tiny_quantized(), tiny_model("qwen2")]):
         texts = {"system": "Be brief.", "user": "Hello", "assistant": first.answers[side].text}
@@ -96,7 +96,7 @@ def test_each_side_answers_from_its_own_history_and_loads_once(room, loads, tiny
         assert (reply.tokens, reply.prompt_tokens) == (expected.tokens, expected.prompt_tokens)
 
 
-def test_both_replies_grow_together_but_only_one_model_computes_at_a_time(room, loads, pair, monkeypatch):
+def test_both_replies_grow_together_but_only_one_model_computes_at_a_time(service, loads, pair, monkeypatch):
     step, steps, computing, most = Scheduler.step, [], set(), []
 
     def noted(self):
@@ -110,7 +110,7 @@ def test_both_replies_grow_together_but_only_one_model_computes_at_a_time(room, 
     monkeypatch.setattr("quantui.jobs.chat_runner._SLICE_SECONDS", -1)
     monkeypatch.setattr(Scheduler, "step", noted)
     for run in [
-        room.ask([], "Hello", Setup(pair, sampling=SHORT, caller=Caller(owner))) for owner in [LOCAL_OWNER] * 2
+        service.ask([], "Hello", ChatOptions(pair, sampling=SHORT, caller=Caller(owner))) for owner in [LOCAL_OWNER] * 2
     ]:
         finished(run)
     assert len(list(groupby(steps))) == len(steps) == 2 * 2 * 8
@@ -129,20 +129,20 @@ def test_a_speed_leaves_out_the_prompt_and_a_stall():
     assert speeds == pytest.approx([1 / 3, 1 / 1.05, 1 / 0.15, 10])
 
 
-def test_one_seed_serves_both_sides_and_repeats_a_reply(room, loads, pair):
+def test_one_seed_serves_both_sides_and_repeats_a_reply(service, loads, pair):
     twins, sampling = [pair[1], replace(pair[1], context=512)], Sampling(max_tokens=12, temperature=1.5)
-    first, second = (ask(room, "Hello", twins, sampling) for _ in range(2))
+    first, second = (ask(service, "Hello", twins, sampling) for _ in range(2))
     assert first.same
     assert first.answers[0].reply.tokens != second.answers[0].reply.tokens
-    assert ask(room, "Hello", twins, first.sampling).answers[0].reply.tokens == first.answers[0].reply.tokens
+    assert ask(service, "Hello", twins, first.sampling).answers[0].reply.tokens == first.answers[0].reply.tokens
 
 
 @pytest.mark.parametrize("swapped", [False, True])
-def test_disagreement_is_the_originals_view_of_the_quantized_reply(room, loads, tiny_model, tiny_quantized, swapped):
+def test_disagreement_is_the_originals_view_of_the_quantized_reply(service, loads, tiny_model, tiny_quantized, swapped):
     folder = shutil.copytree(tiny_quantized(bits=3), models_folder() / "result")
     sides = [ChatModel("result", "torch"), ChatModel(str(tiny_model("llama")), "torch")]
-    turn = ask(room, "Hello", sides[::-1] if swapped else sides, Sampling(max_tokens=40, temperature=0))
-    finished(room.compare([turn], Caller()))
+    turn = ask(service, "Hello", sides[::-1] if swapped else sides, Sampling(max_tokens=40, temperature=0))
+    finished(service.compare([turn], Caller()))
     answer, marks = turn.answers[swapped], turn.disagreement.marks
     assert "".join(mark.text for mark in marks) == answer.text
 
@@ -162,7 +162,7 @@ def test_disagreement_is_the_originals_view_of_the_quantized_reply(room, loads, 
 
 
 @pytest.mark.parametrize("named", ["listed", "unlisted", "linked", "of another tool"])
-def test_a_result_on_the_right_is_the_one_judged_however_it_is_named(room, loads, pair, tmp_path, named):
+def test_a_result_on_the_right_is_the_one_judged_however_it_is_named(service, loads, pair, tmp_path, named):
     folder = models_folder() / "result"
     if named == "linked":
         (tmp_path / "link").symlink_to(folder)
@@ -171,12 +171,12 @@ def test_a_result_on_the_right_is_the_one_judged_however_it_is_named(room, loads
         folder = shutil.move(folder, tmp_path / "elsewhere")
     if named == "of another tool":
         (folder / "quantui.json").unlink()
-    turn = ask(room, "Hi", [ChatModel(pair[1].model + "/", "torch"), ChatModel(f"{folder}/", "torch")])
+    turn = ask(service, "Hi", [ChatModel(pair[1].model + "/", "torch"), ChatModel(f"{folder}/", "torch")])
     assert turn.judging == (turn.answers[1], turn.answers[0])
     assert turn.answers[0].original == (named != "of another tool")
 
 
-def test_each_model_samples_by_its_own_defaults_but_a_result_by_its_originals(room, loads, pair, tmp_path):
+def test_each_model_samples_by_its_own_defaults_but_a_result_by_its_originals(service, loads, pair, tmp_path):
     result, original = models_folder() / "result", shutil.copytree(pair[1].model, tmp_path / "original")
     write_record(result, replace(read_record(result), source=str(original)))
     own = {"do_sample": True, "max_new_tokens": 3}
@@ -184,7 +184,7 @@ def test_each_model_samples_by_its_own_defaults_but_a_result_by_its_originals(ro
     (result / "generation_config.json").write_text(json.dumps(own | {"temperature": 1.5, "repetition_penalty": 1.2}))
 
     def used(right, **settings):
-        turn = ask(room, "Hi", [pair[0], right], Sampling(**settings))
+        turn = ask(service, "Hi", [pair[0], right], Sampling(**settings))
         return [(each.temperature, each.top_k, each.repetition_penalty) for each in turn.used]
 
     assert used(ChatModel(str(original), "torch")) == [(0.3, 5, 1)]
@@ -192,150 +192,152 @@ def test_each_model_samples_by_its_own_defaults_but_a_result_by_its_originals(ro
     assert used(pair[1], max_tokens=3) == [(1.5, 50, 1.2), (0.7, 0, 1)]
 
 
-def test_regenerate_keeps_a_reply_until_a_whole_new_one_takes_its_place(room, loads, talker, tmp_path):
+def test_regenerate_keeps_a_reply_until_a_whole_new_one_takes_its_place(service, loads, talker, tmp_path):
     def saved():
         wait_for(lambda: not chat.busy)
         [turn] = ChatStore("conversations").find(chat.id, Caller()).turns
         return turn
 
     chat, broken = CONVERSATIONS.new(Caller()), ChatModel(str(tmp_path))
-    chat_actions.send(room, chat, "Hi", Setup([talker, broken], sampling=SHORT))
+    chat_actions.send(service, chat, "Hi", ChatOptions([talker, broken], sampling=SHORT))
     first = saved().answers[0].reply
-    chat_actions.regenerate(room, chat, Setup([broken, talker], sampling=SHORT))
+    chat_actions.regenerate(service, chat, ChatOptions([broken, talker], sampling=SHORT))
     assert (saved().answers[0].reply, bool(saved().retry.answers[0].error)) == (first, True)
 
-    chat_actions.regenerate(room, chat, Setup([talker], sampling=ENDLESS))
+    chat_actions.regenerate(service, chat, ChatOptions([talker], sampling=ENDLESS))
     wait_for(lambda: chat.turns[0].retry.answers[0].text)
     with pytest.raises(QuantUIError, match="still being answered"):
-        chat_actions.send(room, chat, "From another window", Setup([talker]))
+        chat_actions.send(service, chat, "From another window", ChatOptions([talker]))
     chat.stop()
     assert (saved().answers[0].reply, saved().retry.answers[0].cut) == (first, "stopped")
 
-    chat_actions.regenerate(room, chat, Setup([talker, broken], sampling=replace(SHORT, max_tokens=9)))
+    chat_actions.regenerate(service, chat, ChatOptions([talker, broken], sampling=replace(SHORT, max_tokens=9)))
     assert (len(saved().answers[0].reply.tokens), saved().retry) == (9, None)
 
 
-def test_stop_ends_a_batch_whose_file_is_still_being_read(room, talker, tmp_path):
+def test_stop_ends_a_batch_whose_file_is_still_being_read(service, talker, tmp_path):
     (tmp_path / "prompts.txt").write_text("Hi")
-    batch = chat_actions.start_batch(room, tmp_path / "prompts.txt", "", Setup([talker]))
+    batch = chat_actions.start_batch(service, tmp_path / "prompts.txt", "", ChatOptions([talker]))
     batch.stop()
     wait_for(lambda: not batch.busy)
     assert (batch.turns, batch.problem) == ([], "Reading prompts.txt was stopped.")
 
 
-def test_a_model_never_disagrees_with_itself_however_it_samples(room, loads, pair):
-    turn = ask(room, "Hello", [pair[1]] * 2, Sampling(max_tokens=24, temperature=2, seed=1))
-    finished(room.compare([turn], Caller()))
+def test_a_model_never_disagrees_with_itself_however_it_samples(service, loads, pair):
+    turn = ask(service, "Hello", [pair[1]] * 2, Sampling(max_tokens=24, temperature=2, seed=1))
+    finished(service.compare([turn], Caller()))
     assert {(mark.level, mark.choice) for mark in turn.disagreement.marks} == {(0, None)}
 
 
-def test_models_that_do_not_fit_together_take_turns_and_a_batch_loads_each_once(room, loads, pair, monkeypatch):
-    together = finished(room.ask_each(as_prompts("a", "b", "c"), Setup(pair, sampling=SHORT)))
-    room.unload(LOCAL_OWNER)
+def test_models_that_do_not_fit_together_take_turns_and_a_batch_loads_each_once(service, loads, pair, monkeypatch):
+    together = finished(service.ask_each(as_prompts("a", "b", "c"), ChatOptions(pair, sampling=SHORT)))
+    service.unload(LOCAL_OWNER)
     loads.clear()
     start, held = ModelWorker.load, []
 
     def counted(*args):
         start(*args)
-        held.append(sum(each.worker.in_memory for each in room.cpu.pool._entries))
+        held.append(sum(each.worker.in_memory for each in service.cpu.pool._entries))
 
     monkeypatch.setattr(ModelWorker, "load", counted)
     monkeypatch.setattr(ModelPool, "free_bytes", lambda *_: 700_000_000)
-    apart = finished(room.ask_each(as_prompts("a", "b", "c"), Setup(pair, sampling=SHORT)))
+    apart = finished(service.ask_each(as_prompts("a", "b", "c"), ChatOptions(pair, sampling=SHORT)))
     assert len(loads) == 2
     for turn, expected in zip(apart, together, strict=True):
         assert expected.shortfall is None
         assert turn.shortfall[0] > turn.shortfall[1] == 700_000_000
         assert [each.text for each in turn.answers.values()] == [each.text for each in expected.answers.values()]
 
-    finished(room.compare(apart, Caller()))
+    finished(service.compare(apart, Caller()))
     assert all(turn.disagreement.marks for turn in apart)
     assert (len(loads), max(held)) == (3, 1)
 
 
-def test_the_original_is_loaded_at_the_recorded_commit(room, loads, hub, pair, tiny_model):
+def test_the_original_is_loaded_at_the_recorded_commit(service, loads, hub, pair, tiny_model):
     hub.models["maker/base"], hub.revisions["maker/base"] = tiny_model("qwen2"), {"old": tiny_model("llama")}
     folder = models_folder() / "result"
     write_record(folder, replace(read_record(folder), source="maker/base", revision=commit_of("old")))
-    beside = ask(room, "Hello", [pair[0], ChatModel("maker/base", "torch")]).answers[1]
-    alone = ask(room, "Hello", [ChatModel("maker/base", "torch")]).answers[0]
+    beside = ask(service, "Hello", [pair[0], ChatModel("maker/base", "torch")]).answers[1]
+    alone = ask(service, "Hello", [ChatModel("maker/base", "torch")]).answers[0]
     for answer, source in ((beside, tiny_model("llama")), (alone, tiny_model("qwen2"))):
         assert answer.reply.tokens == load(source, backend="torch").chat("Hello", max_tokens=8, temperature=0).tokens
     assert (beside.original, alone.original) == (True, False)
 
 
-def test_a_chat_leaves_its_speed_on_the_result_unless_the_cpu_was_shared(room, loads, pair, monkeypatch):
+def test_a_chat_leaves_its_speed_on_the_result_unless_the_cpu_was_shared(service, loads, pair, monkeypatch):
     def submit_beside_the_api(*args, submit=ModelWorker.submit):
-        with room.cpu.pool.use(ModelOptions(str(models_folder())), API_CLIENT):
+        with service.cpu.pool.use(ModelOptions(str(models_folder())), API_CLIENT):
             return submit(*args)
 
     sides, sampling = [ChatModel("result")], Sampling(max_tokens=16, temperature=0)
-    with room.cpu.untimed.hold(threading.Event()):
-        assert ask(room, "Hello", sides, sampling).crowded
+    with service.cpu.untimed.hold(threading.Event()):
+        assert ask(service, "Hello", sides, sampling).crowded
     with monkeypatch.context() as patch:
         patch.setattr(ModelWorker, "submit", submit_beside_the_api)
-        assert ask(room, "Hello", sides, sampling).crowded
+        assert ask(service, "Hello", sides, sampling).crowded
     assert list_results()[0].listing.speed is None
-    speed = ask(room, "Hello", sides, sampling).answers[0].reply.tokens_per_second
+    speed = ask(service, "Hello", sides, sampling).answers[0].reply.tokens_per_second
     assert list_results()[0].listing.speed.tokens_per_second == speed
 
 
-def test_stop_ends_both_replies_and_the_models_stay_loaded(room, loads, talker):
+def test_stop_ends_both_replies_and_the_models_stay_loaded(service, loads, talker):
     sides = [talker, replace(talker, context=60_000)]
-    run = room.ask([], "Hello", Setup(sides, sampling=ENDLESS))
+    run = service.ask([], "Hello", ChatOptions(sides, sampling=ENDLESS))
     left, right = run.turns[0].answers.values()
     wait_for(lambda: right.text or right.done)
     run.stop.set()
     finished(run)
     assert [(each.error, each.reply.finish_reason) for each in (left, right)] == [("", None)] * 2
-    assert ask(room, "Hello", sides).answered
+    assert ask(service, "Hello", sides).answered
 
 
-def test_stop_while_loading_ends_the_process(room, talker):
-    run = room.ask([], "Hello", Setup([talker], sampling=ENDLESS))
+def test_stop_while_loading_ends_the_process(service, talker):
+    run = service.ask([], "Hello", ChatOptions([talker], sampling=ENDLESS))
     wait_for(workers)
     run.stop.set()
     assert finished(run)[0].answers[0].reply is None
     assert workers() == set()
 
 
-def test_a_crash_becomes_a_message_and_the_next_turn_loads_it_again(room, talker):
-    run = room.ask([], "Hello", Setup([talker], sampling=ENDLESS))
+def test_a_crash_becomes_a_message_and_the_next_turn_loads_it_again(service, talker):
+    run = service.ask([], "Hello", ChatOptions([talker], sampling=ENDLESS))
     wait_for(workers).pop().terminate()
     assert "told to stop" in finished(run)[0].answers[0].error
-    assert ask(room, "Hello", [talker]).answered
+    assert ask(service, "Hello", [talker]).answered
 
 
-def test_a_refusal_on_one_side_leaves_the_other_answering(room, loads, talker, tmp_path):
+def test_a_refusal_on_one_side_leaves_the_other_answering(service, loads, talker, tmp_path):
     sides = [ChatModel(str(tmp_path)), replace(talker, context=64)]
-    first = ask(room, "word " * 100, sides)
+    first = ask(service, "word " * 100, sides)
     assert "has no config.json" in first.answers[0].error
     assert "64" in first.answers[1].error
-    assert ask(room, "Hi", sides, earlier=[first]).answers[1].text
+    assert ask(service, "Hi", sides, earlier=[first]).answers[1].text
     assert len(loads) == 1
 
 
-def test_a_visitor_reaches_no_folder_result_or_private_model_of_another(room, loads, hub, tiny_model, tiny_quantized):
+def test_a_visitor_reaches_no_folder_result_or_private_model_of_another(
+    service, loads, hub, tiny_model, tiny_quantized
+):
     job = add_job(JobSpec("model", Recipe()), owner="ada")
     shutil.copytree(tiny_quantized(), job.output)
     hub.models["ada/secret"], hub.private["ada/secret"] = tiny_model("llama"), "hf_ada"
     sides = [ChatModel(job.name, "torch"), ChatModel("ada/secret", "torch")]
-    assert ask(room, "Hi", sides, caller=replace(ADA, token="hf_ada")).answered
+    assert ask(service, "Hi", sides, caller=replace(ADA, token="hf_ada")).answered
     for name in (job.name, str(job.output), "ada/secret"):
-        answer = ask(room, "Hi", [ChatModel(name, "torch")], caller=BOB).answers[0]
+        answer = ask(service, "Hi", [ChatModel(name, "torch")], caller=BOB).answers[0]
         assert answer.error
         assert answer.reply is None
-    room.unload("bob")
-    assert ask(room, "Hi", sides, caller=replace(ADA, token="hf_ada")).answered
+    service.unload("bob")
+    assert ask(service, "Hi", sides, caller=replace(ADA, token="hf_ada")).answered
     assert len(loads) == 2
 
 
-def test_a_public_app_holds_few_unanswered_messages(room, monkeypatch):
+def test_a_public_app_holds_few_unanswered_messages(service, monkeypatch):
     def send(caller):
-        return room.ask([], "Hi", Setup([ChatModel("a/b")], caller=caller))
+        return service.ask([], "Hi", ChatOptions([ChatModel("a/b")], caller=caller))
 
     monkeypatch.setattr("quantui.jobs.chat.PUBLIC_RUNS", 4)
-    with room.cpu.timed.hold(threading.Event()):
+    with service.cpu.timed.hold(threading.Event()):
         runs = [send(caller) for caller in (ADA, ADA, ADA, BOB)]
         for caller, cause in ((ADA, "You have 3"), (BOB, "4 chats are waiting")):
             with pytest.raises(QuantUIError, match=cause):
@@ -347,9 +349,9 @@ def test_a_public_app_holds_few_unanswered_messages(room, monkeypatch):
         finished(last)
 
 
-def test_a_result_that_is_gone_is_not_taken_for_a_hub_name(room):
+def test_a_result_that_is_gone_is_not_taken_for_a_hub_name(service):
     with pytest.raises(QuantUIError, match="deleted"):
-        ask(room, "Hi", [ChatModel(add_job(JobSpec("model", Recipe())).name)])
+        ask(service, "Hi", [ChatModel(add_job(JobSpec("model", Recipe())).name)])
 
 
 @pytest.mark.parametrize(
@@ -364,6 +366,6 @@ def test_a_result_that_is_gone_is_not_taken_for_a_hub_name(room):
     ],
     ids=["empty", "no model", "too long", "long reply", "long context", "own code"],
 )
-def test_an_unusable_turn_is_refused_before_any_model_loads(room, prompt, model, sampling, cause):
+def test_an_unusable_turn_is_refused_before_any_model_loads(service, prompt, model, sampling, cause):
     with pytest.raises(QuantUIError, match=cause):
-        ask(room, prompt, [model], sampling, caller=ADA)
+        ask(service, prompt, [model], sampling, caller=ADA)

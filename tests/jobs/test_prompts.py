@@ -6,7 +6,7 @@ import pytest
 
 from quantui.core.errors import QuantUIError
 from quantui.jobs.caller import Limits
-from quantui.jobs.prompts import read_prompts, read_prompts_apart
+from quantui.jobs.prompts import read_prompts, read_prompts_in_child
 
 PROMPTS = ["Why, then?", "007", "Café 你好"]
 QUOTED = [f'"{prompt}"' for prompt in PROMPTS]
@@ -70,7 +70,7 @@ def test_an_unusable_file_is_refused_with_its_cause(tmp_path, name, text, cause)
 @pytest.mark.parametrize(("name", "cause"), [("a.txt", "^a.txt holds more than 20 prompts"), ("a.pdf", "Save it as")])
 def test_an_upload_is_held_to_the_limits_and_named_without_its_folder(tmp_path, name, cause):
     with pytest.raises(QuantUIError, match=cause):
-        read_prompts_apart(saved(tmp_path, name, "Hello\n" * 21), "", Limits())
+        read_prompts_in_child(saved(tmp_path, name, "Hello\n" * 21), "", Limits())
 
 
 def asked(found):
@@ -178,10 +178,10 @@ def test_a_public_app_takes_a_workbook_only_if_it_unpacks_within_the_limit(tmp_p
     book.save(path := tmp_path / "a.xlsx")
     assert asked(read_prompts(path)) == PROMPTS
     with pytest.raises(QuantUIError, match=r"^a.xlsx unpacks to"):
-        read_prompts_apart(path, "", Limits(upload_bytes=path.stat().st_size))
+        read_prompts_in_child(path, "", Limits(upload_bytes=path.stat().st_size))
 
 
 def test_reading_can_be_stopped(tmp_path):
     (stop := threading.Event()).set()
     with pytest.raises(QuantUIError, match="was stopped"):
-        read_prompts_apart(saved(tmp_path, "a.txt", "Hello"), "", None, stop)
+        read_prompts_in_child(saved(tmp_path, "a.txt", "Hello"), "", None, stop)

@@ -7,7 +7,7 @@ from quantui.engine.worker import ModelOptions
 from quantui.jobs.caller import Caller
 from quantui.jobs.listings import Speed
 from quantui.jobs.results import add_result, find_result
-from quantui.jobs.sharing import API_CLIENT, CpuSharing, Watch
+from quantui.jobs.sharing import API_CLIENT, ContentionMonitor, CpuSharing
 from quantui.jobs.tasks import Tasks
 from tests.jobs.in_thread import run_children_in_threads
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
@@ -29,7 +29,7 @@ def test_a_speed_test_that_the_api_overlapped_is_not_kept(tiny_quantized, tmp_pa
             return Speed(1.0, "torch", 1.0)
 
     cpu, watches = CpuSharing(ModelPool()), []
-    cpu.watch = lambda timed: watches.append(Watch(cpu, timed)) or watches[0]
+    cpu.watch = lambda timed: watches.append(ContentionMonitor(cpu, timed)) or watches[0]
     run_children_in_threads(monkeypatch)
     monkeypatch.setattr("quantui.jobs.tasks._timed", timed_beside_the_api)
     result = add_result(shutil.copytree(tiny_quantized(), tmp_path / "result"))

@@ -12,7 +12,7 @@ from quantui.backends.footprint import IMPORT_BYTES
 from quantui.engine.pool import ModelPool
 from quantui.engine.reply import Sampling
 from quantui.engine.worker import ModelOptions, ModelWorker, WorkerMemory
-from quantui.jobs.chat import ChatRoom, Setup
+from quantui.jobs.chat import ChatOptions, ChatService
 from quantui.jobs.conversation import ChatModel
 from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.sharing import API_CLIENT
@@ -50,13 +50,13 @@ def api(pool, running):
 
 
 @pytest.fixture
-def room(pool):
-    return ChatRoom(pool)
+def service(pool):
+    return ChatService(pool)
 
 
-def in_chat(room, *sides):
+def in_chat(service, *sides):
     sides = [ChatModel(side) if isinstance(side, str) else side for side in sides]
-    run = room.ask([], "Hello", Setup(sides, sampling=Sampling(max_tokens=8, temperature=0)))
+    run = service.ask([], "Hello", ChatOptions(sides, sampling=Sampling(max_tokens=8, temperature=0)))
     assert run.finished.wait(PATIENCE_SECONDS)
     return run.turns[0]
 
@@ -74,13 +74,13 @@ def leave_memory_for(models, monkeypatch):
     monkeypatch.setattr(ModelWorker, "memory", WorkerMemory())
 
 
-def test_a_model_that_both_use_is_loaded_once_and_has_one_cache(api, room, loads):
-    answer = in_chat(room, "a").answers[0]
+def test_a_model_that_both_use_is_loaded_once_and_has_one_cache(api, service, loads):
+    answer = in_chat(service, "a").answers[0]
     response = by_api(api, "a")
     assert response.choices[0].message.content == answer.text
     assert response.usage.prompt_tokens_details.cached_tokens == answer.reply.prompt_tokens - 1
     by_api(api, "b")
-    assert in_chat(room, "a", "b").answered
+    assert in_chat(service, "a", "b").answered
     assert len(loads) == 2
 
 
@@ -93,80 +93,80 @@ def test_the_api_counts_as_other_work_for_as_long_as_a_request_lasts(api, pool):
     assert pool.used_since(API_CLIENT, before)
 
 
-def test_trust_in_a_models_code_is_not_lent_to_the_api(api, room, loads):
-    assert in_chat(room, ChatModel("a", trust_remote_code=True)).answered
+def test_trust_in_a_models_code_is_not_lent_to_the_api(api, service, loads):
+    assert in_chat(service, ChatModel("a", trust_remote_code=True)).answered
     by_api(api, "a")
     assert len(loads) == 2
 
 
-def test_the_least_recently_used_model_makes_way_whoever_loaded_it(api, room, pool, monkeypatch):
+def test_the_least_recently_used_model_makes_way_whoever_loaded_it(api, service, pool, monkeypatch):
     leave_memory_for(2, monkeypatch)
-    in_chat(room, "a")
+    in_chat(service, "a")
     by_api(api, "b")
     assert in_memory(pool) == "ab"
     by_api(api, "c")
     assert in_memory(pool) == "bc"
-    assert in_chat(room, "a").answered
+    assert in_chat(service, "a").answered
     assert in_memory(pool) == "ac"
 
 
-def test_a_model_that_is_answering_the_api_stays_and_counts(api, room, pool, monkeypatch):
+def test_a_model_that_is_answering_the_api_stays_and_counts(api, service, pool, monkeypatch):
     leave_memory_for(2, monkeypatch)
     with api.completions.create(model="a", **ENDLESS):
-        turn = in_chat(room, "b", "c")
+        turn = in_chat(service, "b", "c")
         assert (turn.answered, bool(turn.shortfall), turn.crowded, in_memory(pool)) == (True, True, True, "ac")
         leave_memory_for(1, monkeypatch)
-        assert "other models are answering" in in_chat(room, "b").answers[0].error
+        assert "other models are answering" in in_chat(service, "b").answers[0].error
         with pytest.raises(openai.RateLimitError, match="other models are answering"):
             by_api(api, "b")
-        assert in_chat(room, "a").answered
-        room.unload(LOCAL_OWNER)
+        assert in_chat(service, "a").answered
+        service.unload(LOCAL_OWNER)
         assert in_memory(pool) == "a"
 
 
-def test_a_result_that_is_made_again_is_loaded_again(api, room, pool, loads, tiny_quantized):
-    in_chat(room, "a")
+def test_a_result_that_is_made_again_is_loaded_again(api, service, pool, loads, tiny_quantized):
+    in_chat(service, "a")
     shutil.rmtree(models_folder() / "a")
     shutil.copytree(tiny_quantized(bits=3), models_folder() / "a")
-    assert by_api(api, "a").choices[0].message.content == in_chat(room, "a").answers[0].text
+    assert by_api(api, "a").choices[0].message.content == in_chat(service, "a").answers[0].text
     assert (len(loads), len(pool._entries)) == (2, 1)
 
 
-def test_one_copy_serves_its_folder_its_backend_by_name_and_any_shorter_context(api, room, loads, tmp_path):
+def test_one_copy_serves_its_folder_its_backend_by_name_and_any_shorter_context(api, service, loads, tmp_path):
     (tmp_path / "link").symlink_to(models_folder() / "a")
     by_api(api, "a")
-    backend = in_chat(room, f"{tmp_path}/link/").answers[0].reply.backend
-    assert in_chat(room, ChatModel("a", backend, 8192)).answered  # Past the model's own, so the same context.
-    short = in_chat(room, ChatModel("a", context=26)).answers[0].reply
+    backend = in_chat(service, f"{tmp_path}/link/").answers[0].reply.backend
+    assert in_chat(service, ChatModel("a", backend, 8192)).answered  # Past the model's own, so the same context.
+    short = in_chat(service, ChatModel("a", context=26)).answers[0].reply
     assert short.prompt_tokens + len(short.tokens) == 26
-    assert "context of 8 tokens" in in_chat(room, ChatModel("a", context=8)).answers[0].error
+    assert "context of 8 tokens" in in_chat(service, ChatModel("a", context=8)).answers[0].error
     assert len(loads) == 1
 
 
-def test_the_api_keeps_its_context_on_a_copy_that_chat_loaded_with_a_longer_one(api, room, loads, tiny_quantized):
+def test_the_api_keeps_its_context_on_a_copy_that_chat_loaded_with_a_longer_one(api, service, loads, tiny_quantized):
     name = shutil.copytree(tiny_quantized(max_position_embeddings=8192), models_folder() / "long").name
-    in_chat(room, ChatModel(name, context=6000))
+    in_chat(service, ChatModel(name, context=6000))
     with pytest.raises(openai.BadRequestError, match="4,096 tokens"):
         api.completions.create(model=name, prompt=[5] * 4096)
     assert len(loads) == 1
 
 
-def test_a_shorter_context_frees_the_longer_copy_that_only_chat_wanted(room, pool):
-    in_chat(room, "a")
-    in_chat(room, ChatModel("a", context=64))
+def test_a_shorter_context_frees_the_longer_copy_that_only_chat_wanted(service, pool):
+    in_chat(service, "a")
+    in_chat(service, ChatModel("a", context=64))
     assert [each.worker.options.context for each in pool._entries] == [64]
 
 
-def test_chat_does_not_unload_what_the_api_still_wants_kept(api, room, pool):
+def test_chat_does_not_unload_what_the_api_still_wants_kept(api, service, pool):
     by_api(api, "a")
-    in_chat(room, "a")
-    in_chat(room, "b")
-    room.unload(LOCAL_OWNER)
+    in_chat(service, "a")
+    in_chat(service, "b")
+    service.unload(LOCAL_OWNER)
     assert in_memory(pool) == "a"
 
 
-def test_what_a_starting_worker_already_holds_is_not_needed_twice(api, room, pool, monkeypatch):
-    in_chat(room, "a")
+def test_what_a_starting_worker_already_holds_is_not_needed_twice(api, service, pool, monkeypatch):
+    in_chat(service, "a")
     monkeypatch.setattr("quantui.engine.pool.available_memory", lambda: IMPORT_BYTES // 2)
     monkeypatch.setattr(ModelWorker, "memory", WorkerMemory(IMPORT_BYTES, IMPORT_BYTES))
     by_api(api, "b")

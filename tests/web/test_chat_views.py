@@ -8,7 +8,7 @@ from quantui.jobs.chat_store import ChatSummary, SavedChat
 from quantui.jobs.disagreement import LEVELS, Disagreement, Mark
 from quantui.jobs.prompts import PromptRow, Prompts
 from quantui.web.chat_batch import batch_figures
-from quantui.web.chats import Showing
+from quantui.web.chats import PaneState
 from quantui.web.parts import render
 from tests.web.conversations import turn_of
 
@@ -17,7 +17,7 @@ MARKUP = '"><img src=x>'
 
 def drawn(name, turn, entries=(), **showing):
     prompts = Prompts(turn.prompt, turn.prompt, [PromptRow({}, turn.messages)], [turn.prompt], [turn.prompt])
-    showing = Showing(SavedChat(owner="local", public=False, turns=[turn], prompts=prompts), **showing)
+    showing = PaneState(SavedChat(owner="local", public=False, turns=[turn], prompts=prompts), **showing)
     shared = {"showing": showing, "entries": lambda: entries, "visitor": Caller("local"), "shown": str}
     return render(name, chat=showing.chat, busy=False, levels=LEVELS, **shared, **batch_figures(showing))
 

@@ -19,7 +19,7 @@ from quantui.planning.breakdown import MemoryUse
 from quantui.planning.finding import Offer, Offers
 from quantui.planning.job_spec import JobSpec
 from quantui.sources.source import inspect_source
-from quantui.web.jobs_tab import Focus, board_of
+from quantui.web.jobs_tab import BoardState, board_of
 from quantui.web.page import build_page
 from quantui.web.parts import notice, render
 from quantui.web.uploads import upload_again
@@ -45,7 +45,7 @@ def test_names_logs_and_errors_stay_text(checked):
     job.log.write_text(MARKUP)
     checked = replace(checked, command=MARKUP, plan=replace(checked.plan, model=MARKUP, problems=[MARKUP]))
     for html in (
-        board_of(LOCAL, Focus()),
+        board_of(LOCAL, BoardState()),
         *(render(name, review=checked, shown=str, public=True) for name in ("fit", "advice", "plan")),
         render("offers", offers=Offers(MARKUP, [Offer(MARKUP)]), browse=True, problem=MARKUP),
         render("preview", preview=Preview([], [MARKUP], [MARKUP]), problem=MARKUP, busy=False, shown=str),
@@ -88,7 +88,7 @@ def test_a_bar_that_overflows_marks_where_the_memory_ends(checked):
 @pytest.mark.parametrize("target", [None, 113_000_000])
 def test_a_target_size_replaces_the_width_and_makes_plain_rounding_calibrate(target):
     add_job(JobSpec("model", Recipe(method="rtn", target_size=target)))
-    html = board_of(LOCAL, Focus())
+    html = board_of(LOCAL, BoardState())
     assert ("mixed widths, 113 MB" in html) == ("tokens of built-in text" in html) == bool(target)
     assert ("4-bit" in html) == (not target)
 
@@ -96,7 +96,7 @@ def test_a_target_size_replaces_the_width_and_makes_plain_rounding_calibrate(tar
 def test_a_queued_job_counts_other_visitors_jobs_without_naming_them():
     add_job(JobSpec("theirs", Recipe()), owner="bob")
     add_job(JobSpec("mine", Recipe()), owner="ada")
-    html = board_of(Caller("ada", limits=Limits()), Focus())
+    html = board_of(Caller("ada", limits=Limits()), BoardState())
     assert "Waiting behind 1 other job." in html
     assert "theirs" not in html
 
@@ -120,8 +120,8 @@ print(sorted({"torch", "transformers"} & sys.modules.keys()))
 
 def test_a_jobs_settings_replace_the_wizards_only_after_a_question():
     save_job(job := replace(add_job(JobSpec("model", Recipe())), state=State.FAILED))
-    assert 'data-go="quantize"' not in board_of(LOCAL, Focus(job.id))
-    assert f'data-go="quantize" data-job="{job.id}"' in board_of(LOCAL, Focus(job.id, "ask-change"))
+    assert 'data-go="quantize"' not in board_of(LOCAL, BoardState(job.id))
+    assert f'data-go="quantize" data-job="{job.id}"' in board_of(LOCAL, BoardState(job.id, "ask-change"))
 
 
 def test_a_jobs_upload_is_copied_once(tmp_path, monkeypatch):
@@ -142,4 +142,4 @@ def test_start_over_is_advised_only_where_it_is_offered(monkeypatch, committed):
     if committed:
         (job.output / PARTIAL / COMMIT_FILE).touch()
     advice = str(DamagedWorkError(job.output / PARTIAL / "shard"))
-    assert ["Start over" in text for text in (advice, board_of(LOCAL, Focus()))] == [committed] * 2
+    assert ["Start over" in text for text in (advice, board_of(LOCAL, BoardState()))] == [committed] * 2

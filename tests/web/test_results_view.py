@@ -10,7 +10,7 @@ from quantui.jobs.results import Missing, add_result
 from quantui.jobs.tasks import Task
 from quantui.results.record import LayerError, Passage, Report, Score
 from quantui.results.shared_files import Shared
-from quantui.web.models_tab import Place, draw
+from quantui.web.models_tab import ModelsState, draw
 from quantui.web.result_plots import layer_axis, size_against_kl
 
 MARKUP = '"><img src=x>'
@@ -45,7 +45,7 @@ def test_names_passages_and_errors_of_results_stay_text(result):
     missing = [Missing(MARKUP, result.folder, listing, MARKUP)]
     for name in ("", MARKUP):
         for panel in PANELS:
-            place = Place(name, panel, MARKUP, dict.fromkeys(("model", "source", "repo"), MARKUP), shared)
+            place = ModelsState(name, panel, MARKUP, dict.fromkeys(("model", "source", "repo"), MARKUP), shared)
             html = draw(place, [result, replace(result, size_bytes=9)], [failed_task(MARKUP, MARKUP)], LOCAL, missing)
             assert "&lt;img" in html
             assert "<img" not in html
@@ -53,10 +53,10 @@ def test_names_passages_and_errors_of_results_stay_text(result):
 
 def test_a_visitor_sees_no_folder_of_the_server(result, tmp_path):
     tasks = [failed_task(result.name, f"Cannot read {result.folder}/config.json.")]
-    assert str(tmp_path) in draw(Place(result.name), [result], [], LOCAL)
+    assert str(tmp_path) in draw(ModelsState(result.name), [result], [], LOCAL)
     for name in ("", result.name):
         for panel in PANELS:
-            html = draw(Place(name, panel), [variant(result, 5)], tasks, Caller("ada", limits=Limits()))
+            html = draw(ModelsState(name, panel), [variant(result, 5)], tasks, Caller("ada", limits=Limits()))
             assert str(tmp_path.parent) not in html
 
 
@@ -76,4 +76,4 @@ def test_plots_hold_a_model_with_no_error(result):
     exact = variant(result, 100, kl=0.0, layers=(LayerError(0.0, 0.0),))
     assert [(point.x, point.y) for point in size_against_kl([exact, exact]).points] == [(50, 50)] * 2
     assert layer_axis(exact.report)[1][0] == (100, "0%")
-    assert "Error by layer" in draw(Place(exact.name), [exact], [], LOCAL)
+    assert "Error by layer" in draw(ModelsState(exact.name), [exact], [], LOCAL)
