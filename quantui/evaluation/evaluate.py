@@ -18,7 +18,7 @@ from quantui.core.paths import home
 from quantui.core.progress import OnProgress
 from quantui.core.tracker import DOWNLOADING, SCORING, Tracker
 from quantui.engine.model import load
-from quantui.evaluation.original import Origin, find_original, is_original, name_it
+from quantui.evaluation.original import Origin, find_original, is_original, naming_remedy
 from quantui.evaluation.score import ScoringText, score, scoring_text
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.cpu import choose_threads
@@ -61,7 +61,7 @@ def evaluate(
         record = read_record(scored.folder)
     except QuantUIError as error:
         if source is None:
-            raise QuantUIError(f"{error} {name_it()}") from error
+            raise QuantUIError(f"{error} {naming_remedy()}") from error
     original = find_original(record, source, trust_remote_code)
     comparison = Comparison(scored, original, record, threads, on_progress, partial(logger.warning, "%s"))
     passage = comparison.text(text, windows, length)

@@ -30,13 +30,13 @@ def find_original(origin: Origin | None, typed: str | Path | None, trust_remote_
     if not origin.revision and not Path(origin.source).is_absolute():
         if typed is not None:
             return inspect_source(typed, trust_remote_code=trust_remote_code)
-        raise QuantUIError(f"Its original was a folder, which only the machine that made it knows. {name_it()}")
+        raise QuantUIError(f"Its original was a folder, which only the machine that made it knows. {naming_remedy()}")
     if not origin.revision and not os.path.exists(origin.source):  # noqa: PTH110 - it never raises.
-        raise QuantUIError(f"Its original is no longer at {origin.source}. {name_it()}")
+        raise QuantUIError(f"Its original is no longer at {origin.source}. {naming_remedy()}")
     return inspect_source(origin.source, origin.revision, trust_remote_code=trust_remote_code)
 
 
-def name_it() -> str:
+def naming_remedy() -> str:
     return remedy(command="Name its original with --source.", page="Choose to score it, and fill in Its original.")
 
 

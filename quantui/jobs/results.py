@@ -19,7 +19,7 @@ from quantui.jobs.listings import Listing, changing_listings, drop_listing, read
 from quantui.jobs.naming import unused_name
 from quantui.jobs.owners import LOCAL_OWNER, owners
 from quantui.jobs.store import list_jobs, models_folder
-from quantui.results.card import standing_card, write_card
+from quantui.results.card import current_card, write_card
 from quantui.results.private_facts import drop_private_facts
 from quantui.results.record import RECORD_FILE, Record, Report, Score, read_record, write_record
 from quantui.sources.headers import SAFETENSORS
@@ -174,7 +174,7 @@ def note_result(name: str, owner: str, **facts: Any) -> None:
         result = require_result(name, owner)
         if result.record and not result.elsewhere and not result.folder.is_symlink() and "score" in facts:
             record = _scored(result.record, facts.pop("score"))
-            write_card(result.folder, standing_card(result.folder, record))
+            write_card(result.folder, current_card(result.folder, record))
             write_record(result.folder, record)
         save_listing(name, replace(result.listing, **facts))
 

@@ -81,7 +81,7 @@ def convert(
         checkpoint = Checkpoint(source)
         writer = open_writer(workspace.result, format, checkpoint, warn)
         fetch(source, tracker.steps(DOWNLOADING, "bytes"))
-        schemes = stored_schemes(checkpoint)
+        schemes = _decoded_schemes(checkpoint)
         if target.weight_types:
             _require_codes(target, checkpoint, schemes)
         if not target.widens:
@@ -98,7 +98,7 @@ def convert(
     return Conversion(output, size, warnings)
 
 
-def stored_schemes(checkpoint: Checkpoint) -> Schemes:
+def _decoded_schemes(checkpoint: Checkpoint) -> Schemes:
     schemes: dict[str, Scheme | None] = {}
     for module, shape in model_spec(checkpoint.source).linear_shapes().items():
         schemes[module] = None

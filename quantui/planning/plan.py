@@ -25,7 +25,7 @@ from quantui.planning.footprint import job_footprint
 from quantui.planning.job_spec import JobSpec
 from quantui.planning.output import output_notes, parameter_count, plan_output
 from quantui.planning.resources import choose_device, device_name
-from quantui.planning.splitting import pad_to_split, parallel_sizes, require_split
+from quantui.planning.tensor_parallel import pad_to_split, parallel_sizes, require_split
 from quantui.sources.source import Source, inspect_source
 
 _SHARE_OF_FREE_MEMORY = 0.85
@@ -100,8 +100,8 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
     source = inspect_source(job.model, job.revision, trust_remote_code=job.trust_remote_code)
     spec = model_spec(source)
     check_tensors(source, spec)
-    splitting = pad_to_split(source, spec, recipe)
-    source, recipe, spec = splitting.source, splitting.recipe, model_spec(splitting.source)
+    source, recipe, padding_notes = pad_to_split(source, spec, recipe)
+    spec = model_spec(source)
     planned = plan_output(source, spec, recipe)
     scheme, size = planned.scheme, planned.size
     gpu_counts = parallel_sizes(spec, recipe, scheme.group_size)
@@ -158,7 +158,7 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
         notes.append("The time is what the CPU would take.")
     chat_vram = sum(share.vram_bytes for share in chat.placement)
     notes += chat.notes + [NOT_RUN_ON_HARDWARE] * bool(gpu or chat_vram)
-    notes += _source_notes(source) + splitting.notes + output_notes(source, recipe, scheme)
+    notes += _source_notes(source) + padding_notes + output_notes(source, recipe, scheme)
     problems = obstacles + chat.problems
 
     result = Plan(
@@ -202,7 +202,7 @@ def _disk_problems(source: Source, download: int, destination: Path, written: in
     def volume(path: Path) -> int:
         return next(folder for folder in (path, *path.parents) if folder.exists()).stat().st_dev
 
-    cache = next((path.parent for _, path in source.missing_shards()), destination)
+    cache = next((file.path.parent for file in source.missing_shards()), destination)
     shared = volume(cache) == volume(destination)
     needs = [(destination, written + download * shared, "write the result to another disk")]
     if not shared:

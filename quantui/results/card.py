@@ -36,7 +36,7 @@ def unrecorded_card(folder: Path, format: str, lineage: Lineage) -> Card:
     return Card(_matter(lineage, format, runtimes), {"summary": _summary(lineage, format, runtimes, made)})
 
 
-def standing_card(folder: Path, record: Record) -> str:
+def current_card(folder: Path, record: Record) -> str:
     """The card of a result that is already on disk: up to date, and with its owner's edits."""
     return card_of(folder, record).applied_to(read_card(folder / CARD_FILE, record.source))
 

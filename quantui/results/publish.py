@@ -18,7 +18,7 @@ from quantui.core.front_end import remedy
 from quantui.core.paths import typed_path, unquote
 from quantui.formats.registry import own_files, weight_suffixes
 from quantui.formats.sharing import SharedFile
-from quantui.results.card import card_file, card_of, read_card, standing_card
+from quantui.results.card import card_file, card_of, current_card, read_card
 from quantui.results.card_text import is_written_by_hand, with_matter_of
 from quantui.results.record import PUBLISHED, RECORD_FILE, Record, read_record, record_file
 from quantui.results.shared_files import Shared, shared_files
@@ -72,7 +72,7 @@ def publish(
         address = api.create_repo(repo, private=private, exist_ok=True)
         there = _inspect(api, address.repo_id, private)
         record = _with_licence(api, record)
-        ours = standing_card(folder, record)
+        ours = current_card(folder, record)
         card, notes = _card_to_upload(folder, record, ours, there)
         published = {"files": list(shared.files), "card": _digest(card_file(ours))}
         files = shared.files | {RECORD_FILE: SharedFile(record_file(record, **{PUBLISHED: published}))}

@@ -8,7 +8,7 @@ from quantui.core.errors import QuantUIError
 from quantui.formats.encoding import encoding_of
 from quantui.formats.registry import own_files
 from quantui.formats.sharing import SharedFile
-from quantui.results.card import card_file, read_card, standing_card, unrecorded_card
+from quantui.results.card import card_file, current_card, read_card, unrecorded_card
 from quantui.results.card_text import has_sections
 from quantui.results.record import RECORD_FILE, Record, read_record, record_file
 from quantui.sources.headers import CONFIG_FILE, read_json_object
@@ -49,7 +49,7 @@ def shared_files(folder: Path, record: Record | None) -> Shared:
     for name in settings:
         if name.endswith(".json") and (folder / name).is_file() and not is_stray_link(folder, name):
             contents[name] = cleaned_json(folder / name, folder, [*contents, *weights, *settings])
-    contents[CARD_FILE] = card_file(standing_card(folder, record) if record else _card(source, format, lineage))
+    contents[CARD_FILE] = card_file(current_card(folder, record) if record else _card(source, format, lineage))
     if record:
         contents[RECORD_FILE] = record_file(record)
     files = {name: _whole(content) for name, content in contents.items()}

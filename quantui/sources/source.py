@@ -79,11 +79,8 @@ class Source:
     def weight_files(self) -> list[Path]:
         return [each.folder / file for each in self.stored() for file in sorted(each._file_sizes())]
 
-    def missing_shards(self) -> dict[tuple[str, Path], int]:
-        """The bytes that are still to be downloaded, by each file's model and path."""
-        return {(file.model, file.path): size for file, size in self._missing().items()}
-
-    def _missing(self) -> dict[hub.HubFile, int]:
+    def missing_shards(self) -> dict[hub.HubFile, int]:
+        """The bytes of each file that are still to be downloaded."""
         return {
             file: max(0, size - _size(file.partial))
             for each in self.stored()
@@ -242,7 +239,7 @@ def fetch_side_files(source: Source) -> None:
 def fetch(source: Source, on_step: OnStep = ignore_steps) -> Path:
     """Download whatever is missing, reporting bytes, and return the model's folder or GGUF file."""
     fetch_side_files(source)
-    shards.download(source._missing(), on_step)
+    shards.download(source.missing_shards(), on_step)
     return source.gguf or source.folder
 
 

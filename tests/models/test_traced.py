@@ -14,7 +14,7 @@ from quantui.backends.opening import open_decoder
 from quantui.core.errors import QuantUIError
 from quantui.formats.reader import Checkpoint
 from quantui.models.registry import model_spec
-from quantui.results.card import standing_card
+from quantui.results.card import current_card
 from quantui.results.record import read_record
 from tests.models.sweep import SMALL_JOB, TOKENS, distance, own_logits, streamed_logits
 from tests.models.tiny_configs import auto_class, save_tiny_family
@@ -121,7 +121,7 @@ def test_plan_and_card_say_when_transformers_would_not_read_the_result(family, t
     assert any(reason in note for note in quantui.plan(family(model_type)[0], length=64).notes)
     result = quantui.quantize(family(model_type)[0], tmp_path / "result", method="rtn", **JOB).output
     card = (result / "README.md").read_text()
-    assert card == standing_card(result, read_record(result))
+    assert card == current_card(result, read_record(result))
     assert not loads_in_transformers(result)
 
 

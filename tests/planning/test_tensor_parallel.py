@@ -10,7 +10,7 @@ from quantui.formats.reader import Checkpoint
 from quantui.methods.recipe import Recipe
 from quantui.models.families.llama import describe
 from quantui.models.padding import mlp_widths, pad_mlps
-from quantui.planning.splitting import parallel_sizes
+from quantui.planning.tensor_parallel import parallel_sizes
 from quantui.sources.source import inspect_source
 from tests.formats import by_hand
 

@@ -3,7 +3,7 @@
 The rules are vLLM's. Each GPU takes whole heads, and whole groups of the input of each linear that ends a branch.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from quantui.core.errors import QuantUIError
 from quantui.core.scheme import GROUP_SIZES
@@ -18,15 +18,6 @@ _ATTENTION_OUTPUTS = ("o_proj", "out_proj", "dense")
 _VOCABULARY_STEP = 64  # vLLM pads the tables to this before it splits them.
 
 
-@dataclass(frozen=True)
-class PaddedSource:
-    source: Source
-    """Padded, if it has to be."""
-    recipe: Recipe
-    """With the group size that the padding is for."""
-    notes: list[str]
-
-
 def parallel_sizes(spec: ModelSpec, recipe: Recipe, group_size: int) -> list[int]:
     format = FORMATS[recipe.format]
     if format.no_tensor_parallel:
@@ -36,11 +27,14 @@ def parallel_sizes(spec: ModelSpec, recipe: Recipe, group_size: int) -> list[int
     return [size for size in _by_heads(spec) if _divides(size * step, attention | mlp)]
 
 
-def pad_to_split(source: Source, spec: ModelSpec, recipe: Recipe) -> PaddedSource:
-    """For one GPU, only an MLP that no group size divides is padded."""
+def pad_to_split(source: Source, spec: ModelSpec, recipe: Recipe) -> tuple[Source, Recipe, list[str]]:
+    """The source, padded if it has to be, the recipe with the group size that the padding is for, and notes.
+
+    For one GPU, only an MLP that no group size divides is padded.
+    """
     count, (attention, mlp, others) = recipe.tensor_parallel, _input_widths(spec)
     if count == 1 and _divides(min(GROUP_SIZES), mlp):
-        return PaddedSource(source, recipe, [])
+        return source, recipe, []
     if count > 1 and (reason := FORMATS[recipe.format].no_tensor_parallel):
         raise QuantUIError(f"{reason} Leave the tensor-parallel size out.")
 
@@ -66,7 +60,7 @@ def pad_to_split(source: Source, spec: ModelSpec, recipe: Recipe) -> PaddedSourc
         f"The MLP's {key} is padded with zeros from {before[key]:,} to {width:,}, so that {purpose} groups of {group}."
         for key, width in padded.widths.items()
     ]
-    return PaddedSource(padded, replace(recipe, group_size=group) if notes or count > 1 else recipe, notes)
+    return padded, replace(recipe, group_size=group) if notes or count > 1 else recipe, notes
 
 
 def require_split(source: Source, sizes: list[int], count: int) -> None:
