@@ -3,23 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from quantui.api import plan, probe, quantize
 from quantui.core.errors import QuantUIError
 
 __all__ = ["QuantUIError", "convert", "evaluate", "load", "plan", "probe", "quantize"]
 
 if TYPE_CHECKING:
+    from quantui.api import plan, probe, quantize
     from quantui.engine.model import load
     from quantui.evaluation.evaluate import evaluate
     from quantui.pipeline.conversion import convert
 else:
-    _NEED_TORCH = {"convert": "pipeline.conversion", "evaluate": "evaluation.evaluate", "load": "engine.model"}
+    _MODULES = dict.fromkeys(("plan", "probe", "quantize"), "api")
+    _MODULES |= {"convert": "pipeline.conversion", "evaluate": "evaluation.evaluate", "load": "engine.model"}
 
     def __getattr__(name: str) -> object:
-        """These are imported on first use, so that `import quantui` is instant."""
-        if name not in _NEED_TORCH:
+        """Each function is imported on first use, so that `import quantui` is instant."""
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_NEED_TORCH[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return [*globals(), *_NEED_TORCH]
+        return [*globals(), *_MODULES]

@@ -1,4 +1,4 @@
-"""`probe`, `plan` and `quantize`. Each imports its machinery when called, so that `import quantui` is instant."""
+"""`probe`, `plan` and `quantize`. Each imports its machinery when called, so that only `quantize` loads torch."""
 
 from __future__ import annotations
 
