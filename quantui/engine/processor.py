@@ -14,7 +14,7 @@ from quantui.engine.detokenizer import TokenBytes
 from quantui.engine.request import Accepted, Request, RequestError
 from quantui.formats.reader import Checkpoint
 from quantui.models.registry import model_spec
-from quantui.sources.chat_template import Chat, ChatTemplate, plainly_over, text_of
+from quantui.sources.chat_template import Chat, ChatTemplate, surely_exceeds, text_of
 from quantui.sources.generation_config import read_generation_config
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class Processor:
         """With no template, so the special tokens in it are the caller's markup."""
         if not isinstance(text, str):
             return text
-        return None if plainly_over(self.tokenizer, text, room) else self.tokenizer.encode(text, verbose=False)
+        return None if surely_exceeds(self.tokenizer, text, room) else self.tokenizer.encode(text, verbose=False)
 
     def _fitting(self, tokens: list[int] | None, room: int, param: str) -> list[int]:
         if tokens is None or len(tokens) > room:

@@ -15,10 +15,10 @@ from quantui.jobs.store import with_moved_files
 from quantui.methods.recipe import Recipe
 from quantui.planning.breakdown import Breakdown, break_down
 from quantui.planning.command import quantize_command
-from quantui.planning.finding import DEMO_MODEL
 from quantui.planning.job_spec import JobSpec
 from quantui.planning.plan import Plan, Preparation
 from quantui.planning.recommendation import PATIENCE_SECONDS, recommend
+from quantui.planning.suggestions import DEMO_MODEL
 from quantui.sources.source import Source
 
 DEMO = JobSpec(DEMO_MODEL, Recipe(effort="fast", samples=16))

@@ -71,7 +71,7 @@ class ChatTemplate:
         if len(chat.messages) > limit or _too_many(sum(len(text_of(message)) for message in chat.messages), limit):
             return None
         chat = self._fitted(chat)
-        if plainly_over(self._tokenizer, text := self._apply(chat), limit):
+        if surely_exceeds(self._tokenizer, text := self._apply(chat), limit):
             return None
         tokens = self._encode(chat, text)
         return tokens if len(tokens) <= limit else None
@@ -167,7 +167,7 @@ def text_of(message: Message) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
-def plainly_over(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) -> bool:
+def surely_exceeds(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) -> bool:
     """Whether a text is sure to have over `limit` tokens. A tokenizer needs hundreds of bytes for each character."""
     if _too_many(len(text), limit):
         return True

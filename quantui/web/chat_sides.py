@@ -7,7 +7,7 @@ from gradio.events import Dependency
 
 from quantui.backends.registry import BACKEND_NAMES, list_backends
 from quantui.jobs.results import list_results
-from quantui.planning.finding import DEMO_MODEL
+from quantui.planning.suggestions import DEMO_MODEL
 from quantui.web.parts import Form, on, script
 from quantui.web.visitor import caller_of
 

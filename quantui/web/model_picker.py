@@ -7,7 +7,7 @@ import gradio as gr
 
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import unquote
-from quantui.planning.finding import Offers, offers_for
+from quantui.planning.suggestions import Offers, offers_for
 from quantui.sources.hub import using_token
 from quantui.web.live_view import LiveView
 from quantui.web.parts import Form, button_value, heading, notice, on, render, view

@@ -16,10 +16,10 @@ from quantui.models.registry import model_spec
 from quantui.planning.breakdown import CACHE, WEIGHTS, active_share, break_down
 from quantui.planning.capacity import capacities
 from quantui.planning.command import quantize_command
-from quantui.planning.finding import offers_for
 from quantui.planning.job_spec import JobSpec
 from quantui.planning.recommendation import recommend
 from quantui.planning.speed import MachineSpeed
+from quantui.planning.suggestions import offers_for
 from quantui.sources.source import inspect_source
 
 OPEN = {"bits", "method", "effort"}

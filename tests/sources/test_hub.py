@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 import quantui
 from quantui.core.errors import QuantUIError
-from quantui.planning.finding import offers_for
+from quantui.planning.suggestions import offers_for
 from quantui.sources import transfer
 from quantui.sources.hub import HubFile
 from quantui.sources.source import fetch, inspect_source

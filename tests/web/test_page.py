@@ -16,8 +16,8 @@ from quantui.jobs.review import Draft, review
 from quantui.jobs.store import LOCAL_OWNER, State, add_job, save_job
 from quantui.methods.recipe import Recipe
 from quantui.planning.breakdown import MemoryUse
-from quantui.planning.finding import Offer, Offers
 from quantui.planning.job_spec import JobSpec
+from quantui.planning.suggestions import Offer, Offers
 from quantui.sources.source import inspect_source
 from quantui.web.jobs_tab import BoardState, board_of
 from quantui.web.page import build_page
