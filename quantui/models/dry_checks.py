@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from quantui.models.caches import continued
 from quantui.models.dry_run import DryRun
-from quantui.models.replay import Runner, skipping
+from quantui.models.replay import Call, Direct, Runner, skipping
 from quantui.models.skeleton import override
 from quantui.models.structure import Caching
 from quantui.models.sublayers import Sublayer
@@ -46,6 +46,19 @@ def finish_logits(raw: Tensor, scale: float, cap: float | None) -> Tensor:
     if cap is None:
         return raw if scale == 1 else raw.mul_(scale)
     return raw.mul_(scale / cap).tanh_().mul_(cap)
+
+
+def repeats_calls(direct: Direct, calls: Sequence[Call]) -> bool:
+    """Whether it gives each block the very tensors that the model did. What a router reads barely shows in logits."""
+
+    def tensors(call: Call) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves(tuple(call)) if isinstance(leaf, Tensor)]
+
+    try:
+        pairs = (zip(tensors(direct.call(at, call.first)), tensors(call), strict=True) for at, call in enumerate(calls))
+        return all(torch.equal(*pair) for own in pairs for pair in own)
+    except MISFITS:
+        return False
 
 
 def streams(

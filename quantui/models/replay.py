@@ -99,11 +99,14 @@ class Direct:
 
     def run(self, index: int, block: nn.Module, batch: Tensor) -> Tensor:
         """The batch after `block`, which stands for block `index`."""
+        return first_tensor(self.call(index, batch).on(block))
+
+    def call(self, index: int, batch: Tensor) -> Call:
         if (key := (index, batch.shape[1])) not in self._calls:
             call = self._reach(self._blocks[index], index, _filler(batch), batch[:1].detach())
             self._calls = {each: own for each, own in self._calls.items() if each[0] == index}
             self._calls[key] = call.with_first(batch.new_empty(0))
-        return first_tensor(self._calls[key].with_first(batch).on(block))
+        return self._calls[key].with_first(batch)
 
     def head_input(self, head: nn.Module, batch: Tensor) -> Tensor:
         calls = (self._reach(head, len(self._blocks), _filler(batch), window) for window in batch.split(1))

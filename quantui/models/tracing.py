@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from quantui.core.errors import QuantUIError
 from quantui.core.scheme import GROUP_SIZES
 from quantui.hardware.devices import describe_failure
-from quantui.models.dry_checks import LENGTH, caching, logit_transform, sees_ahead, streams
+from quantui.models.dry_checks import LENGTH, caching, logit_transform, repeats_calls, sees_ahead, streams
 from quantui.models.dry_run import DryRun, handovers
 from quantui.models.experts import expert_parts, routing
 from quantui.models.origins import Origins
@@ -181,7 +181,10 @@ class _Tracer:
         other = self._tokens.flip(0) + 1
         windows, wanted = torch.stack([self._tokens, other]), self._recording.calls[self._head][0][0].first
         wanted = torch.cat([wanted, call_of(head, lambda: model(input_ids=other[None], use_cache=False)).first])
-        runners: list[Runner] = [Direct(model, blocks, arity), Replay(model, blocks, lambda length: carried)]
+        runners: list[Runner] = [Replay(model, blocks, lambda length: carried)]
+        calls = [self._recording.calls[f"{self._blocks}.{index}"][0][0] for index in range(self._count)]
+        if repeats_calls(direct := Direct(model, blocks, arity), calls):
+            runners.insert(0, direct)
         for runner in runners:
             count = len(windows) if runner.batched else 1
             proves = functools.partial(streams, runner, blocks, head=head, windows=windows[:count])
@@ -207,7 +210,9 @@ class _Tracer:
                 differentiable &= tracer.is_differentiable(runner.batched)
             found.append(tracer.like(known[signature]))
             hidden = hidden if runner.batched else forward(hidden)
-        return tuple(found), differentiable
+        with torch.enable_grad():
+            reaches_head = runner.head_input(self._run.modules[self._head], hidden.requires_grad_()).requires_grad
+        return tuple(found), differentiable and reaches_head
 
     def _fused_floats(self, path: str, experts: list[tuple[StoredLinear, ...]]) -> Iterator[StoredLinear]:
         module: Any = self._run.modules[path]

@@ -6,7 +6,7 @@ from tests.models.sweep import MODEL_TYPES, SMALL_JOB, check_result, documented,
 from tests.models.tiny_configs import save_tiny_family
 
 PROMISED = "llama mistral qwen2 qwen3 gemma2 gemma3 gemma3_text phi3 gpt2 mixtral qwen3_moe deepseek_v3 qwen3_5"
-UNUSUAL = "bart bert bloom gpt_oss jamba lfm2 mamba2 mllama opt"
+UNUSUAL = "bart bert bloom gpt_oss jamba lfm2 mamba2 mllama opt zaya"
 REFUSED_FOR_EACH_REASON = "dbrx xlm rwkv hrm_text inkling2_text musicgen"
 IN_EVERY_RUN = f"{PROMISED} {UNUSUAL} {REFUSED_FOR_EACH_REASON}".split()
 THE_REST = [pytest.param(name, marks=pytest.mark.slow) for name in MODEL_TYPES if name not in IN_EVERY_RUN]
