@@ -57,26 +57,24 @@ class Loader:
             if path.startswith(prefix) and not path.startswith(unused) and path not in self._on_disk:
                 place(block, path.removeprefix(prefix), self._tensor(path))
 
-    def linear(self, stored: StoredLinear) -> QuantizedWeight | Tensor:
-        """As [rows, columns], in its stored type."""
+    def linear(self, stored: StoredLinear, exact: bool = False) -> QuantizedWeight | Tensor:
+        """As [rows, columns], in its stored type. An adapter's merge is rounded to that type, unless `exact`."""
         weight: QuantizedWeight | Tensor
         if fused := stored.fused:
             whole = self.checkpoint.tensor(fused.tensor)[fused.number]
             weight = (whole.T if stored.transposed else whole)[fused.rows.start : fused.rows.stop : fused.rows.step]
         else:
-            weight = self.checkpoint.linear(stored.module)
-            if (
-                stored.transposed
-                and isinstance(weight, Tensor)
-                and not self.checkpoint.encodes(f"{stored.module}.weight")
-            ):
+            checkpoint, name = self.checkpoint, f"{stored.module}.weight"
+            read = checkpoint.dense if exact and name in checkpoint.source.changes else checkpoint.linear
+            weight = read(stored.module)
+            if stored.transposed and isinstance(weight, Tensor) and not checkpoint.encodes(name):
                 weight = weight.T
         require_shape(stored.module, weight.shape, stored.shape)
         return weight
 
     def dense(self, stored: StoredLinear) -> Tensor:
         """In float32 on the device. The caller may change it."""
-        weight = self.linear(stored).to(self.device)  # Widening it first would send a GPU several times the bytes.
+        weight = self.linear(stored, exact=True).to(self.device)  # Widened first, it would be several times the bytes.
         if isinstance(weight, QuantizedWeight):
             return self._finite(stored.module, weight.dequantize())
         return self._finite(stored.module, weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format))

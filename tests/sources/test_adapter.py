@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import quantui
 from quantui.core.errors import QuantUIError
 from quantui.formats.reader import Checkpoint
+from quantui.models.streamed import StreamedModel
 from quantui.sources.source import inspect_source
 
 TOKENS = torch.randint(259, (1, 24), generator=torch.Generator().manual_seed(0))
@@ -74,6 +75,17 @@ def test_the_merged_model_gives_pefts_logits(tiny_model, tmp_path, family, tied,
     found = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(TOKENS).logits
     torch.testing.assert_close(found, wanted, atol=2e-3, rtol=0)
     assert len(merged.tokenizer()) == wanted.shape[-1]
+
+
+@torch.no_grad()
+def test_a_merge_is_not_rounded_to_bf16_before_it_is_quantized(tiny_model, tmp_path):
+    wanted = train(tiny_model(), tmp_path)[0]
+    model = StreamedModel(Checkpoint.open(tmp_path), torch.device("cpu"))
+    hidden = model.embed(TOKENS)
+    for block in range(model.spec.blocks):
+        for number in model.sublayers(block):
+            hidden = model.load(block, number)(hidden)
+    torch.testing.assert_close(model.logits(model.head_input(hidden)[0]), wanted, atol=2e-4, rtol=0)
 
 
 @pytest.fixture(scope="module")
