@@ -79,7 +79,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_quantized(tiny_model, tmp_path_factory):
-    """Makes the folder of `tiny_model` with the same overrides, plainly rounded."""
+    """Makes the folder of `tiny_model` with the same overrides, rounded to nearest."""
     from quantui.results.private_facts import keep_private_facts, read_private_facts
     from quantui.results.record import read_record
 

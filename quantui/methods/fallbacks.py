@@ -14,7 +14,7 @@ Warn = Callable[[str], None]
 
 def note_unusable(warn: Warn, names: Iterable[str], hessian: Tensor) -> None:
     cause = "calibration gave no usable inputs" if hessian.diagonal().mean().isfinite() else "their inputs overflow"
-    warn(f"Rounded plainly, since {cause}: {', '.join(names)}.")
+    warn(f"Rounded to nearest, since {cause}: {', '.join(names)}.")
 
 
 def note_dead_channels(warn: Warn, linears: Mapping[str, nn.Linear], hessian: Tensor) -> None:

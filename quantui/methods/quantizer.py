@@ -119,7 +119,7 @@ class CalibratedQuantizer(Quantizer):
         if any(starved) and context.recipe.rounds:
             context.warn(
                 f"In {sublayer.block_name}, {sum(starved)} of {count} experts saw fewer than {FEWEST_EXPERT_TOKENS} "
-                "tokens and were rounded plainly. More calibration samples, or more varied ones, would reach them."
+                "tokens and were rounded to nearest. More calibration samples, or more varied ones, would reach them."
             )
         for number in context.group.shard(range(count)):
             expert, weights = self.retry_on_oom(partial(sublayer.expert, path, number)), Quantized()

@@ -141,7 +141,7 @@ def test_routers_stay_float_and_starved_experts_are_counted(tmp_path):
     save_file(before, tmp_path / "source" / "model.safetensors", {"format": "pt"})
     result = quantui.quantize(tmp_path / "source", tmp_path / "result", **JOB | {"samples": 32})
     assert [line for line in result.warnings if "experts saw" in line] == [
-        "In model.layers.2, 1 of 4 experts saw fewer than 32 tokens and were rounded plainly. "
+        "In model.layers.2, 1 of 4 experts saw fewer than 32 tokens and were rounded to nearest. "
         "More calibration samples, or more varied ones, would reach them."
     ]
     after = tensors_of(result.output)

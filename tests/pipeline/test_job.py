@@ -175,8 +175,8 @@ def test_awkward_weights_still_give_a_faithful_result(model_copy, tmp_path, dama
         zero_some_groups: ["64 of 128 input channels were always zero .*: model.layers.1.self_attn.o_proj"],
         zero_norms: [
             "1 of 128 input channels were always zero .*: model.layers.0.self_attn.q_proj",
-            "Rounded plainly, since calibration gave no usable inputs: model.layers.1.mlp.gate_proj",
-            "Rounded plainly, since calibration gave no usable inputs: model.layers.1.mlp.down_proj",
+            "Rounded to nearest, since calibration gave no usable inputs: model.layers.1.mlp.gate_proj",
+            "Rounded to nearest, since calibration gave no usable inputs: model.layers.1.mlp.down_proj",
         ],
         huge_outputs: [],
     }[damage]
@@ -191,7 +191,7 @@ def test_a_hessian_that_overflows_is_reported_and_spoils_no_tensor(model_copy, t
             tensors[f"model.layers.1.mlp.{reader}.weight"][:, 5] *= 1e-20
 
     result = quantui.quantize(model_copy(edit=edit), tmp_path / "result", method=method, **QUICK)
-    assert "Rounded plainly, since their inputs overflow: model.layers.1.mlp.gate_proj" in " ".join(result.warnings)
+    assert "Rounded to nearest, since their inputs overflow: model.layers.1.mlp.gate_proj" in " ".join(result.warnings)
     assert all(tensor.isfinite().all() for tensor in tensors(result.output).values())
 
 
