@@ -85,7 +85,8 @@ def _needs(spec: ModelSpec, output: Output, context: int, gpus: list[Gpu]) -> tu
         shares = place(demand(spec, dict.fromkeys(shapes, output.scheme), context), gpus)
     if shares[-1].device != CPU:
         # The embeddings stay in their file. Blocks on the CPU keep a cache in float32, which is twice the usual size.
-        on_cpu = replace(spec, blocks=sum(share.blocks for share in shares if share.device == CPU), vocab=0)
+        blocks = sum(share.blocks for share in shares if share.device == CPU)
+        on_cpu = replace(spec, blocks=blocks, sublayers=spec.sublayers[:blocks], vocab=0)
         empty, full = (chat_bytes(on_cpu, output.scheme, length, "auto") for length in (0, context))
         return HOST_BYTES + empty + 2 * (full - empty), shares
     held = chat_bytes(spec, output.scheme, context, "auto")

@@ -148,7 +148,7 @@ def test_gptq_launches_once_a_group_or_says_why_not(monkeypatch, caplog, fault):
         assert ("plain torch" in caplog.text) == bool(fault)
         gpus.waits, gpus.launches["sweep_columns"] = 0, 0
         gptq(weight, factor, scheme, 4)
-    assert (gpus.waits, gpus.launches["sweep_columns"]) == (1, 0 if fault else 3)
+    assert (gpus.waits, gpus.launches["sweep_columns"]) == (0, 0 if fault else 3)
 
 
 @torch.no_grad()

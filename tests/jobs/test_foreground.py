@@ -25,12 +25,12 @@ from quantui.cli.main import main
 from quantui.jobs import foreground
 from quantui.core.progress import Progress
 
-def run_order(order, output, on_progress):
+def run_spec(spec, output, on_progress):
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # As deaf as a long tensor operation.
     on_progress(Progress("Quantizing", 0, 2, "blocks", 0.0, None))
     input()
 
-foreground.run_order = run_order
+foreground.run_spec = run_spec
 main(["quantize", "model", "-o", sys.argv[1]])
 """
 
@@ -142,7 +142,7 @@ def test_a_token_in_a_warning_or_an_error_reaches_no_file(scratch_home, tmp_path
         logging.getLogger("quantui.sources").warning("Retrying with %s", TOKEN)
         raise ValueError(f"Bearer {TOKEN}")
 
-    monkeypatch.setattr(foreground, "run_order", leak)
+    monkeypatch.setattr(foreground, "run_spec", leak)
     with pytest.raises(ValueError, match="Bearer"):
         main(["quantize", "model", "-o", str(tmp_path)])
     assert list_jobs()[0].log_tail().count("hf_***") == 2
@@ -154,7 +154,7 @@ def test_a_token_in_a_warning_or_an_error_reaches_no_file(scratch_home, tmp_path
     [[f"https://huggingface.co/owner/model?token={TOKEN}"], ["model", "--calibration", f"owner/data,token={TOKEN}"]],
 )
 def test_a_token_in_a_name_is_refused_before_anything_is_saved(capsys, scratch_home, tmp_path, monkeypatch, arguments):
-    monkeypatch.setattr(foreground, "run_order", lambda *given: pytest.fail("It ran."))
+    monkeypatch.setattr(foreground, "run_spec", lambda *given: pytest.fail("It ran."))
     (scratch_home / "private").unlink()
     assert main(["quantize", *arguments, "-o", str(tmp_path)]) == 1
     printed = capsys.readouterr().err
