@@ -49,13 +49,13 @@ class GptqQuantizer(CalibratedQuantizer):
         sensitivity = self.retry_on_oom(partial(context.sensitivity, sublayer.block, sublayer.number))
         factors = {key: self._factors(weights) for key, weights in sensitivity.token_weights.items()}
         observer = Observer(sublayer, self.streams, context.store, context.group, factors)
-        self._improve_basis(observer, sensitivity, context.recipe.seed + sublayer.block)
+        self._prepare(observer, sensitivity, context.recipe.seed + sublayer.block)
 
         def solve_expert(path: str, own: Observer) -> Iterator[Quantized]:
             # All of a module's experts add to one output, so they share its costs.
             last = [*own.sublayer.linears()][-1]
             costs = {last: sensitivity.costs[path]} if path in sensitivity.costs and own.sublayer.spec.out_proj else {}
-            self._improve_basis(own, Sensitivity(), 0)
+            self._prepare(own, Sensitivity(), 0)
             return self._quantize_sets(own, Sensitivity(costs, sensitivity.token_weights))
 
         for path in sublayer.spec.experts:
@@ -64,7 +64,7 @@ class GptqQuantizer(CalibratedQuantizer):
 
     def _quantize_sets(self, observer: Observer, sensitivity: Sensitivity) -> Iterator[Quantized]:
         sublayer, rounded = observer.sublayer, Quantized()
-        if "original" in observer.streams:
+        if "original" in observer.streams and sublayer.spec.experts:
             observer.record_original()
         for linears in sublayer.spec.sets:
             weights = self._quantize_set(observer, linears, rounded, sensitivity)
@@ -121,11 +121,14 @@ class GptqQuantizer(CalibratedQuantizer):
             weights = torch.cat([first.expand(windows, 1), rest.expand(windows, weights.shape[1] - 1)], dim=1)
         return self.context.group.shard(weights.sqrt()[..., None].split(self._batch_sizes))
 
-    def _improve_basis(self, observer: Observer, sensitivity: Sensitivity, seed: int) -> None:
-        """`seed` is the block's own, so that a resumed job draws what an unbroken one would."""
+    def _prepare(self, observer: Observer, sensitivity: Sensitivity, seed: int) -> None:
+        """Takes the original stream past the sublayer if it can, and improves the basis. `seed` is the block's own."""
         sublayer, group, device = observer.sublayer, observer.group, observer.store.device
         folds = self.folds(sublayer)
-        energies = observer.energies([fold.targets[0] for fold in folds if not fold.rotates])
+        # The original stream cannot pass a sublayer before its experts are done.
+        at_once = "original" in observer.streams and not sublayer.spec.experts
+        scaled = [fold.targets[0] for fold in folds if not fold.rotates]
+        energies = observer.record_original(scaled) if at_once else observer.energies(scaled)
 
         def choose(fold: Fold, weights: list[Tensor]) -> Change:
             if fold.rotates:
@@ -137,9 +140,10 @@ class GptqQuantizer(CalibratedQuantizer):
         def choose_all() -> list[Change]:
             return group.map([partial(choose, fold, self.target_weights(sublayer, fold, group)) for fold in folds])
 
-        for fold, rotations in self.change_basis(observer, observer.probe(), observer.retry_on_oom(choose_all)):
+        for fold, change in self.change_basis(observer, observer.probe(), observer.retry_on_oom(choose_all)):
+            observer.rebase(fold, change)
             if fold.rotates:
-                _rotate_costs(sensitivity.costs, sublayer.spec.linears[fold.source].module, fold, rotations)
+                _rotate_costs(sensitivity.costs, sublayer.spec.linears[fold.source].module, fold, change)
 
     def _factorize(self, observer: Observer, hessian: Tensor, linears: dict[str, nn.Linear]) -> Factor | None:
         warn, scheme = self.context.warn, self.context.schemes[next(iter(linears))]

@@ -7,6 +7,7 @@ A pass's step is tried again if the GPU runs out, so it changes nothing that cou
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ from quantui.calibration.activations import Activations, Slice, Store
 from quantui.core.process_group import SINGLE_PROCESS, ProcessGroup
 from quantui.hardware.devices import fast_products
 from quantui.methods.hessian import Moments
+from quantui.models.basis import change_source, change_target
 from quantui.models.loaded import LoadedSublayer
-from quantui.models.sublayers import LinearSet
+from quantui.models.sublayers import Fold, LinearSet
 
 _ENERGY_STRIDE = 16
 _PROBE_TOKENS = 64
@@ -72,20 +74,18 @@ class Observer:
         self._pass(name, add_out_proj, last=True)
         inputs.clear()
 
-    def energies(self, paths: Collection[str]) -> dict[str, Tensor]:
-        """The sum of squares of each input channel, over a sample of the quantized stream."""
-        stream, group = self.streams["quantized"], self.group
-        sums = self.retry_on_oom(lambda: {path: self._zeros(self.sublayer.spec.columns(path)) for path in paths})
+    def energies(self, paths: Sequence[str]) -> dict[str, Tensor]:
+        """Each input channel's sum of squares in the quantized stream. Past the first input, a sample serves."""
+        stream, group, sums = self.streams["quantized"], self.group, self._no_energies(paths)
 
         def step(part: Slice) -> None:
-            if paths and (group.rank + group.world_size * part.number) % _ENERGY_STRIDE == 0:
-                inputs = self.sublayer.inputs_of(paths, stream[part]).items()
-                sums.update(
-                    {path: sums[path] + self._weighted(own, path, part).square().sum(0) for path, own in inputs}
-                )
+            sampled = (group.rank + group.world_size * part.number) % _ENERGY_STRIDE == 0
+            inputs = self.sublayer.inputs_of(paths if sampled else paths[:1], stream[part])
+            sums.update(self._with_energies(sums, inputs, part))
 
-        with self.sublayer.without_experts():
-            self._pass("quantized", step)
+        if paths:
+            with self.sublayer.without_experts():
+                self._pass("quantized", step)
         group.all_reduce(*sums.values())
         return sums
 
@@ -98,7 +98,7 @@ class Observer:
 
         def step(part: Slice) -> None:
             if advance:
-                output, inputs = sublayer.capture(stream[part], paths)
+                output, inputs, _ = sublayer.capture(stream[part], paths)
             else:
                 with sublayer.without_experts():
                     inputs = sublayer.inputs_of(paths, stream[part])
@@ -112,21 +112,44 @@ class Observer:
         self.group.all_reduce(*(panel for own in moments.values() for panel in own.panels()))
         return {path: own.total() for path, own in moments.items()}
 
-    def record_original(self) -> None:
-        """Move the original stream past the float sublayer, and keep what `observe` compares each set with."""
-        stream, spec = self.streams["original"], self.sublayer.spec
+    def record_original(self, paths: Sequence[str] = ()) -> dict[str, Tensor]:
+        """Move the original stream past the float sublayer, and keep what `observe` compares each set with.
+
+        Returns the energies of the inputs at `paths`, which cost little on the way.
+        """
+        stream, spec, sums = self.streams["original"], self.sublayer.spec, self._no_energies(paths)
         sets = [each for each in spec.sets if each.per_token and not spec.is_out_proj(each)]
         outputs = [each.paths[0] for each in sets if spec.is_corrected_by_output(each)]
         inputs = [each.paths[0] for each in sets if each.paths[0] not in outputs]
         self._references = {path: Activations(self.store) for path in inputs + outputs}
 
         def step(part: Slice) -> None:
-            output, found = self.sublayer.capture(stream[part], inputs, outputs)
-            for path, rows in found.items():
-                self._references[path].record(part, rows, like=stream)
+            output, given, made = self.sublayer.capture(stream[part], {*inputs, *paths}, outputs)
+            totals = self._with_energies(sums, {path: given[path] for path in paths}, part)
+            for path, reference in self._references.items():
+                reference.record(part, (made if path in outputs else given)[path], like=stream)
             stream[part] = output
+            sums.update(totals)
 
         self._pass("original", step, last=True)
+        self.group.all_reduce(*sums.values())
+        return sums
+
+    def rebase(self, fold: Fold, change: Tensor) -> None:
+        """Bring what `record_original` kept into the basis that a fold has since given the sublayer."""
+
+        def step(reference: Activations, is_output: bool, part: Slice) -> None:
+            rows = reference[part].clone()
+            if is_output:
+                change_source(fold, change, rows.flatten(0, 1).T)
+            else:
+                change_target(fold, change if change.ndim > 1 else 1 / change, rows.flatten(0, 1))
+            reference[part] = rows
+
+        for each in self.sublayer.spec.sets:
+            path, is_output = each.paths[0], self.sublayer.spec.is_corrected_by_output(each)
+            if path in self._references and (path == fold.source if is_output else path in fold.targets):
+                self._references[path].visit(partial(step, self._references[path], is_output), cut_windows=True)
 
     def observe(self, linears: LinearSet) -> tuple[Tensor, Tensor | None]:
         """The set's Hessian in the quantized stream and, if there is an original one, the sum of r x (input)ᵀ.
@@ -182,6 +205,14 @@ class Observer:
             self.streams[name].visit(with_experts, cut_windows=not self.sublayer.spec.mixes_tokens)
         for key in [key for key in self.expert_outputs if last and key[0] == name]:
             self.expert_outputs.pop(key).clear()
+
+    def _no_energies(self, paths: Sequence[str]) -> dict[str, Tensor]:
+        return self.retry_on_oom(lambda: {path: self._zeros(self.sublayer.spec.columns(path)) for path in paths})
+
+    def _with_energies(
+        self, sums: Mapping[str, Tensor], inputs: Mapping[str, Tensor], part: Slice
+    ) -> dict[str, Tensor]:
+        return {path: sums[path] + self._weighted(own, path, part).square().sum(0) for path, own in inputs.items()}
 
     def _weighted(self, rows: Tensor, path: str, part: Slice) -> Tensor:
         if path not in self.factors or len(rows) != part.size:

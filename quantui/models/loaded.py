@@ -22,6 +22,9 @@ from quantui.models.replay import Call, ReachedError, Runner, stand_in
 from quantui.models.skeleton import override, overriding, place
 from quantui.models.sublayers import Fold, LinearSet, Sublayer
 
+Captured = dict[str, Tensor]
+"""By a module's path, as [rows, width]."""
+
 
 class LoadedSublayer(ABC):
     """It takes and gives batches of the residual stream, [windows, length, width]."""
@@ -64,20 +67,20 @@ class LoadedSublayer(ABC):
         """Meanwhile no expert is read, and the output still shows any change in what they are given."""
         return nullcontext()
 
-    def inputs_of(self, paths: Collection[str], batch: Tensor) -> dict[str, Tensor]:
-        """What these modules are given, as [rows, width]. It runs no further than it must."""
-        with self._capturing(paths, (), stop=True) as found:
+    def inputs_of(self, paths: Collection[str], batch: Tensor) -> Captured:
+        """What these modules are given. It runs no further than it must."""
+        with self._capturing(paths, (), stop=True) as (given, _):
             for part in [batch] if self.batched else batch.split(1):
                 with suppress(ReachedError):
                     self.forward(part)
-        return {path: _joined(parts) for path, parts in found.items()}
+        return _joined(given)
 
     def capture(
         self, batch: Tensor, inputs: Collection[str], outputs: Collection[str] = ()
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Its output, and what some modules are given and others give."""
-        with self._capturing(inputs, outputs, stop=False) as found:
-            return self(batch), {path: _joined(parts) for path, parts in found.items()}
+    ) -> tuple[Tensor, Captured, Captured]:
+        """Its output, what some modules are given, and what some give."""
+        with self._capturing(inputs, outputs, stop=False) as (given, made):
+            return self(batch), _joined(given), _joined(made)
 
     def without_out_proj(self, batch: Tensor) -> tuple[Tensor, Call]:
         """Its output less what the output projection adds, and what the output projection is given."""
@@ -105,28 +108,26 @@ class LoadedSublayer(ABC):
         return overriding({self.module.get_submodule(path): replayed(own) for path, own in parts.items()})
 
     @contextmanager
-    def _capturing(
-        self, inputs: Collection[str], outputs: Collection[str], stop: bool
-    ) -> Iterator[dict[str, list[Tensor]]]:
-        found: dict[str, list[Tensor]] = {path: [] for path in (*inputs, *outputs)}
+    def _capturing(self, inputs: Collection[str], outputs: Collection[str], stop: bool) -> Iterator[Any]:
+        given, made = ({path: list[Tensor]() for path in paths} for paths in (inputs, outputs))
 
-        def before(path: str, _: nn.Module, *given: Any) -> None:
-            found[path].append(Call(*given).first)
-            if stop and len(set(map(len, found.values()))) == 1:
-                raise ReachedError(Call(*given))
+        def before(path: str, _: nn.Module, *call: Any) -> None:
+            given[path].append(Call(*call).first)
+            if stop and len(set(map(len, given.values()))) == 1:
+                raise ReachedError(Call(*call))
 
-        def after(path: str, _: nn.Module, given: object, output: Tensor) -> None:
-            found[path].append(output.clone())  # Some families add to it in place.
+        def after(path: str, _: nn.Module, arguments: object, output: Tensor) -> None:
+            made[path].append(output.clone())  # Some families add to it in place.
 
         with ExitStack() as hooks:
-            for path in found:
-                module = self.module.get_submodule(path)
-                if path in inputs:
-                    hook = module.register_forward_pre_hook(functools.partial(before, path), with_kwargs=True)
-                else:
-                    hook = module.register_forward_hook(functools.partial(after, path))
-                hooks.enter_context(hook)
-            yield found
+            for path in inputs:
+                hook = functools.partial(before, path)
+                hooks.enter_context(self.module.get_submodule(path).register_forward_pre_hook(hook, with_kwargs=True))
+            for path in outputs:
+                hooks.enter_context(
+                    self.module.get_submodule(path).register_forward_hook(functools.partial(after, path))
+                )
+            yield given, made
 
 
 class BlockSublayer(LoadedSublayer):
@@ -240,9 +241,9 @@ class ExpertSublayer(LoadedSublayer):
         return batch.shape[-1] // 2
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    rows = [part.reshape(-1, part.shape[-1]) for part in parts]
-    return rows[0] if len(rows) == 1 else torch.cat(rows)
+def _joined(found: Mapping[str, Sequence[Tensor]]) -> Captured:
+    rows = {path: [part.reshape(-1, part.shape[-1]) for part in parts] for path, parts in found.items()}
+    return {path: parts[0] if len(parts) == 1 else torch.cat(parts) for path, parts in rows.items()}
 
 
 def _copied(block: nn.Module) -> nn.Module:

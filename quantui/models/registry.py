@@ -8,6 +8,7 @@ from typing import Any
 
 from quantui.core.errors import QuantUIError
 from quantui.core.subprocess_call import call_in_subprocess
+from quantui.hardware.memory import trim_heap
 from quantui.models.families import llama
 from quantui.models.spec import MAX_BLOCKS, MAX_SIZE, ModelSpec
 from quantui.models.structure import Structure
@@ -58,7 +59,9 @@ def _traced(source: Source, native: bool) -> ModelSpec:
 def _trace(source: Source, native: bool) -> ModelSpec:
     from quantui.models.tracing import trace
 
-    return trace(source, native)
+    spec = trace(source, native)
+    trim_heap()  # Its many small tensors would leave gaps for the rest of the job.
+    return spec
 
 
 def _once(identity: object, make: Callable[[], ModelSpec]) -> ModelSpec:
