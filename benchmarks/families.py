@@ -8,6 +8,7 @@ The judge is as in quality.py. Run it on an idle machine.
 import argparse
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from measure import Rows, Target, judge_targets, planned_job, print_table, run
@@ -28,7 +29,10 @@ def main() -> None:
     rows: Rows = {}
     with tempfile.TemporaryDirectory() as scratch:
         for family in ("llama", *args.families):
-            source = save_as(args.model, family, Path(scratch, f"{family}-source")) if rows else args.model
+            source = args.model
+            if rows:  # In a child, since a job would inherit this process's peak memory as its own.
+                with ProcessPoolExecutor(1) as child:
+                    source = child.submit(save_as, args.model, family, Path(scratch, f"{family}-source")).result()
             result = Path(scratch, family)
             rows[family] = planned_job(source, result, [*STANDARD_JOB.split(), "--calibration", args.calibration])
             score = run([sys.executable, args.judge, result, "--source", source, "--text", args.text]).json()

@@ -212,7 +212,8 @@ class Observer:
     def _with_energies(
         self, sums: Mapping[str, Tensor], inputs: Mapping[str, Tensor], part: Slice
     ) -> dict[str, Tensor]:
-        return {path: sums[path] + self._weighted(own, path, part).square().sum(0) for path, own in inputs.items()}
+        weights = {path: self._weighted(own.new_ones(len(own), 1), path, part)[:, 0] for path, own in inputs.items()}
+        return {path: sums[path].addmv(own.square().T, weights[path].square()) for path, own in inputs.items()}
 
     def _weighted(self, rows: Tensor, path: str, part: Slice) -> Tensor:
         if path not in self.factors or len(rows) != part.size:
