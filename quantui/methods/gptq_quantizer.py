@@ -28,7 +28,7 @@ Solve = Callable[[Tensor], QuantizedWeight]
 
 # Short of full strength, since part of what the correction finds is the calibration text's noise.
 _CORRECTION = 0.8
-
+# An expert with this many tokens for each input channel gets about half of that.
 _TOKENS_PER_COLUMN = 2
 
 

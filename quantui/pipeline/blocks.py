@@ -121,7 +121,7 @@ def _left_out(job: JobContext) -> Iterator[str]:
     """The method's steps that this model's structure rules out."""
     structure, method, effort = job.model.structure, METHODS[job.recipe.method], EFFORTS[job.recipe.effort]
     if method.sensitivity_tokens(effort) != 0 and not structure.differentiable:
-        yield "Token weights and row feedback did not apply, since this family's code has no backward pass."
+        yield "Token weights and row feedback did not apply, since this family's code has no quick backward pass."
     found: dict[tuple[str, str], dict[str, None]] = {}
     for sublayer in chain.from_iterable(job.model.spec.sublayers):
         for step, path, reason in method.left_out(sublayer, effort, job.recipe.keep_basis):
