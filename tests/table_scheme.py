@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from quantui.core.scheme import Scheme
+from quantui.core.scheme import GridScheme
 
 TABLE = torch.tensor([-32, -24, -18, -13, -9, -6, -3, -1, 1, 3, 6, 9, 13, 18, 24, 32]) / 32
 RUN = 16  # The columns that share a sub-scale.
 
 
 @dataclass(frozen=True)
-class TableScheme(Scheme):
+class TableScheme(GridScheme):
     """A weight is `scale * sub_scale * TABLE[code]`, where a scale is a whole multiple of the matrix's `unit`."""
 
     weight_type = "table"

@@ -32,12 +32,7 @@ Rounder: TypeAlias = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
 
 @dataclass(frozen=True)
 class Scheme(ABC):
-    """A weight type: `bits`-wide codes, in groups of `group_size` adjacent columns that are fitted together.
-
-    A group is what GGUF calls a block, or a K-quant's super-block. A level is a storable weight divided by its
-    group's scale. In every tensor here the first axis runs through a group, and the rest match the grid's: one lane
-    for each group of each row. Act-order shuffles the first axis, so `columns` gives each entry's place in the group.
-    """
+    """A weight type: `bits`-wide codes, in groups of `group_size` adjacent columns that are fitted together."""
 
     weight_type: ClassVar[str]
     group_sizes: ClassVar[tuple[int, ...]] = GROUP_SIZES
@@ -56,6 +51,22 @@ class Scheme(ABC):
         A field that is set stays so. Call this before splitting a matrix by rows, so that the parts can be stacked.
         """
         return self
+
+    def holds(self, other: Scheme) -> bool:
+        """Whether weights of the other scheme are of this one too, with the same codes."""
+        return self == other
+
+    def __str__(self) -> str:
+        return f"{self.bits}-bit {self.weight_type}, groups of {self.group_size}"
+
+
+class GridScheme(Scheme):
+    """One whose weights are rounded one by one, on a grid that is fitted to their group first.
+
+    A level is a storable weight divided by its group's scale. In every tensor here the first axis runs through a
+    group, and the rest match the grid's: one lane for each group of each row. Act-order shuffles the first axis, so
+    `columns` gives each entry's place in the group.
+    """
 
     @abstractmethod
     def fit(self, groups: Tensor, columns: Tensor, importance: Tensor | None, count: int) -> Grid:
@@ -76,16 +87,9 @@ class Scheme(ABC):
     def decode(self, codes: Tensor, grid: Grid) -> None:
         """Turns whole groups of float32 codes, in their stored order, into their weights in place."""
 
-    def holds(self, other: Scheme) -> bool:
-        """Whether weights of the other scheme are of this one too, with the same codes."""
-        return self == other
-
-    def __str__(self) -> str:
-        return f"{self.bits}-bit {self.weight_type}, groups of {self.group_size}"
-
 
 @dataclass(frozen=True)
-class IntScheme(Scheme):
+class IntScheme(GridScheme):
     """Uniform integers: a weight is `scale * (code - zero)`. A symmetric scheme stores no zero points."""
 
     weight_type = "int"

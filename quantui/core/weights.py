@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantui.core.scheme import Grid, IntScheme, Scheme
+from quantui.core.ggml_types import GgmlScheme
+from quantui.core.scheme import Grid, GridScheme, IntScheme, Scheme
 from quantui.core.weight_types import WEIGHT_TYPES
+
+_DECODED_AT_ONCE = 1 << 22
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
@@ -48,9 +51,9 @@ class QuantizedWeight:
 
     scheme: Scheme
     packed: Tensor
-    """int32 [rows, columns * bits / 32]."""
+    """int32 [rows, columns * bits / 32] or, for a GGUF type, its blocks as uint8 [rows, bytes]."""
     scales: Tensor
-    """float32 [rows, groups]. They may be negative."""
+    """float32 [rows, groups]. They may be negative. A GGUF type has none outside its blocks."""
     zeros: Tensor | None = None
     """uint8 [rows, groups]; None when symmetric."""
     extras: Grid = field(default_factory=dict)
@@ -69,6 +72,10 @@ class QuantizedWeight:
         )
 
     @classmethod
+    def from_blocks(cls, scheme: GgmlScheme, blocks: Tensor) -> "QuantizedWeight":
+        return cls(scheme, blocks, blocks.new_empty(len(blocks), 0, dtype=torch.float32))
+
+    @classmethod
     def stack_rows(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
         if len(schemes := {part.scheme for part in parts}) > 1:
             raise ValueError(f"Rows of different schemes cannot be stacked: {schemes}.")
@@ -78,7 +85,8 @@ class QuantizedWeight:
     @classmethod
     def load(cls, path: Path, device: torch.device) -> "QuantizedWeight":
         weight_type, settings, packed, grid = torch.load(path, "cpu", weights_only=True)
-        return cls._from_grid(WEIGHT_TYPES[weight_type](**settings), packed, **grid).to(device)
+        kind = GgmlScheme if weight_type == GgmlScheme.weight_type else WEIGHT_TYPES[weight_type]
+        return cls._from_grid(kind(**settings), packed, **grid).to(device)
 
     def save(self, path: Path) -> None:
         """To a scratch file, which only this version of QuantUI needs to read."""
@@ -88,7 +96,9 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.scales.shape[0], self.scales.shape[1] * self.scheme.group_size
+        scheme = self.scheme
+        groups = self.packed.shape[1] // scheme.block_bytes if isinstance(scheme, GgmlScheme) else self.scales.shape[1]
+        return len(self.packed), groups * scheme.group_size
 
     @property
     def grid(self) -> Grid:
@@ -112,6 +122,9 @@ class QuantizedWeight:
 
     def dequantize(self, out: Tensor | None = None) -> Tensor:
         """The float32 matrix, written into `out` if there is one."""
+        if isinstance(self.scheme, GgmlScheme):
+            return _decode_blocks(self.packed, self.scheme, self.scales.new_empty(self.shape) if out is None else out)
+        assert isinstance(self.scheme, GridScheme)
         dense = self.codes().float() if out is None else out.copy_(self.codes())
         self.scheme.decode(dense.unflatten(1, (-1, self.scheme.group_size)).permute(2, 0, 1), self.grid)
         return dense
@@ -140,6 +153,16 @@ class QuantizedWeight:
     def _map(self, change: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
         grid = {name: change(tensor) for name, tensor in self.grid.items()}
         return self._from_grid(self.scheme, change(self.packed), **grid)
+
+
+def _decode_blocks(blocks: Tensor, scheme: GgmlScheme, out: Tensor) -> Tensor:
+    import gguf
+
+    kind, step = gguf.GGMLQuantizationType[scheme.name], max(1, _DECODED_AT_ONCE // out.shape[1])
+    for first in range(0, len(blocks), step):
+        some = blocks[first : first + step].cpu().contiguous().numpy()
+        out[first : first + step] = torch.from_numpy(gguf.dequantize(some, kind))
+    return out
 
 
 def rows_of(table: QuantizedWeight | Tensor, rows: Tensor | slice) -> Tensor:

@@ -34,6 +34,14 @@ class PackingFault(StrEnum):
     KEEPS_FLOAT32 = auto()
 
 
+class GgufMatrix(NamedTuple):
+    """Linears, or a table, that a GGUF file must give one type, such as all the experts of a projection."""
+
+    modules: tuple[str, ...]
+    run: int
+    """How many adjacent columns stay together in the file, which a block must divide. With 0, no code is kept."""
+
+
 @dataclass(frozen=True)
 class GgufArchitecture:
     """A model as llama.cpp must be told of it."""
@@ -45,6 +53,10 @@ class GgufArchitecture:
     """Those that llama.cpp will use if the model has them, under transformers' names."""
     rope_factors: list[float]
     parameters: int
+    matrices: Sequence[GgufMatrix]
+    """Every quantized linear and every table is in exactly one."""
+    shapes: Mapping[str, tuple[int, ...]]
+    """Of every tensor in the file, by its name there, in torch's order of axes."""
 
 
 @dataclass(frozen=True)

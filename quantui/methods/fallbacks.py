@@ -34,5 +34,5 @@ def note_damping(warn: Warn, names: Iterable[str], factor: Factor) -> None:
 
 
 def note_clipping(warn: Warn, weights: Mapping[str, QuantizedWeight]) -> None:
-    if clipped := [name for name, weight in weights.items() if weight.scales.abs().max() >= LARGEST_SCALE]:
+    if clipped := [name for name, weight in weights.items() if (weight.scales.abs() >= LARGEST_SCALE).any()]:
         warn(f"Weights too large for a scale in fp16 were clipped: {', '.join(clipped)}.")

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from quantui.core.errors import QuantUIError
-from quantui.formats.description import GgufArchitecture
+from quantui.formats.description import GgufArchitecture, GgufMatrix
 from quantui.models.layout import ATTENTION, EMBEDDING, FINAL_NORM, HEAD, MLP, block_name
 from quantui.models.spec import ModelSpec
+from quantui.sources.gguf_layout import to_gguf_name
 from quantui.sources.source import Source
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
@@ -43,9 +44,13 @@ def gguf_architecture(source: Source, spec: ModelSpec) -> GgufArchitecture:
         }
     except (LookupError, TypeError, ValueError, ArithmeticError) as error:
         raise QuantUIError(f"A setting in the config of {source.name} is malformed ({error!r}). Mend it.") from error
-    tensors = _tensors(spec)
-    parameters = _parameters(source, spec, tensors)
-    return GgufArchitecture(ARCHITECTURES[spec.model_type], settings, tensors, factors, parameters)
+    name, tensors = ARCHITECTURES[spec.model_type], _tensors(spec)
+    modules = spec.linear_shapes() | dict.fromkeys((EMBEDDING, HEAD)[: 2 - spec.tied], (spec.vocab, spec.hidden))
+    vectors = {own: info.shape for own, info in source.tensors.items() if own in tensors and len(info.shape) == 1}
+    found = vectors | {f"{module}.weight": shape for module, shape in modules.items()}
+    shapes = {str(to_gguf_name(own, name)): tuple(shape) for own, shape in found.items()}
+    matrices = [GgufMatrix((module,), shape[1]) for module, shape in modules.items()]
+    return GgufArchitecture(name, settings, tensors, factors, sum(map(math.prod, shapes.values())), matrices, shapes)
 
 
 def _context(config: Mapping[str, Any], spec: ModelSpec) -> int:
@@ -60,12 +65,6 @@ def _slides(config: Mapping[str, Any], spec: ModelSpec) -> bool:
     if kinds := config.get("layer_types"):
         return "sliding_attention" in kinds
     return spec.model_type == "mistral" or config.get("max_window_layers", 28) < spec.blocks
-
-
-def _parameters(source: Source, spec: ModelSpec, tensors: frozenset[str]) -> int:
-    vectors = (info.shape for name, info in source.tensors.items() if name in tensors and len(info.shape) == 1)
-    tables = [(spec.vocab, spec.hidden)] * (1 if spec.tied else 2)
-    return sum(map(math.prod, (*spec.linear_shapes().values(), *tables, *vectors)))
 
 
 def _rope(spec: ModelSpec) -> tuple[dict[str, Any], list[float]]:
