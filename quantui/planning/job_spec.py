@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantui.core.errors import refuse_tokens
+from quantui.core.errors import QuantUIError, refuse_tokens
 from quantui.methods.recipe import Recipe
+from quantui.planning.sizes import SizeChoice, size_of, with_size
+
+MAX_SIZES = 32
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,20 @@ class JobSpec:
     ray: str | None = None
     trust_remote_code: bool = False
     report: bool = True
+    more_sizes: tuple[SizeChoice, ...] = ()
+    """Further GGUF files of the same result. Each is made as `recipe` is, but for its size."""
 
     def __post_init__(self) -> None:
         refuse_tokens("A name or an address", self.model, self.revision, self.report_text, self.ray)
+        if self.more_sizes and (self.recipe.format != "gguf" or size_of(self.recipe) is None):
+            raise QuantUIError(
+                "Only GGUF files, each of a named type or a target size, can share a result. "
+                "Choose the gguf format, or run a job for each size."
+            )
+        if len(self.recipes) > MAX_SIZES:
+            raise QuantUIError(f"A job makes at most {MAX_SIZES} sizes. Give fewer.")
+
+    @property
+    def recipes(self) -> tuple[Recipe, ...]:
+        """One for each size, however often it was given."""
+        return tuple(dict.fromkeys([self.recipe, *(with_size(self.recipe, size) for size in self.more_sizes)]))
