@@ -10,6 +10,7 @@ from quantui.formats.floats import FloatFormat
 from quantui.formats.fp8 import Fp8Format
 from quantui.formats.gguf.format import GgufFormat
 from quantui.formats.gptq import GptqFormat
+from quantui.formats.mxfp4 import Mxfp4Format
 
 _WRITTEN: tuple[Format, ...] = (
     CompressedTensorsFormat(),
@@ -18,7 +19,7 @@ _WRITTEN: tuple[Format, ...] = (
     GgufFormat(),
     FloatFormat(),
 )
-_ONLY_READ = (AutoRoundFormat(), Fp8Format())
+_ONLY_READ = (AutoRoundFormat(), Fp8Format(), Mxfp4Format())
 
 FORMATS = {format.name: format for format in _WRITTEN}
 """Those that a result can be saved in."""

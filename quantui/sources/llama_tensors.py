@@ -25,7 +25,7 @@ _BIASES: dict[str, Mapping[str, tuple[str | None, bool]]] = {
 _IN_BODY = re.compile(r"^(model\.){0,2}(?=(embed_tokens|layers|norm)\.)")
 _OF_THE_MODEL = re.compile(r"lm_head\.|model\.(embed_tokens|layers|norm)\.")
 _FUSED_EXPERTS = re.compile(r"(model\.layers\.\d{1,3}\.(?:mlp|block_sparse_moe)\.experts)\.(gate_up|down)_proj")
-_MAX_EXPERTS = 1024
+MAX_EXPERTS = 1024
 
 Tensors = dict[str, TensorInfo]
 
@@ -50,7 +50,7 @@ def usual_names(config: Mapping[str, Any], stored: Tensors) -> Tensors:
 
 def _unfused(name: str, whole: TensorInfo, parts: tuple[str, ...] | None) -> Iterator[tuple[str, TensorInfo]]:
     fused = _FUSED_EXPERTS.fullmatch(name)
-    if not fused or len(whole.shape) != 3 or whole.shape[0] > _MAX_EXPERTS:
+    if not fused or len(whole.shape) != 3 or whole.shape[0] > MAX_EXPERTS:
         yield name, whole
         return
     gate, up, down = parts or ("gate_proj", "up_proj", "down_proj")

@@ -11,6 +11,7 @@ from quantui.sources import llama_tensors
 from quantui.sources.folders import Folder
 from quantui.sources.headers import CONFIG_FILE, TensorInfo, narrowed, read_config
 from quantui.sources.llama_tensors import HEAD, Tensors
+from quantui.sources.mxfp4_tensors import experts_apart
 
 _QUANTIZATION = "quantization_config"
 # They point to files that a result does not have.
@@ -41,7 +42,7 @@ def normalized(folder: Folder, config: dict[str, Any], stored: Tensors) -> tuple
     config = {key: value for key, value in config.items() if key not in _OF_ONE_FOLDER}
     tensors = {
         name: narrowed(info) if name.endswith((".weight", ".bias")) else info
-        for name, info in stored.items()
+        for name, info in experts_apart(stored).items()
         if not _is_old_mask(name, info)
     }
     notes = _normalize_quantization(folder, config, tensors)
