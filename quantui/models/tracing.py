@@ -29,6 +29,7 @@ Blocks = tuple[tuple[Sublayer, ...], ...]
 
 _ROUTER = re.compile(r"(^|\.)(router|gate|wg|shared_expert_gate)(\.|$)")
 _INDEXER = re.compile(r"\.indexer\.")
+_STATE_GATE = re.compile(r"\.in_proj_(a|b|ba)$")
 _FEWEST_ROWS = 32
 _LEAST_QUANTIZED = 0.5
 _LARGEST_FLOAT = 1 << 28
@@ -236,8 +237,10 @@ class _Tracer:
         return getattr(self._run.modules[owner], leaf)
 
     def _stays_float(self, path: str) -> bool:
-        """A small error in a router or an indexer picks another expert or token. Narrow gates save next to nothing."""
-        chooses = _INDEXER.search(path) or (self._run.experts and _ROUTER.search(path))
+        """A small error in a router or an indexer picks another expert or token, and one in the gates of a recurrent
+        state grows with each token. Narrow gates save next to nothing.
+        """
+        chooses = _INDEXER.search(path) or _STATE_GATE.search(path) or (self._run.experts and _ROUTER.search(path))
         return bool(chooses) or (len(self._run.modules[path].weight) < _FEWEST_ROWS and not self._native)
 
     def _quantizable(self, path: str) -> StoredLinear | None:
