@@ -16,6 +16,13 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 _FEWEST_TOKENS = 8
+# transformers itself reads it so inside Kimi K2.5.
+_KNOWN_AS = {"kimi_k2": "deepseek_v3"}
+
+
+def _model_type(source: Source) -> str:
+    named = str(source.config.get("model_type"))
+    return _KNOWN_AS.get(named, named)
 
 
 def needs_own_code(source: Source) -> bool:
@@ -23,7 +30,7 @@ def needs_own_code(source: Source) -> bool:
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
     own = source.config.get("auto_map")
-    known = str(source.config.get("model_type")) in CONFIG_MAPPING_NAMES
+    known = _model_type(source) in CONFIG_MAPPING_NAMES
     return not known and isinstance(own, dict) and "AutoConfig" in own
 
 
@@ -38,7 +45,7 @@ def model_config(source: Source) -> PreTrainedConfig:
     if own_code:
         _require_trust(source, "model")
         fetch_side_files(source)
-    elif str(settings.get("model_type")) not in CONFIG_MAPPING:
+    elif _model_type(source) not in CONFIG_MAPPING:
         raise QuantUIError(
             f"The installed transformers does not know the architecture {settings.get('model_type')!r:.80}, "
             f"and {source.name} brings no code for it. Upgrade transformers, or choose another model."
@@ -49,6 +56,7 @@ def model_config(source: Source) -> PreTrainedConfig:
             config.name_or_path = source.folder
             return config
         settings.pop("auto_map", None)
+        settings["model_type"] = _model_type(source)
         if settings["model_type"] == "mistral" and "layer_types" in settings:  # As `AutoConfig.from_pretrained` does.
             settings["model_type"] = "ministral"
         config = AutoConfig.for_model(**settings)

@@ -10,17 +10,32 @@ from tokenizers import AddedToken, Tokenizer, decoders
 from quantui.core.errors import QuantUIError
 
 SPACE = "▁"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
+_ENDING, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_WORDS = rf"{_ENDING}|{_LEAD}\p{{L}}+|"
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _cased_words(ending: str = "", without: str = "") -> str:
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}" + f"{without}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}" + f"{without}]"
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}|"
+
+
+_QWEN35 = rf"{_ENDING}|{_LEAD}" + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+_GPT_4O = _cased_words(f"{_ENDING}?") + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*"
+_KIMI = r"[\p{Han}]+|" + _cased_words(f"{_ENDING}?", r"&&[^\p{Han}]") + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+_DEEPSEEK = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+_DEEPSEEK += r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
 # The names of each splitting, by whether a word that is a token is taken whole, whatever the merges make of it.
 _SPLITTINGS = {
     ("words",): {False: "gpt-2"},
     ("digits", "words"): {False: "smollm"},
     (_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES, "bytes"): {True: "llama-bpe", False: "smaug-bpe"},
     (_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES, "bytes"): {False: "qwen2"},
-    (_CASED_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES, "bytes"): {True: "tekken"},
+    (_cased_words() + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES, "bytes"): {True: "tekken"},
+    (_QWEN35 + _SPACES, "bytes"): {False: "qwen35"},
+    (_GPT_4O + _SPACES, "bytes"): {False: "gpt-4o"},
+    (_KIMI + _SPACES, "bytes"): {False: "kimi-k2"},
+    (r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", _DEEPSEEK + _SPACES, "bytes"): {False: "deepseek-v3"},
 }
 _KEEPING_MATCHES = (("Isolated", False), ("Isolated", True), ("Removed", True))
 _PREPEND = {"type": "Prepend", "prepend": SPACE}
@@ -126,7 +141,7 @@ def _describe(splitter: dict[str, Any]) -> str:
     if splitter["type"] == "Digits" and splitter["individual_digits"]:
         return "digits"
     if splitter["type"] == "Split" and (splitter["behavior"], splitter["invert"]) in _KEEPING_MATCHES:
-        return splitter["pattern"].get("Regex", "")
+        return splitter["pattern"].get("Regex", "").replace("\r\n", r"\r\n")
     return splitter["type"]
 
 

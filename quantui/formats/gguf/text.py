@@ -17,6 +17,7 @@ from quantui.core.subprocess_call import call_in_subprocess
 from quantui.formats.gguf.go_template import go_template
 from quantui.formats.gguf.modelfile import MODELFILE
 from quantui.formats.gguf.pretokenizer import adds_spaces_to, algorithm_keys, strips_as_phi3, was_trained_as_smollm
+from quantui.formats.gguf.tiktoken_rules import with_merges
 from quantui.formats.gguf.vocabulary import role_keys, token_keys
 from quantui.sources import model_classes
 from quantui.sources.chat_template import Chat, ChatTemplate
@@ -60,8 +61,9 @@ def _remembered(
 
 
 def _describe(source: Source, size: int, ends: Sequence[int]) -> TextKeys:
-    tokenizer = model_classes.tokenizer(source)
-    if not hasattr(tokenizer, "backend_tokenizer"):
+    own = model_classes.tokenizer(source)
+    tokenizer = own if hasattr(own, "backend_tokenizer") else with_merges(own)
+    if tokenizer is None:
         raise QuantUIError(
             f"The tokenizer of {source.name} is Python code, which GGUF cannot hold. Choose another format."
         )
