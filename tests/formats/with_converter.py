@@ -1,7 +1,11 @@
-"""Runs llama.cpp's converter on several folders, with one start-up: with_converter.py SOURCES FOLDER..."""
+"""Runs llama.cpp's converter on several folders, with one start-up: with_converter.py SOURCES FOLDER...
+
+Of a folder whose name starts with mmproj, it converts the vision tower.
+"""
 
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 sys.path.insert(0, sys.argv[1])
 import convert_hf_to_gguf
@@ -20,4 +24,5 @@ def name_of_splitting(model, tokenizer):
 TextModel.get_vocab_base_pre = name_of_splitting
 for folder in sys.argv[2:]:
     sys.argv[1:] = [folder, "--outtype", "bf16", "--outfile", f"{folder}.gguf"]
+    sys.argv += ["--mmproj"] * Path(folder).name.startswith("mmproj")
     convert_hf_to_gguf.main()
