@@ -52,6 +52,8 @@ def save_vision_model(folder, family, **overrides):
                 tensor.fill_(-1.5 if name.endswith("_min") else 1.25)
             elif name.endswith(("_min", "_max")):
                 tensor.uniform_(1, 2).mul_(-1 if name.endswith("_min") else 1)
+            elif family == "gemma4" and "q_norm" in name:  # Its attention has no scale of its own.
+                tensor.uniform_(0.15, 0.35)
             elif tensor.ndim > 1:
                 tensor.normal_(std=tensor[0].numel() ** -0.5)
             else:
