@@ -8,14 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnProgress
-from quantui.core.units import parse_size
 from quantui.distributed.options import ClusterOptions, check_ray
 from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.hardware.machine import Machine, probe_machine
 from quantui.methods.recipe import Recipe
 from quantui.planning.job_spec import JobSpec
+from quantui.planning.size_options import size_settings
 
 if TYPE_CHECKING:
     from quantui.backends.registry import BackendStatus
@@ -29,7 +28,8 @@ class JobOptions(TypedDict, total=False):
     method: str
     effort: str
     bits: int
-    target_size: str | int | None
+    gguf_type: str | Sequence[str] | None
+    target_size: str | int | Sequence[str | int] | None
     group_size: int | None
     asymmetric: bool
     keep_basis: bool
@@ -97,10 +97,7 @@ def run_spec(spec: JobSpec, output: str | Path, on_progress: OnProgress | None =
 
 def job_spec(model: str | Path, calibration: str | Path | Sequence[str | Path] = (), **options: Any) -> JobSpec:
     """From `JobOptions`."""
-    if options.get("target_size") is not None:
-        if "bits" in options:
-            raise QuantUIError("A target size chooses the bits for each layer. Give one or the other.")
-        options["target_size"] = parse_size(options["target_size"])
+    options |= size_settings(options)
     if isinstance(options.get("report_text"), Path):
         options["report_text"] = str(options["report_text"])
     sources = [calibration] if isinstance(calibration, str | Path) else calibration

@@ -7,6 +7,7 @@ from contextlib import suppress
 from quantui.backends.registry import BACKEND_NAMES
 from quantui.core.scheme import BIT_WIDTHS, GROUP_SIZES
 from quantui.engine import reply
+from quantui.formats.gguf.mixes import USUAL_NAMES
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.methods.recipe import EFFORTS, METHODS, Recipe
 
@@ -105,7 +106,20 @@ def _add_job_options(parser: ArgumentParser, needs_output: bool) -> None:
     add("--method", type=str.lower, choices=METHODS, help=f"rtn is plain rounding (default: {default.method})")
     add("--effort", type=str.lower, choices=EFFORTS, help=f"how long to search (default: {default.effort})")
     add("--bits", type=int, choices=BIT_WIDTHS, help=f"bits per weight (default: {default.bits})")
-    add("--target-size", metavar="SIZE", help="instead of --bits: fill this size, such as 900MB, with mixed widths")
+    add(
+        "--gguf-type",
+        action="append",
+        metavar="TYPE",
+        help="instead of --bits: a GGUF file no larger than llama.cpp's of this name; A,B makes both. "
+        f"Types: {', '.join(USUAL_NAMES)}",
+    )
+    add(
+        "--target-size",
+        action="append",
+        metavar="SIZE",
+        help="instead of --bits: fill this size, such as 900MB or 250000000B, with mixed widths; "
+        "for GGUF, A,B makes both",
+    )
     add("--group-size", type=int, choices=GROUP_SIZES, help="weights per scale (default: the largest that fits)")
     add("--asymmetric", action="store_true", help="store a zero point for each group")
     add("--keep-basis", action="store_true", help="fold nothing into the weights, so that adapters still fit")

@@ -7,12 +7,16 @@ from quantui.core.errors import QuantUIError
 from quantui.core.paths import unquote
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+)\s*([kmgt])(i?)b?", re.IGNORECASE)
+_BYTES = re.compile(r"(\d{4,18})\s*b(?:ytes)?", re.IGNORECASE)  # With fewer digits, as in 7B, it counts parameters.
 
 
 def parse_size(size: str | int) -> int:
-    """Bytes in `900MB`, `2gb` or `2 GiB`. An integer is already bytes."""
+    """Bytes in `900MB`, `2gb`, `2 GiB` or `250000000B`. An integer is already bytes."""
     count = size if isinstance(size, int) else 0
-    if isinstance(size, str) and (match := _SIZE.fullmatch(unquote(unicodedata.normalize("NFKC", size)))):
+    text = unquote(unicodedata.normalize("NFKC", size)) if isinstance(size, str) else ""
+    if match := _BYTES.fullmatch(text):
+        count = int(match[1])
+    elif match := _SIZE.fullmatch(text):
         number, prefix, binary = match.groups()
         count = round(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1))
     if count <= 0:

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from quantui.core.errors import refuse_tokens, require_choice, require_range
+from quantui.core.errors import QuantUIError, refuse_tokens, require_choice, require_range
 from quantui.core.scheme import BIT_WIDTHS, IntScheme
 from quantui.core.weight_types import WEIGHT_TYPES
+from quantui.formats.gguf.mixes import USUAL_NAMES
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.methods.effort import EFFORTS
 from quantui.methods.registry import METHODS
@@ -22,6 +23,8 @@ class Recipe:
     bits: int = 4
     target_size: int | None = None
     """Bytes of weights to fill, with a width for each linear. It takes the place of `bits`."""
+    gguf_type: str | None = None
+    """One of llama.cpp's names, such as Q4_K_M. It is a target size: that of llama-quantize's file of the name."""
     group_size: int | None = None
     """None takes the largest size that divides every layer."""
     asymmetric: bool = False
@@ -46,6 +49,10 @@ class Recipe:
             require_choice("group size", self.group_size, WEIGHT_TYPES[self.weight_type].group_sizes)
         if self.target_size is not None:
             require_range("target size", self.target_size, 1, 2**63)
+        if self.gguf_type is not None:
+            require_choice("GGUF type", self.gguf_type, USUAL_NAMES)
+            if self.format != "gguf" or self.target_size is not None:
+                raise QuantUIError("A GGUF type needs the gguf format, and takes the place of a target size.")
         require_range("number of samples", self.samples, 1, MAX_SAMPLES)
         require_range("sample length", self.length, MIN_LENGTH, MAX_LENGTH)
         require_range("seed", self.seed, 0, 2**32 - 1)
@@ -62,8 +69,13 @@ class Recipe:
         return METHODS[self.method].calibrates
 
     @property
+    def mixes_types(self) -> bool:
+        """Whether it fills a size, by measuring what each linear should get."""
+        return self.gguf_type is not None or self.target_size is not None
+
+    @property
     def calibrates(self) -> bool:
-        return self.has_effort or self.target_size is not None
+        return self.has_effort or self.mixes_types
 
     @property
     def rounds(self) -> bool:
@@ -75,6 +87,6 @@ class Recipe:
         tokens = METHODS[self.method].sensitivity_tokens(EFFORTS[self.effort]) if differentiable else 0
         if tokens is None:
             return available
-        if self.target_size is not None:
+        if self.mixes_types:
             tokens = max(tokens, _ALLOCATION_TOKENS)
         return min(available, -(-tokens // self.length))

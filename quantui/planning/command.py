@@ -1,17 +1,24 @@
 """A job as the command that runs it."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from quantui.methods.recipe import Recipe
+from quantui.planning.sizes import SizeChoice, size_name, size_of
 
 
-def quantize_command(model: str, output: str, recipe: Recipe, **options: object) -> str:
+def quantize_command(
+    model: str, output: str, recipe: Recipe, more_sizes: Sequence[SizeChoice] = (), **options: object
+) -> str:
     """For a POSIX shell. Flags are named as the recipe's fields and the options are; defaults are left out."""
     default = asdict(Recipe())
     settings = {name: value for name, value in asdict(recipe).items() if value != default[name]}
-    if recipe.target_size:
-        settings["target_size"] = exact_size(recipe.target_size)
+    sizes = [size_of(recipe), *more_sizes]
+    for name, kind in (("gguf_type", str), ("target_size", int)):
+        settings[name] = ",".join(size_name(size) for size in sizes if isinstance(size, kind))
+    if recipe.gguf_type:  # It implies the format.
+        del settings["format"]
     words = ["quantui", "quantize", model, "-o", output]
     for name, value in (settings | options).items():
         flag = "--" + name.replace("_", "-")
@@ -21,8 +28,3 @@ def quantize_command(model: str, output: str, recipe: Recipe, **options: object)
             for each in map(str, value if isinstance(value, tuple) else [value]):
                 words += [f"{flag}={each}"] if each.startswith("-") else [flag, each]
     return shlex.join(words)
-
-
-def exact_size(size: int) -> str:
-    unit, factor = ("GB", 10**9) if size >= 10**9 else ("MB", 10**6)
-    return f"{size / factor:.9f}".rstrip("0").rstrip(".") + unit

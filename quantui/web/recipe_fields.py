@@ -12,8 +12,8 @@ from quantui.distributed.options import ray_obstacle
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.hardware.gpu import probe_gpus
 from quantui.methods.recipe import EFFORTS, METHODS, Recipe
-from quantui.planning.command import exact_size
 from quantui.planning.job_spec import JobSpec
+from quantui.planning.sizes import size_name
 from quantui.web.parts import METHOD_NAMES, Form, function, heading, line, on, segments, show_changes, view
 
 _HERE = "QuantUI"
@@ -104,7 +104,7 @@ class RecipeFields:
     def values_of(self, spec: JobSpec) -> Form:
         recipe = spec.recipe
         values = vars(spec) | vars(recipe) | {"runtime": _HERE, "group_size": recipe.group_size or _AUTO}
-        values["target_size"] = recipe.target_size and exact_size(recipe.target_size)
+        values["target_size"] = recipe.target_size and size_name(recipe.target_size)
         return {
             field: str(values[name] or "") if isinstance(field, gr.Textbox) else values[name]
             for name, field in self.fields.items()

@@ -6,13 +6,21 @@ from quantui.core.units import format_duration, format_size, parse_size
 
 @pytest.mark.parametrize(
     ("typed", "size"),
-    [("900MB", 900_000_000), ("2gb", 2 * 10**9), (" 2 GiB ", 2**31), ("1.5G", 1_500_000_000), (".5gb", 5 * 10**8)],
+    [
+        ("900MB", 900_000_000),
+        ("2gb", 2 * 10**9),
+        (" 2 GiB ", 2**31),
+        ("1.5G", 1_500_000_000),
+        (".5gb", 5 * 10**8),
+        ("236985601B", 236_985_601),
+        ("4096 bytes", 4096),
+    ],
 )
 def test_sizes_as_people_type_them(typed, size):
     assert parse_size(typed) == size
 
 
-@pytest.mark.parametrize("typed", ["", "2", "GB", "-1GB", "1,500MB", "2 apples", "0GB", 0, -5])
+@pytest.mark.parametrize("typed", ["", "2", "GB", "-1GB", "1,500MB", "2 apples", "0GB", "7B", "1.5B", 0, -5])
 def test_an_unclear_size_is_refused(typed):
     with pytest.raises(QuantUIError, match="such as 900MB"):
         parse_size(typed)

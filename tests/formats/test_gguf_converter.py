@@ -15,6 +15,10 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 import quantui
+from quantui.formats.gguf.mixes import usual_bytes
+from quantui.models.export import describe_model
+from quantui.models.registry import model_spec
+from quantui.sources.source import inspect_source
 from tests.formats.gguf_cases import (
     CHATML,
     ENDS,
@@ -23,6 +27,7 @@ from tests.formats.gguf_cases import (
     TEMPLATES,
     VOCAB,
     gguf_file,
+    program,
     save_tokenizer,
     update_json,
 )
@@ -143,6 +148,12 @@ def test_we_write_every_key_and_tensor_that_it_does(sources, hub, tmp_path, name
     hub.models[f"owner/{name}"] = sources / name
     output = quantui.convert(f"owner/{name}", tmp_path / "out", format="gguf").output
     assert_holds_all_of(sources / f"{name}.gguf", gguf_file(output))
+
+    # Here, since the tokenizer has just been described.
+    source, theirs = inspect_source(f"owner/{name}"), tmp_path / "theirs.gguf"
+    command = [program("llama-quantize", "QUANTUI_TEST_LLAMA"), sources / f"{name}.gguf", theirs, "Q4_K_M", "1"]
+    subprocess.run(command, capture_output=True, check=True)
+    assert 0 <= theirs.stat().st_size - usual_bytes("Q4_K_M", describe_model(source, model_spec(source))) < 3000
 
 
 @pytest.mark.slow

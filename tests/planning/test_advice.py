@@ -138,7 +138,7 @@ def test_the_command_parses_back_to_the_same_job(target):
     program, *words = shlex.split(quantize_command("/models/my 模型", "out", recipe, **options))
     parsed = vars(build_parser().parse_args(words))
     if target:
-        parsed["target_size"] = parse_size(parsed["target_size"])
+        parsed["target_size"] = parse_size(*parsed["target_size"])
     parsed["calibration"] = tuple(parsed["calibration"])
     assert (program, parsed["model"], parsed["output"]) == ("quantui", "/models/my 模型", "out")
     assert Recipe(**{name: parsed[name] for name in asdict(recipe) if name in parsed}) == recipe

@@ -26,7 +26,7 @@ class GgufMetadata:
 
     @property
     def nbytes(self) -> int:
-        return _OPENING_BYTES + sum(_value_bytes(key) + 4 + _value_bytes(value) for key, value in self.keys.items())
+        return _OPENING_BYTES + key_bytes(self.keys)
 
 
 def metadata_of(model: ModelDescription) -> GgufMetadata:
@@ -44,6 +44,10 @@ def metadata_of(model: ModelDescription) -> GgufMetadata:
     keys |= {f"{architecture.name}.{key}": value for key, value in architecture.settings.items()} | text.keys
     for_ollama = modelfile_settings(text.go_template, [*text.stops, *generation.stop_strings], generation.sampling)
     return GgufMetadata(name, architecture, keys, for_ollama, [*text.warnings, *sampling_warnings(generation)])
+
+
+def key_bytes(keys: dict[str, Any]) -> int:
+    return sum(_value_bytes(key) + 4 + _value_bytes(value) for key, value in keys.items())
 
 
 def _value_bytes(value: object) -> int:
