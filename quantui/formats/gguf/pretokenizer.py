@@ -73,6 +73,8 @@ def _sentencepiece(rules: dict[str, Any]) -> dict[str, Any] | None:
     model, normalizers, splitters = rules["model"], _normalizers(rules), _splitters(rules)
     if not model["byte_fallback"] or (model["ignore_merges"] and _whole_words_matter(rules)):
         return None
+    if [step.get("pattern") for step in splitters] == [_REPLACE["pattern"]] and _REPLACE in normalizers:
+        splitters = []  # Gemma's splits at spaces, of which none are left by then.
     if not splitters and normalizers in ([_PREPEND, _REPLACE], [_REPLACE]):
         spaced = _PREPEND in normalizers
     elif [step.get("replacement") for step in splitters] == [SPACE] and not normalizers:
@@ -82,6 +84,15 @@ def _sentencepiece(rules: dict[str, Any]) -> dict[str, Any] | None:
     else:
         return None
     return {"model": "llama", "pre": "default", "add_space_prefix": spaced}
+
+
+def gemma4_keys(keys: dict[str, Any], rules: dict[str, Any]) -> dict[str, Any]:
+    """llama.cpp follows the merges themselves in Gemma 4's SentencePiece, but within a line. Empty if that is wrong."""
+    merges = rules["model"]["merges"]
+    crossing = any(" " in text or ("\n" in text and text.strip("\n")) for text in map("".join, merges))
+    if keys["model"] != "llama" or keys["add_space_prefix"] or crossing:
+        return {}
+    return {"model": "gemma4", "pre": "gemma4", "merges": [" ".join(pair) for pair in merges], "add_bos_token": True}
 
 
 def was_trained_as_smollm(saved: dict[str, Any], rules: dict[str, Any]) -> bool:

@@ -16,7 +16,13 @@ from quantui.core.errors import QuantUIError
 from quantui.core.subprocess_call import call_in_subprocess
 from quantui.formats.gguf.go_template import go_template
 from quantui.formats.gguf.modelfile import MODELFILE
-from quantui.formats.gguf.pretokenizer import adds_spaces_to, algorithm_keys, strips_as_phi3, was_trained_as_smollm
+from quantui.formats.gguf.pretokenizer import (
+    adds_spaces_to,
+    algorithm_keys,
+    gemma4_keys,
+    strips_as_phi3,
+    was_trained_as_smollm,
+)
 from quantui.formats.gguf.tiktoken_rules import with_merges
 from quantui.formats.gguf.vocabulary import role_keys, token_keys
 from quantui.sources import model_classes
@@ -74,6 +80,8 @@ def _describe(source: Source, size: int, ends: Sequence[int]) -> TextKeys:
         keys["pre"] = "smollm"
     keys |= token_keys(tokenizer, rules["model"], size, scored=keys["model"] == "llama")
     keys |= role_keys(tokenizer, source.config, ends, keys["tokens"], source.name)
+    if str(source.config.get("model_type")).startswith("gemma4"):
+        keys |= gemma4_keys(keys, rules)
     added = {number: token for number, token in tokenizer.added_tokens_decoder.items() if number < size}
     ends = keys.get("eos_token_ids") or [keys.get("eos_token_id")]
     stops = [keys["tokens"][number] for number in ends if number in added]

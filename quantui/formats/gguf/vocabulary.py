@@ -20,6 +20,8 @@ _ENDS_BY_NAME = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|e
 _CODE_LLAMA_END = f"{SPACE}<EOT>"
 # llama.cpp's converter makes these control tokens even where a tokenizer does not call them special.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL)
+# llama.cpp hides control tokens, and must see these to find Gemma 4's thoughts and tool calls in a reply.
+_SHOWN = re.compile(r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>')
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -37,7 +39,7 @@ def token_keys(tokenizer: "PreTrainedTokenizerBase", model: dict[str, Any], size
             return text, TokenType.BYTE
         if number not in added:
             return text, TokenType.UNKNOWN if text == model["unk_token"] else TokenType.NORMAL
-        if added[number].special or _LOOKS_SPECIAL.fullmatch(text):
+        if (added[number].special or _LOOKS_SPECIAL.fullmatch(text)) and not _SHOWN.fullmatch(text):
             return text, TokenType.CONTROL
         return text.replace(SPACE, " "), TokenType.USER_DEFINED  # It is matched and printed as it stands.
 
