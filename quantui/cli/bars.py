@@ -26,11 +26,11 @@ def progress_bars() -> Iterator[OnProgress]:
         tasks: dict[str, TaskID] = {}
 
         def show(progress: Progress) -> None:
-            if progress.stage not in tasks:
+            if progress.title not in tasks:
                 for earlier in tasks.values():
                     bars.update(earlier, total=1, completed=1, detail="done")
-                tasks[progress.stage] = bars.add_task(progress.stage, detail="")
-            bars.update(tasks[progress.stage], total=progress.total, completed=progress.done, detail=_detail(progress))
+                tasks[progress.title] = bars.add_task(progress.title, detail="")
+            bars.update(tasks[progress.title], total=progress.total, completed=progress.done, detail=_detail(progress))
 
         yield show
 
@@ -40,9 +40,9 @@ class _Lines:
         self._stage, self._printed = "", 0.0
 
     def __call__(self, progress: Progress) -> None:
-        if progress.stage != self._stage or time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES:
-            self._stage, self._printed = progress.stage, time.monotonic()
-            print(f"{progress.stage}: {_detail(progress)}", file=sys.stderr, flush=True)
+        if progress.title != self._stage or time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES:
+            self._stage, self._printed = progress.title, time.monotonic()
+            print(f"{progress.title}: {_detail(progress)}", file=sys.stderr, flush=True)
 
 
 def _detail(progress: Progress) -> str:

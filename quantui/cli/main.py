@@ -56,10 +56,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _as_listed(model: str) -> str:
-    """The folder of the result that the app lists under this name. A path comes first."""
-    from quantui.jobs.results import listed_folder
+    """The result that the app lists under this name, or one size of it. A path comes first."""
+    from quantui.jobs.results import listed_path
 
-    return model if "/" in model or os.path.lexists(model) else str(listed_folder(model) or model)
+    return model if "/" in model or os.path.lexists(model) else str(listed_path(model) or model)
 
 
 def _warnings_on_stderr() -> logging.Handler:

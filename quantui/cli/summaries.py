@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from quantui.engine.reply import Reply
     from quantui.jobs.store import Job
     from quantui.pipeline.job import Result
-    from quantui.planning.plan import Plan
-    from quantui.results.record import Report
+    from quantui.planning.plan import Plan, PlannedSize
+    from quantui.results.record import Report, Size
     from quantui.results.shared_files import Shared
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -63,12 +63,14 @@ def of_plan(plan: Plan) -> str:
     def memory(ram: int, vram: int) -> str:
         return f"{format_size(ram)} of RAM, " + (f"{format_size(vram)} of VRAM" if vram else "no VRAM")
 
+    in_all = " in all" if plan.sizes else ""
     rows = [
         ("Model", f"{plan.model}, {plan.parameters / 1e6:,.0f}M parameters in {plan.blocks} blocks"),
-        ("Scheme", str(plan.scheme)),
+        ("Scheme", "" if plan.sizes else plan.size_name or str(plan.scheme)),
         ("Tensor parallel", ", ".join(map(str, plan.tensor_parallel_sizes))),
         ("Download", format_size(plan.download_bytes) if plan.download_bytes else "none"),
-        ("Result", f"{format_size(plan.output_bytes)}, from {format_size(plan.source_bytes)}"),
+        ("Result", f"{format_size(plan.output_bytes)}{in_all}, from {format_size(plan.source_bytes)}"),
+        *((f"  {size.name}", _planned(size)) for size in plan.sizes),
         ("Time", f"about {format_duration(plan.seconds)} on {plan.device}"),
         ("To quantize", memory(plan.quantize_peak_bytes, plan.quantize_vram_bytes)),
         ("To chat", f"{memory(plan.chat_peak_bytes, plan.chat_vram_bytes)}, with {plan.context:,} tokens of context"),
@@ -76,6 +78,11 @@ def of_plan(plan: Plan) -> str:
         ("Free now", memory(plan.available_ram_bytes, plan.available_vram_bytes)),
     ]
     return "\n".join([_table(rows), "", plan.verdict, *(f"- {line}" for line in (*plan.problems, *plan.notes))])
+
+
+def _planned(size: PlannedSize) -> str:
+    chat = format_size(size.chat_peak_bytes)
+    return f"{format_size(size.output_bytes)}, {format_duration(size.seconds)} of the time, {chat} of RAM to chat"
 
 
 def _placed(share: Share) -> str:
@@ -93,12 +100,19 @@ def of_report(report: Report) -> str:
     return f"{_table(rows)}\n\n{report.verdict}"
 
 
+def _made(size: Size) -> str:
+    scores = f", KL {size.report.kl:.4f}, top-1 agreement {size.report.top1:.1%}" if size.report else ""
+    return f"{format_size(size.size_bytes)}{scores}, in {size.files[0]}"
+
+
 def of_result(result: Result) -> str:
+    in_all = " in all" if result.sizes else ""
     rows = [
         ("Saved to", str(result.output)),
-        ("Size", f"{format_size(result.size_bytes)}, from {format_size(result.source_bytes)}"),
+        ("Size", f"{format_size(result.size_bytes)}{in_all}, from {format_size(result.source_bytes)}"),
+        *((f"  {size.name}", _made(size)) for size in result.sizes),
         ("Time", format_duration(result.seconds)),
-        ("Resumed", f"after block {result.resumed_blocks}" if result.resumed_blocks else ""),
+        ("Resumed", f"after block {result.resumed_blocks}{in_all}" if result.resumed_blocks else ""),
         *(("Calibrated on", str(use)) for use in result.calibration),
         *(("Warning", warning) for warning in result.warnings),
     ]

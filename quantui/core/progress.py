@@ -20,6 +20,12 @@ class Progress:
     """For each block so far, the error that quantizing added to its output, as a share of what the block adds."""
     memory_bytes: int | None = None
     """The RAM that the job holds now. A job that has ended keeps the most that it was seen to hold."""
+    size: str = ""
+    """Which of a job's several sizes the stage is for."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.stage} {self.size}".rstrip()
 
     def steps_done(self) -> str:
         if self.unit == "bytes":

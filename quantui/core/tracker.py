@@ -6,11 +6,18 @@ from collections.abc import Callable, Mapping
 
 import psutil
 
-from quantui.core.progress import OnProgress, OnStep, Progress
+from quantui.core.progress import OnProgress, OnStep, Progress, ignore_steps
 
 PREPARING, DOWNLOADING, CHECKING = "Preparing", "Downloading", "Checking the source"
 MEASURING, ALLOCATING = "Measuring sensitivity", "Choosing widths"
 QUANTIZING, SAVING, SCORING = "Quantizing", "Saving", "Scoring"
+SHARED_STAGES = (PREPARING, MEASURING, ALLOCATING)
+"""A job of several sizes goes through these once."""
+
+
+def stage_key(stage: str, size: str) -> str:
+    """What `Tracker` knows a stage by. `size` is empty in a job of one size."""
+    return stage if stage in SHARED_STAGES or not size else f"{stage} {size}"
 
 
 class Tracker:
@@ -23,20 +30,25 @@ class Tracker:
         self._inherited = dict.fromkeys(expected_seconds, 0.0)
         self._process = psutil.Process()
         self.block_errors: tuple[float, ...] = ()
+        self.size = ""
+        """The one of several that is being worked on."""
 
     def inherit(self, stage: str, share: float = 1.0) -> None:
         """Count work that an earlier attempt did, which says nothing of the pace."""
-        if stage in self._expected:
-            self._finished[stage] = self._inherited[stage] = share * self._expected[stage]
+        if (key := stage_key(stage, self.size)) in self._expected:
+            self._finished[key] = self._inherited[key] = share * self._expected[key]
 
     def steps(self, stage: str, unit: str) -> OnStep:
         """Call this as the stage starts."""
-        started = time.monotonic()
+        started, key = time.monotonic(), stage_key(stage, self.size)
+        size = "" if key == stage else self.size
+        if self.size and not size and self._finished.get(key, 0.0) >= self._expected.get(key, 0.0) > 0:
+            return ignore_steps  # An earlier size did the work, and this one only reads its files.
 
         def on_step(done: int, total: int) -> None:
             elapsed, share = time.monotonic() - started, done / total if total else 1.0
-            if stage in self._expected:
-                self._finished[stage], self._spent[stage] = share * self._expected[stage], elapsed
+            if key in self._expected:
+                self._finished[key], self._spent[key] = share * self._expected[key], elapsed
             whole, finished = sum(self._expected.values()), sum(self._finished.values())
             # The measured pace replaces the expected one as the work goes on.
             prior = 0.02 * whole
@@ -45,8 +57,8 @@ class Tracker:
             if stage == DOWNLOADING and share:
                 left += elapsed * (1 - share) / share
             if self._on_progress:
-                memory = self._process.memory_info().rss
-                self._on_progress(Progress(stage, done, total, unit, finished / whole, left, self.block_errors, memory))
+                errors, memory = self.block_errors, self._process.memory_info().rss
+                self._on_progress(Progress(stage, done, total, unit, finished / whole, left, errors, memory, size))
 
         return on_step
 

@@ -19,7 +19,7 @@ from quantui.core.progress import OnProgress
 from quantui.core.tracker import DOWNLOADING, SCORING, Tracker
 from quantui.engine.model import load
 from quantui.evaluation.original import Origin, find_original, is_original, naming_remedy
-from quantui.evaluation.score import ScoringText, score, scoring_text
+from quantui.evaluation.score import Original, ScoringText, score, scoring_text
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.memory import available_memory
@@ -58,7 +58,7 @@ def evaluate(
     scored, record = inspect_source(model, trust_remote_code=trust_remote_code), None
     fetch_if_there(scored, RECORD_FILE)
     try:
-        record = read_record(scored.folder)
+        record = read_record(scored.folder).of_file(scored.gguf)
     except QuantUIError as error:
         if source is None:
             raise QuantUIError(f"{error} {naming_remedy()}") from error
@@ -134,7 +134,7 @@ class Comparison:
         with tempfile.TemporaryDirectory(dir=home()) as scratch:
             store = Store(Path(scratch), available_memory() // 4, device)
             streamed = StreamedModel(Checkpoint(self._original), device)
-            return score(streamed, quantized, passage, store, Tracker({SCORING: 1.0}, self._on_progress))
+            return score(Original(streamed, passage, store), quantized, Tracker({SCORING: 1.0}, self._on_progress))
 
     def _seen(self, tokenizer: PreTrainedTokenizerBase, own_text: bool) -> Seen:
         """What the result was calibrated on. Where that was not kept, it is read again for the user's own text."""

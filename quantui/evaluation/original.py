@@ -86,7 +86,7 @@ def _looks_unchanged(
         return True
     if (then := origin.report) and then.text == BUILT_IN_TEXT and (now := job_report()).tokens == then.tokens:
         return math.isclose(now.source_ppl, then.source_ppl, rel_tol=_PERPLEXITY_TOLERANCE)
-    if isinstance(origin, Record) and not origin.recipe.calibrates:
+    if isinstance(origin, Record) and origin.scheme and not origin.recipe.calibrates:
         return _is_rounding_of(Checkpoint(original), Checkpoint(scored), origin.scheme.bits)
     warn(f"This result is too old to tell whether {original.name} has changed since. If it has, the score is wrong.")
     return True

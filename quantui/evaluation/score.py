@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -46,8 +47,8 @@ def scoring_text(
 class _Pass:
     """The scoring windows on their way through one model."""
 
-    def __init__(self, model: StreamedModel, windows: Tensor, store: Store, step: Callable[[], None]) -> None:
-        self.model, self._step = model, step
+    def __init__(self, model: StreamedModel, windows: Tensor, store: Store) -> None:
+        self.model = model
         self.hidden = Activations(store, map(model.embed, windows.split(windows_per_batch(windows.shape[1]))))
 
     def run_block(self, index: int, *probes: Tensor) -> list[Tensor]:
@@ -59,22 +60,20 @@ class _Pass:
                 self.hidden[number] = sublayer(batch)
             outputs = list(map(sublayer, outputs))
             del sublayer
-        self._step()
         return outputs
 
-    def run_alone(self) -> None:
+    def run_alone(self, step: Callable[[], None]) -> None:
         for index in range(self.model.spec.blocks):
             self.run_block(index)
+            step()
 
-    def run_beside(self, source: "_Pass") -> tuple[LayerError, ...]:
-        """Both take each block before either goes on, so no earlier output is kept. Errors are the first batch's."""
+    def run_beside(self, source: "Original", step: Callable[[], None]) -> tuple[LayerError, ...]:
+        """Both take each block before either goes on. Errors are the first batch's."""
         errors = []
-        for index in range(self.model.spec.blocks):
-            given = source.hidden[0]
-            source.run_block(index)
+        for index, (given, wanted) in enumerate(source.blocks(step)):
             [alone] = self.run_block(index, given)
-            wanted = source.hidden[0]
             errors.append(LayerError(_share(alone - wanted, wanted - given), _share(self.hidden[0] - wanted, wanted)))
+            step()
         return tuple(errors)
 
     def logits(self) -> Iterator[Tensor]:
@@ -84,29 +83,50 @@ class _Pass:
                 yield from map(self.model.logits, window[:-1].split(LOGIT_ROWS))
 
 
+class Original(_Pass):
+    """The source's side of a score. If it is `shared` among several, its blocks run only for the first."""
+
+    @torch.no_grad()
+    def __init__(self, model: StreamedModel, text: ScoringText, store: Store, shared: bool = False) -> None:
+        super().__init__(model, text.windows, store)
+        self.text, self.store, self.blocks_left = text, store, model.spec.blocks
+        self._trail = Activations(store, [self.hidden[0]]) if shared else None
+
+    def blocks(self, step: Callable[[], None]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The first batch, before and after each block."""
+        if self._trail and not self.blocks_left:
+            yield from pairwise(self._trail)
+        for index in range(self.model.spec.blocks - self.blocks_left, self.model.spec.blocks):
+            given = self.hidden[0]
+            self.run_block(index)
+            self.blocks_left -= 1
+            if self._trail:
+                self._trail.append(self.hidden[0])
+            step()
+            yield given, self.hidden[0]
+
+    def run_alone(self, step: Callable[[], None]) -> None:
+        for _ in self.blocks(step):
+            pass
+
+
 @torch.no_grad()
-def score(
-    source: StreamedModel,
-    quantized: StreamedModel | Callable[[list[int]], Tensor],
-    text: ScoringText,
-    store: Store,
-    tracker: Tracker,
-) -> Report:
+def score(original: Original, quantized: StreamedModel | Callable[[list[int]], Tensor], tracker: Tracker) -> Report:
     """`quantized` is streamed in float32 like the source, or is a loaded model's logits function."""
-    blocks = sum(model.spec.blocks for model in (source, quantized) if isinstance(model, StreamedModel))
-    step = tracker.counter(SCORING, "steps", blocks + len(text.windows))
-    original = _Pass(source, text.windows, store, step)
-    passes, layers = [original], tuple[LayerError, ...]()
+    source, text = original.model, original.text
+    own_blocks = quantized.spec.blocks if isinstance(quantized, StreamedModel) else 0
+    step = tracker.counter(SCORING, "steps", original.blocks_left + own_blocks + len(text.windows))
+    result, layers = None, tuple[LayerError, ...]()
     if isinstance(quantized, StreamedModel):
-        passes.append(result := _Pass(quantized, text.windows, store, step))
-        if blocks == 2 * source.spec.blocks and original.hidden[0].shape == result.hidden[0].shape:
-            layers = result.run_beside(original)
+        result = _Pass(quantized, text.windows, original.store)
+        if own_blocks == source.spec.blocks and original.hidden[0].shape == result.hidden[0].shape:
+            layers = result.run_beside(original, step)
         else:
-            original.run_alone()
-            result.run_alone()
+            original.run_alone(step)
+            result.run_alone(step)
         given = result.logits()
     else:
-        original.run_alone()
+        original.run_alone(step)
         given = (rows for window in text.windows for rows in quantized(window.tolist())[:-1].split(LOGIT_ROWS))
 
     wanted, sums, passages = original.logits(), torch.zeros(4, dtype=torch.float64), tuple[Passage, ...]()
@@ -117,8 +137,8 @@ def score(
         sums += torch.stack([each.double().sum() for each in totals])
         passages = worst_passages(passages, window.tolist(), found, text.tokenizer)
         step()
-    for each in passes:
-        each.hidden.clear()
+    if result:
+        result.hidden.clear()
     kl, top1, source_loss, loss = (sums / text.windows[:, 1:].numel()).tolist()
     if not all(map(math.isfinite, (kl, source_loss, loss))):
         raise QuantUIError("The models' outputs on this text are not finite. Check that the source model works.")

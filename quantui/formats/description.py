@@ -86,6 +86,8 @@ class ModelDescription:
     """Each `PackingFault` that it has, as a reason to show."""
     gguf: Callable[[], GgufArchitecture] | None = None
     """None if the family has no mapping. The call refuses a model that llama.cpp would run wrongly."""
+    size_name: str = ""
+    """What a mix of GGUF types is called in its file's name, such as Q4_K_M or 250MB."""
 
 
 @dataclass(frozen=True)

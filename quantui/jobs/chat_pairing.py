@@ -17,7 +17,7 @@ from quantui.sources.names import split_hub_name
 
 
 def pair_up(chosen: Mapping[int, ChatModel], caller: Caller) -> dict[int, Answer]:
-    """A result's name becomes its folder. The original of the result beside it is taken at the recorded commit."""
+    """A result's name becomes its path. The original of the result beside it is taken at the recorded commit."""
     results, answers = list_results(caller.owner), {}
     for side, choice in chosen.items():
         answers[side] = Answer(choice.model, _located(choice, results, caller))
@@ -31,12 +31,13 @@ def pair_up(chosen: Mapping[int, ChatModel], caller: Caller) -> dict[int, Answer
 
 
 def _located(choice: ChatModel, results: Sequence[ListedModel], caller: Caller) -> ChatModel:
-    if result := next((result for result in results if result.name == choice.model), None):
-        return replace(choice, model=str(result.folder), listed=True)
+    models = [model for result in results for model in result.models]
+    if result := next((result for result in (*results, *models) if result.name == choice.model), None):
+        return replace(choice, model=str(result.path), listed=True)
     if any(job.name == choice.model and not job.destination for job in list_jobs(caller.owner)):
         raise QuantUIError(f"The result {choice.model} has been deleted, or is not finished. Choose another model.")
-    if (path := _path(choice, caller)) and (same := [each for each in results if each.folder.resolve() == path]):
-        return replace(choice, model=str(same[0].folder), listed=True)
+    if (path := _path(choice, caller)) and (same := [each for each in models if each.path.resolve() == path]):
+        return replace(choice, model=str(same[0].path), listed=True)
     return choice
 
 

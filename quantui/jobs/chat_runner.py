@@ -28,7 +28,7 @@ from quantui.jobs.conversation import Answer, ChatRun, Turn
 from quantui.jobs.disagreement import Disagreement, mark_tokens
 from quantui.jobs.listings import Speed
 from quantui.jobs.preflight import admit_source
-from quantui.jobs.results import ListedModel, find_result, list_results, note_result
+from quantui.jobs.results import ListedModel, find_result, list_models, note_result
 from quantui.jobs.sharing import CpuSharing, Stopped
 
 _SLICE_SECONDS = 0.15
@@ -194,7 +194,7 @@ class ChatRunner:
             return None
         owner, folder = self._caller.owner, answer.model.model
         named = find_result(answer.name, owner)
-        return named or next((each for each in list_results(owner) if str(each.folder) == folder), None)
+        return named or next((each for each in list_models(owner) if str(each.path) == folder), None)
 
     def _wait(self, future: Future[Any], shown_on: Answer | None = None) -> None:
         """Raises what the worker failed with. Stop unloads the models that are still loading."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from filelock import FileLock
@@ -13,7 +13,7 @@ from quantui.jobs.owners import LOCAL_OWNER, owner_folder
 from quantui.results.private_facts import make_room
 from quantui.results.record import Score
 
-_VERSION = 2  # It added `comparison`, and `source_digest` to a score.
+_VERSION = 3  # Version 2 added `comparison`, and `source_digest` to a score. Version 3 added `sizes`.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,16 @@ class Speed:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Listing:
+class Measured:
+    score: Score | None = None
+    """Against its original, where its own record cannot take it."""
+    comparison: Score | None = None
+    """Against some other model."""
+    speed: Speed | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing(Measured):
     owner: str
     weights: str = ""
     """Changes when the weights do, and what was measured then no longer holds."""
@@ -36,12 +45,9 @@ class Listing:
     format: str = ""
     widths: str = ""
     """With `format`, all that is known of how another tool made it."""
-    score: Score | None = None
-    """Against its original, where its own record cannot take it."""
-    comparison: Score | None = None
-    """Against some other model."""
-    speed: Speed | None = None
     published: str = ""
+    sizes: dict[str, Measured] = field(default_factory=dict)
+    """For a result of several, by their names."""
 
 
 def read_listings(owner: str = LOCAL_OWNER) -> dict[str, Listing]:

@@ -11,10 +11,11 @@ from quantui.methods.recipe import Recipe
 _MAX_STEM = 60
 
 
-def free_name(model: str, recipe: Recipe, taken: Iterable[str]) -> str:
+def free_name(model: str, recipe: Recipe, taken: Iterable[str], sizes: int = 1) -> str:
     source = re.split(r"[/\\]", model.rstrip("/\\"))[-1]
     target = recipe.target_size
     size = format_size(target).replace(".0 ", "").replace(" ", "") if target else f"{recipe.bits}bit"
+    size = f"{sizes}-sizes" if sizes > 1 else recipe.gguf_type or size
     format = "" if recipe.format == DEFAULT_FORMAT else f"-{recipe.format}"
     return unused_name(source, f"-{recipe.method}-{size}{format}", taken)
 

@@ -5,6 +5,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,16 @@ from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path
 from quantui.formats.base import Encoding
 from quantui.formats.encoding import encoding_of
+from quantui.formats.gguf.modelfile import is_projector
 from quantui.formats.registry import weight_suffixes
-from quantui.jobs.listings import Listing, changing_listings, drop_listing, read_listings, save_listing
+from quantui.jobs.listings import Listing, Measured, changing_listings, drop_listing, read_listings, save_listing
 from quantui.jobs.naming import unused_name
 from quantui.jobs.owners import LOCAL_OWNER, owners
 from quantui.jobs.store import list_jobs, models_folder
 from quantui.results.card import current_card, write_card
 from quantui.results.private_facts import drop_private_facts
-from quantui.results.record import RECORD_FILE, Record, Report, Score, read_record, write_record
+from quantui.results.record import RECORD_FILE, Record, Report, Score, Size, read_record, write_record
+from quantui.results.size_plot import write_plot
 from quantui.sources.headers import SAFETENSORS
 from quantui.sources.source import Source, inspect_source
 
@@ -39,6 +42,34 @@ class ListedModel:
     listing: Listing
     size_bytes: int
     created: float
+    size: Size | None = None
+    """If it is one of a result's several. Then its name is `RESULT:SIZE`, and its record is of that size alone."""
+
+    @property
+    def sizes(self) -> list["ListedModel"]:
+        def listed(record: Record, size: Size) -> ListedModel:
+            listing = replace(self.listing, **vars(self.listing.sizes.get(size.name, Measured())), sizes={})
+            name, own = f"{self.name}:{size.name}", record.of_size(size)
+            return replace(self, name=name, record=own, listing=listing, size_bytes=size.size_bytes, size=size)
+
+        return [listed(self.record, size) for size in self.record.sizes] if self.record else []
+
+    @property
+    def models(self) -> list["ListedModel"]:
+        """What can be run, largest first: each of its sizes, or else itself."""
+        return self.sizes[::-1] or [self]
+
+    @property
+    def result_name(self) -> str:
+        return self.name.rpartition(":")[0] if self.size else self.name
+
+    @property
+    def path(self) -> Path:
+        """What a reader is given."""
+        if self.sizes:
+            names = " or ".join(each.name for each in self.sizes)
+            raise QuantUIError(f"{self.name} has several sizes. Choose one: {names}.")
+        return self.folder / self.size.files[0] if self.size else self.folder
 
     @property
     def elsewhere(self) -> bool:
@@ -90,6 +121,11 @@ def list_results(owner: str | None = LOCAL_OWNER) -> list[ListedModel]:
     return list_entries(owner)[0]
 
 
+def list_models(owner: str = LOCAL_OWNER) -> list[ListedModel]:
+    """With each of a result's several sizes in its place."""
+    return [model for result in list_results(owner) for model in result.models]
+
+
 def list_missing(owner: str = LOCAL_OWNER) -> list[Missing]:
     return list_entries(owner)[1]
 
@@ -104,14 +140,24 @@ def list_entries(owner: str | None) -> tuple[list[ListedModel], list[Missing]]:
 
 def find_result(name: str, owner: str = LOCAL_OWNER) -> ListedModel | None:
     """Names come from the page, so they are matched against the list and never joined to a path."""
-    return next(_results(owner, name), None)
+    if (result := next(_results(owner, name), None)) or ":" not in name:
+        return result
+    whole, _, size = name.rpartition(":")
+    sizes = (each for result in _results(owner, whole) for each in result.sizes)
+    return next((each for each in sizes if each.name.casefold() == f"{whole}:{size}".casefold()), None)
 
 
-def listed_folder(name: str) -> Path | None:
-    """Refuses a name that is listed, but missing."""
+def listed_path(name: str) -> Path | None:
+    """The folder of a result, or the file of `RESULT:SIZE`. Refuses a name that is listed, but missing."""
+    whole = name.rpartition(":")[0]
     entry = next(_entries(LOCAL_OWNER, name), None)
+    if entry is None and (size := find_result(name)):
+        return size.path
+    entry, of_a_size = entry or next(_entries(LOCAL_OWNER, whole), None), entry is None
     if isinstance(entry, Missing):
-        raise QuantUIError(f"{name} was at {entry.folder}. {entry.problem} Give the folder where it is now.")
+        raise QuantUIError(f"{entry.name} was at {entry.folder}. {entry.problem} Give the folder where it is now.")
+    if entry and of_a_size:
+        raise QuantUIError(f"There is no {name!r:.200}. Choose {' or '.join(each.name for each in entry.models)}.")
     return entry.folder if entry else None
 
 
@@ -125,7 +171,7 @@ def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = 
     """List a checkpoint, ours or another tool's, where it is. One that was missing gets its listing back."""
     if not str(folder).strip():
         raise QuantUIError("No folder was named. Give the one that holds the checkpoint's config.json and weights.")
-    source = inspect_source(typed_path(folder))
+    source = inspect_source(first_model(typed_path(folder)))
     encoding = listable_encoding(source)
     format, widths = encoding.format.name, ", ".join(map(str, sorted(encoding.widths)))
     with changing_listings():
@@ -146,12 +192,21 @@ def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = 
     return require_result(name, owner)
 
 
+def first_model(folder: Path) -> Path:
+    """The folder, unless it is a result of several sizes."""
+    with suppress(QuantUIError, OSError):
+        return read_record(folder).found_in(folder).paths(folder)[0]
+    return folder
+
+
 def listable_encoding(source: Source) -> Encoding:
     """Refuses a model that is unreadable, or that its folder alone would not load."""
     if source.adapter:
         raise QuantUIError(f"{source.name} is an adapter, not a whole checkpoint. Quantize it, or type it into Chat.")
-    if source.gguf and len(list(source.folder.glob(f"[!.]*{source.gguf.suffix}"))) > 1:
-        raise QuantUIError(f"{source.folder} holds several GGUF files. Give this one a folder of its own.")
+    if source.gguf and first_model(source.folder) == source.folder:
+        others = set(source.folder.glob(f"[!.]*{source.gguf.suffix}")) - set(source.weight_files())
+        if not all(is_projector(path.name) for path in others):
+            raise QuantUIError(f"{source.folder} holds several GGUF files. Give this one a folder of its own.")
     return encoding_of(source)
 
 
@@ -171,18 +226,30 @@ def release_result(folder: Path, owner: str) -> None:
 def note_result(name: str, owner: str, **facts: Any) -> None:
     """Keep fields of a `Listing`. A score of our own result goes into its record, so that it travels with it."""
     with changing_listings():
-        result = require_result(name, owner)
+        model = require_result(name, owner)
+        result, size = require_result(model.result_name, owner) if model.size else model, model.size
         if result.record and not result.elsewhere and not result.folder.is_symlink() and "score" in facts:
-            record = _scored(result.record, facts.pop("score"))
-            write_card(result.folder, current_card(result.folder, record))
+            # Read anew, since the list leaves out a size whose files are away.
+            record = _scored(read_record(result.folder) if size else result.record, facts.pop("score"), size)
+            write_card(result.folder, current_card(result.folder, record.found_in(result.folder)))
+            write_plot(result.folder, record.found_in(result.folder))
             write_record(result.folder, record)
-        save_listing(name, replace(result.listing, **facts))
+        if size:
+            sizes = result.listing.sizes
+            facts = {"sizes": sizes | {size.name: replace(sizes.get(size.name, Measured()), **facts)}}
+        save_listing(result.name, replace(result.listing, **facts))
+
+
+def require_whole(result: ListedModel) -> ListedModel:
+    if result.size:
+        raise QuantUIError(f"{result.name} is only one size of {result.result_name}. Open that, and choose this there.")
+    return result
 
 
 def delete_result(name: str, owner: str = LOCAL_OWNER) -> None:
     """Of a checkpoint that lives elsewhere or is gone, only the listing goes."""
     missing = next((each for each in list_missing(owner) if each.name == name), None)
-    result = None if missing else require_result(name, owner)
+    result = None if missing else require_whole(require_result(name, owner))
     try:
         if missing and missing.damaged:
             _remove(missing.folder)
@@ -238,17 +305,20 @@ def _problem(folder: Path, error: Exception) -> str:
 
 
 def _read(name: str, folder: Path, listing: Listing) -> ListedModel:
-    record = read_record(folder) if not listing.format or (folder / RECORD_FILE).exists() else None
+    record = read_record(folder).found_in(folder) if not listing.format or (folder / RECORD_FILE).exists() else None
     files = [file.stat() for file in next(filter(None, (list(folder.glob(each)) for each in _WEIGHT_FILES)), [])]
     size, changed = sum(file.st_size for file in files), max((file.st_mtime_ns for file in files), default=0)
     if listing.weights != (weights := f"{size} {changed}"):
-        listing = replace(listing, weights=weights, score=None, comparison=None, speed=None, published="")
+        listing = replace(listing, weights=weights, score=None, comparison=None, speed=None, published="", sizes={})
     if record and (score := listing.score):
         if _is_of_original(score, record):
             record = _scored(record, score)
         else:  # A listing of version 1 kept both kinds in one place.
             listing = replace(listing, score=None, comparison=score)
     if record:
+        for each in record.sizes:
+            if (score := listing.sizes.get(each.name, Measured()).score) and _is_of_original(score, record):
+                record = _scored(record, score, each)
         created = listing.added or record.created
         return ListedModel(name, folder, listing.owner, record, listing, record.size_bytes, created)
     (folder / "config.json").stat()  # It is written last, so without it a conversion has not finished.
@@ -267,10 +337,14 @@ def _original_is_gone(record: Record) -> bool:
     return not (record.revision or os.path.exists(record.source))  # noqa: PTH110 - it never raises.
 
 
-def _scored(record: Record, score: Score) -> Record:
+def _scored(record: Record, score: Score, size: Size | None = None) -> Record:
     """An original that was moved is known by its new folder from then on."""
     moved = _original_is_gone(record) and not score.revision
-    return replace(record, report=score.report, source=score.source if moved else record.source)
+    record = replace(record, source=score.source if moved else record.source)
+    if size is None:
+        return replace(record, report=score.report)
+    sizes = (replace(each, report=score.report) if each.name == size.name else each for each in record.sizes)
+    return replace(record, sizes=tuple(sizes))
 
 
 def _free_name(owner: str, wanted: str, ending: str = "") -> str:

@@ -94,4 +94,4 @@ def _command(spec: JobSpec, source: Source) -> str:
     # A pasted address may name a branch, which the name alone would lose.
     typed = unquote(str(spec.model))
     model = typed if "/tree/" in typed and source.revision else source.name
-    return quantize_command(model, free_name(source.name, spec.recipe, ()), spec.recipe, **options)
+    return quantize_command(model, free_name(source.name, spec.recipe, (), len(spec.recipes)), spec.recipe, **options)

@@ -118,7 +118,8 @@ def add_job(spec: JobSpec, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER
         with FileLock(jobs_folder() / "names.lock"):
             taken = [each.name for each in list_jobs(owner)] + [path.name for path in models_folder(owner).glob("*")]
             taken += read_listings(owner)
-            job = replace(job, spec=spec, name=free_name(str(spec.model), spec.recipe, taken), created=time.time())
+            name = free_name(str(spec.model), spec.recipe, taken, len(spec.recipes))
+            job = replace(job, spec=spec, name=name, created=time.time())
             _tokens[job.id] = token or ""
             save_job(job)
     except OSError as error:

@@ -11,6 +11,7 @@ from typing import Any
 
 from quantui.core.child import Child
 from quantui.core.errors import QuantUIError, require_choice
+from quantui.core.paths import typed_path
 from quantui.core.progress import OnProgress, Progress
 from quantui.core.tracker import DOWNLOADING, Tracker
 from quantui.formats.registry import FORMATS
@@ -20,10 +21,12 @@ from quantui.jobs.preflight import admit_source
 from quantui.jobs.results import (
     ListedModel,
     add_result,
+    first_model,
     list_results,
     listable_encoding,
     note_result,
     release_result,
+    require_whole,
     reserve_conversion,
 )
 from quantui.jobs.sharing import CpuSharing, FairLock, Stopped
@@ -85,7 +88,8 @@ class Tasks:
             folder, name = self._in_child(task, None, caller, _fetched, model, caller)
             task.outcome = (result := add_result(folder, caller.owner, name)).name
             if source.strip():
-                self._start(Task("score", result.name), caller, self._scoring(result, source, caller), after=task)
+                for each in result.models[: 1 if caller.limits else None]:
+                    self._start(Task("score", each.name), caller, self._scoring(each, source, caller), after=task)
 
         _require_room(caller)
         return self._start(Task("add", model.strip()), caller, work)
@@ -95,7 +99,7 @@ class Tasks:
 
     def time(self, result: ListedModel, caller: Caller) -> Task:
         def work(task: Task) -> None:
-            speed = self._in_child(task, self._cpu.timed, caller, _timed, result.folder)
+            speed = self._in_child(task, self._cpu.timed, caller, _timed, result.path)
             note_result(result.name, result.owner, speed=speed)
 
         if self._cpu.crowded:
@@ -126,6 +130,7 @@ class Tasks:
             note_result(result.name, result.owner, published=task.outcome)
 
         repository_name(repo)
+        require_whole(result)
         return self._start(Task("publish", result.name), caller, work)
 
     def _scoring(self, result: ListedModel, source: str, caller: Caller) -> Callable[[Task], None]:
@@ -189,6 +194,8 @@ def _run(connection: Connection, token: str | None, work: Callable[..., Any], ar
 
 
 def _fetched(on_progress: OnProgress, model: str, caller: Caller) -> tuple[Path, str]:
+    if not caller.limits and (first := first_model(typed_path(model))) != typed_path(model):
+        model = str(first)
     source = admit_source(model, caller.limits)
     listable_encoding(source)  # Before it is downloaded.
     fetch(source, Tracker({DOWNLOADING: 1.0}, on_progress).steps(DOWNLOADING, "bytes"))
@@ -208,23 +215,23 @@ def _scored(on_progress: OnProgress, result: ListedModel, source: str, caller: C
     else:
         original = find_original(result.origin, source, trust_remote_code=False)
     warnings: list[str] = []
-    comparison = Comparison(inspect_source(result.folder), original, result.origin, None, on_progress, warnings.append)
+    comparison = Comparison(inspect_source(result.path), original, result.origin, None, on_progress, warnings.append)
     comparison.fetch()
     own = comparison.is_with_original()
     return comparison.score(), own, warnings
 
 
-def _timed(on_progress: OnProgress, folder: Path) -> Speed:
+def _timed(on_progress: OnProgress, model: Path) -> Speed:
     from quantui.engine.bench import bench
 
-    measured = bench(folder, prompt_tokens=TEST_PROMPT_TOKENS, new_tokens=TEST_NEW_TOKENS)
+    measured = bench(model, prompt_tokens=TEST_PROMPT_TOKENS, new_tokens=TEST_NEW_TOKENS)
     return Speed(measured.decode_tokens_per_second, measured.backend, measured.prefill_tokens_per_second)
 
 
 def _converted(on_progress: OnProgress, result: ListedModel, output: Path, format: str) -> list[str]:
     from quantui.pipeline.conversion import convert
 
-    return convert(result.folder, output, format=format, on_progress=on_progress).warnings
+    return convert(result.path, output, format=format, on_progress=on_progress).warnings
 
 
 def _published(

@@ -1,20 +1,44 @@
-"""The record and the card that a conversion takes over from its source."""
+"""What a record tells of the files that were written, and what a conversion takes over from its source."""
 
+import math
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from quantui.core.errors import QuantUIError
 from quantui.formats.encoding import encoding_of
+from quantui.formats.gguf.modelfile import is_projector
 from quantui.formats.registry import FORMATS, weight_bytes
+from quantui.methods.recipe import Recipe
+from quantui.planning.sizes import mixes_gguf_types, size_of, with_size
 from quantui.results.card import card_of, read_card, unrecorded_card, write_card
 from quantui.results.card_text import has_sections
 from quantui.results.private_facts import keep_seen_text, new_result_id, read_seen_text
-from quantui.results.record import RECORD_FILE, Record, read_record, write_record
+from quantui.results.record import RECORD_FILE, Record, Report, Size, read_record, write_record
 from quantui.results.shared_files import copied_through_links
 from quantui.sources.lineage import CARD_FILE, fetch_if_there, lineage_of
 from quantui.sources.source import Source
+
+
+def with_mixes(
+    record: Record, recipes: Sequence[Recipe], written: Sequence[Source], reports: Sequence[Report | None]
+) -> Record:
+    """For GGUF files whose types were chosen tensor by tensor. The sequences have an entry for each size."""
+    sizes = []
+    for recipe, source, report in zip(recipes, written, reports, strict=True):
+        choice, parts = size_of(recipe), [part for part in source.weight_files() if not is_projector(part.name)]
+        assert choice
+        stored = {each for info in source.tensors.values() for each in info.stored if not is_projector(each.file)}
+        totals, parameters = Counter[str](), sum(math.prod(each.shape) for each in stored)
+        for each in stored:
+            totals[each.dtype] += each.nbytes
+        types = dict(sorted(totals.items(), key=lambda item: (-item[1], item[0])))
+        size_bytes = sum(part.stat().st_size for part in parts)
+        sizes.append(Size(choice, tuple(part.name for part in parts), size_bytes, types, report))
+    record = replace(record, parameters=parameters)
+    return replace(record, sizes=tuple(sizes)) if sizes[1:] else replace(record, types=types)
 
 
 def carried_record(source: Source, folder: Path, format: str, warn: Callable[[str], None]) -> Record | None:
@@ -23,10 +47,15 @@ def carried_record(source: Source, folder: Path, format: str, warn: Callable[[st
     if not (source.folder / RECORD_FILE).exists():
         return None
     try:
-        record = read_record(source.folder)
+        record = read_record(source.folder).of_file(source.gguf)
     except QuantUIError as error:
         warn(f"The copy does not say how it was quantized: {error}")
         return None
+    if record.sizes:  # The file is none of those that it names.
+        return None
+    if format != record.recipe.format and mixes_gguf_types(record.recipe):  # A type's name means nothing there.
+        target = record.recipe.target_size or record.size_bytes
+        record = replace(record, recipe=with_size(record.recipe, target), types={})
     keep_seen_text(own_id := new_result_id(), read_seen_text(record.id))
     rounds_tables = FORMATS[format].rounds_tables and encoding_of(source).format.name != format
     return replace(

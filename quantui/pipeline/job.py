@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from quantui.calibration.activations import Store
@@ -17,8 +18,18 @@ from quantui.calibration.windows import Windows, calibration_windows
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path
 from quantui.core.progress import OnProgress
-from quantui.core.tracker import ALLOCATING, CHECKING, DOWNLOADING, MEASURING, PREPARING, QUANTIZING, SAVING, Tracker
-from quantui.evaluation.score import ScoringText, score, scoring_text
+from quantui.core.tracker import (
+    ALLOCATING,
+    CHECKING,
+    DOWNLOADING,
+    MEASURING,
+    PREPARING,
+    QUANTIZING,
+    SAVING,
+    SCORING,
+    Tracker,
+)
+from quantui.evaluation.score import Original, ScoringText, score, scoring_text
 from quantui.formats.reader import Checkpoint
 from quantui.formats.registry import FORMATS, weight_bytes
 from quantui.hardware.cpu import choose_threads
@@ -28,8 +39,9 @@ from quantui.models.streamed import StreamedModel
 from quantui.pipeline.blocks import BlockLoop
 from quantui.pipeline.checks import check_source, read_back
 from quantui.pipeline.conversion import copy_model, only_format_differs
-from quantui.pipeline.describing import carried_record, describe_conversion
+from quantui.pipeline.describing import carried_record, describe_conversion, with_mixes
 from quantui.pipeline.executor import Executor, JobContext, OpenExecutor
+from quantui.pipeline.gathering import finished_files, gather
 from quantui.pipeline.gpu_trial import passes_trial
 from quantui.pipeline.journal import Journal
 from quantui.pipeline.probe import PROBE_TOKENS
@@ -37,15 +49,17 @@ from quantui.pipeline.saving import open_writer
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
 from quantui.planning.job_spec import JobSpec
-from quantui.planning.plan import Preparation, prepare
+from quantui.planning.plan import Preparation, PreparedSize, prepare
 from quantui.planning.resources import torch_device
+from quantui.planning.sizes import mixes_gguf_types
 from quantui.results.card import card_of, write_card
 from quantui.results.private_facts import keep_seen_text, new_result_id
-from quantui.results.record import Record, Report, write_record
+from quantui.results.record import Record, Report, Size, write_record
+from quantui.results.size_plot import write_plot
 from quantui.sources.digest import weights_digest
 from quantui.sources.lineage import lineage_of
 from quantui.sources.side_files import check_side_files, copy_side_files
-from quantui.sources.source import fetch, fetch_side_files
+from quantui.sources.source import Source, fetch, fetch_side_files
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +78,8 @@ class Result:
     """How many an earlier attempt had finished."""
     calibration: list[SourceUsage]
     """The rows and tokens that each source gave."""
+    sizes: tuple[Size, ...] = ()
+    """If there are several. Then each has its own report, and the bytes and the blocks above are of them all."""
 
 
 @using_gpu()
@@ -84,15 +100,17 @@ def run_job(
         prepared = prepared_on("cpu")
     output, plan = typed_path(output).resolve(), prepared.plan
     compute = torch_device(plan.device, choose_threads(job.threads))
-    logger.info("%s: %s, %s, on %s", prepared.source.name, recipe.method, plan.scheme, plan.device)
+    names = [size.name for size in plan.sizes]
+    weights = ", ".join(names) or plan.size_name or plan.scheme
+    logger.info("%s: %s, %s, on %s", prepared.source.name, recipe.method, weights, plan.device)
 
     with open_workspace(output, resumes=True) as workspace:
-        journal = Journal(workspace, recipe, prepared.source, started)
-        resumed_blocks = journal.last.blocks
+        journal = Journal(workspace, prepared.sizes[0].recipe, prepared.source, started, names)
+        resumed_blocks = len(journal.last.finished) * plan.blocks + journal.last.blocks
         attempt = _Attempt(prepared, recipe, compute, journal, on_progress)
         if cluster and not recipe.calibrates:
             journal.warn("Plain rounding only reads and writes, so it runs on this machine and not on the cluster.")
-        if not recipe.calibrates or resumed_blocks >= plan.blocks:
+        if not recipe.calibrates or resumed_blocks >= len(prepared.sizes) * plan.blocks:
             cluster = None
         with cluster() if cluster else nullcontext(Executor()) as executor:
             attempt.read_texts(job.report, job.report_text)
@@ -109,6 +127,7 @@ def run_job(
         report=record.report,
         resumed_blocks=resumed_blocks,
         calibration=attempt.used if record.calibration_tokens else [],
+        sizes=record.sizes,
     )
 
 
@@ -125,16 +144,22 @@ class _Attempt:
     ) -> None:
         self._prepared, self._recipe, self._device, self._journal = prepared, recipe, device, journal
         self._source, self._workspace = prepared.source, journal.workspace
-        self._uniform = dict.fromkeys(prepared.spec.linear_shapes(), prepared.plan.scheme)
+        self._several = len(prepared.sizes) > 1
         # The plan's time for preparing is mostly imports, which are over and would make the pace look too quick.
-        self._tracker = Tracker({**prepared.stage_seconds, PREPARING: 0.0}, on_progress)
-        last, blocks = journal.last, prepared.spec.blocks
-        self._tracker.block_errors = tuple(last.block_errors)
-        if last.weighed:
-            self._tracker.inherit(MEASURING)
-            self._tracker.inherit(ALLOCATING)
-        if last.blocks:
-            self._tracker.inherit(QUANTIZING, last.blocks / blocks)
+        self._tracker = tracker = Tracker({**prepared.stage_seconds, PREPARING: 0.0}, on_progress)
+        last = journal.last
+        tracker.block_errors = tuple(last.block_errors)
+        if last.weighed or last.finished:
+            tracker.inherit(MEASURING)
+            tracker.inherit(ALLOCATING)
+        for number, size in enumerate(prepared.sizes[: len(last.finished) + 1]):
+            tracker.size = size.name
+            if number < len(last.finished) or last.complete:
+                for stage in size.stage_seconds.keys() - {SCORING}:
+                    tracker.inherit(stage)
+            else:
+                tracker.inherit(QUANTIZING, last.blocks / prepared.spec.blocks)
+        tracker.size = ""
 
     def read_texts(self, report: bool, report_text: str | None) -> None:
         """Whatever can be wrong with the text or the tokenizer shows before the weights are downloaded."""
@@ -158,8 +183,10 @@ class _Attempt:
         device = torch.device("cpu") if on_cluster else self._device
         probe = self._tokens[:1] if recipe.calibrates and not on_cluster else self._text(None, 1, PROBE_TOKENS).windows
         streamed = StreamedModel(checkpoint, device)
-        writer = open_writer(self._workspace.result, recipe.format, checkpoint, journal.warn, recipe)
-        journal.attach(self._tokens, writer, from_rows=any(use.rows for use in self.used))
+        journal.attach(self._tokens, from_rows=any(use.rows for use in self.used))
+        sizes = self._prepared.sizes[len(journal.last.finished) :]
+        if sizes:  # A writer may refuse the model, which it should do before the download.
+            self._begin(sizes[0])
         self._tracker.steps(PREPARING, "steps")(1, 1)
         if journal.last.blocks:
             logger.info("Resuming after block %d of %d", journal.last.blocks, self._prepared.spec.blocks)
@@ -178,14 +205,34 @@ class _Attempt:
                 f"{source.name} is already quantized, in another way, so it is rounded a second time and any "
                 "report compares with it. Its float original would give a better result."
             )
-        if journal.last.complete:
-            return
+        for size in sizes:
+            if size is not sizes[0]:
+                self._begin(size)
+            self._tracker.size, self._tracker.block_errors = size.name, tuple(journal.last.block_errors)
+            if not journal.last.complete:
+                self._write_size(size, streamed, executor, probe)
+            if self._several:
+                journal.writer.finish()
+                journal.finish_size(finished_files(self._folder_of(size)))
+                logger.info("%s is done", size.name)
+        self._tracker.size = ""
+
+    def _begin(self, size: PreparedSize) -> None:
+        (folder := self._folder_of(size)).mkdir(parents=True, exist_ok=True)
+        journal, recipe = self._journal, size.recipe
+        journal.begin_size(open_writer(folder, recipe.format, self._checkpoint, journal.warn, recipe))
+
+    def _folder_of(self, size: PreparedSize) -> Path:
+        return self._workspace.sizes / size.name if self._several else self._workspace.result
+
+    def _write_size(self, size: PreparedSize, streamed: StreamedModel, executor: Executor, probe: Tensor) -> None:
+        journal, uniform = self._journal, dict.fromkeys(self._prepared.spec.linear_shapes(), size.output.scheme)
         if self._converts:
-            step = self._tracker.counter(QUANTIZING, "steps", len(self._uniform) + 1)
-            copy_model(checkpoint, self._uniform, journal.writer, step)
+            step = self._tracker.counter(QUANTIZING, "steps", len(uniform) + 1)
+            copy_model(self._checkpoint, uniform, journal.writer, step)
         else:
-            job = JobContext(streamed, recipe, self._uniform, self._store(device), journal.warn)
-            BlockLoop(job, self._tokens, executor, journal, self._tracker).run(self._prepared.linear_budget, probe)
+            job = JobContext(streamed, size.recipe, uniform, self._store(streamed.device), journal.warn)
+            BlockLoop(job, self._tokens, executor, journal, self._tracker).run(size.output.linear_budget, probe)
         journal.commit(complete=True)
 
     def finish(self) -> Record:
@@ -194,21 +241,26 @@ class _Attempt:
         for path in folder.iterdir():  # Side files from an earlier attempt, which may have chosen them otherwise.
             if path.is_file() and path.suffix != FORMATS[recipe.format].suffix:
                 path.unlink()
-        journal.writer.finish()
+        if self._several:
+            gather(self._workspace, journal.last.sizes)
+        else:
+            journal.writer.finish()
         copy_side_files(source.folder, folder, journal.warn)
-        scores = self._score(read_back(folder, source.trust_remote_code))
+        models = [folder / files[0] for files in journal.last.finished] or [folder]
+        written = [read_back(model, source.trust_remote_code).source for model in models]
+        reports = self._score(written)
         record = Record(
             source=source.name,
             revision=source.revision,
             recipe=recipe,
-            scheme=self._prepared.plan.scheme,
+            scheme=None if mixes_gguf_types(recipe) else self._prepared.plan.scheme,
             calibration_tokens=0 if self._converts else self._tokens.numel(),
             seconds=round(journal.seconds, 1),
             size_bytes=weight_bytes(folder),
             source_bytes=source.weight_bytes,
             created=time.time(),
             warnings=journal.warnings,
-            report=scores,
+            report=None if self._several else reports[0],
             source_digest=weights_digest(source),
             lineage=lineage_of(source),
             hub_texts=self._hub_texts,
@@ -216,6 +268,8 @@ class _Attempt:
             imported=self._converts,
             id=new_result_id(),
         )
+        if mixes_gguf_types(recipe):
+            record = with_mixes(record, [size.recipe for size in self._prepared.sizes], written, reports)
         if self._converts:
             carried = carried_record(source, folder, recipe.format, journal.warn)
             if carried:
@@ -224,16 +278,23 @@ class _Attempt:
         else:
             keep_seen_text(record.id, self._seen.to_bytes())
             write_card(folder, card_of(folder, record).text())
+            write_plot(folder, record)
             write_record(folder, record)
         return record
 
-    def _score(self, written: Checkpoint) -> Report | None:
+    def _score(self, written: list[Source]) -> list[Report | None]:
         if self._passage is None or self._converts:
-            return None
-        before, after = (StreamedModel(each, self._device) for each in (self._checkpoint, written))
-        scores = score(before, after, self._passage, self._store(self._device), self._tracker)
-        logger.info("KL %.4f, top-1 agreement %.1f%%", scores.kl, 100 * scores.top1)
-        return scores
+            return [None] * len(written)
+        before, reports = StreamedModel(self._checkpoint, self._device), list[Report | None]()
+        original = Original(before, self._passage, self._store(self._device), shared=self._several)
+        for size, each in zip(self._prepared.sizes, written, strict=True):
+            self._tracker.size = size.name
+            report = score(original, StreamedModel(Checkpoint(each), self._device), self._tracker)
+            logger.info(
+                "%sKL %.4f, top-1 agreement %.1f%%", size.name and f"{size.name}: ", report.kl, 100 * report.top1
+            )
+            reports.append(report)
+        return reports
 
     def _text(self, path: str | Path | None, windows: int, length: int, seen: Seen | None = None) -> ScoringText:
         length = min(length, self._prepared.spec.max_positions)

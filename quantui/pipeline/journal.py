@@ -6,7 +6,7 @@ import logging
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -27,7 +27,8 @@ logger = logging.getLogger(__name__)
 
 # Version 2 reads folders and files of rows into other tokens, and added keys to the writer's state.
 # Version 3 has sensitivities for every family, and no token ids in the streams of most.
-FORMAT_VERSION = 3
+# Version 4 added `sizes` and `finished`, and a width may be the name of a GGUF type.
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +39,13 @@ class Commit:
     """A digest, as is `tokens`."""
     revision: str | None = None
     tokens: str = ""
+    sizes: list[str] = field(default_factory=list)
+    """Their names in the order of the work, if there are several. `recipe` is the first's."""
+    finished: list[list[str]] = field(default_factory=list)
+    """The weight files of each of those that is done. The fields from here to `block_errors` are of the next."""
     weighed: bool = False
     """Whether the sensitivities are on disk, and any widths are chosen."""
-    widths: dict[str, int] = field(default_factory=dict)
+    widths: dict[str, int | str] = field(default_factory=dict)
     blocks: int = 0
     complete: bool = False
     """Whether the writer has every tensor."""
@@ -53,17 +58,22 @@ class Commit:
 
 
 class Journal:
-    def __init__(self, workspace: Workspace, recipe: Recipe, source: Source, started: float) -> None:
+    def __init__(
+        self, workspace: Workspace, recipe: Recipe, source: Source, started: float, sizes: Sequence[str] = ()
+    ) -> None:
         """Refuses the work of another recipe or source. `started` is this attempt's `time.monotonic()`."""
         self.workspace = workspace
         # The calibration is known by its tokens, so its files may move.
         settings = {name: value for name, value in asdict(recipe).items() if name != "calibration"}
         self._source = source
-        self.last = Commit(recipe=settings, source=source.fingerprint(), revision=source.revision)
+        self.last = Commit(recipe=settings, source=source.fingerprint(), revision=source.revision, sizes=list(sizes))
         self.resumed = workspace.commit_file.exists()
         if self.resumed:
             fresh, self.last = self.last, self._read()
             earlier = asdict(Recipe()) | self.last.recipe
+            if self.last.sizes != fresh.sizes:
+                then = ", ".join(self.last.sizes) or "one size"
+                self._refuse(f"for {then}", "Give the same sizes to resume it")
             if changed := [name for name, value in settings.items() if earlier[name] != value]:
                 then = ", ".join(f"{name.replace('_', ' ')} {earlier[name]} (now {settings[name]})" for name in changed)
                 self._refuse(f"with {then}", "Give the same options to resume it")
@@ -86,12 +96,10 @@ class Journal:
             logger.warning("%s", message)
             self.warnings.append(message)
 
-    def attach(self, tokens: Tensor, writer: ModelWriter, *, from_rows: bool) -> None:
-        """Refuses other calibration tokens, and brings the writer to the last commit."""
-        self.writer, digest = writer, _digest(tokens.to(torch.int64).contiguous().numpy().tobytes())
-        if not self.resumed:
-            self.last = replace(self.last, writer=writer.commit())
-        elif digest != self.last.tokens:
+    def attach(self, tokens: Tensor, *, from_rows: bool) -> None:
+        """Refuses other calibration tokens."""
+        digest = _digest(tokens.to(torch.int64).contiguous().numpy().tobytes())
+        if self.resumed and digest != self.last.tokens:
             if not (self.last.version == 1 and from_rows and self._has_activations_like(tokens)):
                 self._refuse("on other calibration text, or with another tokenizer", "Give the same to resume it")
             self.warn(
@@ -99,7 +107,19 @@ class Journal:
                 "It goes on with those. To calibrate on the text as it is now read, quantize it anew."
             )
         self.last = replace(self.last, version=FORMAT_VERSION, tokens=digest)
+
+    def begin_size(self, writer: ModelWriter) -> None:
+        """Brings the writer to the last commit."""
+        self.writer = writer
+        if self.last.writer is None:
+            self.last = replace(self.last, writer=writer.commit())
         self.rewind()
+
+    def finish_size(self, files: list[str]) -> None:
+        """One of several is whole and on the disk. What was measured stays in `kept`, for the next."""
+        last = self.last
+        lasting = {name: getattr(last, name) for name in ("recipe", "source", "revision", "tokens", "sizes")}
+        self._save(Commit(**lasting, finished=[*last.finished, files]))
 
     def commit(self, streams: Iterable[tuple[str, Tensor]] | None = None, **changes: Any) -> None:
         """The last commit stays whole until this one is."""
@@ -108,11 +128,14 @@ class Journal:
         commit = replace(self.last, **changes)
         if streams is not None:
             self._streams(commit.blocks).write_named(streams)
-        commit = replace(commit, writer=self.writer.commit(), warnings=list(self.warnings), seconds=self.seconds)
+        self._save(replace(commit, writer=self.writer.commit()))
+
+    def _save(self, commit: Commit) -> None:
+        commit = replace(commit, warnings=list(self.warnings), seconds=self.seconds)
         with atomic_write(self.workspace.commit_file) as file:
             file.write(json.dumps(vars(commit)).encode())
         self.last = commit
-        if commit.complete:
+        if commit.complete and len(commit.finished) + 1 >= len(commit.sizes):
             shutil.rmtree(self.workspace.kept, ignore_errors=True)
         for path in self.workspace.kept.glob("*.streams"):
             if path != self.streams.path:

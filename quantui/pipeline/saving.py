@@ -18,6 +18,7 @@ from quantui.models.export import describe_model
 from quantui.models.families.granite_moe import GraniteAsMixtral, mixtral_config
 from quantui.models.registry import model_spec
 from quantui.planning.output import saved_as_mixtral
+from quantui.planning.sizes import mixes_gguf_types, size_name, size_of
 from quantui.sources.adapter import embedding_table, with_settings
 from quantui.sources.source import Source
 
@@ -32,6 +33,8 @@ def open_writer(
 
     source = checkpoint.source
     model = describe_model(source, model_spec(source))
+    if recipe and mixes_gguf_types(recipe):
+        model = replace(model, size_name=size_name(size_of(recipe)))
     if not (recipe and saved_as_mixtral(source, recipe)):
         return writer_for(model)
     granite = checkpoint.model_config()

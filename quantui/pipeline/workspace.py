@@ -37,6 +37,8 @@ class Workspace:
         self.result = self.folder / "result"
         self.kept = self.folder / "kept"
         """What a later attempt needs besides the result so far."""
+        self.sizes = self.folder / "sizes"
+        """Each of several is written in a folder of its own here, as if it were the whole result."""
         self.scratch = self.folder / "scratch"
         self.commit_file = self.folder / COMMIT_FILE
         self._moving = self.folder / MOVING_FILE
@@ -70,7 +72,7 @@ class Workspace:
 
     def empty(self) -> None:
         self.commit_file.unlink(missing_ok=True)  # First, so that it never names files that are gone.
-        for folder in (self.result, self.kept, self.scratch):
+        for folder in (self.result, self.sizes, self.kept, self.scratch):
             shutil.rmtree(folder, ignore_errors=True)
 
     def remove(self) -> None:

@@ -49,7 +49,7 @@ def break_down(prepared: Preparation, recipe: Recipe) -> Breakdown:
         if total
     ]
 
-    linears = prepared.linear_budget or linears_bytes(spec, plan.scheme)
+    linears = prepared.sizes[-1].output.linear_budget or linears_bytes(spec, plan.scheme)
     empty, full = (chat_bytes(spec, plan.scheme, length, "auto") for length in (0, plan.context))
 
     def chatting(pool: str, blocks: int, head: int, total: int, available: int) -> MemoryUse:

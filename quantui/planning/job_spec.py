@@ -5,7 +5,7 @@ from pathlib import Path
 
 from quantui.core.errors import QuantUIError, refuse_tokens
 from quantui.methods.recipe import Recipe
-from quantui.planning.sizes import SizeChoice, size_of, with_size
+from quantui.planning.sizes import SizeChoice, mixes_gguf_types, size_name, size_of, with_size
 
 MAX_SIZES = 32
 
@@ -32,13 +32,18 @@ class JobSpec:
 
     def __post_init__(self) -> None:
         refuse_tokens("A name or an address", self.model, self.revision, self.report_text, self.ray)
-        if self.more_sizes and (self.recipe.format != "gguf" or size_of(self.recipe) is None):
+        if self.more_sizes and not mixes_gguf_types(self.recipe):
             raise QuantUIError(
                 "Only GGUF files, each of a named type or a target size, can share a result. "
                 "Choose the gguf format, or run a job for each size."
             )
         if len(self.recipes) > MAX_SIZES:
             raise QuantUIError(f"A job makes at most {MAX_SIZES} sizes. Give fewer.")
+
+    @property
+    def size_names(self) -> list[str]:
+        """Empty unless it makes mixes of GGUF types."""
+        return [size_name(size_of(recipe)) for recipe in self.recipes if mixes_gguf_types(recipe)]
 
     @property
     def recipes(self) -> tuple[Recipe, ...]:

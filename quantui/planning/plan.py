@@ -1,7 +1,7 @@
 """Whether a job fits this machine, from the config and tensor headers alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quantui.backends.cuda.support import NOT_RUN_ON_HARDWARE
@@ -11,20 +11,23 @@ from quantui.core.errors import QuantUIError, require_range
 from quantui.core.front_end import remedy
 from quantui.core.paths import home, typed_path
 from quantui.core.scheme import Scheme
+from quantui.core.tracker import SCORING, SHARED_STAGES, stage_key
 from quantui.core.units import format_duration, format_size, parse_size
 from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
 from quantui.formats.destination import SHARD_BYTES, check_destination, held_bytes
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.memory import Budget, available_memory, free_disk
+from quantui.methods.recipe import Recipe
 from quantui.models.registry import model_spec
 from quantui.models.spec import ModelSpec
 from quantui.models.validation import check_tensors
 from quantui.planning.chat import plan_chat
 from quantui.planning.duration import stage_seconds
-from quantui.planning.footprint import job_footprint
+from quantui.planning.footprint import REPORT_LENGTH, job_footprint, windows_per_batch
 from quantui.planning.job_spec import JobSpec
-from quantui.planning.output import output_notes, parameter_count, plan_output
+from quantui.planning.output import Output, output_notes, parameter_count, plan_output
 from quantui.planning.resources import choose_device, device_name
+from quantui.planning.sizes import mixes_gguf_types, size_name, size_of
 from quantui.planning.tensor_parallel import pad_to_split, parallel_sizes, require_split
 from quantui.sources.source import Source, inspect_source
 
@@ -32,10 +35,22 @@ _SHARE_OF_FREE_MEMORY = 0.85
 _SHARE_OF_LIMIT = 0.95  # The estimate may be this far under the real peak.
 # Beside a CPU's arithmetic, keeping the rest on disk costs little.
 _USUAL_ACTIVATION_BYTES = 256_000_000
+_SHARE_OF_FIRST_SCORE = 0.6  # A further size needs only the original's head, and none of its blocks.
+
+
+@dataclass(frozen=True)
+class PlannedSize:
+    name: str
+    output_bytes: int
+    seconds: float
+    """Besides the work that all share."""
+    chat_peak_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """Of several sizes, it adds up the bytes and the time. The figures for chat are the largest's."""
+
     model: str
     parameters: int
     blocks: int
@@ -65,13 +80,28 @@ class Plan:
     """Whether this machine can both quantize the model and chat with the result."""
     problems: list[str]
     notes: list[str]
+    size_name: str = ""
+    """What a mix of GGUF types is called, such as Q4_K_M, in place of `scheme`."""
+    sizes: list[PlannedSize] = field(default_factory=list)
+    """If there are several, smallest first."""
 
     @property
     def verdict(self) -> str:
         if not self.can_quantize:
             return "It does not fit on this machine as set."
-        job = f"about {format_duration(self.seconds)} to make a {format_size(self.output_bytes)} model"
+        size = format_size(self.output_bytes)
+        made = f"{len(self.sizes)} sizes, {size} in all" if self.sizes else f"a {size} model"
+        job = f"about {format_duration(self.seconds)} to make {made}"
         return f"It fits: {job}." if self.fits else f"It can be quantized here ({job}), but not run here as set."
+
+
+@dataclass(frozen=True)
+class PreparedSize:
+    name: str
+    """Empty in a job of one size."""
+    recipe: Recipe
+    output: Output
+    stage_seconds: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -82,9 +112,13 @@ class Preparation:
     source: Source
     spec: ModelSpec
     activation_budget: Budget
-    linear_budget: int | None
-    stage_seconds: dict[str, float]
+    sizes: list[PreparedSize]
+    """Smallest first, which is the order of the work."""
     obstacles: list[str]
+
+    @property
+    def stage_seconds(self) -> dict[str, float]:
+        return _all_stages(self.sizes)
 
 
 def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | None = None) -> Preparation:
@@ -102,8 +136,9 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
     check_tensors(source, spec)
     source, recipe, padding_notes = pad_to_split(source, spec, recipe)
     spec = model_spec(source)
-    planned = plan_output(source, spec, recipe)
-    scheme, size = planned.scheme, planned.size
+    sizes = _prepare_sizes(job, source, spec, recipe.group_size, threads)
+    planned, several = sizes[-1].output, len(sizes) > 1
+    scheme, size = planned.scheme, sum(each.output.size for each in sizes)
     gpu_counts = parallel_sizes(spec, recipe, scheme.group_size)
     require_split(source, gpu_counts, recipe.tensor_parallel)
     if recipe.calibrates and recipe.length > spec.max_positions:
@@ -126,7 +161,6 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
     download = sum(source.missing_shards().values())
     context = min(context, spec.max_positions)
     chat = plan_chat(source, spec, planned, context, ram)
-    seconds = stage_seconds(spec, recipe, threads, planned.linear_budget is not None, report)
 
     obstacles, notes = [], text_notes
     lighter = ", or use plain rounding, which needs less" if recipe.has_effort else ""
@@ -148,18 +182,27 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
         )
     spilled = footprint.activations - resident - held
     # While shards are joined, one of them is on disk twice.
-    written = size + max(spilled + footprint.scratch, min(size, SHARD_BYTES))
+    joining, working = min(planned.size, SHARD_BYTES), spilled + footprint.scratch
+    written = size + (max(working + joining, _trail_bytes(spec) * report) if several else max(working, joining))
     obstacles += _disk_problems(source, download, destination, max(0, written - held_bytes(destination)))
     if spilled:
         notes.append(f"{format_size(spilled)} of calibration activations will be kept on disk to save memory.")
-    if recipe.target_size is not None and planned.linear_budget is None:
-        notes.append("The target has room for 8 bits everywhere, which is the most, so the result will be smaller.")
+    for each in sizes:
+        if each.recipe.target_size is not None and each.output.linear_budget is None:
+            target = f"The target {each.name}".rstrip()
+            notes.append(f"{target} has room for 8 bits everywhere, which is the most, so the result will be smaller.")
     if gpu:
         notes.append("The time is what the CPU would take.")
     chat_vram = sum(share.vram_bytes for share in chat.placement)
     notes += chat.notes + [NOT_RUN_ON_HARDWARE] * bool(gpu or chat_vram)
     notes += _source_notes(source) + padding_notes + output_notes(source, recipe, scheme)
-    problems = obstacles + chat.problems
+    problems = obstacles + [f"{sizes[-1].name}: {problem}" if several else problem for problem in chat.problems]
+
+    def shown(each: PreparedSize) -> PlannedSize:
+        own = sum(seconds for stage, seconds in each.stage_seconds.items() if stage not in SHARED_STAGES)
+        return PlannedSize(
+            each.name, each.output.size, own, plan_chat(source, spec, each.output, context, ram).ram_bytes
+        )
 
     result = Plan(
         model=source.name,
@@ -181,15 +224,44 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
         available_ram_bytes=ram,
         available_vram_bytes=gpu.free_bytes if gpu else 0,
         available_disk_bytes=disk,
-        seconds=sum(seconds.values()),
+        seconds=sum(_all_stages(sizes).values()),
         can_quantize=not obstacles,
         fits=not problems,
         problems=problems,
         notes=notes,
+        size_name=size_name(size_of(recipe)) if mixes_gguf_types(recipe) and not several else "",
+        sizes=list(map(shown, sizes)) if several else [],
     )
     # Should the GPU run out after all, what it held may go to RAM.
     budget = Budget(min(held + resident, room), resident)
-    return Preparation(result, source, spec, budget, planned.linear_budget, seconds, obstacles)
+    return Preparation(result, source, spec, budget, sizes, obstacles)
+
+
+def _prepare_sizes(
+    job: JobSpec, source: Source, spec: ModelSpec, group_size: int | None, threads: int
+) -> list[PreparedSize]:
+    """`group_size` is the one that the source was padded for."""
+    sizes, several = [], len(job.recipes) > 1
+    for recipe in job.recipes:
+        padded = replace(recipe, group_size=group_size)
+        output = plan_output(source, spec, padded)
+        seconds = stage_seconds(spec, padded, threads, output.linear_budget is not None, job.report)
+        sizes.append(PreparedSize(size_name(size_of(recipe)) if several else "", recipe, output, seconds))
+    # One that has room for the widest type measures nothing, so it must not be the one that the others rely on.
+    sizes.sort(key=lambda each: (each.output.size, each.output.linear_budget is None, each.name))
+    for later in sizes[1:] if job.report else ():
+        later.stage_seconds[SCORING] *= _SHARE_OF_FIRST_SCORE
+    return sizes
+
+
+def _all_stages(sizes: list[PreparedSize]) -> dict[str, float]:
+    """A stage that the sizes share is in it once."""
+    return {stage_key(stage, each.name): seconds for each in sizes for stage, seconds in each.stage_seconds.items()}
+
+
+def _trail_bytes(spec: ModelSpec) -> int:
+    """The original's first batch after each block, in float32, which is kept to score one size after another."""
+    return 4 * (spec.blocks + 1) * windows_per_batch(REPORT_LENGTH) * REPORT_LENGTH * spec.hidden
 
 
 def _source_notes(source: Source) -> list[str]:

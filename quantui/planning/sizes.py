@@ -38,15 +38,19 @@ def size_of(recipe: Recipe) -> SizeChoice | None:
     return recipe.gguf_type or recipe.target_size
 
 
+def mixes_gguf_types(recipe: Recipe) -> bool:
+    return recipe.format == "gguf" and recipe.mixes_types
+
+
 def with_size(recipe: Recipe, size: SizeChoice) -> Recipe:
     if isinstance(size, str):
         return replace(recipe, gguf_type=size, target_size=None)
     return replace(recipe, gguf_type=None, target_size=size)
 
 
-def size_name(size: SizeChoice) -> str:
+def size_name(size: SizeChoice | None) -> str:
     """`Q4_K_M` or `250MB`: exact, so that no two sizes share a name, and fit for a file's."""
-    if isinstance(size, str):
-        return size
-    unit, factor = ("GB", 10**9) if size >= 10**9 else ("MB", 10**6)
+    if not isinstance(size, int):
+        return size or ""
+    unit, factor = ("GB", 10**9) if size >= 10**9 else ("MB", 10**6) if size >= 10**6 else ("kB", 10**3)
     return f"{size / factor:.9f}".rstrip("0").rstrip(".") + unit

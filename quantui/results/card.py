@@ -7,25 +7,31 @@ from typing import Any
 
 from quantui.core.atomic_files import atomic_write
 from quantui.core.units import format_size
+from quantui.formats.gguf.modelfile import modelfile_name
 from quantui.formats.registry import FORMATS, readable_formats
 from quantui.models.export import runtimes_of
 from quantui.models.families.granite_moe import ORIGINAL_TYPE
+from quantui.planning.sizes import size_name, size_of
 from quantui.results.card_text import Card
-from quantui.results.record import Record, Report, shareable
+from quantui.results.record import Record, Report, Size, shareable
+from quantui.results.size_plot import PLOT_FILE, plotted
 from quantui.results.unmarked_cards import with_sections
 from quantui.sources.headers import read_json_object
 from quantui.sources.lineage import CARD_FILE, Lineage
 
 
 def card_of(folder: Path, record: Record) -> Card:
-    record, runtimes = shareable(record), runtimes_of(folder)
+    record, each_size = shareable(record), list(map(runtimes_of, record.paths(folder)))
+    runtimes = [runtime for runtime in each_size[0] if all(runtime in own for own in each_size)]
     format, lineage = record.recipe.format, record.lineage
-    sizes = f"The weights take {format_size(record.size_bytes)}, and the original's {format_size(record.source_bytes)}."
-    summary = _summary(lineage, format, runtimes, f"{'Converted' if record.imported else 'Made'} with QuantUI. {sizes}")
+    sizes = " to ".join(dict.fromkeys(format_size(each.size_bytes) for each in _extremes(record)))
+    taken = f"The weights take {sizes}, and the original's {format_size(record.source_bytes)}."
+    summary = _summary(lineage, format, runtimes, f"{'Converted' if record.imported else 'Made'} with QuantUI. {taken}")
     if not record.rounded:
         summary += ["", "The weights are floats, for another tool to round or read as they are."]
     as_mixtral = ORIGINAL_TYPE in read_json_object(folder / "config.json")
-    sections = {"summary": summary, "quality": _quality(record.report), "recipe": _recipe(record, as_mixtral)}
+    quality = _sizes(record, each_size) if record.sizes else _quality(record.report)
+    sections = {"summary": summary, "quality": quality, "recipe": _recipe(record, as_mixtral) + _types(record)}
     return Card(_matter(lineage, format, runtimes), sections)
 
 
@@ -95,6 +101,69 @@ def _quality(report: Report | None) -> list[str]:
     ]
 
 
+def _extremes(record: Record) -> list[Record] | list[Size]:
+    by_bytes = sorted(record.sizes, key=lambda size: size.size_bytes)
+    return [by_bytes[0], by_bytes[-1]] if by_bytes else [record]
+
+
+def _sizes(record: Record, runtimes: list[list[str]]) -> list[str]:
+    """`runtimes` are those of each size."""
+    rows = []
+    for size in record.sizes:
+        parts = f" and {len(size.files) - 1} more" if size.files[1:] else ""
+        bits, report = record.of_size(size).bits_per_weight, size.report
+        scores = [f"{report.kl:.4f}", f"{report.top1:.1%}"] if report else ["not measured"] * 2
+        rows.append([size.files[0] + parts, f"{size.size_bytes:,}", f"{bits:.2f}" if bits else "", *scores])
+    lines = [
+        "## Sizes",
+        "",
+        *_table(["file", "bytes", "bits per weight", "KL from the original", "top-1 agreement"], rows),
+    ]
+    texts: dict[str, list[str]] = {}
+    for size in record.sizes:
+        if size.report:
+            texts.setdefault(f"{size.report.tokens:,} tokens ({_as_text(size.report.text)})", []).append(size.name)
+    for text, names in texts.items():
+        lines += ["", f"{', '.join(names) + ': scored' if len(texts) > 1 else 'Scored'} on {text}."]
+    if plotted(record):
+        lines += ["", f"![Size against KL from the original]({PLOT_FILE})"]
+    name, own = record.sizes[-1].name, runtimes[-1]
+    ways = [f"`quantui chat FOLDER:{name}`"]
+    ways += ["`llama-cli -m FILE`"] * ("llama.cpp" in own)
+    ways += [f"`ollama create NAME -f {modelfile_name(name)}`"] * ("Ollama" in own)
+    return [*lines, "", f"You need only one size. To run one: {', or '.join(ways)}."]
+
+
+def _types(record: Record) -> list[str]:
+    models = [each for each in list(map(record.of_size, record.sizes)) or [record] if each.type_shares]
+    if not models:
+        return []
+    names = [size_name(size_of(each.recipe)) for each in models]
+    said = "The name gives only the size"
+    if named := next(filter(None, (each.recipe.gguf_type for each in reversed(models))), None):
+        said += f": {named} has no more bytes than llama-quantize's file of that name"
+    said += ". The types inside are QuantUI's choice, tensor by tensor. The share of the bytes in each:"
+    kinds = sorted({kind for each in models for kind in each.type_shares}, key=_bits_of)
+    rows = [[kind, *(_percent(each.type_shares.get(kind, 0)) for each in models)] for kind in kinds]
+    return ["", "## Types", "", said, "", *_table(["type", *names], rows)]
+
+
+def _bits_of(kind: str) -> tuple[int, str]:
+    """Narrow types first. A type's name holds its width."""
+    width = re.search(r"\d{1,2}", kind)
+    return int(width[0]) if width else 0, kind
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.0005 else "under 0.1%" * bool(share)
+
+
+def _table(heads: list[str], rows: list[list[str]]) -> list[str]:
+    """Every column but the first holds numbers."""
+    cells = [heads, ["---", *["--:"] * (len(heads) - 1)], *rows]
+    return [f"| {' | '.join(map(_as_text, row))} |" for row in cells]
+
+
 def _recipe(record: Record, as_mixtral: bool) -> list[str]:
     recipe = record.recipe
     lines = ["## Recipe", "", "| setting | value |", "| --- | --- |"]
@@ -122,9 +191,7 @@ def _recipe_rows(record: Record) -> dict[str, str]:
     rows["method"] = recipe.method_label + f", {recipe.effort} effort" * recipe.has_effort
     if record.imported:
         rows["method"] = "not known: the original was already quantized, and its values are kept"
-    rows["weights"] = str(record.scheme) if record.rounded else f"floats, scaled for {record.scheme}"
-    if recipe.target_size is not None:
-        rows["weights"] = f"a width for each layer, to fill {format_size(recipe.target_size)}"
+    rows["weights"] = record.weights
     if record.calibration_tokens:
         texts = "; ".join(recipe.calibration) or "the built-in text"
         rows["calibration"] = f"{record.calibration_tokens:,} tokens of {texts}, seed {recipe.seed}"

@@ -65,7 +65,7 @@ def publish(
     `review` sees the files before anything is sent, and may raise to stop that.
     """
     folder, repo = typed_path(folder), repository_name(repo)
-    record = record or read_record(folder)
+    record = (record or read_record(folder)).found_in(folder)
     shared, api = shared_files(folder, record), HfApi(token=_checked_token(token))
     review(shared)
     with _explained(repo), ExitStack() as opened:

@@ -1,6 +1,8 @@
 """What a finished result stores about itself, in quantui.json."""
 
 import json
+import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -12,8 +14,10 @@ from quantui.core.atomic_files import atomic_write
 from quantui.core.errors import QuantUIError
 from quantui.core.scheme import Scheme
 from quantui.core.stored_json import NonNegative, validated
+from quantui.core.units import format_size
 from quantui.core.weight_types import WEIGHT_TYPES
 from quantui.methods.recipe import Recipe
+from quantui.planning.sizes import SizeChoice, mixes_gguf_types, size_name, with_size
 from quantui.results.private_facts import keep_private_facts, new_result_id, read_private_facts
 from quantui.sources.headers import read_json_object
 from quantui.sources.lineage import CARD_FILE, Lineage, licence_in
@@ -28,7 +32,8 @@ PUBLISHED = "published"
 # Version 3 added `recipe.tensor_parallel`, `report.layers`, `report.passages` and `transformers_loads`.
 # Version 4 left out `transformers_loads` and whatever is private, and added the fields after `report`.
 # Version 5 added `recipe.weight_type`, which says what `scheme` is.
-_VERSION = 5
+# Version 6 added `recipe.gguf_type`, `types`, `parameters` and `sizes`, and a mix of GGUF types has no `scheme`.
+_VERSION = 6
 
 GRADES = (
     (0.02, "Practically the same as the original", ""),
@@ -102,8 +107,25 @@ class Score:
     source_digest: str = ""
 
 
-def _scheme_of_recipe(fields: object, record: ValidationInfo) -> Scheme:
-    return validated(WEIGHT_TYPES[record.data.get("recipe", Recipe()).weight_type], fields)
+@dataclass(frozen=True)
+class Size:
+    """One of a result's several GGUF models."""
+
+    choice: SizeChoice
+    files: Annotated[tuple[Annotated[str, Field(pattern=r"^[^./\\:][^/\\:]*\.gguf$")], ...], Field(min_length=1)]
+    """In the result's folder. A runtime is given the first."""
+    size_bytes: NonNegativeInt
+    types: dict[str, NonNegativeInt]
+    report: Report | None
+
+    @property
+    def name(self) -> str:
+        return size_name(self.choice)
+
+
+def _scheme_of_recipe(fields: object, record: ValidationInfo) -> Scheme | None:
+    recipe = record.data.get("recipe", Recipe())
+    return None if fields is None and recipe.mixes_types else validated(WEIGHT_TYPES[recipe.weight_type], fields)
 
 
 @dataclass(frozen=True)
@@ -114,7 +136,8 @@ class Record:
     """A Hub name if there is a `revision`, or else a folder. Empty if only another machine knows it."""
     revision: str | None
     recipe: Recipe
-    scheme: Annotated[Scheme, PlainValidator(_scheme_of_recipe)]
+    scheme: Annotated[Scheme | None, PlainValidator(_scheme_of_recipe)]
+    """None for a mix of GGUF types."""
     calibration_tokens: NonNegativeInt
     seconds: NonNegative
     size_bytes: NonNegativeInt
@@ -132,6 +155,74 @@ class Record:
     """Whether the source was already quantized, in a way that is not known, and `recipe` only changed its format."""
     id: Annotated[str, Field(pattern="^([0-9a-f]{32})?$")] = field(default="", compare=False)
     """Names the file of its private facts, wherever the result is moved."""
+    types: dict[str, NonNegativeInt] = field(default_factory=dict)
+    """For a mix of GGUF types, the bytes of tensors in each."""
+    parameters: NonNegativeInt = 0
+    """The weights in those tensors."""
+    sizes: tuple[Size, ...] = ()
+    """If there are several, smallest first. Each has its own report and types, and `size_bytes` is of them all."""
+
+    @property
+    def bits_per_weight(self) -> float | None:
+        """As llama.cpp counts them: of the tensors, without the header."""
+        return 8 * sum(self.types.values()) / self.parameters if self.types and self.parameters else None
+
+    @property
+    def mixes_gguf_types(self) -> bool:
+        """Or did, before it was converted."""
+        return self.scheme is None or mixes_gguf_types(self.recipe)
+
+    @property
+    def label(self) -> str:
+        """Its weights, in a word or two."""
+        if self.sizes:
+            return f"{len(self.sizes)} size{'s' * (len(self.sizes) > 1)}"
+        if self.recipe.target_size:
+            return "mixed GGUF types" if self.mixes_gguf_types else "mixed widths"
+        return self.recipe.gguf_type or f"{self.recipe.bits}-bit"
+
+    @property
+    def weights(self) -> str:
+        """The same at length."""
+        if self.sizes:
+            return f"{', '.join(size.name for size in self.sizes)}, each a mix of GGUF types"
+        if self.recipe.gguf_type:
+            return f"{self.recipe.gguf_type}, as a mix of GGUF types"
+        if target := self.recipe.target_size:
+            chosen = "a GGUF type for each tensor" if self.mixes_gguf_types else "a width for each layer"
+            return f"{chosen}, to fill {format_size(target)}"
+        return str(self.scheme) if self.rounded else f"floats, scaled for {self.scheme}"
+
+    @property
+    def type_shares(self) -> dict[str, float]:
+        """Of the tensors' bytes."""
+        whole = sum(self.types.values())
+        return {name: count / whole for name, count in self.types.items() if count}
+
+    def paths(self, folder: Path) -> list[Path]:
+        """What a reader is given for each of the models in the result's folder."""
+        return [folder / size.files[0] for size in self.sizes] or [folder]
+
+    def of_size(self, size: Size) -> "Record":
+        """As if the job had made that one alone."""
+        recipe = with_size(self.recipe, size.choice)
+        return replace(self, recipe=recipe, size_bytes=size.size_bytes, types=size.types, report=size.report, sizes=())
+
+    def of_file(self, gguf: Path | None) -> "Record":
+        """Of the size that this file belongs to, if there are several."""
+        return next((self.of_size(size) for size in self.sizes if gguf and gguf.name in size.files), self)
+
+    def keeping(self, wanted: Callable[[Size], bool]) -> "Record":
+        """Without its other sizes."""
+        dropped = sum(size.size_bytes for size in self.sizes if not wanted(size))
+        return replace(self, sizes=tuple(filter(wanted, self.sizes)), size_bytes=max(0, self.size_bytes - dropped))
+
+    def found_in(self, folder: Path) -> "Record":
+        """Without the sizes that were deleted from the folder, or never downloaded to it."""
+        found = self.keeping(lambda size: any(os.path.lexists(folder / file) for file in size.files))
+        if self.sizes and not found.sizes:
+            raise QuantUIError(f"{folder} has none of the GGUF files that its {RECORD_FILE} names. Put them back.")
+        return found
 
 
 def shareable(record: Record) -> Record:
@@ -140,16 +231,26 @@ def shareable(record: Record) -> Record:
     def public(text: str) -> str:
         return text if text in record.hub_texts else PRIVATE_TEXT
 
-    report = record.report
-    if report and report.text != BUILT_IN_TEXT:
-        report = replace(report, text=public(report.text), passages=())
+    def shown(report: Report | None) -> Report | None:
+        return replace(report, text=public(report.text), passages=()) if report and _is_private(report) else report
+
     return replace(
         record,
         source=record.source if record.revision else "",
         recipe=replace(record.recipe, calibration=tuple(map(public, record.recipe.calibration))),
         warnings=[],
-        report=report,
+        report=shown(record.report),
+        sizes=tuple(replace(size, report=shown(size.report)) for size in record.sizes),
     )
+
+
+def _is_private(report: Report) -> bool:
+    return report.text != BUILT_IN_TEXT
+
+
+def _reports(record: Record) -> dict[str, Report | None]:
+    """By their keys among the private facts."""
+    return {"report": record.report} | {f"report {size.name}": size.report for size in record.sizes}
 
 
 def record_file(record: Record, **extras: Any) -> bytes:
@@ -164,8 +265,7 @@ def write_record(folder: Path, record: Record) -> None:
         "calibration": record.recipe.calibration,
         "warnings": record.warnings,
     }
-    if record.report and record.report.text != BUILT_IN_TEXT:
-        facts["report"] = asdict(record.report)
+    facts |= {key: asdict(report) for key, report in _reports(record).items() if report and _is_private(report)}
     # A copy of the result shares these, and may still have a report that this one has replaced.
     keep_private_facts(record.id, read_private_facts(record.id) | facts)
     with atomic_write(folder / RECORD_FILE) as file:
@@ -185,7 +285,9 @@ def read_record(folder: Path) -> Record:
     try:
         record = validated(Record, {key: stored[key] for key in stored if key not in ("transformers_loads", PUBLISHED)})
         record = record if version >= 4 else _migrated(record, path.parent)
-    except ValueError as error:
+        for size in record.sizes:
+            record.of_size(size)  # Refuses a name that is no GGUF type's.
+    except (ValueError, QuantUIError) as error:
         raise QuantUIError(f"{path} is damaged ({error}). The weights beside it still load.") from error
     # What a stranger wrote on the Hub must not choose among this machine's folders or facts.
     return replace(shareable(record), id="") if cached_hub_name(path.parent) else _with_private_facts(record)
@@ -203,10 +305,18 @@ def _migrated(record: Record, folder: Path) -> Record:
 
 
 def _with_private_facts(record: Record) -> Record:
-    facts, report = read_private_facts(record.id), record.report
+    facts = read_private_facts(record.id)
     with suppress(KeyError, TypeError, ValueError):  # Without them, the result is as another machine would see it.
-        if report and report.text != BUILT_IN_TEXT and "report" in facts:
-            report = validated(Report, facts["report"])
-        recipe = replace(record.recipe, calibration=tuple(facts["calibration"]))
-        return replace(record, source=str(facts["source"]), recipe=recipe, warnings=facts["warnings"], report=report)
+        report, *others = (
+            validated(Report, facts[key]) if shown and _is_private(shown) and key in facts else shown
+            for key, shown in _reports(record).items()
+        )
+        return replace(
+            record,
+            source=str(facts["source"]),
+            recipe=replace(record.recipe, calibration=tuple(facts["calibration"])),
+            warnings=facts["warnings"],
+            report=report,
+            sizes=tuple(replace(size, report=own) for size, own in zip(record.sizes, others, strict=True)),
+        )
     return record

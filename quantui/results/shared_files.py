@@ -11,6 +11,7 @@ from quantui.formats.sharing import SharedFile
 from quantui.results.card import card_file, current_card, read_card, unrecorded_card
 from quantui.results.card_text import has_sections
 from quantui.results.record import RECORD_FILE, Record, read_record, record_file
+from quantui.results.size_plot import PLOT_FILE, plot_file
 from quantui.sources.headers import CONFIG_FILE, read_json_object
 from quantui.sources.lineage import CARD_FILE, Lineage, lineage_of
 from quantui.sources.local_names import cached_hub_name, cleaned_json
@@ -31,7 +32,9 @@ class Shared:
 
 
 def shared_files(folder: Path, record: Record | None) -> Shared:
-    source = inspect_source(folder)  # Refuses weights that are missing or cut short.
+    record = record and record.found_in(folder)
+    # This refuses weights that are missing or cut short.
+    source, *others = map(inspect_source, record.paths(folder) if record else [folder])
     if source.adapter:
         raise QuantUIError(
             f"{folder} holds an adapter, so its weights alone are not the model. Move adapter_config.json and "
@@ -52,9 +55,12 @@ def shared_files(folder: Path, record: Record | None) -> Shared:
     contents[CARD_FILE] = card_file(current_card(folder, record) if record else _card(source, format, lineage))
     if record:
         contents[RECORD_FILE] = record_file(record)
+        if plot := plot_file(record):
+            contents[PLOT_FILE] = plot
     files = {name: _whole(content) for name, content in contents.items()}
     hub_name = record.source if record and record.revision else cached_hub_name(folder)
-    files |= stored.shared_weights(source, hub_name or None)
+    for each in (source, *others):
+        files |= stored.shared_weights(each, hub_name or None)
     tops = {name.partition("/")[0] for name in (*files, *weights)}
     left_out = [path.name + "/" * path.is_dir() for path in sorted(folder.iterdir()) if path.name not in tops]
     return Shared(f"{lineage.name.rpartition('/')[2] or 'model'}-{format}", dict(sorted(files.items())), left_out)

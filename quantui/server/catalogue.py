@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from quantui.engine.pool import ModelPool
 from quantui.engine.worker import Client, ModelOptions
-from quantui.jobs.results import find_result, list_results
+from quantui.jobs.results import find_result, list_models
 from quantui.jobs.sharing import API_CLIENT
 from quantui.server.errors import ApiError
 
@@ -51,12 +51,12 @@ class Results:
     pool: ModelPool
 
     def offers(self) -> dict[str, float]:
-        return {result.name: result.created for result in list_results()}
+        return {result.name: result.created for result in list_models()}
 
     def find(self, name: str) -> ServedModel:
-        if (result := find_result(name)) is None:
+        if (result := find_result(name)) is None or result.sizes:
             raise no_such_model(name)
-        return ServedModel(name, ModelOptions(str(result.folder)), API_CLIENT, result.listing.weights)
+        return ServedModel(name, ModelOptions(str(result.path)), API_CLIENT, result.listing.weights)
 
 
 Catalogue = OneModel | Results

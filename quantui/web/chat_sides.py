@@ -6,7 +6,7 @@ import gradio as gr
 from gradio.events import Dependency
 
 from quantui.backends.registry import BACKEND_NAMES, list_backends
-from quantui.jobs.results import list_results
+from quantui.jobs.results import list_models
 from quantui.planning.suggestions import DEMO_MODEL
 from quantui.web.parts import Form, on, script
 from quantui.web.visitor import caller_of
@@ -57,18 +57,18 @@ class Sides:
 
 
 def _newest_pair(request: gr.Request) -> tuple[str, str]:
-    results = list_results(caller_of(request).owner)
+    results = list_models(caller_of(request).owner)
     return (results[0].name, results[0].source) if results else (DEMO_MODEL, "")
 
 
 def _follow_left(left: str, right: str, request: gr.Request) -> object:
     """An original on the right follows the result on the left."""
-    sources = {result.name: result.source for result in list_results(caller_of(request).owner) if result.source}
+    sources = {result.name: result.source for result in list_models(caller_of(request).owner) if result.source}
     return sources[left] if left in sources and right != sources[left] and right in sources.values() else gr.skip()
 
 
 def _offer(left_backend: str, right_backend: str, request: gr.Request) -> dict[str, Any]:
-    results = list_results(caller_of(request).owner)
+    results = list_models(caller_of(request).owner)
     names = [*(result.name for result in results), *(result.source for result in results), DEMO_MODEL]
     backends = [
         "auto",

@@ -90,7 +90,7 @@ class ChatTab:
             return gr.skip()
         _restart(call)
         call.showing.queued = str(getattr(event, "prompt", "") or "")
-        return result.name, result.source, False, False
+        return result.models[0].name, result.source, False, False
 
     def _settle_in(self, call: PaneEvent) -> Form:
         prompt, call.showing.queued = call.showing.queued, ""

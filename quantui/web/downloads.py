@@ -14,7 +14,7 @@ from quantui.formats.registry import FORMATS
 from quantui.formats.sharing import SharedFile
 from quantui.jobs import transcripts
 from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
-from quantui.jobs.results import find_result
+from quantui.jobs.results import find_result, require_result
 from quantui.results.shared_files import shared_files
 from quantui.web.visitor import caller_of
 
@@ -43,17 +43,23 @@ def result_files(name: str, request: Request, gguf: bool = False) -> Response:
     if result is None:
         raise HTTPException(404, "There is no such result. It may have been deleted.")
     try:
-        shared = shared_files(result.folder, result.record)
+        record = require_result(result.result_name, caller.owner).record if result.size else result.record
+        if record and (size := result.size):
+            record = record.keeping(lambda each: each.name == size.name)
+        shared = shared_files(result.folder, record)
     except QuantUIError as error:
         raise HTTPException(409, caller.shown(str(error))) from error
     alone = tuple(format.suffix for format in FORMATS.values() if format.zip_offer)
-    if gguf and (only := next((each for each in shared.files if each.endswith(alone)), None)):
-        file = shared.files[only]
+    weights = [each for each in shared.files if each.endswith(alone)]
+    if gguf and len(weights) == 1:  # A split model, or one with a vision tower, needs the zip.
+        file = shared.files[only := weights[0]]
         if file.path and not file.head:  # A browser can resume this kind.
             return FileResponse(file.path, filename=only)
         return StreamingResponse(_chunks(file), headers=_attachment(only) | {"Content-Length": str(file.size)})
-    archive = _zipped(shared.name, shared.files)
-    return StreamingResponse(archive, headers=_attachment(f"{shared.name}.zip"), media_type="application/zip")
+    top = f"{shared.name}-{result.size.name}" if result.size else shared.name
+    return StreamingResponse(
+        _zipped(top, shared.files), headers=_attachment(f"{top}.zip"), media_type="application/zip"
+    )
 
 
 @router.get("/chat/{chat_id}/{file}")

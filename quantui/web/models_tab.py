@@ -10,7 +10,15 @@ import gradio as gr
 from quantui.core.errors import QuantUIError
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat import ChatService
-from quantui.jobs.results import ListedModel, Missing, delete_result, find_result, list_entries, require_result
+from quantui.jobs.results import (
+    ListedModel,
+    Missing,
+    delete_result,
+    find_result,
+    list_entries,
+    require_result,
+    require_whole,
+)
 from quantui.jobs.tasks import Task, Tasks
 from quantui.results.shared_files import Shared, shared_files
 from quantui.web.parts import on, render, script, view
@@ -82,9 +90,12 @@ class ModelsTab:
 
     def _delete(self, place: ModelsState, event: gr.EventData, caller: Caller) -> None:
         name = str(event.value)
-        self._tasks.dismiss(caller.owner, lambda task: name in (task.subject, task.outcome))
-        if result := find_result(name, caller.owner):
-            self._service.unload(caller.owner, str(result.folder))
+        result = find_result(name, caller.owner)
+        models = require_whole(result).models if result else []
+        names = {name, *(model.name for model in models)}
+        self._tasks.dismiss(caller.owner, lambda task: task.subject in names or task.outcome == name)
+        for model in models:
+            self._service.unload(caller.owner, str(model.path))
         delete_result(name, caller.owner)
         place.name = place.panel = ""
 
@@ -111,7 +122,10 @@ def draw(
     missing: Sequence[Missing] = (),
 ) -> str:
     common = {"tasks": tasks, "visitor": caller}
-    if result := next((result for result in results if result.name == place.name), None):
+    reports = (each for result in results for each in (result, *result.sizes))
+    if result := next((each for each in reports if each.name == place.name), None):
+        if result.sizes:
+            return render("sizes", place=place, result=result, plot=size_against_kl(result.models), **common)
         axis = result.report and layer_axis(result.report)
         return render("report", place=place, result=result, layer_axis=axis, **common)
     if place.name:  # An old address, or a result that went while its report was open.
@@ -119,7 +133,10 @@ def draw(
     variants = defaultdict(list)
     for result in results:
         variants[result.source].append(result)
-    families = [(each, size_against_kl(each) if source else None) for source, each in variants.items()]
+    families = []
+    for source, family in variants.items():
+        models = [model for result in family for model in result.models]
+        families.append((family, models, size_against_kl(models) if source else None))
     return render("models", place=place, families=families, missing=missing, **common)
 
 
@@ -132,5 +149,5 @@ def _toggle_panel(place: ModelsState, event: gr.EventData, caller: Caller) -> No
     if result is None:
         place.name = ""
     elif event.value == "publish" != place.panel:
-        place.shared = shared_files(result.folder, result.record)
+        place.shared = shared_files(result.folder, require_whole(result).record)
     place.panel = "" if place.panel == event.value else str(event.value)

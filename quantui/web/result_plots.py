@@ -7,18 +7,15 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
-from quantui.core.units import format_size
 from quantui.jobs.results import ListedModel
+from quantui.results.axes import Position, SizeAgainstKl, Ticks, round_numbers
 from quantui.results.record import PRIVATE_TEXT, Report
 
-_SMALLEST_KL = 1e-4
 # The plot's height and its least width, in pixels. What is apart at that width is apart at any.
 _WIDTH, _HEIGHT = 220, 200
 _LABEL_WIDTH, _LABEL_HEIGHT, _DOT = 20, 20, 12
 
-Position = tuple[float, float]
 Positions = list[Position]
-Ticks = list[tuple[float, str]]
 
 
 @dataclass(frozen=True)
@@ -48,28 +45,13 @@ def size_against_kl(variants: Sequence[ListedModel]) -> Scatter | None:
     if not texts or max(texts.values()) < 2:
         return None
     [(text, _)] = texts.most_common(1)
-    marks = [
-        (result, result.size_bytes, math.log10(max(report.kl, _SMALLEST_KL)))
-        for result, report in scored
-        if (report.text, report.tokens) == text
-    ]
-    _, sizes, logs = zip(*marks, strict=True)
-    margin = max(0.12 * (max(sizes) - min(sizes)), 0.04 * max(sizes), 1)
-    left, right = max(0, min(sizes) - margin), max(sizes) + margin
-    low, high = min(logs) - 0.25, max(logs) + 0.25
-
-    dots = [(100 * (size - left) / (right - left), 100 * (high - log) / (high - low)) for _, size, log in marks]
+    marks = [(result, report.kl) for result, report in scored if (report.text, report.tokens) == text]
+    axes = SizeAgainstKl([(result.size_bytes, kl) for result, kl in marks])
     points = [
-        Point(result, *dot, label, best=not any(other <= size and other_log < log for _, other, other_log in marks))
-        for (result, size, log), dot, label in zip(marks, dots, _labels(dots), strict=True)
+        Point(result, x, y, label, best=not any(other_x <= x and other_y > y for other_x, other_y in axes.dots))
+        for (result, _), (x, y), label in zip(marks, axes.dots, _labels(axes.dots), strict=True)
     ]
-    kls = [digit * 10.0**power for power in range(-4, 3) for digit in ((1, 2, 5) if high - low < 2.2 else (1,))]
-    return Scatter(
-        sorted(points, key=lambda point: point.x),
-        [(100 * (size - left) / (right - left), format_size(size)) for size in _round_numbers(left, right)],
-        [(100 * (high - math.log10(kl)) / (high - low), f"{kl:g}") for kl in kls if low <= math.log10(kl) <= high],
-        len(scored) - len(marks),
-    )
+    return Scatter(sorted(points, key=lambda point: point.x), axes.x_ticks, axes.y_ticks, len(scored) - len(marks))
 
 
 def _labels(dots: Positions) -> list[Position | None]:
@@ -92,11 +74,4 @@ def _labels(dots: Positions) -> list[Position | None]:
 def layer_axis(report: Report) -> tuple[float, Ticks]:
     """The error at the top of the plot of layers, and its ticks."""
     top = 1.1 * max((max(layer.own, layer.accumulated) for layer in report.layers), default=0) or 0.01
-    return top, [(100 - 100 * error / top, f"{100 * error:.3g}%") for error in _round_numbers(0, top)]
-
-
-def _round_numbers(low: float, high: float) -> list[float]:
-    """Two to four of them, evenly spaced."""
-    unit = 10.0 ** math.floor(math.log10((high - low) / 4))
-    step = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) < 4)
-    return [step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    return top, [(100 - 100 * error / top, f"{100 * error:.3g}%") for error in round_numbers(0, top)]

@@ -20,7 +20,7 @@ def test_a_job_reads_back_as_it_was_added():
     )
     job = add_job(spec)
     assert list_jobs() == [job]
-    assert json.loads((job.folder / "job.json").read_text())["version"] == 5
+    assert json.loads((job.folder / "job.json").read_text())["version"] == 6
 
 
 def test_a_job_of_version_1_still_opens():

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from quantui.core.scheme import IntScheme, Scheme
 from quantui.formats.base import Encoding, Format, ModelWriter, Support
 from quantui.formats.description import Export, MatrixShape, ModelDescription
-from quantui.formats.gguf.modelfile import MODELFILE
+from quantui.formats.gguf.modelfile import MODELFILE, is_projector
 from quantui.formats.sharing import SharedFile
 from quantui.sources.gguf_header import ALIGNMENT, LEGACY_BLOCK, SUFFIX
 from quantui.sources.source import Source
@@ -43,8 +43,7 @@ class GgufFormat(Format):
     def shared_weights(self, source: Source, hub_name: str | None) -> dict[str, SharedFile]:
         from quantui.formats.gguf.sharing import shared_gguf
 
-        assert source.gguf
-        return shared_gguf(source.gguf, hub_name)
+        return shared_gguf([path for path in source.weight_files() if not is_projector(path.name)], hub_name)
 
     def linear_bytes(self, shape: MatrixShape, scheme: Scheme) -> int:
         if not isinstance(scheme, IntScheme):
@@ -73,7 +72,7 @@ class GgufFormat(Format):
         from quantui.formats.gguf.metadata import metadata_of
         from quantui.formats.gguf.writer import GgufWriter
 
-        return GgufWriter(folder, model.source.float_config(), metadata_of(model), warn)
+        return GgufWriter(folder, model.source.float_config(), metadata_of(model), warn, model.size_name)
 
     def obstacles(self, export: Export) -> dict[str, str]:
         """Only a written file shows them."""

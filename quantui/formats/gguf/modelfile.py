@@ -1,10 +1,30 @@
 """Ollama's Modelfile."""
 
+import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 MODELFILE = "Modelfile"
 _PARAMETERS = {"repetition_penalty": "repeat_penalty", "max_tokens": "num_predict"}
+_SIZE_IN_NAME = re.compile(r"-([^-]+)(?:-\d{5}-of-\d{5})?\.gguf$")
+
+
+def modelfile_name(size: str) -> str:
+    """For one of a result's several sizes."""
+    return f"{MODELFILE}.{size}"
+
+
+def modelfile_of(gguf: Path) -> Path:
+    """That of its size, or else the folder's only one. It may not exist."""
+    size = _SIZE_IN_NAME.search(gguf.name)
+    own = gguf.with_name(modelfile_name(size[1]) if size else MODELFILE)
+    return own if own.exists() else gguf.with_name(MODELFILE)
+
+
+def is_projector(name: str) -> bool:
+    """Whether a GGUF file holds a vision tower, which serves every size of its model."""
+    return name.startswith("mmproj-")
 
 
 def modelfile_settings(template: str | None, stops: Iterable[str], sampling: Mapping[str, Any]) -> str:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from quantui.formats.gguf.general import PHI3
-from quantui.formats.gguf.modelfile import MODELFILE
+from quantui.formats.gguf.modelfile import modelfile_of
 from quantui.sources.gguf_header import read_gguf_header
 
 _QWEN3_HEAD_SIZE = 128
@@ -25,7 +25,7 @@ def gguf_obstacles(path: Path) -> dict[str, str]:
         obstacles["Ollama"] = "it leaves out YaRN's attention factor in Qwen3"
     elif family == "qwen3" and keys.get("tokenizer.ggml.pre") != "qwen2":
         obstacles["Ollama"] = "it splits the text of every Qwen3 as Qwen's own tokenizer does"
-    elif "tokenizer.chat_template" in keys and not _has_template(path.with_name(MODELFILE)):
+    elif "tokenizer.chat_template" in keys and not _has_template(modelfile_of(path)):
         obstacles["Ollama"] = "the chat template has no form that it reads"
     if PHI3.search(str(keys.get("general.name"))):
         blind = ["transformers", "Ollama"] if family == "qwen3" else ["transformers"]

@@ -3,12 +3,13 @@
 import math
 import re
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 
 from gguf import LlamaFileType
 
 from quantui.formats.gguf.general import generic_name
-from quantui.formats.gguf.modelfile import MODELFILE
+from quantui.formats.gguf.modelfile import is_projector, modelfile_of
 from quantui.formats.sharing import SharedFile
 from quantui.sources.gguf_header import ALIGNMENT, SUFFIX, read_gguf_header
 from quantui.sources.local_names import holds_path
@@ -19,20 +20,25 @@ _TEXT = re.compile(r'^(?:TEMPLATE|PARAMETER stop) (?:""".*?"""|[^\n]*)', re.MULT
 _FILE_LINE = re.compile(r"^[ \t]*(?:FROM|ADAPTER)[ \t]+(?:\./)?(.*)", re.MULTILINE | re.IGNORECASE)
 
 
-def shared_gguf(path: Path, hub_name: str | None) -> dict[str, SharedFile]:
+def shared_gguf(parts: Sequence[Path], hub_name: str | None) -> dict[str, SharedFile]:
+    """One model's files, with its Modelfile and any vision tower."""
+    path, folder = parts[0], parts[0].parent
     name, file = _without_local_name(path, hub_name) or (path.name, SharedFile(path=path))
-    modelfile = path.with_name(MODELFILE)
-    own = modelfile.read_bytes() if modelfile.is_file() and not is_stray_link(path.parent, MODELFILE) else b""
-    if not _names_only(own.decode(errors="replace"), path):
-        return {name: file}
-    return {name: file, MODELFILE: SharedFile(own.replace(path.name.encode(), name.encode()))}
+    towers = [each for each in folder.glob(f"*{SUFFIX}") if is_projector(each.name)]
+    others = [*parts[1:], *(each for each in towers if each.is_file() and not is_stray_link(folder, each.name))]
+    files = {name: file} | {each.name: SharedFile(path=each) for each in others}
+    modelfile = modelfile_of(path)
+    own = modelfile.read_bytes() if modelfile.is_file() and not is_stray_link(folder, modelfile.name) else b""
+    if not _names_only(own.decode(errors="replace"), path.name, {each.name for each in others}):
+        return files
+    return files | {modelfile.name: SharedFile(own.replace(path.name.encode(), name.encode()))}
 
 
-def _names_only(modelfile: str, gguf: Path) -> bool:
-    """Whether it is for the file beside it, and holds no other path."""
+def _names_only(modelfile: str, first: str, others: set[str]) -> bool:
+    """Whether it is for these files beside it, and holds no other path."""
     settings = _TEXT.sub("", modelfile)
     named = [name.strip() for name in _FILE_LINE.findall(settings)]
-    return named == [gguf.name] and not holds_path(_FILE_LINE.sub("", settings))
+    return [name for name in named if name not in others] == [first] and not holds_path(_FILE_LINE.sub("", settings))
 
 
 def _without_local_name(path: Path, hub_name: str | None) -> tuple[str, SharedFile] | None:

@@ -51,8 +51,9 @@ class _HeaderWriter(gguf.GGUFWriter):
 
 class GgufWriter:
     def __init__(
-        self, folder: Path, config: dict[str, Any], metadata: GgufMetadata, warn: Callable[[str], None]
+        self, folder: Path, config: dict[str, Any], metadata: GgufMetadata, warn: Callable[[str], None], size_name: str
     ) -> None:
+        self._size_name = size_name
         self._folder, self._config, self._metadata, self._warn = folder, config, metadata, warn
         self._architecture = metadata.architecture
         for warning in metadata.warnings:
@@ -99,7 +100,9 @@ class GgufWriter:
     def finish(self) -> None:
         """After a commit, it may be cut short and run again: a part goes only when its place has read back whole."""
         kind = self._linear_kinds.most_common(1)[0][0]
-        path = next(self._folder.glob(f"*{SUFFIX}"), self._folder / f"{self._metadata.name}-{kind}{SUFFIX}")
+        path = next(
+            self._folder.glob(f"*{SUFFIX}"), self._folder / f"{self._metadata.name}-{self._size_name or kind}{SUFFIX}"
+        )
         if not path.exists():
             self._write_header(path, kind)
         self._write_tensors(path)
@@ -112,7 +115,8 @@ class GgufWriter:
 
     def _write_header(self, path: Path, kind: str) -> None:
         writer, draft = _HeaderWriter(None, self._architecture.name), self._parts.folder / "header"
-        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
+        named = gguf.LlamaFileType.__members__.get(f"MOSTLY_{self._size_name}")
+        writer.add_file_type(named or gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in self._metadata.keys.items():
             unsigned = type(value) is int and not key.startswith("general.sampling.")
