@@ -102,7 +102,7 @@ def test_a_job_keeps_its_uploads(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda text: text[:40], lambda text: "[]", lambda text: text.replace('"version": 5', '"version": 99')]
+    "damage", [lambda text: text[:40], lambda text: "[]", lambda text: text.replace('"version": 6', '"version": 99')]
 )
 def test_an_unreadable_job_is_named_and_hides_no_other(damage, caplog):
     good, file = add_job(SPEC), add_job(SPEC).folder / "job.json"
