@@ -25,6 +25,7 @@ from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme
 from quantui.core.weights import QuantizedWeight
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.memory import available_memory
+from quantui.models.running_types import running_bytes
 from quantui.models.tensors import require_shape
 from quantui.sources.source import Source
 
@@ -41,20 +42,20 @@ class CachedPacker(Packer):
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
         super().__init__(kernels)
-        source = checkpoint.source
-        self.fits = weights_fit(source.weight_bytes, available_memory())
+        source, size = checkpoint.source, running_bytes(checkpoint.source)
+        self.fits = weights_fit(size, available_memory())
         self._sources = _SourceFiles(source)
         self._made: dict[str, Packed] = {}
         self._scratch: Pages | None = None
         self._file: CacheFile | None = None
-        self._writable = not self.fits or source.weight_bytes <= cache_limit()
+        self._writable = not self.fits or size <= cache_limit()
         if not self._writable:
             return
         configs = [each.config for each in source.stored()]
         described = json.dumps([VERSION, [*self._sources.stamps.values()], configs], sort_keys=True, default=str)
         state = xxhash.xxh3_128_digest(described.encode() + _code_digest(kernels.library._name))
         try:
-            entry = claim_entry(source.gguf or source.folder, kernels.path, state, source.weight_bytes)
+            entry = claim_entry(source.gguf or source.folder, kernels.path, state, size)
             self._file = CacheFile(entry, state, self._take if self.fits and mapping_is_slower(entry) else None)
         except OSError as error:
             self._stop_writing(error)
@@ -166,7 +167,7 @@ class _SourceFiles:
         self._source = source
         self.stamps = {path: _stamp(path) for path in source.weight_files()}
         self._holding = defaultdict[str, set[Path]](set)
-        paths = {path.relative_to(source.folder).as_posix(): path for path in self.stamps} if not source.base else {}
+        paths = {path.relative_to(source.weights_folder).as_posix(): path for path in self.stamps if not source.base}
         for name, tensor in source.tensors.items() if source.base is None else ():
             self._holding[name.rpartition(".")[0]].update(paths[stored.file] for stored in tensor.stored)
 

@@ -10,7 +10,7 @@ import numpy as np
 from quantui.backends.cached_packing import CachedPacker
 from quantui.backends.decoder import Logits, Step, check_steps
 from quantui.backends.kernels import Kernels
-from quantui.backends.library import Segment, native_library
+from quantui.backends.library import Element, Segment, Table, native_library
 from quantui.backends.network import NetworkReader
 from quantui.backends.pages import Pages
 from quantui.core.errors import QuantUIError
@@ -37,6 +37,10 @@ class NativeDecoder:
             *(Segment(self._caches[step.slot].address, step.position, len(step.tokens), step.outputs) for step in steps)
         )
         states = np.empty((sum(step.outputs for step in steps), self._network.hidden), np.float32)
+        if self._reader.embed and tokens:
+            rows = self._reader.embed(tokens).contiguous()
+            self._network.embeddings = Table(data=rows.data_ptr(), element=Element.FLOAT32)
+            tokens = list(range(len(tokens)))
         ids = (ctypes.c_int * len(tokens))(*tokens)
         try:
             self._kernels.call("decode", self._network, segments, len(segments), ids, states.ctypes.data)

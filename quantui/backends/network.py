@@ -7,13 +7,13 @@ from ctypes import Array
 from quantui.backends.cached_packing import CachedPacker
 from quantui.backends.head import OutputHead, read_table
 from quantui.backends.kernels import Kernels
-from quantui.backends.library import Layer, LoadExpert, Matrix, Mlp, Network
+from quantui.backends.library import Layer, LoadExpert, Matrix, Mlp, Network, Table
 from quantui.backends.positions import attention_window, rope_frequencies
 from quantui.core.progress import OnStep
 from quantui.formats.reader import Checkpoint
 from quantui.models.layout import ATTENTION, EMBEDDING, FINAL_NORM, MLP, Experts, block_name
 from quantui.models.registry import model_spec
-from quantui.models.tensors import head_name, read_bias, read_linear, read_tensor
+from quantui.models.tensors import head_name, read_bias, read_linear, read_tensor, row_reader
 
 
 class NetworkReader:
@@ -27,6 +27,9 @@ class NetworkReader:
         self._linear_shapes = self._shape.linear_shapes()
         self._weights_by_bits = Counter[int]()
         self._experts: dict[int, Array[Mlp]] = {}
+        table = self._shape.vocab, self._shape.hidden
+        self.embed = row_reader(checkpoint, EMBEDDING, table) if checkpoint.encodes(f"{EMBEDDING}.weight") else None
+        """Gives the rows of a quantized table, which the kernels cannot read for themselves."""
 
     def read(self, context: int, kernels: Kernels, on_step: OnStep) -> tuple[Network, OutputHead]:
         shape, experts = self._shape, self._shape.experts
@@ -49,7 +52,7 @@ class NetworkReader:
             rope_scale=rope_scale,
             rope_frequencies=self._packer.floats(frequencies),
             final_norm=self._norm(FINAL_NORM, shape.hidden),
-            embeddings=read_table(self._checkpoint, self._packer, EMBEDDING, table),
+            embeddings=Table() if self.embed else read_table(self._checkpoint, self._packer, EMBEDDING, table),
             load_expert=LoadExpert(self._load_in_pass),
         )
         bits = self._weights_by_bits.most_common(1)[0][0] if self._weights_by_bits else None

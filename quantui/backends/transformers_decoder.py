@@ -179,9 +179,7 @@ class _Weights:
 
     def linear(self, stored: StoredLinear, bias: Tensor | None = None) -> Linear:
         def read() -> QuantizedWeight | Tensor:
-            weight = self._loader.linear(stored)
-            decoded = self._loader.checkpoint.encodes(f"{stored.module}.weight")
-            return weight if isinstance(weight, QuantizedWeight) else to_run(weight, decoded)
+            return to_run(self._loader.checkpoint, stored.module, self._loader.linear(stored))
 
         if self._native is None:
             return SlabLinear(read(), bias)

@@ -1,5 +1,6 @@
 """A model in this process, for Python and the CLI."""
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -26,7 +27,10 @@ from quantui.engine.sequence import sequences_of
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.cpu import choose_threads
 from quantui.models.registry import model_spec
+from quantui.models.validation import check_tensors
 from quantui.sources.source import Source, fetch, inspect_source
+
+log = logging.getLogger(__name__)
 
 _Output = tuple[int, CompletionOutput]
 """With the id of its request."""
@@ -171,7 +175,7 @@ def load(
     trust_remote_code: bool = False,
     on_progress: OnProgress | None = None,
 ) -> Model:
-    """Load a quantized model or a float original, from a folder or the Hub. `context` is capped at the model's own."""
+    """Load a quantized or float model, from a folder, a GGUF file or the Hub. `context` is capped at its own."""
 
     def on_step(done: int, total: int) -> None:
         if on_progress:
@@ -190,6 +194,9 @@ def open_model(
     choose_backend(backend)
     context = min(context, model_spec(source).max_positions)
     checkpoint = Checkpoint(source)  # Refuses an unreadable format before it is downloaded.
+    for note in source.notes:
+        log.warning("%s", note)
+    check_tensors(source, model_spec(source))
     fetch(source, on_step=on_download)
     chosen, decoder = open_decoder(checkpoint, backend, context, threads, on_step)
     return Processor(checkpoint, chosen, context), decoder

@@ -22,6 +22,7 @@ from quantui.engine.request import Event, Request
 from quantui.formats.encoding import encoding_of
 from quantui.hardware.gpu import probe_gpus
 from quantui.models.registry import model_spec
+from quantui.models.running_types import running_bytes
 from quantui.models.spec import ModelSpec
 from quantui.sources.generation_config import read_generation_config
 from quantui.sources.hub import using_token
@@ -201,7 +202,7 @@ class ModelWorker:
 
 def count_slots(source: Source, backend: str, context: int, free_bytes: int) -> int:
     """As many as could all fill their contexts."""
-    room = free_bytes - IMPORT_BYTES - source.weight_bytes
+    room = free_bytes - IMPORT_BYTES - running_bytes(source)
     if backend == "cuda":
         room = min((gpu.free_bytes for gpu in usable_gpus(probe_gpus()[0])), default=0)
     return max(1, min(MAX_RUNNING, int(_SHARE_FOR_CACHES * room / max(1, _cache_bytes(source, backend, context)))))
@@ -231,7 +232,7 @@ def _work(connection: Connection, options: ModelOptions, client: Client, threads
         fetch_side_files(source)
         if client.loads_at_once:
             import torch  # noqa: F401 - or a second process would import it to trace the model.
-        needed = IMPORT_BYTES + source.weight_bytes + _cache_bytes(source, options.backend, options.context)
+        needed = IMPORT_BYTES + running_bytes(source) + _cache_bytes(source, options.backend, options.context)
         defaults = read_generation_config(source.folder, source.config).sampling
         connection.send(ModelFacts(needed, source.quantized, defaults))
         _, free_bytes = connection.recv()

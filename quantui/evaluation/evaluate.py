@@ -18,7 +18,7 @@ from quantui.core.paths import home
 from quantui.core.progress import OnProgress
 from quantui.core.tracker import DOWNLOADING, SCORING, Tracker
 from quantui.engine.model import load
-from quantui.evaluation.original import Origin, find_original, is_original, naming_remedy
+from quantui.evaluation.original import Origin, find_original, is_original, naming_remedy, stated_original
 from quantui.evaluation.score import Original, ScoringText, score, scoring_text
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.cpu import choose_threads
@@ -60,8 +60,11 @@ def evaluate(
     try:
         record = read_record(scored.folder).of_file(scored.gguf)
     except QuantUIError as error:
-        if source is None:
+        if source is None and not scored.gguf:
             raise QuantUIError(f"{error} {naming_remedy()}") from error
+        if source is None:
+            source = stated_original(scored)
+            logger.warning("Scoring against %s, which the file names as its original.", source)
     original = find_original(record, source, trust_remote_code)
     comparison = Comparison(scored, original, record, threads, on_progress, partial(logger.warning, "%s"))
     passage = comparison.text(text, windows, length)

@@ -36,6 +36,19 @@ def find_original(origin: Origin | None, typed: str | Path | None, trust_remote_
     return inspect_source(origin.source, origin.revision, trust_remote_code=trust_remote_code)
 
 
+def stated_original(scored: Source) -> str:
+    """The address that a GGUF file gives. What a stranger wrote in it must not choose among this machine's folders."""
+    assert scored.gguf_model
+    if not (base := scored.gguf_model.base_model()):
+        raise QuantUIError(f"{scored.name} does not say what it was made from. {naming_remedy()}")
+    if not scored.gguf_model.is_named_as(base):
+        raise QuantUIError(
+            f"{scored.name} names {base} as its base, which may be what its original was trained from. "
+            f"{naming_remedy()}"
+        )
+    return f"hf.co/{base}"
+
+
 def naming_remedy() -> str:
     return remedy(command="Name its original with --source.", page="Choose to score it, and fill in Its original.")
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep, ignore_steps
 from quantui.core.weights import QuantizedWeight, rows_of
 from quantui.formats.encoding import encoded_modules, encoding_of, float_type, plain_tensors
@@ -109,9 +110,16 @@ class Checkpoint:
             return self._latest[1]
         self._latest = None
         weight = self._decode(Parts(module, self.tensors, self._stored))
+        self.require_finite(module, weight.scales if isinstance(weight, QuantizedWeight) else weight)
         if isinstance(weight, QuantizedWeight):
             self._latest = module, weight
         return weight
+
+    def require_finite(self, module: str, values: Tensor) -> Tensor:
+        """A GGUF type keeps its scales inside its blocks, so a damaged one shows only in what is made of them."""
+        if self.source.gguf and not values.sum().isfinite():
+            raise QuantUIError(f"{module} holds NaN or infinite values. {self.name} is damaged: download it again.")
+        return values
 
     def dense(self, module: str) -> Tensor:
         """A module's weight in float32, which the caller may change."""
@@ -119,7 +127,7 @@ class Checkpoint:
         base = self._base if name in self.source.changes else None
         weight = self._changed(base, name, exact=True) if base else self.linear(module)
         if isinstance(weight, QuantizedWeight):
-            return weight.dequantize()
+            return self.require_finite(module, weight.dequantize())
         return weight.to(torch.float32, copy=module not in self._encoded)
 
     def rows(self, module: str, rows: Tensor | slice) -> Tensor:
@@ -127,7 +135,13 @@ class Checkpoint:
         name = f"{module}.weight"
         if not (self.encodes(name) or name in self.source.changes):
             return self._base.rows(module, rows) if self._base else self._files.rows(name, rows).float()
-        return rows_of(self.linear(module), rows)
+        if name in self.source.changes or not self.source.gguf:
+            return rows_of(self.linear(module), rows)
+        assert self._decode
+        chosen = rows if isinstance(rows, slice) else rows.flatten()
+        some = self._decode(Parts(module, self.tensors, lambda name: self._stored(name)[chosen]))
+        found = self.require_finite(module, rows_of(some, slice(None)))
+        return found if isinstance(rows, slice) else found.unflatten(0, rows.shape)
 
     def model_config(self) -> PreTrainedConfig:
         """The config of the same model in floats."""

@@ -25,10 +25,12 @@ from quantui.jobs.store import Job, State, add_job, delete_job, list_jobs, reque
 from quantui.planning.job_spec import JobSpec
 from quantui.planning.plan import Plan, Preparation, prepare
 from quantui.sources.hub import using_token
+from quantui.sources.names import split_gguf_choice
 from quantui.sources.source import Source, inspect_source
 
 _HUB_NAME = re.compile(
-    r"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?\w[\w.-]*(?:/\w[\w.-]*)?(?:/tree/\w[\w.-]*)?/?", re.ASCII
+    r"(?:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?\w[\w.-]*(?:/\w[\w.-]*)?(?:/(?:tree|blob|resolve)/\w[\w.-]*)?/?",
+    re.ASCII,
 )
 _AT_HOME = "or run QuantUI on your own machine"
 _CHOSEN_HERE = "This public app chooses where and how a job runs. Leave those settings as they are."
@@ -43,7 +45,9 @@ def admit_source(
         return inspect_source(name, revision, trust_remote_code=trust_remote_code)
     typed = unquote(name)
     # A folder beside the app can look like a Hub name.
-    if trust_remote_code or (typed and (not _HUB_NAME.fullmatch(typed) or os.path.lexists(typed))):
+    repo, choice = split_gguf_choice(typed)
+    local = os.path.lexists(typed) or (choice and os.path.lexists(repo))
+    if trust_remote_code or (typed and (not _HUB_NAME.fullmatch(repo) or local)):
         raise QuantUIError(
             "This public app takes only models from the Hub, and runs no code of theirs. Write owner/model."
         )
@@ -79,7 +83,8 @@ def admit_spec(spec: JobSpec, uploads: Sequence[str], limits: Limits | None) -> 
     recipe = spec.recipe
     admit_files([*recipe.calibration, *filter(None, [spec.report_text])], uploads, limits)
     if limits:
-        if spec != JobSpec(spec.model, recipe, report_text=spec.report_text, revision=spec.revision):
+        usual = JobSpec(spec.model, recipe, report_text=spec.report_text, revision=spec.revision)
+        if spec != replace(usual, more_sizes=spec.more_sizes):
             raise QuantUIError(_CHOSEN_HERE)
         if recipe.samples * recipe.length > limits.calibration_tokens:
             raise QuantUIError(

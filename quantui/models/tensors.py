@@ -1,16 +1,20 @@
 """Tensors read from a checkpoint, checked against the shapes that its config promises."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from quantui.core.errors import QuantUIError
+from quantui.core.ggml_types import GgmlScheme
 from quantui.core.weights import QuantizedWeight
 from quantui.formats.reader import Checkpoint
 from quantui.models.layout import EMBEDDING, HEAD
+from quantui.models.running_types import BLOCKS_RUN_AS
 
 _REMEDY = "Download or quantize the model again."
 _LARGEST_HALF = 65_504
+_WIDENED_AT_ONCE = 1 << 19
 
 
 def read_tensor(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> Tensor:
@@ -18,18 +22,50 @@ def read_tensor(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> Tens
         raise QuantUIError(f"The model has no tensor {name}. {_REMEDY}")
     tensor = checkpoint.tensor(name)
     require_shape(name, tensor.shape, shape)
-    return to_run(tensor, checkpoint.encodes(name))
+    return _narrowed(tensor) if checkpoint.encodes(name) else tensor
 
 
 def read_linear(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> QuantizedWeight | Tensor:
     weight = checkpoint.linear(name)
     require_shape(name, weight.shape, shape)
-    return weight if isinstance(weight, QuantizedWeight) else to_run(weight, checkpoint.encodes(f"{name}.weight"))
+    return to_run(checkpoint, name, weight)
 
 
-def to_run(tensor: Tensor, decoded: bool) -> Tensor:
+def to_run(checkpoint: Checkpoint, module: str, weight: QuantizedWeight | Tensor) -> QuantizedWeight | Tensor:
+    """A module's weight in a form that every backend takes."""
+    if isinstance(weight, Tensor):
+        return _narrowed(weight) if checkpoint.encodes(f"{module}.weight") else weight
+    if isinstance(weight.scheme, GgmlScheme):
+        weight = _in_bytes(weight)
+        checkpoint.require_finite(module, weight.scales)
+    return weight
+
+
+def _narrowed(tensor: Tensor) -> Tensor:
     """What had to be made dense is held in fp16, as these formats' own kernels compute it, unless it would overflow."""
-    return tensor.half() if decoded and max(map(abs, tensor.aminmax())) <= _LARGEST_HALF else tensor
+    return tensor.half() if max(map(abs, tensor.aminmax())) <= _LARGEST_HALF else tensor
+
+
+def _in_bytes(weight: QuantizedWeight) -> QuantizedWeight:
+    """Rounded to 8 bits, some rows at a time. Beside the type's own error, this one's is small."""
+    (rows, columns), size = weight.shape, BLOCKS_RUN_AS.group_size
+    codes, scales = torch.empty(rows, columns // size, size, dtype=torch.uint8), torch.empty(rows, columns // size)
+    step = max(1, _WIDENED_AT_ONCE // columns)
+    for some in (slice(first, first + step) for first in range(0, rows, step)):
+        groups = weight.take_rows(some).dequantize().unflatten(1, (-1, size))
+        # Nudged, so that fp16 rounds it up: no code then overflows, and no scale is zero.
+        scales[some] = (groups.abs().amax(-1) * ((1 + 2**-10) / 127) + 2**-24).half()
+        codes[some] = groups.div_(scales[some, :, None]).round_().add_(BLOCKS_RUN_AS.mid_code)
+    return QuantizedWeight(BLOCKS_RUN_AS, codes.flatten(1).view(torch.int32), scales)
+
+
+def row_reader(checkpoint: Checkpoint, module: str, shape: tuple[int, int]) -> Callable[[list[int]], Tensor]:
+    """Gives some tokens' rows of a table in float32. The others stay in their file, and a GGUF's in their blocks."""
+    if (info := checkpoint.tensors.get(f"{module}.weight")) and info.in_blocks:
+        require_shape(module, info.shape, shape)
+        return lambda tokens: checkpoint.rows(module, torch.tensor(tokens, dtype=torch.long))
+    table = read_tensor(checkpoint, f"{module}.weight", shape)
+    return lambda tokens: table[tokens].float()
 
 
 def read_bias(checkpoint: Checkpoint, module: str, rows: int) -> Tensor | None:

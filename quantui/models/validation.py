@@ -8,7 +8,7 @@ from quantui.sources.source import Source
 
 
 def check_tensors(source: Source, spec: ModelSpec) -> None:
-    """The shapes of encoded weights are checked as they are read. Tracing has made its own checks."""
+    """But for GGUF's, encoded weights' shapes are checked as they are read. Tracing has made its own checks."""
     if not spec.native:
         return
     encoding_of(source)  # Refuses a format that cannot be read.
@@ -27,9 +27,9 @@ def check_tensors(source: Source, spec: ModelSpec) -> None:
             raise QuantUIError(
                 f"In {source.name}, {module}.bias is {list(bias.shape)} but the config says {list(shape[:1])}. {remedy}"
             )
-        if module in encoded:
-            continue
         tensor = source.tensors.get(f"{module}.weight")
+        if module in encoded and not (tensor and tensor.in_blocks and not source.changes):
+            continue
         if tensor is None and module == HEAD:
             raise QuantUIError(
                 f"{source.name} lacks the tensor {HEAD}.weight, so it cannot generate text. If its output head is its "
@@ -41,7 +41,7 @@ def check_tensors(source: Source, spec: ModelSpec) -> None:
             raise QuantUIError(
                 f"In {source.name}, {module}.weight is {list(tensor.shape)} but the config says {list(shape)}. {remedy}"
             )
-        if tensor.dtype not in FLOAT_TYPES.values():
+        if not tensor.in_blocks and tensor.dtype not in FLOAT_TYPES.values():
             raise QuantUIError(
                 f"In {source.name}, {module}.weight is stored as {tensor.dtype!r:.40}. "
                 "Choose a bf16, fp16 or float32 copy."

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantui.core.errors import QuantUIError
+from quantui.core.scheme import IntScheme
 from quantui.core.weights import QuantizedWeight, pack_codes
 from quantui.sources.adapter import Lora
 from quantui.sources.source import Padding
@@ -39,6 +40,8 @@ def padded(name: str, weight: QuantizedWeight | Tensor, change: Padding) -> Quan
         raise QuantUIError(f"{name} does not have the width that config.json gives. Download the model again.")
     if not isinstance(weight, QuantizedWeight):
         return _padded(weight, change.axis, change.pieces, change.after, 0)
+    if not isinstance(weight.scheme, IntScheme):
+        return padded(name, weight.dequantize(), change)
     scheme, (axis, pieces, after) = weight.int_scheme, (change.axis, change.pieces, change.after)
     if axis == -1 and after % scheme.group_size:
         return padded(name, weight.dequantize(), change)

@@ -44,6 +44,8 @@ class TensorInfo:
     """Its name in a PyTorch file."""
     pieces: tuple["TensorSlice", ...] | None = None
     """What it is put together from, unless it is stored as it stands. It is zero wherever no piece lies."""
+    in_blocks: bool = False
+    """Whether it is one of GGUF's quantized types, which keep scales and codes in one tensor."""
 
     @property
     def is_float(self) -> bool:
@@ -53,11 +55,6 @@ class TensorInfo:
     def stored(self) -> list["TensorInfo"]:
         """The tensors that are read for it."""
         return [self] if self.pieces is None else [piece.stored for piece in self.pieces]
-
-    @property
-    def in_blocks(self) -> bool:
-        """Whether it is one of GGUF's quantized types, which keep scales and codes in one tensor."""
-        return self.file.endswith(".gguf") and not self.is_float
 
 
 class TensorSlice(NamedTuple):

@@ -18,10 +18,17 @@ from huggingface_hub.utils import httpx, tqdm
 from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy
 from quantui.core.paths import unquote
+from quantui.sources.gguf_header import SUFFIX
 from quantui.sources.headers import MAX_JSON_BYTES, SAFETENSORS
 from quantui.sources.transfer import RemoteFile, resume_download, with_retries
 
-_UNREACHABLE = (httpx.HTTPError, errors.FileMetadataError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
+_UNREACHABLE = (
+    httpx.HTTPError,
+    errors.FileMetadataError,
+    errors.OfflineModeIsEnabled,
+    errors.LocalEntryNotFoundError,
+    errors.RevisionResolutionError,
+)
 _TASKS = ("text-generation", "image-text-to-text", "any-to-any")
 _TIMEOUT_SECONDS = 20
 _TOKEN: ContextVar[str | bool | None] = ContextVar("hub_token", default=None)
@@ -108,10 +115,7 @@ def _explained(name: str) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise QuantUIError(f"{name} has no such revision. Give one of its branches, tags or commits.") from error
     except errors.RemoteEntryNotFoundError as error:
-        raise QuantUIError(
-            f"{name} lacks a file that a transformers model needs, such as config.json. "
-            "Choose the original model, not a GGUF or ONNX copy."
-        ) from error
+        raise QuantUIError(f"{name} lacks a file that the model needs. Choose another copy of it.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise QuantUIError(not_found) from error
     except _UNREACHABLE as error:
@@ -137,7 +141,7 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def download_first(name: str, revision: str | None, files: tuple[str, ...]) -> Path:
-    """Fetch the first of these JSON files that the model has. Returns its folder, which is named after the commit."""
+    """Fetch the first of these JSON files that the model has, if any. Returns its folder, named after the commit."""
 
     def folder_of(file: str) -> Path:
         if current_token() is not None:
@@ -146,10 +150,14 @@ def download_first(name: str, revision: str | None, files: tuple[str, ...]) -> P
         return _download(name, revision, file, limit=MAX_JSON_BYTES).parent
 
     with _explained(name):
-        for file in files[:-1]:
+        for file in files:
             with suppress(errors.EntryNotFoundError):
                 return folder_of(file)
-        return folder_of(files[-1])
+        api = HfApi(token=current_token())
+        if current_token() is not None:
+            with_retries(lambda: api.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS))
+        commit = api.resolve_revision(name, revision=revision).resolved
+    return _snapshots(name).expanduser().resolve() / commit
 
 
 def list_files(name: str, snapshot: Path) -> dict[str, int]:
@@ -160,7 +168,7 @@ def list_files(name: str, snapshot: Path) -> dict[str, int]:
         return api.model_info(name, revision=snapshot.name, timeout=_TIMEOUT_SECONDS, files_metadata=True)
 
     unfinished = HubFile(name, snapshot, "*").partial
-    has_weights = any(path.suffix in (SAFETENSORS, ".bin") for path in snapshot.rglob("*"))
+    has_weights = any(path.suffix in (SAFETENSORS, ".bin", SUFFIX) for path in snapshot.rglob("*"))
     with _explained(name):
         info = ask() if has_weights and not any(unfinished.parent.glob(unfinished.name)) else with_retries(ask)
     return {file.rfilename: file.size or 0 for file in info.siblings or []}
@@ -168,7 +176,11 @@ def list_files(name: str, snapshot: Path) -> dict[str, int]:
 
 def is_cached(name: str) -> bool:
     """Which shows, without asking, that the Hub has a model of this name."""
-    return os.path.isdir(Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots"))  # noqa: PTH112
+    return os.path.isdir(_snapshots(name))  # noqa: PTH112
+
+
+def _snapshots(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
 
 
 def download_small(name: str, commit: str, file: str) -> None:
@@ -197,6 +209,7 @@ def download_weights(file: HubFile, advance: Callable[[int], None], stop: thread
         if found.size and re.fullmatch(r"[\w-]+", found.etag or ""):
             remote = RemoteFile(url, found.size, current_token(), stop, found.xet_file_data)
             blob = partial.with_name(found.etag)
+            blob.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(locks / f"{partial.name}.lock"):
                 if not blob.exists() and not file.path.exists():
                     if not resume_download(partial, remote, found.etag if len(found.etag) == 64 else None, advance):

@@ -51,9 +51,9 @@ def lineage_of(source: Source) -> Lineage:
 
 
 def fetch_if_there(source: Source, file: str) -> None:
-    if source.revision and not source.base:
+    if source.revision and not source.base and source.folder == source.weights_folder:
         with suppress(QuantUIError):  # A model needs no card, and one that is downloaded needs no Hub.
-            hub.download_small(source.name, source.revision, file)
+            hub.download_small(source.repo, source.revision, file)
 
 
 def licence_in(card: Path) -> Licence:
@@ -65,7 +65,7 @@ def _of_stored(source: Source) -> Lineage:
     fetch_if_there(source, CARD_FILE)
     card = source.folder / CARD_FILE
     lineage = Lineage(licence=licence_in(card))
-    if name := source.name if source.revision else cached_hub_name(source.folder):
+    if name := source.repo if source.revision else cached_hub_name(source.weights_folder):
         return replace(lineage, name=name, base_models=(name,))
     matter = front_matter(card)
     bases = tuple(name for name in strings_in(matter, "base_model") if _is_public(name, source.folder))

@@ -14,11 +14,29 @@ _PAGE = re.compile(
     r"(?:/(?:tree|blob|resolve|commits?)/(?P<revision>refs/\w+/[^/?#]+|[^/?#]+)(?:/[^?#]*)?|/discussions.*)?/?(?:[?#].*)?",
     re.ASCII | re.IGNORECASE,
 )
+_FILE = r"(?P<file>[^?#:@]+\.gguf)"
+_ONE_GGUF = [
+    re.compile(pattern, re.ASCII | re.IGNORECASE)
+    for pattern in (
+        rf"(?P<repo>{_HOST}{_NAME}/(?:blob|resolve)/(?:refs/\w+/)?[^/?#]+)/{_FILE}(?P<at>)(?:[?#].*)?",
+        rf"(?P<repo>{_HOST}?\w[\w.-]*/[\w.-]+)/{_FILE}(?P<at>@[^\s@]+)?",
+        rf"(?P<repo>{_HOST}?\w[\w.-]*/[\w.-]+):(?P<file>\w[\w.+-]*)(?P<at>@[^\s@]+)?",
+    )
+]
 _NOT_A_MODEL = re.compile(rf"{_HOST}(dataset|space|collection)s/.*", re.IGNORECASE)
 
 
 def is_address(typed: str) -> bool:
-    return bool(_PAGE.fullmatch(unquote(typed)))
+    return bool(_PAGE.fullmatch(split_gguf_choice(typed)[0]))
+
+
+def split_gguf_choice(typed: str) -> tuple[str, str | None]:
+    """The rest, and the tag or the file, of `owner/model:Q4_K_M`, `owner/model/file.gguf` or that file's address."""
+    typed = unquote(typed)
+    match = next(filter(None, (pattern.fullmatch(typed) for pattern in _ONE_GGUF)), None)
+    if not match or re.fullmatch(rf"{_HOST}[^/]*", match["repo"]):  # The repo's own name may end in .gguf.
+        return typed, None
+    return match["repo"] + (match["at"] or ""), unquote_url(match["file"])
 
 
 def split_hub_name(typed: str) -> tuple[str, str | None] | None:

@@ -124,7 +124,7 @@ def adapted_side_files(base: Path, adapter: Path) -> dict[str, Path]:
     return {name: base / name for name in kept} | {name: adapter / name for name in own}
 
 
-def copy_to_new_folder(files: dict[str, Path], folder: Path) -> None:
+def copy_to_new_folder(files: Mapping[str, Content], folder: Path) -> None:
     """Copy them into a new folder, which appears whole or not at all."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,12 +16,15 @@ from quantui.core.paths import home, typed_path, unquote
 from quantui.core.progress import OnStep, ignore_steps
 from quantui.sources import adapter, hub, pickled, shards
 from quantui.sources.adapter import Merge
-from quantui.sources.folders import Folder, HubFolder
-from quantui.sources.gguf_header import SUFFIX, read_gguf_header
+from quantui.sources.folders import Folder, HubFolder, is_inside
+from quantui.sources.gguf_files import choose_tag, models_among, part_names
+from quantui.sources.gguf_header import SUFFIX, starts_as_gguf
+from quantui.sources.gguf_model import GgufModel, blaming_keys, read_gguf_model
+from quantui.sources.gguf_tensors import config_of, described, views_of
 from quantui.sources.headers import CONFIG_FILE, TensorInfo, read_config
-from quantui.sources.names import clean_revision, is_address, split_hub_name
+from quantui.sources.names import clean_revision, is_address, split_gguf_choice, split_hub_name
 from quantui.sources.normalization import config_in, normalized
-from quantui.sources.side_files import adapted_side_files, copy_to_new_folder, is_side_file, side_files
+from quantui.sources.side_files import VOCABULARIES, adapted_side_files, copy_to_new_folder, is_side_file, side_files
 
 
 class Padding(NamedTuple):
@@ -35,15 +39,15 @@ class Padding(NamedTuple):
 @dataclass(frozen=True)
 class Source:
     name: str
-    """The Hub name, or the folder's absolute path."""
+    """The Hub name, or the absolute path. It also names the GGUF file, where that is needed to find it again."""
     revision: str | None
     """The Hub commit; None for a folder."""
     folder: Path
     """Where the tokenizer and its like are after `fetch_side_files`. For the weights, see `weight_files`."""
     config: dict[str, Any]
     tensors: dict[str, TensorInfo]
-    gguf: Path | None = None
-    """The file that holds the weights, if they are not safetensors."""
+    gguf_model: GgufModel | None = None
+    """The files that hold the weights, if they are GGUF."""
     trust_remote_code: bool = False
     """Whether the model's own Python files may run, where transformers has no class for it."""
     base: "Source | None" = None
@@ -57,6 +61,21 @@ class Source:
     """What its owner should know about how it is read."""
     config_as_read: dict[str, Any] | None = None
     """Before it was made to agree with the tensors."""
+
+    @property
+    def gguf(self) -> Path | None:
+        """The file that holds the weights, or its first part, if they are GGUF."""
+        return self.gguf_model and self.gguf_model.folder / self.gguf_model.parts[0]
+
+    @property
+    def repo(self) -> str:
+        """`name` without any choice among a Hub repo's files."""
+        return (self.gguf_model and self.gguf_model.repo) or self.name
+
+    @property
+    def weights_folder(self) -> Path:
+        """It is `folder`, but for a GGUF file that stands alone."""
+        return self.gguf_model.folder if self.gguf_model else self.folder
 
     @property
     def quantized(self) -> bool:
@@ -77,7 +96,7 @@ class Source:
         return [self] if self.base is None else [*self.base.stored(), *filter(None, [self.adapter])]
 
     def weight_files(self) -> list[Path]:
-        return [each.folder / file for each in self.stored() for file in sorted(each._file_sizes())]
+        return [each.weights_folder / file for each in self.stored() for file in sorted(each._file_sizes())]
 
     def missing_shards(self) -> dict[hub.HubFile, int]:
         """The bytes of each file that are still to be downloaded."""
@@ -85,13 +104,13 @@ class Source:
             file: max(0, size - _size(file.partial))
             for each in self.stored()
             for name, size in each._file_sizes().items()
-            if each.revision and not (file := hub.HubFile(each.name, each.folder, name)).path.exists()
+            if each.revision and not (file := hub.HubFile(each.repo, each.weights_folder, name)).path.exists()
         }
 
     def reading_bytes(self) -> int:
         """The memory that reading takes where a mapping will not do: for an old .bin file, or a merged tensor."""
         if self.base is None:
-            files = ((self.folder / file, size) for file, size in self._file_sizes().items())
+            files = ((self.weights_folder / file, size) for file, size in self._file_sizes().items())
             return max((size for path, size in files if pickled.is_loaded_whole(path)), default=0)
         merged = (name for name, change in self.changes.items() if isinstance(change, Merge) and change.lora)
         sizes = (self.tensors[name].nbytes for name in merged if name in self.tensors)
@@ -109,78 +128,113 @@ class Source:
     def _hub_files(self) -> dict[str, int]:
         """Empty where the weights are downloaded and the Hub cannot be reached."""
         try:
-            return hub.list_files(self.name, self.folder)
+            return hub.list_files(self.repo, self.folder)
         except hub.HubUnreachableError:
             if self.missing_shards():
                 raise
             return {}
 
     def _file_sizes(self) -> Counter[str]:
-        sizes = Counter[str]()
-        for tensor in {stored for each in self.tensors.values() for stored in each.stored}:
+        sizes = Counter(dict.fromkeys(self.gguf_model.parts if self.gguf_model else (), 0))
+        for tensor in {stored for each in (self.gguf_model or self).tensors.values() for stored in each.stored}:
             sizes[tensor.file] += tensor.nbytes
         return sizes
 
 
 def inspect_source(model: str | Path, revision: str | None = None, *, trust_remote_code: bool = False) -> Source:
     try:
-        folder, gguf = _find(model, revision)
-        tensors = shards.adapter_tensors(folder) if not gguf and folder.has(adapter.CONFIG_FILE) else {}
-        source = _merged(folder, tensors) if tensors else _whole(folder, gguf)
+        folder, choice = _find(model, revision)
+        tensors = shards.adapter_tensors(folder) if not choice and folder.has(adapter.CONFIG_FILE) else {}
+        source = _merged(folder, tensors) if tensors else _whole(folder, choice)
     except OSError as error:
         raise QuantUIError(f"{model} cannot be read ({error.strerror}). Check its permissions.") from error
     return replace(source, trust_remote_code=trust_remote_code)
 
 
-def _find(model: str | Path, revision: str | None) -> tuple[Folder, Path | None]:
-    """The model's folder, and the GGUF file if one was named."""
+def _find(model: str | Path, revision: str | None) -> tuple[Folder, str | None]:
+    """The model's folder, and any GGUF file or tag that was named in it."""
     typed, revision = unquote(str(model)), clean_revision(revision)
     if not typed:
-        raise QuantUIError("No model was named. Give a Hub name, such as owner/model, or a folder.")
-    path = typed_path(model)
+        raise QuantUIError("No model was named. Give a Hub name, such as owner/model, a folder or a GGUF file.")
+    path, (untagged, _, tag) = typed_path(model), typed.rpartition(":")
     # Unlike Path.exists, this never raises on an impossible name.
-    if is_address(typed) or not os.path.exists(path):  # noqa: PTH110
-        if folder := isinstance(model, str) and _on_hub(typed, revision):
-            return folder, None
+    tagged = bool(untagged and tag) and not os.path.exists(path) and os.path.isdir(typed_path(untagged))  # noqa: PTH110, PTH112
+    if is_address(typed) or not (tagged or os.path.exists(path)):  # noqa: PTH110
+        if found := isinstance(model, str) and _on_hub(typed, revision):
+            return found
         raise QuantUIError(f"{typed!r:.200} is neither a folder nor a Hub name. Check the path, or write owner/model.")
     if revision:
         raise QuantUIError(f"{path.resolve()} is on this machine, so it has no revisions. Leave the revision out.")
+    if tagged:
+        return Folder(typed_path(untagged).resolve()), tag
     if path.is_dir():
         return Folder(path.resolve()), None
-    if path.suffix != SUFFIX:
-        raise QuantUIError(f"{path} is a file. Give the folder that holds the model's config.json and weights.")
-    return Folder(path.parent.resolve()), path.parent.resolve() / path.name
+    if path.suffix.lower() != SUFFIX and not starts_as_gguf(path):  # Ollama names its files by their hashes.
+        raise QuantUIError(
+            f"{path} is a file. Give a GGUF file, or the folder with the model's config.json and weights."
+        )
+    return Folder(path.parent.resolve()), path.name
 
 
-def _on_hub(typed: str, revision: str | None) -> HubFolder | None:
-    if not (named := split_hub_name(typed)):
+def _on_hub(typed: str, revision: str | None) -> tuple[HubFolder, str | None] | None:
+    repo, choice = split_gguf_choice(typed)
+    if not (named := split_hub_name(repo)) or (choice and not is_inside(choice)):
         return None
     revision = revision or clean_revision(named[1])
-    return HubFolder(named[0], hub.download_first(named[0], revision, (CONFIG_FILE, adapter.CONFIG_FILE)))
+    snapshot = hub.download_first(named[0], revision, () if choice else (CONFIG_FILE, adapter.CONFIG_FILE))
+    return HubFolder(named[0], snapshot), choice
 
 
-def _whole(folder: Folder, gguf: Path | None) -> Source:
+def _whole(folder: Folder, choice: str | None) -> Source:
     """The model whose weights are all in the folder, whatever adapter lies beside them."""
-    files = [gguf] if gguf else [] if folder.revision else sorted(folder.path.glob(f"[!.]*{SUFFIX}"))
-    if not folder.has(CONFIG_FILE):
-        advice = "Give the folder that holds the model's config and weights."
-        if files:
-            advice = "QuantUI reads a GGUF file in the folder that it wrote it to, with the config and tokenizer."
-        elif folder.has(adapter.CONFIG_FILE):
-            advice = "It has an adapter's config: an adapter needs its adapter_model file, and cannot be a base."
-        raise folder.missing_error(f"{folder.name} has no config.json. {advice}")
-    config = config_in(folder)
-    if not gguf and (stored := shards.model_tensors(folder, config)):
+    config = config_in(folder) if not choice and folder.has(CONFIG_FILE) else None
+    if config is not None and (stored := shards.model_tensors(folder, config)):
         agreed, tensors, notes = normalized(folder, config, stored)
         return Source(folder.name, folder.revision, folder.path, agreed, tensors, notes=notes, config_as_read=config)
-    if not files:
-        raise folder.missing_error(
-            f"{folder.name} has no safetensors or PyTorch .bin weights under the names that transformers gives them. "
-            "Choose a copy that has, or load it and save it again with `save_pretrained`."
+    if choice and (choice.lower().endswith(SUFFIX) or (not folder.revision and (folder.path / choice).is_file())):
+        parts = part_names(choice)
+        return _in_gguf(folder, parts, f"{folder.name}/{parts[0]}" if folder.revision else folder.label(parts[0]))
+    if models := models_among(folder.files()):
+        tag = choose_tag(models, None if choice == "latest" else choice, folder.name)  # Ollama's word for the default.
+        parts = models[tag]
+        if not folder.revision:
+            return _in_gguf(folder, parts, folder.label(parts[0]), alone_in_folder=len(models) == 1 and not choice)
+        name = f"{folder.name}:{tag}" if re.fullmatch(r"\w[\w.+-]*", tag, re.ASCII) else f"{folder.name}/{parts[0]}"
+        return _in_gguf(folder, parts, name, alone_in_folder=len(models) == 1 and not choice)
+    if choice:
+        raise folder.missing_error(f"{folder.name} holds no GGUF model, so leave out the :{choice:.80}.")
+    if config is None:
+        advice = "Give the folder that holds the model's config and weights, or a GGUF file."
+        if folder.has(adapter.CONFIG_FILE):
+            advice = "It has an adapter's config: an adapter needs its adapter_model file, and cannot be a base."
+        raise folder.missing_error(f"{folder.name} has no config.json. {advice}")
+    raise folder.missing_error(
+        f"{folder.name} has no safetensors or PyTorch .bin weights under the names that transformers gives them. "
+        "Choose a copy that has, or load it and save it again with `save_pretrained`."
+    )
+
+
+def _in_gguf(folder: Folder, parts: list[str], name: str, alone_in_folder: bool = False) -> Source:
+    model = read_gguf_model(folder, parts)
+    with blaming_keys(name):
+        own = _config_of_result(folder, model)
+        config = own or config_of(model)
+        tensors = {tensor: described(model, tensor, view) for tensor, view in views_of(model, config).items()}
+        if own:
+            return Source(folder.name if alone_in_folder else name, folder.revision, folder.path, own, tensors, model)
+        return Source(
+            name, folder.revision, model.unpacked_folder(config), config, tensors, model, notes=model.notes(name)
         )
-    if len(files) > 1:
-        raise QuantUIError(f"{folder.name} holds {len(files)} GGUF files. Name one of them, such as {files[0]}.")
-    return Source(str(gguf or folder.name), None, folder.path, config, read_gguf_header(files[0]).tensors, files[0])
+
+
+def _config_of_result(folder: Folder, model: GgufModel) -> dict[str, Any] | None:
+    """A result of ours keeps its original's config and tokenizer. Any others beside a GGUF file may not be its own."""
+    if "/" in model.parts[0] or not (folder.has(CONFIG_FILE) and any(map(folder.has, VOCABULARIES))):
+        return None
+    marked = folder.has("quantui.json") or any(file.startswith("Modelfile") for file in folder.files())
+    if not marked or shards.has_model(folder, config := config_in(folder)):
+        return None
+    return config if model.has_sizes_of(config) else None
 
 
 def _merged(folder: Folder, tensors: dict[str, TensorInfo]) -> Source:
@@ -213,7 +267,7 @@ def _base_of(own: Source, folder: Folder) -> Source:
             base = _whole(*_find(own.folder / named if beside else named, revision))
         # What a stranger wrote on the Hub must not choose among this machine's folders.
         elif on_hub := _on_hub(named, clean_revision(revision)):
-            base = _whole(on_hub, None)
+            base = _whole(*on_hub)
         else:
             raise QuantUIError(f"{named!r:.200} is not a Hub name.")
     except QuantUIError as error:
@@ -230,10 +284,13 @@ def fetch_side_files(source: Source) -> None:
             fetch_side_files(each)
         if source.adapter and not source.folder.exists():
             copy_to_new_folder(adapted_side_files(source.base.folder, source.adapter.folder), source.folder)
+    elif source.gguf_model and source.folder != source.weights_folder:
+        if not source.folder.exists():
+            copy_to_new_folder(source.gguf_model.side_files(source.config, source.name), source.folder)
     elif source.revision:
         for file, size in source._hub_files.items():
             if is_side_file(file, size):
-                hub.download_small(source.name, source.revision, file)
+                hub.download_small(source.repo, source.revision, file)
 
 
 def fetch(source: Source, on_step: OnStep = ignore_steps) -> Path:
@@ -245,9 +302,9 @@ def fetch(source: Source, on_step: OnStep = ignore_steps) -> Path:
 
 def fetch_file(source: Source, file: str) -> Path:
     """One weight file, for a reader that needs only some."""
-    path = source.folder / file
+    path = source.weights_folder / file
     if source.revision and not path.exists():
-        shards.download({hub.HubFile(source.name, source.folder, file): 0}, ignore_steps)
+        shards.download({hub.HubFile(source.repo, source.weights_folder, file): 0}, ignore_steps)
     return path
 
 

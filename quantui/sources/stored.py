@@ -4,16 +4,19 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from quantui.core.errors import QuantUIError
+from quantui.core.ggml_types import ggml_scheme
+from quantui.core.weights import QuantizedWeight
 from quantui.sources import pickled
 from quantui.sources.dtypes import DTYPES
-from quantui.sources.gguf_header import read_gguf_header
-from quantui.sources.gguf_layout import deinterleave, is_interleaved
+from quantui.sources.gguf_model import GgufModel
+from quantui.sources.gguf_tensors import GgufView, keeps_type, views_of
 from quantui.sources.headers import AGAIN, TensorInfo
 from quantui.sources.source import Source, fetch_file
 
@@ -23,7 +26,6 @@ _BYTES_PER_MAPPING = 64_000_000
 class StoredTensors:
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._gguf = read_gguf_header(source.gguf) if source.gguf else None
         self._loaded: tuple[Path, dict[str, Tensor]] | None = None
         self._allowance = 0.0
 
@@ -33,7 +35,27 @@ class StoredTensors:
 
     def read(self, name: str) -> Tensor:
         """Mapped from the file, so dropping it gives the memory back."""
-        return self._read(name, self._info(name))
+        info, model = self._info(name), self._source.gguf_model
+        return self._from_gguf(model, name) if model else self._read(name, info)
+
+    @cached_property
+    def _views(self) -> dict[str, GgufView]:
+        assert self._source.gguf_model
+        return views_of(self._source.gguf_model, self._source.config)
+
+    def _from_gguf(self, model: GgufModel, name: str) -> Tensor:
+        view = self._views[name]
+        as_stored = keeps_type(model, name, view)
+
+        def get(stored: str) -> Tensor:
+            tensor = self._read(stored, info := model.tensors[stored])
+            if as_stored or not info.in_blocks:
+                return tensor if as_stored else tensor.float()
+            blocks = QuantizedWeight.from_blocks(ggml_scheme(info.dtype), tensor.view(-1, tensor.shape[-1]))
+            return blocks.dequantize().view(info.shape)
+
+        with _reading(name, model.folder / model.tensors[view.stored[0]].file):
+            return view.read(get)
 
     def _read(self, name: str, info: TensorInfo) -> Tensor:
         path = fetch_file(self._source, info.file)
@@ -44,16 +66,13 @@ class StoredTensors:
         if info.pieces is not None:
             return self._assembled(name, info)
         with _reading(name, path):
-            tensor = self._unpickled(path, info) if info.offset is None else _mapped(path, info.offset, info)
-            if self._gguf and is_interleaved(name, self._gguf.architecture):
-                return deinterleave(tensor, self._gguf.head_size)
-            return tensor
+            return self._unpickled(path, info) if info.offset is None else _mapped(path, info.offset, info)
 
     def rows(self, name: str, rows: Tensor | slice) -> Tensor:
         """Of a matrix. `read` would copy all of one that lies unaligned in its file, as GPT-2's do."""
         info = self._info(name)
         dtype = DTYPES.get(info.dtype)
-        if self._gguf or not (dtype and info.offset and info.offset % dtype.itemsize) or len(info.shape) != 2:
+        if self._source.gguf or not (dtype and info.offset and info.offset % dtype.itemsize) or len(info.shape) != 2:
             return self.read(name)[rows]
         as_bytes = replace(info, dtype="U8", shape=(info.shape[0], info.shape[1] * dtype.itemsize))
         path = fetch_file(self._source, info.file)
@@ -97,7 +116,7 @@ class StoredTensors:
 def _reading(name: str, path: Path) -> Iterator[None]:
     try:
         yield
-    except MemoryError:
+    except (MemoryError, QuantUIError):
         raise
     except Exception as error:  # torch's loader passes on the errors of zip, pickle and its own checks.
         cause = str(error).partition("\n")[0]

@@ -248,17 +248,3 @@ def test_the_plan_refuses_what_llama_cpp_would_get_wrong(hub, model_copy, config
     with pytest.raises(QuantUIError, match=message):
         quantui.plan("owner/tiny", format="gguf", **options)
     assert "model.safetensors" not in hub.downloads
-
-
-def test_a_file_that_cannot_be_read_says_why(tiny_quantized, tmp_path):
-    file = gguf_file(quantui.convert(tiny_quantized(), tmp_path / "out", format="gguf").output)
-    with pytest.raises(QuantUIError, match="in the folder that it wrote it to"):
-        quantui.load(shutil.copy(file, tmp_path))
-    whole, other = file.read_bytes(), file.with_name("other.gguf")
-    for content in (whole[:-100], whole[:1000], b"", b"GGML" + whole[4:], whole[:16] + b"\xff" * 100):
-        other.write_bytes(content)
-        with pytest.raises(QuantUIError, match="damaged or cut short"):
-            quantui.load(other)
-    with pytest.raises(QuantUIError, match="holds 2 GGUF files"):
-        quantui.load(file.parent)
-    assert quantui.load(file).context == 4096

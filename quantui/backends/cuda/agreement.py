@@ -39,7 +39,7 @@ def disagreement(reader: BlockReader, steps: Sequence[Step], logits: Logits) -> 
 @torch.no_grad()
 def _reference_logits(reader: BlockReader, tokens: list[int]) -> Tensor:
     """A block at a time, so that memory does not grow with the model."""
-    geometry, hidden = reader.geometry(), reader.embeddings()[tokens].float()
+    geometry, hidden = reader.geometry(), reader.embeddings()(tokens)
     for index in range(reader.shape.blocks):
         hidden = CpuStage([reader.block(index)], geometry, SlabLinear).run(hidden, [Step(0, 0, tokens, 0)])
     normed = rms_norm(hidden, hidden.shape[1:], reader.final_norm(), geometry.epsilon)

@@ -1,6 +1,6 @@
 """A dense model's weights as the checkpoint has them, gathered the way that a stage runs them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,12 +8,14 @@ from torch import Tensor
 
 from quantui.backends.placement import Demand, demand, shared_scheme
 from quantui.backends.positions import attention_window, rope_frequencies
+from quantui.core.ggml_types import GgmlScheme
 from quantui.core.scheme import IntScheme
 from quantui.core.weights import QuantizedWeight
 from quantui.formats.reader import Checkpoint
 from quantui.models.layout import ATTENTION, BRANCHES, EMBEDDING, FINAL_NORM, MLP, block_name
 from quantui.models.registry import model_spec
-from quantui.models.tensors import head_name, read_bias, read_linear, read_tensor
+from quantui.models.running_types import BLOCKS_RUN_AS
+from quantui.models.tensors import head_name, read_bias, read_linear, read_tensor, row_reader
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ class Geometry:
 
 
 def scheme_of(weight: QuantizedWeight | Tensor) -> IntScheme | None:
-    return weight.int_scheme if isinstance(weight, QuantizedWeight) else None
+    if isinstance(weight, Tensor):
+        return None
+    return BLOCKS_RUN_AS if isinstance(weight.scheme, GgmlScheme) else weight.int_scheme
 
 
 class BlockReader:
@@ -99,8 +103,8 @@ class BlockReader:
             down=stack([MLP.out_proj]),
         )
 
-    def embeddings(self) -> Tensor:
-        return read_tensor(self._checkpoint, f"{EMBEDDING}.weight", (self.shape.vocab, self.shape.hidden))
+    def embeddings(self) -> Callable[[list[int]], Tensor]:
+        return row_reader(self._checkpoint, EMBEDDING, (self.shape.vocab, self.shape.hidden))
 
     def final_norm(self) -> Tensor:
         return self._norm(FINAL_NORM, self.shape.hidden)

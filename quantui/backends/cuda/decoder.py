@@ -44,7 +44,7 @@ class CudaDecoder:
         self._device = torch.device(shares[-1].device)
         self._norm = Norm(reader.final_norm().to(self._device), geometry.epsilon)
         self._head = TritonLinear(reader.head(), self._device)
-        self._embeddings, self._context = reader.embeddings(), len(geometry.rotations)
+        self._embed, self._vocab, self._context = reader.embeddings(), reader.shape.vocab, len(geometry.rotations)
         self.stages: list[CpuStage | GpuStage] = []
         for share in shares:
             device = torch.device(share.device)
@@ -55,10 +55,10 @@ class CudaDecoder:
 
     @torch.no_grad()
     def forward(self, steps: Sequence[Step]) -> Logits:
-        check_steps(steps, self._context, len(self._embeddings))
+        check_steps(steps, self._context, self._vocab)
         ends = np.cumsum([len(step.tokens) for step in steps])
         rows = [row for step, end in zip(steps, ends, strict=True) for row in range(end - step.outputs, end)]
-        hidden = self._embeddings[[token for step in steps for token in step.tokens]].float()
+        hidden = self._embed([token for step in steps for token in step.tokens])
         try:
             for stage in self.stages:
                 # By way of the host, since on some boards a copy between two GPUs silently gives nonsense.

@@ -36,7 +36,7 @@ class GgufFormat(Format):
         return Encoding(self, {"group_size": LEGACY_BLOCK} if source.quantized else {}) if source.gguf else None
 
     def decoder(self, encoding: Encoding) -> WeightDecoder:
-        from quantui.formats.gguf.blocks import decode
+        from quantui.formats.gguf.decoding import decode
 
         return decode
 

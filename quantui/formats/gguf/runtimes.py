@@ -14,11 +14,11 @@ def gguf_obstacles(path: Path) -> dict[str, str]:
     header, obstacles = read_gguf_header(path), {}
     family, keys = header.architecture, header.keys
     scaling = keys.get(f"{family}.rope.scaling.type")
-    if scaling or "rope_freqs.weight" in header.other_tensors:
+    if scaling or "rope_freqs.weight" in header.tensors:
         obstacles["transformers"] = "it ignores RoPE scaling in a GGUF file"
     elif family == "llama" and any(name.endswith(".bias") for name in header.tensors):
         obstacles["transformers"] = "it drops the biases of a Llama in a GGUF file"
-    elif family == "qwen3" and header.head_size != _QWEN3_HEAD_SIZE:
+    elif family == "qwen3" and keys.get("qwen3.attention.key_length") != _QWEN3_HEAD_SIZE:
         obstacles["transformers"] = f"it takes the heads of every Qwen3 in a GGUF file to be {_QWEN3_HEAD_SIZE} wide"
     # Ollama runs Qwen3 in an engine of its own, and the other families in llama.cpp.
     if family == "qwen3" and scaling == "yarn":
