@@ -38,7 +38,7 @@ _VERSION = 6
 GRADES = (
     (0.02, "Practically the same as the original", ""),
     (0.12, "Close to the original", ""),
-    (0.35, "Noticeably different from the original", "; more effort, more bits or smaller groups would help"),
+    (0.35, "Noticeably different from the original", "; more effort or more bits would help"),
     (float("inf"), "Far from the original", "; use more bits"),
 )
 """The largest KL of each grade, its words and its advice."""

@@ -31,13 +31,15 @@ def write_plot(folder: Path, record: Record) -> None:
     if plot := plot_file(record):
         with atomic_write(folder / PLOT_FILE) as file:
             file.write(plot)
+    elif record.sizes:
+        (folder / PLOT_FILE).unlink(missing_ok=True)
 
 
 def plot_file(record: Record) -> bytes:
     """Empty if there is nothing to compare. It has its own background, since the Hub's page may be dark."""
     if not (marks := plotted(record)):
         return b""
-    axes = SizeAgainstKl([(size.size_bytes, report.kl) for size, report in marks])
+    axes = SizeAgainstKl([(size.size_bytes, report.kl) for size, report in marks], scale=2)
     dots, names = [(_x(x), _y(y)) for x, y in axes.dots], [size.name for size, _ in marks]
     path = " ".join(f"{x:.1f},{y:.1f}" for x, y in dots)
     parts = [

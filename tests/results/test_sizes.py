@@ -204,6 +204,16 @@ def test_a_record_names_only_real_sizes_and_files_beside_it(folder, change):
         read_record(folder)
 
 
+def test_a_size_target_of_version_5_is_named_as_the_mix_that_it_is(folder):
+    stored = json.loads((folder / "quantui.json").read_text())
+    stored = {key: value for key, value in stored.items() if key not in ("types", "parameters", "sizes")}
+    del stored["recipe"]["gguf_type"]
+    scheme = {"bits": 5, "group_size": 32, "symmetric": True}
+    (folder / "quantui.json").write_text(json.dumps(stored | {"version": 5, "scheme": scheme}))
+    record = read_record(folder)
+    assert (record.scheme.bits, record.sizes, record.weights) == (5, (), "a GGUF type for each tensor, to fill 310 kB")
+
+
 def test_the_list_has_one_result_and_each_size_can_be_picked(folder):
     result = add_result(folder)
     small, large = (folder / size.files[0] for size in result.record.sizes)
