@@ -86,5 +86,11 @@ bool quantui_sweep(Engine* engine, const Sweep* sweep) {
   });
 }
 
+bool quantui_round_ggml(Engine* engine, const GgmlType* type, const GgmlPanel* panel) {
+  return guarded([&] {
+    engine->pool.run(panel->rows, 4, [&](int begin, int end) { engine->path.round_ggml(*type, *panel, begin, end); });
+  });
+}
+
 }  // extern "C"
 #pragma GCC visibility pop

@@ -58,6 +58,31 @@ struct Sweep {
   int size, lanes, grids, max_code;
 };
 
+constexpr int kMaxPanel = 256, kMaxEntries = 1024, kMaxCandidates = 256, kCandidateStep = 32;
+
+// What a GGUF type can store. quantui/core/ggml_types.py explains the fields.
+struct GgmlType {
+  const float* table;  // Uneven levels, or a codebook as [entries / 16][width][16], or null.
+  int sub_block, lowest, highest, lowest_scale, highest_scale;
+  int entries, width;  // Of a codebook.
+  float narrowest, widest, headroom;
+  bool has_minimum, even_signs;
+};
+
+// Columns to round to a GGUF type with GPTQ's feedback: one super-block, or several blocks.
+struct GgmlPanel {
+  const float* weights;   // [rows][size]
+  const float* lower;     // [size][size]
+  const float* pivots;    // [size]
+  const float* energies;  // [size / width][entries]: each entry's squares, weighed by the pivots at each place.
+  float* values;          // [rows][size]
+  int16_t* codes;         // [rows][size]
+  float* scales;          // [rows][sub-blocks]
+  float* minimums;        // [rows][sub-blocks]
+  float* units;           // [rows][2]
+  int rows, size, candidates;
+};
+
 struct Path {
   void (*quantize)(const Inputs&, int token);
   void (*multiply)(const Matrix&, const Inputs&, const Outputs&, int first_panel, int end_panel);
@@ -70,6 +95,7 @@ struct Path {
   // Rounds a group to signed codes, and returns their scale, which float16 holds exactly.
   float (*round_group)(const float* values, int count, int bits, int8_t* codes);
   void (*sweep)(const Sweep&, int first_lane, int end_lane);
+  void (*round_ggml)(const GgmlType&, const GgmlPanel&, int first_row, int end_row);
 };
 
 extern const Path kAvx2Path, kAvxVnniPath, kAvx512Path, kAmxPath, kNeonPath;

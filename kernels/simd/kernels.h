@@ -12,6 +12,9 @@
 #include "attention.h"
 #include "rows.h"
 #include "sweep.h"
+#include "ggml_feedback.h"
+#include "ggml_levels.h"
+#include "ggml_codebooks.h"
 // clang-format on
 
 template <template <int> class Tiles>
@@ -28,7 +31,14 @@ void multiply(const Matrix& matrix, const Inputs& inputs, const Outputs& outputs
   kernel(matrix, inputs, outputs, first_panel, end_panel);
 }
 
+void round_ggml(const GgmlType& type, const GgmlPanel& panel, int first_row, int end_row) {
+  auto round = type.table ? round_to_levels<true> : round_to_levels<false>;
+  if (type.entries) round = type.width == kCell ? round_to_codebook<kCell> : round_to_codebook<kCell / 2>;
+  for (int row = first_row; row < end_row; row++) round(type, panel, row);
+}
+
 template <template <int> class Tiles = VectorTiles>
 constexpr Path make_path() {
-  return {quantize, multiply<Tiles>, remember, attend, kFloatTile, normalize, widen, dot, round_group, sweep};
+  return {quantize, multiply<Tiles>, remember, attend,    kFloatTile, normalize, widen,
+          dot,      round_group,     sweep,    round_ggml};
 }

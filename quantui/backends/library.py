@@ -89,7 +89,26 @@ class Sweep(Structure):
     )
 
 
+class GgmlType(Structure):
+    _fields_ = (
+        ("table", c_void_p),
+        *((name, c_int) for name in ("sub_block", "lowest", "highest", "lowest_scale", "highest_scale")),
+        *((name, c_int) for name in ("entries", "width")),
+        *((name, c_float) for name in ("narrowest", "widest", "headroom")),
+        *((name, c_bool) for name in ("has_minimum", "even_signs")),
+    )
+
+
+class GgmlPanel(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("weights", "lower", "pivots", "energies")),
+        *((name, c_void_p) for name in ("values", "codes", "scales", "minimums", "units")),
+        *((name, c_int) for name in ("rows", "size", "candidates")),
+    )
+
+
 _SIGNATURES = {
+    "quantui_round_ggml": (c_bool, c_void_p, POINTER(GgmlType), POINTER(GgmlPanel)),
     "quantui_sweep": (c_bool, c_void_p, POINTER(Sweep)),
     "quantui_path_problem": (c_char_p, c_char_p),
     "quantui_open": (c_void_p, c_char_p, c_int, c_void_p),

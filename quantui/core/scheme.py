@@ -41,6 +41,11 @@ class Scheme(ABC):
     group_size: int
     symmetric: bool = True
 
+    @property
+    def runs(self) -> tuple[int, ...]:
+        """Lengths of the runs of columns that act-order must keep whole. Inside the last, it may not reorder."""
+        return self.group_size, 1
+
     @abstractmethod
     def nbytes(self, shape: tuple[int, int]) -> int:
         """A matrix's codes and grids, with no format's headers or padding."""

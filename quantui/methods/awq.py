@@ -5,13 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantui.core.scheme import Grid, Scheme
+from quantui.core.ggml_types import GgmlScheme
+from quantui.core.scheme import Grid, GridScheme, Scheme
 from quantui.core.weights import QuantizedWeight
 from quantui.hardware.devices import chunk_elements
 from quantui.methods.folds import balancing_scales, column_spread
+from quantui.methods.ggml import round_to_blocks
 from quantui.methods.grid import WeightBuilder, nearest_levels, pick, round_to_nearest
 
 _SEARCH_ROWS = 512
+_DAMPING = 1e-3  # So that a channel that calibration never used still counts.
 
 
 def search_scales(weights: Sequence[Tensor], hessian: Tensor, scheme: Scheme, exponents: int, owners: Tensor) -> Tensor:
@@ -38,6 +41,9 @@ def search_scales(weights: Sequence[Tensor], hessian: Tensor, scheme: Scheme, ex
 def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, candidates: int) -> QuantizedWeight:
     """Each group takes the grid that least changes its own part of the output. Every weight rounds to nearest."""
     scheme, size = scheme.for_matrix(weight), scheme.group_size
+    if isinstance(scheme, GgmlScheme):
+        return round_to_blocks(weight, scheme, candidates, hessian.diagonal() + _DAMPING * hessian.diagonal().mean())
+    assert isinstance(scheme, GridScheme)
     result, columns = WeightBuilder(weight, scheme), torch.arange(size, device=weight.device)
     at_once = max(1, chunk_elements(weight.device) // (size * candidates))
     for group in range(weight.shape[1] // size):
@@ -50,7 +56,7 @@ def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, candidates: 
     return result.build()
 
 
-def _least_harmful_grid(values: Tensor, columns: Tensor, hessian: Tensor, scheme: Scheme, count: int) -> Grid:
+def _least_harmful_grid(values: Tensor, columns: Tensor, hessian: Tensor, scheme: GridScheme, count: int) -> Grid:
     grids, values = scheme.fit(values, columns, hessian.diagonal(), count), values[:, None]
     errors = nearest_levels(values, columns, grids, scheme).mul_(grids["scales"]).sub_(values).flatten(1)
     return pick(grids, (hessian @ errors).mul_(errors).sum(0).view(count, -1).argmin(0))

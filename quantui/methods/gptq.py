@@ -17,9 +17,11 @@ from torch import Tensor
 
 from quantui.backends.in_torch import torch_kernels
 from quantui.backends.sweep import native_sweep
-from quantui.core.scheme import Grid, IntScheme, Scheme
+from quantui.core.ggml_types import GgmlScheme
+from quantui.core.scheme import Grid, GridScheme, IntScheme, Scheme
 from quantui.core.weights import QuantizedWeight
 from quantui.hardware.devices import describe_failure
+from quantui.methods.ggml import round_to_blocks
 from quantui.methods.grid import WeightBuilder, pick
 from quantui.methods.hessian import Factor
 
@@ -36,6 +38,9 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int], tuple[Tensor, T
 def gptq(weight: Tensor, factor: Factor, scheme: Scheme, candidates: int) -> QuantizedWeight:
     """Each group is rounded on `candidates` grids, feedback included, and keeps the one that truly errs least."""
     scheme, size = scheme.for_matrix(weight), scheme.group_size
+    if isinstance(scheme, GgmlScheme):
+        return round_to_blocks(weight, scheme, candidates, factor)
+    assert isinstance(scheme, GridScheme)
     # Holds a column's weights until it is rounded, and its error afterwards.
     work = weight.T.contiguous()[factor.order]
     result, fast = WeightBuilder(weight, scheme), _fast_sweep(weight.device, scheme, candidates)
@@ -59,7 +64,7 @@ def gptq(weight: Tensor, factor: Factor, scheme: Scheme, candidates: int) -> Qua
 
 
 def sweep(
-    targets: Tensor, lower: Tensor, pivots: Tensor, grids: Grid, columns: Tensor, scheme: Scheme
+    targets: Tensor, lower: Tensor, pivots: Tensor, grids: Grid, columns: Tensor, scheme: GridScheme
 ) -> tuple[Tensor, Tensor]:
     """The column loop for any scheme and device, and the kernels' reference. Gives each lane's levels and best grid."""
     (size, lanes), scales = targets.shape, grids["scales"]

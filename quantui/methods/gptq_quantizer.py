@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from quantui.backends.in_torch import on_kernels
 from quantui.core.process_group import ProcessGroup
+from quantui.core.scheme import Scheme
 from quantui.core.weights import QuantizedWeight
 from quantui.methods.effort import EFFORTS
 from quantui.methods.fallbacks import note_damping, note_dead_channels, note_unusable
@@ -82,14 +83,20 @@ class GptqQuantizer(CalibratedQuantizer):
         linears = sublayer.linears(each)
         if not (factor := self._factorize(observer, hessian, linears)):
             return self.round_to_nearest(linears)
-        costs = sensitivity.costs_of(linears)
-        own = _own_rows(group, linears, costs)
-        # Before the correction, while all ranks hold the same rows. Linears that runtimes fuse must share a scale.
-        largest = max(
-            (linear.weight for linear in linears.values()), key=lambda weight: max(map(abs, weight.aminmax()))
-        )
-        scheme = self.context.schemes[next(iter(linears))].for_matrix(largest)
-        solve = partial(gptq, factor=factor, scheme=scheme, candidates=self.effort.grids)
+        # Linears that runtimes fuse have one scheme, but each of a GGUF file's may have its own.
+        parts: dict[Scheme, dict[str, nn.Linear]] = {}
+        for name, linear in linears.items():
+            parts.setdefault(self.context.schemes[name], {})[name] = linear
+        # Before the correction, while all ranks hold the same rows. Fused linears must share a scale.
+        solvers = [
+            partial(gptq, factor=factor, scheme=scheme.for_matrix(_largest(part)), candidates=self.effort.grids)
+            for scheme, part in parts.items()
+        ]
+        own = {
+            name: rows
+            for part in parts.values()
+            for name, rows in _own_rows(group, part, sensitivity.costs_of(part)).items()
+        }
         # An expert has few tokens, so more of what its correction finds is noise.
         share, few = observer.token_share, _TOKENS_PER_COLUMN * len(hessian) / self._tokens
         strength = _CORRECTION * share * (1 + few) / (share + few)
@@ -108,7 +115,10 @@ class GptqQuantizer(CalibratedQuantizer):
                 weight = linears[name].weight[rows]
                 weight.add_(retry(partial(torch.matmul, weight, cross)), alpha=strength)
         del cross
-        return self._round(observer, linears, solve, costs, sensitivity.tokens)
+        result = Quantized()
+        for part, solve in zip(parts.values(), solvers, strict=True):
+            result |= self._round(observer, part, solve, sensitivity.costs_of(part), sensitivity.tokens)
+        return {name: result[name] for name in linears}
 
     def _factors(self, weights: Tensor) -> Sequence[Tensor]:
         """Square roots of the weight that each token of this rank's batches gets in a Hessian."""
@@ -146,8 +156,8 @@ class GptqQuantizer(CalibratedQuantizer):
                 _rotate_costs(sensitivity.costs, sublayer.spec.linears[fold.source].module, fold, change)
 
     def _factorize(self, observer: Observer, hessian: Tensor, linears: dict[str, nn.Linear]) -> Factor | None:
-        warn, scheme = self.context.warn, self.context.schemes[next(iter(linears))]
-        factor = observer.retry_on_oom(partial(factorize, hessian, scheme.group_size))
+        warn, schemes = self.context.warn, self.context.schemes
+        factor = observer.retry_on_oom(partial(factorize, hessian, *(schemes[name] for name in linears)))
         if not (observer.group.agree(factor is not None) and factor):
             note_unusable(warn, linears, hessian)
             return None
@@ -186,6 +196,10 @@ class GptqQuantizer(CalibratedQuantizer):
             name: self.install(linear, partial(rounded.take_rows, its))
             for (name, linear), its in zip(linears.items(), owned, strict=True)
         }
+
+
+def _largest(linears: dict[str, nn.Linear]) -> Tensor:
+    return max((linear.weight for linear in linears.values()), key=lambda weight: max(map(abs, weight.aminmax())))
 
 
 def _own_rows(group: ProcessGroup, linears: dict[str, nn.Linear], costs: list[Tensor]) -> dict[str, slice]:

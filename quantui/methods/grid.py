@@ -3,13 +3,18 @@
 import torch
 from torch import Tensor
 
-from quantui.core.scheme import Grid, Scheme
+from quantui.core.ggml_types import GgmlScheme
+from quantui.core.scheme import Grid, GridScheme, Scheme
 from quantui.core.weights import QuantizedWeight
 from quantui.hardware.devices import chunk_elements
+from quantui.methods.ggml import round_to_blocks
 
 
 def round_to_nearest(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     scheme, columns = scheme.for_matrix(weight), torch.arange(scheme.group_size, device=weight.device)
+    if isinstance(scheme, GgmlScheme):  # Its scales are themselves rounded, so they need a search even here.
+        return round_to_blocks(weight, scheme, 1, torch.ones(weight.shape[1]))
+    assert isinstance(scheme, GridScheme)
     parts = []
     for rows in weight.split(max(1, chunk_elements(weight.device) // weight.shape[1])):
         groups = rows.reshape(-1, scheme.group_size).T
@@ -20,7 +25,7 @@ def round_to_nearest(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     return QuantizedWeight.stack_rows(parts)
 
 
-def nearest_levels(weights: Tensor, columns: Tensor, grid: Grid, scheme: Scheme) -> Tensor:
+def nearest_levels(weights: Tensor, columns: Tensor, grid: Grid, scheme: GridScheme) -> Tensor:
     values = weights / grid["scales"]
     return scheme.rounder(grid)(values, columns, values)
 
@@ -37,7 +42,7 @@ def pick(grids: Grid, best: Tensor) -> Grid:
 class WeightBuilder:
     """Collects a matrix that is rounded one group, and some of its rows, at a time."""
 
-    def __init__(self, weight: Tensor, scheme: Scheme) -> None:
+    def __init__(self, weight: Tensor, scheme: GridScheme) -> None:
         self._scheme, self._grid = scheme, Grid()
         self._codes = weight.new_empty(weight.shape[::-1], dtype=torch.uint8).unflatten(0, (-1, scheme.group_size))
 

@@ -1,9 +1,12 @@
 """Second moments of a linear's inputs, and the factorisation that GPTQ rounds against."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from quantui.core.scheme import Scheme
 
 _TILE, _GPU_TILE = 192, 2048
 # Damping is a share of each column's own energy plus a share of the median's. The usual share of the mean would
@@ -55,11 +58,15 @@ class Factor:
         return solved[self.order.argsort()].T
 
 
-def group_aware_order(importance: Tensor, group_size: int) -> Tensor:
-    """Groups, and the columns within each, by rising importance. Groups stay whole, so files need no index."""
-    groups = importance.view(-1, group_size)
-    starts = torch.arange(0, len(importance), group_size, device=importance.device)
-    return (groups.argsort(dim=1, stable=True) + starts[:, None])[groups.amax(1).argsort(stable=True)].flatten()
+def group_aware_order(importance: Tensor, schemes: Collection[Scheme]) -> Tensor:
+    """Groups, and the runs within each, by rising importance. Groups stay whole, so files need no index."""
+    shortest = max(scheme.runs[-1] for scheme in schemes)
+    runs = sorted({run for scheme in schemes for run in scheme.runs if run >= shortest})
+    order = torch.arange(len(importance), device=importance.device)
+    for run, outer in zip(runs, [*runs[1:], len(order)], strict=True):
+        nested = order.view(-1, outer // run, run)
+        order = nested.take_along_dim(importance[nested].amax(2, keepdim=True).argsort(dim=1, stable=True), 1).flatten()
+    return order
 
 
 def is_usable(hessian: Tensor) -> bool:
@@ -68,9 +75,9 @@ def is_usable(hessian: Tensor) -> bool:
     return bool(typical.isfinite() and typical > 0)
 
 
-def factorize(hessian: Tensor, group_size: int) -> Factor | None:
+def factorize(hessian: Tensor, *schemes: Scheme) -> Factor | None:
     """The factor at the usual damping or, if that fails, a stronger one. None when there is none."""
-    order = group_aware_order(hessian.diagonal(), group_size)
+    order = group_aware_order(hessian.diagonal(), schemes)
     diagonal = hessian.diagonal()[order]
     if not is_usable(hessian):
         return None

@@ -56,7 +56,7 @@ def _work(device: torch.device) -> dict[str, tuple[Tensor, float]]:
         heads = tokens.view(1, _TOKENS, _HEADS, -1).transpose(1, 2)
         attended, product = scaled_dot_product_attention(heads, heads, heads, is_causal=True), tokens @ there.T
         moments.add(tokens)
-    if (factor := factorize(moments.total(), _SCHEME.group_size)) is None:
+    if (factor := factorize(moments.total(), _SCHEME)) is None:
         raise ArithmeticError("A matrix could not be factored.")
 
     def output_error(rounded: Tensor) -> tuple[Tensor, float]:

@@ -133,7 +133,7 @@ def test_attention_over_prompts_and_then_a_batch(gpus, heads, kv_heads, head_dim
 def test_the_fused_column_loop_rounds_as_torch_does(gpus, scheme, lanes, count):
     inputs, wanted = torch.randn(300, scheme.group_size).cumsum(1), torch.randn(scheme.group_size, lanes)
     wanted[:, 0] = 0
-    factor, columns = factorize(inputs.T @ inputs, scheme.group_size), torch.arange(scheme.group_size)
+    factor, columns = factorize(inputs.T @ inputs, scheme), torch.arange(scheme.group_size)
     grids = scheme.fit(wanted, columns, None, count)
     problem = factor.lower.T @ wanted, factor.lower, factor.pivots
     expected_levels, expected_best = sweep(*problem, grids, columns, scheme)

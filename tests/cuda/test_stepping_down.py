@@ -139,11 +139,11 @@ def test_torchs_int4_kernel_is_checked_before_it_is_trusted(monkeypatch, caplog,
 @pytest.mark.parametrize("fault", [None, fail, lambda targets, *rest: (targets.round(), None)])
 def test_gptq_launches_once_a_group_or_says_why_not(monkeypatch, caplog, fault):
     weight, inputs, scheme = torch.randn(40, 96), torch.randn(300, 96).cumsum(1), IntScheme(4, 32)
-    expected = gptq(weight, factorize(inputs.T @ inputs, 32), scheme, 4).codes()
+    expected = gptq(weight, factorize(inputs.T @ inputs, IntScheme(4, 32)), scheme, 4).codes()
     if fault:
         monkeypatch.setattr(sweep, "fused_sweep", fault)
     with PretendGpus() as gpus:
-        weight, factor = weight.to(GPU), factorize((inputs.T @ inputs).to(GPU), 32)
+        weight, factor = weight.to(GPU), factorize((inputs.T @ inputs).to(GPU), IntScheme(4, 32))
         assert (gptq(weight, factor, scheme, 4).codes().cpu() == expected).float().mean() > 0.98
         assert ("plain torch" in caplog.text) == bool(fault)
         gpus.waits, gpus.launches["sweep_columns"] = 0, 0

@@ -17,7 +17,7 @@ from tests.kernels.paths import BASELINE, TESTED_PATHS, library_for
 def test_the_native_column_loop_rounds_as_torch_does(path, size):
     torch.manual_seed(0)
     kernels, inputs = Kernels(library_for(path), path, threads=2), torch.randn(300, size).cumsum(1)
-    factor, same = factorize(inputs.T @ inputs, size), []
+    factor, same = factorize(inputs.T @ inputs, IntScheme(4, size)), []
     for bits, symmetric, (lanes, count) in itertools.product((2, 4, 6), (True, False), [(1, 1), (16, 4), (37, 7)]):
         scheme, wanted = IntScheme(bits, size, symmetric), torch.randn(size, lanes)
         grids = scheme.fit(wanted, torch.arange(size), None, count)

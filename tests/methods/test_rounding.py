@@ -31,7 +31,7 @@ def output_error(weight, quantized, inputs):
 
 
 def every_method(weight, hessian, scheme):
-    factor = factorize(hessian, scheme.group_size)
+    factor = factorize(hessian, scheme)
     costs = damp_costs(torch.ones(1, len(weight), len(weight)), tokens=1000)
     return {
         "rtn": round_to_nearest(weight, scheme),
@@ -83,7 +83,7 @@ def test_gptq_equals_the_published_column_updates(monkeypatch, native):
     if not native:
         monkeypatch.setattr(gptq_module, "torch_kernels", lambda device: None)
     scheme, weight, inputs = IntScheme(4, 32), torch.randn(16, 96), correlated(512, 96)
-    factor = factorize(inputs.T @ inputs, 32)
+    factor = factorize(inputs.T @ inputs, IntScheme(4, 32))
     order = factor.order.flip(0)
     inverse = (factor.lower * factor.pivots @ factor.lower.T).flip(0, 1).double().inverse()
     work, expected = weight[:, order].double(), torch.empty_like(weight)
@@ -99,7 +99,7 @@ def test_gptq_equals_the_published_column_updates(monkeypatch, native):
 
 def test_gptq_gives_the_same_codes_in_narrower_sweeps(monkeypatch):
     weight, inputs = torch.randn(37, 64), correlated(256, 64)
-    arguments = weight, factorize(inputs.T @ inputs, 32), IntScheme(4, 32, symmetric=False), 4
+    arguments = weight, factorize(inputs.T @ inputs, IntScheme(4, 32)), IntScheme(4, 32, symmetric=False), 4
     whole = gptq(*arguments)
     monkeypatch.setattr(gptq_module, "SWEEP_LANES", 40)
     assert torch.equal(gptq(*arguments).dequantize(), whole.dequantize())
@@ -108,7 +108,7 @@ def test_gptq_gives_the_same_codes_in_narrower_sweeps(monkeypatch):
 def test_feedback_between_rows_lowers_the_weighted_error():
     scheme, weight, inputs = IntScheme(4, 32), torch.randn(128, 64), correlated(512, 64)
     gradients = torch.stack([correlated(512, 64) for _ in range(2)])
-    costs, factor = gradients.mT @ gradients, factorize(inputs.T @ inputs, 32)
+    costs, factor = gradients.mT @ gradients, factorize(inputs.T @ inputs, IntScheme(4, 32))
 
     def loss(quantized):
         errors = (quantized.dequantize() - weight).view(2, 64, 64) @ inputs.T
@@ -142,7 +142,7 @@ def test_moments_from_one_triangle_equal_the_full_product(width):
 
 def test_a_factor_solves_its_own_system():
     inputs = correlated(256, 64)
-    factor, rows = factorize(inputs.T @ inputs, 32), torch.randn(5, 64)
+    factor, rows = factorize(inputs.T @ inputs, IntScheme(4, 32)), torch.randn(5, 64)
     back = factor.order.argsort()
     damped = (factor.lower * factor.pivots @ factor.lower.T)[back][:, back]
     torch.testing.assert_close(factor.solve(rows) @ damped, rows, atol=1e-3, rtol=0)
@@ -152,7 +152,7 @@ def test_a_factor_solves_its_own_system():
 def test_a_bad_hessian_gets_more_damping_or_no_factor():
     indefinite = torch.eye(32)
     indefinite[0, 1] = indefinite[1, 0] = 2
-    assert factorize(indefinite, 32).pivots.min() > 0
-    assert factorize(torch.ones(32, 32), 32).pivots.min() > 0
+    assert factorize(indefinite, IntScheme(4, 32)).pivots.min() > 0
+    assert factorize(torch.ones(32, 32), IntScheme(4, 32)).pivots.min() > 0
     for hopeless in (torch.zeros(32, 32), torch.full((32, 32), torch.inf), torch.full((32, 32), torch.nan)):
-        assert factorize(hopeless, 32) is None
+        assert factorize(hopeless, IntScheme(4, 32)) is None
