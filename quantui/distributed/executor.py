@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -14,11 +14,8 @@ from quantui.distributed.sources import SourceRef
 from quantui.distributed.worker_group import WorkerGroup
 from quantui.methods.quantizer import Quantizer
 from quantui.methods.registry import METHODS
-from quantui.pipeline.executor import Executor, JobContext, Losses, Step, WorkerLostError, in_batches
+from quantui.pipeline.executor import Executor, JobContext, Step, WorkerLostError, in_batches
 from quantui.pipeline.sensitivity import Sensitivities
-from quantui.pipeline.widths import measure_losses
-
-_Result = TypeVar("_Result")
 
 
 @contextmanager
@@ -47,26 +44,14 @@ class RayExecutor(Executor):
 
         _despite_losses(attempt, step)
 
-    def losses(
-        self, trial: JobContext, windows: Tensor, measured: Tensor, sensitivities: Sensitivities, step: Step
-    ) -> Losses:
-        def attempt(step: Step) -> Losses:
-            quantizer = self._remote(trial, windows, sensitivities, in_step=True)
-            return measure_losses(quantizer, measured, sensitivities, step)
-
-        return _despite_losses(attempt, step)
-
     def quantizer(self, job: JobContext, windows: Tensor, sensitivities: Sensitivities) -> Quantizer:
-        return self._remote(job, windows, sensitivities, in_step=False)
-
-    def _remote(self, job: JobContext, windows: Tensor, sensitivities: Sensitivities, in_step: bool) -> Quantizer:
         if not METHODS[job.recipe.method].calibrates:  # A size target needed the workers only for its gradients.
             return super().quantizer(job, windows, sensitivities)
         with self._workers.handling_losses("starting"):
             self._init_process_group(job, len(in_batches(windows)))
             if idle := self._workers.idle:
                 job.warn(f"{idle} of the Ray workers got no calibration text. Raise the number of samples.")
-            return RemoteQuantizer(job, self._workers, windows, sensitivities, in_step)
+            return RemoteQuantizer(job, self._workers, windows, sensitivities)
 
     def _init_process_group(self, job: JobContext, max_world_size: int) -> None:
         source = SourceRef.of(job.model.checkpoint.source)
@@ -74,7 +59,7 @@ class RayExecutor(Executor):
         self._workers.init_process_group(config, max_world_size, job.warn)
 
 
-def _despite_losses(attempt: Callable[[Step], _Result], step: Step) -> _Result:
+def _despite_losses(attempt: Callable[[Step], None], step: Step) -> None:
     """Each attempt goes on from its files, and counts the steps that it skips. Only new ones are reported."""
     done = reported = 0
 

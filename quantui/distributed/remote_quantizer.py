@@ -14,12 +14,9 @@ from quantui.pipeline.sensitivity import Sensitivities
 
 
 class RemoteQuantizer(Quantizer):
-    def __init__(
-        self, context: Context, workers: WorkerGroup, windows: Tensor, sensitivities: Sensitivities, in_step: bool
-    ) -> None:
-        """With `in_step`, a sublayer can be run after each set of its linears, and not only after the last."""
+    def __init__(self, context: Context, workers: WorkerGroup, windows: Tensor, sensitivities: Sensitivities) -> None:
         super().__init__(context)
-        self._workers, self._sensitivities, self._in_step = workers, sensitivities, in_step
+        self._workers, self._sensitivities = workers, sensitivities
         self._stream_names, self._batches = set(workers.stream("begin", windows)), len(in_batches(windows))
         self._block = -1
         self._sublayers = deque[Iterator[SetOutput]]()
@@ -57,7 +54,7 @@ class RemoteQuantizer(Quantizer):
 
     def _start(self, index: int) -> None:
         files, parts = self._sensitivities.export_block(index), self.context.model.sublayers(index)
-        self._sublayers = deque(self._workers.stream("quantize", index, part, files, self._in_step) for part in parts)
+        self._sublayers = deque(self._workers.stream("quantize", index, part, files) for part in parts)
         self._block = index
 
     def _doing(self) -> str:

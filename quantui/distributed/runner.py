@@ -67,26 +67,21 @@ class MethodRunner:
         self._quantizer = Executor().quantizer(job, windows, self._sensitivities)
         yield from self._quantizer.streams
 
-    def quantize(self, index: int, part: int, sensitivities: Mapping[str, bytes], in_step: bool) -> Iterator[SetOutput]:
+    def quantize(self, index: int, part: int, sensitivities: Mapping[str, bytes]) -> Iterator[SetOutput]:
         """Rank 0 sends what all ranks hold. An expert is sent by the one rank that solved it.
 
-        The floats come last. If the driver's sublayer must stay `in_step`, they also come once they have been folded.
+        The floats come last.
         """
         self._sensitivities.import_block(sensitivities)
         sublayer = self._model.load(index, part)
         is_main, rounded = self._group.rank == 0, set[str]()
 
-        def floats() -> dict[str, Tensor]:
-            return {name: tensor for name, tensor in sublayer.parameters().items() if name not in rounded}
-
         for weights in self._quantizer.quantize(sublayer):
             rounded |= {f"{name}.weight" for name in weights}
-            if not weights.keys() <= sublayer.linears().keys():
+            if is_main or not weights.keys() <= sublayer.linears().keys():
                 yield SetOutput(weights, {}, [])
-            elif is_main:
-                yield SetOutput(weights, floats() if in_step else {}, [])
-                in_step = False
-        yield SetOutput({}, floats() if is_main else {}, self._warnings)
+        floats = {name: tensor for name, tensor in sublayer.parameters().items() if is_main and name not in rounded}
+        yield SetOutput({}, floats, self._warnings)
         self._warnings.clear()
 
     def export_streams(self) -> Iterator[tuple[str, int, Tensor]]:

@@ -24,6 +24,7 @@ _KERNEL_COST = 0.6  # Of a multiply-add on the integer kernels.
 
 class Gptq(Method):
     name, label = "gptq", "GPTQ"
+    feeds_back = True
 
     def quantizer(self, context: Context, batches: Sequence[Tensor]) -> Quantizer:
         from quantui.methods.gptq_quantizer import GptqQuantizer

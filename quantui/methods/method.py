@@ -51,6 +51,8 @@ class Method(ABC):
     label: ClassVar[str]
     calibrates: ClassVar[bool] = True
     """If so, it also heeds the effort, and may change the basis."""
+    feeds_back: ClassVar[bool] = False
+    """Whether it makes up for each column's error in the others, which changes what a width costs."""
     only_scales_floats: ClassVar[bool] = False
     """Whether, in a format that holds floats, it stops once its scales are folded in."""
 

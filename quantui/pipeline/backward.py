@@ -1,6 +1,6 @@
 """The steps of the backward pass: one window through one sublayer, or through the head."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from itertools import starmap
@@ -13,7 +13,16 @@ from quantui.hardware.devices import fast_products
 from quantui.models.loaded import BlockSublayer
 from quantui.models.replay import Call
 from quantui.models.streamed import StreamedModel
+from quantui.models.sublayers import LinearSet
 from quantui.planning.footprint import LOGIT_ROWS, cost_block_size
+
+_OWN = ".own"
+
+
+def own_token_weights(weights: Mapping[str, Tensor], linears: LinearSet, path: str) -> Tensor | None:
+    """One linear's part of its set's. Without a record of that, it is an even share."""
+    whole = weights.get(linears.paths[0])
+    return None if whole is None else weights.get(path + _OWN, whole / len(linears.paths))
 
 
 def positions(model: StreamedModel) -> list[tuple[int, int]]:
@@ -77,6 +86,8 @@ class BackwardPass:
                     costs[name] = _costs(found[path], total[-1], size)
             if linears.per_token:
                 weights[linears.paths[0]] = torch.stack(total).sum(0)
+                if len(total) > 1:
+                    weights |= {path + _OWN: own for path, own in zip(linears.paths, total, strict=True)}
         for path in spec.experts.keys() & found.keys():
             # Their first linears carry the gradient to their input, much as its rows' sizes would weigh it.
             first, last = spec.expert_inputs(path)

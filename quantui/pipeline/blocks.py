@@ -1,29 +1,30 @@
 """The block loop: chooses the widths, then quantizes, writes and commits one block after another."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 from torch import Tensor
 
+from quantui.core.ggml_types import ggml_scheme
 from quantui.core.progress import OnStep
-from quantui.core.scheme import Scheme
 from quantui.core.tracker import ALLOCATING, MEASURING, QUANTIZING, Tracker
 from quantui.formats.base import ModelWriter
-from quantui.formats.registry import FORMATS
 from quantui.methods.effort import EFFORTS
 from quantui.methods.fallbacks import note_clipping
 from quantui.methods.quantizer import Quantizer
 from quantui.methods.registry import METHODS
 from quantui.models.loaded import BlockSublayer
-from quantui.pipeline.executor import Executor, JobContext, Losses, WorkerLostError
+from quantui.pipeline.executor import Executor, JobContext, WorkerLostError
 from quantui.pipeline.journal import Journal
+from quantui.pipeline.losses import LossMeter
 from quantui.pipeline.probe import BlockErrors
 from quantui.pipeline.saving import carry_over
 from quantui.pipeline.sensitivity import Sensitivities
-from quantui.planning.allocation import allocate
-from quantui.planning.output import usable_widths
+from quantui.pipeline.tables import Tables
+from quantui.planning.allocation import Allocation, allocate, at_width
 from quantui.sources.dtypes import DTYPES
 
 logger = logging.getLogger(__name__)
@@ -39,15 +40,18 @@ class BlockLoop:
         self._journal, self._tracker = journal, tracker
         self._blocks = job.model.spec.blocks
 
-    def run(self, linear_budget: int | None, probe_tokens: Tensor) -> None:
-        """Give the writer every tensor that it lacks. With a `linear_budget` in bytes, widths are chosen to fill it."""
+    def run(self, allocation: Allocation | None, probe_tokens: Tensor) -> None:
+        """Give the writer every tensor that it lacks. With an `allocation`, widths are chosen to fill its budget."""
         journal, job = self._journal, self._job
-        sensitivities = Sensitivities(journal.workspace.kept, job.model, linear_budget is not None)
+        sensitivities = Sensitivities(journal.workspace.kept, job.model)
         for message in _left_out(job):
             job.warn(message)
         if not journal.last.weighed:
-            self._measure(sensitivities, linear_budget)
-        job = replace(job, schemes=with_widths(job.schemes, journal.last.widths))
+            self._measure(sensitivities, allocation)
+        widths = journal.last.widths
+        job = replace(
+            job, schemes={name: at_width(own, widths.get(name, own.bits)) for name, own in job.schemes.items()}
+        )
 
         on_step = self._tracker.steps(QUANTIZING, "blocks")
         on_step(journal.last.blocks, self._blocks)
@@ -57,28 +61,38 @@ class BlockLoop:
             except WorkerLostError:
                 logger.info("Going back to the start of block %d", journal.last.blocks + 1)
                 journal.rewind()
-        carry_over(job.model.checkpoint, journal.writer, set(journal.last.written))
+        written, tables = set(journal.last.written), Tables(job.model, sensitivities)
+        for module, shape in allocation.tables.items() if allocation else ():
+            if isinstance(name := widths.get(module), str):
+                rounding = partial(tables.round, module, shape, ggml_scheme(name), EFFORTS[job.recipe.effort].grids)
+                journal.writer.add({f"{module}.weight": job.store.retry_on_oom(rounding)})
+                written.add(f"{module}.weight")
+        carry_over(job.model.checkpoint, journal.writer, written)
 
-    def _measure(self, sensitivities: Sensitivities, linear_budget: int | None) -> None:
+    def _measure(self, sensitivities: Sensitivities, allocation: Allocation | None) -> None:
         """Both passes keep their own place in the folder of `sensitivities`."""
         job, windows, journal = self._job, self._windows, self._journal
         differentiable = job.model.structure.differentiable
         count = job.recipe.sensitivity_windows(len(windows), differentiable)
-        if not count and linear_budget is None:
+        if not count:
             return
-        measured = windows[[(2 * number + 1) * len(windows) // (2 * count) for number in range(count)]]
+        measured = _spaced(range(len(windows)), count)
         if differentiable:
-            self._executor.measure_sensitivity(
-                job, measured, sensitivities, self._counter(MEASURING, "steps", 2 * self._blocks)
-            )
+            step = self._counter(MEASURING, "steps", 2 * self._blocks)
+            self._executor.measure_sensitivity(job, windows[measured], sensitivities, step)
         widths = {}
-        if linear_budget is not None:
-            trial = replace(job, recipe=replace(job.recipe, effort="fast"), warn=logger.debug)
+        if allocation:
+            # A job that an earlier version began may have measured more windows than this one would.
+            if sensitivities.embedding_gradients.exists():
+                measured = _spaced(range(len(windows)), len(sensitivities.embedding_gradients.shapes))
+            places = _spaced(range(len(measured)), job.recipe.trial_windows(len(measured)))
+            tested = [measured[place] for place in places]
+            fitted = _spaced([each for each in range(len(windows)) if each not in tested] or tested, len(tested))
             step = self._counter(ALLOCATING, "blocks", self._blocks)
-            losses = self._executor.losses(trial, windows, measured, sensitivities, step)
-            widths = _choose_widths(job, losses, linear_budget)
+            meter = LossMeter(job, sensitivities, allocation.choices)
+            losses = meter.measure(windows[fitted], windows[tested], places, step)
+            widths = allocate(allocation.sizes, losses, allocation.budget)
         journal.commit(weighed=True, widths=widths)
-        sensitivities.file("trial").clear()
 
     def _counter(self, stage: str, unit: str, total: int) -> Callable[[], None]:
         count = self._tracker.counter(stage, unit, total)
@@ -130,17 +144,9 @@ def _left_out(job: JobContext) -> Iterator[str]:
         yield f"{step} did not apply to {', '.join(paths)}, since {reason}."
 
 
-def with_widths(schemes: Mapping[str, Scheme], widths: Mapping[str, int]) -> dict[str, Scheme]:
-    return {name: replace(scheme, bits=widths.get(name, scheme.bits)) for name, scheme in schemes.items()}
-
-
-def _choose_widths(job: JobContext, losses: Losses, budget: int) -> dict[str, int]:
-    shapes, schemes, format = job.model.spec.linear_shapes(), job.schemes, FORMATS[job.recipe.format]
-
-    def size(linears: tuple[str, ...], bits: int) -> int:
-        return sum(format.linear_bytes(shapes[name], replace(schemes[name], bits=bits)) for name in linears)
-
-    return dict(allocate(losses, size, budget, usable_widths(job.recipe)))
+def _spaced(numbers: Sequence[int], count: int) -> list[int]:
+    count = min(count, len(numbers))
+    return [numbers[(2 * each + 1) * len(numbers) // (2 * count)] for each in range(count)]
 
 
 def _write_sublayer(quantizer: Quantizer, sublayer: BlockSublayer, writer: ModelWriter, probe: BlockErrors) -> set[str]:

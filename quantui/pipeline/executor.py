@@ -10,11 +10,9 @@ from quantui.methods.quantizer import Context, Quantizer
 from quantui.methods.recipe import Recipe
 from quantui.methods.registry import METHODS
 from quantui.pipeline.sensitivity import Sensitivities
-from quantui.pipeline.widths import measure_losses
 from quantui.planning.footprint import windows_per_batch
 
 Step = Callable[[], None]
-Losses = dict[tuple[str, ...], float]
 
 
 @dataclass(frozen=True)
@@ -32,12 +30,6 @@ class Executor:
     def measure_sensitivity(self, job: JobContext, measured: Tensor, sensitivities: Sensitivities, step: Step) -> None:
         """The backward pass, which leaves its files in the folder of `sensitivities`."""
         sensitivities.measure(measured, job.recipe.seed, step)
-
-    def losses(
-        self, trial: JobContext, windows: Tensor, measured: Tensor, sensitivities: Sensitivities, step: Step
-    ) -> Losses:
-        """What rounding each set of linears costs. It uses up the gradients that `measure_sensitivity` kept."""
-        return measure_losses(self.quantizer(trial, windows, sensitivities), measured, sensitivities, step)
 
     def quantizer(self, job: JobContext, windows: Tensor, sensitivities: Sensitivities) -> Quantizer:
         job = replace(job, sensitivity=sensitivities.load)

@@ -28,9 +28,13 @@ _TOKENS = "tokens."
 class Sensitivities:
     """Every sublayer's sensitivity. They wait on disk, or memory would grow with depth."""
 
-    def __init__(self, folder: Path, model: StreamedModel, keep_gradients: bool = False) -> None:
-        self._folder, self._model, self._keep_gradients = folder, model, keep_gradients
-        self.output_gradients: dict[tuple[int, int], ActivationFile] = {}
+    def __init__(self, folder: Path, model: StreamedModel) -> None:
+        self._folder, self._model = folder, model
+
+    @property
+    def embedding_gradients(self) -> ActivationFile:
+        """For each measured window, at the first block's input."""
+        return self.file("0.gradients")
 
     def load(self, block: int, sublayer: int) -> Sensitivity:
         if not (path := self._path(block, sublayer)).exists():
@@ -61,7 +65,6 @@ class Sensitivities:
         )
         reached = next((number for number, saved in enumerate(gradients) if saved.exists()), None)
         if reached is None and not inputs[0].exists():
-            self.file("trial").clear()  # Before journal version 3, most families' losses had no gradients in them.
             inputs[0].write(model.embed(window[None]) for window in windows)
         for number, (block, sublayer) in enumerate(places):
             if reached is None and not inputs[number + 1].exists():
@@ -78,10 +81,7 @@ class Sensitivities:
                 pairs = ((number, *pair) for pair in zip(inputs[number], gradients[number + 1], strict=True))
                 gradients[number].write(_summed(map("backward", pairs), self._path(*place)))
             inputs[number].clear()
-            if self._keep_gradients:
-                self.output_gradients[place] = gradients[number + 1]
-            else:
-                gradients[number + 1].clear()
+            gradients[number + 1].clear()
             if place[1] == 0:
                 step()
 

@@ -1,43 +1,105 @@
-"""Shares a size target among the linears."""
+"""Shares a size target among the linears and, in GGUF, the tables."""
 
 import heapq
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
-from quantui.core.scheme import STORED_WIDTHS
+from quantui.core.ggml_types import GRIDS, ggml_scheme
+from quantui.core.scheme import Scheme
+from quantui.formats.base import Format
+from quantui.formats.description import MatrixShape, ModelDescription
+from quantui.models.spec import ModelSpec
 
-Linears = tuple[str, ...]
-"""Linears that servers fuse, and so must have one width."""
+Width = int | str
+"""A number of bits, or a GGUF type's name."""
+Modules = tuple[str, ...]
+"""Those that must have one width, since servers fuse them or a file stacks them."""
+Choices = dict[Modules, dict[Width, Scheme]]
+Losses = dict[str, dict[str, float]]
+"""The KL that a module adds at each width. A few experts carry the losses of the others."""
+Sizes = dict[Modules, dict[Width, int]]
 
-# The squared error of the best uniform grid on normally distributed weights, by width.
-_ERROR = {2: 0.1188, 3: 0.03744, 4: 0.01154, 5: 0.00349, 6: 0.00104, 8: 0.0000877}
+_PLAIN_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
 
 
-def allocate(
-    losses: Mapping[Linears, float],
-    size: Callable[[Linears, int], int],
-    budget: int,
-    choices: Sequence[int] = STORED_WIDTHS,
-) -> dict[str, int]:
-    """Each linear's width. `losses` were all measured at one width; `size` gives a set's bytes at any.
+@dataclass(frozen=True)
+class Allocation:
+    budget: int
+    """The bytes to share."""
+    choices: Choices
+    """Those to measure. They are the same for any budget, so the sizes of one job share their losses."""
+    sizes: Sizes
+    """Of those that may be chosen."""
+    tables: Mapping[str, MatrixShape]
+    """Those that take part."""
 
-    Everything starts at the narrowest width, and the widening that saves the most loss per byte goes first.
-    """
-    widths = dict.fromkeys(losses, choices[0])
-    budget -= sum(size(linears, bits) for linears, bits in widths.items())
-    queue: list[tuple[float, int, int, Linears]] = []
 
-    def offer(linears: Linears) -> None:
-        bits = widths[linears]
-        if wider := next((width for width in choices if width > bits), None):
-            cost = size(linears, wider) - size(linears, bits)
-            heapq.heappush(queue, (-losses[linears] * (_ERROR[bits] - _ERROR[wider]) / cost, wider, cost, linears))
+def at_width(scheme: Scheme, width: Width) -> Scheme:
+    return ggml_scheme(width) if isinstance(width, str) else replace(scheme, bits=width)
 
-    for linears in losses:
-        offer(linears)
+
+def width_choices(spec: ModelSpec, scheme: Scheme, widths: Iterable[int]) -> Choices:
+    schemes: dict[Width, Scheme] = {bits: at_width(scheme, bits) for bits in widths}
+    sets = ((sublayer, each) for block in spec.sublayers for sublayer in block for each in sublayer.sets)
+    return {tuple(sublayer.linears[path].module for path in each.paths): schemes for sublayer, each in sets}
+
+
+def type_choices(model: ModelDescription, scheme: Scheme) -> Choices:
+    """Each GGUF type whose blocks fit. What the file cannot keep the codes of gets 8 bits of `scheme`."""
+    assert model.gguf
+
+    def fitting(run: int) -> dict[Width, Scheme]:
+        found: dict[Width, Scheme] = {name: ggml_scheme(name) for name in GRIDS}
+        return {name: own for name, own in found.items() if run % own.group_size == 0}
+
+    return {each.modules: fitting(each.run) if each.run else {8: at_width(scheme, 8)} for each in model.gguf().matrices}
+
+
+def under_name(choices: Choices, name: str | None) -> Choices:
+    """People pick a plain type for a backend that runs no others, so a file of that name has only plain ones."""
+    if name not in _PLAIN_TYPES:
+        return choices
+    plain = (*_PLAIN_TYPES, 8)
+    return {modules: {each: own[each] for each in own if each in plain} for modules, own in choices.items()}
+
+
+def sizes_of(choices: Choices, model: ModelDescription, format: Format) -> Sizes:
+    shapes = {**model.linears, **model.tables}
+    return {
+        modules: {
+            width: sum(format.linear_bytes(shapes[module], scheme) for module in modules)
+            for width, scheme in own.items()
+        }
+        for modules, own in choices.items()
+    }
+
+
+def allocate(sizes: Sizes, losses: Losses, budget: int) -> dict[str, Width]:
+    """Everything starts at its narrowest, and the widening that saves the most loss per byte goes first."""
+    summed = {
+        modules: {width: sum(losses[each][str(width)] for each in modules if each in losses) for width in own}
+        for modules, own in sizes.items()
+    }
+    widths = {modules: _narrowest(own, summed[modules]) for modules, own in sizes.items()}
+    budget -= sum(sizes[modules][width] for modules, width in widths.items())
+    queue: list[tuple[float, int, Modules, Width]] = []
+
+    def offer(modules: Modules) -> None:
+        size, loss, now = sizes[modules], summed[modules], widths[modules]
+        costs = {wider: cost for wider in size if 0 < (cost := size[wider] - size[now]) <= budget}
+        if steps := [((loss[wider] - loss[now]) / cost, cost, modules, wider) for wider, cost in costs.items()]:
+            heapq.heappush(queue, min(steps))
+
+    for modules in sizes:
+        offer(modules)
     while queue:
-        _, wider, cost, linears = heapq.heappop(queue)
+        _, cost, modules, wider = heapq.heappop(queue)
         if cost <= budget:
             budget -= cost
-            widths[linears] = wider
-            offer(linears)
-    return {name: bits for linears, bits in widths.items() for name in linears}
+            widths[modules] = wider
+        offer(modules)
+    return {name: width for modules, width in widths.items() for name in modules}
+
+
+def _narrowest(sizes: Mapping[Width, int], losses: Mapping[Width, float]) -> Width:
+    return min(sizes, key=lambda width: (sizes[width], losses[width]))

@@ -13,9 +13,10 @@ from quantui.methods.recipe import Recipe
 from quantui.methods.registry import METHODS
 from quantui.models.spec import ModelSpec
 from quantui.models.sublayers import EXPERT
-from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS, sensitivity_tokens, units
+from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS, SAMPLED_EXPERTS, sensitivity_tokens, units
 
 _START = 4e11  # Imports and tracing, in the multiply-adds that take as long.
+_PER_TRIED_COLUMN = 5e6
 _SHARE_OF_TESTED_RATE = 0.75
 _TEST_SIZE, _TEST_SECONDS = 768, 0.4
 
@@ -38,8 +39,7 @@ def stage_seconds(spec: ModelSpec, recipe: Recipe, threads: int, allocates: bool
         # Up, up again to rebuild the graph, and down.
         work[MEASURING] = 3.3 * _whole_pass(spec, recipe, measured)
     if allocates:
-        trial = _blocks(spec, replace(recipe, effort="fast"))
-        work[ALLOCATING] = trial + 3 * _whole_pass(spec, recipe, measured)
+        work[ALLOCATING] = _trials(spec, recipe)
     if report:
         work[SCORING] = 2 * _whole_pass(spec, replace(recipe, length=REPORT_LENGTH), REPORT_WINDOWS * REPORT_LENGTH)
     rate = _SHARE_OF_TESTED_RATE * multiply_rate() * min(1.0, threads / choose_threads(None))
@@ -52,6 +52,16 @@ def _whole_pass(spec: ModelSpec, recipe: Recipe, tokens: int) -> float:
         reads = tokens // recipe.length if work.sublayer.name == EXPERT else 1  # Each window reads the experts anew.
         share = work.tokens / (recipe.samples * recipe.length)
         total += copies * (tokens * share * work.forward + PER_WEIGHT_READ * reads * work.sublayer.weights)
+    return total
+
+
+def _trials(spec: ModelSpec, recipe: Recipe) -> float:
+    tokens = recipe.length * recipe.trial_windows(recipe.samples)
+    total = _whole_pass(spec, recipe, 2 * tokens)
+    for work, copies, _ in units(spec, recipe):
+        own = tokens * work.tokens / (recipe.samples * recipe.length)
+        for _, columns in work.sublayer.matrices:
+            total += min(copies, SAMPLED_EXPERTS) * columns * (columns * (0.6 * own + columns / 3) + _PER_TRIED_COLUMN)
     return total
 
 

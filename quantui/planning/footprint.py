@@ -17,6 +17,8 @@ from quantui.models.sublayers import EXPERT, Sublayer
 
 REPORT_WINDOWS, REPORT_LENGTH = 8, 512
 LOGIT_ROWS = 256
+SAMPLED_EXPERTS = 4
+"""Those of a block that are rounded to measure the widths."""
 _BATCH_TOKENS = 1024
 _LARGEST_COST_BLOCK = 1024
 _FLOAT = 4
@@ -90,11 +92,12 @@ def job_footprint(spec: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = 
     hidden, tokens, measured = spec.hidden, recipe.samples * recipe.length, sensitivity_tokens(spec, recipe)
     method, width = METHODS[recipe.method], spec.structure.stream_width if spec.structure else hidden
     streams = method.streams(EFFORTS[recipe.effort])
+    tried = 2 * recipe.length * recipe.trial_windows(recipe.samples)
     working = scoring = matrix = activation = kept = experts_on_disk = costs = 0
     for work, copies, held in units(spec, recipe, on_gpu):
         sublayer, cost = work.sublayer, method.cost(work)
         largest = max((math.prod(each.shape) for each in sublayer.linears.values()), default=0)
-        per_token = _activations(spec, sublayer)
+        per_token, inner = _activations(spec, sublayer), _inner_width(spec, sublayer)
         attends = spec.native or any(fold.rotates for fold in sublayer.folds)
         # transformers' code for a recurrent layer saves about twice what attention does.
         saved = (6 if sublayer.mixes_tokens and not attends else 3) * recipe.length * per_token
@@ -103,12 +106,14 @@ def job_footprint(spec: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = 
             largest,
             cost.floats,
             saved * bool(measured),
+            # Trials hold every set's inputs, a second copy of one set's, and its Hessian and factor.
+            (tried * (2 * inner + hidden) + 2 * inner**2) * bool(tried),
             _BATCH_TOKENS * per_token * report,
         )
         working, scoring = max(working, held + max(phases)), max(scoring, held + largest + _BATCH_TOKENS * per_token)
         matrix, activation = (
             max(matrix, largest),
-            max(activation, work.batch_floats * _inner_width(spec, sublayer) // per_token),
+            max(activation, work.batch_floats * inner // per_token),
         )
         if sublayer.name == EXPERT:  # A busy one gets some three times its share of the tokens.
             kept = max(kept, int(min(tokens, 3 * work.tokens)) * (2 * streams * hidden + cost.floats_per_token))
@@ -119,11 +124,9 @@ def job_footprint(spec: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = 
 
     logits = _FLOAT * LOGIT_ROWS * spec.vocab * (3 if report else bool(measured))
     table, working = 2 * spec.vocab * hidden, _FLOAT * working
-    held = _FLOAT * (kept + tokens * streams * width)
-    if recipe.target_size is not None:
-        held = max(held, _FLOAT * (kept + width * (tokens + 3 * measured)))
+    held = _FLOAT * max(kept + tokens * streams * width, tried * width)
     # A block's streams, and the probe's window, are committed before those of the block before it are deleted.
-    committed = 2 * width * (tokens * streams + recipe.length + measured * (recipe.target_size is not None))
+    committed = 2 * width * (tokens * streams + recipe.length + tried)
     base = _IMPORT_BYTES + _TOKENIZER_BYTES_PER_ENTRY * spec.vocab
     if on_gpu:
         # The output head takes a sublayer's place. In scoring, the source's is there throughout.

@@ -12,6 +12,7 @@ from quantui.core.weight_types import WEIGHT_TYPES
 from quantui.formats.base import Format, list_widths
 from quantui.formats.description import Export
 from quantui.formats.encoding import encoded_modules, encoding_of, plain_tensors
+from quantui.formats.gguf.mixes import usual_bytes
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.methods.recipe import Recipe
 from quantui.models.export import describe_model
@@ -19,6 +20,7 @@ from quantui.models.families.granite_moe import can_be_mixtral
 from quantui.models.layout import EMBEDDING, HEAD
 from quantui.models.registry import model_spec
 from quantui.models.spec import ModelSpec
+from quantui.planning.allocation import Allocation, sizes_of, type_choices, under_name, width_choices
 from quantui.sources.source import Source
 
 
@@ -28,18 +30,18 @@ class Output:
     """With a size target, the single width that comes nearest to it."""
     size: int
     """Of the weight files."""
-    linear_budget: int | None
-    """With a size target, the bytes to share among the linears."""
+    allocation: Allocation | None = None
+    """With a size target or a GGUF type's name, unless it has room for the widest everywhere."""
 
 
 def plan_output(source: Source, spec: ModelSpec, recipe: Recipe) -> Output:
     format, model = FORMATS[recipe.format], describe_model(source, spec)
     widths, counts = usable_widths(recipe), Counter(model.linears.values())
     check_rows(format, model.linears)
-    if spec.has_experts and recipe.target_size is not None:
+    if spec.has_experts and recipe.mixes_types and not format.rounds_tables:
         raise QuantUIError(
             f"{source.name} is a mixture of experts, and loaders need one width for all of its experts. "
-            "Give bits in place of a target size."
+            "Give bits in place of a target size, or choose the gguf format."
         )
     size = _group_size(source, spec, recipe)
     scheme = WEIGHT_TYPES[recipe.weight_type](recipe.bits, size, not recipe.asymmetric)
@@ -50,20 +52,32 @@ def plan_output(source: Source, spec: ModelSpec, recipe: Recipe) -> Output:
         return kept + sum(count * format.linear_bytes(shape, own) for shape, count in counts.items())
 
     if not recipe.rounds:  # The floats keep their type, and take what the floats of 8-bit or of 4-bit codes would.
-        return Output(scheme, size_at(8 if model.dtype == "F32" else 4), None)
-    sizes = {bits: size_at(bits) for bits in widths}
-    target = recipe.target_size
+        return Output(scheme, size_at(8 if model.dtype == "F32" else 4))
+    target = usual_bytes(recipe.gguf_type, model) if recipe.gguf_type else recipe.target_size
     if target is None:
-        return Output(scheme, sizes[recipe.bits], None)
-    smallest, largest = min(sizes.values()), max(sizes.values())
+        return Output(scheme, size_at(recipe.bits))
+    nearest, largest = (
+        replace(scheme, bits=min(widths, key=lambda bits: abs(size_at(bits) - target))),
+        size_at(widths[-1]),
+    )
+    if target >= largest:
+        return Output(nearest, largest)
+    tables = model.tables if format.rounds_tables else {}
+    choices = type_choices(model, scheme) if tables else width_choices(spec, scheme, widths)
+    sizes = sizes_of(under_name(choices, recipe.gguf_type), model, format)
+    fixed = largest - sum(max(own.values()) for own in sizes.values())
+    smallest = fixed + sum(min(own.values()) for own in sizes.values())
     if target < smallest:
-        other = "" if recipe.format == DEFAULT_FORMAT else f" The {DEFAULT_FORMAT} format has narrower widths."
-        raise QuantUIError(
-            f"{source.name} takes {format_size(smallest)} ({smallest:,} bytes) even at {widths[0]} bits, which "
-            f"is over the target of {format_size(target)}. Raise the target, or choose a smaller model.{other}"
+        narrowest = "in the narrowest types that fit it" if tables else f"at {widths[0]} bits"
+        other = (
+            "" if tables or recipe.format == DEFAULT_FORMAT else f" The {DEFAULT_FORMAT} format has narrower widths."
         )
-    nearest = min(sizes, key=lambda bits: abs(sizes[bits] - target))
-    return Output(replace(scheme, bits=nearest), min(target, largest), target - kept if target < largest else None)
+        raise QuantUIError(
+            f"{source.name} takes {format_size(smallest)} ({smallest:,} bytes) even {narrowest}, which is over "
+            f"{recipe.gguf_type or 'the target'} at {format_size(target)}. "
+            f"{'Choose a larger type' if recipe.gguf_type else 'Raise the target'}, or choose a smaller model.{other}"
+        )
+    return Output(nearest, target, Allocation(target - fixed, choices, sizes, tables))
 
 
 def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
@@ -74,7 +88,7 @@ def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
             "The source is already quantized. If it has this scheme it is converted exactly, in much less time. "
             "Otherwise it is rounded a second time, and its float original would give a better result."
         )
-    spec, widths = model_spec(source), usable_widths(recipe) if recipe.target_size else [scheme.bits]
+    spec, widths = model_spec(source), usable_widths(recipe) if recipe.mixes_types else [scheme.bits]
     format, model = FORMATS[recipe.format], describe_model(source, spec)
     schemes: list[Scheme] = [replace(scheme, bits=bits) for bits in widths if format.weight_types]
     if spec.structure and (left := spec.structure.unquantized):
@@ -112,7 +126,7 @@ def parameter_count(source: Source, spec: ModelSpec) -> int:
 
 def usable_widths(recipe: Recipe) -> tuple[int, ...]:
     """The widths that the recipe's format offers it. Refuses a recipe that no runtime would load."""
-    format, mixed = FORMATS[recipe.format], recipe.target_size is not None
+    format, mixed = FORMATS[recipe.format], recipe.mixes_types
     if not recipe.rounds and recipe.keep_basis:
         raise QuantUIError(
             "AWQ in the float format only folds scales into the weights, which keeping the basis forbids. "
