@@ -25,6 +25,7 @@ from quantui.pipeline.saving import carry_over
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.tables import Tables
 from quantui.planning.allocation import Allocation, allocate, at_width
+from quantui.planning.footprint import trial_windows
 from quantui.sources.dtypes import DTYPES
 
 logger = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ class BlockLoop:
             # A job that an earlier version began may have measured more windows than this one would.
             if sensitivities.embedding_gradients.exists():
                 measured = _spaced(range(len(windows)), len(sensitivities.embedding_gradients.shapes))
-            places = _spaced(range(len(measured)), job.recipe.trial_windows(len(measured)))
+            places = _spaced(range(len(measured)), trial_windows(job.recipe, len(measured)))
             tested = [measured[place] for place in places]
             fitted = _spaced([each for each in range(len(windows)) if each not in tested] or tested, len(tested))
             step = self._counter(ALLOCATING, "blocks", self._blocks)

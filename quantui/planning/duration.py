@@ -13,7 +13,14 @@ from quantui.methods.recipe import Recipe
 from quantui.methods.registry import METHODS
 from quantui.models.spec import ModelSpec
 from quantui.models.sublayers import EXPERT
-from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS, SAMPLED_EXPERTS, sensitivity_tokens, units
+from quantui.planning.footprint import (
+    REPORT_LENGTH,
+    REPORT_WINDOWS,
+    SAMPLED_EXPERTS,
+    sensitivity_tokens,
+    trial_windows,
+    units,
+)
 
 _START = 4e11  # Imports and tracing, in the multiply-adds that take as long.
 _PER_TRIED_COLUMN = 5e6
@@ -56,7 +63,7 @@ def _whole_pass(spec: ModelSpec, recipe: Recipe, tokens: int) -> float:
 
 
 def _trials(spec: ModelSpec, recipe: Recipe) -> float:
-    tokens = recipe.length * recipe.trial_windows(recipe.samples)
+    tokens = recipe.length * trial_windows(recipe, recipe.samples)
     total = _whole_pass(spec, recipe, 2 * tokens)
     for work, copies, _ in units(spec, recipe):
         own = tokens * work.tokens / (recipe.samples * recipe.length)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from quantui.hardware.gpu import CONTEXT_BYTES, GPU_CHUNK_ELEMENTS, HOST_BYTES
 from quantui.methods.effort import EFFORTS
 from quantui.methods.method import PER_ACTIVATION, Workload
-from quantui.methods.recipe import Recipe
+from quantui.methods.recipe import TRIAL_TOKENS, Recipe
 from quantui.methods.registry import METHODS
 from quantui.models.spec import ModelSpec
 from quantui.models.sublayers import EXPERT, Sublayer
@@ -88,11 +88,16 @@ def sensitivity_tokens(spec: ModelSpec, recipe: Recipe) -> int:
     )
 
 
+def trial_windows(recipe: Recipe, available: int) -> int:
+    """How many windows each width is tried on. As many others give the Hessians."""
+    return min(available, -(-TRIAL_TOKENS // recipe.length)) * recipe.mixes_types
+
+
 def job_footprint(spec: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = False) -> Footprint:
     hidden, tokens, measured = spec.hidden, recipe.samples * recipe.length, sensitivity_tokens(spec, recipe)
     method, width = METHODS[recipe.method], spec.structure.stream_width if spec.structure else hidden
     streams = method.streams(EFFORTS[recipe.effort])
-    tried = 2 * recipe.length * recipe.trial_windows(recipe.samples)
+    tried = 2 * recipe.length * trial_windows(recipe, recipe.samples)
     working = scoring = matrix = activation = kept = experts_on_disk = costs = 0
     for work, copies, held in units(spec, recipe, on_gpu):
         sublayer, cost = work.sublayer, method.cost(work)

@@ -33,6 +33,10 @@ class Output:
     allocation: Allocation | None = None
     """With a size target or a GGUF type's name, unless it has room for the widest everywhere."""
 
+    @property
+    def linear_budget(self) -> int | None:
+        return self.allocation.budget if self.allocation else None
+
 
 def plan_output(source: Source, spec: ModelSpec, recipe: Recipe) -> Output:
     format, model = FORMATS[recipe.format], describe_model(source, spec)

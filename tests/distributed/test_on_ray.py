@@ -80,11 +80,13 @@ class TestTwoNodes:
         torch.testing.assert_close(weights(on_ray), weights(here), rtol=0.02, atol=1e-4)
 
     def test_a_size_target_is_shared_out_alike(self, both, monkeypatch):
-        watch, losses, choose = when(ALLOCATING, 0, lambda: None), [], blocks._choose_widths
-        monkeypatch.setattr(blocks, "_choose_widths", lambda *given: losses.append(given[1]) or choose(*given))
+        watch, losses, choose = when(ALLOCATING, 0, lambda: None), [], blocks.allocate
+        monkeypatch.setattr(blocks, "allocate", lambda *given: losses.append(given[1]) or choose(*given))
         recipe = Recipe(effort="fast", target_size=330_000, **SMALL)
         here, on_ray = both(recipe, report=False, on_progress=watch)
-        assert losses[1] == pytest.approx(losses[0], rel=0.25)
+        assert losses[1].keys() == losses[0].keys()
+        for module, by_width in losses[0].items():
+            assert losses[1][module] == pytest.approx(by_width, rel=0.25)
         assert on_ray.size_bytes == pytest.approx(here.size_bytes, rel=0.02)
         assert watch.counts == [0, 1, 2]
 

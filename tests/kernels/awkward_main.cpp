@@ -144,6 +144,31 @@ void print_logits(const Path& path, int bits, int hidden, int head_dim, int inne
   }
 }
 
+// The first row is ordinary, and must come out near itself. The second is not a number, and must only do no harm.
+void check_ggml(const Path& path, GgmlType type, int size, int candidates) {
+  std::mt19937 random;
+  std::vector<float> table(type.entries ? type.entries * type.width : 16), weights(2 * size, NAN);
+  for (size_t i = 0; i < table.size(); i++) table[i] = type.entries ? 1 + 2 * (random() % 3) : 2 * int(i) - 15;
+  if (type.entries || type.lowest == -15) type.table = table.data();
+  std::vector<float> lower(size * size), pivots(size, 1), values(2 * size), units(4);
+  std::vector<float> energies(type.entries ? size / type.width * type.entries : 0);
+  for (size_t i = 0; i < energies.size(); i++) {
+    const int entry = i % type.entries;
+    for (int at = 0; at < type.width; at++)
+      energies[i] += std::pow(table[(entry / 16 * type.width + at) * 16 + entry % 16], 2);
+  }
+  for (int i = 0; i < size; i++) weights[i] = int(random() % 255) - 127, lower[i * size + i] = 1;
+  std::vector<float> scales(2 * size / type.sub_block), minimums(scales.size());
+  std::vector<int16_t> codes(2 * size);
+  path.round_ggml(type,
+                  {weights.data(), lower.data(), pivots.data(), energies.data(), values.data(), codes.data(),
+                   scales.data(), minimums.data(), units.data(), 2, size, candidates},
+                  0, 2);
+  double error = 0;
+  for (int i = 0; i < size; i++) error += std::pow(values[i] - weights[i], 2) / size;
+  require(error < 40 * 40, "A GGUF type rounded badly", size + type.entries);
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -162,6 +187,11 @@ int main(int count, char** arguments) {
         for (bool has_zeros : {false, true})
           check_product(*path, tokens, rows, columns, bits, 32 << turn++ % 3, has_zeros);
       }
+    }
+    check_ggml(*path, {nullptr, 16, 0, 3, 0, 15, 0, 0, 0.6f, 1.1f, 0.9f, true, false}, kMaxPanel, kMaxCandidates);
+    check_ggml(*path, {nullptr, 32, -15, 15, 0, 0, 0, 0, 0.8f, 1.2f, 1, false, false}, 96, kCandidateStep);
+    for (int width : {4, 8}) {
+      check_ggml(*path, {nullptr, 4 * width, 0, 0, 0, 15, 64, width, 0.16f, 0.3f, 1.3f, false, true}, kMaxPanel, 20);
     }
     print_logits(*path, 4, 96, 24, 160);
     print_logits(*path, 8, 32, kMaxHeadDim, 64);

@@ -15,9 +15,9 @@ from quantui.core.errors import QuantUIError
 from quantui.formats import safetensors_writer
 from quantui.formats.destination import PARTIAL, held_bytes
 from quantui.formats.writer import ShardWriter
-from quantui.methods.gptq_quantizer import GptqQuantizer
 from quantui.pipeline import job, sensitivity
 from quantui.pipeline.executor import Executor, WorkerLostError
+from quantui.pipeline.losses import LossMeter
 from quantui.planning import plan as planner
 from quantui.results.record import read_record
 from tests.models.tiny_configs import save_tiny_family
@@ -134,12 +134,10 @@ def test_the_passes_before_the_blocks_are_not_repeated(
     stop_at(stage, done, tiny_model(), tmp_path, target_size="320kB")
     calls, backward = [], sensitivity._summed
     monkeypatch.setattr(sensitivity, "_summed", lambda *arguments: calls.append(1) or backward(*arguments))
-    efforts, quantize = [], GptqQuantizer.quantize
-    monkeypatch.setattr(
-        GptqQuantizer, "quantize", lambda *own: efforts.append(own[0].context.recipe.effort) or quantize(*own)
-    )
+    trials, measure = [], LossMeter._measure_sublayer
+    monkeypatch.setattr(LossMeter, "_measure_sublayer", lambda *own: trials.append(1) or measure(*own))
     quantui.quantize(tiny_model(), tmp_path, target_size="320kB", **QUICK)
-    assert (len(calls), efforts.count("fast")) == (sublayers_left, trials_left)
+    assert (len(calls), len(trials)) == (sublayers_left, trials_left)
 
 
 @pytest.mark.parametrize(

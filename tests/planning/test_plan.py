@@ -88,8 +88,18 @@ def test_a_gpu_is_chosen_only_where_the_work_fits(tiny_model, monkeypatch):
 
 
 def test_bits_go_where_they_save_the_most():
-    losses = {("q", "k"): 100.0, ("o",): 10.0, ("down",): 0.1}
-    assert allocate(losses, lambda linears, bits: bits, 12) == {"q": 6, "k": 6, "o": 4, "down": 2}
+    sizes = dict.fromkeys([("q", "k"), ("o",), ("down",)], {bits: bits for bits in (2, 3, 4, 5, 6, 8)})
+    at_0_bits = {"q": 60.0, "k": 40.0, "o": 10.0, "down": 0.1}
+    losses = {name: {str(bits): loss / 4**bits for bits in range(9)} for name, loss in at_0_bits.items()}
+    assert allocate(sizes, losses, 12) == {"q": 6, "k": 6, "o": 4, "down": 2}
+
+
+def test_a_poor_type_is_passed_over_and_one_that_does_not_fit_gives_way():
+    sizes = {("large",): {"a": 10, "b": 10, "c": 11, "d": 20}, ("small",): {"a": 1, "c": 2, "d": 3}}
+    losses = {"large": {"a": 101, "b": 100, "c": 99.9, "d": 1}, "small": {"a": 2, "c": 1, "d": 0.5}}
+    assert allocate(sizes, losses, 11) == {"large": "b", "small": "a"}
+    assert allocate(sizes, losses, 13) == {"large": "b", "small": "d"}
+    assert allocate(sizes, losses, 21) == {"large": "d", "small": "a"}
 
 
 def make_one_linear_matter(tensors):
