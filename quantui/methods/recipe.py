@@ -10,7 +10,7 @@ from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.methods.effort import EFFORTS
 from quantui.methods.registry import METHODS
 
-_ALLOCATION_TOKENS = 4096
+TRIAL_TOKENS = 2048
 MAX_SAMPLES = 16_384
 MAX_TENSOR_PARALLEL = 64
 MIN_LENGTH, MAX_LENGTH = 8, 32_768
@@ -88,5 +88,5 @@ class Recipe:
         if tokens is None:
             return available
         if self.mixes_types:
-            tokens = max(tokens, _ALLOCATION_TOKENS)
+            tokens = max(tokens, TRIAL_TOKENS)
         return min(available, -(-tokens // self.length))

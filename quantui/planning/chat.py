@@ -51,7 +51,7 @@ def plan_chat(source: Source, spec: ModelSpec, output: Output, context: int, ram
         return ChatPlan(least, shares, _disk_problems(output.size), notes)
 
     shorter = (context >> halvings for halvings in range(1, (context // _SHORTEST_CONTEXT).bit_length()))
-    narrower = replace(output, scheme=replace(output.scheme, bits=4), linear_budget=None)
+    narrower = replace(output, scheme=replace(output.scheme, bits=4), allocation=None)
     if length := next((length for length in shorter if _needs(spec, output, length, gpus)[0] <= ram), None):
         remedy = f"A context of {length:,} tokens fits."
     elif _needs(spec, narrower, context, gpus)[0] <= ram:

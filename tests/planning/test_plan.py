@@ -88,7 +88,7 @@ def test_a_gpu_is_chosen_only_where_the_work_fits(tiny_model, monkeypatch):
 
 
 def test_bits_go_where_they_save_the_most():
-    sizes = dict.fromkeys([("q", "k"), ("o",), ("down",)], {bits: bits for bits in (2, 3, 4, 5, 6, 8)})
+    sizes = {linears: {bits: bits for bits in (2, 3, 4, 5, 6, 8)} for linears in [("q", "k"), ("o",), ("down",)]}
     at_0_bits = {"q": 60.0, "k": 40.0, "o": 10.0, "down": 0.1}
     losses = {name: {str(bits): loss / 4**bits for bits in range(9)} for name, loss in at_0_bits.items()}
     assert allocate(sizes, losses, 12) == {"q": 6, "k": 6, "o": 4, "down": 2}
