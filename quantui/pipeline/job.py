@@ -232,7 +232,7 @@ class _Attempt:
             copy_model(self._checkpoint, uniform, journal.writer, step)
         else:
             job = JobContext(streamed, size.recipe, uniform, self._store(streamed.device), journal.warn)
-            BlockLoop(job, self._tokens, executor, journal, self._tracker).run(size.output.linear_budget, probe)
+            BlockLoop(job, self._tokens, executor, journal, self._tracker).run(size.output.allocation, probe)
         journal.commit(complete=True)
 
     def finish(self) -> Record:
