@@ -46,7 +46,8 @@ def _result(choice: ChatModel, results: Sequence[ListedModel], caller: Caller) -
     if path := _path(choice, caller):
         folder = path if path.is_dir() else path.parent
         with suppress(QuantUIError, OSError):
-            return next((each for each in results if each.folder.resolve() == folder), None) or read_record(folder)
+            listed = (each for place in (path, folder) for each in results if each.folder.resolve() == place)
+            return next(listed, None) or read_record(folder)
     return None
 
 

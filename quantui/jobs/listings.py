@@ -41,7 +41,7 @@ class Listing(Measured):
     added: NonNegative = 0.0
     """When a checkpoint that no job made joined the list."""
     folder: str = ""
-    """Of a checkpoint that lives elsewhere, and is never changed or deleted."""
+    """Of a checkpoint that lives elsewhere, and is never changed or deleted. Or a GGUF file that stands alone."""
     format: str = ""
     widths: str = ""
     """With `format`, all that is known of how another tool made it."""

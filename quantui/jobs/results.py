@@ -25,6 +25,8 @@ from quantui.results.card import current_card, write_card
 from quantui.results.private_facts import drop_private_facts
 from quantui.results.record import RECORD_FILE, Record, Report, Score, Size, read_record, write_record
 from quantui.results.size_plot import write_plot
+from quantui.sources.gguf_files import parts_of, stem_of
+from quantui.sources.gguf_header import SUFFIX
 from quantui.sources.headers import SAFETENSORS
 from quantui.sources.source import Source, inspect_source
 
@@ -36,6 +38,7 @@ _WEIGHT_FILES = (f"*{SAFETENSORS}", "pytorch_model*.bin", *(f"*{suffix}" for suf
 class ListedModel:
     name: str
     folder: Path
+    """Or a GGUF file that stands alone."""
     owner: str
     record: Record | None
     """With any later score against its original. None for another tool's checkpoint."""
@@ -70,6 +73,10 @@ class ListedModel:
             names = " or ".join(each.name for each in self.sizes)
             raise QuantUIError(f"{self.name} has several sizes. Choose one: {names}.")
         return self.folder / self.size.files[0] if self.size else self.folder
+
+    @property
+    def is_file(self) -> bool:
+        return os.path.isfile(self.folder)  # noqa: PTH113 - it never raises.
 
     @property
     def elsewhere(self) -> bool:
@@ -174,20 +181,21 @@ def add_result(folder: str | Path, owner: str = LOCAL_OWNER, wanted_name: str = 
     source = inspect_source(first_model(typed_path(folder)))
     encoding = listable_encoding(source)
     format, widths = encoding.format.name, ", ".join(map(str, sorted(encoding.widths)))
+    place = source.lone_gguf or source.folder
     with changing_listings():
-        listed = next((result for result in _results(owner) if result.folder.resolve() == source.folder), None)
+        listed = next((result for result in _results(owner) if result.folder.resolve() == place.resolve()), None)
         if listed:  # Saved all the same, so that its owner is known after its job is forgotten.
             name, listing = listed.name, listed.listing
             if name not in read_listings(owner) and (found := _missing_with(listing.weights, owner)):
                 listing = replace(found.listing, folder="")
                 drop_listing(found.name, owner)
         else:
-            fresh = Listing(owner=owner, added=time.time(), folder=str(source.folder), format=format, widths=widths)
-            listing = _read("", source.folder, fresh).listing  # Refuses a damaged record.
+            fresh = Listing(owner=owner, added=time.time(), folder=str(place), format=format, widths=widths)
+            listing = _read("", place, fresh).listing  # Refuses a damaged record.
             if found := _missing_with(listing.weights, owner):
                 name, listing = found.name, replace(found.listing, folder=listing.folder, format=format, widths=widths)
             else:
-                name = _free_name(owner, wanted_name or source.folder.name)
+                name = _free_name(owner, wanted_name or stem_of(place.name))
         save_listing(name, listing)
     return require_result(name, owner)
 
@@ -203,7 +211,7 @@ def listable_encoding(source: Source) -> Encoding:
     """Refuses a model that is unreadable, or that its folder alone would not load."""
     if source.adapter:
         raise QuantUIError(f"{source.name} is an adapter, not a whole checkpoint. Quantize it, or type it into Chat.")
-    if source.gguf and first_model(source.folder) == source.folder:
+    if source.gguf and not source.lone_gguf and first_model(source.folder) == source.folder:
         others = set(source.folder.glob(f"[!.]*{source.gguf.suffix}")) - set(source.weight_files())
         if not all(is_projector(path.name) for path in others):
             raise QuantUIError(f"{source.folder} holds several GGUF files. Give this one a folder of its own.")
@@ -299,14 +307,17 @@ def _missing_with(weights: str, owner: str) -> Missing | None:
 
 
 def _problem(folder: Path, error: Exception) -> str:
-    if not os.path.isdir(folder):  # noqa: PTH112 - it never raises.
-        return "Its folder is gone. It may have been moved, or be on a drive that is not connected."
+    if not os.path.exists(folder):  # noqa: PTH110 - it never raises.
+        what = "file" if folder.suffix == SUFFIX else "folder"
+        return f"Its {what} is gone. It may have been moved, or be on a drive that is not connected."
     return f"{error.filename} cannot be read ({error.strerror})." if isinstance(error, OSError) else str(error)
 
 
 def _read(name: str, folder: Path, listing: Listing) -> ListedModel:
     record = read_record(folder).found_in(folder) if not listing.format or (folder / RECORD_FILE).exists() else None
-    files = [file.stat() for file in next(filter(None, (list(folder.glob(each)) for each in _WEIGHT_FILES)), [])]
+    lone = folder.is_file()
+    kinds = [parts_of(folder)] if lone else (list(folder.glob(each)) for each in _WEIGHT_FILES)
+    files = [file.stat() for file in next(filter(None, kinds), [])]
     size, changed = sum(file.st_size for file in files), max((file.st_mtime_ns for file in files), default=0)
     if listing.weights != (weights := f"{size} {changed}"):
         listing = replace(listing, weights=weights, score=None, comparison=None, speed=None, published="", sizes={})
@@ -321,7 +332,8 @@ def _read(name: str, folder: Path, listing: Listing) -> ListedModel:
                 record = _scored(record, score, each)
         created = listing.added or record.created
         return ListedModel(name, folder, listing.owner, record, listing, record.size_bytes, created)
-    (folder / "config.json").stat()  # It is written last, so without it a conversion has not finished.
+    if not lone:
+        (folder / "config.json").stat()  # It is written last, so without it a conversion has not finished.
     return ListedModel(name, folder, listing.owner, None, listing, size, listing.added)
 
 

@@ -201,7 +201,9 @@ def _fetched(on_progress: OnProgress, model: str, caller: Caller) -> tuple[Path,
     fetch(source, Tracker({DOWNLOADING: 1.0}, on_progress).steps(DOWNLOADING, "bytes"))
     for file in (CARD_FILE, RECORD_FILE):
         fetch_if_there(source, file)
-    return source.folder, Path(source.name).name if source.revision else ""
+    if source.lone_gguf:
+        return source.lone_gguf, ""
+    return source.folder, Path(source.repo).name if source.revision else ""
 
 
 def _scored(on_progress: OnProgress, result: ListedModel, source: str, caller: Caller) -> tuple[Score, bool, list[str]]:

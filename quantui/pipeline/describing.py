@@ -29,8 +29,8 @@ def with_mixes(
     sizes = []
     for recipe, source, report in zip(recipes, written, reports, strict=True):
         choice, parts = size_of(recipe), [part for part in source.weight_files() if not is_projector(part.name)]
-        assert choice
-        stored = {each for info in source.tensors.values() for each in info.stored if not is_projector(each.file)}
+        assert choice and source.gguf_model
+        stored = source.gguf_model.tensors.values()
         totals, parameters = Counter[str](), sum(math.prod(each.shape) for each in stored)
         for each in stored:
             totals[each.dtype] += each.nbytes

@@ -40,6 +40,8 @@ def shared_files(folder: Path, record: Record | None) -> Shared:
             f"{folder} holds an adapter, so its weights alone are not the model. Move adapter_config.json and "
             "adapter_model.* out of it to share the weights, or quantize the folder to merge the adapter in."
         )
+    if source.lone_gguf:
+        raise QuantUIError(f"{source.name} is a GGUF file that stands alone. Copy or upload the file itself.")
     stored = encoding_of(source).format
     format = record.recipe.format if record else stored.name
     lineage = record.lineage if record else lineage_of(source)

@@ -32,7 +32,7 @@ def parts_of(path: Path) -> list[Path]:
 def models_among(names: Iterable[str]) -> dict[str, list[str]]:
     """Each model's parts, under the shortest ending of its name that tells it from the others."""
     files = (name for name in names if name.lower().endswith(SUFFIX) and not _NO_MODEL.match(PurePosixPath(name).name))
-    firsts = {_stem(name): name for name in sorted(files, reverse=True)}
+    firsts = {stem_of(name): name for name in sorted(files, reverse=True)}
 
     def tag(stem: str) -> str:
         endings = (stem[found.end() :] for found in reversed(list(re.finditer(_BREAK, stem))))
@@ -43,7 +43,7 @@ def models_among(names: Iterable[str]) -> dict[str, list[str]]:
 
 def choose_tag(models: dict[str, list[str]], typed: str | None, folder: str) -> str:
     """The key of `models` that was meant."""
-    tags = {_stem(parts[0]): tag for tag, parts in models.items()}
+    tags = {stem_of(parts[0]): tag for tag, parts in models.items()}
     if len(found := list(tags) if len(tags) == 1 and not typed else _named(typed or DEFAULT_TAG, tags)) == 1:
         return tags[found[0]]
     choices = [tags[stem] for stem in found or tags]
@@ -54,8 +54,9 @@ def choose_tag(models: dict[str, list[str]], typed: str | None, folder: str) -> 
     raise QuantUIError(f"{folder} {fault}. Choose one of {listed:.2000}, as in {folder}:{choices[0]:.200}.")
 
 
-def _stem(name: str) -> str:
-    return part["stem"] if (part := _PART.fullmatch(name)) else name[: -len(SUFFIX)]
+def stem_of(name: str) -> str:
+    """Without the part's number and the suffix."""
+    return part["stem"] if (part := _PART.fullmatch(name)) else re.sub(r"(?i)\.gguf$", "", name)
 
 
 def _named(tag: str, stems: Collection[str]) -> list[str]:

@@ -33,8 +33,8 @@ def _cased(digits: str, ending: str = "", without_han: bool = False) -> tuple[st
 _DEEPSEEK3 = (
     _THREE_DIGITS,
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
-    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*" + _SPACES,
     BYTES,
 )
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
@@ -48,7 +48,6 @@ _NAMES = {
     "smaug-bpe dbrx chatglm-bpe": Splitting(_uncased(_THREE_DIGITS)),
     "qwen2 deepseek-r1-qwen kormo megrez stablelm2 hunyuan solar-open grok-2": Splitting(_uncased(_ONE_DIGIT)),
     "qwen35": Splitting(_uncased(_ONE_DIGIT, marks=r"\p{M}")),
-    "minicpm5": Splitting((_THREE_DIGITS, *_uncased(r"\p{N}+")), whole_words=True),
     "tekken": Splitting(_cased(_ONE_DIGIT), whole_words=True),
     "gpt-4o llama4 kanana2 talkie minimax-m2": Splitting(_cased(_THREE_DIGITS, f"{_ENDINGS}?")),
     "kimi-k2": Splitting(_cased(_THREE_DIGITS, f"{_ENDINGS}?", without_han=True)),
@@ -57,4 +56,8 @@ _NAMES = {
     "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}", BYTES)),
 }
 SPLITTINGS = {name: splitting for names, splitting in _NAMES.items() for name in names.split()}
-"""Of the names that share a splitting, the best known comes first."""
+
+
+def names_of(steps: tuple[str, ...]) -> dict[bool, str]:
+    """The best known name for these steps, by `whole_words`."""
+    return {each.whole_words: names.split()[0] for names, each in _NAMES.items() if each.steps == steps}

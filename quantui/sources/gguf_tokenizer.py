@@ -14,7 +14,7 @@ from quantui.sources.gguf_splitting import BYTES, DIGITS, SPLITTINGS, WORDS
 from quantui.sources.headers import damaged
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
-_SPACE = "▁"
+SPACE = "▁"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SENTENCEPIECE_ROLES = {"unknown": 0, "bos": 1, "eos": 2}
 _ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -122,11 +122,11 @@ class GgufTokenizer:
         }
 
     def _sentencepiece(self) -> dict[str, Any]:
-        normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
-        decoders: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
+        normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
+        decoders: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
         decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
         if self._model == "llama" and self._key("add_space_prefix", bool, True):
-            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+            normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         merges, unknown = (
             self._scored_merges() if self._model == "llama" else self._stated_merges(),

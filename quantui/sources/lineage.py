@@ -51,7 +51,7 @@ def lineage_of(source: Source) -> Lineage:
 
 
 def fetch_if_there(source: Source, file: str) -> None:
-    if source.revision and not source.base and source.folder == source.weights_folder:
+    if source.revision and not source.base and not source.lone_gguf:
         with suppress(QuantUIError):  # A model needs no card, and one that is downloaded needs no Hub.
             hub.download_small(source.repo, source.revision, file)
 

@@ -74,8 +74,12 @@ class Source:
 
     @property
     def weights_folder(self) -> Path:
-        """It is `folder`, but for a GGUF file that stands alone."""
         return self.gguf_model.folder if self.gguf_model else self.folder
+
+    @property
+    def lone_gguf(self) -> Path | None:
+        """`gguf`, if it is all that there is of the model. `folder` is then a cache of what its keys say."""
+        return None if self.folder == self.weights_folder else self.gguf
 
     @property
     def quantized(self) -> bool:
@@ -284,7 +288,7 @@ def fetch_side_files(source: Source) -> None:
             fetch_side_files(each)
         if source.adapter and not source.folder.exists():
             copy_to_new_folder(adapted_side_files(source.base.folder, source.adapter.folder), source.folder)
-    elif source.gguf_model and source.folder != source.weights_folder:
+    elif source.gguf_model and source.lone_gguf:
         if not source.folder.exists():
             copy_to_new_folder(source.gguf_model.side_files(source.config, source.name), source.folder)
     elif source.revision:

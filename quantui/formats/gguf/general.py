@@ -7,20 +7,18 @@ from typing import Any
 import gguf
 
 from quantui.sources.generation_config import FILE, GenerationConfig
+from quantui.sources.gguf_model import SAMPLING_KEYS
+from quantui.sources.gguf_tokenizer import PHI3
 from quantui.sources.headers import read_json_object
 from quantui.sources.lineage import CARD_FILE, Lineage, front_matter, strings_in
 from quantui.sources.local_names import cached_hub_name, may_be_hub_name
 from quantui.sources.source import Source
 
-_SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
-_SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 # Settings of llama.cpp alone, which its converter takes from generation_config.json.
 _OWN_SAMPLING: dict[str, type] = {"penalty_last_n": int, "mirostat": int, "sequence": str, "penalty_repeat": float}
 _OWN_SAMPLING |= dict.fromkeys(("xtc_probability", "xtc_threshold", "mirostat_tau", "mirostat_eta"), float)
-_CARRIED = {*_SAMPLING, "eos_token_id", "do_sample", "max_new_tokens", "unsupported"}
+_CARRIED = {*SAMPLING_KEYS, "eos_token_id", "do_sample", "max_new_tokens", "unsupported"}
 _WORD = re.compile(r"[\w.+ -]+")
-PHI3 = re.compile(r"(phi)-?3", re.IGNORECASE)
-"""With this in a model's name, llama.cpp lets special tokens take the spaces after them."""
 
 
 def generic_name(family: str, parameters: int) -> str:
@@ -53,7 +51,7 @@ def origin_keys(source: Source, lineage: Lineage, name: str, parameters: int, st
 def sampling_keys(source: Source, sampling: Mapping[str, Any]) -> dict[str, Any]:
     """`sampling` has the names of `Sampling`."""
     stated = read_json_object(file) if (file := source.folder / FILE).is_file() else {}
-    keys = {_SAMPLING[name]: value for name, value in sampling.items() if name in _SAMPLING}
+    keys = {SAMPLING_KEYS[name]: value for name, value in sampling.items() if name in SAMPLING_KEYS}
     for name, kind in _OWN_SAMPLING.items():
         if type(stated.get(name)) in (kind, int):
             keys[name] = kind(stated[name])

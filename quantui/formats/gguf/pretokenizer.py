@@ -8,39 +8,12 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders
 
 from quantui.core.errors import QuantUIError
+from quantui.sources.gguf_splitting import BYTES, DIGITS, WORDS, names_of
+from quantui.sources.gguf_tokenizer import SPACE, UNSTRIPPED_IN_PHI3
 
-SPACE = "▁"
-_ENDING, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
-_WORDS = rf"{_ENDING}|{_LEAD}\p{{L}}+|"
-_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-
-
-def _cased_words(ending: str = "", without: str = "") -> str:
-    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}" + f"{without}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}" + f"{without}]"
-    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}|"
-
-
-_QWEN35 = rf"{_ENDING}|{_LEAD}" + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
-_GPT_4O = _cased_words(f"{_ENDING}?") + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*"
-_KIMI = r"[\p{Han}]+|" + _cased_words(f"{_ENDING}?", r"&&[^\p{Han}]") + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-_DEEPSEEK = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
-_DEEPSEEK += r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
-# The names of each splitting, by whether a word that is a token is taken whole, whatever the merges make of it.
-_SPLITTINGS = {
-    ("words",): {False: "gpt-2"},
-    ("digits", "words"): {False: "smollm"},
-    (_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES, "bytes"): {True: "llama-bpe", False: "smaug-bpe"},
-    (_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES, "bytes"): {False: "qwen2"},
-    (_cased_words() + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES, "bytes"): {True: "tekken"},
-    (_QWEN35 + _SPACES, "bytes"): {False: "qwen35"},
-    (_GPT_4O + _SPACES, "bytes"): {False: "gpt-4o"},
-    (_KIMI + _SPACES, "bytes"): {False: "kimi-k2"},
-    (r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", _DEEPSEEK + _SPACES, "bytes"): {False: "deepseek-v3"},
-}
 _KEEPING_MATCHES = (("Isolated", False), ("Isolated", True), ("Removed", True))
 _PREPEND = {"type": "Prepend", "prepend": SPACE}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
-_UNSTRIPPED_IN_PHI3 = {"<unk>", "<s>", "<|endoftext|>"}
 
 
 def algorithm_keys(rules: dict[str, Any], name: str) -> dict[str, Any]:
@@ -56,7 +29,7 @@ def algorithm_keys(rules: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _byte_level(rules: dict[str, Any]) -> dict[str, Any] | None:
-    names = _SPLITTINGS.get(tuple(map(_describe, _splitters(rules))))
+    names = names_of(tuple(map(_describe, _splitters(rules))))
     if not names or _normalizers(rules) not in ([], [{"type": "NFC"}]):
         return None
     (usual, name), own = next(iter(names.items())), rules["model"]["ignore_merges"]
@@ -122,8 +95,8 @@ def strips_as_phi3(added: Collection[AddedToken], rules: dict[str, Any], name: s
     if _PREPEND in _normalizers(rules):  # They then match only after a space, which they take.
         flags["normalized"] = {token.content for token in added if token.normalized}
     stripping = {token.content for token in added if token.rstrip}
-    known = {"</s>", *_UNSTRIPPED_IN_PHI3} <= texts | rules["model"]["vocab"].keys()
-    as_phi3 = known and bool(stripping) and stripping == texts - _UNSTRIPPED_IN_PHI3
+    known = {"</s>", *UNSTRIPPED_IN_PHI3} <= texts | rules["model"]["vocab"].keys()
+    as_phi3 = known and bool(stripping) and stripping == texts - UNSTRIPPED_IN_PHI3
     flags["rstrip"] = set() if as_phi3 else stripping
     if found := {flag: tokens for flag, tokens in flags.items() if tokens}:
         first, *others = sorted(set().union(*found.values()))
@@ -148,9 +121,9 @@ def _whole_words_matter(rules: dict[str, Any]) -> bool:
 
 def _describe(splitter: dict[str, Any]) -> str:
     if splitter["type"] == "ByteLevel" and not splitter["add_prefix_space"]:
-        return "words" if splitter["use_regex"] else "bytes"
+        return WORDS if splitter["use_regex"] else BYTES
     if splitter["type"] == "Digits" and splitter["individual_digits"]:
-        return "digits"
+        return DIGITS
     if splitter["type"] == "Split" and (splitter["behavior"], splitter["invert"]) in _KEEPING_MATCHES:
         return splitter["pattern"].get("Regex", "").replace("\r\n", r"\r\n")
     return splitter["type"]

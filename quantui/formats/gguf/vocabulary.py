@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from gguf import TokenType
 
 from quantui.core.errors import QuantUIError
-from quantui.formats.gguf.pretokenizer import SPACE
+from quantui.sources.gguf_tokenizer import SPACE
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
