@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from quantui.backends.cuda.support import model_obstacle
-from quantui.backends.footprint import chat_bytes, expert_bytes
+from quantui.backends.footprint import chat_bytes, expert_bytes, head_scheme
 from quantui.backends.placement import CPU, Share, demand, place
 from quantui.core import front_end
 from quantui.core.paths import home
@@ -11,6 +11,7 @@ from quantui.core.units import format_size
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.hardware.gpu import HOST_BYTES, Gpu
 from quantui.hardware.memory import free_disk
+from quantui.models.running_types import BLOCKS_RUN_AS
 from quantui.models.spec import ModelSpec
 from quantui.planning.output import Output
 from quantui.planning.resources import chat_gpus
@@ -27,8 +28,16 @@ class ChatPlan:
     notes: list[str]
 
 
+def as_loaded(output: Output) -> Output:
+    """Which GGUF types a job chooses is not known yet, so all are taken to be of those that chat widens."""
+    if not (output.rounds_tables and output.allocation):
+        return output
+    return replace(output, scheme=BLOCKS_RUN_AS, allocation=None)
+
+
 def plan_chat(source: Source, spec: ModelSpec, output: Output, context: int, ram: int) -> ChatPlan:
-    gpus, notes = chat_gpus(), []
+    gpus, notes, widened = chat_gpus(), [], as_loaded(output) != output
+    output = as_loaded(output)
     if gpus and (obstacle := model_obstacle(spec, source.config)):
         gpus, notes = [], [f"Chat will use the CPU, since the cuda backend cannot run this model. {obstacle}"]
     needed, shares = _needs(spec, output, context, gpus)
@@ -37,6 +46,10 @@ def plan_chat(source: Source, spec: ModelSpec, output: Output, context: int, ram
     if shares[-1].device != CPU and output.linear_budget is not None:
         notes.append(
             "With a size target, the VRAM for chat is a rough guide. Loading places blocks by their real sizes."
+        )
+    if widened:
+        notes.append(
+            "QuantUI's own chat holds most GGUF types at 8 bits, so it needs more memory for them than llama.cpp does."
         )
     if needed <= ram:
         return ChatPlan(needed, shares, [], notes)
@@ -48,12 +61,14 @@ def plan_chat(source: Source, spec: ModelSpec, output: Output, context: int, ram
             f"Chat needs {format_size(needed)} to hold every expert. With less, it reads experts from disk, up to "
             f"{format_size(chosen)} for each token, so the disk sets its speed."
         )
-        return ChatPlan(least, shares, _disk_problems(output.size), notes)
+        return ChatPlan(least, shares, _disk_problems(max(output.size, every)), notes)
 
     shorter = (context >> halvings for halvings in range(1, (context // _SHORTEST_CONTEXT).bit_length()))
     narrower = replace(output, scheme=replace(output.scheme, bits=4), allocation=None)
     if length := next((length for length in shorter if _needs(spec, output, length, gpus)[0] <= ram), None):
         remedy = f"A context of {length:,} tokens fits."
+    elif widened:
+        remedy = "Run the result in llama.cpp, or choose a smaller model."
     elif _needs(spec, narrower, context, gpus)[0] <= ram:
         remedy = "It fits at 4 bits."
     else:
@@ -90,6 +105,9 @@ def _needs(spec: ModelSpec, output: Output, context: int, gpus: list[Gpu]) -> tu
         empty, full = (chat_bytes(on_cpu, output.scheme, length, "auto") for length in (0, context))
         return HOST_BYTES + empty + 2 * (full - empty), shares
     held = chat_bytes(spec, output.scheme, context, "auto")
+    if output.rounds_tables:  # The head is then held as it is stored, not rounded to suit the blocks.
+        head = spec.vocab, spec.hidden
+        held += BLOCKS_RUN_AS.nbytes(head) - head_scheme(output.scheme.bits).nbytes(head)
     if output.linear_budget is not None:
         format = FORMATS[DEFAULT_FORMAT]
         held += output.linear_budget - sum(format.linear_bytes(shape, output.scheme) for shape in shapes.values())

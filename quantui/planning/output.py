@@ -32,6 +32,7 @@ class Output:
     """Of the weight files."""
     allocation: Allocation | None = None
     """With a size target or a GGUF type's name, unless it has room for the widest everywhere."""
+    rounds_tables: bool = False
 
     @property
     def linear_budget(self) -> int | None:
@@ -59,13 +60,13 @@ def plan_output(source: Source, spec: ModelSpec, recipe: Recipe) -> Output:
         return Output(scheme, size_at(8 if model.dtype == "F32" else 4))
     target = usual_bytes(recipe.gguf_type, model) if recipe.gguf_type else recipe.target_size
     if target is None:
-        return Output(scheme, size_at(recipe.bits))
+        return Output(scheme, size_at(recipe.bits), None, format.rounds_tables)
     nearest, largest = (
         replace(scheme, bits=min(widths, key=lambda bits: abs(size_at(bits) - target))),
         size_at(widths[-1]),
     )
     if target >= largest:
-        return Output(nearest, largest)
+        return Output(nearest, largest, None, format.rounds_tables)
     tables = model.tables if format.rounds_tables else {}
     choices = type_choices(model, scheme) if tables else width_choices(spec, scheme, widths)
     sizes = sizes_of(under_name(choices, recipe.gguf_type), model, format)
@@ -81,7 +82,7 @@ def plan_output(source: Source, spec: ModelSpec, recipe: Recipe) -> Output:
             f"{recipe.gguf_type or 'the target'} at {format_size(target)}. "
             f"{'Choose a larger type' if recipe.gguf_type else 'Raise the target'}, or choose a smaller model.{other}"
         )
-    return Output(nearest, target, Allocation(target - fixed, choices, sizes, tables))
+    return Output(nearest, target, Allocation(target - fixed, choices, sizes, tables), format.rounds_tables)
 
 
 def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
