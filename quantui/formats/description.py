@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
 from quantui.core.scheme import Scheme
+from quantui.sources.gguf_families.rules import Place
 from quantui.sources.source import Source
 
 MatrixShape = tuple[int, int]
@@ -49,14 +50,20 @@ class GgufArchitecture:
     name: str
     settings: Mapping[str, Any]
     """The keys under its name."""
-    tensors: frozenset[str]
-    """Those that llama.cpp will use if the model has them, under transformers' names."""
-    rope_factors: list[float]
+    places: Mapping[str, tuple[Place, ...]]
+    """Where each tensor goes, by its name on disk. Each expert's linear has a name of its own."""
+    ignored: frozenset[str]
+    """The source's tensors that are known to do nothing for text."""
+    derived: Mapping[str, list[float]]
+    """The tensors that are made from the config."""
     parameters: int
     matrices: Sequence[GgufMatrix]
     """Every quantized linear and every table is in exactly one."""
     shapes: Mapping[str, tuple[int, ...]]
     """Of every tensor in the file, by its name there, in torch's order of axes."""
+    config: Mapping[str, Any]
+    """For the config.json beside the file. Of a vision-language model, the text model's."""
+    notes: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,7 @@ class ModelDescription:
     linears: Mapping[str, MatrixShape] = field(default_factory=dict)
     """Those that are quantized."""
     tables: Mapping[str, MatrixShape] = field(default_factory=dict)
-    """The embedding table and the head, where the source stores them under their usual names."""
+    """The embedding tables and the head, where the source stores them."""
     other_bytes: Sequence[int] = ()
     """Of each tensor but `linears`, in floats."""
     blocks: str = "model.layers"

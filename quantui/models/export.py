@@ -1,32 +1,28 @@
 """Describes a model to the formats, and asks them which runtimes load a checkpoint."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from quantui.core.errors import QuantUIError
 from quantui.formats.base import Format
-from quantui.formats.description import ExpertSlice, Export, GgufArchitecture, ModelDescription
+from quantui.formats.description import ExpertSlice, Export, ModelDescription
 from quantui.formats.encoding import encoded_modules, encoding_of, float_type, plain_tensors
 from quantui.formats.module_names import float_matrices
-from quantui.models.families import llama_gguf
+from quantui.models.gguf_export import gguf_architecture
 from quantui.models.layout import EMBEDDING, HEAD, Mixture
 from quantui.models.registry import model_spec
 from quantui.models.spec import ModelSpec
+from quantui.sources.gguf_families.registry import family_of
 from quantui.sources.source import Source, inspect_source
-
-_GGUF_MAPPINGS: dict[str, Callable[[Source, ModelSpec], GgufArchitecture]] = {
-    **dict.fromkeys(llama_gguf.ARCHITECTURES, llama_gguf.gguf_architecture),
-}
 
 
 def describe_model(source: Source, spec: ModelSpec) -> ModelDescription:
-    linears, structure, mapping = spec.linear_shapes(), spec.structure, _GGUF_MAPPINGS.get(spec.model_type)
+    linears, structure, family = spec.linear_shapes(), spec.structure, family_of(source.config)
     by_size = sorted(source.tensors.items(), key=lambda item: item[1].nbytes)
     largest = {name.rpartition(".")[0]: tensor for name, tensor in by_size}
-    tables = {module: (spec.vocab, spec.hidden) for module in (EMBEDDING, HEAD) if module in largest}
+    tables = {module: shape for module, shape in _tables(source, spec).items() if module in largest}
     replaced = {f"{module}.weight" for module in linears} | spec.unfused.keys()
     others = [tensor.nbytes for name, tensor in plain_tensors(source.tensors).items() if name not in replaced]
     for module in encoded_modules(source.tensors) - linears.keys():  # These are saved as floats, exactly.
@@ -34,7 +30,7 @@ def describe_model(source: Source, spec: ModelSpec) -> ModelDescription:
         unpacked = source.tensors.get(f"{module}.weight")
         shape = tables.get(module) or (unpacked.shape if unpacked else (2, largest[module].nbytes))
         others.append(4 * math.prod(shape))
-    gguf = partial(mapping, source, spec) if mapping else None
+    gguf = partial(gguf_architecture, family, source, spec, tables) if family else None
     model = ModelDescription(source, float_type(source), linears, tables, others, gguf=gguf)
     if structure is None:
         sparse = sorted(spec.experts.blocks) if spec.experts else ()
@@ -53,6 +49,15 @@ def describe_model(source: Source, spec: ModelSpec) -> ModelDescription:
         transformers_joins_experts=structure.transformers_reads_experts,
         packing_faults=structure.transformers_obstacles,
     )
+
+
+def _tables(source: Source, spec: ModelSpec) -> dict[str, tuple[int, int]]:
+    usual, structure = (spec.vocab, spec.hidden), spec.structure
+    if structure is None:
+        return dict.fromkeys((EMBEDDING, HEAD), usual)
+    names = [str(structure.tensors.get(f"{path}.weight")) for path in (*structure.tables, structure.head)]
+    shapes = {name: source.tensors[name].shape if name in source.tensors else () for name in names}
+    return {name.removesuffix(".weight"): shape if len(shape) == 2 else usual for name, shape in shapes.items()}
 
 
 def runtimes_of(folder: Path) -> list[str]:

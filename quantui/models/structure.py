@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from quantui.models.sublayers import StoredLinear
 
@@ -30,6 +30,8 @@ class Caching(Enum):
 class Structure:
     """A path is a name in transformers' model, which may differ from the name on disk."""
 
+    text_config: dict[str, Any]
+    """The text model's config, with transformers' defaults."""
     blocks: str
     """The path of the list of blocks."""
     direct: bool

@@ -148,6 +148,7 @@ class _Tracer:
         arity = arity_of(recording.calls[f"{blocks}.0"][0][1])
         direct, sublayers, differentiable = self._stream(carried, arity, linears, experts)
         structure = Structure(
+            text_config=self._model.config.get_text_config().to_dict(),
             blocks=blocks,
             direct=direct,
             block_arity=arity,

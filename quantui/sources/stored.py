@@ -15,8 +15,9 @@ from quantui.core.ggml_types import ggml_scheme
 from quantui.core.weights import QuantizedWeight
 from quantui.sources import pickled
 from quantui.sources.dtypes import DTYPES
+from quantui.sources.gguf_families.rules import GgufView
 from quantui.sources.gguf_model import GgufModel
-from quantui.sources.gguf_tensors import GgufView, keeps_type, views_of
+from quantui.sources.gguf_tensors import keeps_type, views_of
 from quantui.sources.headers import AGAIN, TensorInfo
 from quantui.sources.source import Source, fetch_file
 

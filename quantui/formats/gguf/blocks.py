@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import gguf
 import torch
 from torch import Tensor
 
@@ -11,6 +12,8 @@ from quantui.formats.parts import half_scales
 from quantui.sources.gguf_header import LEGACY_BLOCK
 
 _SYMMETRIC = {4: "Q4_0", 5: "Q5_0", 8: "Q8_0"}
+INTEGER_KINDS = {"Q4_1", *_SYMMETRIC.values()}
+"""What `encode` gives."""
 
 
 def encode(module: str, weight: QuantizedWeight) -> tuple[str, Tensor]:
@@ -33,6 +36,16 @@ def encode(module: str, weight: QuantizedWeight) -> tuple[str, Tensor]:
         return "Q8_0", _join(scales, codes ^ 0x80)
     fifth_bits = [pack_codes(codes >> 4, 1)] if bits == 5 else []
     return _SYMMETRIC[bits], _join(scales, *fifth_bits, _nibbles(codes))
+
+
+def widened(rows: Tensor, kind: str, wider: str) -> Tensor:
+    """The same values in F32 or, from any of `INTEGER_KINDS`, in Q8_0."""
+    values = torch.from_numpy(gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType[kind]))
+    if wider == "F32":
+        return values
+    values = values.unflatten(1, (-1, LEGACY_BLOCK))
+    scales = rows.view(torch.float16).unflatten(1, (values.shape[1], -1))[..., :1]
+    return _join(scales, (values / scales).nan_to_num().round().to(torch.int8))
 
 
 def _nibbles(codes: Tensor) -> Tensor:

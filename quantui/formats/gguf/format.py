@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quantui.core.scheme import IntScheme, Scheme
+from quantui.core.scheme import Scheme
 from quantui.formats.base import Encoding, Format, ModelWriter, Support
 from quantui.formats.description import Export, MatrixShape, ModelDescription
+from quantui.formats.gguf import sizes
 from quantui.formats.gguf.modelfile import MODELFILE, is_projector
 from quantui.formats.sharing import SharedFile
-from quantui.sources.gguf_header import ALIGNMENT, LEGACY_BLOCK, SUFFIX
+from quantui.sources.gguf_header import LEGACY_BLOCK, SUFFIX
 from quantui.sources.source import Source
 
 if TYPE_CHECKING:
     from quantui.formats.parts import WeightDecoder
-
-_TENSOR_ENTRY_BYTES = 68  # At most.
 
 
 class GgufFormat(Format):
@@ -46,20 +44,13 @@ class GgufFormat(Format):
         return shared_gguf([path for path in source.weight_files() if not is_projector(path.name)], hub_name)
 
     def linear_bytes(self, shape: MatrixShape, scheme: Scheme) -> int:
-        if not isinstance(scheme, IntScheme):
-            return _tensor_bytes(scheme.nbytes(shape))
-        return _tensor_bytes(math.prod(shape) // LEGACY_BLOCK * (4 * scheme.bits + (2 if scheme.symmetric else 4)))
+        return sizes.linear_bytes(shape, scheme)
 
     def other_bytes(self, model: ModelDescription) -> int:
         from quantui.formats.gguf.metadata import metadata_of
 
         metadata = metadata_of(model)
-        used, factors = metadata.architecture.tensors, metadata.architecture.rope_factors
-        vectors = [
-            info.shape[0] for name, info in model.source.tensors.items() if name in used and len(info.shape) == 1
-        ]
-        tables = sum(self.linear_bytes(shape, IntScheme(8, LEGACY_BLOCK)) for shape in model.tables.values())
-        return metadata.nbytes + tables + sum(_tensor_bytes(4 * count) for count in (*vectors, len(factors)) if count)
+        return metadata.nbytes + sizes.other_bytes(model, metadata.architecture)
 
     def notes(self, model: ModelDescription) -> list[str]:
         from quantui.formats.gguf.metadata import metadata_of
@@ -72,7 +63,7 @@ class GgufFormat(Format):
         from quantui.formats.gguf.metadata import metadata_of
         from quantui.formats.gguf.writer import GgufWriter
 
-        return GgufWriter(folder, model.source.float_config(), metadata_of(model), warn, model.size_name)
+        return GgufWriter(folder, model, metadata_of(model), warn)
 
     def obstacles(self, export: Export) -> dict[str, str]:
         """Only a written file shows them."""
@@ -80,7 +71,3 @@ class GgufFormat(Format):
 
         file = None if export.floats is None else export.model.source.gguf
         return super().obstacles(export) | (gguf_obstacles(file) if file else {})
-
-
-def _tensor_bytes(data_bytes: int) -> int:
-    return _TENSOR_ENTRY_BYTES + data_bytes + -data_bytes % ALIGNMENT

@@ -9,6 +9,7 @@ from quantui.formats.gguf.general import generic_name, origin_keys, sampling_key
 from quantui.formats.gguf.modelfile import modelfile_settings
 from quantui.formats.gguf.text import describe_text
 from quantui.sources.generation_config import read_generation_config
+from quantui.sources.gguf_families.registry import covered_types
 from quantui.sources.lineage import lineage_of
 from quantui.sources.source import fetch_side_files
 
@@ -33,7 +34,10 @@ def metadata_of(model: ModelDescription) -> GgufMetadata:
     """Downloads the tokenizer, if need be."""
     source, family = model.source, str(model.source.config.get("model_type"))
     if model.gguf is None:
-        raise QuantUIError(f"QuantUI cannot write the {family} architecture as GGUF. Choose another format.")
+        raise QuantUIError(
+            f"QuantUI cannot write the {family} architecture as GGUF. It writes {covered_types()}. "
+            "Choose another format."
+        )
     architecture = model.gguf()
     fetch_side_files(source)
     generation, lineage = read_generation_config(source.folder, source.config), lineage_of(source)
@@ -43,7 +47,8 @@ def metadata_of(model: ModelDescription) -> GgufMetadata:
     keys |= sampling_keys(source, generation.sampling)
     keys |= {f"{architecture.name}.{key}": value for key, value in architecture.settings.items()} | text.keys
     for_ollama = modelfile_settings(text.go_template, [*text.stops, *generation.stop_strings], generation.sampling)
-    return GgufMetadata(name, architecture, keys, for_ollama, [*text.warnings, *sampling_warnings(generation)])
+    warnings = [*architecture.notes, *text.warnings, *sampling_warnings(generation)]
+    return GgufMetadata(name, architecture, keys, for_ollama, warnings)
 
 
 def key_bytes(keys: dict[str, Any]) -> int:

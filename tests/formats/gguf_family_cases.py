@@ -1,0 +1,56 @@
+"""A tiny model of each family that GGUF is written for. A new family adds a row."""
+
+from typing import NamedTuple
+
+from tests.formats.gguf_cases import LLAMA3, STRETCHED
+
+
+class Case(NamedTuple):
+    model_type: str
+    settings: dict
+    """Of `save_tiny_model`."""
+    tokenizer: str = "qwen2"
+    options: dict = {}  # noqa: RUF012
+    """Of `quantize`."""
+    slow: bool = False
+
+
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
+QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+GRANITE_4 = MULTIPLIERS | {"shared_intermediate_size": 96, "mamba_n_heads": 8, "mamba_d_state": 16}
+GRANITE_4_DENSE = GRANITE_4 | {"num_local_experts": 0, "num_experts_per_tok": 0, "layer_types": ["attention"] * 2}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + pair / 20 for pair in range(12)],
+    "long_factor": [1.0 + pair for pair in range(12)],
+}
+WIDE = {"hidden_size": 256, "head_dim": 64}
+
+CASES = {
+    "llama": Case("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}, "llama3"),
+    "llama-2": Case(
+        "llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}, "sentencepiece", {"asymmetric": True}
+    ),
+    "mistral": Case("mistral", {"head_dim": 64}, "tekken", {"bits": 8}),
+    "mixtral": Case("mixtral", EXPERTS, "sentencepiece"),
+    "qwen2": Case("qwen2", WIDE | {"tie_word_embeddings": True}, options={"gguf_type": "Q4_K_M"}),
+    "qwen2_moe": Case("qwen2_moe", QWEN_EXPERTS | {"shared_expert_intermediate_size": 96}),
+    "qwen3": Case("qwen3", {"head_dim": 64, "rope_parameters": {"rope_type": "yarn"} | STRETCHED}),
+    "qwen3_moe": Case("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "granite": Case("granite", MULTIPLIERS | {"attention_bias": True}, slow=True),
+    "granitemoe": Case("granitemoe", MULTIPLIERS | EXPERTS | {"tie_word_embeddings": True}),
+    "granitemoeshared": Case("granitemoeshared", MULTIPLIERS | EXPERTS | {"shared_intermediate_size": 96}, slow=True),
+    "granite-4": Case("granitemoehybrid", GRANITE_4_DENSE | {"position_embedding_type": "rope"}, "llama3"),
+    "granite-4-nope": Case("granitemoehybrid", GRANITE_4_DENSE, "llama3", slow=True),
+    "granite-4-h": Case("granitemoehybrid", GRANITE_4 | EXPERTS | {"layer_types": ["mamba", "attention"]}, "llama3"),
+    "phi3": Case("phi3", {"original_max_position_embeddings": 1024, "rope_parameters": LONG_ROPE}, "sentencepiece"),
+    "phi3-long": Case("phi3", {"original_max_position_embeddings": 64, "rope_parameters": LONG_ROPE}, slow=True),
+    "smollm3": Case("smollm3", {"num_hidden_layers": 4}, "llama3"),
+}
