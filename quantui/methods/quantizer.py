@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from quantui.calibration.activations import Activations, Store
+from quantui.core.ggml_types import GRIDS, GgmlScheme
 from quantui.core.process_group import SINGLE_PROCESS, ProcessGroup
 from quantui.core.scheme import Scheme
 from quantui.core.weights import QuantizedWeight
@@ -52,6 +53,11 @@ class Context:
     sensitivity: Callable[[int, int], Sensitivity] = lambda block, sublayer: Sensitivity()
     group: ProcessGroup = SINGLE_PROCESS
 
+    def keeps(self, module: str) -> bool:
+        """Whether it has a type that nothing is rounded to, because the source already stores it so."""
+        scheme = self.schemes[module]
+        return isinstance(scheme, GgmlScheme) and scheme.name not in GRIDS
+
 
 class Quantizer:
     """Rounds to nearest. A method that calibrates derives from `CalibratedQuantizer`."""
@@ -85,10 +91,13 @@ class Quantizer:
                 stream[number] = self.retry_on_oom(partial(read(name, number).to, self.context.store.device))
 
     def round_to_nearest(self, linears: Mapping[str, nn.Linear]) -> Quantized:
-        return {
-            name: self.install(linear, partial(round_to_nearest, linear.weight, self.context.schemes[name]))
-            for name, linear in linears.items()
-        }
+        def rounded(name: str, weight: Tensor) -> QuantizedWeight:
+            stored = self.context.keeps(name) and self.context.model.checkpoint.linear(name)
+            if isinstance(stored, QuantizedWeight):
+                return stored.to(weight.device)
+            return round_to_nearest(weight, self.context.schemes[name])
+
+        return {name: self.install(linear, partial(rounded, name, linear.weight)) for name, linear in linears.items()}
 
     def install(self, linear: nn.Linear, make: Callable[[], QuantizedWeight]) -> QuantizedWeight:
         """Give the linear the values of the weight that `make` returns."""
@@ -116,7 +125,8 @@ class CalibratedQuantizer(Quantizer):
         context, count = self.context, len(sublayer.spec.experts[path])
         routed = RoutedTokens(observer, path)
         starved = (routed.counts(count) < FEWEST_EXPERT_TOKENS).tolist()
-        if any(starved) and context.recipe.rounds:
+        solves = self._rounds_experts(sublayer, path)
+        if any(starved) and solves:
             context.warn(
                 f"In {sublayer.block_name}, {sum(starved)} of {count} experts saw fewer than {FEWEST_EXPERT_TOKENS} "
                 "tokens and were rounded to nearest. More calibration samples, or more varied ones, would reach them."
@@ -124,7 +134,7 @@ class CalibratedQuantizer(Quantizer):
         for number in context.group.shard(range(count)):
             expert, weights = self.retry_on_oom(partial(sublayer.expert, path, number)), Quantized()
             with routed.observing(expert, number) as own:
-                if context.recipe.rounds and not starved[number]:
+                if solves and not starved[number]:
                     weights = {name: weight for each in solve(own) for name, weight in each.items()}
                 else:
                     own.advance("original")
@@ -136,10 +146,13 @@ class CalibratedQuantizer(Quantizer):
         routed.finish()
 
     def folds(self, sublayer: LoadedSublayer) -> list[Fold]:
-        """Experts that are not rounded are not written either, so nothing can fold into them."""
-        recipe, experts = self.context.recipe, sublayer.spec.experts.keys()
-        usable = (fold for fold in sublayer.folds() if recipe.rounds or experts.isdisjoint(fold.targets))
-        return [] if recipe.keep_basis else list(usable)
+        """Experts that are not rounded stay as the source has them, so nothing can fold into them."""
+        fixed = {path for path in sublayer.spec.experts if not self._rounds_experts(sublayer, path)}
+        usable = (fold for fold in sublayer.folds() if fixed.isdisjoint(fold.targets))
+        return [] if self.context.recipe.keep_basis else list(usable)
+
+    def _rounds_experts(self, sublayer: LoadedSublayer, path: str) -> bool:
+        return self.context.recipe.rounds and not self.context.keeps(sublayer.spec.first_linear(path).module)
 
     def target_weights(self, sublayer: LoadedSublayer, fold: Fold, group: ProcessGroup) -> list[Tensor]:
         """Those that are quantized. A few rows of a few experts stand for them all."""

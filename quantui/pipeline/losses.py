@@ -84,6 +84,8 @@ class LossMeter:
 
         found = {module: own for each in spec.sets for module, own in retry(partial(dense, each)).items()}
         for path in spec.experts:
+            if len(self._choices[spec.first_linear(path).module]) == 1:
+                continue
             routed = [joined((path, part)) for part in range(3)]
             found |= retry(partial(self._try_experts, sublayer, path, *zip(*routed, strict=True), weights))
         return found

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from quantui.core.ggml_types import GRIDS, ggml_scheme
 from quantui.core.scheme import Scheme
 from quantui.formats.base import Format
-from quantui.formats.description import MatrixShape, ModelDescription
+from quantui.formats.description import GgufMatrix, MatrixShape, ModelDescription
 from quantui.models.spec import ModelSpec
+from quantui.sources.mxfp4_tensors import CODES as MXFP4_CODES
 
 Width = int | str
 """A number of bits, or a GGUF type's name."""
@@ -45,22 +46,27 @@ def width_choices(spec: ModelSpec, scheme: Scheme, widths: Iterable[int]) -> Cho
 
 
 def type_choices(model: ModelDescription, scheme: Scheme) -> Choices:
-    """Each GGUF type whose blocks fit. What the file cannot keep the codes of gets 8 bits of `scheme`."""
+    """Each GGUF type whose blocks fit."""
     assert model.gguf
 
-    def fitting(run: int) -> dict[Width, Scheme]:
-        found: dict[Width, Scheme] = {name: ggml_scheme(name) for name in GRIDS}
-        return {name: own for name, own in found.items() if run % own.group_size == 0}
+    def choices(matrix: GgufMatrix) -> dict[Width, Scheme]:
+        if not matrix.run:
+            return {8: at_width(scheme, 8)}
+        # The model was trained in that type, so rounding it again could only lose.
+        if all(f"{module}.{MXFP4_CODES}" in model.source.tensors for module in matrix.modules):
+            return {"MXFP4": ggml_scheme("MXFP4")}
+        return {name: ggml_scheme(name) for name in GRIDS if matrix.run % ggml_scheme(name).group_size == 0}
 
-    return {each.modules: fitting(each.run) if each.run else {8: at_width(scheme, 8)} for each in model.gguf().matrices}
+    return {matrix.modules: choices(matrix) for matrix in model.gguf().matrices}
 
 
 def under_name(choices: Choices, name: str | None) -> Choices:
     """People pick a plain type for a backend that runs no others, so a file of that name has only plain ones."""
     if name not in _PLAIN_TYPES:
         return choices
-    plain = (*_PLAIN_TYPES, 8)
-    return {modules: {each: own[each] for each in own if each in plain} for modules, own in choices.items()}
+    return {
+        modules: {each: own[each] for each in _PLAIN_TYPES if each in own} or own for modules, own in choices.items()
+    }
 
 
 def sizes_of(choices: Choices, model: ModelDescription, format: Format) -> Sizes:

@@ -61,17 +61,15 @@ def plan_output(source: Source, spec: ModelSpec, recipe: Recipe) -> Output:
     target = usual_bytes(recipe.gguf_type, model) if recipe.gguf_type else recipe.target_size
     if target is None:
         return Output(scheme, size_at(recipe.bits), None, format.rounds_tables)
-    nearest, largest = (
-        replace(scheme, bits=min(widths, key=lambda bits: abs(size_at(bits) - target))),
-        size_at(widths[-1]),
-    )
-    if target >= largest:
-        return Output(nearest, largest, None, format.rounds_tables)
+    nearest = replace(scheme, bits=min(widths, key=lambda bits: abs(size_at(bits) - target)))
     tables = model.tables if format.rounds_tables else {}
     choices = type_choices(model, scheme) if tables else width_choices(spec, scheme, widths)
     sizes = sizes_of(under_name(choices, recipe.gguf_type), model, format)
-    fixed = largest - sum(max(own.values()) for own in sizes.values())
-    smallest = fixed + sum(min(own.values()) for own in sizes.values())
+    # What a format keeps counts the tables at 8 bits.
+    fixed = kept - sum(format.linear_bytes(shape, replace(scheme, bits=8)) for shape in tables.values())
+    smallest, largest = (fixed + sum(end(own.values()) for own in sizes.values()) for end in (min, max))
+    if target >= largest == size_at(widths[-1]):
+        return Output(nearest, largest)
     if target < smallest:
         narrowest = "in the narrowest types that fit it" if tables else f"at {widths[0]} bits"
         other = (
@@ -82,7 +80,9 @@ def plan_output(source: Source, spec: ModelSpec, recipe: Recipe) -> Output:
             f"{recipe.gguf_type or 'the target'} at {format_size(target)}. "
             f"{'Choose a larger type' if recipe.gguf_type else 'Raise the target'}, or choose a smaller model.{other}"
         )
-    return Output(nearest, target, Allocation(target - fixed, choices, sizes, tables), format.rounds_tables)
+    return Output(
+        nearest, min(target, largest), Allocation(target - fixed, choices, sizes, tables), format.rounds_tables
+    )
 
 
 def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
