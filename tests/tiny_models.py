@@ -21,6 +21,16 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE)
 
 
+def _calm_gemma_norm(model_type, name, gains):
+    """Otherwise each block multiplies the rounding errors of those before it, and no comparison is tight."""
+    if "post_" in name:  # It sets the size of what a branch adds.
+        gains.clamp_(max=1.5).div_(4)
+    if model_type.startswith("gemma3"):  # It multiplies by 1 + weight.
+        gains -= 1
+    elif "q_norm" in name:  # Gemma 4's attention has no scale of its own.
+        gains /= 4
+
+
 def save_tiny_model(folder, model_type, dtype=torch.bfloat16, **overrides):
     tokenizer = byte_tokenizer()
     settings = {
@@ -48,6 +58,11 @@ def save_tiny_model(folder, model_type, dtype=torch.bfloat16, **overrides):
                 parameter.uniform_(0.5, 1.5)
                 if "layernorm" in name:
                     parameter[[3, 70 % len(parameter)]] *= 8
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+                tensor.uniform_(0.5, 1.5)
+            elif model_type.startswith(("gemma3", "gemma4")) and "norm" in name:
+                _calm_gemma_norm(model_type, name, tensor)
     model.to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

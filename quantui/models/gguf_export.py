@@ -58,6 +58,8 @@ def _architecture(
             places[name] = known[own]
         elif name in (needed or ()):
             raise UnsupportedError(f"a {spec.model_type} model that has {name}")
+        elif own in known and own.endswith(".weight"):  # Such as the keys of a block that shares another's.
+            ignored.add(name)
     shapes = {place.rule.stored: place.stored_shape(stored[name]) for name, each in places.items() for place in each}
     return GgufArchitecture(
         name=family.architecture(config),

@@ -57,9 +57,12 @@ CONVERSATIONS = [
 @functools.cache
 def _learnt(kind):
     specials = ["<unk>", "<s>", "</s>"]
-    if kind == "sentencepiece":
+    if kind in ("sentencepiece", "gemma"):
         tokenizer = Tokenizer(models.BPE())
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+        if kind == "gemma":  # No token of its holds both a line break and something else.
+            lines = pre_tokenizers.Split(Regex("\n+"), "isolated")
+            tokenizer.pre_tokenizer = pre_tokenizers.Sequence([lines, pre_tokenizers.Metaspace(prepend_scheme="never")])
         bytes_ = [f"<0x{byte:02X}>" for byte in range(256)]
         trainer = trainers.BpeTrainer(vocab_size=_LEARNT, special_tokens=specials + bytes_, show_progress=False)
         tokenizer.train_from_iterator([held_out_text()], trainer)
@@ -77,6 +80,9 @@ def _learnt(kind):
         split = pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[kind]), "isolated")
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, in_bytes])
         tokenizer.decoder = decoders.ByteLevel()
+    if kind == "gemma":
+        tokenizer.normalizer = normalizers.Replace(" ", "▁")
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
     if kind == "qwen2":
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer.to_str()

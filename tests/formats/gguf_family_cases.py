@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tests.formats.gguf_cases import LLAMA3, STRETCHED
+from tests.formats.gguf_cases import LLAMA3, STRETCHED, VOCAB
 
 
 class Case(NamedTuple):
@@ -32,6 +32,23 @@ LONG_ROPE = {
     "long_factor": [1.0 + pair for pair in range(12)],
 }
 WIDE = {"hidden_size": 256, "head_dim": 64}
+GEMMA = {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 64, "sliding_window": 24}
+GEMMA_3_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+}
+GEMMA_3 = GEMMA | {"query_pre_attn_scalar": 32, "rope_parameters": GEMMA_3_ROPE, "tie_word_embeddings": True}
+GEMMA_4 = GEMMA | {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "global_head_dim": 64,
+}
+GEMMA_4_EDGE = GEMMA_4 | {"num_hidden_layers": 4, "layer_types": GEMMA_4["layer_types"] * 2, "num_kv_shared_layers": 2}
+GEMMA_4_EDGE |= {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB}
+GEMMA_4_EDGE |= {"final_logit_softcapping": 1.5, "tie_word_embeddings": True}
+GEMMA_4_LARGE = GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+GEMMA_4_EXPERTS |= {"hidden_size_per_layer_input": 0}
 
 CASES = {
     "llama": Case("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}, "llama3"),
@@ -52,5 +69,12 @@ CASES = {
     "granite-4-h": Case("granitemoehybrid", GRANITE_4 | EXPERTS | {"layer_types": ["mamba", "attention"]}, "llama3"),
     "phi3": Case("phi3", {"original_max_position_embeddings": 1024, "rope_parameters": LONG_ROPE}, "sentencepiece"),
     "phi3-long": Case("phi3", {"original_max_position_embeddings": 64, "rope_parameters": LONG_ROPE}, slow=True),
+    "gemma3": Case("gemma3_text", GEMMA_3, "gemma"),
+    "gemma3-full": Case(
+        "gemma3_text", GEMMA_3 | {"layer_types": ["full_attention"] * 6, "final_logit_softcapping": 1.5}, slow=True
+    ),
+    "gemma4-edge": Case("gemma4_text", GEMMA_4_EDGE, "gemma"),
+    "gemma4-moe": Case("gemma4_text", GEMMA_4_LARGE | GEMMA_4_EXPERTS, "gemma", slow=True),
+    "gemma4-unified": Case("gemma4_unified_text", GEMMA_4_LARGE, "sentencepiece", slow=True),
     "smollm3": Case("smollm3", {"num_hidden_layers": 4}, "llama3"),
 }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from quantui.core.errors import QuantUIError
-from quantui.sources.gguf_families import granite, llama, phi, qwen
+from quantui.sources.gguf_families import gemma, granite, llama, phi, qwen
 from quantui.sources.gguf_families.family import Config, Family, GgufFile, Keys, UnsupportedError, shortest
 from quantui.sources.gguf_families.rules import GgufView, Rule, places_of
 from quantui.sources.gguf_families.steps import Shape
@@ -14,6 +14,7 @@ FAMILIES: tuple[Family, ...] = (
     *(llama.Llama(), llama.Mixtral(), llama.SmolLm3(), phi.Phi3()),
     *(qwen.Qwen2(), qwen.Qwen2Moe(), qwen.Qwen3(), qwen.Qwen3Moe()),
     *(granite.Granite(), granite.GraniteMoe(), granite.GraniteMoeShared(), granite.GraniteHybrid()),
+    *(gemma.Gemma3(), gemma.Gemma4()),
 )
 _MOST = 1024  # Of blocks, and of experts in one.
 _BLOCK = re.compile(r"(?:blk|model\.layers)\.(\d{1,9})\.")
