@@ -162,6 +162,14 @@ class Format(ReadableFormat):
     ) -> ModelWriter:
         """`config` gives config.json for the model in floats. It may read weights, so call it only to finish."""
 
+    def companion_bytes(self, model: ModelDescription) -> int:
+        """Of what `write_companions` writes."""
+        return 0
+
+    def write_companions(self, folder: Path, model: ModelDescription, read: Callable[[str], Tensor]) -> None:
+        """Adds the files of weights that are kept apart from the model's, once for all its sizes."""
+        return
+
     def stored_schemes(self, source: Source, encoding: Encoding, modules: set[str]) -> Mapping[str, Scheme] | None:
         """Of a checkpoint's quantized modules, from its headers. None for a layout that QuantUI does not write."""
         return {}

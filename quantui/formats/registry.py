@@ -9,6 +9,7 @@ from quantui.formats.compressed_tensors import CompressedTensorsFormat
 from quantui.formats.floats import FloatFormat
 from quantui.formats.fp8 import Fp8Format
 from quantui.formats.gguf.format import GgufFormat
+from quantui.formats.gguf.modelfile import is_projector
 from quantui.formats.gptq import GptqFormat
 from quantui.formats.mxfp4 import Mxfp4Format
 
@@ -39,4 +40,6 @@ def weight_suffixes() -> tuple[str, ...]:
 
 
 def weight_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.iterdir() if file.suffix in weight_suffixes())
+    """Without a vision tower in a file of its own."""
+    files = (file for file in folder.iterdir() if file.suffix in weight_suffixes() and not is_projector(file.name))
+    return sum(file.stat().st_size for file in files)

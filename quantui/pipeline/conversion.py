@@ -27,7 +27,7 @@ from quantui.models.tensors import require_shape
 from quantui.models.validation import check_tensors
 from quantui.pipeline.checks import read_back
 from quantui.pipeline.describing import carried_record, describe_conversion
-from quantui.pipeline.saving import carry_over, open_writer
+from quantui.pipeline.saving import carry_over, open_writer, write_companions
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.output import check_rows
 from quantui.sources.side_files import check_side_files, copy_side_files
@@ -88,6 +88,7 @@ def convert(
             schemes = _schemes_in(target, checkpoint, schemes)
         copy_model(checkpoint, schemes, writer, tracker.counter(SAVING, "steps", sum(map(bool, schemes.values())) + 1))
         writer.finish()
+        write_companions(workspace.result, format, checkpoint)
         copy_side_files(source.folder, workspace.result, warn)
         written, size = read_back(workspace.result, trust_remote_code), weight_bytes(workspace.result)
         if target.casts_scales and _narrows_scales(written, schemes):

@@ -45,7 +45,7 @@ from quantui.pipeline.gathering import finished_files, gather
 from quantui.pipeline.gpu_trial import passes_trial
 from quantui.pipeline.journal import Journal
 from quantui.pipeline.probe import PROBE_TOKENS
-from quantui.pipeline.saving import open_writer
+from quantui.pipeline.saving import open_writer, write_companions
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
 from quantui.planning.job_spec import JobSpec
@@ -245,6 +245,7 @@ class _Attempt:
             gather(self._workspace, journal.last.sizes)
         else:
             journal.writer.finish()
+        write_companions(folder, recipe.format, self._checkpoint)
         copy_side_files(source.folder, folder, journal.warn)
         models = [folder / files[0] for files in journal.last.finished] or [folder]
         written = [read_back(model, source.trust_remote_code).source for model in models]

@@ -42,6 +42,11 @@ def open_writer(
     return GraniteAsMixtral(granite, writer_for(mixtral), writer_for(model))
 
 
+def write_companions(folder: Path, format: str, checkpoint: Checkpoint) -> None:
+    model = describe_model(checkpoint.source, model_spec(checkpoint.source))
+    FORMATS[format].write_companions(folder, model, checkpoint.tensor)
+
+
 def carry_over(checkpoint: Checkpoint, writer: ModelWriter, written: Container[str]) -> None:
     """Add every other tensor of the source, with its values unchanged."""
     spec = model_spec(checkpoint.source)

@@ -16,6 +16,8 @@ from quantui.sources.gguf_header import LEGACY_BLOCK, SUFFIX
 from quantui.sources.source import Source
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from quantui.formats.parts import WeightDecoder
 
 
@@ -55,7 +57,20 @@ class GgufFormat(Format):
     def notes(self, model: ModelDescription) -> list[str]:
         from quantui.formats.gguf.metadata import metadata_of
 
-        return metadata_of(model).warnings
+        metadata = metadata_of(model)
+        return metadata.warnings + ([metadata.projector.note] if metadata.projector else [])
+
+    def companion_bytes(self, model: ModelDescription) -> int:
+        from quantui.formats.gguf.metadata import metadata_of
+
+        return projector.nbytes if (projector := metadata_of(model).projector) else 0
+
+    def write_companions(self, folder: Path, model: ModelDescription, read: Callable[[str], Tensor]) -> None:
+        from quantui.formats.gguf.metadata import metadata_of
+        from quantui.formats.gguf.projector_writer import write_projector
+
+        if (metadata := metadata_of(model)).projector:
+            write_projector(folder, metadata.projector, metadata.keys, read)
 
     def writer(
         self, folder: Path, model: ModelDescription, config: Callable[[], dict[str, Any]], warn: Callable[[str], None]

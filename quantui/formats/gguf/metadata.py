@@ -7,6 +7,7 @@ from quantui.core.errors import QuantUIError
 from quantui.formats.description import GgufArchitecture, ModelDescription
 from quantui.formats.gguf.general import generic_name, origin_keys, sampling_keys, sampling_warnings
 from quantui.formats.gguf.modelfile import modelfile_settings
+from quantui.formats.gguf.projector import Projector, projector_of
 from quantui.formats.gguf.text import describe_text
 from quantui.sources.generation_config import read_generation_config
 from quantui.sources.gguf_families.registry import covered_types
@@ -24,6 +25,7 @@ class GgufMetadata:
     keys: dict[str, Any]
     modelfile_settings: str
     warnings: list[str]
+    projector: Projector | None
 
     @property
     def nbytes(self) -> int:
@@ -47,8 +49,11 @@ def metadata_of(model: ModelDescription) -> GgufMetadata:
     keys |= sampling_keys(source, generation.sampling)
     keys |= {f"{architecture.name}.{key}": value for key, value in architecture.settings.items()} | text.keys
     for_ollama = modelfile_settings(text.go_template, [*text.stops, *generation.stop_strings], generation.sampling)
-    warnings = [*architecture.notes, *text.warnings, *sampling_warnings(generation)]
-    return GgufMetadata(name, architecture, keys, for_ollama, warnings)
+    projector, left_out = projector_of(source, name, architecture.settings["embedding_length"])
+    if projector and projector.tower.in_ollama:
+        for_ollama = f"FROM ./{projector.file}\n{for_ollama}"
+    warnings = [*architecture.notes, *left_out, *text.warnings, *sampling_warnings(generation)]
+    return GgufMetadata(name, architecture, keys, for_ollama, warnings, projector)
 
 
 def key_bytes(keys: dict[str, Any]) -> int:

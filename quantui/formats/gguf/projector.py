@@ -27,6 +27,14 @@ class Projector:
     def nbytes(self) -> int:
         return _KEYS_BYTES + sum(_ENTRY_BYTES + ALIGNMENT + data_bytes(each) for each in self.tower.tensors.values())
 
+    @property
+    def note(self) -> str:
+        ollama = "" if self.tower.in_ollama else " Ollama runs the model without it."
+        return (
+            f"The vision tower stays in 16-bit floats, in {self.file}, which llama.cpp takes with --mmproj.{ollama} "
+            f"Its {format_size(self.nbytes)} come on top, and do not count against a size target or a GGUF type."
+        )
+
 
 def data_bytes(tensor: TowerTensor) -> int:
     return math.prod(tensor.stored_shape) * ITEM_BYTES[tensor.kind]
@@ -55,14 +63,6 @@ def projector_of(source: Source, name: str, width: int) -> tuple[Projector | Non
     }
     keys = tower.keys | {"vision.projection_dim": width}
     return Projector(f"mmproj-{name}-{kind}{SUFFIX}", kind, Tower(keys, typed, tower.in_ollama)), warnings
-
-
-def projector_note(projector: Projector) -> str:
-    ollama = "" if projector.tower.in_ollama else " Ollama runs the model without it."
-    return (
-        f"The vision tower stays in 16-bit floats, in {projector.file}, which llama.cpp takes with --mmproj.{ollama} "
-        f"Its {format_size(projector.nbytes)} come on top, and do not count against a size target or a GGUF type."
-    )
 
 
 def _tower(source: Source, width: int) -> Tower:
