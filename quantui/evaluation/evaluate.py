@@ -37,6 +37,8 @@ from quantui.sources.source import Source, fetch, fetch_side_files, inspect_sour
 
 logger = logging.getLogger(__name__)
 
+_LEAST_ALIKE = 0.95  # A converter respells some added tokens.
+
 
 def evaluate(
     model: str | Path,
@@ -88,7 +90,7 @@ class Comparison:
         self._device = torch_device("cpu", choose_threads(threads))
         for each in (scored, original):
             check_tensors(each, model_spec(each))
-        if model_spec(scored).vocab != model_spec(original).vocab:
+        if model_spec(scored).vocab != model_spec(original).vocab and not _lacks_only_spare_rows(scored, original):
             raise QuantUIError(
                 f"{scored.name} and {original.name} have different vocabularies. Name the model's own source."
             )
@@ -100,6 +102,11 @@ class Comparison:
         length = min(length, model_spec(self._original).max_positions)
         tokenizer = Checkpoint(self._original).tokenizer()
         passage = scoring_text(tokenizer, path, windows, length, self._seen(tokenizer, own_text=path is not None))
+        if (last := int(passage.windows.max())) >= model_spec(self._scored).vocab:
+            raise QuantUIError(
+                f"The text has the token {tokenizer.decode([last])!r:.80}, which {self._scored.name} lacks. "
+                "Score it on another text."
+            )
         for message in passage.warnings:
             self._warn(message)
         return passage
@@ -160,3 +167,13 @@ class Comparison:
     @cached_property
     def _job_report(self) -> Report:
         return self.report(self.text(None, REPORT_WINDOWS, REPORT_LENGTH))
+
+
+def _lacks_only_spare_rows(scored: Source, original: Source) -> bool:
+    """llama.cpp's converter cuts Gemma 3's table where the tokens of text end."""
+    if not scored.lone_gguf or model_spec(scored).vocab > model_spec(original).vocab:
+        return False
+    for each in (scored, original):
+        fetch_side_files(each)
+    kept, whole = (Checkpoint(each).tokenizer().get_vocab().items() for each in (scored, original))
+    return len(kept & whole) >= _LEAST_ALIKE * len(whole)

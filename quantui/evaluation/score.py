@@ -153,7 +153,7 @@ def _share(error: Tensor, whole: Tensor) -> float:
 
 
 def _compare(wanted: Tensor, given: Tensor, targets: Tensor) -> Positions:
-    parts = []
+    parts, wanted = [], wanted[:, : given.shape[1]]  # A GGUF file may leave out the rows that are no token's.
     for first in range(0, len(targets), _ROWS_AT_ONCE):
         rows = slice(first, first + _ROWS_AT_ONCE)
         want, got, target = wanted[rows].log_softmax(-1), given[rows].log_softmax(-1), targets[rows, None]

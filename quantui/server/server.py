@@ -106,5 +106,6 @@ def _checked_key(key: str | None, host: str) -> str | None:
 
 
 def _name_of(model: str | Path) -> str:
-    path = typed_path(model)
+    if os.path.isfile(path := typed_path(model)):  # noqa: PTH113 - it never raises.
+        return path.name  # In the Hub's cache it is a link, to a file that is named by its hash.
     return path.resolve().name if os.path.exists(path) else unquote(str(model))  # noqa: PTH110 - it never raises.

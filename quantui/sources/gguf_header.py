@@ -19,7 +19,7 @@ ALIGNMENT = 32
 LEGACY_BLOCK = 32
 """The weights in a block of Q4_0 and its kin."""
 _MAGIC, _VERSIONS = b"GGUF", (2, 3)
-_FLOAT32, _STRING, _ARRAY = 6, 8, 9
+_STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 _VOCABULARY = {f"tokenizer.ggml.{name}" for name in ("tokens", "token_type", "scores", "merges")}
@@ -139,8 +139,7 @@ class _Cursor:
     def value(self, skip_array: bool) -> Any:
         (kind,) = self.take("I")
         if kind != _ARRAY:
-            (value,) = self._values(kind, 1)
-            return _shortest(value) if kind == _FLOAT32 else value
+            return self._values(kind, 1)[0]
         kind, count = self.take("IQ")
         self.count(count, _MAX_ITEMS, "items in a list")
         if not skip_array:
@@ -174,9 +173,3 @@ class _Cursor:
             if end > len(self._data):
                 raise damaged(self._label, "it has no whole GGUF header")
         return start
-
-
-def _shortest(value: float) -> float:
-    """What was written as float32, such as 1e-05 for 9.99999974e-06."""
-    near = (float(f"{value:.{digits}g}") for digits in range(1, 9) if abs(value) < 1e38)
-    return next((each for each in near if struct.pack("f", each) == struct.pack("f", value)), value)

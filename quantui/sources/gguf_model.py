@@ -17,10 +17,10 @@ from quantui.core.errors import QuantUIError
 from quantui.core.paths import home
 from quantui.sources import generation_config
 from quantui.sources.folders import Folder, HubFolder
+from quantui.sources.gguf_families.family import EMBEDDING, shortest
 from quantui.sources.gguf_header import GgufHeader
 from quantui.sources.headers import CONFIG_FILE, TensorInfo, damaged
 
-EMBEDDINGS = "token_embd.weight"
 SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 SAMPLING_KEYS |= {name: name for name in ("top_k", "top_p", "min_p")}
 """By transformers' name, what follows `general.sampling.`."""
@@ -55,12 +55,6 @@ class GgufModel:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: info.shape for name, info in self.tensors.items()}
 
-    def has_sizes_of(self, config: Mapping[str, Any]) -> bool:
-        text, keys, own = config.get("text_config") or config, self.keys, self.architecture
-        blocks = keys[f"{own}.block_count"] - keys.get(f"{own}.nextn_predict_layers", 0)
-        sizes = {"hidden_size": keys[f"{own}.embedding_length"], "num_hidden_layers": blocks}
-        return all(text.get(key, size) == size for key, size in sizes.items())
-
     def notes(self, name: str) -> list[str]:
         guessed = self.keys.get("tokenizer.ggml.pre") in (None, "", "default")
         note = (
@@ -80,15 +74,15 @@ class GgufModel:
 
     def unpacked_folder(self, config: Mapping[str, Any]) -> Path:
         """For `side_files`. Its name follows their content, so it stays right when the file is moved or replaced."""
-        facts = json.dumps([_UNPACKED_VERSION, self.digest, config], sort_keys=True)
+        facts = json.dumps([_UNPACKED_VERSION, self.digest, config], sort_keys=True, allow_nan=False)
         return home() / "gguf" / xxhash.xxh3_128_hexdigest(facts.encode())
 
     def side_files(self, config: Mapping[str, Any], name: str) -> dict[str, bytes]:
         from quantui.sources.gguf_tokenizer import GgufTokenizer  # It imports numpy.
 
         keys = self._files().gguf_header(self.parts[0], vocabulary=True).keys
-        tokenizer = GgufTokenizer(keys, self.tensors[EMBEDDINGS].shape[0], name)
-        stated = {ours: keys.get(f"general.sampling.{theirs}") for ours, theirs in SAMPLING_KEYS.items()}
+        tokenizer = GgufTokenizer(keys, self.tensors[EMBEDDING].shape[0], name)
+        stated = {ours: shortest(keys.get(f"general.sampling.{theirs}")) for ours, theirs in SAMPLING_KEYS.items()}
         stated |= {"suppress_tokens": keys.get("tokenizer.ggml.suppress_tokens"), "bos_token_id": tokenizer.role("bos")}
         generation = {key: value for key, value in stated.items() if value is not None}
         try:
@@ -147,8 +141,8 @@ def read_gguf_model(folder: Folder, parts: list[str]) -> GgufModel:
         raise damaged(label, "two of its parts hold the same tensor")
     if not isinstance(first.keys.get("general.architecture"), str):
         raise damaged(label, "it names no architecture")
-    if EMBEDDINGS not in tensors or len(tensors[EMBEDDINGS].shape) != 2:
-        raise QuantUIError(f"{label} has no table {EMBEDDINGS}, so it is no whole language model. Choose another file.")
+    if EMBEDDING not in tensors or len(tensors[EMBEDDING].shape) != 2:
+        raise QuantUIError(f"{label} has no table {EMBEDDING}, so it is no whole language model. Choose another file.")
     return GgufModel(folder.name if folder.revision else "", folder.path, parts, first.keys, tensors, first.digest)
 
 

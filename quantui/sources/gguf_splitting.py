@@ -38,6 +38,7 @@ _DEEPSEEK3 = (
     BYTES,
 )
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_SIGNS = "[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _NAMES = {
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum": Splitting((WORDS,)),
@@ -53,6 +54,10 @@ _NAMES = {
     "kimi-k2": Splitting(_cased(_THREE_DIGITS, f"{_ENDINGS}?", without_han=True)),
     "deepseek-v3 hunyuan-dense joyai-llm": Splitting(_DEEPSEEK3),
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, DIGITS, BYTES)),
+    "deepseek-llm": Splitting(
+        (r"[\r\n]", r"\s?[\p{Lu}\p{Ll}\p{Lt}]+", rf"\s?{_SIGNS}+", r"\s+\z", _CJK, r"\p{N}+", BYTES)
+    ),
+    "seed-coder": Splitting((rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+{_SPACES}", BYTES)),
     "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}", BYTES)),
 }
 SPLITTINGS = {name: splitting for names, splitting in _NAMES.items() for name in names.split()}

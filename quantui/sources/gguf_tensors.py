@@ -6,14 +6,30 @@ from dataclasses import replace
 from typing import Any
 
 from quantui.core.ggml_types import ggml_scheme
-from quantui.sources.gguf_families.registry import config_from_gguf, tensors_from_gguf
+from quantui.sources.gguf_families.family import EMBEDDING
+from quantui.sources.gguf_families.registry import block_count, config_from_gguf, family_of, tensors_from_gguf
 from quantui.sources.gguf_families.rules import GgufView
 from quantui.sources.gguf_model import GgufModel
 from quantui.sources.headers import TensorInfo
 
 
 def config_of(model: GgufModel) -> dict[str, Any]:
-    return config_from_gguf(model.keys, model.shapes, model.values)
+    """A config class's default tokens may lie outside this vocabulary, so all three are stated."""
+    config = config_from_gguf(model.keys, model.shapes, model.values)
+    stated = {role: model.keys.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos")}
+    rows = model.tensors[EMBEDDING].shape[0]
+    known = {role: number for role, number in stated.items() if type(number) is int and 0 <= number < rows}
+    return config | {f"{role}_token_id": known.get(role) for role in ("bos", "eos", "pad")}
+
+
+def is_described_by(model: GgufModel, config: Mapping[str, Any]) -> bool:
+    """Whether a config.json could be that of its original."""
+    family, text, own = family_of(config), config.get("text_config") or config, model.architecture
+    if family is None or own not in family.architectures:
+        return False
+    keys = {key.removeprefix(f"{own}."): value for key, value in model.keys.items()}
+    sizes = {"hidden_size": keys["embedding_length"], "num_hidden_layers": block_count(keys)}
+    return all(text.get(key, size) == size for key, size in sizes.items())
 
 
 def views_of(model: GgufModel, config: Mapping[str, Any]) -> dict[str, GgufView]:

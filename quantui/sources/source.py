@@ -20,7 +20,7 @@ from quantui.sources.folders import Folder, HubFolder, is_inside
 from quantui.sources.gguf_files import choose_tag, models_among, part_names
 from quantui.sources.gguf_header import SUFFIX, starts_as_gguf
 from quantui.sources.gguf_model import GgufModel, blaming_keys, read_gguf_model
-from quantui.sources.gguf_tensors import config_of, described, views_of
+from quantui.sources.gguf_tensors import config_of, described, is_described_by, views_of
 from quantui.sources.headers import CONFIG_FILE, TensorInfo, read_config
 from quantui.sources.names import clean_revision, is_address, split_gguf_choice, split_hub_name
 from quantui.sources.normalization import config_in, normalized
@@ -238,7 +238,7 @@ def _config_of_result(folder: Folder, model: GgufModel) -> dict[str, Any] | None
     marked = folder.has("quantui.json") or any(file.startswith("Modelfile") for file in folder.files())
     if not marked or shards.has_model(folder, config := config_in(folder)):
         return None
-    return config if model.has_sizes_of(config) else None
+    return config if is_described_by(model, config) else None
 
 
 def _merged(folder: Folder, tensors: dict[str, TensorInfo]) -> Source:

@@ -14,6 +14,8 @@ def contents(file):
     """Each key's value and types, and each tensor's data and type."""
     reader = gguf.GGUFReader(file)
     keys = {name: (field.contents(), *field.types) for name, field in reader.fields.items() if name[:5] != "GGUF."}
+    if keys.get("tokenizer.ggml.merges", [None])[0] == []:
+        keys["tokenizer.ggml.merges"] = ["a b"], gguf.GGUFValueType.ARRAY  # The package cannot write an empty list.
     return keys, {tensor.name: (np.array(tensor.data), tensor.tensor_type) for tensor in reader.tensors}
 
 

@@ -57,9 +57,10 @@ def config_from_gguf(
     keys: Mapping[str, Any], shapes: Mapping[str, Shape], values: Callable[[str], list[float]]
 ) -> dict[str, Any]:
     """config.json, without token ids. A missing or malformed key raises what Python makes of it."""
-    file = GgufFile(keys["general.architecture"], _own_keys(keys), shapes, values)
-    readers = (family for family in FAMILIES if file.architecture in family.architectures and family.reads(file))
-    if (family := next(readers, None)) is None:
+    architecture = keys["general.architecture"]
+    families = [family for family in FAMILIES if architecture in family.architectures]
+    file = GgufFile(architecture, _own_keys(keys) if families else {}, shapes, values)
+    if (family := next((family for family in families if family.reads(file)), None)) is None:
         known = ", ".join(sorted({name for family in FAMILIES for name in family.architectures}))
         raise QuantUIError(
             f"QuantUI cannot read the GGUF architecture {file.architecture!r:.80}. It reads {known}. "
@@ -84,6 +85,8 @@ def tensors_from_gguf(keys: Mapping[str, Any], config: Config, shapes: Mapping[s
         if rule.stored in shapes:
             rules.setdefault((rule.stored, rule.half), rule)
     for name in sorted(shapes.keys() - {stored for stored, _ in rules}):
+        if (block := _BLOCK.match(name)) and int(block[1]) >= own["block_count"]:
+            raise ValueError(f"{name} lies past its last block")
         if not (name.startswith("rope_") or is_unused(family, own, name)):
             raise _unreadable(f"the tensor {name:.200}")
     places = places_of(rules.values(), own.get("expert_count", 0))
