@@ -61,6 +61,8 @@ def save_tiny_model(folder, model_type, dtype=torch.bfloat16, **overrides):
         for name, tensor in model.state_dict().items():
             if name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
                 tensor.uniform_(0.5, 1.5)
+            elif name.endswith(("e_score_correction_bias", "expert_bias")):
+                tensor.normal_(std=0.1)
             elif model_type.startswith(("gemma3", "gemma4")) and "norm" in name:
                 _calm_gemma_norm(model_type, name, tensor)
     model.to(dtype).save_pretrained(folder)

@@ -49,6 +49,19 @@ GEMMA_4_EDGE |= {"final_logit_softcapping": 1.5, "tie_word_embeddings": True}
 GEMMA_4_LARGE = GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA_4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 GEMMA_4_EXPERTS |= {"hidden_size_per_layer_input": 0}
+LFM = {"layer_types": ["conv", "full_attention"], "block_multiple_of": 64, "tie_word_embeddings": True}
+QWEN_35 = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+QWEN_35 |= {"linear_num_value_heads": 6, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+QWEN_35_EXPERTS = QWEN_35 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 96}
+YARN = {"rope_type": "yarn"} | STRETCHED
+GPT_OSS = EXPERTS | {"sliding_window": 24, "rope_parameters": YARN}
+ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "routed_scaling_factor": 1.5}
+GROUPED = ROUTED | {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+LATENT = {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 32}
+LATENT |= {"num_key_value_heads": 4}
+DEEPSEEK = GROUPED | LATENT | {"rope_parameters": YARN | {"mscale": 0.8, "mscale_all_dim": 0.8}}
+BYTES = {"bits": 8}
+"""For the random models that 4 bits would turn into noise."""
 
 CASES = {
     "llama": Case("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}, "llama3"),
@@ -76,5 +89,25 @@ CASES = {
     "gemma4-edge": Case("gemma4_text", GEMMA_4_EDGE, "gemma"),
     "gemma4-moe": Case("gemma4_text", GEMMA_4_LARGE | GEMMA_4_EXPERTS, "gemma", slow=True),
     "gemma4-unified": Case("gemma4_unified_text", GEMMA_4_LARGE, "sentencepiece", slow=True),
+    "lfm2": Case("lfm2", LFM, "llama3"),
+    "lfm2_moe": Case("lfm2_moe", LFM | QWEN_EXPERTS | {"num_dense_layers": 1}, "llama3", BYTES, slow=True),
+    "qwen3_5": Case("qwen3_5_text", QWEN_35 | {"tie_word_embeddings": True}),
+    "qwen3_5-yarn": Case(
+        "qwen3_5_text",
+        QWEN_35 | {"linear_num_value_heads": 2, "rope_parameters": YARN | {"partial_rotary_factor": 1.0}},
+        options=BYTES,
+        slow=True,
+    ),
+    "qwen3_5_moe": Case("qwen3_5_moe_text", QWEN_35_EXPERTS, options=BYTES, slow=True),
+    "gpt_oss": Case("gpt_oss", GPT_OSS),
+    "deepseek_v3": Case("deepseek_v3", DEEPSEEK),
+    "deepseek_v3-plain": Case(
+        "deepseek_v3",
+        GROUPED | LATENT | {"q_lora_rank": None, "topk_group": 4, "norm_topk_prob": False, "n_shared_experts": 2},
+        slow=True,
+    ),
+    "glm4": Case("glm4", {}, "llama3", BYTES, slow=True),
+    "glm4_moe": Case("glm4_moe", GROUPED | {"attention_bias": True, "use_qk_norm": True}, "llama3"),
+    "glm4_moe_lite": Case("glm4_moe_lite", ROUTED | LATENT, "llama3", slow=True),
     "smollm3": Case("smollm3", {"num_hidden_layers": 4}, "llama3"),
 }

@@ -1,5 +1,6 @@
 """What a family's description consists of. As it stands, it describes the parts that most share with Llama."""
 
+import json
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -117,9 +118,21 @@ def head_size(keys: Keys) -> int:
     return keys.get("attention.key_length") or keys["embedding_length"] // single(keys, "attention.head_count")
 
 
-def norms() -> Iterator[Rule]:
-    yield Rule("input_layernorm.weight", "attn_norm.weight")
-    yield Rule("post_attention_layernorm.weight", "ffn_norm.weight")
+def block_count(keys: Keys) -> int:
+    """Without those that only predict further tokens."""
+    return keys["block_count"] - keys.get("nextn_predict_layers", 0)
+
+
+def require_settings(config: Config, what: str, **fixed: object) -> None:
+    """For those that llama.cpp's code has built in."""
+    for own, value in fixed.items():
+        if config[own] != value:
+            raise UnsupportedError(f"{what} whose {own} is {json.dumps(config[own])}")
+
+
+def norms(*steps: Step, second: str = "ffn_norm") -> Iterator[Rule]:
+    yield Rule("input_layernorm.weight", "attn_norm.weight", steps)
+    yield Rule("post_attention_layernorm.weight", f"{second}.weight", steps)
 
 
 def attention(*on_queries_and_keys: Step, leaf: str = "*") -> Iterator[Rule]:

@@ -57,7 +57,9 @@ class LlamaLike(Family):
         if file.keys.get("attention.value_length", size) != size:
             raise UnsupportedError("values of another width than its keys")
         config = super().config(file) | {"head_dim": size, "hidden_act": "silu"} | rope_config(file, size)
-        if "partial_rotary_factor" in config["rope_parameters"] and not self.partial_rope:
+        if self.partial_rope:  # Some families' default is less.
+            config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+        elif "partial_rotary_factor" in config["rope_parameters"]:
             raise UnsupportedError("RoPE on a part of each head")
         return config
 

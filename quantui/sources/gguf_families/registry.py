@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from quantui.core.errors import QuantUIError
-from quantui.sources.gguf_families import gemma, granite, llama, phi, qwen
-from quantui.sources.gguf_families.family import Config, Family, GgufFile, Keys, UnsupportedError, shortest
+from quantui.sources.gguf_families import deepseek, gemma, glm, gpt_oss, granite, lfm, llama, phi, qwen, qwen35
+from quantui.sources.gguf_families.family import Config, Family, GgufFile, Keys, UnsupportedError, block_count, shortest
 from quantui.sources.gguf_families.rules import GgufView, Rule, places_of
 from quantui.sources.gguf_families.steps import Shape
 
@@ -15,6 +15,8 @@ FAMILIES: tuple[Family, ...] = (
     *(qwen.Qwen2(), qwen.Qwen2Moe(), qwen.Qwen3(), qwen.Qwen3Moe()),
     *(granite.Granite(), granite.GraniteMoe(), granite.GraniteMoeShared(), granite.GraniteHybrid()),
     *(gemma.Gemma3(), gemma.Gemma4()),
+    *(qwen35.Qwen35(), qwen35.Qwen35Moe(), lfm.Lfm2(), lfm.Lfm2Moe(), gpt_oss.GptOss()),
+    *(deepseek.DeepseekV3(), deepseek.Glm4MoeLite(), glm.Glm4(), glm.Glm4Moe()),
 )
 _MOST = 1024  # Of blocks, and of experts in one.
 _BLOCK = re.compile(r"(?:blk|model\.layers)\.(\d{1,9})\.")
@@ -32,11 +34,6 @@ def family_of(config: Config) -> Family | None:
 
 def covered_types() -> str:
     return ", ".join(sorted({name for family in FAMILIES for name in (*family.model_types, *family.wrappers)}))
-
-
-def block_count(keys: Keys) -> int:
-    """Without those that only predict further tokens."""
-    return keys["block_count"] - keys.get("nextn_predict_layers", 0)
 
 
 def rules_of(family: Family, keys: Keys) -> Iterator[Rule]:

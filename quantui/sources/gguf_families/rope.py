@@ -38,6 +38,11 @@ def rope_keys(config: Config, size: int, kinds: tuple[str, ...] = PLAIN) -> dict
     return keys | {f"rope.scaling.{key}": value for key, value in scaling.items()}
 
 
+def with_rope(config: Config, **settings: Any) -> Config:
+    """For a family that answers for these settings itself."""
+    return {**config, "rope_parameters": {**config["rope_parameters"], **settings}}
+
+
 def rope_tensors(config: Config, size: int) -> dict[str, list[float]]:
     rope = config["rope_parameters"]
     if rope["rope_type"] == "longrope":
