@@ -235,7 +235,8 @@ def _config_of_result(folder: Folder, model: GgufModel) -> dict[str, Any] | None
     """A result of ours keeps its original's config and tokenizer. Any others beside a GGUF file may not be its own."""
     if "/" in model.parts[0] or not (folder.has(CONFIG_FILE) and any(map(folder.has, VOCABULARIES))):
         return None
-    marked = folder.has("quantui.json") or any(file.startswith("Modelfile") for file in folder.files())
+    # A conversion has no record. Other tools write a Modelfile too, for several files at once.
+    marked = folder.has("quantui.json") or (folder.has("Modelfile") and len(models_among(folder.files())) <= 1)
     if not marked or shards.has_model(folder, config := config_in(folder)):
         return None
     return config if is_described_by(model, config) else None

@@ -156,6 +156,8 @@ def test_another_models_files_beside_it_are_not_used(theirs, tiny_model, floats,
         assert inspect_source(shutil.copy(theirs, folder)).config == inspect_source(theirs).config
         (folder / "model.safetensors").unlink(missing_ok=True)
     assert inspect_source(floats).folder == floats.parent
+    several = shutil.copytree(floats.parent, tmp_path / "several")
+    assert add_result(shutil.copy(theirs, several)).path == several / theirs.name
 
 
 def test_only_the_chosen_file_is_downloaded_and_only_when_it_is_needed(
