@@ -71,6 +71,7 @@ def of_plan(plan: Plan) -> str:
         ("Download", format_size(plan.download_bytes) if plan.download_bytes else "none"),
         ("Result", f"{format_size(plan.output_bytes)}{in_all}, from {format_size(plan.source_bytes)}"),
         *((f"  {size.name}", _planned(size)) for size in plan.sizes),
+        ("Vision tower", format_size(plan.companion_bytes) if plan.companion_bytes else ""),
         ("Time", f"about {format_duration(plan.seconds)} on {plan.device}"),
         ("To quantize", memory(plan.quantize_peak_bytes, plan.quantize_vram_bytes)),
         ("To chat", f"{memory(plan.chat_peak_bytes, plan.chat_vram_bytes)}, with {plan.context:,} tokens of context"),

@@ -15,9 +15,11 @@ from quantui.core.tracker import SCORING, SHARED_STAGES, stage_key
 from quantui.core.units import format_duration, format_size, parse_size
 from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
 from quantui.formats.destination import SHARD_BYTES, check_destination, held_bytes
+from quantui.formats.registry import FORMATS
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.memory import Budget, available_memory, free_disk
 from quantui.methods.recipe import Recipe
+from quantui.models.export import describe_model
 from quantui.models.registry import model_spec
 from quantui.models.spec import ModelSpec
 from quantui.models.validation import check_tensors
@@ -84,6 +86,8 @@ class Plan:
     """What a mix of GGUF types is called, such as Q4_K_M, in place of `scheme`."""
     sizes: list[PlannedSize] = field(default_factory=list)
     """If there are several, smallest first."""
+    companion_bytes: int = 0
+    """Of a vision tower in a file of its own, which comes on top of `output_bytes`."""
 
     @property
     def verdict(self) -> str:
@@ -183,7 +187,10 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
     spilled = footprint.activations - resident - held
     # While shards are joined, one of them is on disk twice.
     joining, working = min(planned.size, SHARD_BYTES), spilled + footprint.scratch
-    written = size + (max(working + joining, _trail_bytes(spec) * report) if several else max(working, joining))
+    companions = FORMATS[recipe.format].companion_bytes(describe_model(source, spec))
+    written = (
+        size + companions + (max(working + joining, _trail_bytes(spec) * report) if several else max(working, joining))
+    )
     obstacles += _disk_problems(source, download, destination, max(0, written - held_bytes(destination)))
     if spilled:
         notes.append(f"{format_size(spilled)} of calibration activations will be kept on disk to save memory.")
@@ -231,6 +238,7 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
         notes=notes,
         size_name=size_name(size_of(recipe)) if mixes_gguf_types(recipe) and not several else "",
         sizes=list(map(shown, sizes)) if several else [],
+        companion_bytes=companions,
     )
     # Should the GPU run out after all, what it held may go to RAM.
     budget = Budget(min(held + resident, room), resident)

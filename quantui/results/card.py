@@ -7,7 +7,7 @@ from typing import Any
 
 from quantui.core.atomic_files import atomic_write
 from quantui.core.units import format_size
-from quantui.formats.gguf.modelfile import modelfile_name
+from quantui.formats.gguf.modelfile import modelfile_name, projectors_in
 from quantui.formats.registry import FORMATS, readable_formats
 from quantui.models.export import runtimes_of
 from quantui.models.families.granite_moe import ORIGINAL_TYPE
@@ -27,6 +27,7 @@ def card_of(folder: Path, record: Record) -> Card:
     sizes = " to ".join(dict.fromkeys(format_size(each.size_bytes) for each in _extremes(record)))
     taken = f"The weights take {sizes}, and the original's {format_size(record.source_bytes)}."
     summary = _summary(lineage, format, runtimes, f"{'Converted' if record.imported else 'Made'} with QuantUI. {taken}")
+    summary += _pictures(folder)
     if not record.rounded:
         summary += ["", "The weights are floats, for another tool to round or read as they are."]
     as_mixtral = ORIGINAL_TYPE in read_json_object(folder / "config.json")
@@ -39,7 +40,8 @@ def unrecorded_card(folder: Path, format: str, lineage: Lineage) -> Card:
     """For weights that no job of QuantUI's made."""
     runtimes = runtimes_of(folder)
     made = "Saved with QuantUI, which did not quantize it and kept the linear layers' values."
-    return Card(_matter(lineage, format, runtimes), {"summary": _summary(lineage, format, runtimes, made)})
+    summary = _summary(lineage, format, runtimes, made) + _pictures(folder)
+    return Card(_matter(lineage, format, runtimes), {"summary": summary})
 
 
 def current_card(folder: Path, record: Record) -> str:
@@ -85,6 +87,13 @@ def _summary(lineage: Lineage, format: str, runtimes: list[str], made: str) -> l
         "",
         f"{made} The original's licence{f', {_as_text(str(licence))},' if licence else ''} applies.",
     ]
+
+
+def _pictures(folder: Path) -> list[str]:
+    if not (towers := projectors_in(folder)):
+        return []
+    name = _as_text(towers[0].name)
+    return ["", f"For pictures, give llama.cpp the vision tower too: `llama-server -m FILE --mmproj {name}`."]
 
 
 def _quality(report: Report | None) -> list[str]:

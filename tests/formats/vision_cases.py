@@ -54,6 +54,8 @@ def save_vision_model(folder, family, **overrides):
                 tensor.uniform_(1, 2).mul_(-1 if name.endswith("_min") else 1)
             elif family == "gemma4" and "q_norm" in name:  # Its attention has no scale of its own.
                 tensor.uniform_(0.15, 0.35)
+            elif family == "gemma3" and "language_model" in name and "norm" in name:  # It multiplies by 1 + weight.
+                tensor.uniform_(-0.5, 0.2)
             elif tensor.ndim > 1:
                 tensor.normal_(std=tensor[0].numel() ** -0.5)
             else:

@@ -27,6 +27,10 @@ def is_projector(name: str) -> bool:
     return name.startswith("mmproj-")
 
 
+def projectors_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*.gguf") if is_projector(path.name) and path.is_file())
+
+
 def modelfile_settings(template: str | None, stops: Iterable[str], sampling: Mapping[str, Any]) -> str:
     """All that follows the FROM line. `sampling` has the names of `Sampling`."""
     lines = [f'TEMPLATE """{template}"""'] if template else []

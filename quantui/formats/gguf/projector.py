@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantui.core.units import format_size
+from quantui.formats.gguf.modelfile import projectors_in
 from quantui.formats.gguf.towers import TOWERS, Tower, TowerTensor, Unsupported
 from quantui.sources.gguf_header import ALIGNMENT, SUFFIX
 from quantui.sources.headers import ITEM_BYTES, read_config
@@ -46,6 +47,9 @@ def projector_of(source: Source, name: str, width: int) -> tuple[Projector | Non
     `name` and `width` are the language model's. The source's side files must be there.
     """
     warnings = ["The audio tower is left out, so the result takes no sound."] * bool(source.config.get("audio_config"))
+    if source.gguf and not source.lone_gguf:
+        advice = "is left out. It fits this result too, so copy it there for pictures."
+        warnings += [f"The vision tower in {path.name} {advice}" for path in projectors_in(source.folder)]
     if not source.config.get("vision_config"):
         return None, warnings
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from gguf import LlamaFileType
 
 from quantui.formats.gguf.general import generic_name
-from quantui.formats.gguf.modelfile import is_projector, modelfile_of
+from quantui.formats.gguf.modelfile import modelfile_of, projectors_in
 from quantui.formats.sharing import SharedFile
 from quantui.sources.gguf_header import ALIGNMENT, SUFFIX, read_gguf_header
 from quantui.sources.local_names import holds_path
@@ -24,8 +24,7 @@ def shared_gguf(parts: Sequence[Path], hub_name: str | None) -> dict[str, Shared
     """One model's files, with its Modelfile and any vision tower."""
     path, folder = parts[0], parts[0].parent
     name, file = _without_local_name(path, hub_name) or (path.name, SharedFile(path=path))
-    towers = [each for each in folder.glob(f"*{SUFFIX}") if is_projector(each.name)]
-    others = [*parts[1:], *(each for each in towers if each.is_file() and not is_stray_link(folder, each.name))]
+    others = [*parts[1:], *(each for each in projectors_in(folder) if not is_stray_link(folder, each.name))]
     files = {name: file} | {each.name: SharedFile(path=each) for each in others}
     modelfile = modelfile_of(path)
     own = modelfile.read_bytes() if modelfile.is_file() and not is_stray_link(folder, modelfile.name) else b""

@@ -90,6 +90,8 @@ class Gemma3(_Gemma):
     def keys(self, config: Config) -> dict[str, Any]:
         size, slides = config["head_dim"], [kind == _SLIDING for kind in config["layer_types"]]
         keys = super().keys(config) | {"attention.key_length": size, "attention.value_length": size}
+        if all(slides):  # llama.cpp crashes on it.
+            raise UnsupportedError("a Gemma 3 whose blocks all have a window")
         if any(slides) and slides != _every(_PERIOD, len(slides)):
             raise UnsupportedError("a Gemma 3 whose blocks without a window are not every sixth")
         if config["query_pre_attn_scalar"] != _query_scalar(keys):
