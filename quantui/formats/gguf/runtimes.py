@@ -1,12 +1,15 @@
 """Which readers of GGUF would run a file as another model than it is."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from quantui.formats.gguf.general import PHI3
 from quantui.formats.gguf.modelfile import modelfile_of
 from quantui.sources.gguf_header import read_gguf_header
 
-_QWEN3_HEAD_SIZE = 128
+_QWEN3_HEAD_SIZE, _GEMMA3_HEAD_SIZE = 128, 256
+_GEMMA_TOKENIZERS = {"gemma3": "llama", "gemma4": "gemma4"}
 
 
 def gguf_obstacles(path: Path) -> dict[str, str]:
@@ -20,7 +23,7 @@ def gguf_obstacles(path: Path) -> dict[str, str]:
         obstacles["transformers"] = "it drops the biases of a Llama in a GGUF file"
     elif family == "qwen3" and keys.get("qwen3.attention.key_length") != _QWEN3_HEAD_SIZE:
         obstacles["transformers"] = f"it takes the heads of every Qwen3 in a GGUF file to be {_QWEN3_HEAD_SIZE} wide"
-    # Ollama runs Qwen3 in an engine of its own, and the other families in llama.cpp.
+    # Ollama runs Qwen3 and Gemma in an engine of its own, and the other families in llama.cpp.
     if family == "qwen3" and scaling == "yarn":
         obstacles["Ollama"] = "it leaves out YaRN's attention factor in Qwen3"
     elif family == "qwen3" and keys.get("tokenizer.ggml.pre") != "qwen2":
@@ -30,6 +33,21 @@ def gguf_obstacles(path: Path) -> dict[str, str]:
     if PHI3.search(str(keys.get("general.name"))):
         blind = ["transformers", "Ollama"] if family == "qwen3" else ["transformers"]
         obstacles |= dict.fromkeys(blind, "it does not let a GGUF file's special tokens take the spaces after them")
+    return obstacles | (_of_gemma(family, keys) if family in _GEMMA_TOKENIZERS else {})
+
+
+def _of_gemma(family: str, keys: Mapping[str, Any]) -> dict[str, str]:
+    """Both take some settings to be those of Google's models, whatever the file says."""
+    obstacles = {}
+    usual_blocks = "gemma3.attention.sliding_window" in keys and keys.get("gemma3.rope.freq_base_swa", 1e4) == 1e4
+    if family == "gemma4":
+        obstacles["transformers"] = "it reads only some of Gemma 4's settings from a GGUF file"
+    elif not usual_blocks:
+        obstacles = dict.fromkeys(("transformers", "Ollama"), "it gives every Gemma 3 the usual sliding blocks")
+    elif keys.get("gemma3.attention.key_length") != _GEMMA3_HEAD_SIZE or "gemma3.final_logit_softcapping" in keys:
+        obstacles["transformers"] = f"it gives every Gemma 3 heads of {_GEMMA3_HEAD_SIZE}, and no cap on its logits"
+    if keys.get("tokenizer.ggml.model") != _GEMMA_TOKENIZERS[family]:
+        obstacles["Ollama"] = "it splits the text of every Gemma as Gemma's own tokenizer does"
     return obstacles
 
 
