@@ -49,6 +49,7 @@ from quantui.pipeline.saving import open_writer, write_companions
 from quantui.pipeline.workspace import open_workspace
 from quantui.planning.footprint import REPORT_LENGTH, REPORT_WINDOWS
 from quantui.planning.job_spec import JobSpec
+from quantui.planning.output import rounds_again
 from quantui.planning.plan import Preparation, PreparedSize, prepare
 from quantui.planning.resources import torch_device
 from quantui.planning.sizes import mixes_gguf_types
@@ -200,7 +201,7 @@ class _Attempt:
             journal.warn(
                 f"{source.name} is already {scheme}, so it is converted exactly, with no calibration or report."
             )
-        elif source.quantized:
+        elif rounds_again(source, self._prepared.sizes[0].output.kept):
             journal.warn(
                 f"{source.name} is already quantized, in another way, so it is rounded a second time and any "
                 "report compares with it. Its float original would give a better result."
@@ -231,7 +232,8 @@ class _Attempt:
             step = self._tracker.counter(QUANTIZING, "steps", len(uniform) + 1)
             copy_model(self._checkpoint, uniform, journal.writer, step)
         else:
-            job = JobContext(streamed, size.recipe, uniform, self._store(streamed.device), journal.warn)
+            schemes = {**uniform, **size.output.kept}
+            job = JobContext(streamed, size.recipe, schemes, self._store(streamed.device), journal.warn)
             BlockLoop(job, self._tokens, executor, journal, self._tracker).run(size.output.allocation, probe)
         journal.commit(complete=True)
 

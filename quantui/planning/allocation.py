@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from quantui.core.ggml_types import GRIDS, ggml_scheme
+from quantui.core.ggml_types import GRIDS, GgmlScheme, ggml_scheme
 from quantui.core.scheme import Scheme
 from quantui.formats.base import Format
 from quantui.formats.description import GgufMatrix, MatrixShape, ModelDescription
@@ -45,16 +45,29 @@ def width_choices(spec: ModelSpec, scheme: Scheme, widths: Iterable[int]) -> Cho
     return {tuple(sublayer.linears[path].module for path in each.paths): schemes for sublayer, each in sets}
 
 
-def type_choices(model: ModelDescription, scheme: Scheme) -> Choices:
+def kept_schemes(model: ModelDescription, format: Format) -> dict[str, Scheme]:
+    """Of the linears that stay as the source has them. They were trained in MXFP4, so rounding could only lose."""
+    tensors, changes = model.source.tensors, model.source.changes
+
+    def in_mxfp4(module: str) -> bool:
+        whole = tensors.get(name := f"{module}.weight")
+        return name not in changes and (whole.dtype == "MXFP4" if whole else f"{module}.{MXFP4_CODES}" in tensors)
+
+    if not (GgmlScheme.weight_type in format.weight_types and model.gguf and model.source.quantized):
+        return {}
+    stacks = (each.modules for each in model.gguf().matrices if each.run and all(map(in_mxfp4, each.modules)))
+    return {module: ggml_scheme("MXFP4") for modules in stacks for module in modules if module in model.linears}
+
+
+def type_choices(model: ModelDescription, scheme: Scheme, kept: Mapping[str, Scheme]) -> Choices:
     """Each GGUF type whose blocks fit."""
     assert model.gguf
 
     def choices(matrix: GgufMatrix) -> dict[Width, Scheme]:
         if not matrix.run:
             return {8: at_width(scheme, 8)}
-        # The model was trained in that type, so rounding it again could only lose.
-        if all(f"{module}.{MXFP4_CODES}" in model.source.tensors for module in matrix.modules):
-            return {"MXFP4": ggml_scheme("MXFP4")}
+        if own := kept.get(matrix.modules[0]):
+            return {str(own): own}
         return {name: ggml_scheme(name) for name in GRIDS if matrix.run % ggml_scheme(name).group_size == 0}
 
     return {matrix.modules: choices(matrix) for matrix in model.gguf().matrices}

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from quantui.core.errors import QuantUIError
 from quantui.core.scheme import BIT_WIDTHS, Scheme
@@ -20,7 +20,7 @@ from quantui.models.families.granite_moe import can_be_mixtral
 from quantui.models.layout import EMBEDDING, HEAD
 from quantui.models.registry import model_spec
 from quantui.models.spec import ModelSpec
-from quantui.planning.allocation import Allocation, sizes_of, type_choices, under_name, width_choices
+from quantui.planning.allocation import Allocation, kept_schemes, sizes_of, type_choices, under_name, width_choices
 from quantui.sources.source import Source
 
 
@@ -33,6 +33,8 @@ class Output:
     allocation: Allocation | None = None
     """With a size target or a GGUF type's name, unless it has room for the widest everywhere."""
     rounds_tables: bool = False
+    kept: Mapping[str, Scheme] = field(default_factory=dict)
+    """The linears that stay as the source has them."""
 
     @property
     def linear_budget(self) -> int | None:
@@ -41,7 +43,7 @@ class Output:
 
 def plan_output(source: Source, spec: ModelSpec, recipe: Recipe) -> Output:
     format, model = FORMATS[recipe.format], describe_model(source, spec)
-    widths, counts = usable_widths(recipe), Counter(model.linears.values())
+    widths = usable_widths(recipe)
     check_rows(format, model.linears)
     if spec.has_experts and recipe.mixes_types and not format.rounds_tables:
         raise QuantUIError(
@@ -50,26 +52,27 @@ def plan_output(source: Source, spec: ModelSpec, recipe: Recipe) -> Output:
         )
     size = _group_size(source, spec, recipe)
     scheme = WEIGHT_TYPES[recipe.weight_type](recipe.bits, size, not recipe.asymmetric)
-    kept = format.other_bytes(model)
+    others, kept = format.other_bytes(model), kept_schemes(model, format)
+    counts = Counter((shape, kept.get(module)) for module, shape in model.linears.items())
 
     def size_at(bits: int) -> int:
         own = replace(scheme, bits=bits)
-        return kept + sum(count * format.linear_bytes(shape, own) for shape, count in counts.items())
+        return others + sum(count * format.linear_bytes(shape, held or own) for (shape, held), count in counts.items())
 
     if not recipe.rounds:  # The floats keep their type, and take what the floats of 8-bit or of 4-bit codes would.
         return Output(scheme, size_at(8 if model.dtype == "F32" else 4))
     target = usual_bytes(recipe.gguf_type, model) if recipe.gguf_type else recipe.target_size
     if target is None:
-        return Output(scheme, size_at(recipe.bits), None, format.rounds_tables)
+        return Output(scheme, size_at(recipe.bits), None, format.rounds_tables, kept)
     nearest = replace(scheme, bits=min(widths, key=lambda bits: abs(size_at(bits) - target)))
     tables = model.tables if format.rounds_tables else {}
-    choices = type_choices(model, scheme) if tables else width_choices(spec, scheme, widths)
+    choices = type_choices(model, scheme, kept) if tables else width_choices(spec, scheme, widths)
     sizes = sizes_of(under_name(choices, recipe.gguf_type), model, format)
     # What a format keeps counts the tables at 8 bits.
-    fixed = kept - sum(format.linear_bytes(shape, replace(scheme, bits=8)) for shape in tables.values())
+    fixed = others - sum(format.linear_bytes(shape, replace(scheme, bits=8)) for shape in tables.values())
     smallest, largest = (fixed + sum(end(own.values()) for own in sizes.values()) for end in (min, max))
     if target >= largest == size_at(widths[-1]):
-        return Output(nearest, largest)
+        return Output(nearest, largest, None, format.rounds_tables, kept)
     if target < smallest:
         narrowest = "in the narrowest types that fit it" if tables else f"at {widths[0]} bits"
         other = (
@@ -80,21 +83,21 @@ def plan_output(source: Source, spec: ModelSpec, recipe: Recipe) -> Output:
             f"{recipe.gguf_type or 'the target'} at {format_size(target)}. "
             f"{'Choose a larger type' if recipe.gguf_type else 'Raise the target'}, or choose a smaller model.{other}"
         )
-    return Output(
-        nearest, min(target, largest), Allocation(target - fixed, choices, sizes, tables), format.rounds_tables
-    )
+    allocation = Allocation(target - fixed, choices, sizes, tables)
+    return Output(nearest, min(target, largest), allocation, format.rounds_tables, kept)
 
 
 def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
     """What a plan should say about the source and the format."""
-    notes = []
-    if source.quantized:
+    spec, widths = model_spec(source), usable_widths(recipe) if recipe.mixes_types else [scheme.bits]
+    format, model = FORMATS[recipe.format], describe_model(source, spec)
+    kept = kept_schemes(model, format)
+    notes = ["The weights that are in MXFP4 stay as they are, whatever the size asked for."] if kept else []
+    if rounds_again(source, kept):
         notes.append(
             "The source is already quantized. If it has this scheme it is converted exactly, in much less time. "
             "Otherwise it is rounded a second time, and its float original would give a better result."
         )
-    spec, widths = model_spec(source), usable_widths(recipe) if recipe.mixes_types else [scheme.bits]
-    format, model = FORMATS[recipe.format], describe_model(source, spec)
     schemes: list[Scheme] = [replace(scheme, bits=bits) for bits in widths if format.weight_types]
     if spec.structure and (left := spec.structure.unquantized):
         kinds = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in left))
@@ -114,6 +117,10 @@ def output_notes(source: Source, recipe: Recipe, scheme: Scheme) -> list[str]:
         runtimes = [runtime for runtime, reason in obstacles.items() if not reason]
         notes.append(f"The result is in the {recipe.format} format, for {', '.join(['QuantUI', *runtimes])}.")
     return notes
+
+
+def rounds_again(source: Source, kept: Mapping[str, Scheme]) -> bool:
+    return source.quantized and not (kept and kept.keys() >= encoded_modules(source.tensors))
 
 
 def saved_as_mixtral(source: Source, recipe: Recipe) -> bool:

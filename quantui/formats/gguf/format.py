@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quantui.core.scheme import Scheme
+from quantui.core.ggml_types import GgmlScheme
+from quantui.core.scheme import IntScheme, Scheme
 from quantui.formats.base import Encoding, Format, ModelWriter, Support
 from quantui.formats.description import Export, MatrixShape, ModelDescription
 from quantui.formats.gguf import sizes
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 class GgufFormat(Format):
     name, title, library, suffix, own_files = "gguf", "GGUF", "gguf", SUFFIX, (MODELFILE,)
     runtimes = dict.fromkeys(("transformers", "llama.cpp", "Ollama"), Support((4, 5, 8), (4,), mixed=True))
+    weight_types = (IntScheme.weight_type, GgmlScheme.weight_type)
     group_size = LEGACY_BLOCK
     fp16_scales = widens = rounds_tables = True
     no_tensor_parallel = "llama.cpp shares a GGUF model among any number of GPUs."
