@@ -12,12 +12,14 @@ from quantui.models.families.llama import FAMILIES
 from quantui.models.layout import EMBEDDING, HEAD
 from quantui.models.spec import ModelSpec
 from quantui.sources.gguf_families.family import BODY, Family, UnsupportedError
-from quantui.sources.gguf_families.registry import is_unused, rules_of
+from quantui.sources.gguf_families.registry import is_for_drafts, is_unused, rules_of
 from quantui.sources.gguf_families.rules import Place, places_of
 from quantui.sources.source import Source
 
 Shapes = dict[str, tuple[int, ...]]
 _EMBEDDING_LEAF = EMBEDDING.removeprefix(BODY)
+# Ollama does not load a Qwen3.5 that has it.
+_NO_DRAFTS = "The multi-token-prediction layer is not written, so llama.cpp cannot draft with it. Replies are the same."
 
 
 def gguf_architecture(
@@ -71,7 +73,7 @@ def _architecture(
         matrices=_matrices(modules, places),
         shapes={name: (len(values),) for name, values in derived.items()} | shapes,
         config=_unwrapped(family, source, spec, config) if wrapped else source.float_config(),
-        notes=family.notes(config),
+        notes=family.notes(config) + [_NO_DRAFTS] * any(is_for_drafts(keys, name) for name in ignored),
     )
 
 

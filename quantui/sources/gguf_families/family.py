@@ -80,6 +80,7 @@ class Family:
         return {own: single(keys, key) for own, key in self.names.items()} | {
             "model_type": self.model_types[0],
             "architectures": [self.model_class],
+            "num_hidden_layers": block_count(keys),
             "vocab_size": file.shapes[EMBEDDING][0],
             "max_position_embeddings": keys["context_length"],
             "tie_word_embeddings": HEAD not in file.shapes,

@@ -41,7 +41,7 @@ class Qwen35(LlamaLike):
     model_types, model_class, architectures = ("qwen3_5_text",), "Qwen3_5ForCausalLM", ("qwen35",)
     wrappers = ("qwen3_5",)
     names, partial_rope = _NAMES, True
-    unused = r"^(model\.)?(mtp|visual)\."
+    unused = r"^(model\.)?visual\."
 
     def keys(self, config: Config) -> dict[str, Any]:
         size = config["linear_key_head_dim"]

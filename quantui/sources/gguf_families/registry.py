@@ -46,8 +46,13 @@ def rules_of(family: Family, keys: Keys) -> Iterator[Rule]:
 
 def is_unused(family: Family, keys: Keys, name: str) -> bool:
     """Whether a tensor, by either side's name, is known to do nothing for text."""
+    return bool(re.search(family.unused, name)) or is_for_drafts(keys, name)
+
+
+def is_for_drafts(keys: Keys, name: str) -> bool:
+    """Whether it belongs to a block that only predicts further tokens."""
     block = _BLOCK.match(name)
-    return bool(re.search(family.unused, name) or (block and int(block[1]) >= block_count(keys)))
+    return int(block[1]) >= block_count(keys) if block else name.startswith(("mtp.", "model.mtp."))
 
 
 def config_from_gguf(
