@@ -10,6 +10,7 @@ import torch
 
 from quantui.core.errors import QuantUIError, require_choice
 from quantui.core.front_end import remedy
+from quantui.core.ggml_types import GgmlScheme
 from quantui.core.paths import typed_path
 from quantui.core.progress import OnProgress
 from quantui.core.scheme import IntScheme, Scheme
@@ -154,6 +155,10 @@ def _require_codes(format: Format, checkpoint: Checkpoint, stored: Schemes) -> N
             raise QuantUIError(
                 f"{module} is not made of integers in runs of 32 adjacent columns, as happens with activation order "
                 f"or FP8, so {format.name} cannot hold it exactly. Choose the float format, or quantize it anew."
+            )
+        if isinstance(scheme, GgmlScheme):
+            raise QuantUIError(
+                f"{module} is {scheme}, which converts only to floats. Choose the float format, or quantize it anew."
             )
         if scheme and scheme.weight_type not in format.weight_types:
             raise QuantUIError(

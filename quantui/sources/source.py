@@ -166,6 +166,8 @@ def _find(model: str | Path, revision: str | None) -> tuple[Folder, str | None]:
     if is_address(typed) or not (tagged or os.path.exists(path)):  # noqa: PTH110
         if found := isinstance(model, str) and _on_hub(typed, revision):
             return found
+        if typed.lower().endswith(SUFFIX):
+            raise QuantUIError(f"There is no file {typed!r:.200}. Check the path, or write owner/model/file.gguf.")
         raise QuantUIError(f"{typed!r:.200} is neither a folder nor a Hub name. Check the path, or write owner/model.")
     if revision:
         raise QuantUIError(f"{path.resolve()} is on this machine, so it has no revisions. Leave the revision out.")
@@ -208,6 +210,8 @@ def _whole(folder: Folder, choice: str | None) -> Source:
     if choice:
         raise folder.missing_error(f"{folder.name} holds no GGUF model, so leave out the :{choice:.80}.")
     if config is None:
+        if others := sorted(file for file in folder.files() if file.endswith(SUFFIX) and not file.startswith(".")):
+            return _whole(folder, others[0])  # Its name is no model's, and its header says what it is.
         advice = "Give the folder that holds the model's config and weights, or a GGUF file."
         if folder.has(adapter.CONFIG_FILE):
             advice = "It has an adapter's config: an adapter needs its adapter_model file, and cannot be a base."

@@ -14,6 +14,7 @@ from tests.hub_stand_in import serve_hub
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:deprecated")  # The client's word on /v1/completions.
 def test_it_is_added_scored_chatted_with_served_and_planned(page, tiny_model, tmp_path):
     def add(model, original=""):
         press(page, "Add a checkpoint")

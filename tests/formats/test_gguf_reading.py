@@ -279,7 +279,6 @@ def test_wrong_keys_and_tensors_are_named(theirs, tmp_path):
     nan_scale[0][7, :2] = 255
     cases = [
         ({"general.architecture": text("next-year")}, {}, "next-year"),
-        ({"general.architecture": text("clip")}, {}, "a vision tower"),
         ({"general.type": text("adapter")}, {}, "an adapter"),
         ({"general.type": text("imatrix")}, {}, "an importance matrix"),
         ({"llama.embedding_length": None}, {}, "embedding_length"),
@@ -298,6 +297,17 @@ def test_wrong_keys_and_tensors_are_named(theirs, tmp_path):
     for own_keys, own_tensors, message in cases:
         with pytest.raises(QuantUIError, match=message):
             quantui.load(write(tmp_path / "m.gguf", keys | own_keys, tensors | own_tensors))
+
+
+def test_what_is_no_model_or_cannot_be_done_is_named(theirs, tmp_path):
+    with pytest.raises(QuantUIError, match="is Q3_K, which converts only to floats"):
+        quantui.convert(theirs, tmp_path / "out", format="gguf")
+    with pytest.raises(QuantUIError, match="There is no file"):
+        inspect_source(tower := tmp_path / "vision" / "mmproj-F16.gguf")
+    write(tower, {"general.architecture": text("clip")}, {"v.post_ln.weight": (np.ones(8, np.float32), None)})
+    for named in (tower, tower.parent):
+        with pytest.raises(QuantUIError, match=r"mmproj-F16\.gguf is a vision tower"):
+            inspect_source(named)
 
 
 def test_parts_that_do_not_belong_together_are_named(parts, tmp_path):
