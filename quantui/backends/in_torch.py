@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from quantui.backends.kernels import Kernels
 from quantui.backends.library import fastest_native, native_library
 from quantui.backends.packing import Packer
-from quantui.core.scheme import IntScheme
+from quantui.core.ggml_types import GgmlScheme
+from quantui.core.scheme import IntScheme, Scheme
 from quantui.core.weights import QuantizedWeight
+from quantui.models.tensors import in_bytes
 
 # Beside wider weights' error, that of int8 activations would no longer be small.
 _WIDEST_BITS = 4
@@ -42,14 +44,19 @@ def on_kernels(linears: Mapping[str, nn.Linear], weights: Mapping[str, Quantized
     They stay in floats if any of the weights has a scheme with no such kernel.
     """
     prepare = kernel_linears(next(iter(linears.values())).weight.device)
-    schemes = {weight.scheme for weight in weights.values()}
-    if prepare is None or not all(isinstance(each, IntScheme) and each.bits <= _WIDEST_BITS for each in schemes):
+    if prepare is None or not all(_suits_kernels(weight.scheme) for weight in weights.values()):
         yield
         return
     try:
         for name, linear in linears.items():
-            vars(linear)["forward"] = prepare(weights[name], linear.bias)
+            weight = in_bytes(linear.weight) if isinstance(weights[name].scheme, GgmlScheme) else weights[name]
+            vars(linear)["forward"] = prepare(weight, linear.bias)
         yield
     finally:
         for linear in linears.values():
             vars(linear).pop("forward", None)
+
+
+def _suits_kernels(scheme: Scheme) -> bool:
+    """GGUF's types do at any width, since llama.cpp runs them on int8 activations too."""
+    return isinstance(scheme, GgmlScheme) or (isinstance(scheme, IntScheme) and scheme.bits <= _WIDEST_BITS)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quantui.core.errors import QuantUIError
 from quantui.core.ggml_types import GgmlScheme
-from quantui.core.weights import QuantizedWeight
+from quantui.core.weights import QuantizedWeight, rows_of
 from quantui.formats.reader import Checkpoint
 from quantui.models.layout import EMBEDDING, HEAD
 from quantui.models.running_types import BLOCKS_RUN_AS
@@ -36,7 +36,7 @@ def to_run(checkpoint: Checkpoint, module: str, weight: QuantizedWeight | Tensor
     if isinstance(weight, Tensor):
         return _narrowed(weight) if checkpoint.encodes(f"{module}.weight") else weight
     if isinstance(weight.scheme, GgmlScheme):
-        weight = _in_bytes(weight)
+        weight = in_bytes(weight)
         checkpoint.require_finite(module, weight.scales)
     return weight
 
@@ -46,16 +46,16 @@ def _narrowed(tensor: Tensor) -> Tensor:
     return tensor.half() if max(map(abs, tensor.aminmax())) <= _LARGEST_HALF else tensor
 
 
-def _in_bytes(weight: QuantizedWeight) -> QuantizedWeight:
+def in_bytes(weight: QuantizedWeight | Tensor) -> QuantizedWeight:
     """Rounded to 8 bits, some rows at a time. Beside the type's own error, this one's is small."""
     (rows, columns), size = weight.shape, BLOCKS_RUN_AS.group_size
     codes, scales = torch.empty(rows, columns // size, size, dtype=torch.uint8), torch.empty(rows, columns // size)
     step = max(1, _WIDENED_AT_ONCE // columns)
     for some in (slice(first, first + step) for first in range(0, rows, step)):
-        groups = weight.take_rows(some).dequantize().unflatten(1, (-1, size))
+        groups = rows_of(weight, some).unflatten(1, (-1, size))
         # Nudged, so that fp16 rounds it up: no code then overflows, and no scale is zero.
         scales[some] = (groups.abs().amax(-1) * ((1 + 2**-10) / 127) + 2**-24).half()
-        codes[some] = groups.div_(scales[some, :, None]).round_().add_(BLOCKS_RUN_AS.mid_code)
+        codes[some] = groups.div(scales[some, :, None]).round_().add_(BLOCKS_RUN_AS.mid_code)
     return QuantizedWeight(BLOCKS_RUN_AS, codes.flatten(1).view(torch.int32), scales)
 
 

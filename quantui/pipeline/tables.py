@@ -44,8 +44,8 @@ class Tables:
         embedding = next((name for name in alike if name != head), head)
         inputs: dict[str, list[tuple[Tensor, Tensor]]] = {name: [] for name in samples}
         if head:
-            weighted = [self._head_inputs(window) for window in final]
-            inputs[head].append((torch.cat(weighted[: -len(tested)]), torch.cat(weighted[-len(tested) :])))
+            weighted = self._head_inputs(final)
+            inputs[head].append((weighted[: -tested.numel()], weighted[-tested.numel() :]))
         if embedding and self._gradients.exists():
             # Half of them stand for all in the trial, as the other half do in the Hessian.
             gradients = self._embedding_inputs(embedding, tested, places) * 2**0.5
@@ -71,11 +71,12 @@ class Tables:
             parts.append(rounded.to(torch.device("cpu")))
         return QuantizedWeight.stack_rows(parts)
 
-    def _head_inputs(self, hidden: Tensor) -> Tensor:
-        """Each counts by how much independent errors in the logits would move its distribution."""
-        normed = self._model.head_input(hidden)[0]
-        peaked = [self._model.logits(rows).softmax(1).square_().sum(1) for rows in normed.split(LOGIT_ROWS)]
-        return normed * (self._model.structure.logit_scale * (1 - torch.cat(peaked)).clamp(min=0).sqrt())[:, None]
+    def _head_inputs(self, final: Activations) -> Tensor:
+        """Scaled by how far independent errors in the logits would move the distributions of a sample of them."""
+        model = self._model
+        normed = torch.cat([model.head_input(window)[0] for window in final])
+        peaked = model.logits(normed[:: -(-len(normed) // LOGIT_ROWS)]).softmax(1).square_().sum(1)
+        return normed.mul_(model.structure.logit_scale * (1 - peaked.mean()).clamp(min=1e-3).sqrt())
 
     def _embedding_inputs(self, module: str, tested: Tensor, places: Sequence[int]) -> Tensor:
         """The gradients at the table itself. Some families multiply its rows before the first block."""
