@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
@@ -70,9 +70,12 @@ def plan(
     **options: Unpack[JobOptions],
 ) -> Plan:
     """What quantizing `model` and chatting with the result would take. Downloads no weights."""
+    from quantui.planning.gguf_fit import gguf_fit, pools_here
     from quantui.planning.plan import prepare
 
-    return prepare(job_spec(model, **options), context, output).plan
+    prepared = prepare(spec := job_spec(model, **options), context, output)
+    fit = gguf_fit(prepared.source, context, pools_here()) if spec.recipe.format == "gguf" else None
+    return replace(prepared.plan, gguf=fit)
 
 
 def quantize(

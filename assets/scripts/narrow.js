@@ -19,4 +19,14 @@
       update(mixes ? { interactive: true } : { interactive: false, value: "" }),
     ];
   },
+
+  // A GGUF type or a target size takes the place of bits.
+  sizes: (bitsInfo, targetInfo) => (format, types, target) => {
+    const gguf = format === "gguf";
+    return [
+      { elem_classes: gguf ? [] : ["off"] },
+      { interactive: !(target?.trim() || (gguf && types?.length)), info: bitsInfo[+gguf] },
+      { info: targetInfo[+gguf] },
+    ].map((changes) => ({ __type__: "update", ...changes }));
+  },
 })

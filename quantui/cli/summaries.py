@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from quantui.engine.reply import Reply
     from quantui.jobs.store import Job
     from quantui.pipeline.job import Result
+    from quantui.planning.gguf_fit import GgufFit
     from quantui.planning.plan import Plan, PlannedSize
     from quantui.results.record import Report, Size
     from quantui.results.shared_files import Shared
@@ -78,7 +79,17 @@ def of_plan(plan: Plan) -> str:
         *(("Chat runs", _placed(share)) for share in plan.chat_placement if plan.chat_vram_bytes),
         ("Free now", memory(plan.available_ram_bytes, plan.available_vram_bytes)),
     ]
-    return "\n".join([_table(rows), "", plan.verdict, *(f"- {line}" for line in (*plan.problems, *plan.notes))])
+    lines = [_table(rows), "", plan.verdict, *(f"- {line}" for line in (*plan.problems, *plan.notes))]
+    return "\n".join([*lines, "", _gguf_types(plan.gguf)] if plan.gguf else lines)
+
+
+def _gguf_types(fit: GgufFit) -> str:
+    def row(size: int) -> str:
+        pool = fit.pool_for(size)
+        return f"{format_size(size):<10}{format_size(fit.needed(size))}, {f'in {pool}' if pool else 'too large'}"
+
+    rows = [(f"  {name}", row(fit.file_bytes[name])) for name in fit.common_types]
+    return f"{_table([('GGUF type', 'file      to run in llama.cpp'), *rows])}\n\n{fit.advice}"
 
 
 def _planned(size: PlannedSize) -> str:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from quantui.hardware import nvidia_driver
 
@@ -36,13 +37,9 @@ class Gpu:
 
 def probe_gpus() -> tuple[list[Gpu], str]:
     """The usable GPUs or, with none, the reason."""
-    command = [sys.executable, "-I", "-S", nvidia_driver.__file__]
-    try:
-        answer = subprocess.run(command, capture_output=True, check=True, timeout=_DRIVER_TIMEOUT_SECONDS)
-    except subprocess.SubprocessError:
+    gpus, driver = _ask_driver()
+    if driver is None:
         return [], "The NVIDIA driver did not answer. Check it with nvidia-smi."
-    driver = json.loads(answer.stdout)
-    gpus = [Gpu(**device | {"capability": tuple(device["capability"])}) for device in driver["devices"]]
     if not gpus:
         return [], _why_none(driver["status"])
 
@@ -59,6 +56,21 @@ def probe_gpus() -> tuple[list[Gpu], str]:
             f"Update the driver, or install a torch built for CUDA {driver_major}."
         )
     return gpus, ""
+
+
+def nvidia_gpus() -> list[Gpu]:
+    """Also those that this torch cannot use, since other programs may."""
+    return _ask_driver()[0]
+
+
+def _ask_driver() -> tuple[list[Gpu], dict[str, Any] | None]:
+    command = [sys.executable, "-I", "-S", nvidia_driver.__file__]
+    try:
+        answer = subprocess.run(command, capture_output=True, check=True, timeout=_DRIVER_TIMEOUT_SECONDS)
+    except subprocess.SubprocessError:
+        return [], None
+    driver = json.loads(answer.stdout)
+    return [Gpu(**device | {"capability": tuple(device["capability"])}) for device in driver["devices"]], driver
 
 
 def _why_none(status: int | None) -> str:

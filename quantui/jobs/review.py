@@ -7,14 +7,16 @@ from pathlib import Path
 
 from quantui.core.paths import unquote
 from quantui.engine.reply import DEFAULT_CONTEXT
+from quantui.formats.encoding import encoding_of
 from quantui.jobs.caller import Limits
 from quantui.jobs.naming import free_name
 from quantui.jobs.preflight import admit_spec, prepare_spec
 from quantui.jobs.preview import Preview, preview
 from quantui.jobs.store import with_moved_files
 from quantui.methods.recipe import Recipe
-from quantui.planning.breakdown import Breakdown, break_down
+from quantui.planning.breakdown import CACHE, WEIGHTS, WORKING, Breakdown, MemoryUse, break_down
 from quantui.planning.command import quantize_command
+from quantui.planning.gguf_fit import USUAL_TYPE, GgufFit, gguf_fit, pools_here, shortfall
 from quantui.planning.job_spec import JobSpec
 from quantui.planning.plan import Plan, Preparation
 from quantui.planning.recommendation import PATIENCE_SECONDS, recommend
@@ -24,6 +26,7 @@ from quantui.sources.source import Source
 DEMO = JobSpec(DEMO_MODEL, Recipe(effort="fast", samples=16))
 DEMO_PROMPT = "Explain in two sentences why the sky is blue."
 _PUBLIC_PATIENCE_SECONDS = 180  # Others are waiting.
+_BUILT_ON_LLAMA_CPP = ("llama.cpp", "Ollama")
 _PREVIEWING = threading.Lock()  # Each preview is a process of half a gigabyte.
 
 
@@ -40,6 +43,7 @@ class Draft:
 
 @dataclass(frozen=True)
 class Review:
+    draft: Draft
     spec: JobSpec
     """With nothing left undecided."""
     reason: str
@@ -50,8 +54,18 @@ class Review:
     """What the command calls the uploads: the app's own copies or, in a public app, files for the user to supply."""
 
 
-def review(draft: Draft, source: Source, limits: Limits | None = None) -> Review:
+def fit_of(source: Source, context: int, memory: int | None, limits: Limits | None = None) -> GgufFit:
+    """In `memory` bytes, or else on this machine, unless that is a public app's and so not the user's."""
+    return gguf_fit(source, context, {"memory": memory} if memory else {} if limits else pools_here())
+
+
+def review(draft: Draft, source: Source, limits: Limits | None = None, fit: GgufFit | None = None) -> Review:
+    """`fit` is for a draft in the gguf format."""
     admit_spec(draft.spec, draft.uploads, limits)
+    recipe = draft.spec.recipe
+    # A source of integer weights is left to the bits, which can keep them exactly.
+    if fit and "gguf_type" in draft.undecided and not encoding_of(source).widths:
+        recipe = replace(recipe, gguf_type=fit.suggested or USUAL_TYPE)
 
     @cache
     def prepared(spec: JobSpec) -> Preparation:
@@ -62,8 +76,8 @@ def review(draft: Draft, source: Source, limits: Limits | None = None) -> Review
         return prepared(replace(draft.spec, recipe=replace(recipe, calibration=()), report_text=None)).plan
 
     advice = recommend(
-        draft.spec.recipe,
-        draft.undecided,
+        recipe,
+        draft.undecided - {"gguf_type"},
         plan_without_texts,
         draft.runtime,
         _PUBLIC_PATIENCE_SECONDS if limits else PATIENCE_SECONDS,
@@ -71,13 +85,29 @@ def review(draft: Draft, source: Source, limits: Limits | None = None) -> Review
     chosen = prepared(spec := replace(draft.spec, recipe=advice.recipe))
     names = _plain_names(draft.uploads) if limits else {upload: upload for upload in draft.uploads}
     command = _command(with_moved_files(spec, names), source)
-    return Review(spec, advice.reason, chosen.plan, break_down(chosen, advice.recipe), command, [*names.values()])
+    plan, breakdown = chosen.plan, break_down(chosen, advice.recipe)
+    if fit and draft.runtime in _BUILT_ON_LLAMA_CPP:
+        plan, breakdown = _in_llama_cpp(plan, breakdown, fit)
+    return Review(draft, spec, advice.reason, plan, breakdown, command, [*names.values()])
 
 
 def preview_draft(draft: Draft, source: Source, limits: Limits | None = None) -> Preview:
     admit_spec(draft.spec, draft.uploads, limits)
     with _PREVIEWING:
         return preview(source.name, draft.spec.recipe, source.revision, trust_remote_code=source.trust_remote_code)
+
+
+def _in_llama_cpp(plan: Plan, breakdown: Breakdown, fit: GgufFit) -> tuple[Plan, Breakdown]:
+    """What it takes to chat there, in place of what QuantUI's own chat would."""
+    size = max((each.output_bytes for each in plan.sizes), default=plan.output_bytes)
+    plan = replace(plan, sizes=[replace(each, chat_peak_bytes=fit.needed(each.output_bytes)) for each in plan.sizes])
+    if plan.can_quantize:
+        problem = shortfall(fit, size)
+        plan = replace(plan, fits=not problem, problems=[problem] if problem else [])
+    parts = {WEIGHTS: size, CACHE: fit.cache_bytes, WORKING: fit.working_bytes}
+    pools = [pool] if (pool := fit.pool_for(size)) else [*fit.pools][-1:]
+    uses = [MemoryUse(f"{pool}, in llama.cpp", parts, fit.pools[pool]) for pool in pools]
+    return plan, replace(breakdown, chatting=uses)
 
 
 def _plain_names(uploads: tuple[str, ...]) -> dict[str, str]:

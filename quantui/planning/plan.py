@@ -26,6 +26,7 @@ from quantui.models.validation import check_tensors
 from quantui.planning.chat import plan_chat
 from quantui.planning.duration import stage_seconds
 from quantui.planning.footprint import REPORT_LENGTH, job_footprint, windows_per_batch
+from quantui.planning.gguf_fit import GgufFit
 from quantui.planning.job_spec import JobSpec
 from quantui.planning.output import Output, output_notes, parameter_count, plan_output
 from quantui.planning.resources import choose_device, device_name
@@ -88,6 +89,8 @@ class Plan:
     """If there are several, smallest first."""
     companion_bytes: int = 0
     """Of a vision tower in a file of its own, which comes on top of `output_bytes`."""
+    gguf: GgufFit | None = None
+    """What llama.cpp has room for here. Only `quantui.plan` works it out, and only for the gguf format."""
 
     @property
     def verdict(self) -> str:

@@ -32,13 +32,14 @@ def recommend(
     recipe = replace(recipe, **{name: getattr(Recipe(), name) for name in undecided})
     size = why = ""
 
-    narrows = "bits" in undecided and recipe.target_size is None and runtime is None
+    narrows = "bits" in undecided and not recipe.mixes_types and runtime is None
     if narrows and 3 in FORMATS[recipe.format].widths(not recipe.asymmetric, mixed=False):
         narrower = replace(recipe, bits=3)
         if not _runs_here(plan_for, recipe) and _runs_here(plan_for, narrower):
             recipe, size = narrower, " (at 4 it would not fit this machine's memory)"
 
-    if "method" in undecided and recipe.bits == 8 and recipe.target_size is None:
+    only_q8 = recipe.gguf_type == "Q8_0" and not plan_for(recipe).sizes
+    if "method" in undecided and (only_q8 or (recipe.bits == 8 and not recipe.mixes_types)):
         recipe, why = replace(recipe, method="rtn"), "loses almost nothing at that width"
     elif "method" in undecided and not plan_for(recipe).can_quantize:
         lighter = (replace(recipe, method=method) for method in list(METHODS)[1:])
@@ -61,10 +62,17 @@ def _runs_here(plan_for: Callable[[Recipe], Plan], recipe: Recipe) -> bool:
 
 
 def _sentence(recipe: Recipe, plan: Plan, size: str, why: str) -> str:
-    width = "Mixed widths take" if recipe.target_size else f"{recipe.bits} bits take"
+    made = f"{format_size(plan.output_bytes)}{size}"
+    if not recipe.mixes_types:
+        width = f"{recipe.bits} bits take"
+    elif plan.sizes:
+        width = f"{len(plan.sizes)} sizes take"
+        made = f"between {format_size(plan.sizes[0].output_bytes)} and {format_size(plan.sizes[-1].output_bytes)}"
+    else:
+        width = f"{recipe.gguf_type} takes" if recipe.gguf_type else "Mixed widths take"
     method = recipe.method_label + f" at {recipe.effort} effort" * recipe.has_effort
     caution = "; below 4 bits, expect clearly worse answers" if recipe.bits < 4 else ""
     return (
-        f"{width} it from {format_size(plan.source_bytes)} to {format_size(plan.output_bytes)}{size}, "
+        f"{width} it from {format_size(plan.source_bytes)} to {made}, "
         f"and {method} {why or f'takes about {format_duration(plan.seconds)}'}{caution}."
     )

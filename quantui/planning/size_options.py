@@ -44,10 +44,12 @@ def parse_types(typed: object) -> list[str]:
 def _refuse_integer_options(options: Mapping[str, Any], size: str, is_gguf: bool) -> None:
     if "bits" in options:
         raise QuantUIError(f"{size} chooses the bits for each layer. Give one or the other.")
-    for option, label in (("group_size", "Group size"), ("asymmetric", "Asymmetric")):
+    for option, on_page in (("group_size", "Set Group size to Auto"), ("asymmetric", "Untick Asymmetric")):
         if is_gguf and options.get(option):
-            undo = remedy(command=f"Leave out the {option.replace('_', '-')} option", page=f"Clear {label}")
+            undo = remedy(
+                command=f"Leave out the {option.replace('_', '-')} option", page=f"{on_page} in Expert settings"
+            )
             raise QuantUIError(
                 f"{size} chooses among GGUF's own types, each with its own groups and zero points. "
-                f"{undo}, or give bits in its place."
+                f"{undo}, or ask for bits."
             )

@@ -48,6 +48,8 @@ def _restored(field: Any, value: Any) -> dict[str, Any]:
     if isinstance(field, gr.File):
         files = [str(file) for file in map(uploaded_file, value["uploads"]) if file]
         return {"value": files if field.file_count == "multiple" else files[0]} if files else {}
+    if isinstance(field, gr.CheckboxGroup):
+        return {"value": [choice for _, choice in field.choices if isinstance(value, list) and choice in value]}
     listed_only = isinstance(field, gr.Radio) or (isinstance(field, gr.Dropdown) and not field.allow_custom_value)
     if listed_only and value not in [choice for _, choice in field.choices]:
         return {}

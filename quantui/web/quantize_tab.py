@@ -12,9 +12,10 @@ from quantui.core.paths import unquote
 from quantui.formats.registry import DEFAULT_FORMAT
 from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.preflight import admit_source, admit_uploads, submit
-from quantui.jobs.review import DEMO, Draft, Review, preview_draft, review
+from quantui.jobs.review import DEMO, Draft, Review, fit_of, preview_draft, review
 from quantui.jobs.store import find_job
 from quantui.methods.recipe import Recipe
+from quantui.planning.gguf_fit import GgufFit
 from quantui.planning.job_spec import JobSpec
 from quantui.sources.hub import using_token
 from quantui.sources.source import Source
@@ -42,6 +43,8 @@ class QuantizeTab:
         self.started = gr.State()
         self._sources = gr.State({})
         """The Hub's last answer, so that changing a setting does not ask it again."""
+        self._shown = gr.State({})
+        """The spec that the last draft became. What Auto chooses follows the free memory, which moves."""
         self._welcome = render("welcome", limits=limits, problem="")
         with gr.Row(elem_id="workbench"):
             with gr.Tabs(selected="model", elem_id="wizard", overflow_behavior="wrap") as self._steps:
@@ -77,21 +80,22 @@ class QuantizeTab:
     def follow(self, filling: Any) -> None:
         """Bring the rest of the wizard into line, after an event that sets fields."""
         self._calibration.follow(filling)
-        self._plan.ask(self._recipe.follow(filling).then, self._review, [self._sources])
+        self._plan.ask(self._recipe.follow(filling).then, self._review, [self._sources, self._shown])
 
     def _plan_as_fields_change(self, step_openings: list[Any]) -> None:
         waiting = render("waiting", message="Working out the plan…")
         unknown = self._views(self._welcome, waiting, waiting)
-        dimmed = dict.fromkeys((self._fit, self._recipe.advice), gr.update(elem_classes=["view", "outdated"]))
+        lasting = (self._fit, self._recipe.advice, self._recipe.gguf.suggestion)
+        dimmed = dict.fromkeys(lasting, gr.update(elem_classes=["view", "outdated"]))
         self._plan = LiveView(list(self._fields.values()), unknown, unknown | dimmed)
         settings = [field for field in self._fields.values() if field is not self._model.name]
         # Half-typed text would be refused at every key.
         changes = [field.blur if isinstance(field, gr.Textbox) else field.change for field in settings]
         changes += [field.submit for field in settings if isinstance(field, gr.Textbox)]
-        self._plan.ask(changes + step_openings, self._review, [self._sources])
+        self._plan.ask(changes + step_openings, self._review, [self._sources, self._shown])
 
     def _answer_buttons(self) -> None:
-        form, name = {self._sources, *self._fields.values()}, self._model.name
+        form, name = {self._sources, self._shown, *self._fields.values()}, self._model.name
         self._recipe.forget_model_after(self._model.renamings)
         picked = on(self._model.offers.pick, button_value, outputs=name)
         naming = LiveView([name], {self._model.notice: ""})
@@ -165,30 +169,36 @@ class QuantizeTab:
         if self._key(form, caller) not in form[self._sources]:
             waiting = render("waiting", message="Working out the plan…")
             yield self._views(waiting, waiting, waiting)
+        fit = None
         try:
-            checked = self._reviewed(form, caller)
+            fit = self._gguf_fit(form, caller)  # First, so that the types keep their sizes beside a refusal.
+            checked = self._reviewed(form, caller, fit)
         except QuantUIError as error:
             message = caller.shown(str(error))
             refusal = render("refusal", message=message, usual_format=self._usual_format_would_do(form, caller))
-            yield self._views(render("unplanned", message=message), refusal, refusal)
+            yield self._views(render("unplanned", message=message), refusal, refusal, fit)
         else:
+            form[self._shown].clear()
+            form[self._shown][checked.draft] = checked.spec
             values = {"review": checked, "shown": caller.shown, "public": caller.public}
-            views = (render(name, **values) for name in ("fit", "advice", "plan"))
-            yield self._views(*views) | {self._start: gr.update(interactive=checked.plan.can_quantize)}
+            aside, advice, summary = (render(name, **values) for name in ("fit", "advice", "plan"))
+            yield self._views(aside, advice, summary, fit) | {
+                self._start: gr.update(interactive=checked.plan.can_quantize)
+            }
 
     def _usual_format_would_do(self, form: Form, caller: Caller) -> str | None:
         """Its name, if so. The choice of a runtime may have taken it off the list of formats."""
         usual = form | self._recipe.usual_format()
         if usual != form and self._key(form, caller) in form[self._sources]:
             with suppress(QuantUIError):
-                self._reviewed(usual, caller)
+                self._reviewed(usual, caller, None)
                 return DEFAULT_FORMAT
         return None
 
-    def _views(self, fit: str, advice: str, summary: str) -> Form:
-        views = {self._fit: fit, self._recipe.advice: advice, self._summary: summary, self._refusal: ""}
+    def _views(self, aside: str, advice: str, summary: str, fit: GgufFit | None = None) -> Form:
+        views = {self._fit: aside, self._recipe.advice: advice, self._summary: summary, self._refusal: ""}
         shown: Form = {view: gr.update(value=html, elem_classes=["view"]) for view, html in views.items()}
-        return shown | {self._start: gr.update(interactive=False)}
+        return shown | self._recipe.gguf.views(fit) | {self._start: gr.update(interactive=False)}
 
     def _preview(self, form: Form, request: gr.Request) -> Iterator[Form]:
         caller, found, problem, preview = caller_of(request), None, "", self._calibration.preview
@@ -204,8 +214,9 @@ class QuantizeTab:
         caller = caller_of(request)
         yield {self._refusal: render("waiting", message="Starting…")}
         try:
-            draft, checked = self._draft(form), self._reviewed(form, caller)
-            job = submit(checked.spec, caller, draft.context, draft.uploads)
+            draft = self._draft(form)
+            spec = form[self._shown].get(draft) or self._reviewed(form, caller, self._gguf_fit(form, caller)).spec
+            job = submit(spec, caller, draft.context, draft.uploads)
         except QuantUIError as error:
             yield {self._refusal: notice(caller.shown(str(error)))}
         else:
@@ -223,15 +234,24 @@ class QuantizeTab:
 
     def _draft(self, form: Form) -> Draft:
         admit_uploads(uploads := self._calibration.uploads(form), self._limits)  # Before a column is looked for.
-        recipe = Recipe(**self._recipe.recipe_settings(form), **self._calibration.recipe_settings(form))
-        settings = self._recipe.spec_settings(form)
+        chosen = self._recipe.recipe_settings(form) | self._calibration.recipe_settings(form)
+        settings = self._recipe.spec_settings(form) | {"more_sizes": chosen.pop("more_sizes", ())}
+        recipe = Recipe(**chosen)
         spec = JobSpec(form[self._model.name], recipe, report_text=self._calibration.report_text(form), **settings)
         undecided, runtime = self._recipe.undecided(form), self._recipe.runtime(form)
         return Draft(spec, undecided, runtime, form[self._context], uploads)
 
-    def _reviewed(self, form: Form, caller: Caller) -> Review:
+    def _gguf_fit(self, form: Form, caller: Caller) -> GgufFit | None:
+        if not self._recipe.is_gguf(form):
+            return None
         with using_token(caller.hub_token):
-            return review(self._draft(form), self._source(form, caller), caller.limits)
+            return fit_of(
+                self._source(form, caller), form[self._context], self._recipe.gguf.memory(form), caller.limits
+            )
+
+    def _reviewed(self, form: Form, caller: Caller, fit: GgufFit | None) -> Review:
+        with using_token(caller.hub_token):
+            return review(self._draft(form), self._source(form, caller), caller.limits, fit)
 
     def _key(self, form: Form, caller: Caller) -> tuple[str, str | None, bool, str | None]:
         settings = self._recipe.spec_settings(form)

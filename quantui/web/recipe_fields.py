@@ -7,31 +7,45 @@ import gradio as gr
 
 from quantui.core.paths import unquote
 from quantui.core.scheme import BIT_WIDTHS, GROUP_SIZES
-from quantui.core.units import parse_size
 from quantui.distributed.options import ray_obstacle
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.hardware.gpu import probe_gpus
 from quantui.methods.recipe import EFFORTS, METHODS, Recipe
 from quantui.planning.job_spec import JobSpec
+from quantui.planning.size_options import size_settings
 from quantui.planning.sizes import size_name
+from quantui.web.gguf_fields import GgufFields
 from quantui.web.parts import METHOD_NAMES, Form, function, heading, line, on, segments, show_changes, view
 
 _HERE = "QuantUI"
 _AUTO = "auto"
 _AUTO_CHOICE = ("Auto", _AUTO)
 _DEVICES = [_AUTO_CHOICE, ("CPU", "cpu")]
-_RUNTIMES = [_HERE, *dict.fromkeys(runtime for format in FORMATS.values() for runtime in format.runtimes)]
+_GGUF = "gguf"
+_RUNTIMES = [_HERE, "llama.cpp", "Ollama"]
+_RUNTIMES = list(dict.fromkeys([*_RUNTIMES, *(runtime for format in FORMATS.values() for runtime in format.runtimes)]))
 _DEFAULT = Recipe()
-_ONLY_WITHOUT_TARGET = """(target) => ({ __type__: "update", interactive: !target?.trim() })"""
+# For other formats, and for GGUF.
+_BITS_INFO = ("Fewer is smaller. Below 4, quality falls fast.", "In place of a type: one width for every layer.")
+_TARGET_INFO = (
+    "In place of bits: each layer gets its own width.",
+    "Or sizes of your own, parted by commas.",
+)
 
 
 class RecipeFields:
     def __init__(self, public: bool) -> None:
         heading("How should it be rounded?", "Anything left on Auto is chosen for this model and this machine.")
         self.advice = view(elem_id="advice", events=["usual_format"])
-        self._runtime = segments(_RUNTIMES, "Where will it run?", "Only what loads there is offered below.")
+        self._runtime = segments(
+            _RUNTIMES, "Where will it run?", "Only what loads there is offered below. For LM Studio, take llama.cpp."
+        )
+        self.gguf = GgufFields(public)
+        with gr.Row(elem_id="widths"):
+            self._bits = segments(_numbers(BIT_WIDTHS), "Bits per weight", _BITS_INFO[0])
+            self._target = line("Target size", _TARGET_INFO[0], "Such as 900MB")
         self._open = {
-            "bits": segments(_numbers(BIT_WIDTHS), "Bits per weight", "Fewer is smaller. Below 4, quality falls fast."),
+            "bits": self._bits,
             "method": segments(
                 [_AUTO_CHOICE, *((METHOD_NAMES[method], method) for method in METHODS)],
                 "Method",
@@ -49,10 +63,11 @@ class RecipeFields:
             self._expert()
             if not public:
                 self._machine = _machine_fields()
-        self._folded: dict[str, Any] = {"format": self._format, "group_size": self._group, "target_size": self._target}
+        self._folded: dict[str, Any] = {"format": self._format, "group_size": self._group}
         self._folded |= {"revision": self.revision, "tensor_parallel": self._parallel, "seed": self._seed}
         self._folded |= {"asymmetric": self._asymmetric, "keep_basis": self._keep_basis, **self._machine}
         self.fields = {"runtime": self._runtime, **self._open, **self._folded}
+        self.fields |= {"target_size": self._target, **self.gguf.fields}
         self.for_new_model: Form = {self.revision: ""} | ({} if public else {self._machine["trust_remote_code"]: False})
         """A revision, and trust in code, are one model's, and must not pass to the next that is named."""
         self.previewed = [self._seed, *self.for_new_model]
@@ -60,13 +75,12 @@ class RecipeFields:
 
         for field in (self._runtime, self._format, self._asymmetric):
             self._narrow(field.input, runtime_changed=field is self._runtime)
-        on(self._target.change, None, self._target, self._open["bits"], js=_ONLY_WITHOUT_TARGET)
+        self._arrange([self._target.change, self.gguf.types.change])
         show_changes([field.change for field in self._folded.values()], self._fold, [*self._folded.values()])
 
     def follow(self, filling: Any) -> Any:
         """Fields in a closed fold tell nobody that they were set. Returns the event after which all are settled."""
         narrowed = self._narrow(filling.then, runtime_changed=False)
-        on(narrowed.then, None, self._target, self._open["bits"], js=_ONLY_WITHOUT_TARGET)
         show_changes(narrowed.then, self._fold, [*self._folded.values()])
         return narrowed
 
@@ -76,9 +90,15 @@ class RecipeFields:
             show_changes(cleared.then, self._fold, [*self._folded.values()])
 
     def _narrow(self, event: Any, runtime_changed: bool) -> Any:
-        narrowed = [self._format, self._open["bits"], self._asymmetric, self._target]
+        narrowed = [self._format, self._bits, self._asymmetric, self._target]
         narrow = function("narrow", "choices", _offered(), runtime_changed)
-        return on(event, None, [self._runtime, *narrowed[:-1]], narrowed, js=narrow, trigger_mode="multiple")
+        done = on(event, None, [self._runtime, *narrowed[:-1]], narrowed, js=narrow, trigger_mode="multiple")
+        return self._arrange(done.then)
+
+    def _arrange(self, events: Any) -> Any:
+        arrange = function("narrow", "sizes", _BITS_INFO, _TARGET_INFO)
+        fields, arranged = [self._format, self.gguf.types, self._target], [self.gguf.block, self._bits, self._target]
+        return on(events, None, fields, arranged, js=arrange, trigger_mode="multiple")
 
     def _expert(self) -> None:
         formats = [(format.title, name) for name, format in FORMATS.items()]
@@ -88,9 +108,7 @@ class RecipeFields:
             "Group size",
             "Weights that share a scale. Fewer is more exact, and a little larger.",
         )
-        with gr.Row():
-            self._target = line("Target size", "In place of bits: each layer gets its own width.", "Such as 900MB")
-            self.revision = line("Revision", "A branch, tag or commit on the Hub.", "main")
+        self.revision = line("Revision", "A branch, tag or commit on the Hub.", "main")
         with gr.Row():
             self._parallel = gr.Number(1, label="Tensor parallel", info="Pads it so that this many GPUs can split it.")
             self._seed = gr.Number(_DEFAULT.seed, label="Seed of the job", info="For every random choice.")
@@ -104,23 +122,33 @@ class RecipeFields:
     def values_of(self, spec: JobSpec) -> Form:
         recipe = spec.recipe
         values = vars(spec) | vars(recipe) | {"runtime": _HERE, "group_size": recipe.group_size or _AUTO}
-        values["target_size"] = recipe.target_size and size_name(recipe.target_size)
+        values["gguf_type"] = [each.gguf_type for each in spec.recipes if each.gguf_type]
+        values["target_size"] = ", ".join(size_name(each.target_size) for each in spec.recipes if each.target_size)
+        if recipe.mixes_types:
+            values["bits"] = _AUTO
         return {
             field: str(values[name] or "") if isinstance(field, gr.Textbox) else values[name]
             for name, field in self.fields.items()
+            if name in values
         }
 
     def undecided(self, form: Form) -> frozenset[str]:
-        return frozenset(name for name, field in self._open.items() if form[field] == _AUTO)
+        names = {name for name, field in self._open.items() if form[field] == _AUTO}
+        asks_for_integers = "bits" not in names or form[self._group] != _AUTO or form[self._asymmetric]
+        if self.is_gguf(form) and not (asks_for_integers or self._sizes(form)):
+            names.add("gguf_type")
+        return frozenset(names)
+
+    def is_gguf(self, form: Form) -> bool:
+        return form[self._format] == _GGUF
 
     def runtime(self, form: Form) -> str | None:
         return None if form[self._runtime] == _HERE else form[self._runtime]
 
     def recipe_settings(self, form: Form) -> dict[str, Any]:
+        """With `more_sizes`, if there are any."""
         settings = {name: form[field] for name, field in self._open.items() if form[field] != _AUTO}
-        if target := unquote(form[self._target] or ""):
-            settings |= {"bits": _DEFAULT.bits, "target_size": parse_size(target)}
-        return settings | {
+        settings |= {
             "format": form[self._format],
             "group_size": None if form[self._group] == _AUTO else form[self._group],
             "asymmetric": form[self._asymmetric],
@@ -128,6 +156,15 @@ class RecipeFields:
             "tensor_parallel": form[self._parallel],
             "seed": form[self._seed],
         }
+        if sizes := self._sizes(form):
+            settings.pop("bits", None)  # Its field is switched off.
+        return settings | size_settings(settings | sizes)
+
+    def _sizes(self, form: Form) -> dict[str, Any]:
+        """Ticks stay while another format hides them."""
+        types = self.gguf.ticked(form) if self.is_gguf(form) else None
+        sizes = {"gguf_type": types, "target_size": unquote(form[self._target] or "")}
+        return {name: given for name, given in sizes.items() if given}
 
     def spec_settings(self, form: Form) -> dict[str, Any]:
         given = {name: form[field] for name, field in (self._machine | {"revision": self.revision}).items()}

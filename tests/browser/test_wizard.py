@@ -1,6 +1,7 @@
 """The wizard keeps what was chosen, shows nothing out of date, and offers what its messages name."""
 
 import json
+import re
 import shlex
 import shutil
 from dataclasses import replace
@@ -11,6 +12,7 @@ from quantui.cli.main import main
 from quantui.jobs.store import State, add_job, save_job
 from quantui.methods.recipe import Recipe
 from quantui.planning.job_spec import JobSpec
+from tests.browser.accessibility import faults_in
 from tests.browser.driver import App, name_model, open_tab, press, radio, start_job, upload
 from tests.jobs.waiting import wait_for
 
@@ -187,3 +189,41 @@ def test_a_failed_jobs_settings_can_be_changed_and_another_format_chosen(app, pa
     open_tab(page, "Review")
     expect(page.locator(".command pre")).to_contain_text("rows.csv,column=body --samples 3 --length 64")
     expect(start_button(page)).to_be_enabled()
+
+
+def test_gguf_types_are_offered_with_their_sizes_and_kept(app, page, tiny_model):
+    def kind(name):
+        return page.get_by_role("checkbox", name=re.compile(rf"^{name}\b"))
+
+    page.goto(app.url)
+    name_model(page, tiny_model())
+    press(page, "Continue")
+    expect(page.locator("#advice")).to_contain_text("4 bits")
+    expect(kind("Q8_0")).to_be_hidden()
+    radio(page, "llama.cpp").check()
+    expect(kind("Q8_0")).to_have_accessible_name(re.compile(r"Q8_0 \d+ kB suggested"))
+    expect(page.locator("#advice")).to_contain_text("Q8_0 takes it")
+    page.get_by_label("Memory to fit").fill("100MB")
+    kind("Q4_K_M").check()
+    expect(page.locator("#suggestion")).to_contain_text("No type fits the 100 MB")
+    expect(radio(page, "8")).to_be_disabled()
+    expect(kind("Q5_K_S")).to_be_hidden()
+    page.get_by_label("Show all").check()
+    kind("Q5_K_S").check()
+    page.get_by_label("Target size").fill("1kB")
+    page.get_by_label("Memory to fit").fill("")
+    expect(page.locator("#advice").get_by_role("alert")).to_contain_text("Raise the target")
+    expect(kind("Q4_K_M")).to_have_accessible_name(re.compile(r"\d+ kB"))
+    page.get_by_label("Target size").fill("300000B")
+    open_tab(page, "Review")
+    expect(page.locator(".command pre")).to_contain_text(re.compile(r"--gguf-type Q4_K_M,Q5_K_S --target-size 300kB"))
+
+    page.reload()
+    expect(page.locator(".command pre")).to_contain_text("--gguf-type Q4_K_M,Q5_K_S")
+    open_tab(page, "Recipe")
+    expect(kind("Q5_K_S")).to_be_checked()
+    expect(page.locator("#advice")).to_contain_text("3 sizes")
+    assert faults_in(page, "#wizard") == []
+    radio(page, "vLLM").check()
+    expect(kind("Q5_K_S")).to_be_hidden()
+    expect(page.locator("#advice")).to_contain_text("Mixed widths")

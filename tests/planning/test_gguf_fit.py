@@ -1,0 +1,75 @@
+"""The GGUF type to suggest for a machine and a context."""
+
+import pytest
+
+import quantui
+from quantui.cli.summaries import of_plan
+from quantui.hardware.gpu import CONTEXT_BYTES, Gpu
+from quantui.jobs.caller import Limits
+from quantui.jobs.review import Draft, fit_of, review
+from quantui.methods.recipe import Recipe
+from quantui.planning import gguf_fit as fitting
+from quantui.planning.gguf_fit import gguf_fit
+from quantui.planning.job_spec import JobSpec
+from quantui.sources.source import inspect_source
+
+GB = 10**9
+OPEN = frozenset({"gguf_type", "bits", "method", "effort"})
+
+
+@pytest.fixture(scope="module")
+def source(tiny_model):
+    return inspect_source(tiny_model(hidden_size=256, num_attention_heads=8))
+
+
+@pytest.fixture(scope="module")
+def needs(source):
+    fit = gguf_fit(source, 4096, {})
+    return {name: fit.needed(size) for name, size in fit.file_bytes.items()}
+
+
+def test_the_largest_that_fits_is_suggested(source, needs):
+    def suggested(room, context=4096):
+        return gguf_fit(source, context, {"RAM": room}).suggested
+
+    assert [suggested(needs["Q6_K"] + more) for more in (-1, 0, GB)] == ["Q5_K_M", "Q6_K", "Q8_0"]
+    assert suggested(needs["Q6_K"], context=2048) == "Q8_0"
+    assert suggested(needs["Q6_K"], context=10**6) == "Q6_K"  # The model reads no more than 4,096 tokens.
+    assert "clearly worse" in gguf_fit(source, 4096, {"RAM": needs["IQ2_M"]}).advice
+    none = gguf_fit(source, 4096, {"RAM": needs["IQ2_XXS"] - 1})
+    assert none.suggested is None
+    assert none.advice.endswith("At 2,048 tokens, Q8_0 fits.")
+
+
+def test_vram_alone_is_preferred_unless_it_holds_only_two_bits(source, needs, monkeypatch):
+    def with_vram(free):
+        monkeypatch.setattr(fitting, "nvidia_gpus", lambda: [Gpu(0, "GPU", GB, CONTEXT_BYTES + free)])
+        return fit_of(source, 4096, None)
+
+    assert with_vram(needs["Q4_K_M"]).suggested == "Q4_K_M"
+    shared = with_vram(needs["IQ2_M"])
+    assert (shared.suggested, "Part of it runs on the CPU" in shared.advice) == ("Q8_0", True)
+
+
+def test_a_public_app_does_not_take_its_own_memory_for_the_visitors(source, needs):
+    assert fit_of(source, 4096, None, Limits()).suggested == "Q4_K_M"
+    assert fit_of(source, 4096, needs["Q6_K"], Limits()).suggested == "Q6_K"
+
+
+def test_the_review_takes_the_suggestion_and_judges_by_llama_cpps_memory(source, needs):
+    fit = fit_of(source, 4096, needs["Q5_K_M"])
+
+    def reviewed(undecided, **settings):
+        spec = JobSpec(source.name, Recipe(format="gguf", **settings))
+        return review(Draft(spec, undecided, "Ollama"), source, fit=fit)
+
+    taken, over = reviewed(OPEN), reviewed(OPEN - {"gguf_type"}, gguf_type="Q8_0")
+    assert (taken.command.endswith(" --gguf-type Q5_K_M"), taken.plan.fits) == (True, True)
+    assert taken.breakdown.chatting[0].total == needs["Q5_K_M"]
+    assert (over.spec.recipe.method, over.plan.can_quantize, over.plan.fits) == ("rtn", True, False)
+    assert over.plan.problems[0].endswith("Q5_K_M fits.")
+
+
+def test_the_plan_says_it_for_gguf_alone(source):
+    assert "Q8_0 is the largest type that fits" in of_plan(quantui.plan(source.folder, gguf_type="Q4_K_M"))
+    assert quantui.plan(source.folder).gguf is None
