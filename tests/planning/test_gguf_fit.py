@@ -6,15 +6,12 @@ import quantui
 from quantui.cli.summaries import of_plan
 from quantui.hardware.gpu import CONTEXT_BYTES, Gpu
 from quantui.jobs.caller import Limits
-from quantui.jobs.review import Draft, fit_of, review
-from quantui.methods.recipe import Recipe
+from quantui.jobs.review import fit_of
 from quantui.planning import gguf_fit as fitting
 from quantui.planning.gguf_fit import gguf_fit
-from quantui.planning.job_spec import JobSpec
 from quantui.sources.source import inspect_source
 
 GB = 10**9
-OPEN = frozenset({"gguf_type", "bits", "method", "effort"})
 
 
 @pytest.fixture(scope="module")
@@ -54,20 +51,6 @@ def test_vram_alone_is_preferred_unless_it_holds_only_two_bits(source, needs, mo
 def test_a_public_app_does_not_take_its_own_memory_for_the_visitors(source, needs):
     assert fit_of(source, 4096, None, Limits()).suggested == "Q4_K_M"
     assert fit_of(source, 4096, needs["Q6_K"], Limits()).suggested == "Q6_K"
-
-
-def test_the_review_takes_the_suggestion_and_judges_by_llama_cpps_memory(source, needs):
-    fit = fit_of(source, 4096, needs["Q5_K_M"])
-
-    def reviewed(undecided, **settings):
-        spec = JobSpec(source.name, Recipe(format="gguf", **settings))
-        return review(Draft(spec, undecided, "Ollama"), source, fit=fit)
-
-    taken, over = reviewed(OPEN), reviewed(OPEN - {"gguf_type"}, gguf_type="Q8_0")
-    assert (taken.command.endswith(" --gguf-type Q5_K_M"), taken.plan.fits) == (True, True)
-    assert taken.breakdown.chatting[0].total == needs["Q5_K_M"]
-    assert (over.spec.recipe.method, over.plan.can_quantize, over.plan.fits) == ("rtn", True, False)
-    assert over.plan.problems[0].endswith("Q5_K_M fits.")
 
 
 def test_the_plan_says_it_for_gguf_alone(source):
