@@ -26,7 +26,6 @@ from quantui.sources.source import Source
 DEMO = JobSpec(DEMO_MODEL, Recipe(effort="fast", samples=16))
 DEMO_PROMPT = "Explain in two sentences why the sky is blue."
 _PUBLIC_PATIENCE_SECONDS = 180  # Others are waiting.
-_BUILT_ON_LLAMA_CPP = ("llama.cpp", "Ollama")
 _PREVIEWING = threading.Lock()  # Each preview is a process of half a gigabyte.
 
 
@@ -39,6 +38,10 @@ class Draft:
     """What will run the result, if not QuantUI on this machine."""
     context: int = DEFAULT_CONTEXT
     uploads: tuple[str, ...] = ()
+
+    @property
+    def runs_in_llama_cpp(self) -> bool:
+        return self.runtime in ("llama.cpp", "Ollama")
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ def review(draft: Draft, source: Source, limits: Limits | None = None, fit: Gguf
     names = _plain_names(draft.uploads) if limits else {upload: upload for upload in draft.uploads}
     command = _command(with_moved_files(spec, names), source)
     plan, breakdown = chosen.plan, break_down(chosen, advice.recipe)
-    if fit and draft.runtime in _BUILT_ON_LLAMA_CPP:
+    if fit and draft.runs_in_llama_cpp:
         plan, breakdown = _in_llama_cpp(plan, breakdown, fit)
     return Review(draft, spec, advice.reason, plan, breakdown, command, [*names.values()])
 
@@ -107,7 +110,7 @@ def _in_llama_cpp(plan: Plan, breakdown: Breakdown, fit: GgufFit) -> tuple[Plan,
     parts = {WEIGHTS: size, CACHE: fit.cache_bytes, WORKING: fit.working_bytes}
     pools = [pool] if (pool := fit.pool_for(size)) else [*fit.pools][-1:]
     uses = [MemoryUse(f"{pool}, in llama.cpp", parts, fit.pools[pool]) for pool in pools]
-    return plan, replace(breakdown, chatting=uses)
+    return plan, replace(breakdown, chatting=uses, tokens_per_second=None)
 
 
 def _plain_names(uploads: tuple[str, ...]) -> dict[str, str]:

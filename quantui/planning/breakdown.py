@@ -34,7 +34,7 @@ class Breakdown:
     quantizing: list[MemoryUse]
     chatting: list[MemoryUse]
     tokens_per_second: float | None
-    """At the start of a chat, on the native CPU kernels. None where a GPU takes part."""
+    """At the start of a chat, on the native CPU kernels. None where a GPU takes part, or another program runs it."""
 
 
 def break_down(prepared: Preparation, recipe: Recipe) -> Breakdown:

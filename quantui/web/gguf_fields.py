@@ -8,7 +8,7 @@ from quantui.formats.gguf.mixes import USUAL_NAMES
 from quantui.planning.gguf_fit import COMMON_TYPES, GgufFit
 from quantui.web.parts import Form, line, render, view
 
-# The style sheet folds away all but the first twelve.
+# The style sheet folds away all but the first twelve, or thirteen if the suggestion is not among those.
 _OFFERED = (*COMMON_TYPES, *(name for name in reversed(USUAL_NAMES) if name not in COMMON_TYPES))
 
 
@@ -41,8 +41,9 @@ class GgufFields:
 
     def views(self, fit: GgufFit | None) -> Form:
         suggestion = render("aside", message=fit.advice) if fit else ""
+        rare = fit and fit.suggested and fit.suggested not in COMMON_TYPES
         return {
-            self.types: gr.update(choices=_choices(fit)),
+            self.types: gr.update(choices=_choices(fit), elem_classes=["one-more"] if rare else []),
             self.suggestion: gr.update(value=suggestion, elem_classes=["view"]),
         }
 
@@ -55,4 +56,5 @@ def _choices(fit: GgufFit | None) -> list[tuple[str, str]]:
         note = "suggested" if name == fit.suggested else "too large" if fit.pools and not fit.pool_for(size) else ""
         return f"{name}\n{format_size(size)}\n{note}".rstrip()
 
-    return [(label(name), name) for name in _OFFERED]
+    names = dict.fromkeys([*COMMON_TYPES, fit.suggested, *_OFFERED]) if fit and fit.suggested else _OFFERED
+    return [(label(name), name) for name in names]

@@ -11,7 +11,9 @@ from playwright.sync_api import expect
 from quantui.cli.main import main
 from quantui.jobs.store import State, add_job, save_job
 from quantui.methods.recipe import Recipe
+from quantui.planning.gguf_fit import gguf_fit
 from quantui.planning.job_spec import JobSpec
+from quantui.sources.source import inspect_source
 from tests.browser.accessibility import faults_in
 from tests.browser.driver import App, name_model, open_tab, press, radio, start_job, upload
 from tests.jobs.waiting import wait_for
@@ -206,7 +208,12 @@ def test_gguf_types_are_offered_with_their_sizes_and_kept(app, page, tiny_model)
     expect(page.locator("#suggestion")).to_contain_text("No type fits the 100 MB")
     expect(radio(page, "8")).to_be_disabled()
     expect(kind("Q5_K_S")).to_be_hidden()
+    fit = gguf_fit(inspect_source(tiny_model()), 4096, {})
+    page.get_by_label("Memory to fit").fill(f"{fit.needed(fit.file_bytes['Q5_K_S'])}B")
+    page.keyboard.press("Enter")
+    expect(kind("Q5_K_S")).to_have_accessible_name(re.compile("suggested"))
     page.get_by_label("Show all").check()
+    expect(kind("Q3_K_S")).to_be_visible()
     kind("Q5_K_S").check()
     page.get_by_label("Memory to fit").fill("")
     page.get_by_label("Target size").fill("1kB")
@@ -225,4 +232,4 @@ def test_gguf_types_are_offered_with_their_sizes_and_kept(app, page, tiny_model)
     assert faults_in(page, "#wizard") == []
     radio(page, "vLLM").check()
     expect(kind("Q5_K_S")).to_be_hidden()
-    expect(page.locator("#advice")).to_contain_text("Mixed widths")
+    expect(page.locator("#advice")).to_contain_text("4 bits take")

@@ -90,6 +90,13 @@ class TestTwoNodes:
         assert on_ray.size_bytes == pytest.approx(here.size_bytes, rel=0.02)
         assert watch.counts == [0, 1, 2]
 
+    def test_several_sizes_share_the_workers(self, started, tiny_model, tmp_path):
+        recipe = Recipe(effort="fast", format="gguf", gguf_type="Q5_K_M", samples=4, length=512)
+        spec, watch = JobSpec(tiny_model("qwen2"), recipe, more_sizes=("Q4_K_M",)), when(MEASURING, 0, lambda: None)
+        small, large = run_job(spec, tmp_path, watch, lambda: nullcontext(started[1])).sizes
+        assert (small.name, large.name, watch.counts) == ("Q4_K_M", "Q5_K_M", [0, 1, 2, 3, 4])
+        assert small.report.kl > 1.5 * large.report.kl
+
     def test_a_workers_refusal_reaches_the_user(self, both, monkeypatch):
         monkeypatch.setattr("quantui.distributed.sources._digest", lambda source: "the driver's")
         with pytest.raises(QuantUIError, match=r"^On the worker at .* holds another model there\."):
