@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantui.backends.in_torch import torch_kernels
 from quantui.backends.kernels import Kernels
-from quantui.backends.library import GgmlPanel, GgmlType, why_none_is_native
+from quantui.backends.library import GgmlPanel, GgmlType, why_no_encoder
 from quantui.core.errors import QuantUIError
 from quantui.core.ggml_types import GRIDS, SUPER_BLOCK, Codebook, GgmlScheme, Levels
 
@@ -31,10 +31,7 @@ class Rounded(NamedTuple):
 def encoder_kernels() -> Kernels:
     if kernels := torch_kernels(torch.device("cpu")):
         return kernels
-    raise QuantUIError(
-        f"Rounding to GGUF's types needs the native kernels. {why_none_is_native()} "
-        "Or give bits in place of a type or a target size."
-    )
+    raise QuantUIError(why_no_encoder())
 
 
 def round_panel(

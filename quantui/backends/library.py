@@ -161,6 +161,13 @@ def why_none_is_native() -> str:
     return native_problem([*NATIVE_BACKENDS[:1], *own_paths()][-1])
 
 
+def why_no_encoder() -> str:
+    return (
+        f"GGUF's types and target sizes need the native kernels. {why_none_is_native()} "
+        "Or give bits in place of a type or a target size."
+    )
+
+
 def _library_file() -> Path:
     sources = paths.bundled("kernels")
     if (prebuilt := sources / library_name()).is_file():

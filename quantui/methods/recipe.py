@@ -78,6 +78,11 @@ class Recipe:
         return self.has_effort or self.mixes_types
 
     @property
+    def weighs_tokens(self) -> bool:
+        """Whether the method has its own use for the backward pass."""
+        return METHODS[self.method].sensitivity_tokens(EFFORTS[self.effort]) != 0
+
+    @property
     def rounds(self) -> bool:
         """AWQ in the float format stops once its scales are folded in."""
         return not METHODS[self.method].only_scales_floats or bool(FORMATS[self.format].weight_types)

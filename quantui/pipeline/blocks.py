@@ -75,7 +75,7 @@ class BlockLoop:
         job, windows, journal = self._job, self._windows, self._journal
         differentiable = job.model.structure.differentiable
         count = job.recipe.sensitivity_windows(len(windows), differentiable)
-        if not count:
+        if not (count and (allocation or job.recipe.weighs_tokens)):
             return
         measured = _spaced(range(len(windows)), count)
         if differentiable:
@@ -135,7 +135,7 @@ class BlockLoop:
 def _left_out(job: JobContext) -> Iterator[str]:
     """The method's steps that this model's structure rules out."""
     structure, method, effort = job.model.structure, METHODS[job.recipe.method], EFFORTS[job.recipe.effort]
-    if method.sensitivity_tokens(effort) != 0 and not structure.differentiable:
+    if job.recipe.weighs_tokens and not structure.differentiable:
         yield "Token weights and row feedback did not apply, since this family's code has no quick backward pass."
     found: dict[tuple[str, str], dict[str, None]] = {}
     for sublayer in chain.from_iterable(job.model.spec.sublayers):

@@ -41,7 +41,7 @@ def multiply_rate() -> float:
 
 def stage_seconds(spec: ModelSpec, recipe: Recipe, threads: int, allocates: bool, report: bool) -> dict[str, float]:
     work = {PREPARING: _START, QUANTIZING: _blocks(spec, recipe)}
-    measured = sensitivity_tokens(spec, recipe)
+    measured = sensitivity_tokens(spec, recipe) if allocates or recipe.weighs_tokens else 0
     if measured and (spec.structure is None or spec.structure.differentiable):
         # Up, up again to rebuild the graph, and down.
         work[MEASURING] = 3.3 * _whole_pass(spec, recipe, measured)

@@ -12,7 +12,7 @@ from quantui.core.weight_types import WEIGHT_TYPES
 from quantui.formats.base import Format, list_widths
 from quantui.formats.description import Export
 from quantui.formats.encoding import encoded_modules, encoding_of, plain_tensors
-from quantui.formats.gguf.mixes import usual_bytes
+from quantui.formats.gguf.mixes import WIDEST, usual_bytes
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.methods.recipe import Recipe
 from quantui.models.export import describe_model
@@ -61,6 +61,8 @@ def plan_output(source: Source, spec: ModelSpec, recipe: Recipe) -> Output:
 
     if not recipe.rounds:  # The floats keep their type, and take what the floats of 8-bit or of 4-bit codes would.
         return Output(scheme, size_at(8 if model.dtype == "F32" else 4))
+    if recipe.gguf_type == WIDEST:
+        return Output(replace(scheme, bits=8), size_at(8), None, format.rounds_tables, kept)
     target = usual_bytes(recipe.gguf_type, model) if recipe.gguf_type else recipe.target_size
     if target is None:
         return Output(scheme, size_at(recipe.bits), None, format.rounds_tables, kept)

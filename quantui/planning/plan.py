@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quantui.backends.cuda.support import NOT_RUN_ON_HARDWARE
+from quantui.backends.library import fastest_native, why_no_encoder
 from quantui.backends.placement import Share
 from quantui.calibration.checks import check_texts
 from quantui.core.errors import QuantUIError, require_range
@@ -15,6 +16,7 @@ from quantui.core.tracker import SCORING, SHARED_STAGES, stage_key
 from quantui.core.units import format_duration, format_size, parse_size
 from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
 from quantui.formats.destination import SHARD_BYTES, check_destination, held_bytes
+from quantui.formats.gguf.mixes import WIDEST
 from quantui.formats.registry import FORMATS
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.memory import Budget, available_memory, free_disk
@@ -187,6 +189,8 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
             f"Quantizing needs {format_size(vram)} on the GPU, and {format_size(gpu.free_bytes)} is free. "
             "Choose the cpu device."
         )
+    if recipe.format == "gguf" and any(each.output.allocation for each in sizes) and not fastest_native():
+        obstacles.append(why_no_encoder())
     spilled = footprint.activations - resident - held
     # While shards are joined, one of them is on disk twice.
     joining, working = min(planned.size, SHARD_BYTES), spilled + footprint.scratch
@@ -198,8 +202,8 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
     if spilled:
         notes.append(f"{format_size(spilled)} of calibration activations will be kept on disk to save memory.")
     for each in sizes:
-        if each.recipe.target_size is not None and each.output.linear_budget is None:
-            target = f"The target {each.name}".rstrip()
+        if each.recipe.mixes_types and each.recipe.gguf_type != WIDEST and each.output.linear_budget is None:
+            target = each.recipe.gguf_type or f"The target {each.name}".rstrip()
             notes.append(f"{target} has room for 8 bits everywhere, which is the most, so the result will be smaller.")
     if gpu:
         notes.append("The time is what the CPU would take.")

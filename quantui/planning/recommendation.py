@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from quantui.core.units import format_duration, format_size
+from quantui.formats.gguf.mixes import WIDEST
 from quantui.formats.registry import FORMATS
 from quantui.methods.recipe import Recipe
 from quantui.methods.registry import METHODS
@@ -38,7 +39,7 @@ def recommend(
         if not _runs_here(plan_for, recipe) and _runs_here(plan_for, narrower):
             recipe, size = narrower, " (at 4 it would not fit this machine's memory)"
 
-    only_q8 = recipe.gguf_type == "Q8_0" and not plan_for(recipe).sizes
+    only_q8 = recipe.gguf_type == WIDEST and not plan_for(recipe).sizes
     if "method" in undecided and (only_q8 or (recipe.bits == 8 and not recipe.mixes_types)):
         recipe, why = replace(recipe, method="rtn"), "loses almost nothing at that width"
     elif "method" in undecided and not plan_for(recipe).can_quantize:

@@ -7,6 +7,7 @@ from typing import Any
 
 from quantui.core.atomic_files import atomic_write
 from quantui.core.units import format_size
+from quantui.formats.gguf.mixes import WIDEST
 from quantui.formats.gguf.modelfile import modelfile_name, projectors_in
 from quantui.formats.registry import FORMATS, readable_formats
 from quantui.models.export import runtimes_of
@@ -149,8 +150,8 @@ def _types(record: Record) -> list[str]:
         return []
     names = [size_name(size_of(each.recipe)) for each in models]
     said = "The name gives only the size"
-    if named := next(filter(None, (each.recipe.gguf_type for each in reversed(models))), None):
-        said += f": {named} has no more bytes than llama-quantize's file of that name"
+    if named := [name for each in models if (name := each.recipe.gguf_type) not in (None, WIDEST)]:
+        said += f": {named[-1]} has no more bytes than llama-quantize's file of that name"
     said += ". The types inside are QuantUI's choice, tensor by tensor. The share of the bytes in each:"
     kinds = sorted({kind for each in models for kind in each.type_shares}, key=_bits_of)
     rows = [[kind, *(_percent(each.type_shares.get(kind, 0)) for each in models)] for kind in kinds]

@@ -62,12 +62,10 @@ def test_other_tools_weights_take_the_narrowest_exact_type(tiny_model, tmp_path,
     assert len(result.warnings) == (bits != 5)
 
 
-def test_a_size_target_takes_only_gguf_types(tiny_model, tmp_path):
-    result = quantui.quantize(tiny_model(), tmp_path, target_size="270kB", **QUICK)
-    assert 0.98 * 270_000 <= result.size_bytes <= 270_000
-    assert result.warnings == []
-    kinds = {tensor.tensor_type.name for tensor in gguf.GGUFReader(gguf_file(tmp_path)).tensors if "blk" in tensor.name}
-    assert {"Q4_0", "Q5_0"} <= kinds <= {"F32", "Q4_0", "Q5_0", "Q8_0"}
+def test_a_plain_name_takes_only_plain_types(tiny_model, tmp_path):
+    assert quantui.quantize(tiny_model(), tmp_path, gguf_type="Q5_0", **QUICK).warnings == []
+    kinds = {tensor.tensor_type.name for tensor in gguf.GGUFReader(gguf_file(tmp_path)).tensors}
+    assert {"F32", "Q5_0"} <= kinds <= {"F32", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"}
 
 
 @pytest.mark.parametrize(
@@ -234,7 +232,7 @@ def test_more_end_tokens_than_llama_cpp_takes_are_refused_until_they_are_fewer(m
     [
         ({}, {}, {"bits": 3}, "3-bit weights. Use 4 or 8 bits"),
         ({}, {}, {"bits": 8, "asymmetric": True}, "asymmetric 8-bit weights. Use 4 bits"),
-        ({}, {}, {"target_size": "1MB", "asymmetric": True}, "Use symmetric weights"),
+        ({}, {}, {"target_size": "1MB", "asymmetric": True}, "Leave out the asymmetric option"),
         ({"hidden_act": "gelu"}, {}, {}, "the gelu activation"),
         ({"rope_parameters": {"rope_type": "longrope"}}, {}, {}, "longrope RoPE scaling"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "beta_fast": 8}}, {}, {}, "yarn RoPE scaling"),

@@ -66,6 +66,8 @@ _MIXES = {
 }
 USUAL_NAMES = tuple(_MIXES)
 """Smallest first, for most models."""
+WIDEST = "Q8_0"
+"""The one name that is no budget. A header a few bytes longer would otherwise cost some tensor its type."""
 
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 _TOO_NARROW = re.compile(r"(IQ1|TQ\d|Q1)(_\w+)?|Q2_0")
