@@ -1,5 +1,8 @@
 """The GGUF type to suggest for a machine and a context."""
 
+import re
+import subprocess
+
 import pytest
 
 import quantui
@@ -10,6 +13,8 @@ from quantui.jobs.review import fit_of
 from quantui.planning import gguf_fit as fitting
 from quantui.planning.gguf_fit import gguf_fit
 from quantui.sources.source import inspect_source
+from tests.formats.gguf_cases import VOCAB, gguf_file, program, save_tokenizer
+from tests.formats.gguf_family_cases import CASES
 
 GB = 10**9
 
@@ -56,3 +61,20 @@ def test_a_public_app_does_not_take_its_own_memory_for_the_visitors(source, need
 def test_the_plan_says_it_for_gguf_alone(source):
     assert "Q8_0 is the largest type that fits" in of_plan(quantui.plan(source.folder, gguf_type="Q4_K_M"))
     assert quantui.plan(source.folder).gguf is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["llama", "granite-4-h", "gemma3", "gemma4-edge", "lfm2", "qwen3_5", "gpt_oss", "deepseek_v3"]
+)
+def test_the_cache_is_what_llama_cpp_allocates(model_copy, tmp_path, name):
+    case = CASES[name]
+    folder = model_copy(case.model_type, **{"vocab_size": VOCAB} | case.settings)
+    save_tokenizer(folder, case.tokenizer)
+    file = gguf_file(quantui.convert(folder, tmp_path / "out", format="gguf").output)
+    command = [program("llama-completion", "QUANTUI_TEST_LLAMA"), "-m", file, "-c", "4096", "-t", "1", "-v"]
+    done = subprocess.run(
+        [*command, "-p", "a", "-n", "1", "-no-cnv", "-fit", "off"], capture_output=True, errors="replace", check=True
+    )
+    theirs = sum(map(float, re.findall(r"(?:KV|RS) buffer size = +([\d.]+) MiB", done.stderr)))
+    assert gguf_fit(inspect_source(folder), 4096, {}).cache_bytes / 2**20 == pytest.approx(theirs, abs=0.011)
