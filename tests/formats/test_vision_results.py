@@ -1,9 +1,13 @@
 """A vision-language model as GGUF: its text model in one file, and its tower in another beside it."""
 
 import shutil
+import subprocess
 
 import pytest
 import torch
+from PIL import Image
+from tokenizers import AddedToken
+from transformers import AutoTokenizer
 
 import quantui
 from quantui.formats.gguf import projector_writer
@@ -11,18 +15,23 @@ from quantui.formats.gguf.modelfile import projectors_in
 from quantui.formats.gguf.projector import Projector
 from quantui.results.record import read_record
 from quantui.results.shared_files import shared_files
-from tests.formats.gguf_cases import save_tokenizer
+from tests.formats.gguf_cases import CHATML, TEMPLATES, program, save_tokenizer
 from tests.formats.test_gguf_families import PROMPT, error, in_llama_cpp
 from tests.formats.vision_cases import VISION, save_vision_model
 
 QUICK = {"samples": 2, "length": 64, "report": False}
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
+IDEFICS3_MARKS = ["<fake_token_around_image>", "<global-img>", AddedToken("\n\n")]  # llama.cpp puts them by a picture.
 
 
 def vision_source(folder, family, **text):
-    model = save_vision_model(folder, family, text_config=VISION[family]["text_config"] | text)
-    kind = "gemma" if family.startswith("gemma") else "llama3"
-    return model, save_tokenizer(folder, kind, around="<s> $A").encode(PROMPT)
+    settings = {"text_config": VISION[family]["text_config"] | text}
+    if family == "qwen3_5":
+        settings["vision_config"] = VISION[family]["vision_config"] | {"out_hidden_size": text["hidden_size"]}
+    model = save_vision_model(folder, family, **settings)
+    kind, added = "gemma" if family.startswith("gemma") else "qwen2", IDEFICS3_MARKS * (family == "idefics3")
+    save_tokenizer(folder, kind, CHATML + added, "$A" if family == "qwen3_5" else "<s> $A", TEMPLATES["plain"])
+    return model, AutoTokenizer.from_pretrained(folder).encode(PROMPT)
 
 
 def text_file(folder):
@@ -85,8 +94,13 @@ GEMMA_4_MIXTURE |= {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "text"),
-    [("idefics3", {}), ("gemma3", {"num_hidden_layers": 6}), ("gemma4", GEMMA_4_EDGE), ("gemma4", GEMMA_4_MIXTURE)],
-    ids=["idefics3", "gemma3", "gemma4-edge", "gemma4-moe"],
+    [
+        pytest.param("idefics3", {}, id="idefics3"),
+        pytest.param("qwen3_5", {}, id="qwen3_5"),
+        pytest.param("gemma3", {"num_hidden_layers": 6}, id="gemma3"),
+        pytest.param("gemma4", GEMMA_4_EDGE, id="gemma4-edge"),
+        pytest.param("gemma4", GEMMA_4_MIXTURE, id="gemma4-moe"),
+    ],
 )
 def test_the_text_model_is_calibrated_and_runs_in_llama_cpp(tmp_path, family, text):
     model, ids = vision_source(source := tmp_path / "source", family, **WIDE | text)
@@ -101,9 +115,17 @@ def test_the_text_model_is_calibrated_and_runs_in_llama_cpp(tmp_path, family, te
     result = quantui.quantize(source, tmp_path / "rounded", report=False, **options)
     assert result.size_bytes <= quantui.plan(source, **options).output_bytes
     assert not [warning for warning in result.warnings if "left out" in warning]
-    assert len(projectors_in(result.output)) == 1
     ours = quantui.load(result.output, backend="torch").logits(ids)
     alone = quantui.load(shutil.copy(text_file(result.output), tmp_path), backend="torch")
     assert error(alone.logits(ids), ours) < 0.03
     assert error(in_llama_cpp(text_file(result.output), tmp_path)[1], ours) < 0.06
     assert error(ours, expected) < 0.4
+
+    (tower,), picture = projectors_in(result.output), tmp_path / "picture.png"
+    Image.new("RGB", (48, 48), "red").save(picture)
+    command = [program("llama-mtmd-cli", "QUANTUI_TEST_LLAMA"), "-m", text_file(result.output), "--mmproj", tower]
+    command += ["--image", picture, "-p", "a", "-n", "2", "-t", "1", "-c", "512", "--no-warmup", "--jinja"]
+    command += ["--image-min-tokens", "1", "--image-max-tokens", "100", "-v"]
+    done = subprocess.run(command, capture_output=True, errors="replace", check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "image decoded" in done.stdout + done.stderr
