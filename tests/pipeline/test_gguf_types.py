@@ -128,12 +128,13 @@ def test_q8_0_is_that_type_everywhere(source_of, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["tied", "mixture"])
-def test_a_power_cut_at_any_step_ends_with_the_same_split_files(source_of, tmp_path, monkeypatch, model):
+def test_a_power_cut_ends_with_the_same_split_files(source_of, tmp_path, monkeypatch, model):
     monkeypatch.setattr(sizes, "SPLIT_BYTES", 200_000)
     source, whole, options, resumed = source_of(model), tmp_path / "whole", QUICK | {"gguf_type": "IQ3_M"}, set()
     with power_cuts(whole, tmp_path) as copies:
         quantui.quantize(source, whole, **options)
-    for copy in copies[:16:2] + copies[16::8]:
+    after_each_commit = {file.read_text(): copy for copy in copies[::-1] for file in copy.glob("*/commit.json")}
+    for copy in {*after_each_commit.values(), *copies[::16]}:
         if (copy / "quantui.json").exists():
             shutil.rmtree(copy / PARTIAL, ignore_errors=True)
         else:
