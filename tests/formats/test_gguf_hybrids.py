@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import quantui
 from quantui.core.errors import QuantUIError
 from quantui.formats.gguf.mixes import usual_bytes
-from quantui.models.export import describe_model
+from quantui.models.export import describe_model, runtimes_of
 from quantui.models.registry import model_spec
 from quantui.sources.gguf_families.family import UnsupportedError
 from quantui.sources.gguf_families.registry import family_of
@@ -30,7 +30,7 @@ from tests.formats.vision_cases import VISION, save_vision_model
 QUICK = {"format": "gguf", "samples": 4, "length": 64}
 # Wide enough for the K types, and calm enough for 4 bits.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "initializer_range": 0.02}
-WIDE_LATENT = WIDE | {"num_key_value_heads": 8, "kv_lora_rank": 256, "q_lora_rank": 256}
+WIDE_LATENT = WIDE | {"num_key_value_heads": 8, "q_lora_rank": 256}
 WIDE_EXPERTS = {"moe_intermediate_size": 256}
 WIDER = {
     "lfm2": WIDE | {"intermediate_size": 384},
@@ -76,18 +76,26 @@ def values(tensor):
 def by_llama_quantize(floats, file, splitting, kind):
     """The converter cannot name the splitting of a tokenizer that was never published."""
     named = ["--override-kv", f"tokenizer.ggml.pre=str:{splitting}"]
-    command = [program("llama-quantize", "QUANTUI_TEST_LLAMA"), *named, floats, file, kind, "1"]
+    command = [program("llama-quantize", "QUANTUI_TEST_LLAMA"), "--allow-requantize", *named, floats, file, kind, "1"]
     subprocess.run(command, capture_output=True, check=True)
     return file
+
+
+@torch.no_grad()
+def exact_logits(model, ids):
+    """Chat rounds the K and IQ types to 8 bits, and a random DeltaNet makes much of so little."""
+    decoded = quantui.convert(model, f"{model}-decoded", format="float").output
+    return AutoModelForCausalLM.from_pretrained(decoded, dtype=torch.float32)(torch.tensor([ids])).logits[0]
 
 
 def rounded(source, folder, **options):
     """Checks that the result fits its plan, and that llama.cpp runs it as we do."""
     result = quantui.quantize(source, folder, report=False, **QUICK | options)
     assert result.size_bytes <= quantui.plan(source, **QUICK | options).output_bytes
-    assert not [warning for warning in result.warnings if "left out" in warning]
+    assert not [warning for warning in result.warnings if "has no place" in warning]
     ids, theirs = in_llama_cpp(min(folder.glob("[!m]*.gguf")), folder.parent)
-    assert error(theirs, quantui.load(folder, backend="torch").logits(ids)) < 0.06
+    ours = exact_logits(folder, ids) if "gguf_type" in options else quantui.load(folder, backend="torch").logits(ids)
+    assert error(theirs, ours) < 0.06
     return result, ids, theirs
 
 
@@ -130,11 +138,14 @@ def test_q4_k_m_beside_llama_quantizes(converted, tmp_path, name):
     inspected = inspect_source(source)
     usual = usual_bytes("Q4_K_M", describe_model(inspected, model_spec(inspected)))
     assert 0 <= theirs.stat().st_size - usual < 3000
-    ids, logits = in_llama_cpp(theirs, tmp_path)
-    assert error(quantui.load(theirs, backend="torch").logits(ids), logits) < 0.06
+    # The same weights, for which llama.cpp does not round the activations.
+    widened = by_llama_quantize(theirs, tmp_path / "widened.gguf", CASES[name].tokenizer, "F32")
+    ids, logits = in_llama_cpp(widened, tmp_path)
+    assert error(exact_logits(theirs, ids), logits) < 0.01
 
     result, same_ids, ours = rounded(source, tmp_path / "out", method="gptq", gguf_type="Q4_K_M")
     assert 0.97 * usual < result.size_bytes <= usual
+    assert "llama.cpp" in runtimes_of(result.output)
     floats = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     with torch.no_grad():
         expected, for_theirs = (floats(torch.tensor([each])).logits[0] for each in (same_ids, ids))
@@ -191,6 +202,23 @@ def test_qwen_inside_its_vision_model(tmp_path, monkeypatch, experts):
         assert error(logits, floats(torch.tensor([ids])).logits[0]) < 0.1
     assert "multi-token-prediction" in " ".join(result.warnings)
     assert json.loads((result.output / "config.json").read_text())["model_type"] == f"{family}_text"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "name"), [("lfm2_vl", "lfm2"), ("kimi_k25", "deepseek_v3")])
+def test_other_text_models_inside_theirs(tiny_model, tmp_path, family, name):
+    text = AutoConfig.from_pretrained(tiny_model(CASES[name].model_type, vocab_size=VOCAB, **CASES[name].settings))
+    tower = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 32, "intermediate_size": 32}
+    config = AutoConfig.for_model(family, text_config=text.to_dict(), vision_config=tower)
+    floats = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    floats.save_pretrained(source := tmp_path / "source")
+    saved = load_file(file := source / "model.safetensors")  # transformers renames the published Kimi's layers.
+    renamed = {own.replace("model.blocks.", "model.layers."): each.clone() for own, each in saved.items()}
+    save_file(renamed, file, {"format": "pt"})
+    save_tokenizer(source)
+    _, ids, logits = rounded(source, tmp_path / "out", method="rtn", bits=8)
+    with torch.no_grad():
+        assert error(logits, floats(torch.tensor([ids])).logits[0]) < 0.1
 
 
 @pytest.mark.slow

@@ -75,6 +75,8 @@ class SwapColumns(Step):
     inner: int
 
     def forward(self, tensor: Tensor) -> Tensor:
+        if 1 in (self.outer, self.inner):  # Nothing moves, so the bytes of a row need not divide.
+            return tensor
         return tensor.unflatten(-1, (self.outer, self.inner, -1)).transpose(-3, -2).flatten(-3)
 
     def backward(self, tensor: Tensor) -> Tensor:
