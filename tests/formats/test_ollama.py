@@ -5,8 +5,11 @@ import os
 import subprocess
 
 import pytest
+import torch
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 import quantui
+from quantui.sources.gguf_splitting import SPLITTINGS
 from tests.formats.gguf_cases import (
     CHATML,
     CONVERSATIONS,
@@ -22,6 +25,7 @@ from tests.formats.gguf_cases import (
     serving,
     update_json,
 )
+from tests.formats.gguf_family_cases import CASES
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +93,33 @@ def test_its_own_engine_ends_a_reply_at_any_end_token(ollama, model_copy, tmp_pa
 )
 def test_the_card_names_ollama_only_if_it_gives_our_probabilities(ollama, model_copy, tmp_path, family, rope, claimed):
     source = model_copy(family, vocab_size=VOCAB, rope_parameters={"rope_type": rope} | STRETCHED)
-    tokenizer = save_tokenizer(source)
+    assert_named_only_if_right(ollama, source, save_tokenizer(source), tmp_path, claimed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "splitting", "claimed"),
+    [
+        ("qwen3_5", "qwen35", True),
+        ("qwen3_5", "llama3", False),
+        ("qwen3_5-yarn", "qwen35", False),
+        ("lfm2_moe", "llama3", True),
+        ("lfm2", "qwen2", False),
+        ("gpt_oss", "gpt-4o", True),
+        ("deepseek_v3", "qwen2", True),
+        ("glm4_moe", "llama3", True),
+    ],
+)
+def test_so_it_does_for_the_newer_families(ollama, model_copy, tmp_path, monkeypatch, name, splitting, claimed):
+    monkeypatch.setitem(GGUF_PRE_TOKENIZER_SPLITS, "gpt-4o", SPLITTINGS["gpt-4o"].steps[0])
+    unwindowed = {"sliding_window": 512} if name == "gpt_oss" else {}  # Ollama's window is a token wider.
+    source = model_copy(
+        CASES[name].model_type, vocab_size=VOCAB, dtype=torch.float32, **CASES[name].settings | unwindowed
+    )
+    assert_named_only_if_right(ollama, source, save_tokenizer(source, splitting), tmp_path, claimed)
+
+
+def assert_named_only_if_right(ollama, source, tokenizer, tmp_path, claimed):
     output = quantui.convert(source, tmp_path / "out", format="gguf").output
     ask, ids, errors = ollama(output), tokenizer.encode(TEXT)[:200], []
     ours = quantui.load(source, backend="torch").logits(ids).log_softmax(-1).topk(10)
