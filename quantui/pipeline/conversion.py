@@ -156,7 +156,9 @@ def _require_codes(format: Format, checkpoint: Checkpoint, stored: Schemes) -> N
                 f"{module} is not made of integers in runs of 32 adjacent columns, as happens with activation order "
                 f"or FP8, so {format.name} cannot hold it exactly. Choose the float format, or quantize it anew."
             )
-        if isinstance(scheme, GgmlScheme):
+        if isinstance(scheme, GgmlScheme) and not (
+            scheme.name == "MXFP4" and scheme.weight_type in format.weight_types
+        ):
             raise QuantUIError(
                 f"{module} is {scheme}, which converts only to floats. Choose the float format, or quantize it anew."
             )
