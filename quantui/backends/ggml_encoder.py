@@ -49,12 +49,9 @@ def round_panel(
     else:
         tiles = max(1, effort // (8 if grid.has_minimum else 16))
         candidates = min(_MAX_CANDIDATES, _CANDIDATE_STEP * tiles)
-    result = Rounded(
-        torch.empty_like(weights),
-        torch.empty_like(weights, dtype=torch.int16),
-        *weights.new_zeros(2, rows, size // grid.sub_block),
-        weights.new_zeros(rows, 1, 2),
-    )
+    codes = torch.empty_like(weights, dtype=torch.int16)
+    scales, minimums = weights.new_zeros(2, rows, size // grid.sub_block)
+    result = Rounded(torch.empty_like(weights), codes, scales, minimums, weights.new_zeros(rows, 1, 2))
     addresses = (each.data_ptr() for each in (weights, lower, pivots, energies, *result))
     kernels.call("round_ggml", kind, GgmlPanel(*addresses, rows, size, candidates))
     return result._replace(units=result.units.expand(-1, size // scheme.group_size, -1))

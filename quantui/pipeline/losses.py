@@ -71,7 +71,7 @@ class LossMeter:
         weights = {key: own[list(places)].flatten() for key, own in sensitivity.token_weights.items()}
         windows = []
         for number in range(len(stream)):
-            stream[number], seen = retry(lambda at=number: _observe(sublayer, stream[at]))
+            stream[number], seen = retry(partial(_observe, sublayer, stream, number))
             windows.append(seen)
 
         def joined(key: object) -> tuple[Tensor, Tensor]:
@@ -86,8 +86,8 @@ class LossMeter:
         for path in spec.experts:
             if len(self._choices[spec.first_linear(path).module]) == 1:
                 continue
-            routed = [joined((path, part)) for part in range(3)]
-            found |= retry(partial(self._try_experts, sublayer, path, *zip(*routed, strict=True), weights))
+            to_fit, to_test = zip(*(joined((path, part)) for part in range(3)), strict=True)
+            found |= retry(partial(self._try_experts, sublayer, path, to_fit, to_test, weights))
         return found
 
     def _try_set(
@@ -120,12 +120,13 @@ class LossMeter:
         first, last = (weights.get(key) for key in sublayer.spec.expert_inputs(path))
         # For each token and each of its experts.
         masses = [] if first is None or last is None else _expert_masses(first, last, shares)
-        found, sampled = {}, torch.zeros_like(chosen, dtype=torch.bool)
+        found: dict[str, dict[Scheme, float]] = {}
+        sampled = torch.zeros_like(chosen, dtype=torch.bool)
         for number in _spread(chosen, len(sublayer.spec.experts[path])):
             expert, its = sublayer.expert(path, number), chosen == number
             sampled |= its
             paths = [each.paths[0] for each in expert.spec.sets]
-            inputs = [
+            to_fit, to_test = [
                 expert.inputs_of(paths, given[(routed == number).any(1)].repeat(1, 2)[None])
                 for given, routed, _ in (fitted, tested)
             ]
@@ -133,7 +134,7 @@ class LossMeter:
                 own = masses[at][its] / len(each.paths) if masses else None
                 if own is not None and at:
                     own = own * expert.weight(paths[at]).square().sum(1).mean()
-                found |= self._try_set(expert, each, *(side[paths[at]] for side in inputs), [own] * len(each.paths))
+                found |= self._try_set(expert, each, to_fit[paths[at]], to_test[paths[at]], [own] * len(each.paths))
         for *firsts, down in sublayer.spec.experts[path]:
             for stored in (*firsts, down):
                 if stored.module in found:
@@ -143,7 +144,7 @@ class LossMeter:
         return found
 
 
-def _observe(sublayer: BlockSublayer, batch: Tensor) -> tuple[Tensor, dict[Any, Tensor]]:
+def _observe(sublayer: BlockSublayer, stream: Activations, number: int) -> tuple[Tensor, dict[Any, Tensor]]:
     """Its output, each set's inputs by the set's first path, and each part of a `routing` by (path, its number)."""
     routed: dict[Any, Tensor] = {}
 
@@ -154,7 +155,7 @@ def _observe(sublayer: BlockSublayer, batch: Tensor) -> tuple[Tensor, dict[Any, 
         for path in sublayer.spec.experts:
             module = sublayer.module.get_submodule(path)
             hooks.enter_context(module.register_forward_pre_hook(partial(note, path), with_kwargs=True))
-        output, inputs, _ = sublayer.capture(batch, [each.paths[0] for each in sublayer.spec.sets])
+        output, inputs, _ = sublayer.capture(stream[number], [each.paths[0] for each in sublayer.spec.sets])
     return output, routed | inputs
 
 

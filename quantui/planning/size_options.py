@@ -16,8 +16,8 @@ def size_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     """`gguf_type` and `target_size` as given, which may each name several, as the fields of a `Recipe` and its spec."""
     names = [] if options.get("gguf_type") is None else parse_types(options["gguf_type"])
     targets = [] if options.get("target_size") is None else parse_targets(options["target_size"])
-    for option, sizes in (("gguf_type", names), ("target_size", targets)):
-        if options.get(option) is not None and not sizes:
+    for option, listed in (("gguf_type", names), ("target_size", targets)):
+        if options.get(option) is not None and not listed:
             raise QuantUIError(f"The list for {option} is empty. Give at least one size, or leave it out.")
     sizes: list[SizeChoice] = list(dict.fromkeys([*names, *targets]))
     if not sizes:

@@ -65,7 +65,7 @@ class Source:
     @property
     def gguf(self) -> Path | None:
         """The file that holds the weights, or its first part, if they are GGUF."""
-        return self.gguf_model and self.gguf_model.folder / self.gguf_model.parts[0]
+        return self.gguf_model.folder / self.gguf_model.parts[0] if self.gguf_model else None
 
     @property
     def repo(self) -> str:

@@ -86,7 +86,7 @@ class QuantizeTab:
         waiting = render("waiting", message="Working out the plan…")
         unknown = self._views(self._welcome, waiting, waiting)
         lasting = (self._fit, self._recipe.advice, self._recipe.gguf.suggestion)
-        dimmed = dict.fromkeys(lasting, gr.update(elem_classes=["view", "outdated"]))
+        dimmed: dict[Any, Any] = dict.fromkeys(lasting, gr.update(elem_classes=["view", "outdated"]))
         dimmed[self._recipe.gguf.types] = gr.skip()  # Without their sizes they would move under the next click.
         self._plan = LiveView(list(self._fields.values()), unknown, unknown | dimmed)
         settings = [field for field in self._fields.values() if field is not self._model.name]

@@ -17,12 +17,22 @@ if TYPE_CHECKING:
 Config = Mapping[str, Any]
 _TANH_GELU = "gelu_pytorch_tanh"
 _COLOURS = 3
-_SIGLIP = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+_SIGLIP: dict[str, Any] = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+}
 _SIGLIP |= {"image_size": 224, "patch_size": 16, "hidden_act": _TANH_GELU, "layer_norm_eps": 1e-6}
 _IDEFICS3 = _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
-_QWEN = {"hidden_size": 1152, "intermediate_size": 4304, "depth": 27, "num_heads": 16, "patch_size": 16}
+_QWEN: dict[str, Any] = {"hidden_size": 1152, "intermediate_size": 4304, "depth": 27, "num_heads": 16, "patch_size": 16}
 _QWEN |= {"hidden_act": _TANH_GELU, "spatial_merge_size": 2, "temporal_patch_size": 2, "num_position_embeddings": 2304}
-_GEMMA4 = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 16, "num_attention_heads": 12}
+_GEMMA4: dict[str, Any] = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 12,
+}
 _GEMMA4 |= {"num_key_value_heads": 12, "head_dim": 64, "hidden_activation": _TANH_GELU, "rms_norm_eps": 1e-6}
 _GEMMA4 |= {"patch_size": 16, "pooling_kernel_size": 3, "position_embedding_size": 10240}
 _GEMMA4 |= {"use_clipped_linears": False, "standardize": False}

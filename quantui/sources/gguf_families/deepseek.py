@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from quantui.sources.gguf_families.family import (
     SIZES,
@@ -39,8 +39,9 @@ _FLASH_VOCABULARY = 154_880
 
 
 class DeepseekV3(LlamaLike):
-    model_types, model_class, architectures = ("deepseek_v3", "kimi_k2"), "DeepseekV3ForCausalLM", ("deepseek2",)
-    wrappers = ("kimi_k25",)
+    model_types: ClassVar[tuple[str, ...]] = ("deepseek_v3", "kimi_k2")
+    model_class, architectures = "DeepseekV3ForCausalLM", ("deepseek2",)
+    wrappers: ClassVar[tuple[str, ...]] = ("kimi_k25",)
     names = SIZES | MIXTURE_SIZES | {"kv_lora_rank": "attention.kv_lora_rank"}
     scalings = ("default", "yarn")
 

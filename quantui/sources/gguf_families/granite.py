@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from quantui.sources.gguf_families.family import (
     SIZES,
@@ -39,8 +39,9 @@ _ATTENTION = ("attention", "full_attention")
 
 
 class Granite(LlamaLike):
-    model_types, model_class, architectures = ("granite",), "GraniteForCausalLM", ("granite",)
-    scalings = Llama.scalings
+    model_types, model_class = ("granite",), "GraniteForCausalLM"
+    architectures: ClassVar[tuple[str, ...]] = ("granite",)
+    scalings: ClassVar[tuple[str, ...]] = Llama.scalings
 
     def keys(self, config: Config) -> dict[str, Any]:
         if zero := [own for own in _MULTIPLIERS if not config[own]]:  # llama.cpp takes 0 for none.
@@ -63,7 +64,8 @@ class Granite(LlamaLike):
 
 
 class GraniteMoe(Granite):
-    model_types, model_class, architectures = ("granitemoe",), "GraniteMoeForCausalLM", ("granitemoe", "granite")
+    model_types, model_class = ("granitemoe",), "GraniteMoeForCausalLM"
+    architectures: ClassVar[tuple[str, ...]] = ("granitemoe", "granite")
     names = SIZES | EXPERT_COUNTS
 
     def reads(self, file: GgufFile) -> bool:

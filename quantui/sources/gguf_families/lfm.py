@@ -1,7 +1,7 @@
 """LFM2, in which most blocks have a short gated convolution in place of attention."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from quantui.sources.gguf_families.family import (
     EMBEDDING,
@@ -27,7 +27,7 @@ _GATED = ("w1", "w3", "w2")
 
 class Lfm2(LlamaLike):
     model_types, model_class, architectures = ("lfm2",), "Lfm2ForCausalLM", ("lfm2",)
-    wrappers = ("lfm2_vl",)
+    wrappers: ClassVar[tuple[str, ...]] = ("lfm2_vl",)
     names, floats = _NAMES, ("norm_eps",)
 
     def keys(self, config: Config) -> dict[str, Any]:

@@ -56,7 +56,8 @@ class LlamaLike(Family):
             raise UnsupportedError("attention that is not causal")
         if file.keys.get("attention.value_length", size) != size:
             raise UnsupportedError("values of another width than its keys")
-        config = super().config(file) | {"head_dim": size, "hidden_act": "silu"} | rope_config(file, size)
+        config: dict[str, Any] = super().config(file) | {"head_dim": size, "hidden_act": "silu"}
+        config |= rope_config(file, size)
         if self.partial_rope:  # Some families' default is less.
             config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
         elif "partial_rotary_factor" in config["rope_parameters"]:
