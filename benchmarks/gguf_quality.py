@@ -4,6 +4,7 @@
         --calibration valid.txt --text test.txt [--model NAME] [--types NAME ...] [--time]
 
 Both tools calibrate on the same tokens. It fails if a target is missed.
+Use a llama.cpp built without BLAS, which would score with float activations where chat rounds them to 8 bits.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from quality import chat_text
 LENGTH, SAMPLES = 512, 32
 WINDOWS = {"prose": 16, "code": 6, "chat": 6}
 GRANITE = "ibm-granite/granite-4.0-350m"
+INTEGERS = "QuantUI, 4-bit integers"
 
 
 class Bench:
@@ -77,7 +79,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True, help="prose to score on")
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--types", nargs="+", default=["Q4_K_M"])
-    parser.add_argument("--time", action="store_true", help="time the first type against 4-bit integers, when idle")
+    parser.add_argument("--time", action="store_true", help="time a job of each type against one of 4-bit integers")
     parser.add_argument("--keep", type=Path, help="a folder for the files")
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
@@ -86,11 +88,13 @@ def main() -> None:
         (args.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         bench, rows = Bench(args, args.keep or Path(scratch)), Rows()
         if args.time:
-            rows["QuantUI, 4-bit integers"] = {"seconds": bench.quantize("integers", "--bits", 4)[1]}
-        for name in args.types:
-            folder, seconds = bench.quantize(name, "--gguf-type", name)
-            rows[f"llama-quantize {name}"] = bench.scores(bench.theirs(name), name)
-            rows[f"QuantUI {name}"] = bench.scores(next(folder.glob("*.gguf")), folder.name) | {"seconds": seconds}
+            rows[INTEGERS] = {"seconds": bench.quantize("integers", "--bits", 4)[1]}
+        for names in [[name] for name in args.types] if args.time else [args.types]:
+            folder, seconds = bench.quantize("-".join(names), "--gguf-type", ",".join(names))
+            for name in names:
+                rows[f"llama-quantize {name}"] = bench.scores(bench.theirs(name), name)
+                scores = bench.scores(next(folder.glob(f"*-{name}.gguf")), f"quantui-{name}")
+                rows[f"QuantUI {name}"] = scores | ({"seconds": seconds} if args.time else {})
     print_table(rows)
     judge_targets(targets(rows, args))
 
@@ -101,9 +105,8 @@ def targets(rows: Rows, args: argparse.Namespace) -> Iterator[Target]:
         yield Target(f"{name}: bytes fewer than the peer's", 1e6 * (peer["MB"] - own["MB"]), least=0)
         for kind, most in {"prose": 0.5 if args.model == GRANITE else 0.6, "code": 1, "chat": 1}.items():
             yield Target(f"{name}: KL on {kind} over the peer's", own[f"KL {kind}"] / peer[f"KL {kind}"], most=most)
-    if args.time:
-        ratio = rows[f"QuantUI {args.types[0]}"]["seconds"] / rows["QuantUI, 4-bit integers"]["seconds"]
-        yield Target(f"{args.types[0]}: time over integers'", ratio, most=1.5)
+        if args.time:
+            yield Target(f"{name}: time over integers'", own["seconds"] / rows[INTEGERS]["seconds"], most=1.5)
 
 
 if __name__ == "__main__":
