@@ -130,6 +130,8 @@ class BlockLoop:
             logger.info("Block %d of %d is done", index + 1, self._blocks)
             self._tracker.block_errors = tuple(errors)
             on_step(index + 1, self._blocks)
+        for stream in quantizer.streams.values():  # What was spilled would stay on disk beside the next size's.
+            stream.clear()
 
 
 def _left_out(job: JobContext) -> Iterator[str]:

@@ -105,7 +105,8 @@ def allocate(sizes: Sizes, losses: Losses, budget: int) -> dict[str, Width]:
 
     def offer(modules: Modules) -> None:
         size, loss, now = sizes[modules], summed[modules], widths[modules]
-        costs = {wider: cost for wider in size if 0 < (cost := size[wider] - size[now]) <= budget}
+        costs = {wider: size[wider] - size[now] for wider in size if loss[wider] <= loss[now]}
+        costs = {wider: cost for wider, cost in costs.items() if 0 < cost <= budget}
         if steps := [((loss[wider] - loss[now]) / cost, cost, modules, wider) for wider, cost in costs.items()]:
             heapq.heappush(queue, min(steps))
 

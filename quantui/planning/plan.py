@@ -10,6 +10,7 @@ from quantui.backends.placement import Share
 from quantui.calibration.checks import check_texts
 from quantui.core.errors import QuantUIError, require_range
 from quantui.core.front_end import remedy
+from quantui.core.ggml_types import ggml_scheme
 from quantui.core.paths import home, typed_path
 from quantui.core.scheme import Scheme
 from quantui.core.tracker import SCORING, SHARED_STAGES, stage_key
@@ -161,7 +162,9 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
     footprint = job_footprint(spec, recipe, report, on_gpu=gpu is not None)
     resident = int(min(footprint.activations, max(0, gpu.free_bytes * _SHARE_OF_FREE_MEMORY - vram))) if gpu else 0
     ram, disk = available_memory(), free_disk(destination)
-    least = footprint.base + source.reading_bytes() + (0 if gpu else footprint.working)
+    # On a cluster, this machine tries the widths on its CPU.
+    on_cpu = 0 if gpu and not (job.ray and recipe.mixes_types) else job_footprint(spec, recipe, report).working
+    least = footprint.base + source.reading_bytes() + max(on_cpu, *(_table_bytes(each.output) for each in sizes))
     allowed = min((limit or math.inf) * _SHARE_OF_LIMIT, ram * _SHARE_OF_FREE_MEMORY)
     room = int(max(0, allowed - least))
     held = min(footprint.activations - resident, room)
@@ -300,3 +303,9 @@ def _disk_problems(source: Source, download: int, destination: Path, written: in
         for path, needed, elsewhere in needs
         if needed > free_disk(path)
     ]
+
+
+def _table_bytes(output: Output) -> int:
+    """The largest table is held twice as its rounded rows are joined. Gemma 4's can outweigh many blocks."""
+    tables = output.allocation.tables.values() if output.allocation else ()
+    return 2 * max(map(ggml_scheme(WIDEST).nbytes, tables), default=0)

@@ -7,6 +7,7 @@ from typing import Any
 
 from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy
+from quantui.core.ggml_types import BLOCK
 from quantui.core.paths import unquote
 from quantui.formats.gguf.mixes import usual_name
 from quantui.planning.sizes import SizeChoice, parse_targets
@@ -45,7 +46,7 @@ def _refuse_integer_options(options: Mapping[str, Any], size: str, is_gguf: bool
     if "bits" in options:
         raise QuantUIError(f"{size} chooses the bits for each layer. Give one or the other.")
     for option, on_page in (("group_size", "Set Group size to Auto"), ("asymmetric", "Untick Asymmetric")):
-        if is_gguf and options.get(option):
+        if is_gguf and options.get(option) not in (None, False, BLOCK):
             undo = remedy(
                 command=f"Leave out the {option.replace('_', '-')} option", page=f"{on_page} in Expert settings"
             )

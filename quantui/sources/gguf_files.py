@@ -41,10 +41,11 @@ def models_among(names: Iterable[str]) -> dict[str, list[str]]:
     return {tag(stem): part_names(firsts[stem]) for stem in sorted(firsts)}
 
 
-def choose_tag(models: dict[str, list[str]], typed: str | None, folder: str) -> str:
+def choose_tag(models: dict[str, list[str]], typed: str | None, folder: str, has_default: bool = True) -> str:
     """The key of `models` that was meant."""
     tags = {stem_of(parts[0]): tag for tag, parts in models.items()}
-    if len(found := list(tags) if len(tags) == 1 and not typed else _named(typed or DEFAULT_TAG, tags)) == 1:
+    wanted = typed or (DEFAULT_TAG if has_default and len(tags) > 1 else None)
+    if len(found := _named(wanted, tags) if wanted else list(tags)) == 1:
         return tags[found[0]]
     choices = [tags[stem] for stem in found or tags]
     listed = ", ".join(choices[:_LISTED]) + " and more" * (len(choices) > _LISTED)

@@ -201,7 +201,9 @@ def _whole(folder: Folder, choice: str | None) -> Source:
         parts = part_names(choice)
         return _in_gguf(folder, parts, f"{folder.name}/{parts[0]}" if folder.revision else folder.label(parts[0]))
     if models := models_among(folder.files()):
-        tag = choose_tag(models, None if choice == "latest" else choice, folder.name)  # Ollama's word for the default.
+        typed = None if choice == "latest" else choice  # Ollama's word for the default.
+        # A file that was put beside a result of one size must not take its place.
+        tag = choose_tag(models, typed, folder.name, not (folder.has("quantui.json") and folder.has("Modelfile")))
         parts = models[tag]
         if not folder.revision:
             return _in_gguf(folder, parts, folder.label(parts[0]), alone_in_folder=len(models) == 1 and not choice)

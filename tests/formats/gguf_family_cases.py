@@ -74,7 +74,7 @@ CASES = {
     "qwen2_moe": Case("qwen2_moe", QWEN_EXPERTS | {"shared_expert_intermediate_size": 96}),
     "qwen3": Case("qwen3", {"head_dim": 64, "rope_parameters": {"rope_type": "yarn"} | STRETCHED}),
     "qwen3_moe": Case("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
-    "granite": Case("granite", MULTIPLIERS | {"attention_bias": True}, slow=True),
+    "granite": Case("granite", MULTIPLIERS | {"attention_bias": True}),
     "granitemoe": Case("granitemoe", MULTIPLIERS | EXPERTS | {"tie_word_embeddings": True}),
     "granitemoeshared": Case("granitemoeshared", MULTIPLIERS | EXPERTS | {"shared_intermediate_size": 96}, slow=True),
     "granite-4": Case("granitemoehybrid", GRANITE_4_DENSE | {"position_embedding_type": "rope"}, "llama3"),
@@ -87,10 +87,10 @@ CASES = {
         "gemma3_text", GEMMA_3 | {"layer_types": ["full_attention"] * 6, "final_logit_softcapping": 1.5}, slow=True
     ),
     "gemma4-edge": Case("gemma4_text", GEMMA_4_EDGE, "gemma"),
-    "gemma4-moe": Case("gemma4_text", GEMMA_4_LARGE | GEMMA_4_EXPERTS, "gemma", slow=True),
+    "gemma4-moe": Case("gemma4_text", GEMMA_4_LARGE | GEMMA_4_EXPERTS, "gemma"),
     "gemma4-unified": Case("gemma4_unified_text", GEMMA_4_LARGE, "sentencepiece", slow=True),
     "lfm2": Case("lfm2", LFM, "llama3"),
-    "lfm2_moe": Case("lfm2_moe", LFM | QWEN_EXPERTS | {"num_dense_layers": 1}, "llama3", BYTES, slow=True),
+    "lfm2_moe": Case("lfm2_moe", LFM | QWEN_EXPERTS | {"num_dense_layers": 1}, "llama3", BYTES),
     "qwen3_5": Case("qwen3_5_text", QWEN_35 | {"tie_word_embeddings": True}),
     "qwen3_5-yarn": Case(
         "qwen3_5_text",
@@ -98,7 +98,7 @@ CASES = {
         options=BYTES,
         slow=True,
     ),
-    "qwen3_5_moe": Case("qwen3_5_moe_text", QWEN_35_EXPERTS, options=BYTES, slow=True),
+    "qwen3_5_moe": Case("qwen3_5_moe_text", QWEN_35_EXPERTS, options=BYTES),
     "gpt_oss": Case("gpt_oss", GPT_OSS),
     "deepseek_v3": Case("deepseek_v3", DEEPSEEK),
     "deepseek_v3-plain": Case(
@@ -106,8 +106,8 @@ CASES = {
         GROUPED | LATENT | {"q_lora_rank": None, "topk_group": 4, "norm_topk_prob": False, "n_shared_experts": 2},
         slow=True,
     ),
-    "glm4": Case("glm4", {}, "llama3", BYTES, slow=True),
+    "glm4": Case("glm4", {}, "llama3", BYTES),
     "glm4_moe": Case("glm4_moe", GROUPED | {"attention_bias": True, "use_qk_norm": True}, "llama3"),
-    "glm4_moe_lite": Case("glm4_moe_lite", ROUTED | LATENT, "llama3", slow=True),
+    "glm4_moe_lite": Case("glm4_moe_lite", ROUTED | LATENT, "llama3"),
     "smollm3": Case("smollm3", {"num_hidden_layers": 4}, "llama3"),
 }

@@ -321,3 +321,19 @@ def test_parts_that_do_not_belong_together_are_named(parts, tmp_path):
     shutil.copy(parts[1], folder / parts[2].name)
     with pytest.raises(QuantUIError, match=r"damaged|the name that it came with"):
         inspect_source(folder)
+
+
+def test_a_file_put_beside_a_result_does_not_take_its_place(original, theirs, tmp_path):
+    ours = gguf_file(quantui.quantize(original, tmp_path, method="rtn", format="gguf", report=False).output)
+    shutil.copy(theirs, tmp_path)
+    with pytest.raises(QuantUIError, match="holds 2 GGUF models"):
+        inspect_source(tmp_path)
+    assert inspect_source(f"{tmp_path}:Q4_0").gguf == ours
+
+
+@pytest.mark.parametrize("name", ["MTP-Tiny", "Tiny-Imatrix"])
+def test_a_result_is_never_named_as_what_is_no_model(hub, original, tmp_path, name):
+    hub.models[f"owner/{name}"] = original
+    file = gguf_file(quantui.convert(f"owner/{name}", tmp_path, format="gguf").output)
+    assert file.name.startswith("Llama-")
+    assert inspect_source(tmp_path).gguf == file

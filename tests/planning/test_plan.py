@@ -100,6 +100,8 @@ def test_a_poor_type_is_passed_over_and_one_that_does_not_fit_gives_way():
     assert allocate(sizes, losses, 11) == {"large": "b", "small": "a"}
     assert allocate(sizes, losses, 13) == {"large": "b", "small": "d"}
     assert allocate(sizes, losses, 21) == {"large": "d", "small": "a"}
+    losses["small"]["c"] = 3
+    assert allocate(sizes, losses, 12) == {"large": "c", "small": "a"}
 
 
 def make_one_linear_matter(tensors):

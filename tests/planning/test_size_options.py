@@ -48,7 +48,7 @@ def test_python_takes_lists():
     ("flags", "message"),
     [
         ("--gguf-type Q4_K_M --bits 4", "one or the other"),
-        ("--gguf-type Q4_K_M --group-size 32", "Leave out the group-size"),
+        ("--gguf-type Q4_K_M --group-size 64", "Leave out the group-size"),
         ("--format gguf --target-size 1GB --asymmetric", "Leave out the asymmetric"),
         ("--gguf-type Q4_K_M --format awq", "the awq format cannot hold"),
         ("--gguf-type Q4_K_L", "nearest: .*Q4_K_M"),

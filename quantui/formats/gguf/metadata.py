@@ -11,6 +11,7 @@ from quantui.formats.gguf.projector import Projector, projector_of
 from quantui.formats.gguf.text import describe_text
 from quantui.sources.generation_config import read_generation_config
 from quantui.sources.gguf_families.registry import covered_types
+from quantui.sources.gguf_files import models_among
 from quantui.sources.lineage import lineage_of
 from quantui.sources.source import fetch_side_files
 
@@ -44,7 +45,9 @@ def metadata_of(model: ModelDescription) -> GgufMetadata:
     fetch_side_files(source)
     generation, lineage = read_generation_config(source.folder, source.config), lineage_of(source)
     text = describe_text(source, architecture.settings["vocab_size"], generation.eos_token_id)
-    name = lineage.name.rpartition("/")[2] or generic_name(family, architecture.parameters)
+    name = lineage.name.rpartition("/")[2]
+    if not models_among([f"{name}.gguf"]):  # None, or one that runtimes take for an importance matrix's or a tower's.
+        name = generic_name(family, architecture.parameters)
     keys = origin_keys(source, lineage, name, architecture.parameters, text.strips_as_phi3)
     keys |= sampling_keys(source, generation.sampling)
     keys |= {f"{architecture.name}.{key}": value for key, value in architecture.settings.items()} | text.keys
