@@ -116,14 +116,19 @@ def run_checks(pytest_arguments: list[str]) -> int:
         "ruff format": [PYTHON, "-m", "ruff", "format", "--check"],
         "clang-format": [str(SCRIPTS / "clang-format"), "--dry-run", "--Werror", *sources],
         "import-linter": [str(SCRIPTS / "lint-imports"), "--no-cache"],
-        "mypy": [PYTHON, "-m", "mypy"],
         "pytest": [PYTHON, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", *pytest_arguments],
     }
+    # Beside the others, since its first run keeps one core busy for a minute.
+    mypy = subprocess.Popen([PYTHON, "-m", "mypy"], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     failed = []
     for name, command in checks.items():
         say(name)
         if subprocess.call(command, cwd=ROOT):
             failed.append(name)
+    say("mypy")
+    print(os.fsdecode(mypy.communicate()[0]), end="", flush=True)
+    if mypy.returncode:
+        failed.append("mypy")
     say(f"Failed: {', '.join(failed)}." if failed else "All checks passed.")
     return 1 if failed else 0
 

@@ -98,7 +98,7 @@ class QuantizedWeight:
     def shape(self) -> tuple[int, int]:
         scheme = self.scheme
         groups = self.packed.shape[1] // scheme.block_bytes if isinstance(scheme, GgmlScheme) else self.scales.shape[1]
-        return len(self.packed), groups * scheme.group_size
+        return len(self.scales), groups * scheme.group_size
 
     @property
     def grid(self) -> Grid:

@@ -4,12 +4,13 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 from gradio.utils import get_upload_folder
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -21,7 +22,7 @@ from quantui.web.login import while_logged_in
 from quantui.web.visitor import COOKIE, WINDOW, Visitors, introduce
 
 _API = "/gradio_api/"
-_FILE, _UPLOAD = _API + "file=", _API + "upload"
+_FILE, _UPLOAD, _EVENTS = _API + "file=", _API + "upload", _API + "queue/data"
 # Gradio has many more, some of which fetch addresses or run ffmpeg for whoever asks.
 _PAGE_NEEDS = re.compile(
     _API + r"(queue/(join|data)|component_server/|heartbeat/\w+|upload|upload_progress|cancel|reset|info|app_id"
@@ -51,10 +52,18 @@ class Gate:
             await self._admitted(scope, receive, send)
 
     async def _admitted(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer: Awaitable[None]
         if limits := self._visitors.limits:
-            await self._public(Request(scope, receive), limits, send)
+            answer = self._public(Request(scope, receive), limits, send)
         else:
-            await self._app(scope, receive, send)
+            answer = self._app(scope, receive, send)
+        try:
+            await answer
+        except RuntimeError as error:
+            # A reload can leave an event stream with no session. Gradio tells the page, and then raises all the same.
+            if not (scope["path"].endswith(_EVENTS) and isinstance(error.__cause__, HTTPException)):
+                raise
+            await send({"type": "http.response.body", "body": b""})
 
     async def _refusal(self, request: Request) -> Response | None:
         """Another site may link to the page, but may not call it through its user's browser."""

@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 
+import pytest
 from playwright.sync_api import expect
 
 from quantui.backends.registry import list_backends
@@ -129,6 +130,7 @@ def test_a_list_may_shrink_while_it_is_open(app, page, tiny_quantized):
     expect(models).to_be_focused()
 
 
+@pytest.mark.slow
 def test_the_models_that_chat_was_opened_with_outlast_a_reload(app, page, tiny_quantized):
     for name in ("first", "second"):
         shutil.copytree(tiny_quantized(bits=3), app.home / "models" / name)

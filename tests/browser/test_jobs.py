@@ -1,6 +1,7 @@
 import re
 
 import psutil
+import pytest
 from playwright.sync_api import expect
 
 from quantui.jobs.store import list_jobs
@@ -85,6 +86,7 @@ def test_a_target_size_takes_the_place_of_bits(app, page, tiny_model):
     expect(page.locator("#plan .tags")).to_contain_text("8-bit")
 
 
+@pytest.mark.slow
 def test_only_what_the_runtime_loads_is_offered(app, page, tiny_model):
     page.goto(app.url)
     name_model(page, tiny_model())

@@ -45,6 +45,7 @@ def saved(page, within="#transcript"):
     return page.locator(f"{within} .saved li")
 
 
+@pytest.mark.slow
 def test_conversations_and_a_batch_outlast_reloads_a_second_window_and_a_kill(page, talker, tmp_path):
     settings = {"System prompt": "Be brief.", "Temperature": "0", "Seed": "7", "Stop strings": "never said"}
     (tmp_path / "cases.csv").write_text("id,prompt,expected\n-1,One,1\n,,\n3,,none\n4,Two,2\n")

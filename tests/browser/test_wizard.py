@@ -5,7 +5,9 @@ import re
 import shlex
 import shutil
 from dataclasses import replace
+from urllib.request import urlopen
 
+import pytest
 from playwright.sync_api import expect
 
 from quantui.cli.main import main
@@ -65,6 +67,7 @@ def test_choices_step_and_uploads_outlast_a_reload_and_a_restart(page, new_page,
         wait_for(lambda: json.loads(stored.read_text())["values"].get("step") == "review")
         assert token not in stored.read_text()
         page.close()
+        assert b'"session_not_found":true' in urlopen(f"{app.url}/gradio_api/queue/data?session_hash=gone").read()
         app.restart()
         page = new_page()
         page.goto(app.url)
@@ -128,6 +131,7 @@ def test_an_answer_goes_when_its_question_changes(app, page, tiny_model):
     expect(page.locator(".command pre")).not_to_contain_text("trust")
 
 
+@pytest.mark.slow
 def test_the_shown_command_makes_the_same_model(app, page, tiny_model, tmp_path):
     name = """it's "my", notes $1.txt"""
     texts = [write(tmp_path / each / name, " ".join(sentences(each))) for each in ("cat", "dog")]
@@ -161,6 +165,7 @@ def test_the_shown_command_makes_the_same_model(app, page, tiny_model, tmp_path)
     assert "upload-" not in page.locator(".job").inner_text()
 
 
+@pytest.mark.slow
 def test_a_failed_jobs_settings_can_be_changed_and_another_format_chosen(app, page, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTUI_HOME", str(tmp_path))  # Until it has failed, the app's queue must not see it.
     rows, short = table(tmp_path / "rows.csv", "title", "body"), write(tmp_path / "short.txt", "Hi")

@@ -92,9 +92,9 @@ class TestTwoNodes:
 
     def test_several_sizes_share_the_workers(self, started, tiny_model, tmp_path):
         recipe = Recipe(effort="fast", format="gguf", gguf_type="Q5_K_M", samples=4, length=512)
-        spec, watch = JobSpec(tiny_model("qwen2"), recipe, more_sizes=("Q4_K_M",)), when(MEASURING, 0, lambda: None)
+        spec, watch = JobSpec(tiny_model("qwen2"), recipe, more_sizes=("Q3_K_S",)), when(MEASURING, 0, lambda: None)
         small, large = run_job(spec, tmp_path, watch, lambda: nullcontext(started[1])).sizes
-        assert (small.name, large.name, watch.counts) == ("Q4_K_M", "Q5_K_M", [0, 1, 2, 3, 4])
+        assert (small.name, large.name, watch.counts) == ("Q3_K_S", "Q5_K_M", [0, 1, 2, 3, 4])
         assert small.report.kl > 1.5 * large.report.kl
 
     def test_a_workers_refusal_reaches_the_user(self, both, monkeypatch):

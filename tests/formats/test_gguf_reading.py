@@ -334,6 +334,6 @@ def test_a_file_put_beside_a_result_does_not_take_its_place(original, theirs, tm
 @pytest.mark.parametrize("name", ["MTP-Tiny", "Tiny-Imatrix"])
 def test_a_result_is_never_named_as_what_is_no_model(hub, original, tmp_path, name):
     hub.models[f"owner/{name}"] = original
-    file = gguf_file(quantui.convert(f"owner/{name}", tmp_path, format="gguf").output)
+    file = gguf_file(quantui.convert(f"owner/{name}", tmp_path / "out", format="gguf").output)
     assert file.name.startswith("Llama-")
-    assert inspect_source(tmp_path).gguf == file
+    assert inspect_source(file.parent).gguf == file

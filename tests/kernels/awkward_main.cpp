@@ -148,7 +148,7 @@ void print_logits(const Path& path, int bits, int hidden, int head_dim, int inne
 void check_ggml(const Path& path, GgmlType type, int size, int candidates) {
   std::mt19937 random;
   std::vector<float> table(type.entries ? type.entries * type.width : 16), weights(2 * size, NAN);
-  for (size_t i = 0; i < table.size(); i++) table[i] = type.entries ? 1 + 2 * (random() % 3) : 2 * int(i) - 15;
+  for (size_t i = 0; i < table.size(); i++) table[i] = type.entries ? 1 + 2 * int(random() % 3) : 2 * int(i) - 15;
   if (type.entries || type.lowest == -15) type.table = table.data();
   std::vector<float> lower(size * size), pivots(size, 1), values(2 * size), units(4);
   std::vector<float> energies(type.entries ? size / type.width * type.entries : 0);

@@ -202,8 +202,8 @@ def test_weights_beyond_the_largest_scale_are_reported(model_copy, tmp_path):
 
 
 def test_a_hessian_that_needs_more_damping_is_reported(tiny_model, tmp_path, monkeypatch):
-    def indefinite(hessian, size):
-        return factorize(hessian + 2 * torch.diag(hessian.diagonal()).flip(0), size)
+    def indefinite(hessian, *schemes):
+        return factorize(hessian + 2 * torch.diag(hessian.diagonal()).flip(0), *schemes)
 
     monkeypatch.setattr(gptq_quantizer, "factorize", indefinite)
     warnings = quantui.quantize(tiny_model(), tmp_path, effort="fast", **QUICK).warnings
