@@ -28,7 +28,7 @@ class Bench:
     """Each file is made once, so a run that keeps its folder can be stopped and started again."""
 
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
-        self.args, self.folder, self.original = args, folder, folder / "f16.gguf"
+        self.args, self.folder, self.original = args, folder, folder / f"{args.floats}.gguf"
         self.texts = {"prose": args.text, "code": Path(inspect.__file__), "chat": chat_text(args.model, folder)}
         self.shared = ["-c", LENGTH, "-b", LENGTH, "-t", args.threads]
 
@@ -45,7 +45,7 @@ class Bench:
         args, file = self.args, self.folder / f"{name}.gguf"
         if not file.exists():
             source = snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
-            self.make(self.original, sys.executable, args.converter, source, "--outtype", "f16", "--outfile")
+            self.make(self.original, sys.executable, args.converter, source, "--outtype", args.floats, "--outfile")
             windows = ["-m", self.original, "-f", args.calibration, "--chunks", SAMPLES, "--no-ppl", *self.shared]
             matrix = self.make(self.folder / "imatrix.gguf", args.llama / "llama-imatrix", *windows, "-o")
             run([args.llama / "llama-quantize", "--imatrix", matrix, self.original, file, name, args.threads])
@@ -67,6 +67,8 @@ class Bench:
             logits = self.make(self.folder / f"{kind}.logits", *perplexity, *tokens)
             against = ["-m", file, "--kl-divergence", "--kl-divergence-base", logits, "--log-file"]
             log = self.make(self.folder / f"{label}.{kind}", *perplexity, *against).read_text(errors="replace")
+            if re.search(r"Mean PPL.*nan", log):  # The mean KL would count those tokens as perfect.
+                sys.exit(f"llama.cpp gave NaN for {file.name} or its original. Try --floats f32, in a new folder.")
             row[f"KL {kind}"] = float(re.findall(r"Mean +KLD: +([\d.]+)", log)[0])
         return row
 
@@ -79,6 +81,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True, help="prose to score on")
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--types", nargs="+", default=["Q4_K_M"])
+    parser.add_argument("--floats", choices=["f16", "f32"], default="f16", help="the original's type")
     parser.add_argument("--time", action="store_true", help="time a job of each type against one of 4-bit integers")
     parser.add_argument("--keep", type=Path, help="a folder for the files")
     parser.add_argument("--threads", type=int, default=2)
