@@ -53,12 +53,12 @@ def stage_seconds(spec: ModelSpec, recipe: Recipe, threads: int, allocates: bool
     return {stage: amount / rate for stage, amount in work.items()}
 
 
-def _head(spec: ModelSpec) -> float:
-    return spec.vocab * (spec.hidden + 2.0 * PER_ACTIVATION)
-
-
 def _whole_pass(spec: ModelSpec, recipe: Recipe, tokens: int) -> float:
-    total = tokens * _head(spec)
+    return _through_blocks(spec, recipe, tokens) + tokens * spec.vocab * (spec.hidden + 2.0 * PER_ACTIVATION)
+
+
+def _through_blocks(spec: ModelSpec, recipe: Recipe, tokens: int) -> float:
+    total = 0.0
     for work, copies, _ in units(spec, recipe):
         reads = tokens // recipe.length if work.sublayer.name == EXPERT else 1  # Each window reads the experts anew.
         share = work.tokens / (recipe.samples * recipe.length)
@@ -68,7 +68,7 @@ def _whole_pass(spec: ModelSpec, recipe: Recipe, tokens: int) -> float:
 
 def _trials(spec: ModelSpec, recipe: Recipe) -> float:
     tokens = recipe.length * trial_windows(recipe, recipe.samples)
-    total = _whole_pass(spec, recipe, 2 * tokens) - 2 * tokens * _head(spec)
+    total = _through_blocks(spec, recipe, 2 * tokens)
     for work, copies, _ in units(spec, recipe):
         own = tokens * work.tokens / (recipe.samples * recipe.length)
         for _, columns in work.sublayer.matrices:

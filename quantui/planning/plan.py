@@ -162,8 +162,9 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
     footprint = job_footprint(spec, recipe, report, on_gpu=gpu is not None)
     resident = int(min(footprint.activations, max(0, gpu.free_bytes * _SHARE_OF_FREE_MEMORY - vram))) if gpu else 0
     ram, disk = available_memory(), free_disk(destination)
-    # On a cluster, this machine tries the widths on its CPU.
-    on_cpu = 0 if gpu and not (job.ray and recipe.mixes_types) else job_footprint(spec, recipe, report).working
+    on_cpu = 0 if gpu else footprint.working
+    if gpu and job.ray and recipe.mixes_types:  # On a cluster, this machine tries the widths on its CPU.
+        on_cpu = job_footprint(spec, recipe, report).working
     least = footprint.base + source.reading_bytes() + max(on_cpu, *(_table_bytes(each.output) for each in sizes))
     allowed = min((limit or math.inf) * _SHARE_OF_LIMIT, ram * _SHARE_OF_FREE_MEMORY)
     room = int(max(0, allowed - least))
