@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+MOST_DRAFTED = 16  # Also kMostUnsettled in kernels/graph.h.
 
 
 class Step(NamedTuple):
@@ -17,16 +18,26 @@ class Step(NamedTuple):
     position: int
     tokens: Sequence[int]
     outputs: int
+    drafted: int = 0
+    """How many of the slot's last tokens, this step's included, are guesses that the next step may take back."""
 
 
 class Decoder(Protocol):
     """Each slot caches one sequence. It takes memory from its first step until it is released."""
+
+    most_drafted: int
+    """How many tokens it can take back at no cost."""
+    general_path: str
+    """Why transformers runs the model, or an empty string if QuantUI's own decoder does."""
 
     def forward(self, steps: Sequence[Step]) -> Logits:
         """The logits of one step after another. No step's depend on the others, and no two steps share a slot."""
 
     def rescore(self, row: int, tokens: Sequence[int]) -> Logits | None:
         """The exact logits of `tokens` in a row that the last `forward` gave, or None if all of it was exact."""
+
+    def reusable(self, slot: int, position: int) -> int:
+        """How many of a slot's first `position` tokens a step can follow without any being worked out again."""
 
     def release(self, slot: int) -> None: ...
 
@@ -50,7 +61,7 @@ def check_steps(steps: Sequence[Step], context: int, vocab: int) -> None:
     """For a backend whose kernels trust every position and token."""
     if len({step.slot for step in steps}) < len(steps):
         raise ValueError("Two steps share a slot.")
-    for _, position, tokens, outputs in steps:
+    for _, position, tokens, outputs, _ in steps:
         if not (0 <= position <= context - len(tokens) and 0 <= outputs <= len(tokens)):
             raise ValueError(f"{len(tokens)} tokens and {outputs} outputs at position {position} do not fit.")
         if min(tokens) < 0 or max(tokens) >= vocab:

@@ -18,7 +18,7 @@ def weights_fit(weight_bytes: int, free_bytes: int) -> bool:
     return weight_bytes <= _SHARE_OF_MEMORY * free_bytes
 
 
-def chat_bytes(spec: ModelSpec, scheme: Scheme | None, context: int, backend: str) -> int:
+def chat_bytes(spec: ModelSpec, scheme: Scheme | None, context: int, backend: str, cache_bits: int = 16) -> int:
     """Peak memory with the context full. No scheme means a 16-bit original; any backend but `torch` is native."""
     weights = sum(rows * columns for rows, columns in spec.linear_shapes().values())
     table = spec.vocab * spec.hidden
@@ -33,7 +33,7 @@ def chat_bytes(spec: ModelSpec, scheme: Scheme | None, context: int, backend: st
     else:
         stored = weights * _bytes_per_weight(scheme, scale_bytes=2)
         stored += table * _bytes_per_weight(scheme and head_scheme(scheme.bits), scale_bytes=2)
-        cache = cached_vectors * (2 * spec.head_dim + 4)
+        cache = cached_vectors * (cache_bits // 8 * spec.head_dim + 4)
     if structure := spec.structure:  # transformers runs it, in float32 but for the linears.
         stored += 4 * structure.float_weights + _MODEL_CLASS_BYTES
         cache = structure.cache_bytes_per_token * context

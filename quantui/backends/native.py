@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from quantui.backends.cached_packing import CachedPacker
-from quantui.backends.decoder import Logits, Step, check_steps
+from quantui.backends.decoder import MOST_DRAFTED, Logits, Step, check_steps
 from quantui.backends.kernels import Kernels
 from quantui.backends.library import Element, Segment, Table, native_library
 from quantui.backends.network import NetworkReader
@@ -19,6 +19,8 @@ from quantui.formats.reader import Checkpoint
 
 
 class NativeDecoder:
+    most_drafted, general_path = MOST_DRAFTED, ""
+
     def __init__(self, checkpoint: Checkpoint, path: str, context: int, threads: int, on_step: OnStep) -> None:
         library = native_library()
         if isinstance(library, str):
@@ -53,6 +55,9 @@ class NativeDecoder:
 
     def rescore(self, row: int, tokens: Sequence[int]) -> Logits | None:
         return self._head.rescore(row, tokens)
+
+    def reusable(self, slot: int, position: int) -> int:
+        return position
 
     def release(self, slot: int) -> None:
         self._caches.pop(slot, None)

@@ -17,7 +17,12 @@ log = logging.getLogger(__name__)
 
 
 def open_decoder(
-    checkpoint: Checkpoint, backend: str, context: int, threads: int, on_step: OnStep = ignore_steps
+    checkpoint: Checkpoint,
+    backend: str,
+    context: int,
+    threads: int,
+    on_step: OnStep = ignore_steps,
+    cache_bits: int = 16,
 ) -> tuple[str, Decoder]:
     """The backend that will run this model, and its decoder."""
     chosen = choose_backend(backend)
@@ -40,7 +45,8 @@ def open_decoder(
         return chosen, NativeDecoder(checkpoint, chosen, context, threads, on_step)
     from quantui.backends.transformers_decoder import TransformersDecoder  # Seconds' worth of imports.
 
-    return chosen, TransformersDecoder(checkpoint, chosen, context, threads, on_step)
+    reason = why_transformers or "The torch backend has no decoder of its own."
+    return chosen, TransformersDecoder(checkpoint, chosen, context, threads, on_step, reason)
 
 
 def _open_cuda(checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> Decoder | str:

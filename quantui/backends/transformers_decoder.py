@@ -44,7 +44,12 @@ class _Slot:
 
 
 class TransformersDecoder:
-    def __init__(self, checkpoint: Checkpoint, backend: str, context: int, threads: int, on_step: OnStep) -> None:
+    most_drafted = 0
+
+    def __init__(
+        self, checkpoint: Checkpoint, backend: str, context: int, threads: int, on_step: OnStep, reason: str
+    ) -> None:
+        self.general_path = reason
         torch.set_num_threads(threads)
         self._loader = Loader(checkpoint, torch.device("cpu"))
         self._structure, self._shape = self._loader.structure, model_spec(checkpoint.source)
@@ -80,7 +85,7 @@ class TransformersDecoder:
     @torch.inference_mode()
     def forward(self, steps: Sequence[Step]) -> Logits:
         check_steps(steps, self._context, self._shape.vocab)
-        states = [self._run(*step) for step in steps]
+        states = [self._run(*step[:4]) for step in steps]
         if isinstance(self._head, OutputHead):
             raw = self._head.logits(torch.cat(states).numpy())
         else:  # A sequence at a time, since torch's sums depend on how many rows there are.
@@ -90,6 +95,9 @@ class TransformersDecoder:
     def rescore(self, row: int, tokens: Sequence[int]) -> Logits | None:
         raw = self._head.rescore(row, tokens) if isinstance(self._head, OutputHead) else None
         return None if raw is None else self._finish(raw + self._bias[list(tokens)])
+
+    def reusable(self, slot: int, position: int) -> int:
+        return position
 
     def release(self, slot: int) -> None:
         self._slots.pop(slot, None)

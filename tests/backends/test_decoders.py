@@ -204,7 +204,7 @@ def test_quantized_experts(rounded_experts, backend, exact_head):
 def test_sequences_in_one_pass_get_the_bits_that_they_get_alone(rounded_experts, backend):
     decoder = open_decoder(Checkpoint.open(rounded_experts), backend, context=64, threads=3)[1]
     prompts = [Step(0, 0, TOKENS[:21], 2), Step(1, 0, TOKENS[30:31], 1), Step(2, 0, TOKENS[40:45], 0)]
-    replies = [Step(slot, len(tokens), [7 + slot], 1) for slot, _, tokens, _ in reversed(prompts)]
+    replies = [Step(slot, len(tokens), [7 + slot], 1) for slot, _, tokens, *_ in reversed(prompts)]
     together = np.concatenate([decoder.forward(prompts), decoder.forward(replies)])
     alone = np.concatenate([decoder.forward([step._replace(slot=step.slot + 3)]) for step in prompts + replies])
     np.testing.assert_array_equal(together, alone)

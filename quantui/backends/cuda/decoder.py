@@ -15,7 +15,7 @@ from quantui.backends.cuda.int4 import KernelChooser
 from quantui.backends.cuda.linear import TOKENS_FOR_EACH_KERNEL, Norm, TritonLinear
 from quantui.backends.cuda.selftest import kernel_problem
 from quantui.backends.cuda.support import NOT_RUN_ON_HARDWARE, model_obstacle, usable_gpus
-from quantui.backends.decoder import Logits, Step, check_steps
+from quantui.backends.decoder import MOST_DRAFTED, Logits, Step, check_steps
 from quantui.backends.in_torch import kernel_linears
 from quantui.backends.placement import CPU, Share, place
 from quantui.backends.slab_linear import SlabLinear
@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 
 class CudaDecoder:
+    most_drafted, general_path = MOST_DRAFTED, ""
+
     def __init__(self, reader: BlockReader, shares: Sequence[Share], on_step: OnStep) -> None:
         geometry, total = reader.geometry(), reader.shape.blocks
         indices = iter(range(total))
@@ -74,6 +76,9 @@ class CudaDecoder:
 
     def rescore(self, row: int, tokens: Sequence[int]) -> None:
         """The head is not rounded."""
+
+    def reusable(self, slot: int, position: int) -> int:
+        return position
 
     def release(self, slot: int) -> None:
         for stage in self.stages:
