@@ -1,6 +1,8 @@
-"""Where the families that the native decoder runs keep their parts."""
+"""Where Llama and the families like it keep their parts."""
 
 from dataclasses import dataclass
+
+from quantui.models.graph import GATED_PARTS
 
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
@@ -30,8 +32,6 @@ ATTENTION = Branch(
 )
 MLP = Branch("mlp", "post_attention_layernorm", ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
 BRANCHES = (ATTENTION, MLP)
-
-GATED_PARTS = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,21 @@
 import re
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from quantui.core.errors import QuantUIError
 from quantui.core.subprocess_call import call_in_subprocess
+from quantui.formats.encoding import encoding_of
 from quantui.hardware.memory import trim_heap
 from quantui.models.families import llama
-from quantui.models.spec import MAX_BLOCKS, MAX_SIZE, ModelSpec
+from quantui.models.families.graphs import graph_of, may_have_graph
+from quantui.models.graph import Graph
+from quantui.models.spec import GENERATES, MAX_BLOCKS, MAX_SIZE, ModelSpec
+from quantui.models.stored_parts import StoredParts
 from quantui.models.structure import Structure
+from quantui.sources.model_classes import model_config, needs_own_code
 from quantui.sources.source import Source, fetch_side_files
 
 _FAMILIES: dict[str, Callable[[Mapping[str, Any]], ModelSpec]] = {
@@ -26,22 +32,65 @@ _lock = threading.Lock()
 
 def model_spec(source: Source) -> ModelSpec:
     """For a family with no file, this takes some seconds the first time."""
-    config = source.config
-    # The native decoder's blocks are all alike, and look only back.
+    if describe := _own_file(source.config):
+        return _once(repr(source.config), partial(describe, source.config))
+    return _traced(source, like_llama=False)
+
+
+def running_spec(source: Source) -> ModelSpec:
+    """Enough to run the model. If it has a graph, it is not traced, and may have no sublayers."""
+    if _own_file(source.config) or not may_have_graph(source.config.get("model_type")) or needs_own_code(source):
+        return model_spec(source)
+    return _once(("running", repr(source.config), *source.tensors.items()), partial(_untraced, source))
+
+
+def _own_file(config: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], ModelSpec] | None:
+    # Llama's blocks are all alike, and look only back.
     usual = not config.get("per_layer_config") and config.get("is_causal", True)
-    if usual and (describe := _FAMILIES.get(str(config.get("model_type")))):
-        return _once(repr(config), partial(describe, config))
-    return _traced(source, native=False)
+    return _FAMILIES.get(str(config.get("model_type"))) if usual else None
+
+
+def _untraced(source: Source) -> ModelSpec:
+    _check_counts(source.config)
+    encoding_of(source)  # Refuses a format that cannot be read.
+    whole = model_config(source)
+    config = whole.get_text_config().to_dict()
+    tied = bool(getattr(whole, "tie_word_embeddings", config.get("tie_word_embeddings")))
+    graph, classes = _stored_graph(source, whole.model_type, config, tied), source.config.get("architectures")
+    if isinstance(graph, str) or (classes and not GENERATES.search(str(classes))):
+        return model_spec(source)  # Tracing either finds another way to run it, or says what is wrong.
+    (vocab, hidden), heads = graph.head.shape, config["num_attention_heads"]
+    return ModelSpec(
+        model_type=whole.model_type,
+        blocks=config["num_hidden_layers"],
+        hidden=hidden,
+        intermediate=max(max(weight.shape) for weight in graph.weights()),
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads") or heads,
+        head_dim=config.get("head_dim") or hidden // heads,
+        vocab=vocab,
+        stated_positions=config["max_position_embeddings"],
+        tied=tied,
+        rope=config.get("rope_parameters") or {},
+        graph=graph,
+    )
+
+
+def _stored_graph(source: Source, model_type: str, text_config: Mapping[str, Any], tied: bool) -> Graph | str:
+    graph = graph_of(model_type, text_config)
+    if isinstance(graph, Graph) and (name := StoredParts(source).mismatch(graph, tied)):
+        return f"QuantUI's own decoder does not find {name} as it expects."
+    return graph
 
 
 def traced(source: Source) -> tuple[ModelSpec, Structure]:
     """For any family, with all that it takes to run its blocks in transformers."""
-    spec = _traced(source, model_spec(source).native)
+    spec = _traced(source, model_spec(source).like_llama)
     assert spec.structure is not None
     return spec, spec.structure
 
 
-def _traced(source: Source, native: bool) -> ModelSpec:
+def _traced(source: Source, like_llama: bool) -> ModelSpec:
     def make() -> ModelSpec:
         _check_counts(source.config)
         if source.trust_remote_code:
@@ -50,16 +99,18 @@ def _traced(source: Source, native: bool) -> ModelSpec:
             f"transformers could not build {source.name} in the time and memory at hand. Check the sizes in "
             "its config.json, or close other programs."
         )
-        return call_in_subprocess(_trace, source, native, failure=failure)
+        spec = call_in_subprocess(_trace, source, like_llama, failure=failure)
+        assert spec.structure
+        return replace(spec, graph=_stored_graph(source, spec.model_type, spec.structure.text_config, spec.tied))
 
     with _lock:
         return _once((repr(source.config), source.trust_remote_code and source.name, *source.tensors.items()), make)
 
 
-def _trace(source: Source, native: bool) -> ModelSpec:
+def _trace(source: Source, like_llama: bool) -> ModelSpec:
     from quantui.models.tracing import trace
 
-    spec = trace(source, native)
+    spec = trace(source, like_llama)
     trim_heap()  # Its many small tensors would leave gaps for the rest of the job.
     return spec
 

@@ -1,4 +1,4 @@
-"""The one description of a model: its sizes, and each block's sublayers."""
+"""The one description of a model: its sizes, each block's sublayers, and its graph of operations."""
 
 import functools
 import re
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from quantui.models.graph import Graph
 from quantui.models.layout import ATTENTION, MLP, Experts
 from quantui.models.rope import steady_positions, stretched
 from quantui.models.structure import Structure
@@ -34,10 +35,12 @@ class ModelSpec:
     sublayers: tuple[tuple[Sublayer, ...], ...] = ()
     """Each block's, in the order in which they run. Only a traced one has their folds and skips."""
     experts_per_token: int = 0
-    native: bool = False
-    """Whether the native decoder runs its family, whose parts are then where `layout` says."""
+    graph: Graph | str = field(default="It is not described.", hash=False, compare=False)
+    """What QuantUI's own decoders run, or why they cannot."""
+    like_llama: bool = False
+    """Whether its parts are where `layout` says."""
     experts: Experts | None = None
-    """As the native decoder needs them."""
+    """If it is like Llama."""
     structure: Structure | None = None
     """If it was traced."""
 
@@ -63,7 +66,7 @@ class ModelSpec:
         return [stored for block in self.sublayers for each in block for stored in each.all_linears()]
 
     def block_shapes(self) -> dict[str, tuple[int, int]]:
-        """(rows, columns) of each linear in one dense block of a native family."""
+        """(rows, columns) of each linear in one dense block of a family like Llama."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         attention = [(queries, self.hidden), (keys, self.hidden), (keys, self.hidden), (self.hidden, queries)]
         mlp = [(self.intermediate, self.hidden)] * 2 + [(self.hidden, self.intermediate)]

@@ -38,15 +38,15 @@ _ANY_POSITIONS = 131_072
 
 
 @torch.no_grad()
-def trace(source: Source, native: bool) -> ModelSpec:
-    """A `native` family's own file says what is quantized, who loads it and how it caches."""
+def trace(source: Source, like_llama: bool) -> ModelSpec:
+    """For a family like Llama, its own file says what is quantized, who loads it and how it caches."""
     try:
-        return _Tracer(source, native).spec()
+        return _Tracer(source, like_llama).spec()
     except QuantUIError:
         raise
     except Exception as error:  # Two hundred families, and any config, fail in as many ways.
         cause = describe_failure(error)[:200].rstrip(".")
-        if native:
+        if like_llama:
             raise QuantUIError(
                 f"transformers cannot build {source.name} from its config ({cause}). "
                 "Mend config.json, or upgrade transformers."
@@ -55,8 +55,8 @@ def trace(source: Source, native: bool) -> ModelSpec:
 
 
 class _Tracer:
-    def __init__(self, source: Source, native: bool) -> None:
-        self._source, self._native, self._model = source, native, build(source)
+    def __init__(self, source: Source, like_llama: bool) -> None:
+        self._source, self._like_llama, self._model = source, like_llama, build(source)
         self._transposed = plain_linears(self._model)
         self._run = run = DryRun(self._model)
         self._origins = Origins(source, self._model)
@@ -123,7 +123,9 @@ class _Tracer:
         if (transform := logit_transform(run, self._head, self._tokens)) is None:
             raise self._refuse("it changes its logits by more than a scale and a cap")
         carried = handovers(recording, blocks)
-        mode, cache_bytes = (Caching.ANY_LENGTH, 0) if self._native else caching(run, self._tokens, recording.logits)
+        mode, cache_bytes = (
+            (Caching.ANY_LENGTH, 0) if self._like_llama else caching(run, self._tokens, recording.logits)
+        )
 
         linears = {path: stored for path in run.linears if (stored := self._quantizable(path))}
         ran = [
@@ -138,7 +140,9 @@ class _Tracer:
         quantized += sum(each.shape[0] * each.shape[1] for own in experts.values() for expert in own for each in expert)
         if quantized < _LEAST_QUANTIZED * (quantized + sum(sizes.values())) or len(ran) < len(self._ran(run.experts)):
             raise self._refuse("most of its weights are in neither plain linears nor transformers' usual experts")
-        if not self._native and any(each.shape[1] % min(GROUP_SIZES) for own in experts.values() for each in own[0]):
+        if not self._like_llama and any(
+            each.shape[1] % min(GROUP_SIZES) for own in experts.values() for each in own[0]
+        ):
             raise self._refuse(f"its experts' widths are not multiples of {min(GROUP_SIZES)}")
 
         floats = [path for path, module in run.modules.items() if isinstance(module, nn.Linear) and path not in linears]
@@ -169,7 +173,7 @@ class _Tracer:
             float_linears=tuple(dict.fromkeys(floats + routers)),
             unquantized=tuple(unquantized),
             transformers_reads_experts=all(self._origins.joins(own[0][0]) for own in experts.values()),
-            transformers_obstacles={} if self._native else packing_obstacles(self._source, self._origins, linears),
+            transformers_obstacles={} if self._like_llama else packing_obstacles(self._source, self._origins, linears),
             fused_floats=tuple(stored for path, own in experts.items() for stored in self._fused_floats(path, own)),
         )
         return structure, sublayers
@@ -242,7 +246,7 @@ class _Tracer:
         state grows with each token. Narrow gates save next to nothing.
         """
         chooses = _INDEXER.search(path) or _STATE_GATE.search(path) or (self._run.experts and _ROUTER.search(path))
-        return bool(chooses) or (len(self._run.modules[path].weight) < _FEWEST_ROWS and not self._native)
+        return bool(chooses) or (len(self._run.modules[path].weight) < _FEWEST_ROWS and not self._like_llama)
 
     def _quantizable(self, path: str) -> StoredLinear | None:
         weight = self._run.modules[path].weight
@@ -250,7 +254,7 @@ class _Tracer:
         if not self._in_blocks(path) or len(self._recording.calls.get(path, ())) != 1 or self._stays_float(path):
             return None
         if (
-            (columns % min(GROUP_SIZES) and not self._native)
+            (columns % min(GROUP_SIZES) and not self._like_llama)
             or id(weight) in self._run.watch.seen
             or id(weight) in self._tied
         ):

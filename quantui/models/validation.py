@@ -9,7 +9,7 @@ from quantui.sources.source import Source
 
 def check_tensors(source: Source, spec: ModelSpec) -> None:
     """But for GGUF's, encoded weights' shapes are checked as they are read. Tracing has made its own checks."""
-    if not spec.native:
+    if not spec.like_llama:
         return
     encoding_of(source)  # Refuses a format that cannot be read.
     encoded = encoded_modules(source.tensors)

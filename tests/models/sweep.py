@@ -89,7 +89,7 @@ def outcome(model_type, folder, method="gptq"):
     check_result(result, original)
 
     spec = model_spec(Checkpoint.open(source).source)
-    return "works, " + ("in the native engine" if spec.native else "in transformers on our kernels")
+    return "works, " + ("in the native engine" if not isinstance(spec.graph, str) else "in transformers on our kernels")
 
 
 def documented():

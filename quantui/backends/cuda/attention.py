@@ -27,7 +27,7 @@ class Attention:
     def tiles(self, steps: Sequence[Step], caches: Mapping[int, Tensor]) -> Tensor:
         """The table that `attention_kernels` describes, on the CPU."""
         tiles, row = [], 0
-        for slot, position, tokens, _ in steps:
+        for slot, position, tokens, *_ in steps:
             for first in range(0, len(tokens), self._prompt_tokens):
                 count = min(self._prompt_tokens, len(tokens) - first)
                 tiles.append((caches[slot].data_ptr(), position + first, row + first, count))

@@ -37,7 +37,7 @@ def machine_obstacle(gpus: list[Gpu], why_none: str) -> str:
 
 def needs_transformers(spec: ModelSpec, config: Mapping[str, Any]) -> str:
     """Why neither the GPU's decoder nor the native one has this model's operations, or an empty string."""
-    if not spec.native:
+    if not spec.like_llama:
         return "It has kernels for Llama, Mistral, Qwen2 and Qwen3 alone."
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         return f"It does not have the {activation} activation."

@@ -1,4 +1,4 @@
-"""Llama and the families that share its layout, which the native decoder runs.
+"""Llama and the families that share its layout.
 
 Their spec is made from the config alone, which spares a plan and a load the seconds that tracing takes.
 """
@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from quantui.core.errors import QuantUIError
+from quantui.models.families.graphs import graph_of
 from quantui.models.layout import ATTENTION, BRANCHES, MLP, Experts, Mixture, block_name
 from quantui.models.rope import rope_parameters
 from quantui.models.spec import GENERATES, MAX_BLOCKS, MAX_SIZE, ModelSpec
@@ -24,10 +25,10 @@ def _defaults(*sizes: int | None, **others: float) -> dict[str, Any]:
 # The defaults of each one's transformers config class, which a config.json may leave out.
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": _defaults(32_000, 4096, 11_008, 32, 32, None, 2048),
-    "mistral": _defaults(32_000, 4096, 14_336, 32, 32, 8, 131_072),
+    "mistral": _defaults(32_000, 4096, 14_336, 32, 32, 8, 131_072, sliding_window=4096),
     "qwen2": _defaults(151_936, 4096, 22_016, 32, 32, 32, 32_768),
     "qwen3": _defaults(151_936, 4096, 22_016, 32, 32, 32, 32_768, head_dim=128),
-    "mixtral": _defaults(32_000, 4096, 14_336, 32, 32, 8, 131_072, 8, 2, rope_theta=1e6),
+    "mixtral": _defaults(32_000, 4096, 14_336, 32, 32, 8, 131_072, 8, 2, rope_theta=1e6, rms_norm_eps=1e-5),
     "qwen2_moe": _defaults(
         151_936, 2048, 5632, 24, 16, 16, 32_768, 60, 4, moe_intermediate_size=1408, shared_expert_intermediate_size=5632
     ),
@@ -72,10 +73,30 @@ def describe(config: Mapping[str, Any]) -> ModelSpec:
         tied=bool(config.get("tie_word_embeddings")),
         rope=rope_parameters(settings),
         experts_per_token=experts.per_token if experts else 0,
-        native=True,
+        like_llama=True,
         experts=experts,
     )
-    return replace(spec, sublayers=tuple(_sublayers(spec, index) for index in range(spec.blocks)))
+    sublayers = tuple(_sublayers(spec, index) for index in range(spec.blocks))
+    return replace(spec, sublayers=sublayers, graph=graph_of(model_type, _with_defaults(settings, experts)))
+
+
+def _with_defaults(settings: Mapping[str, Any], experts: Experts | None) -> dict[str, Any]:
+    """What transformers' config class makes of the settings that the graph reads."""
+    family, config = settings["model_type"], {"rms_norm_eps": 1e-6, **settings}
+    config["rope_parameters"] = rope_parameters(settings)
+    if family.startswith("qwen"):
+        config["sliding_window"] = settings.get("sliding_window", 4096) if settings.get("use_sliding_window") else None
+    if experts:
+        config["num_experts"] = config["num_local_experts"] = experts.count
+    if family in ("mixtral", "qwen3_moe"):
+        config["layer_types"] = None
+    elif family.startswith("qwen") and config["sliding_window"] and not config.get("layer_types"):
+        limit = config.get("max_window_layers", 28)
+        limit = limit if isinstance(limit, int) else 0  # transformers will refuse it.
+        blocks = range(config["num_hidden_layers"])
+        sliding = blocks[:limit:2] if family == "qwen2_moe" else blocks[limit:]
+        config["layer_types"] = ["sliding_attention" if block in sliding else "full_attention" for block in blocks]
+    return config
 
 
 def _experts(model_type: str, config: Mapping[str, Any], size: Callable[..., int]) -> Experts:
