@@ -1,5 +1,5 @@
 // The C interface, called from quantui/backends through ctypes. The caller checks shapes. `false` means out of memory,
-// or that `load_expert` failed.
+// or that an expert could not be loaded.
 #include <cstdio>
 #include <exception>
 
@@ -47,7 +47,7 @@ void quantui_close(Engine* engine) { delete engine; }
 
 int64_t quantui_matrix_bytes(const Matrix* matrix) { return matrix_bytes(*matrix); }
 
-int64_t quantui_cache_bytes(const Network* network, int capacity) { return cache_bytes(*network, capacity); }
+int64_t quantui_kept_bytes(const Operation* operation) { return kept_bytes(*operation); }
 
 bool quantui_pack_codes(Engine* engine, const Matrix* matrix, const uint8_t* words, const float* scales,
                         const uint8_t* zeros) {
@@ -67,8 +67,8 @@ bool quantui_linear(Engine* engine, const Matrix* matrix, const float* inputs, i
 }
 
 bool quantui_decode(Engine* engine, const Network* network, const Segment* segments, int count, const int* tokens,
-                    float* states) {
-  return guarded([&] { decode(*engine, *network, segments, count, tokens, states); });
+                    const float* given, float* states) {
+  return guarded([&] { decode(*engine, *network, segments, count, tokens, given, states); });
 }
 
 bool quantui_score(Engine* engine, const Head* head, const float* states, int tokens, float* logits) {

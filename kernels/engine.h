@@ -3,7 +3,7 @@
 #include <initializer_list>
 #include <vector>
 
-#include "path.h"
+#include "graph.h"
 #include "pool.h"
 
 namespace quantui {
@@ -26,7 +26,7 @@ struct Engine {
 
   const Path& path;
   Pool pool;
-  Buffer blocks, stream, normed, queries, keys, values, mixed, turns, inner, routes, routed;
+  Buffer blocks, workspace, mixed, inner, routed;
 };
 
 // paths.cpp
@@ -49,7 +49,7 @@ struct Product {
   const Matrix* matrix;
   const Inputs* inputs;
   Outputs outputs;
-  const Matrix* gate = nullptr;  // If set, the SiLU of its product multiplies the matrix's.
+  const Matrix* gate = nullptr;  // If set, its product is what the outputs' activation reads.
 };
 // Activations as `readers` need them, but not yet rounded.
 Inputs inputs_for(std::initializer_list<const Matrix*> readers, const float* values, int64_t stride, int tokens);
@@ -58,18 +58,28 @@ void round_inputs(Engine&, Inputs* inputs, int count);
 // Any number of products as one piece of work.
 void multiply(Engine&, const Product* products, int count);
 // Rows of both `values` and `outputs` lie end to end.
-void linear(Engine&, const Matrix&, const float* values, int tokens, float* outputs, Merge = Merge::kReplace);
+void linear(Engine&, const Matrix&, const float* values, int tokens, float* outputs);
 
-// feed_forward.cpp. Adds the layer's MLP, or its experts, to the residual stream.
-void feed_forward(Engine&, const Network&, const Layer&, const float* normed, int tokens, float* stream);
+// The activations of several products. Neighbours that read the same ones in the same way have them rounded once.
+class SharedInputs {
+ public:
+  explicit SharedInputs(int most) { all_.reserve(most); }
+  const Inputs* add(const Inputs&);
+  void round(Engine& engine) { round_inputs(engine, all_.data(), all_.size()); }
+
+ private:
+  std::vector<Inputs> all_;
+};
 
 // head.cpp
 void score(Engine&, const Head&, const float* states, int tokens, float* logits);
 // One state's logits for some tokens, from the exact rows.
 void rescore(Engine&, const Head&, const float* state, const int* tokens, int count, float* logits);
 
-// decoder.cpp. `tokens` and `states` hold those of one segment after another. No two segments may share a cache.
-void decode(Engine&, const Network&, const Segment* segments, int count, const int* tokens, float* states);
+// decoder.cpp. `tokens` and `states` hold those of one segment after another. No two segments may share memory.
+// `given` has a row for each token if the network takes an input.
+void decode(Engine&, const Network&, const Segment* segments, int count, const int* tokens, const float* given,
+            float* states);
 
 // selftest.cpp. The first kernel that disagrees with plain code, or null.
 const char* failing_kernel(const Path&);

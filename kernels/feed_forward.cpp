@@ -1,125 +1,145 @@
-// A layer's gated MLP, or its mixture of experts.
+// Gated MLPs, and mixtures of them.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <stdexcept>
 
-#include "engine.h"
+#include "pass.h"
 
 namespace quantui {
 namespace {
 
-// One MLP and the tokens that it takes, whose rows lie end to end.
+constexpr float kUnchosen = -__builtin_inff();
+
+// One MLP and the tokens that it takes.
 struct Work {
   const Mlp* mlp;
   const float* inputs;
+  int64_t stride;
   int tokens;
-  float* outputs;
+  Outputs outputs;
 };
 
+// Rows a power of two apart would all compete for the same few cache lines.
+int64_t odd_stride(int width) { return int64_t{divide_up(width, kPanelRows) | 1} * kPanelRows; }
+
 // Each step is one piece of work for all the MLPs together, since a single expert is too small to share out.
-void run_mlps(Engine& engine, const std::vector<Work>& works, Merge merge) {
-  // Rows a power of two apart would all compete for the same few cache lines.
-  const auto stride = [](const Work& work) { return int64_t{panel_count(work.mlp->up) | 1} * kPanelRows; };
+void run_mlps(Engine& engine, const std::vector<Work>& works, const Activation& activation) {
   const int count = works.size();
-  int64_t size = 0;
-  for (const Work& work : works) size += work.tokens * stride(work);
-  float* inner = engine.inner.room(size);
-  std::vector<Inputs> outer_inputs(count), inner_inputs(count);
+  const int64_t stride = odd_stride(works[0].mlp->up.rows);
+  int tokens = 0;
+  for (const Work& work : works) tokens += work.tokens;
+  float* inner = engine.inner.room(tokens * stride);
+  SharedInputs outer_inputs(count), inner_inputs(count);
   std::vector<Product> ups(count), downs(count);
   for (int i = 0; i < count; i++) {
-    const auto& [mlp, inputs, tokens, outputs] = works[i];
-    outer_inputs[i] = inputs_for({&mlp->gate, &mlp->up}, inputs, mlp->up.columns, tokens);
-    ups[i] = {&mlp->up, &outer_inputs[i], {inner, stride(works[i]), Merge::kReplace}, &mlp->gate};
-    inner_inputs[i] = inputs_for({&mlp->down}, inner, stride(works[i]), tokens);
-    downs[i] = {&mlp->down, &inner_inputs[i], {outputs, mlp->down.rows, merge}};
-    inner += tokens * stride(works[i]);
+    const Work& work = works[i];
+    const auto& [gate, up, down] = *work.mlp;
+    const Inputs* outer = outer_inputs.add(inputs_for({&gate, &up}, work.inputs, work.stride, work.tokens));
+    ups[i] = {&up, outer, {inner, stride, &activation}, &gate};
+    downs[i] = {&down, inner_inputs.add(inputs_for({&down}, inner, stride, work.tokens)), work.outputs};
+    inner += work.tokens * stride;
   }
-  round_inputs(engine, outer_inputs.data(), count);
+  outer_inputs.round(engine);
   multiply(engine, ups.data(), count);
-  round_inputs(engine, inner_inputs.data(), count);
+  inner_inputs.round(engine);
   multiply(engine, downs.data(), count);
 }
 
-struct Route {
-  int expert;
-  float share;
-};
-
-// One token's experts, best first. `scores` is used up.
-void choose_experts(const Network& network, float* scores, int experts, Route* routes) {
-  const float peak = *std::max_element(scores, scores + experts);
-  float total = 0, chosen = 0;
-  for (int i = 0; i < experts; i++) total += scores[i] = std::exp(scores[i] - peak);
-  for (int i = 0; i < network.experts_per_token; i++) {
-    float* best = std::max_element(scores, scores + experts);
-    routes[i] = {int(best - scores), *best};
-    chosen += *best;
-    *best = -1;
-  }
-  for (int i = 0; i < network.experts_per_token; i++) routes[i].share /= network.normalize_shares ? chosen : total;
+// The index of the highest, which is then struck out.
+int take_best(float* scores, int count) {
+  float* best = std::max_element(scores, scores + count);
+  *best = kUnchosen;
+  return best - scores;
 }
 
-// [token][route]. A shared expert is every token's last route, and is numbered after the others.
-std::vector<Route> route(Engine& engine, const Network& network, const Layer& layer, const float* normed, int tokens) {
-  const int experts = layer.router.rows, each = network.experts_per_token + (layer.mlp.up.rows > 0);
-  std::vector<Route> routes(tokens * each, {experts, 1});
-  float* scores = engine.routes.room(int64_t{tokens} * experts);
-  linear(engine, layer.router, normed, tokens, scores);
-  engine.pool.run(tokens, 8, [&](int begin, int end) {
-    for (int t = begin; t < end; t++) choose_experts(network, scores + t * experts, experts, &routes[t * each]);
-  });
-  if (layer.shared_gate.rows) {
-    linear(engine, layer.shared_gate, normed, tokens, scores);
-    for (int t = 0; t < tokens; t++) routes[t * each + each - 1].share = 1 / (1 + std::exp(-scores[t]));
+void keep_best_groups(const Route& settings, float* scores, int experts) {
+  const int size = experts / settings.groups;
+  float sums[kMaxExperts], best[2];
+  for (int group = 0; group < settings.groups; group++) {
+    best[0] = best[1] = kUnchosen;
+    for (const float* score = scores + group * size; score < scores + (group + 1) * size; score++) {
+      best[1] = std::max(best[1], std::min(best[0], *score));
+      best[0] = std::max(best[0], *score);
+    }
+    sums[group] = best[0] + best[1];
   }
-  return routes;
+  for (int i = 0; i < settings.kept_groups; i++) take_best(sums, settings.groups);
+  for (int group = 0; group < settings.groups; group++) {
+    if (sums[group] != kUnchosen) std::fill_n(scores + group * size, size, kUnchosen);
+  }
 }
 
-const Mlp* loaded_expert(const Network& network, const Layer& layer, int expert) {
-  const Mlp* mlp = &layer.experts[expert];
-  if (!mlp->down.rows) network.load_expert(&layer - network.layers, expert);
+const Mlp* loaded(const Experts& experts, int number) {
+  const Mlp* mlp = &experts.mlps[number];
+  if (!mlp->down.rows) experts.load(number);
   if (!mlp->down.rows) throw std::runtime_error("An expert could not be loaded.");
   return mlp;
 }
 
-void mix_experts(Engine& engine, const Network& network, const Layer& layer, const float* normed, int tokens,
-                 float* stream) {
-  const std::vector<Route> routes = route(engine, network, layer, normed, tokens);
-  const int64_t hidden = network.hidden;
-  const int experts = layer.router.rows, each = routes.size() / tokens;
-  // Each expert's tokens are gathered into adjacent rows, which its outputs then replace.
-  std::vector<int> starts(experts + 2), rows(routes.size());
-  for (const Route& route : routes) starts[route.expert + 1]++;
-  std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  float* routed = engine.routed.room(routes.size() * hidden);
-  std::vector<Work> works;
-  for (int expert = 0; expert <= experts; expert++) {
-    float* own = routed + starts[expert] * hidden;
-    const int count = starts[expert + 1] - starts[expert];
-    if (count)
-      works.push_back({expert < experts ? loaded_expert(network, layer, expert) : &layer.mlp, own, count, own});
-  }
-  for (size_t i = 0; i < routes.size(); i++) rows[i] = starts[routes[i].expert]++;
-  engine.pool.run(routes.size(), 32, [&](int begin, int end) {
-    for (int i = begin; i < end; i++) std::copy_n(normed + i / each * hidden, hidden, routed + rows[i] * hidden);
-  });
-  run_mlps(engine, works, Merge::kReplace);
-  engine.pool.run(tokens, 4, [&](int begin, int end) {
-    for (int i = begin * each; i < end * each; i++) {
-      const float *output = routed + rows[i] * hidden, share = routes[i].share;
-      float* sum = stream + i / each * hidden;
-      for (int column = 0; column < hidden; column++) sum[column] += share * output[column];
-    }
-  });
-}
-
 }  // namespace
 
-void feed_forward(Engine& engine, const Network& network, const Layer& layer, const float* normed, int tokens,
-                  float* stream) {
-  if (layer.router.rows) return mix_experts(engine, network, layer, normed, tokens, stream);
-  run_mlps(engine, {{&layer.mlp, normed, tokens, stream}}, Merge::kAdd);
+void route(const Route& settings, const float* logits, int experts, int chosen, float* routes) {
+  const float peak = *std::max_element(logits, logits + experts);
+  const auto score = [&](int i) {
+    return settings.sigmoid ? 1 / (1 + std::exp(-logits[i])) : std::exp(logits[i] - peak);
+  };
+  float ranks[kMaxExperts], *shares = routes + chosen, total = settings.epsilon;
+  const bool by_score = settings.bias || settings.kept_groups < settings.groups;
+  for (int i = 0; i < experts; i++) ranks[i] = by_score ? score(i) + (settings.bias ? settings.bias[i] : 0) : logits[i];
+  if (settings.kept_groups < settings.groups) keep_best_groups(settings, ranks, experts);
+  for (int i = 0; i < chosen; i++) total += shares[i] = score(routes[i] = take_best(ranks, experts));
+  if (!settings.normalized) {
+    total = settings.sigmoid;
+    for (int i = 0; i < experts && !settings.sigmoid; i++) total += score(i);
+  }
+  for (int i = 0; i < chosen; i++) {
+    shares[i] *= settings.factor / total * (settings.gains ? settings.gains[int(routes[i])] : 1);
+  }
+}
+
+void run_mlp(const Pass& pass, const Operation& operation) {
+  const Experts& settings = settings_of<Experts>(operation);
+  const Rows &from = operation.inputs[0], &to = operation.output;
+  run_mlps(pass.engine, {{settings.mlps, pass.row(from, 0), from.stride, pass.count(), {pass.row(to, 0), to.stride}}},
+           settings.activation);
+}
+
+void run_experts(const Pass& pass, const Operation& operation) {
+  const Experts& experts = settings_of<Experts>(operation);
+  const Rows &from = operation.inputs[0], &routes = operation.inputs[1];
+  const int hidden = from.width, tokens = pass.count(), each = routes.width / 2, count = tokens * each;
+  const int64_t stride = odd_stride(hidden);
+  const auto expert_of = [&](int route) { return int(pass.row(routes, route / each)[route % each]); };
+  // Each expert's tokens are gathered into adjacent rows, which its outputs then replace. One token is read in place.
+  std::vector<int> starts(experts.count + 1), rows(count);
+  for (int i = 0; i < count; i++) starts[expert_of(i) + 1]++;
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  float* routed = pass.engine.routed.room(count * stride);
+  std::vector<Work> works;
+  for (int number = 0; number < experts.count; number++) {
+    float* own = routed + starts[number] * stride;
+    if (const int size = starts[number + 1] - starts[number]) {
+      const bool alone = tokens == 1;
+      works.push_back(
+          {loaded(experts, number), alone ? pass.row(from, 0) : own, alone ? 0 : stride, size, {own, stride}});
+    }
+  }
+  for (int i = 0; i < count; i++) rows[i] = starts[expert_of(i)]++;
+  pass.engine.pool.run(tokens > 1 ? count : 0, 32, [&](int begin, int end) {
+    for (int i = begin; i < end; i++) std::copy_n(pass.row(from, i / each), hidden, routed + rows[i] * stride);
+  });
+  run_mlps(pass.engine, works, experts.activation);
+  pass.engine.pool.run(tokens, 4, [&](int begin, int end) {
+    for (int token = begin; token < end; token++) {
+      float* sums = pass.row(operation.output, token);
+      std::fill_n(sums, hidden, 0);
+      for (int i = 0; i < each; i++) {
+        const float *output = routed + rows[token * each + i] * stride, share = pass.row(routes, token)[each + i];
+        for (int column = 0; column < hidden; column++) sums[column] += share * output[column];
+      }
+    }
+  });
 }
 
 }  // namespace quantui

@@ -1,5 +1,6 @@
 // Shares matrix products among the threads.
 #include <algorithm>
+#include <tuple>
 
 #include "engine.h"
 
@@ -42,8 +43,8 @@ void multiply_panels(const Path& path, const Product& product, int first, int en
   // Many tokens' gates must be used while they are still in the cache.
   const int step = inputs->tokens > kMostStreamedTokens ? kGatedPanels : end - first;
   for (; first < end; first += step) {
-    path.multiply(*gate, *inputs, {outputs.values, outputs.stride, Merge::kReplace}, first, lesser(end, first + step));
-    path.multiply(*matrix, *inputs, {outputs.values, outputs.stride, Merge::kGate}, first, lesser(end, first + step));
+    path.multiply(*gate, *inputs, {outputs.values, outputs.stride}, first, lesser(end, first + step));
+    path.multiply(*matrix, *inputs, outputs, first, lesser(end, first + step));
   }
 }
 
@@ -55,6 +56,12 @@ Inputs inputs_for(std::initializer_list<const Matrix*> readers, const float* val
     if (is_integer(*reader) && inputs.block_columns != 32) inputs.block_columns = std::min(reader->group, 64);
   }
   return inputs;
+}
+
+const Inputs* SharedInputs::add(const Inputs& inputs) {
+  const auto reading = [](const Inputs& of) { return std::tuple(of.values, of.tokens, of.columns, of.block_columns); };
+  if (all_.empty() || reading(all_.back()) != reading(inputs)) all_.push_back(inputs);
+  return &all_.back();
 }
 
 void round_inputs(Engine& engine, Inputs* inputs, int count) {
@@ -76,10 +83,10 @@ void multiply(Engine& engine, const Product* products, int count) {
       [&](int i, int first, int end) { multiply_panels(engine.path, products[i], first, end); });
 }
 
-void linear(Engine& engine, const Matrix& matrix, const float* values, int tokens, float* outputs, Merge merge) {
+void linear(Engine& engine, const Matrix& matrix, const float* values, int tokens, float* outputs) {
   Inputs inputs = inputs_for({&matrix}, values, matrix.columns, tokens);
   round_inputs(engine, &inputs, 1);
-  const Product product = {&matrix, &inputs, {outputs, matrix.rows, merge}};
+  const Product product = {&matrix, &inputs, {outputs, matrix.rows}};
   multiply(engine, &product, 1);
 }
 

@@ -2,6 +2,7 @@
 // state. A token's result has the same bits whichever tokens are computed with it.
 #pragma once
 
+#include "pages.h"
 #include "types.h"
 
 namespace quantui {
@@ -26,24 +27,47 @@ struct Inputs {
   void* blocks;       // Filled by `quantize`, in the path's own order.
 };
 
-// What becomes of the value that an output held before. A gate multiplies the product by that value's SiLU.
-enum class Merge { kReplace, kAdd, kGate };
+enum class Curve : int { kIdentity, kSilu, kGeluTanh, kSigmoid, kClampedSilu };
+
+struct Activation {
+  Curve curve;
+  float alpha, limit;
+};
 
 struct Outputs {
   float* values;  // [tokens][stride]
   int64_t stride;
-  Merge merge;
+  const Activation* gate = nullptr;  // If set, the value that an output held before gates the product.
 };
 
 // The queries that share one key head. Row r is head r % group of token r / group.
 struct Attention {
   const float* queries;
   float* outputs;
+  const float* sinks;  // May be null.
   const uint8_t* pages;
   int64_t page_stride;
-  int token_stride, head_dim, group;
+  PageFormat format;
+  int ring, query_stride, output_stride, group;
   int position;  // Of the first token.
   int window;
+  float scale;
+};
+
+// What one token brings to a head of linear attention. One that is taken in a second time has no query or output.
+struct Update {
+  const float *query, *key, *value;
+  float* output;
+  float decay, rate;
+  float overlap;  // The query times the key.
+};
+
+struct Recurrence {
+  float* state;
+  const Update* updates;
+  int key_dim, value_dim, count;
+  int settling;   // How many of the updates the stored state keeps.
+  bool corrects;  // Whether what the state already recalls for a key is taken from its value.
 };
 
 // One group of columns to round with GPTQ's feedback, on several grids. A lane is one row of the weight.
@@ -86,10 +110,14 @@ struct GgmlPanel {
 struct Path {
   void (*quantize)(const Inputs&, int token);
   void (*multiply)(const Matrix&, const Inputs&, const Outputs&, int first_panel, int end_panel);
-  void (*remember)(uint8_t* page, int head_dim, int slot, const float* key, const float* value);
+  void (*remember)(uint8_t* page, const PageFormat&, int slot, const float* key, const float* value);
   void (*attend)(const Attention&, int first_row, int end_row);
   int attention_rows;  // How many rows `attend` takes through the cache together.
   void (*normalize)(const float* values, const float* weights, int count, float epsilon, float* outputs);
+  // The gates' curve, times `values` unless that is null.
+  void (*activate)(const Activation&, const float* gates, const float* values, int count, float* outputs);
+  void (*add_products)(const float* values, const float* weights, int count, float* sums);
+  void (*recur)(const Recurrence&);
   void (*widen)(Element, const void* from, int count, float* outputs);
   float (*dot)(Element, const void* from, int count, const float* values);
   // Rounds a group to signed codes, and returns their scale, which float16 holds exactly.

@@ -68,29 +68,63 @@ bool floats_match(Engine& engine) {
   return product_matches(engine, matrix, weights);
 }
 
-bool attention_matches(const Path& path) {
+bool attention_matches(const Path& path, bool latent, bool in_bytes) {
   constexpr int kWidth = 24, kLength = 70, kQueries = 7, kFirst = kLength - kQueries;
   const std::vector<float> queries = noise(kQueries * kWidth, 1), keys = noise(kLength * kWidth, 2),
-                           values = noise(kLength * kWidth, 5);
-  const int stride = page_layout(kWidth).bytes;
+                           values = latent ? keys : noise(kLength * kWidth, 5);
+  const PageFormat format = {kWidth, kWidth, latent, in_bytes};
+  const int stride = page_layout(format).bytes;
   std::vector<uint8_t> pages(divide_up(kLength, kPagePositions) * stride);
   std::vector<float> outputs(queries.size());
   for (int at = 0; at < kLength; at++) {
     uint8_t* page = &pages[at / kPagePositions * stride];
-    path.remember(page, kWidth, at % kPagePositions, &keys[at * kWidth], &values[at * kWidth]);
+    path.remember(page, format, at % kPagePositions, &keys[at * kWidth], &values[at * kWidth]);
   }
-  path.attend({queries.data(), outputs.data(), pages.data(), stride, kWidth, kWidth, 1, kFirst, 0}, 0, kQueries);
+  path.attend(
+      {queries.data(), outputs.data(), nullptr, pages.data(), stride, format, 0, kWidth, kWidth, 1, kFirst, 0, 0.2f}, 0,
+      kQueries);
   for (int query = 0; query < kQueries; query++) {
     double mass = 0, mixed[kWidth] = {};
     for (int at = 0; at <= kFirst + query; at++) {
       double product = 0;
       for (int i = 0; i < kWidth; i++) product += queries[query * kWidth + i] * keys[at * kWidth + i];
-      const double share = std::exp(product / std::sqrt(kWidth));
+      const double share = std::exp(product * 0.2);
       mass += share;
       for (int i = 0; i < kWidth; i++) mixed[i] += share * values[at * kWidth + i];
     }
     for (int i = 0; i < kWidth; i++) {
-      if (!near(outputs[query * kWidth + i], mixed[i] / mass, 5e-3)) return false;
+      if (!near(outputs[query * kWidth + i], mixed[i] / mass, in_bytes ? 3e-2 : 5e-3)) return false;
+    }
+  }
+  return true;
+}
+
+bool recurrence_matches(const Path& path) {
+  constexpr int kKeys = 5, kValues = 19, kTokens = 3;
+  const std::vector<float> queries = noise(kTokens * kKeys, 1), keys = noise(kTokens * kKeys, 2),
+                           values = noise(kTokens * kValues, 3);
+  std::vector<float> state(2 * kPanelRows * kKeys), outputs(values.size());
+  Update updates[kTokens];
+  for (int t = 0; t < kTokens; t++) {
+    const float *query = &queries[t * kKeys], *key = &keys[t * kKeys];
+    updates[t] = {query,
+                  key,
+                  &values[t * kValues],
+                  &outputs[t * kValues],
+                  0.75f,
+                  0.25f,
+                  path.dot(Element::kFloat32, query, kKeys, key)};
+  }
+  path.recur({state.data(), updates, kKeys, kValues, kTokens, 1, true});
+  for (int channel = 0; channel < kValues; channel++) {
+    double held[kKeys] = {};
+    for (const Update& update : updates) {
+      double recalled = 0, answer = 0;
+      for (int i = 0; i < kKeys; i++) recalled += (held[i] *= update.decay) * update.key[i];
+      for (int i = 0; i < kKeys; i++) {
+        answer += (held[i] += update.rate * (update.value[channel] - recalled) * update.key[i]) * update.query[i];
+      }
+      if (!near(update.output[channel], answer, 1e-4)) return false;
     }
   }
   return true;
@@ -119,7 +153,10 @@ const char* failing_kernel(const Path& path) {
     }
   }
   if (!floats_match(engine)) return "float matrix product";
-  if (!attention_matches(path)) return "attention";
+  for (int form = 0; form < 4; form++) {
+    if (!attention_matches(path, form % 2, form / 2)) return "attention";
+  }
+  if (!recurrence_matches(path)) return "linear attention";
   return norm_matches(path) ? nullptr : "norm";
 }
 

@@ -8,7 +8,7 @@
 
 namespace quantui {
 
-enum class Element : int { kCodes, kFloat16, kBfloat16, kFloat32 };
+enum class Element : int { kCodes, kFloat16, kBfloat16, kFloat32, kOffsetBytes };  // The last is only in caches.
 
 // A matrix is cut into panels of 16 rows, the last one padded with zeros. A vector lane is always a row, so
 // activations are broadcast and nothing is summed across lanes.
@@ -40,54 +40,11 @@ struct Table {
   Element element;
 };
 
-struct Mlp {
-  Matrix gate, up, down;
-};
-
-// A matrix that a layer lacks has no rows.
-struct Layer {
-  Matrix q, k, v, o;
-  Mlp mlp;             // Beside experts, the shared one.
-  Matrix shared_gate;  // One row, whose sigmoid weights the shared expert.
-  Matrix router;       // A row for each expert.
-  const Mlp* experts;
-  const float *attention_norm, *mlp_norm;
-  const float *q_norm, *k_norm;  // May be null.
-  int window;                    // 0 attends to everything.
-};
-
 // `matrix` may be a rounded copy of (exact - centre) * spread. If it is the head itself, `centre` is null.
 struct Head {
   Matrix matrix;
   Table exact;
   const float *centre, *spread;
-};
-
-struct Network {
-  const Layer* layers;
-  int blocks, hidden, heads, kv_heads, head_dim, experts_per_token;
-  bool normalize_shares;  // Whether the chosen experts' shares are made to sum to 1.
-  float norm_epsilon, rope_scale;
-  const float *rope_frequencies, *final_norm;
-  Table embeddings;
-  void (*load_expert)(int layer, int expert);  // Fills in one that has no rows yet, on the caller's thread.
-};
-
-// Consecutive tokens of one sequence, of which the last `outputs` get final states.
-//
-// Its cache lies as [page][layer][key head], so that it grows at one end, and is zeroed before first use. A page holds
-// 64 positions as float16 panels: the keys with a position per lane, then the values with a channel per lane, then a
-// float32 scale for each key and each value. The scales keep any finite vector within float16's range.
-struct Segment {
-  uint8_t* cache;
-  int position, count, outputs;
-};
-
-constexpr int kPagePositions = 64;
-constexpr int kMaxHeadDim = 256;
-
-struct PageLayout {
-  int values, key_scales, value_scales, bytes;
 };
 
 template <auto Value>
@@ -112,7 +69,9 @@ static inline int lesser(int a, int b) { return a < b ? a : b; }
 static inline int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 static inline bool is_integer(const Matrix& m) { return m.element == Element::kCodes; }
-static inline int float_bytes(Element element) { return element == Element::kFloat32 ? 4 : 2; }
+static inline int float_bytes(Element element) {
+  return element == Element::kFloat32 ? 4 : element == Element::kOffsetBytes ? 1 : 2;
+}
 static inline int panel_count(const Matrix& m) { return divide_up(m.rows, kPanelRows); }
 static inline int scales_offset(const Matrix& m) { return kPanelRows * m.group * m.bits / 8; }
 static inline int zeros_offset(const Matrix& m) { return scales_offset(m) + kPanelRows * (m.wide_scales ? 4 : 2); }
@@ -124,20 +83,5 @@ static inline int64_t panel_bytes(const Matrix& m) {
 }
 
 static inline int64_t matrix_bytes(const Matrix& m) { return (panel_count(m) * panel_bytes(m) + 63) / 64 * 64; }
-
-static inline PageLayout page_layout(int head_dim) {
-  const int values = 2 * kPagePositions * head_dim;
-  const int scales = values + 2 * kPagePositions * kPanelRows * divide_up(head_dim, kPanelRows);
-  return {values, scales, scales + 4 * kPagePositions, scales + 8 * kPagePositions};
-}
-
-// From one page of a key head to its next.
-static inline int64_t page_stride(const Network& n) {
-  return int64_t{n.blocks} * n.kv_heads * page_layout(n.head_dim).bytes;
-}
-
-static inline int64_t cache_bytes(const Network& n, int capacity) {
-  return divide_up(capacity, kPagePositions) * page_stride(n);
-}
 
 }  // namespace quantui

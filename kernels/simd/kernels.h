@@ -10,6 +10,7 @@
 #include "integer_stream.h"
 #include "integer_tiles.h"
 #include "attention.h"
+#include "recurrence.h"
 #include "rows.h"
 #include "sweep.h"
 #include "ggml_feedback.h"
@@ -39,6 +40,6 @@ void round_ggml(const GgmlType& type, const GgmlPanel& panel, int first_row, int
 
 template <template <int> class Tiles = VectorTiles>
 constexpr Path make_path() {
-  return {quantize, multiply<Tiles>, remember, attend,    kFloatTile, normalize, widen,
-          dot,      round_group,     sweep,    round_ggml};
+  return {quantize,     multiply<Tiles>, remember, attend, kFloatTile,  normalize, activate,
+          add_products, recur,           widen,    dot,    round_group, sweep,     round_ggml};
 }

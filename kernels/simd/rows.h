@@ -10,6 +10,22 @@ void normalize(const float* values, const float* weights, int count, float epsil
   for (int i = 0; i < count; i++) outputs[i] = values[i] * factor * weights[i];
 }
 
+void activate(const Activation& activation, const float* gates, const float* values, int count, float* outputs) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats some = values ? load_some(values + i, count - i) : splat(1);
+    store_some(outputs + i, gated(activation, load_some(gates + i, count - i), some), count - i);
+  }
+}
+
+void add_products(const float* values, const float* weights, int count, float* sums) {
+  for (int i = 0; i < count; i += kLanes) {
+    const int left = count - i;
+    store_some(sums + i,
+               multiply_add(load_some(values + i, left), load_some(weights + i, left), load_some(sums + i, left)),
+               left);
+  }
+}
+
 template <class Body>
 QUANTUI_INLINE void for_each_vector(Element element, const void* from, int count, Body body) {
   with_float_type(element, [&](auto type) {

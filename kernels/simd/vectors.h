@@ -33,6 +33,7 @@ template <Element Type>
 QUANTUI_INLINE Floats load_as(const uint8_t* from) {
   if constexpr (Type == Element::kFloat16) return load_float16(from);
   if constexpr (Type == Element::kBfloat16) return load_bfloat16(from);
+  if constexpr (Type == Element::kOffsetBytes) return load_uint8(from) - splat(128);
   return load(reinterpret_cast<const float*>(from));
 }
 
@@ -76,14 +77,27 @@ QUANTUI_INLINE Floats exponential(Floats x) {
   return series * low_bits_as_exponent(biased);
 }
 
+// Every curve but the identity is something times a sigmoid.
+QUANTUI_INLINE Floats gated(const Activation& activation, Floats gates, Floats values) {
+  if (activation.curve == Curve::kIdentity) return gates * values;
+  Floats exponent = gates;
+  if (activation.curve == Curve::kGeluTanh) {
+    exponent = gates * multiply_add(gates * gates, splat(0.0713548163f), splat(1.59576912f));
+  } else if (activation.curve == Curve::kSigmoid) {
+    gates = splat(1);
+  } else if (activation.curve == Curve::kClampedSilu) {
+    gates = min(splat(activation.limit), gates);
+    exponent = gates * splat(activation.alpha);
+    values = min(splat(activation.limit), max(splat(-activation.limit), values)) + splat(1);
+  }
+  return gates / (splat(1) + exponential(splat(0) - exponent)) * values;
+}
+
 // Hands one token's results for one panel to the caller.
 QUANTUI_INLINE void write_panel(const Matrix& matrix, const Outputs& outputs, int token, int panel, Floats sums) {
   const int row = panel * kPanelRows, left = matrix.rows - row;
   float* to = outputs.values + token * outputs.stride + row;
   if (matrix.bias) sums = sums + load_some(matrix.bias + row, left);
-  if (outputs.merge != Merge::kReplace) {
-    const Floats held = load_some(to, left);
-    sums = outputs.merge == Merge::kAdd ? held + sums : held / (splat(1) + exponential(splat(0) - held)) * sums;
-  }
+  if (outputs.gate) sums = gated(*outputs.gate, load_some(to, left), sums);
   store_some(to, sums, left);
 }

@@ -61,8 +61,10 @@ def check_steps(steps: Sequence[Step], context: int, vocab: int) -> None:
     """For a backend whose kernels trust every position and token."""
     if len({step.slot for step in steps}) < len(steps):
         raise ValueError("Two steps share a slot.")
-    for _, position, tokens, outputs, _ in steps:
+    for _, position, tokens, outputs, drafted in steps:
         if not (0 <= position <= context - len(tokens) and 0 <= outputs <= len(tokens)):
             raise ValueError(f"{len(tokens)} tokens and {outputs} outputs at position {position} do not fit.")
+        if not 0 <= drafted <= MOST_DRAFTED:
+            raise ValueError(f"{drafted} guesses do not fit.")
         if min(tokens) < 0 or max(tokens) >= vocab:
             raise ValueError("A token lies outside the vocabulary.")

@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 
+from quantui.backends.decoder import MOST_DRAFTED
 from quantui.core.scheme import IntScheme, Scheme
+from quantui.models.graph import Convolve, Graph, Recur, Remember
 from quantui.models.spec import ModelSpec
 
 IMPORT_BYTES = 480_000_000
 """Python, torch, transformers and a tokenizer."""
 PROMPT_CHUNK = 180
 """Prompt tokens in one forward pass."""
+PAGE_POSITIONS = 64  # Also kPagePositions in kernels/pages.h.
 _MODEL_CLASS_BYTES = 100_000_000
 _SHARE_OF_MEMORY = 0.9
 
@@ -18,26 +21,59 @@ def weights_fit(weight_bytes: int, free_bytes: int) -> bool:
     return weight_bytes <= _SHARE_OF_MEMORY * free_bytes
 
 
+def ring_pages(window: int, context: int) -> int:
+    """The pages that a sliding window goes round, or 0 if every position takes less than a ring and its copy."""
+    pages = -(-(window + PROMPT_CHUNK + MOST_DRAFTED) // PAGE_POSITIONS)
+    return pages if window and 2 * pages * PAGE_POSITIONS < context else 0
+
+
+def graph_to_run(spec: ModelSpec, context: int) -> Graph | str:
+    """What the native decoder runs at this context, or why it cannot."""
+    steady = spec.steady_positions
+    if isinstance(spec.graph, Graph) and steady and context > steady and spec.rope.get("rope_type") != "longrope":
+        return f"Its RoPE frequencies change with every token past a context of {steady:,}."
+    return spec.graph
+
+
+def cache_bytes(graph: Graph, context: int, cache_bits: int = 16) -> int:
+    """What the native decoder keeps for one sequence. Rings and recurrent states are held twice."""
+    total = 0
+    for operation, inputs, width, _ in graph.nodes:
+        if isinstance(operation, Remember):
+            position = sum(value.width * cache_bits // 8 + 4 * operation.heads for value in inputs)
+            total += position * (2 * PAGE_POSITIONS * ring_pages(operation.window, context) or context)
+        elif isinstance(operation, Convolve) and context:
+            total += 2 * 4 * width * (operation.taps.shape[-1] - 1 + MOST_DRAFTED)
+        elif isinstance(operation, Recur) and context:
+            key_dim = inputs[1].width // operation.key_heads
+            total += 2 * 4 * (key_dim * width + MOST_DRAFTED * (width + (key_dim + 2) * inputs[3].width))
+    return total
+
+
 def chat_bytes(spec: ModelSpec, scheme: Scheme | None, context: int, backend: str, cache_bits: int = 16) -> int:
     """Peak memory with the context full. No scheme means a 16-bit original; any backend but `torch` is native."""
     weights = sum(rows * columns for rows, columns in spec.linear_shapes().values())
     table = spec.vocab * spec.hidden
     context = min(context, spec.max_positions)
-    cached_vectors = 2 * spec.blocks * spec.kv_heads * context
+    graph = "" if backend == "torch" else graph_to_run(spec, context)
     scratch = PROMPT_CHUNK * 4 * (6 * spec.hidden + 3 * spec.intermediate)
     if backend == "torch":
         widened = scheme and replace(scheme, bits=4 if scheme.bits <= 4 else 8)
         stored = weights * _bytes_per_weight(widened, scale_bytes=4) + 2 * table
-        cache = cached_vectors * 4 * spec.head_dim
-        scratch += PROMPT_CHUNK * 4 * spec.heads * context
     else:
+        weights = weights or (graph.weight_count if isinstance(graph, Graph) else 0)
         stored = weights * _bytes_per_weight(scheme, scale_bytes=2)
         stored += table * _bytes_per_weight(scheme and head_scheme(scheme.bits), scale_bytes=2)
-        cache = cached_vectors * (cache_bits // 8 * spec.head_dim + 4)
-    if structure := spec.structure:  # transformers runs it, in float32 but for the linears.
+    if isinstance(graph, Graph):
+        stored += 2 * (graph.weight_count - weights)  # Routers and their like.
+        cache = cache_bytes(graph, context, cache_bits)
+    elif structure := spec.structure:  # transformers runs it, in float32 but for the linears.
         stored += 4 * structure.float_weights + _MODEL_CLASS_BYTES
         cache = structure.cache_bytes_per_token * context
-        scratch += 4 * spec.heads * context * (PROMPT_CHUNK + 2 * spec.head_dim)
+        scratch += 4 * spec.heads * context * (PROMPT_CHUNK * (1 + (backend == "torch")) + 2 * spec.head_dim)
+    else:
+        cache = 2 * spec.blocks * spec.kv_heads * context * 4 * spec.head_dim
+        scratch += PROMPT_CHUNK * 4 * spec.heads * context
     return round(IMPORT_BYTES + stored + cache + scratch)
 
 

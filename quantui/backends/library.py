@@ -4,7 +4,7 @@ import ctypes
 import functools
 import logging
 import os
-from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_char_p, c_float, c_int, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_char_p, c_float, c_int, c_int64, c_void_p
 from enum import IntEnum
 from pathlib import Path
 
@@ -41,45 +41,8 @@ class Table(Structure):
     _fields_ = (("data", c_void_p), ("offset", c_int64), ("file", c_int), ("element", c_int))
 
 
-class Mlp(Structure):
-    _fields_ = tuple((name, Matrix) for name in ("gate", "up", "down"))
-
-
-class Layer(Structure):
-    _fields_ = (
-        *((name, Matrix) for name in ("q", "k", "v", "o")),
-        ("mlp", Mlp),
-        ("shared_gate", Matrix),
-        ("router", Matrix),
-        ("experts", POINTER(Mlp)),
-        *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "q_norm", "k_norm")),
-        ("window", c_int),
-    )
-
-
 class Head(Structure):
     _fields_ = (("matrix", Matrix), ("exact", Table), ("centre", c_void_p), ("spread", c_void_p))
-
-
-LoadExpert = CFUNCTYPE(None, c_int, c_int)
-
-
-class Network(Structure):
-    _fields_ = (
-        ("layers", POINTER(Layer)),
-        *((name, c_int) for name in ("blocks", "hidden", "heads", "kv_heads", "head_dim", "experts_per_token")),
-        ("normalize_shares", c_bool),
-        ("norm_epsilon", c_float),
-        ("rope_scale", c_float),
-        ("rope_frequencies", c_void_p),
-        ("final_norm", c_void_p),
-        ("embeddings", Table),
-        ("load_expert", LoadExpert),
-    )
-
-
-class Segment(Structure):
-    _fields_ = (("cache", c_void_p), *((name, c_int) for name in ("position", "count", "outputs")))
 
 
 class Sweep(Structure):
@@ -114,12 +77,12 @@ _SIGNATURES = {
     "quantui_open": (c_void_p, c_char_p, c_int, c_void_p),
     "quantui_close": (None, c_void_p),
     "quantui_matrix_bytes": (c_int64, POINTER(Matrix)),
-    "quantui_cache_bytes": (c_int64, POINTER(Network), c_int),
+    "quantui_kept_bytes": (c_int64, c_void_p),
     "quantui_pack_codes": (c_bool, c_void_p, POINTER(Matrix), c_void_p, c_void_p, c_void_p),
     "quantui_pack_floats": (c_bool, c_void_p, POINTER(Matrix), c_void_p),
     "quantui_pack_head": (c_bool, c_void_p, POINTER(Head)),
     "quantui_linear": (c_bool, c_void_p, POINTER(Matrix), c_void_p, c_int, c_void_p),
-    "quantui_decode": (c_bool, c_void_p, POINTER(Network), POINTER(Segment), c_int, c_void_p, c_void_p),
+    "quantui_decode": (c_bool, c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_void_p),
     "quantui_score": (c_bool, c_void_p, POINTER(Head), c_void_p, c_int, c_void_p),
     "quantui_rescore": (c_bool, c_void_p, POINTER(Head), c_void_p, c_void_p, c_int, c_void_p),
 }

@@ -2,15 +2,15 @@
 
 import logging
 
-from quantui.backends.cuda.support import needs_transformers
 from quantui.backends.decoder import Decoder
+from quantui.backends.footprint import graph_to_run
 from quantui.backends.library import fastest_native, why_none_is_native
 from quantui.backends.native import NativeDecoder
 from quantui.backends.registry import choose_backend
 from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep, ignore_steps
 from quantui.formats.reader import Checkpoint
-from quantui.models.registry import model_spec
+from quantui.models.registry import running_spec
 from quantui.models.validation import check_tensors
 
 log = logging.getLogger(__name__)
@@ -26,13 +26,11 @@ def open_decoder(
 ) -> tuple[str, Decoder]:
     """The backend that will run this model, and its decoder."""
     chosen = choose_backend(backend)
-    spec = model_spec(checkpoint.source)
+    spec = running_spec(checkpoint.source)
     check_tensors(checkpoint.source, spec)
-    why_transformers = needs_transformers(spec, checkpoint.config)
-    if not why_transformers and (steady := spec.steady_positions) and context > steady:
-        why_transformers = f"Its RoPE frequencies change past a context of {steady:,} tokens."
+    why_transformers = graph if isinstance(graph := graph_to_run(spec, context), str) else ""
     if chosen == "cuda":
-        opened = why_transformers or _open_cuda(checkpoint, context, threads, on_step)
+        opened = why_transformers or _lacks_cache(cache_bits) or _open_cuda(checkpoint, context, threads, on_step)
         if not isinstance(opened, str):
             return chosen, opened
         if backend != "auto":
@@ -42,11 +40,17 @@ def open_decoder(
     if chosen == "torch" and backend == "auto":
         log.warning("Using the slow torch backend. %s", why_none_is_native())
     if not why_transformers and chosen != "torch":
-        return chosen, NativeDecoder(checkpoint, chosen, context, threads, on_step)
+        return chosen, NativeDecoder(checkpoint, chosen, context, threads, on_step, cache_bits)
+    reason = why_transformers or "The torch backend has no decoder of its own."
+    if cache_bits != 16:
+        raise QuantUIError(f"Only QuantUI's own decoder has an 8-bit KV cache. {reason} Use a 16-bit cache.")
     from quantui.backends.transformers_decoder import TransformersDecoder  # Seconds' worth of imports.
 
-    reason = why_transformers or "The torch backend has no decoder of its own."
     return chosen, TransformersDecoder(checkpoint, chosen, context, threads, on_step, reason)
+
+
+def _lacks_cache(bits: int) -> str:
+    return "" if bits == 16 else "It has no 8-bit KV cache."
 
 
 def _open_cuda(checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> Decoder | str:

@@ -14,7 +14,7 @@ from quantui.core.errors import QuantUIError, require_range
 from quantui.engine.reply import MAX_BATCH, MAX_CONTEXT
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.cpu import choose_threads
-from quantui.models.registry import model_spec
+from quantui.models.registry import running_spec
 from quantui.sources.source import fetch, inspect_source
 
 
@@ -49,7 +49,7 @@ def bench(
     choose_backend(backend)
     source = inspect_source(model, trust_remote_code=trust_remote_code)
     checkpoint = Checkpoint(source)  # Refuses an unreadable format before it is downloaded.
-    spec = model_spec(source)
+    spec = running_spec(source)
     context = depth + max(prompt_tokens, new_tokens)
     if context > spec.max_positions:
         raise QuantUIError(

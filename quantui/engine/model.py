@@ -26,7 +26,7 @@ from quantui.engine.scheduler import Scheduler
 from quantui.engine.sequence import sequences_of
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.cpu import choose_threads
-from quantui.models.registry import model_spec
+from quantui.models.registry import running_spec
 from quantui.models.validation import check_tensors
 from quantui.sources.source import Source, fetch, inspect_source
 
@@ -192,11 +192,11 @@ def open_model(
     require_range("context length", context, 2, reply.MAX_CONTEXT)
     threads = choose_threads(threads)
     choose_backend(backend)
-    context = min(context, model_spec(source).max_positions)
+    context = min(context, running_spec(source).max_positions)
     checkpoint = Checkpoint(source)  # Refuses an unreadable format before it is downloaded.
     for note in source.notes:
         log.warning("%s", note)
-    check_tensors(source, model_spec(source))
+    check_tensors(source, running_spec(source))
     fetch(source, on_step=on_download)
     chosen, decoder = open_decoder(checkpoint, backend, context, threads, on_step)
     return Processor(checkpoint, chosen, context), decoder

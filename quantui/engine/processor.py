@@ -13,7 +13,7 @@ from quantui.core.front_end import remedy
 from quantui.engine.detokenizer import TokenBytes
 from quantui.engine.request import Accepted, Request, RequestError
 from quantui.formats.reader import Checkpoint
-from quantui.models.registry import model_spec
+from quantui.models.registry import running_spec
 from quantui.sources.chat_template import Chat, ChatTemplate, surely_exceeds, text_of
 from quantui.sources.generation_config import read_generation_config
 
@@ -28,7 +28,7 @@ class Processor:
 
     def __init__(self, checkpoint: Checkpoint, backend: str, context: int) -> None:
         self.backend, self.context = backend, context
-        spec = model_spec(checkpoint.source)
+        spec = running_spec(checkpoint.source)
         self.vocab, self.steady_positions = spec.vocab, spec.steady_positions
         self.tokenizer = checkpoint.tokenizer()
         self.token_bytes = TokenBytes(self.tokenizer)

@@ -21,7 +21,7 @@ from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
 from quantui.engine.request import Event, Request
 from quantui.formats.encoding import encoding_of
 from quantui.hardware.gpu import probe_gpus
-from quantui.models.registry import model_spec
+from quantui.models.registry import running_spec
 from quantui.models.running_types import running_bytes
 from quantui.models.spec import ModelSpec
 from quantui.sources.generation_config import read_generation_config
@@ -216,7 +216,7 @@ def _contexts_served(spec: ModelSpec, context: int) -> range:
 
 
 def _cache_bytes(source: Source, backend: str, context: int) -> int:
-    empty, full = (chat_bytes(model_spec(source), None, length, backend) for length in (0, context))
+    empty, full = (chat_bytes(running_spec(source), None, length, backend) for length in (0, context))
     return full - empty
 
 
@@ -244,6 +244,6 @@ def _work(connection: Connection, options: ModelOptions, client: Client, threads
             source, options.backend, options.context, threads, report("Downloading"), report("Loading")
         )
         slots = count_slots(source, processor.backend, processor.context, free_bytes)
-        contexts = _contexts_served(model_spec(source), processor.context)
+        contexts = _contexts_served(running_spec(source), processor.context)
         connection.send(Loaded(processor.backend, processor.context, slots, contexts))
         WorkerLoop(connection, processor, Scheduler(decoder, slots), client.memory_remedy).run()

@@ -6,7 +6,9 @@
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
+#include <memory>
 #include <random>
+#include <utility>
 
 #include "engine.h"
 
@@ -77,58 +79,111 @@ void check_product(const Path& path, int tokens, int rows, int columns, int bits
   }
 }
 
+// Strings operations together, each with rows of its own, and lays out the memory that they keep.
+class Chain {
+ public:
+  template <class Settings>
+  Rows add(Kind kind, int width, const Settings& settings, Rows a = {}, Rows b = {}, Rows c = {}, Rows d = {},
+           Rows e = {}) {
+    kept_.push_back(std::make_shared<Settings>(settings));
+    operations.push_back({kind, {workspace, width, 0, width}, {a, b, c, d, e}, kept_.back().get()});
+    workspace += width;
+    Settings& own = *static_cast<Settings*>(kept_.back().get());
+    const int64_t size = kept_bytes(operations.back());
+    if constexpr (std::is_same_v<Settings, Cache>) {
+      own.offset = own.ring ? state : 0;
+      own.page_stride = size;
+      (own.ring ? state : pages) += size * (own.ring ? own.ring : 3);
+      cache = &own;
+    } else if constexpr (std::is_same_v<Settings, Convolve> || std::is_same_v<Settings, Recur>) {
+      own.offset = std::exchange(state, state + size);
+    }
+    return operations.back().output;
+  }
+
+  std::vector<Operation> operations;
+  const Cache* cache = nullptr;
+  int workspace = 0;
+  int64_t pages = 0, state = 0;
+
+ private:
+  std::vector<std::shared_ptr<void>> kept_;
+};
+
 void print_logits(const Path& path, int bits, int hidden, int head_dim, int inner) {
-  constexpr int kVocab = 601, kHeads = 4, kContext = 70, kExperts = 3;
+  constexpr int kVocab = 601, kHeads = 4, kExperts = 6;
   Engine engine(path, 3);
   Maker make(engine);
+  Chain chain;
   const auto matrix = [&](int rows, int columns) {
     return make.matrix(rows, columns, bits, columns % 64 ? 32 : 64, rows % 3 == 0);
   };
-  const auto mlp = [&](int width) { return Mlp{matrix(width, hidden), matrix(width, hidden), matrix(hidden, width)}; };
-  const auto norm = [&](int size) { return make.floats(size, 0x1p-7f); };
+  const auto mlp = [&] { return Mlp{matrix(inner, hidden), matrix(inner, hidden), matrix(hidden, inner)}; };
+  const auto gains = [&](int size) { return make.floats(size, 0x1p-7f); };
+  const auto norm = [&](Rows x, int size) {
+    return chain.add(Kind::kNorm, x.width, Norm{gains(size), size, 1e-5f}, x);
+  };
+  const auto times = [&](Rows x, int rows, bool with_next = false) {
+    return chain.add(Kind::kLinear, rows, Linear{matrix(rows, x.width), with_next}, x);
+  };
+  const auto sum = [&](Rows x, Rows other) { return chain.add(Kind::kSum, hidden, Sum{{1, 0.5f}}, x, other); };
+  const Table embeddings = make.table(kVocab * hidden);
   const int queries = kHeads * head_dim;
-  const Mlp experts[kExperts] = {mlp(inner), mlp(inner), mlp(inner)};
-  const Layer dense = {matrix(queries, hidden),
-                       matrix(head_dim, hidden),
-                       matrix(head_dim, hidden),
-                       matrix(hidden, queries),
-                       mlp(inner),
-                       {},
-                       {},
-                       nullptr,
-                       norm(hidden),
-                       norm(hidden),
-                       norm(head_dim),
-                       norm(head_dim),
-                       9};
-  Layer layers[] = {dense, dense};
-  layers[1].window = 0;
-  layers[1].experts = experts;
-  layers[1].router = make.matrix(kExperts, hidden, 0, 0, false);
-  layers[1].shared_gate = make.matrix(1, hidden, 0, 0, false);
-  Network network = {layers,
-                     2,
-                     hidden,
-                     kHeads,
-                     1,
-                     head_dim,
-                     2,
-                     true,
-                     1e-5f,
-                     1,
-                     norm(head_dim / 2),
-                     norm(hidden),
-                     make.table(kVocab * hidden),
-                     nullptr};
+  Rows x = chain.add(Kind::kLookup, hidden, embeddings);
+  const Rows turns = chain.add(Kind::kTurns, head_dim - 2, Turns{{gains(head_dim / 2 - 1)}, {1}});
+
+  // Attention with a ring of pages, then with latent ones. One of the two caches is in bytes.
+  for (bool latent : {false, true}) {
+    const Rows normed = norm(x, hidden), q = times(normed, queries, true), k = times(normed, head_dim, true);
+    const Rows v = times(normed, head_dim);
+    const auto turned = [&](Rows heads) {
+      return chain.add(Kind::kRotate, heads.width, Rotate{head_dim, latent}, norm(heads, head_dim), turns);
+    };
+    const PageFormat format = {head_dim, head_dim, latent, latent == !bits};
+    chain.add(Kind::kRemember, 0, Cache{0, 0, format, 1, latent ? 0 : 9, latent ? 0 : 2}, turned(k), v);
+    const Attend attend = {chain.cache, latent ? nullptr : gains(kHeads), 0.2f};
+    x = sum(x, times(chain.add(Kind::kAttend, queries, attend, turned(q)), hidden));
+  }
+  for (bool corrects : {false, true}) {
+    const Convolve convolve = {gains(3 * hidden), gains(hidden), 0, 3, {Curve::kSilu, 0, 0}};
+    const Rows values = chain.add(Kind::kConvolve, hidden, convolve, x), keys = times(values, 7),
+               step = times(values, 1);
+    static const float kDecay = -0.5f;
+    x = sum(x, chain.add(Kind::kRecur, hidden, Recur{&kDecay, gains(1), 0, 1}, keys, keys, values, step,
+                         corrects ? step : Rows{}));
+  }
+  const Rows carried = x;
+  const int narrowing = chain.operations.size();
+
+  const Mlp experts[kExperts] = {mlp(), mlp(), mlp(), mlp(), mlp(), mlp()};
+  const Rows normed = norm(x, hidden);
+  const Rows scores =
+      chain.add(Kind::kLinear, kExperts, Linear{make.matrix(kExperts, hidden, 0, 0, false), false}, normed);
+  const Rows routes =
+      chain.add(Kind::kRoute, 4, Route{gains(kExperts), gains(kExperts), 3, 2, 0, 1, true, true}, scores);
+  x = sum(x, chain.add(Kind::kExperts, hidden, Experts{experts, nullptr, kExperts, {Curve::kClampedSilu, 1.7f, 1}},
+                       normed, routes));
+  const Rows shared = chain.add(Kind::kMlp, hidden, Experts{experts, nullptr, 1, {Curve::kGeluTanh, 0, 0}}, normed);
+  x = sum(x, chain.add(Kind::kGate, hidden, Activation{Curve::kSigmoid, 0, 0}, times(normed, 1), shared));
+  const Rows joined =
+      chain.add(Kind::kJoin, hidden + 4, Join{1}, chain.add(Kind::kScale, hidden, Scale{gains(1), 1}, x), routes);
+  norm({joined.start, joined.stride, 0, hidden}, hidden);
+  const Network network = {chain.operations.data(), &carried, int(chain.operations.size()), narrowing, 1,
+                           chain.workspace};
+
   Head head = {make.matrix(kVocab, hidden, bits, 32, false), {}, nullptr, nullptr};
   const std::vector<float> spread(hidden, 0.5f);
-  if (bits) pack_head(engine, head = {head.matrix, network.embeddings, make.floats(hidden, 0x1p-12f), spread.data()});
+  if (bits) pack_head(engine, head = {head.matrix, embeddings, make.floats(hidden, 0x1p-12f), spread.data()});
 
-  std::vector<uint8_t> first(cache_bytes(network, kContext)), second(first.size());
-  const std::vector<Segment> passes[] = {{{first.data(), 0, 1, 1}},
-                                         {{first.data(), 1, 64, 0}},
-                                         {{second.data(), 0, 18, 2}, {first.data(), 65, 4, 3}},
-                                         {{first.data(), 69, 1, 1}, {second.data(), 18, 1, 0}}};
+  std::vector<uint8_t> pages[2], kept[2];
+  for (int slot : {0, 1}) pages[slot].resize(chain.pages), kept[slot].resize(chain.state);
+  const auto step = [&](int slot, int position, int count, int outputs, int settled, int settle_to) {
+    return Segment{pages[slot].data(), kept[slot].data(), position, count, outputs, settled, settle_to, false};
+  };
+  const std::vector<Segment> passes[] = {{step(0, 0, 1, 1, 0, 1)},
+                                         {step(0, 1, 64, 0, 1, 49)},
+                                         {step(1, 0, 18, 2, 0, 2), step(0, 63, 66, 3, 49, 125)},
+                                         {step(0, 129, 1, 1, 125, 130), step(1, 18, 1, 0, 2, 3)}};
   for (const std::vector<Segment>& segments : passes) {
     std::vector<int> tokens;
     int outputs = 0;
@@ -137,7 +192,7 @@ void print_logits(const Path& path, int bits, int hidden, int head_dim, int inne
       outputs += segment.outputs;
     }
     std::vector<float> states(outputs * hidden, NAN), logits(outputs * kVocab, NAN);
-    decode(engine, network, segments.data(), segments.size(), tokens.data(), states.data());
+    decode(engine, network, segments.data(), segments.size(), tokens.data(), nullptr, states.data());
     if (!outputs) continue;
     score(engine, head, states.data(), outputs, logits.data());
     fwrite(logits.data(), sizeof(float), logits.size(), stdout);

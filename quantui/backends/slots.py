@@ -1,0 +1,82 @@
+"""One sequence's memory in the native engine, and how far back a step may go in it.
+
+Plain keys and values can be cut anywhere. A ring of pages has lost what its window left behind, and a recurrent state
+cannot be undone. So both are copied at the end of each prompt, near which the next turn of a chat goes on.
+"""
+
+import ctypes
+from typing import NamedTuple
+
+from quantui.backends.decoder import MOST_DRAFTED, Step
+from quantui.backends.operations import Segment
+from quantui.backends.pages import Pages
+
+
+class Memory(NamedTuple):
+    """What a network keeps for a sequence. kernels/graph.h has the layout."""
+
+    page_bytes: int
+    state_bytes: int
+    spare_positions: int
+    """That the tightest ring holds beyond its window."""
+    recurrent: bool
+    steady_positions: int | None
+
+
+class _Span(NamedTuple):
+    """The positions from which a state can go on."""
+
+    first: int = 0
+    last: int = 0
+    settled: int = 0
+    """The tokens that its recurrences have taken in for good."""
+
+
+class Slot:
+    def __init__(self, memory: Memory) -> None:
+        self.tokens: list[int] = []
+        self._memory, self._pages, self._state = memory, Pages(memory.page_bytes), Pages(memory.state_bytes)
+        self._copy = Pages(memory.state_bytes)
+        self._span = self._copied = _Span()
+        self._stretched = self._in_prompt = False
+
+    def reusable(self, position: int) -> int:
+        return max((min(position, own.last) for own in (self._span, self._copied) if own.first <= position), default=0)
+
+    def take(self, step: Step) -> int:
+        """Takes the step's tokens, and gives the position from which they must be run."""
+        if step.position > len(self.tokens):
+            raise ValueError(f"A step at position {step.position} does not fit after {len(self.tokens)} tokens.")
+        self.tokens[step.position :] = step.tokens
+        stretched = len(self.tokens) > (self._memory.steady_positions or len(self.tokens))
+        start, self._stretched = self.reusable(step.position) if stretched == self._stretched else 0, stretched
+        if not start:
+            self._span = _Span()
+        elif not self._span.first <= start <= self._span.last:
+            ctypes.memmove(self._state.address, self._copy.address, self._memory.state_bytes)
+            self._span = self._copied
+        self._span = self._span._replace(last=start)
+        self._copied = (
+            self._copied._replace(last=min(start, self._copied.last)) if start >= self._copied.first else _Span()
+        )
+        return start
+
+    def begin(self, piece: Step) -> tuple[Segment, _Span]:
+        """Until `finish`, it holds nothing sure, since a pass that fails leaves a state half changed."""
+        memory, span, end = self._memory, self._span, piece.position + len(piece.tokens)
+        settle_to = max(span.settled, end - (MOST_DRAFTED if self._is_prompt(piece) else piece.drafted))
+        first = max(span.first, end - memory.spare_positions, settle_to * memory.recurrent)
+        self._span = _Span() if memory.state_bytes else span
+        sizes = piece.position, len(piece.tokens), piece.outputs, span.settled, settle_to
+        return Segment(self._pages.address, self._state.address, *sizes, self._stretched), _Span(first, end, settle_to)
+
+    def finish(self, piece: Step, span: _Span) -> None:
+        self._span = span
+        if piece.outputs and self._is_prompt(piece) and self._memory.state_bytes:
+            self._copied = _Span()
+            ctypes.memmove(self._copy.address, self._state.address, self._memory.state_bytes)
+            self._copied = span
+        self._in_prompt = not piece.outputs
+
+    def _is_prompt(self, piece: Step) -> bool:
+        return not piece.drafted and (len(piece.tokens) > 1 or not piece.outputs or self._in_prompt)
