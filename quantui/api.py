@@ -67,13 +67,14 @@ def plan(
     output: str | Path | None = None,
     *,
     context: int = DEFAULT_CONTEXT,
+    kv_bits: int = 16,
     **options: Unpack[JobOptions],
 ) -> Plan:
     """What quantizing `model` and chatting with the result would take. Downloads no weights."""
     from quantui.planning.gguf_fit import gguf_fit, pools_here
     from quantui.planning.plan import prepare
 
-    prepared = prepare(spec := job_spec(model, **options), context, output)
+    prepared = prepare(spec := job_spec(model, **options), context, output, kv_bits)
     fit = gguf_fit(prepared.source, context, pools_here()) if spec.recipe.format == "gguf" else None
     return replace(prepared.plan, gguf=fit)
 

@@ -104,6 +104,15 @@ def tiny_quantized(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture
+def cheap_guesses(monkeypatch):
+    """So that what speculative decoding guesses does not depend on the clock."""
+    from quantui.engine.pass_costs import PassCosts
+
+    monkeypatch.setattr(PassCosts, "of_checking", lambda self, most: [1 + count / 100 for count in range(most + 1)])
+    monkeypatch.setattr(PassCosts, "of_drafting", lambda self: 0.02)
+
+
+@pytest.fixture
 def point_client_at(monkeypatch, tmp_path):
     """Points the Hub client at a loopback server, with an empty cache."""
     from huggingface_hub import constants

@@ -93,6 +93,21 @@ def test_a_terminal_gets_progress_bars(capsys, monkeypatch, tiny_model, tmp_path
     assert "━━━" in capsys.readouterr().err
 
 
+def test_the_commands_take_a_draft_model_and_a_narrow_cache(capsys, tiny_model, tiny_quantized, cheap_guesses):
+    chat = ["chat", tiny_model(), "--prompt", "Hi", "--max-tokens", 20, "--temperature", 0]
+    plain, drafted = answer(capsys, *chat, "--no-speculation"), answer(capsys, *chat, "--draft", tiny_quantized())
+    assert drafted["tokens"] == plain["tokens"]
+    assert plain["drafted_tokens"] == 0 < drafted["accepted_tokens"]
+    bench = answer(capsys, "bench", tiny_model(), "--prompt-tokens", 8, "--new-tokens", 40, "--draft", tiny_model())
+    assert (bench["general_path"], bench["draft"]["drafted_tokens"] > 0) == ("", True)
+    assert main([*map(str, chat), "--backend", "torch"]) == 0
+    assert "by the general path through transformers. The torch backend" in capsys.readouterr().err
+    assert main([*map(str, chat), "--backend", "torch", "--kv-bits", "8"]) == 1
+    assert "Use a 16-bit cache" in capsys.readouterr().err
+    wide, narrow = (answer(capsys, "plan", tiny_model(), "--kv-bits", bits)["chat_peak_bytes"] for bits in (16, 8))
+    assert wide - narrow == pytest.approx(2 * 2 * 2 * 32 * 4096, rel=0.15)
+
+
 def test_an_interactive_chat_goes_on_after_a_refusal(capsys, monkeypatch, tiny_quantized):
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n\n" + "long " * 200 + "\nAgain\nexit\nUnheard\n"))
     assert main(["chat", str(tiny_quantized()), "--max-tokens", "3", "--context", "256", "--seed", "1"]) == 0

@@ -12,6 +12,8 @@ IMPORT_BYTES = 480_000_000
 PROMPT_CHUNK = 180
 """Prompt tokens in one forward pass."""
 PAGE_POSITIONS = 64  # Also kPagePositions in kernels/pages.h.
+NO_8_BIT_CACHE = "It has no 8-bit KV cache."
+"""Why the cuda backend is passed over."""
 _MODEL_CLASS_BYTES = 100_000_000
 _SHARE_OF_MEMORY = 0.9
 

@@ -3,7 +3,7 @@
 import logging
 
 from quantui.backends.decoder import Decoder
-from quantui.backends.footprint import graph_to_run
+from quantui.backends.footprint import NO_8_BIT_CACHE, graph_to_run
 from quantui.backends.library import fastest_native, why_none_is_native
 from quantui.backends.native import NativeDecoder
 from quantui.backends.registry import choose_backend
@@ -50,7 +50,7 @@ def open_decoder(
 
 
 def _lacks_cache(bits: int) -> str:
-    return "" if bits == 16 else "It has no 8-bit KV cache."
+    return "" if bits == 16 else NO_8_BIT_CACHE
 
 
 def _open_cuda(checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> Decoder | str:

@@ -83,6 +83,16 @@ def build_parser() -> ArgumentParser:
     _add_revision(serve)
     for runs in (chat, bench, serve):
         runs.add_argument("--backend", choices=BACKEND_NAMES, help="default: auto, the fastest available")
+        guesses = runs.add_mutually_exclusive_group()
+        guesses.add_argument("--draft", metavar="MODEL", help="a smaller model that guesses tokens for this one")
+        if runs is not bench:
+            guesses.add_argument(
+                "--no-speculation", dest="speculation", action="store_false", help="decode one token in each pass"
+            )
+    for caches in (plan, chat, bench, serve):
+        caches.add_argument(
+            "--kv-bits", type=int, choices=reply.KV_BITS, help="width of the KV cache; 8 halves it (default: 16)"
+        )
 
     jobs = command("jobs", "List the jobs of the app and of terminals.", takes_model=False)
     action = jobs.add_mutually_exclusive_group()

@@ -19,6 +19,7 @@ from quantui.cli.summaries import printable
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path, unquote
 from quantui.core.units import format_size
+from quantui.engine.reply import describe_decoder
 
 _TAKE_RESULTS = ("convert", "eval", "chat", "bench", "serve")
 
@@ -38,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _app(**options)
         else:
             if command in _TAKE_RESULTS:
-                options["model"] = _as_listed(options["model"])
+                options |= {name: _as_listed(options[name]) for name in options.keys() & {"model", "draft"}}
             _COMMANDS[command](options.pop("json"), **options)
         sys.stdout.flush()
     except BrokenPipeError:  # As in `quantui jobs | head`. Python would flush again on its way out.
@@ -114,6 +115,8 @@ def _chat(as_json: bool, prompt: str | None = None, system: str | None = None, *
     settings = take_settings(options)
     with progress_bars() as on_progress:
         model = quantui.load(**options, on_progress=on_progress)
+    if not as_json:
+        print(printable(f"Running on {describe_decoder(model.backend, model.general_path)}"), file=sys.stderr)
     opening = [{"role": "system", "content": system}] if system else []
     if prompt is None:
         converse(model, opening, settings)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from quantui.api import Probe
     from quantui.backends.placement import Share
     from quantui.backends.registry import BackendStatus
-    from quantui.engine.bench import BenchResult
+    from quantui.engine.bench import BenchResult, DraftResult
     from quantui.engine.reply import Reply
     from quantui.jobs.store import Job
     from quantui.pipeline.job import Result
@@ -65,6 +65,7 @@ def of_plan(plan: Plan) -> str:
         return f"{format_size(ram)} of RAM, " + (f"{format_size(vram)} of VRAM" if vram else "no VRAM")
 
     in_all = " in all" if plan.sizes else ""
+    context = f"{plan.context:,} tokens of context{' in an 8-bit KV cache' if plan.kv_bits == 8 else ''}"
     rows = [
         ("Model", f"{plan.model}, {plan.parameters / 1e6:,.0f}M parameters in {plan.blocks} blocks"),
         ("Scheme", "" if plan.sizes else plan.size_name or str(plan.scheme)),
@@ -75,7 +76,7 @@ def of_plan(plan: Plan) -> str:
         ("Vision tower", format_size(plan.companion_bytes) if plan.companion_bytes else ""),
         ("Time", f"about {format_duration(plan.seconds)} on {plan.device}"),
         ("To quantize", memory(plan.quantize_peak_bytes, plan.quantize_vram_bytes)),
-        ("To chat", f"{memory(plan.chat_peak_bytes, plan.chat_vram_bytes)}, with {plan.context:,} tokens of context"),
+        ("To chat", f"{memory(plan.chat_peak_bytes, plan.chat_vram_bytes)}, with {context}"),
         *(("Chat runs", _placed(share)) for share in plan.chat_placement if plan.chat_vram_bytes),
         ("Free now", memory(plan.available_ram_bytes, plan.available_vram_bytes)),
     ]
@@ -158,14 +159,24 @@ def of_bench(result: BenchResult) -> str:
     return _table(
         [
             ("Backend", f"{result.backend}, threads: {result.threads}"),
+            ("Decoder", f"the general path. {result.general_path}" if result.general_path else "native"),
             ("Load", f"{result.load_seconds:.2f} s"),
             ("Prompt", f"{result.prefill_tokens_per_second:.1f} tokens/s"),
             ("Decoding", f"{result.decode_tokens_per_second:.1f} tokens/s{together}"),
+            ("With the draft", _drafting(result.draft) if result.draft else ""),
         ]
+    )
+
+
+def _drafting(draft: DraftResult) -> str:
+    return (
+        f"{draft.tokens_per_second:.1f} tokens/s in a chat, against {draft.plain_tokens_per_second:.1f} without it; "
+        f"{draft.accepted_tokens} of {draft.drafted_tokens} guesses right"
     )
 
 
 def of_reply(reply: Reply) -> str:
     cut = "; cut off at the length limit" if reply.finish_reason == "length" else ""
     speed = f"{reply.tokens_per_second:.1f} tokens/s, first token in {reply.time_to_first_token:.2f} s"
-    return f"[{reply.backend}: {speed}{cut}]"
+    guessed = f"; {reply.accepted_tokens} of {reply.drafted_tokens} guesses right" if reply.drafted_tokens else ""
+    return f"[{reply.backend}: {speed}{guessed}{cut}]"

@@ -1,9 +1,8 @@
 """A model in this process, for Python and the CLI."""
 
-import logging
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -14,23 +13,18 @@ from torch import Tensor
 
 from quantui.backends.decoder import Decoder, Step
 from quantui.backends.footprint import PROMPT_CHUNK
-from quantui.backends.opening import open_decoder
 from quantui.backends.registry import choose_backend
 from quantui.core.errors import QuantUIError, require_range
-from quantui.core.progress import OnProgress, OnStep, Progress
+from quantui.core.progress import OnProgress, Progress
 from quantui.engine import reply, sequence
+from quantui.engine.opening import Running, open_model
 from quantui.engine.processor import Processor
 from quantui.engine.reply import Messages, Reply, Sampling, TokenScore
 from quantui.engine.request import CompletionOutput, ReplyBuilder, Request, chat_request, review_request
 from quantui.engine.scheduler import Scheduler
 from quantui.engine.sequence import sequences_of
-from quantui.formats.reader import Checkpoint
-from quantui.hardware.cpu import choose_threads
-from quantui.models.registry import running_spec
-from quantui.models.validation import check_tensors
-from quantui.sources.source import Source, fetch, inspect_source
-
-log = logging.getLogger(__name__)
+from quantui.engine.speculation import Speculator
+from quantui.sources.source import inspect_source
 
 _Output = tuple[int, CompletionOutput]
 """With the id of its request."""
@@ -39,10 +33,10 @@ _Output = tuple[int, CompletionOutput]
 class Model:
     """A model ready to chat, made by `load`. `context` is the most tokens that a prompt and its reply may total."""
 
-    def __init__(self, processor: Processor, decoder: Decoder) -> None:
-        self.backend, self.context = processor.backend, processor.context
+    def __init__(self, processor: Processor, decoder: Decoder, speculator: Speculator | None = None) -> None:
+        self.backend, self.context, self.general_path = processor.backend, processor.context, processor.general_path
         self._processor, self._decoder = processor, decoder
-        self._scheduler, self._lock = Scheduler(decoder, 1, prefill_beside_decode=PROMPT_CHUNK), threading.Lock()
+        self._scheduler, self._lock = Scheduler(decoder, 1, speculator, PROMPT_CHUNK), threading.Lock()
         self._scheduled: list[sequence.Sequence] = []
 
     @property
@@ -128,16 +122,18 @@ class Model:
 
     def _stream(self, builder: ReplyBuilder, sequences: list[sequence.Sequence]) -> Generator[Reply, None, None]:
         while not sequences[0].finished:
-            with self._lock:  # Only for a token, so that streams can take turns and may be left unfinished.
+            with self._lock:  # Only for a pass, so that streams can take turns and may be left unfinished.
                 self._switch_to(sequences, slots=1)
-                _, output = next(self._outputs())
-            yield builder.add(output)
+                outputs = self._step()
+            for _, output in outputs:
+                yield builder.add(output)
 
     def _finish(self, sequences: list[sequence.Sequence], slots: int) -> Generator[_Output, None, None]:
         with self._lock:
             try:
                 self._switch_to(sequences, slots)
-                yield from self._outputs()
+                while self._scheduler.busy:
+                    yield from self._step()
             finally:
                 self._switch_to([], slots=1)
 
@@ -149,13 +145,14 @@ class Model:
             self._scheduled = sequences
             self._scheduler.add(sequences)
 
-    def _outputs(self) -> Iterator[_Output]:
-        while self._scheduler.busy:
-            for request_id, event in self._scheduler.step():
-                if isinstance(event, Exception):
-                    raise event
-                assert isinstance(event, CompletionOutput)
-                yield request_id, event
+    def _step(self) -> list[_Output]:
+        outputs = []
+        for request_id, event in self._scheduler.step():
+            if isinstance(event, Exception):
+                raise event
+            assert isinstance(event, CompletionOutput)
+            outputs.append((request_id, event))
+        return outputs
 
 
 def _request(
@@ -170,6 +167,9 @@ def load(
     *,
     backend: str = "auto",
     context: int = reply.DEFAULT_CONTEXT,
+    kv_bits: int = 16,
+    speculation: bool = True,
+    draft: str | Path | None = None,
     threads: int | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -182,21 +182,9 @@ def load(
             on_progress(Progress("Loading", done, total, "steps", done / max(total, 1), None))
 
     choose_backend(backend)  # Before the Hub is asked.
+    reply.check_kv_bits(kv_bits)
+    reply.check_drafting(speculation, draft)
     source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
-    return Model(*open_model(source, backend, context, threads, on_step, on_step))
-
-
-def open_model(
-    source: Source, backend: str, context: int, threads: int | None, on_download: OnStep, on_step: OnStep
-) -> tuple[Processor, Decoder]:
-    require_range("context length", context, 2, reply.MAX_CONTEXT)
-    threads = choose_threads(threads)
-    choose_backend(backend)
-    context = min(context, running_spec(source).max_positions)
-    checkpoint = Checkpoint(source)  # Refuses an unreadable format before it is downloaded.
-    for note in source.notes:
-        log.warning("%s", note)
-    check_tensors(source, running_spec(source))
-    fetch(source, on_step=on_download)
-    chosen, decoder = open_decoder(checkpoint, backend, context, threads, on_step)
-    return Processor(checkpoint, chosen, context), decoder
+    draft_source = None if draft is None else inspect_source(draft, trust_remote_code=trust_remote_code)
+    settings = Running(backend, context, threads, kv_bits, speculation, draft_source)
+    return Model(*open_model(source, settings, on_step, on_step))

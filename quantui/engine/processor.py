@@ -26,8 +26,8 @@ _EMPTY = "The prompt is empty. Write a message."
 class Processor:
     """A loaded model's tokenizer, template and generation settings. Several threads may use it at once."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: str, context: int) -> None:
-        self.backend, self.context = backend, context
+    def __init__(self, checkpoint: Checkpoint, backend: str, context: int, general_path: str = "") -> None:
+        self.backend, self.context, self.general_path = backend, context, general_path
         spec = running_spec(checkpoint.source)
         self.vocab, self.steady_positions = spec.vocab, spec.steady_positions
         self.tokenizer = checkpoint.tokenizer()
@@ -71,7 +71,8 @@ class Processor:
                 self.check_tokens([*tokens, *request.continuation])
         if notice and not request.prefill_only:
             log.warning(notice)
-        return Accepted(self.backend, sum(map(len, prompts)), sampling, f"{notice} {self._notice}".strip()), prompts
+        notice = f"{notice} {self._notice}".strip()
+        return Accepted(self.backend, sum(map(len, prompts)), sampling, notice, self.general_path), prompts
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         require_range("number of tokens", len(tokens), 1, self.context)

@@ -11,6 +11,8 @@ DEFAULT_MAX_TOKENS = 512
 DEFAULT_BATCH = 8
 MAX_CONTEXT = 1 << 24
 MAX_BATCH = 128
+KV_BITS = (16, 8)
+"""The widths of a KV cache. The first is the default."""
 MAX_STOPS, MAX_STOP_CHARACTERS = 32, 1000
 
 Messages = str | list[dict[str, Any]]
@@ -68,6 +70,22 @@ class Sampling:
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
+def describe_decoder(backend: str, general_path: str) -> str:
+    if general_path:
+        return f"the {backend} backend, by the general path through transformers. {general_path}"
+    return f"the {backend} backend, by the native decoder."
+
+
+def check_kv_bits(bits: object) -> None:
+    if not isinstance(bits, int) or bits not in KV_BITS:
+        raise QuantUIError(f"The KV cache cannot have {bits!r:.80} bits. Give 16 or 8.")
+
+
+def check_drafting(speculation: bool, draft: object) -> None:
+    if draft is not None and not speculation:
+        raise QuantUIError("A draft model works only with speculation. Turn that on, or leave the draft model out.")
+
+
 def _is_stop(stop: object) -> bool:
     return isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_CHARACTERS
 
@@ -96,6 +114,14 @@ class Reply:
     """Something the user should know, such as that early turns were left out."""
     sampling: Sampling = Sampling()
     """The settings that it was drawn with, the model's own filled in."""
+    general_path: str = ""
+    """Why transformers' code ran the model, or an empty string if QuantUI's own decoder did."""
+    drafted_tokens: int = 0
+    """Guesses that were checked."""
+    accepted_tokens: int = 0
+    """Those that were right, and each saved a pass."""
+    plain_tokens_per_second: float | None = None
+    """Over the passes that checked no guess, if others did. Unlike `tokens_per_second`, the text does not sway it."""
 
 
 @dataclass(frozen=True, kw_only=True)

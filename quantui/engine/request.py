@@ -1,6 +1,7 @@
 """A request to the scheduler, and the events that answer it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -47,6 +48,8 @@ class Request:
     """Whether it overwrites the KV cache of the last such request, so that a chat takes the memory of one context."""
     time_slice: float = math.inf
     """Seconds of work after which it pauses until it is resumed. Its outputs come together at each pause."""
+    plain_tokens: int = 0
+    """So many of a reply's first tokens are decoded with no guesses, which times the model itself."""
 
     @property
     def sequences(self) -> int:
@@ -89,6 +92,7 @@ class Accepted(NamedTuple):
     sampling: Sampling
     """With the defaults filled in."""
     notice: str
+    general_path: str = ""
 
 
 class CompletionOutput(NamedTuple):
@@ -105,6 +109,10 @@ class CompletionOutput(NamedTuple):
     finish_reason: FinishReason | None = None
     completion_tokens: int = 0
     cached_tokens: int = 0
+    drafted: int = 0
+    """The guesses that its pass checked, if it is that pass's first output."""
+    saved_pass: bool = False
+    """Whether it follows a right guess. The time of the pass is then its first output's."""
 
 
 class Paused(NamedTuple):
@@ -120,21 +128,35 @@ class ReplyBuilder:
 
     def __init__(self, accepted: Accepted) -> None:
         self._accepted, self._text, self._tokens = accepted, "", list[int]()
-        self.seconds: list[float] = []
-        self._decode_seconds = 0.0
+        self._first_seconds: float | None = None
+        self.passes = defaultdict[int, list[float]](list)
+        """The seconds of each after the first token, by how many guesses it checked."""
+        self.decoded = self._drafted = self._accepted_guesses = 0
+        self._decode_seconds = self._plain_seconds = 0.0
 
     def add(self, output: CompletionOutput) -> Reply:
         self._text += output.text
         self._tokens += [] if output.token is None else [output.token]
-        self._decode_seconds += output.seconds if self.seconds else 0
-        self.seconds.append(output.seconds)
-        decoded = len(self.seconds) - 1
+        if self._first_seconds is None:
+            self._first_seconds = output.seconds
+        else:
+            self.decoded += 1
+            self._decode_seconds += output.seconds
+            self._plain_seconds += 0 if output.drafted else output.seconds
+            self._drafted += output.drafted
+            self._accepted_guesses += output.saved_pass
+            if not output.saved_pass:
+                self.passes[output.drafted].append(output.seconds)
+        plain = len(self.passes.get(0, ()))
         return Reply(
             text=self._text,
             delta=output.text,
             tokens=list(self._tokens),
             finish_reason=output.finish_reason,
-            tokens_per_second=decoded / self._decode_seconds if decoded else 1 / output.seconds,
-            time_to_first_token=self.seconds[0],
+            tokens_per_second=self.decoded / self._decode_seconds if self.decoded else 1 / output.seconds,
+            plain_tokens_per_second=plain / self._plain_seconds if plain and self._drafted else None,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted_guesses,
+            time_to_first_token=self._first_seconds,
             **self._accepted._asdict(),
         )

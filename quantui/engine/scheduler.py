@@ -8,8 +8,10 @@ from time import perf_counter
 
 from quantui.backends.decoder import Decoder, Step, forward_rows
 from quantui.backends.footprint import PROMPT_CHUNK
+from quantui.engine.drafter import shared_length
 from quantui.engine.request import Event
 from quantui.engine.sequence import Sequence
+from quantui.engine.speculation import Speculator
 
 PREFILL_BESIDE_DECODE = 32
 """Prompt tokens in a pass that others are waiting on for their next token."""
@@ -21,8 +23,14 @@ Events = list[tuple[int, Event]]
 class Scheduler:
     """Each running sequence has a slot, whose KV cache stays behind for a later one with the same prefix."""
 
-    def __init__(self, decoder: Decoder, slots: int, prefill_beside_decode: int = PREFILL_BESIDE_DECODE) -> None:
-        self._decoder, self._prefill_beside_decode = decoder, prefill_beside_decode
+    def __init__(
+        self,
+        decoder: Decoder,
+        slots: int,
+        speculator: Speculator | None = None,
+        prefill_beside_decode: int = PREFILL_BESIDE_DECODE,
+    ) -> None:
+        self._decoder, self._speculator, self._prefill_beside_decode = decoder, speculator, prefill_beside_decode
         self._waiting = deque[Sequence]()
         self._running: dict[int, Sequence] = {}
         """By slot, oldest first."""
@@ -54,8 +62,7 @@ class Scheduler:
     def release_caches(self, keep: int = 0) -> None:
         """Of the free slots from the number `keep` on."""
         for slot in [slot for slot in self._free if slot >= keep]:
-            self._free[slot] = []
-            self._decoder.release(slot)
+            self._release(slot)
 
     def step(self) -> Events:
         """One forward pass. If it fails, each step runs alone, so that only the requests at fault end."""
@@ -81,6 +88,8 @@ class Scheduler:
     def _run(self, steps: list[Step], started: float) -> Events:
         """Raises only if the pass itself fails, and then no sequence has advanced."""
         rows = iter(forward_rows(self._decoder, steps))
+        if self._speculator:
+            self._speculator.observe(steps)
         events: Events = []
         failures: dict[int, Event] = {}
         for step in steps:
@@ -99,7 +108,10 @@ class Scheduler:
     def _allocate(self, sequence: Sequence) -> None:
         """The slot that holds most of its prompt, unless that would spoil more of a cache than it reuses."""
         free = self._free
-        shared = {slot: _shared_length(cached, sequence.tokens) for slot, cached in free.items()}
+        shared = {
+            slot: self._decoder.reusable(slot, min(shared_length(cached, sequence.tokens), sequence.first_needed))
+            for slot, cached in free.items()
+        }
         worthwhile = [slot for slot, length in shared.items() if length and 2 * length >= len(free[slot])]
         if sequence.request.continuation:  # Scoring a reply must not slow the chat's next turn.
             slot = min(free, key=lambda slot: len(free[slot]))
@@ -114,14 +126,23 @@ class Scheduler:
         sequence = self._running.pop(slot)
         self._free[slot] = sequence.tokens[: sequence.computed]
         if sequence.request.continuation:
-            self._free[slot] = []
-            self._decoder.release(slot)
+            self._release(slot)
+
+    def _release(self, slot: int) -> None:
+        self._free[slot] = []
+        self._decoder.release(slot)
+        if self._speculator:
+            self._speculator.release(slot)
 
     def _schedule(self) -> list[Step]:
         """Each decode gets a token. Half the prefill budget is the oldest's, and the shortest take the rest."""
         left = {slot: sequence.prefill_tokens for slot, sequence in self._running.items() if not sequence.paused}
-        steps = [self._running[slot].step(slot, 1) for slot, tokens in left.items() if not tokens]
-        if not (left := {slot: tokens for slot, tokens in left.items() if tokens}):
+        decoding = {slot: self._running[slot] for slot, tokens in left.items() if not tokens}
+        left = {slot: tokens for slot, tokens in left.items() if tokens}
+        # Beside a prompt the multipliers are busy, so guesses would not come cheap.
+        guesses = self._speculator.propose(decoding) if self._speculator and not left else {}
+        steps = [sequence.decoding_step(slot, guesses.get(slot, [])) for slot, sequence in decoding.items()]
+        if not left:
             return steps
         budget = min(self._prefill_beside_decode, PROMPT_CHUNK - len(steps)) if steps else PROMPT_CHUNK
         oldest = next(iter(left))
@@ -129,9 +150,3 @@ class Scheduler:
         for slot in sorted(left, key=left.__getitem__):
             shares[slot] += min(left[slot] - shares[slot], budget - sum(shares.values()))
         return steps + [self._running[slot].step(slot, share) for slot, share in shares.items() if share]
-
-
-def _shared_length(cached: list[int], tokens: list[int]) -> int:
-    if tokens[: len(cached)] == cached:
-        return len(cached)
-    return next((index for index, (a, b) in enumerate(zip(cached, tokens, strict=False)) if a != b), len(tokens))

@@ -1,6 +1,7 @@
 """One prompt and its completion: which tokens it needs run, and what it makes of their logits."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from time import perf_counter
 
@@ -51,12 +52,26 @@ class Sequence:
         left = len(self.tokens) - self.computed
         return 0 if left == 1 and len(self.tokens) > self._prompt_tokens else left
 
+    @property
+    def first_needed(self) -> int:
+        """The first position whose logits it still needs."""
+        return self._scorer.position if self._scorer else len(self.tokens) - 1
+
+    @property
+    def room_to_guess(self) -> int:
+        """How many guesses a step could use, once it decodes."""
+        completed = len(self.tokens) - self._prompt_tokens
+        return 0 if completed < self.request.plain_tokens else self._limit - completed - 1
+
     def reuse(self, cached: int) -> None:
-        """Its slot already holds this many of its tokens."""
-        self.computed = self._cached = min(cached, self._first_needed)
+        """Its slot already holds this many of its tokens, none of them past `first_needed`."""
+        self.computed = self._cached = cached
+
+    def decoding_step(self, slot: int, guesses: list[int]) -> Step:
+        return Step(slot, self.computed, [self.tokens[-1], *guesses], 1 + len(guesses), len(guesses))
 
     def step(self, slot: int, budget: int) -> Step:
-        end, needed = min(len(self.tokens), self.computed + budget), max(self._first_needed, self.computed)
+        end, needed = min(len(self.tokens), self.computed + budget), max(self.first_needed, self.computed)
         # The logits of a whole long prompt would not fit in memory, so one that is echoed goes in chunks regardless.
         if self._processor.spans_rope_change(len(self.tokens)) and not (self._scorer and self.request.texts):
             end = len(self.tokens)
@@ -66,19 +81,19 @@ class Sequence:
 
     def update(self, step: Step, rows: list[Row], started: float) -> list[CompletionOutput | Paused]:
         """What there is to report, now that its step has run in the pass that began at `started`."""
-        self.computed += len(step.tokens)
+        self.computed += len(step.tokens) - step.drafted
         if self._scorer:
             self._scorer.add(rows)
-        prefilled, drawn = self.computed == len(self.tokens), None
+        prefilled, drawn = self.computed == len(self.tokens), list[CompletionOutput]()
         if prefilled and self.request.echo and self.computed == self._prompt_tokens:
             self._held.append(self._echo())
         if prefilled and not self.finished:
-            drawn = self._draw(rows[-1])
+            drawn = self._draw_while_guessed(step.tokens[len(step.tokens) - step.drafted :], rows[-1 - step.drafted :])
         seconds = perf_counter() - started
         self._token_seconds += seconds
         self._slice_seconds += seconds
         if drawn:
-            self._held.append(drawn._replace(seconds=self._token_seconds))
+            self._held += drawn[0]._replace(seconds=self._token_seconds, drafted=step.drafted), *drawn[1:]
             self._token_seconds = 0
         self.paused = self._slice_seconds > self.request.time_slice and not self.finished
         # Reporting each token would wake the client, whose work would then be timed as the model's.
@@ -86,11 +101,6 @@ class Sequence:
             return []
         outputs, self._held, self._slice_seconds = self._held, [], 0
         return [*outputs, Paused()] if self.paused else [*outputs]
-
-    @property
-    def _first_needed(self) -> int:
-        """The first position whose logits it still needs."""
-        return self._scorer.position if self._scorer else len(self.tokens) - 1
 
     def _echo(self) -> CompletionOutput:
         text = self.request.texts[self._index // self.request.n] if self.request.texts else ""
@@ -102,6 +112,16 @@ class Sequence:
         return CompletionOutput(
             self._index, text, scores, echoed=True, finish_reason=ending, cached_tokens=self._cached
         )
+
+    def _draw_while_guessed(self, guesses: Iterable[int], rows: list[Row]) -> list[CompletionOutput]:
+        """The row after a right guess is the one that the next pass would have given, so the draws are the same."""
+        drawn = [self._draw(rows[0])]
+        for guess, row in zip(guesses, rows[1:], strict=True):
+            if self.finished or drawn[-1].token != guess:
+                break
+            self.computed += 1
+            drawn.append(self._draw(row)._replace(saved_pass=True))
+        return drawn
 
     def _draw(self, row: Row) -> CompletionOutput:
         request, logits = self.request, row.logits

@@ -3,7 +3,7 @@
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -41,6 +41,9 @@ class ModelOptions:
     context: int = DEFAULT_CONTEXT
     trust_remote_code: bool = False
     revision: str | None = None
+    kv_bits: int = 16
+    speculation: bool = True
+    draft: str | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class Loading(NamedTuple):
 class Loaded(NamedTuple):
     backend: str
     context: int
+    general_path: str
     slots: int
     contexts: range
     """Those that a request may ask for, and get what a worker of its own would give."""
@@ -200,12 +204,13 @@ class ModelWorker:
                     listener(event)
 
 
-def count_slots(source: Source, backend: str, context: int, free_bytes: int) -> int:
-    """As many as could all fill their contexts."""
-    room = free_bytes - IMPORT_BYTES - running_bytes(source)
+def count_slots(sources: Sequence[Source], backend: str, context: int, kv_bits: int, free_bytes: int) -> int:
+    """As many as could all fill their contexts. `sources` are the model and any draft model."""
+    room = free_bytes - IMPORT_BYTES - sum(map(running_bytes, sources))
     if backend == "cuda":
         room = min((gpu.free_bytes for gpu in usable_gpus(probe_gpus()[0])), default=0)
-    return max(1, min(MAX_RUNNING, int(_SHARE_FOR_CACHES * room / max(1, _cache_bytes(source, backend, context)))))
+    caches = _cache_bytes(sources, backend, context, kv_bits)
+    return max(1, min(MAX_RUNNING, int(_SHARE_FOR_CACHES * room / max(1, caches))))
 
 
 def _contexts_served(spec: ModelSpec, context: int) -> range:
@@ -215,9 +220,11 @@ def _contexts_served(spec: ModelSpec, context: int) -> range:
     return range(shortest, (MAX_CONTEXT if context == spec.max_positions else context) + 1)
 
 
-def _cache_bytes(source: Source, backend: str, context: int) -> int:
-    empty, full = (chat_bytes(running_spec(source), None, length, backend) for length in (0, context))
-    return full - empty
+def _cache_bytes(sources: Sequence[Source], backend: str, context: int, kv_bits: int) -> int:
+    return sum(
+        chat_bytes(spec, None, context, backend, kv_bits) - chat_bytes(spec, None, 0, backend, kv_bits)
+        for spec in map(running_spec, sources)
+    )
 
 
 def _work(connection: Connection, options: ModelOptions, client: Client, threads: int | None) -> None:
@@ -228,22 +235,27 @@ def _work(connection: Connection, options: ModelOptions, client: Client, threads
 
     with using_token(client.token), suppress(EOFError, ConnectionError):  # The parent has ended.
         source = client.inspect(options.model, revision=options.revision, trust_remote_code=options.trust_remote_code)
-        encoding_of(source)  # Refuses an unreadable format before it is downloaded.
-        fetch_side_files(source)
+        draft = None
+        if options.draft is not None:
+            draft = client.inspect(options.draft, revision=None, trust_remote_code=options.trust_remote_code)
+        sources = [source, *filter(None, [draft])]
+        for each in sources:
+            encoding_of(each)  # Refuses an unreadable format before it is downloaded.
+            fetch_side_files(each)
         if client.loads_at_once:
             import torch  # noqa: F401 - or a second process would import it to trace the model.
-        needed = IMPORT_BYTES + running_bytes(source) + _cache_bytes(source, options.backend, options.context)
+        needed = IMPORT_BYTES + sum(map(running_bytes, sources))
+        needed += _cache_bytes(sources, options.backend, options.context, options.kv_bits)
         defaults = read_generation_config(source.folder, source.config).sampling
         connection.send(ModelFacts(needed, source.quantized, defaults))
         _, free_bytes = connection.recv()
-        from quantui.engine.model import open_model
+        from quantui.engine.opening import Running, open_model
         from quantui.engine.scheduler import Scheduler
         from quantui.engine.worker_loop import WorkerLoop
 
-        processor, decoder = open_model(
-            source, options.backend, options.context, threads, report("Downloading"), report("Loading")
-        )
-        slots = count_slots(source, processor.backend, processor.context, free_bytes)
+        running = Running(options.backend, options.context, threads, options.kv_bits, options.speculation, draft)
+        processor, decoder, speculator = open_model(source, running, report("Downloading"), report("Loading"))
+        slots = count_slots(sources, processor.backend, processor.context, options.kv_bits, free_bytes)
         contexts = _contexts_served(running_spec(source), processor.context)
-        connection.send(Loaded(processor.backend, processor.context, slots, contexts))
-        WorkerLoop(connection, processor, Scheduler(decoder, slots), client.memory_remedy).run()
+        connection.send(Loaded(processor.backend, processor.context, processor.general_path, slots, contexts))
+        WorkerLoop(connection, processor, Scheduler(decoder, slots, speculator), client.memory_remedy).run()

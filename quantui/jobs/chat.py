@@ -61,7 +61,7 @@ class ChatService:
 
     def unload(self, owner: str, model: str | None = None) -> None:
         """Free the memory of one of an owner's models, or of all."""
-        self.cpu.pool.unload(chat_client(owner), lambda options: model in (None, options.model))
+        self.cpu.pool.unload(chat_client(owner), lambda options: model in (None, options.model, options.draft))
 
     def _answer(self, turns: list[Turn], caller: Caller, stop: threading.Event | None = None) -> ChatRun:
         with self._admitting:
@@ -110,6 +110,8 @@ def _blank_answers(options: ChatOptions) -> dict[int, Answer]:
                 f"This public app holds conversations of up to {limits.context:,} tokens, and runs no model's own "
                 "code. Lower Longest conversation in Chat settings."
             )
+        if any(model.draft is not None for model in options.sides):
+            raise QuantUIError("This public app runs no draft model. Clear Draft model in Chat settings.")
     return pair_up(chosen, options.caller)
 
 

@@ -20,7 +20,10 @@ def pair_up(chosen: Mapping[int, ChatModel], caller: Caller) -> dict[int, Answer
     """A result's name becomes its path. The original of the result beside it is taken at the recorded commit."""
     results, answers = list_results(caller.owner), {}
     for side, choice in chosen.items():
-        answers[side] = Answer(choice.model, _located(choice, results, caller))
+        model = _located(choice, results, caller)
+        draft = choice.draft and _located(ChatModel(choice.draft), results, caller).model
+        # A result may draft for its original, and gains nothing by drafting for itself.
+        answers[side] = Answer(choice.model, replace(model, draft=None if draft == model.model else draft))
     for answer in answers.values():
         for other in (each for each in answers.values() if each is not answer):
             made = _result(other.model, results, caller)

@@ -24,7 +24,7 @@ from quantui.engine.request import (
 )
 from quantui.engine.worker import Client, ModelOptions, ModelWorker
 from quantui.jobs.caller import Caller
-from quantui.jobs.conversation import Answer, ChatRun, Turn
+from quantui.jobs.conversation import LEAST_TIMED_TOKENS, Answer, ChatRun, Turn
 from quantui.jobs.disagreement import Disagreement, mark_tokens
 from quantui.jobs.listings import Speed
 from quantui.jobs.preflight import admit_source
@@ -114,7 +114,9 @@ class ChatRunner:
             turn.answers[side].loading = None
         sampling, slices = turn.sampling.filled(self._shared_defaults), {}
         for side, worker in workers.items():
-            request = chat_request(turn.answers[side].messages, sampling, time_slice=_SLICE_SECONDS)
+            request = chat_request(
+                turn.answers[side].messages, sampling, time_slice=_SLICE_SECONDS, plain_tokens=LEAST_TIMED_TOKENS
+            )
             events = self._in_use.enter_context(closing(self._events(turn.answers[side], worker, request)))
             slices[side] = replies_by_slice(events)
         watch = self._cpu.watch([worker.pid for worker in workers.values()])
@@ -225,14 +227,14 @@ class ChatRunner:
 
     def _keep_speed(self, answer: Answer) -> None:
         """For the list of models, until a speed test gives a better figure."""
-        result = self._result(answer) if answer.model.backend == "auto" else None
+        result = self._result(answer) if answer.model.backend == "auto" and answer.model.kv_bits == 16 else None
         if result and answer.reply and answer.speed and not result.listing.speed:
             with suppress(QuantUIError):
                 note_result(result.name, result.owner, speed=Speed(answer.speed, answer.reply.backend))
 
 
 def replies_by_slice(events: Iterator[Event]) -> Iterator[Reply | None]:
-    """The reply after each time slice, with the speed of its median token, which a brief stall does not move."""
+    """The reply after each time slice, with the speeds of its median passes, which a brief stall does not move."""
     accepted, reply = next(events), None
     assert isinstance(accepted, Accepted)
     builder = ReplyBuilder(accepted)
@@ -240,7 +242,15 @@ def replies_by_slice(events: Iterator[Event]) -> Iterator[Reply | None]:
         if isinstance(event, CompletionOutput):
             reply = builder.add(event)
         if isinstance(event, Paused) or (reply and reply.finish_reason):
-            yield reply and replace(reply, tokens_per_second=1 / median(builder.seconds[1:] or builder.seconds))
+            yield reply and _steadied(reply, builder)
+
+
+def _steadied(reply: Reply, builder: ReplyBuilder) -> Reply:
+    if not builder.decoded:
+        return reply
+    seconds = sum(len(alike) * median(alike) for alike in builder.passes.values())
+    plain = reply.plain_tokens_per_second and 1 / median(builder.passes[0])
+    return replace(reply, tokens_per_second=builder.decoded / seconds, plain_tokens_per_second=plain)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -25,7 +25,7 @@ class ChatModel(ModelOptions):
 
     @property
     def options(self) -> ModelOptions:
-        return ModelOptions(self.model, self.backend, self.context, self.trust_remote_code, self.revision)
+        return ModelOptions(**{each.name: getattr(self, each.name) for each in fields(ModelOptions)})
 
 
 @dataclass
@@ -57,7 +57,10 @@ class Answer:
 
     @property
     def speed(self) -> float | None:
-        return self.reply.tokens_per_second if self.reply and len(self.reply.tokens) >= LEAST_TIMED_TOKENS else None
+        """To compare or keep, so without what guesses gained: that depends on the text."""
+        if not self.reply or len(self.reply.tokens) < LEAST_TIMED_TOKENS:
+            return None
+        return self.reply.plain_tokens_per_second or self.reply.tokens_per_second
 
     @property
     def cut(self) -> str:

@@ -102,8 +102,14 @@ def _figures(answer: Answer, shown: Shown) -> dict[str, Cell]:
         "text": answer.text,
         "model": answer.name,
         "backend": reply.backend if reply else None,
+        "general_path": reply.general_path if reply else None,
         "tokens": len(reply.tokens) if reply else None,
         "tokens_per_second": round(reply.tokens_per_second, 1) if reply else None,
+        "plain_tokens_per_second": round(reply.plain_tokens_per_second or reply.tokens_per_second, 1)
+        if reply
+        else None,
+        "drafted_tokens": reply.drafted_tokens if reply else None,
+        "accepted_tokens": reply.accepted_tokens if reply else None,
         "seconds_to_first_token": round(reply.time_to_first_token, 3) if reply else None,
         "memory_bytes": answer.memory.resident if answer.memory else None,
         "finish_reason": reply.finish_reason if reply else None,

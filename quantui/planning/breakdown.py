@@ -53,7 +53,7 @@ def break_down(prepared: Preparation, recipe: Recipe) -> Breakdown:
 
     loaded = as_loaded(prepared.sizes[-1].output)
     linears = loaded.linear_budget or linears_bytes(spec, loaded.scheme)
-    empty, full = (chat_bytes(spec, plan.scheme, length, "auto") for length in (0, plan.context))
+    empty, full = (chat_bytes(spec, plan.scheme, length, "auto", plan.kv_bits) for length in (0, plan.context))
 
     def chatting(pool: str, blocks: int, head: int, total: int, available: int) -> MemoryUse:
         weights = min(total, linears * blocks // spec.blocks + head)

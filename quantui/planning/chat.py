@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from quantui.backends.cuda.support import model_obstacle
-from quantui.backends.footprint import chat_bytes, expert_bytes, head_scheme
+from quantui.backends.footprint import NO_8_BIT_CACHE, chat_bytes, expert_bytes, head_scheme
 from quantui.backends.placement import CPU, Share, demand, place
 from quantui.core import front_end
 from quantui.core.paths import home
@@ -35,12 +35,12 @@ def as_loaded(output: Output) -> Output:
     return replace(output, scheme=BLOCKS_RUN_AS, allocation=None)
 
 
-def plan_chat(source: Source, spec: ModelSpec, output: Output, context: int, ram: int) -> ChatPlan:
+def plan_chat(source: Source, spec: ModelSpec, output: Output, context: int, ram: int, kv_bits: int = 16) -> ChatPlan:
     gpus, notes, widened = chat_gpus(), [], as_loaded(output) != output
     output = as_loaded(output)
-    if gpus and (obstacle := model_obstacle(spec, source.config)):
+    if gpus and (obstacle := NO_8_BIT_CACHE if kv_bits == 8 else model_obstacle(spec, source.config)):
         gpus, notes = [], [f"Chat will use the CPU, since the cuda backend cannot run this model. {obstacle}"]
-    needed, shares = _needs(spec, output, context, gpus)
+    needed, shares = _needs(spec, output, context, gpus, kv_bits)
     if gpus and shares[0].device == CPU:
         notes.append(f"VRAM is short, so chat will run {shares[0].blocks} of {spec.blocks} blocks on the CPU.")
     if shares[-1].device != CPU and output.linear_budget is not None:
@@ -65,14 +65,17 @@ def plan_chat(source: Source, spec: ModelSpec, output: Output, context: int, ram
 
     shorter = (context >> halvings for halvings in range(1, (context // _SHORTEST_CONTEXT).bit_length()))
     narrower = replace(output, scheme=replace(output.scheme, bits=4), allocation=None)
-    if length := next((length for length in shorter if _needs(spec, output, length, gpus)[0] <= ram), None):
+    if length := next((length for length in shorter if _needs(spec, output, length, gpus, kv_bits)[0] <= ram), None):
         remedy = f"A context of {length:,} tokens fits."
     elif widened:
         remedy = "Run the result in llama.cpp, or choose a smaller model."
-    elif _needs(spec, narrower, context, gpus)[0] <= ram:
+    elif _needs(spec, narrower, context, gpus, kv_bits)[0] <= ram:
         remedy = "It fits at 4 bits."
     else:
         remedy = "Choose a smaller model, or run the result on a machine with more memory."
+    if not gpus and _needs(spec, output, context, gpus, 8)[0] <= ram:
+        option = front_end.remedy(command="--kv-bits 8", page="KV cache in Chat settings")
+        remedy += f" It also fits with an 8-bit KV cache ({option})."
     problem = (
         f"Chatting with a context of {context:,} tokens needs {format_size(needed)} of memory, "
         f"and {format_size(ram)} is free. {remedy}"
@@ -93,7 +96,7 @@ def _disk_problems(size: int) -> list[str]:
     ]
 
 
-def _needs(spec: ModelSpec, output: Output, context: int, gpus: list[Gpu]) -> tuple[int, list[Share]]:
+def _needs(spec: ModelSpec, output: Output, context: int, gpus: list[Gpu], kv_bits: int) -> tuple[int, list[Share]]:
     shapes = spec.linear_shapes()
     shares = [Share(CPU, spec.blocks, 0)]
     if gpus:
@@ -104,7 +107,7 @@ def _needs(spec: ModelSpec, output: Output, context: int, gpus: list[Gpu]) -> tu
         on_cpu = replace(spec, blocks=blocks, sublayers=spec.sublayers[:blocks], vocab=0)
         empty, full = (chat_bytes(on_cpu, output.scheme, length, "auto") for length in (0, context))
         return HOST_BYTES + empty + 2 * (full - empty), shares
-    held = chat_bytes(spec, output.scheme, context, "auto")
+    held = chat_bytes(spec, output.scheme, context, "auto", kv_bits)
     if output.rounds_tables:  # The head is then held as it is stored, not rounded to suit the blocks.
         head = spec.vocab, spec.hidden
         held += BLOCKS_RUN_AS.nbytes(head) - head_scheme(output.scheme.bits).nbytes(head)

@@ -15,7 +15,7 @@ from quantui.core.paths import home, typed_path
 from quantui.core.scheme import Scheme
 from quantui.core.tracker import SCORING, SHARED_STAGES, stage_key
 from quantui.core.units import format_duration, format_size, parse_size
-from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
+from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT, check_kv_bits
 from quantui.formats.destination import SHARD_BYTES, check_destination, held_bytes
 from quantui.formats.gguf.mixes import WIDEST
 from quantui.formats.registry import FORMATS
@@ -67,6 +67,7 @@ class Plan:
     """How many GPUs vLLM can split the result among. Empty for GGUF."""
     device: str
     context: int
+    kv_bits: int
     source_bytes: int
     download_bytes: int
     output_bytes: int
@@ -131,8 +132,11 @@ class Preparation:
         return _all_stages(self.sizes)
 
 
-def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | None = None) -> Preparation:
+def prepare(
+    job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | None = None, kv_bits: int = 16
+) -> Preparation:
     require_range("context length", context, 1, MAX_CONTEXT)
+    check_kv_bits(kv_bits)
     recipe, report, threads = job.recipe, job.report, choose_threads(job.threads)
     limit = None if job.max_memory is None else parse_size(job.max_memory)
     destination = home() if output is None else typed_path(output).resolve()
@@ -173,7 +177,7 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
         held = min(held, _USUAL_ACTIVATION_BYTES)
     download = sum(source.missing_shards().values())
     context = min(context, spec.max_positions)
-    chat = plan_chat(source, spec, planned, context, ram)
+    chat = plan_chat(source, spec, planned, context, ram, kv_bits)
 
     obstacles, notes = [], text_notes
     lighter = ", or use plain rounding, which needs less" if recipe.has_effort else ""
@@ -219,7 +223,7 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
     def shown(each: PreparedSize) -> PlannedSize:
         own = sum(seconds for stage, seconds in each.stage_seconds.items() if stage not in SHARED_STAGES)
         return PlannedSize(
-            each.name, each.output.size, own, plan_chat(source, spec, each.output, context, ram).ram_bytes
+            each.name, each.output.size, own, plan_chat(source, spec, each.output, context, ram, kv_bits).ram_bytes
         )
 
     result = Plan(
@@ -231,6 +235,7 @@ def prepare(job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | N
         tensor_parallel_sizes=gpu_counts,
         device=device_name(gpu),
         context=context,
+        kv_bits=kv_bits,
         source_bytes=source.weight_bytes,
         download_bytes=download,
         output_bytes=size,

@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any
 
 from quantui.engine.reply import Candidate, TokenScore
-from quantui.engine.request import CompletionOutput, Request
+from quantui.engine.request import Accepted, CompletionOutput, Request
 
 Json = dict[str, Any]
 
@@ -24,8 +24,9 @@ class Completion(ABC):
     _whole_object: str
     _chunk_object: str
 
-    def __init__(self, model: str, request: Request, prompt_tokens: int) -> None:
-        self._request, self._prompt_tokens = request, prompt_tokens
+    def __init__(self, model: str, request: Request, accepted: Accepted) -> None:
+        self._request, self._accepted = request, accepted
+        self._drafted = self._right = 0
         self._header = {"id": f"{self._prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._endings: dict[int, CompletionOutput] = {}
 
@@ -34,6 +35,8 @@ class Completion(ABC):
         return len(self._endings) == self._request.sequences
 
     def note(self, output: CompletionOutput) -> None:
+        self._drafted += output.drafted
+        self._right += output.saved_pass
         if output.finish_reason:
             self._endings[output.sequence] = output
 
@@ -42,14 +45,17 @@ class Completion(ABC):
         for output in outputs:
             by_choice[output.sequence].append(output)
         choices = [self._choice(own, whole=True) for _, own in sorted(by_choice.items())]
-        return self._header | {"object": self._whole_object, "choices": choices, "usage": self._usage()}
+        return (
+            self._header | {"object": self._whole_object, "choices": choices, "usage": self._usage()} | self._engine()
+        )
 
     def opening_chunks(self) -> list[Json]:
         return []
 
     def chunks(self, output: CompletionOutput) -> list[Json]:
         says_something = output.text or output.scores or output.finish_reason
-        return [self._chunk([self._choice([output], whole=False)])] if says_something else []
+        closing = self._engine() if self.complete else {}
+        return [self._chunk([self._choice([output], whole=False)]) | closing] if says_something else []
 
     def usage_chunk(self) -> Json:
         return self._chunk([]) | {"usage": self._usage()}
@@ -65,13 +71,18 @@ class Completion(ABC):
             "finish_reason": outputs[-1].finish_reason,
         }
 
+    def _engine(self) -> Json:
+        """Not among OpenAI's fields. Its clients pass over it."""
+        ran: Json = {"backend": self._accepted.backend, "general_path": self._accepted.general_path}
+        return {"engine": ran | {"drafted_tokens": self._drafted, "accepted_tokens": self._right}}
+
     def _usage(self) -> Json:
         completion = sum(output.completion_tokens for output in self._endings.values())
         cached = sum(output.cached_tokens for index, output in self._endings.items() if index % self._request.n == 0)
         return {
-            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens": self._accepted.prompt_tokens,
             "completion_tokens": completion,
-            "total_tokens": self._prompt_tokens + completion,
+            "total_tokens": self._accepted.prompt_tokens + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
 
@@ -106,8 +117,8 @@ class ChatCompletion(Completion):
 class TextCompletion(Completion):
     _prefix, _whole_object, _chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, request: Request, prompt_tokens: int) -> None:
-        super().__init__(model, request, prompt_tokens)
+    def __init__(self, model: str, request: Request, accepted: Accepted) -> None:
+        super().__init__(model, request, accepted)
         self._offsets = defaultdict[int, int](int)
 
     def _text(self, text: str, whole: bool) -> Json:

@@ -141,7 +141,7 @@ class _Completions:
                     held.enter_context(_watching_for_hang_up(receive, events))
                     accepted = await _next(events)
                     assert isinstance(accepted, Accepted)
-                    completion = self.completion(model, request, accepted.prompt_tokens)
+                    completion = self.completion(model, request, accepted)
                     if body.stream:
                         await _stream(completion, events, send, bool(body.stream_options.include_usage))
                         return

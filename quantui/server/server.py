@@ -13,7 +13,7 @@ from rich.progress import Progress
 from quantui.core.errors import QuantUIError, require_range
 from quantui.core.paths import typed_path, unquote
 from quantui.engine.pool import ModelPool
-from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
+from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT, describe_decoder
 from quantui.engine.worker import Loaded, ModelOptions
 from quantui.hardware.cpu import choose_threads
 from quantui.server.access import is_loopback
@@ -35,6 +35,9 @@ def serve(
     api_key: str | None = None,
     backend: str = "auto",
     context: int = DEFAULT_CONTEXT,
+    kv_bits: int = 16,
+    speculation: bool = True,
+    draft: str | Path | None = None,
     threads: int | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -43,14 +46,16 @@ def serve(
     host = host.strip().strip("[]")
     key = _checked_key(os.environ.get("QUANTUI_API_KEY") or None if api_key is None else api_key, host)
     require_range("context length", context, 2, MAX_CONTEXT)
-    options = ModelOptions(str(model), backend, context, trust_remote_code, revision)
+    drafter = None if draft is None else str(draft)
+    options = ModelOptions(str(model), backend, context, trust_remote_code, revision, kv_bits, speculation, drafter)
     name, pool = _name_of(model), ModelPool(choose_threads(threads))
     with listen(host, port) as listener, closing(pool):
         loaded = _load(catalogue := OneModel(pool, name, options))
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         print(
-            f"Serving {name} at http://{address}/v1 on the {loaded.backend} backend: up to {loaded.slots} replies at "
-            f"once, each with a context of {loaded.context:,} tokens (Ctrl-C stops it)",
+            f"Serving {name} at http://{address}/v1 on {describe_decoder(loaded.backend, loaded.general_path)} "
+            f"It runs up to {loaded.slots} replies at once, each with a context of {loaded.context:,} tokens "
+            "(Ctrl-C stops it)",
             flush=True,
         )
         with suppress(KeyboardInterrupt):

@@ -73,9 +73,18 @@ def batch_figures(showing: PaneState) -> dict[str, Any]:
     for turn in turns:
         for side, answer in turn.answers.items():
             if answer.reply:
-                speeds.setdefault(side, []).append(answer.reply.tokens_per_second)
+                speeds.setdefault(side, []).append(
+                    answer.reply.plain_tokens_per_second or answer.reply.tokens_per_second
+                )
     medians = {side: median(each) for side, each in speeds.items()}
-    return {"turns": turns, "speeds": medians, "most": _SHOWN_ROWS, "ending_of_batch": _ending(turns)}
+    guessed = any(answer.reply and answer.reply.drafted_tokens for turn in turns for answer in turn.answers.values())
+    return {
+        "turns": turns,
+        "speeds": medians,
+        "guessed": guessed,
+        "most": _SHOWN_ROWS,
+        "ending_of_batch": _ending(turns),
+    }
 
 
 def _ending(turns: list[Turn]) -> str:

@@ -5,7 +5,8 @@ from typing import Any
 
 import gradio as gr
 
-from quantui.engine.reply import DEFAULT_MAX_TOKENS, Sampling
+from quantui.core.paths import unquote
+from quantui.engine.reply import DEFAULT_MAX_TOKENS, KV_BITS, Sampling, check_drafting
 from quantui.jobs.caller import Limits
 from quantui.jobs.chat import ChatOptions
 from quantui.jobs.chat_store import SavedChat
@@ -44,18 +45,42 @@ class ChatSettings:
         self._stop = gr.Textbox(
             label="Stop strings", info=r"A reply ends before any of these. One to a line; \n is a line break.", lines=2
         )
+        with gr.Row():
+            self._kv_bits = gr.Dropdown(
+                [(f"{bits} bits", bits) for bits in KV_BITS],
+                label="KV cache",
+                info="8 bits halve a conversation's memory.",
+                filterable=False,
+                min_width=220,
+            )
+            self._speculation = gr.Dropdown(
+                [("On", True), ("Off", False)],
+                label="Speculative decoding",
+                info="Checks guesses. The reply is the same.",
+                filterable=False,
+                min_width=220,
+            )
+            self._draft = line(
+                "Draft model",
+                "A smaller one of the same family, which makes guesses.",
+                "None; or a result, a Hub name or a folder",
+                min_width=220,
+                scale=2,
+                visible=limits is None,
+            )
         self.own_code = gr.Checkbox(
             label="Trust the model's own code",
             info="A few models need it. Their Python can do whatever you can on this machine.",
             visible=limits is None,
         )
         # Trust is given to these models' code, and must not pass to the next that is named.
-        on([model.change for model in sides.models], None, outputs=self.own_code, js="() => false")
+        on([model.change for model in (*sides.models, self._draft)], None, outputs=self.own_code, js="() => false")
 
     @property
     def folded(self) -> dict[str, Any]:
         others = {"context": self._context, "stop": self._stop, "own_code": self.own_code}
-        return {"system": self.system, **self._numbers, **others}
+        engine = {"kv_bits": self._kv_bits, "speculation": self._speculation, "draft": self._draft}
+        return {"system": self.system, **self._numbers, **others, **engine}
 
     @property
     def kept(self) -> dict[str, Any]:
@@ -78,8 +103,11 @@ class ChatSettings:
             **{name: _number(form[field] or "") for name, field in self._numbers.items()},
             stop=tuple(each.replace(r"\n", "\n") for each in (form[self._stop] or "").splitlines() if each.strip()),
         )
+        speculation, draft = form[self._speculation], unquote(form[self._draft] or "") or None
+        check_drafting(speculation, draft)
+        running = {"kv_bits": form[self._kv_bits], "speculation": speculation, "draft": draft}
         sides = [
-            ChatModel(form[model] or "", form[backend], form[self._context], bool(form[self.own_code]))
+            ChatModel(form[model] or "", form[backend], form[self._context], bool(form[self.own_code]), **running)
             for model, backend in zip(self._sides.models, self._sides.backends, strict=True)
         ]
         return ChatOptions(sides, form[self.system] or "", sampling, call.caller)
@@ -97,7 +125,9 @@ class ChatSettings:
         values[self._stop] = "\n".join(each.replace("\n", r"\n") for each in chat.sampling.stop)
         for side, answer in turn.answers.items():
             values |= {sides.models[side]: answer.name, sides.backends[side]: answer.model.backend}
-            values[self._context] = answer.model.context
+            values |= {self._context: answer.model.context, self._kv_bits: answer.model.kv_bits}
+            values[self._speculation] = answer.model.speculation
+        values[self._draft] = next(filter(None, (answer.model.draft for answer in turn.answers.values())), "")
         return values
 
 

@@ -14,10 +14,11 @@ from transformers import AutoModelForCausalLM
 from quantui.backends import head, native
 from quantui.backends import registry as backends
 from quantui.backends.decoder import Step
+from quantui.backends.opening import open_decoder
 from quantui.core.errors import QuantUIError
 from quantui.core.scheme import STORED_WIDTHS, IntScheme
 from quantui.core.weights import QuantizedWeight
-from quantui.engine.model import load, open_decoder
+from quantui.engine.model import load
 from quantui.formats.reader import Checkpoint
 from quantui.methods.grid import round_to_nearest
 from tests.kernels.paths import BASELINE, TESTED_PATHS, library_for

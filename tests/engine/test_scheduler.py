@@ -5,8 +5,7 @@ import pytest
 
 from quantui.backends.footprint import IMPORT_BYTES, PROMPT_CHUNK
 from quantui.core.errors import QuantUIError
-from quantui.core.progress import ignore_steps
-from quantui.engine.model import open_model
+from quantui.engine.opening import Running, open_model
 from quantui.engine.reply import CHAT_DEFAULTS, ExtraSampling, Sampling
 from quantui.engine.request import CompletionOutput, Paused, Request, review_request
 from quantui.engine.scheduler import PREFILL_BESIDE_DECODE, Scheduler
@@ -20,7 +19,7 @@ NO_END = ExtraSampling(logit_bias=((2, -100),))
 
 @pytest.fixture
 def opened(tiny_quantized):
-    return open_model(inspect_source(tiny_quantized()), "auto", 1024, 1, ignore_steps, ignore_steps)
+    return open_model(inspect_source(tiny_quantized()), Running("auto", 1024, 1))
 
 
 @pytest.fixture
@@ -180,4 +179,6 @@ def test_a_copy_loaded_past_the_steady_positions_serves_no_context_within_them(t
 def test_there_are_only_as_many_slots_as_memory_has_full_contexts_for(tiny_model):
     source, cache = inspect_source(tiny_model()), 2 * 2 * 2 * 4096 * (2 * 32 + 4)
     loaded = IMPORT_BYTES + source.weight_bytes
-    assert [count_slots(source, "avx2", 4096, loaded + room * cache) for room in (-1, 4, 1000)] == [1, 3, 16]
+    assert [count_slots([source], "avx2", 4096, 16, loaded + room * cache) for room in (-1, 4, 1000)] == [1, 3, 16]
+    assert count_slots([source], "avx2", 4096, 8, loaded + 4 * cache) == 6
+    assert count_slots([source, source], "avx2", 4096, 16, loaded + source.weight_bytes + 8 * cache) == 3

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 from quantui.core.child import Child, for_user
 from quantui.core.errors import QuantUIError
-from quantui.engine import model
+from quantui.engine import opening
 
 
 class ThreadChild(Child):
@@ -46,14 +46,14 @@ def _shut(connection):
 
 def run_children_in_threads(monkeypatch):
     """Returns a list that gains the name of each model that a worker loads."""
-    loads, one_at_a_time, open_model = [], threading.Lock(), model.open_model
+    loads, one_at_a_time, open_model = [], threading.Lock(), opening.open_model
 
     def noted(source, *options):
         with one_at_a_time:  # transformers cannot be imported from two threads at once.
             loads.append(source.name)
             return open_model(source, *options)
 
-    monkeypatch.setattr(model, "open_model", noted)
+    monkeypatch.setattr(opening, "open_model", noted)
     for module in ("engine.worker", "jobs.tasks", "jobs.prompts"):
         monkeypatch.setattr(f"quantui.{module}.Child", ThreadChild)
     return loads

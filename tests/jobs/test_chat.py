@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from quantui.backends.footprint import IMPORT_BYTES
 from quantui.core.errors import QuantUIError
 from quantui.engine.model import load
 from quantui.engine.pool import ModelPool
@@ -22,7 +23,7 @@ from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.chat import MAX_PROMPT_CHARACTERS, ChatOptions, ChatService
 from quantui.jobs.chat_runner import replies_by_slice
 from quantui.jobs.chat_store import CONVERSATIONS, ChatStore
-from quantui.jobs.conversation import ChatModel
+from quantui.jobs.conversation import LEAST_TIMED_TOKENS, ChatModel
 from quantui.jobs.disagreement import LEVELS
 from quantui.jobs.results import list_results
 from quantui.jobs.sharing import API_CLIENT
@@ -127,6 +128,34 @@ def test_a_speed_leaves_out_the_prompt_and_a_stall():
     speeds = [reply.tokens_per_second for reply in replies]
     assert prefilling is None
     assert speeds == pytest.approx([1 / 3, 1 / 1.05, 1 / 0.15, 10])
+
+
+def test_a_speed_counts_every_pass_that_checked_guesses_and_gives_the_plain_one_apart():
+    def token(seconds=0.0, **fields):
+        return CompletionOutput(0, "x", [], token=5, seconds=seconds, **fields)
+
+    lucky = [token(0.2, drafted=4), *[token(saved_pass=True)] * 4]
+    events = [Accepted("avx2", 3, SHORT, ""), token(3), *[token(0.1)] * 4, *lucky * 2, token(0.2, drafted=4), Paused()]
+    [reply] = replies_by_slice(iter(events))
+    assert (reply.tokens_per_second, reply.plain_tokens_per_second) == pytest.approx((15, 10))
+    assert (reply.accepted_tokens, reply.drafted_tokens) == (8, 12)
+
+
+def test_a_result_drafts_for_its_original_and_is_counted_in_memory(service, loads, pair, cheap_guesses):
+    sampling, turns, needs = replace(SHORT, max_tokens=40), [], []
+    for options in ({"speculation": False}, {"draft": "result"}):
+        turns.append(ask(service, "Hello", [replace(side, backend="auto", **options) for side in pair], sampling))
+        needs.append([each.worker.facts.result().needed_bytes for each in service.cpu.pool._entries])
+    plain, drafted = (turn.answers[1] for turn in turns)
+    assert drafted.reply.tokens == plain.reply.tokens
+    assert plain.reply.drafted_tokens == 0 < drafted.reply.accepted_tokens <= 40 - LEAST_TIMED_TOKENS
+    assert drafted.speed == drafted.reply.plain_tokens_per_second
+    assert needs[1] == [needs[0][0], sum(needs[0]) - IMPORT_BYTES]
+
+
+def test_a_public_app_takes_no_draft_model(service, pair):
+    with pytest.raises(QuantUIError, match="runs no draft model"):
+        ask(service, "Hello", [ChatModel("owner/model", context=512, draft=pair[1].model)], caller=ADA)
 
 
 def test_one_seed_serves_both_sides_and_repeats_a_reply(service, loads, pair):

@@ -56,6 +56,16 @@ def test_the_model_is_listed_and_answers_to_any_name(client):
     assert caught.value.code == "model_not_found"
 
 
+def test_a_response_says_what_ran_and_is_the_same_whole_or_streamed_with_guesses(client, tiny_model, cheap_guesses):
+    options = {"temperature": 0, "max_tokens": 100}
+    plain = load(tiny_model(), speculation=False).chat(HELLO, **options)
+    whole, chunks = chat(client, **options), list(chat(client, stream=True, **options))
+    assert said(whole) == ["".join(chunk.choices[0].delta.content or "" for chunk in chunks)] == [plain.text]
+    for engine in (whole.engine, chunks[-1].engine):
+        assert (engine["backend"], engine["general_path"]) == (plain.backend, "")
+        assert 0 < engine["accepted_tokens"] <= engine["drafted_tokens"]
+
+
 def test_a_reply_is_the_one_that_the_python_api_gives(client, tiny_model):
     expected = load(tiny_model()).chat(HELLO, max_tokens=12, seed=1, temperature=0.8, top_p=0.9, top_k=40)
     response = chat(client, temperature=0.8, top_p=0.9, extra_body={"top_k": 40})

@@ -51,3 +51,19 @@ def test_the_page_says_how_each_side_sampled():
     right = turn.answers[1]
     right.reply = replace(right.reply, sampling=replace(right.reply.sampling, temperature=0, repetition_penalty=1.1))
     assert "top-p 0.95 on the left; the likeliest token, repetition penalty 1.1 on the right" in drawn("chat", turn)
+
+
+def test_the_page_compares_speeds_without_what_guesses_gained():
+    turn = turn_of("Hi", "a", "b")
+    left, right = turn.answers.values()
+    guessed = {"plain_tokens_per_second": 25, "drafted_tokens": 12, "accepted_tokens": 9}
+    left.reply = replace(left.reply, tokens=[5] * 30, tokens_per_second=100, **guessed)
+    right.reply = replace(right.reply, tokens=[5] * 30)
+    assert re.search(r"100\.0</b> tokens/s.*9 of 12 right.*2\.0× as fast without", drawn("chat", turn), re.DOTALL)
+    assert "<b>25.0</b> tokens/s without guesses" in drawn("batch", turn)
+
+
+def test_the_page_says_which_decoder_ran():
+    turn = turn_of("Hi", "a", "b")
+    turn.answers[1].reply = replace(turn.answers[1].reply, general_path=MARKUP)
+    assert re.search(r">native decoder<.*>general path<.*&lt;img", drawn("chat", turn), re.DOTALL)
