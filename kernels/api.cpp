@@ -45,6 +45,10 @@ Engine* quantui_open(const char* name, int threads, Pool::Team team) {
 
 void quantui_close(Engine* engine) { delete engine; }
 
+void quantui_block_matrix(BlockType type, int rows, int columns, Matrix* matrix) {
+  *matrix = block_matrix(type, rows, columns);
+}
+
 int64_t quantui_matrix_bytes(const Matrix* matrix) { return matrix_bytes(*matrix); }
 
 int64_t quantui_kept_bytes(const Operation* operation) { return kept_bytes(*operation); }
@@ -58,8 +62,17 @@ bool quantui_pack_floats(Engine* engine, const Matrix* matrix, const uint8_t* ro
   return guarded([&] { pack_floats(*engine, *matrix, rows); });
 }
 
-bool quantui_pack_head(Engine* engine, const Head* head) {
-  return guarded([&] { pack_head(*engine, *head); });
+bool quantui_pack_blocks(Engine* engine, const Matrix* matrix, const uint8_t* blocks, const uint8_t* codebook,
+                         bool* finite) {
+  return guarded([&] { *finite = pack_blocks(*engine, *matrix, blocks, codebook); });
+}
+
+bool quantui_pack_head(Engine* engine, const Head* head, bool* finite) {
+  return guarded([&] { *finite = pack_head(*engine, *head); });
+}
+
+bool quantui_read_floats(Engine* engine, const Table* table, int64_t first, int count, float* outputs) {
+  return guarded([&] { read_floats(engine->path, *table, first, count, outputs); });
 }
 
 bool quantui_linear(Engine* engine, const Matrix* matrix, const float* inputs, int tokens, float* outputs) {

@@ -37,10 +37,12 @@ const Path* find_path(const char* name, const char** problem);
 void pack_codes(Engine&, const Matrix&, const uint8_t* words, const float* scales, const uint8_t* zeros);
 // Into a float matrix of the same type.
 void pack_floats(Engine&, const Matrix&, const uint8_t* rows);
+// From a GGUF file's blocks, into their `block_matrix`. This and the next return whether every weight is finite.
+bool pack_blocks(Engine&, const Matrix&, const uint8_t* blocks, const uint8_t* codebook);
 // Fills the head's symmetric matrix from its exact rows.
-void pack_head(Engine&, const Head&);
+bool pack_head(Engine&, const Head&);
 
-// table.cpp. What cannot be read comes as NaN.
+// table.cpp. What cannot be read comes as NaN. In a GGUF type, `first` and `count` span whole blocks.
 void read_floats(const Path&, const Table&, int64_t first, int count, float* outputs);
 float table_dot(const Path&, const Table&, int64_t first, int count, const float* values);
 

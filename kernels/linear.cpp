@@ -53,7 +53,10 @@ void multiply_panels(const Path& path, const Product& product, int first, int en
 Inputs inputs_for(std::initializer_list<const Matrix*> readers, const float* values, int64_t stride, int tokens) {
   Inputs inputs = {values, stride, tokens, (*readers.begin())->columns, 0, nullptr};
   for (const Matrix* reader : readers) {
-    if (is_integer(*reader) && inputs.block_columns != 32) inputs.block_columns = std::min(reader->group, 64);
+    const bool has_sub_blocks = form_of(reader->block_type).scaling != Scaling::kPlain;
+    if (is_integer(*reader) && inputs.block_columns != 32) {
+      inputs.block_columns = has_sub_blocks ? 32 : std::min(reader->group, 64);
+    }
   }
   return inputs;
 }

@@ -1,23 +1,15 @@
 // Lays weights out as types.h describes. The matrix's memory starts as zeros, which pad the last panel.
+#include <atomic>
 #include <cmath>
 #include <cstring>
 
+#include "blocks.h"
 #include "engine.h"
 
 namespace quantui {
 namespace {
 
 constexpr uint64_t kEveryByte = 0x0101010101010101;
-
-// For a value that float16 holds exactly.
-uint16_t float16_bits(float value) {
-  uint32_t bits;
-  memcpy(&bits, &value, sizeof bits);
-  const uint16_t sign = bits >> 16 & 0x8000;
-  const float size = std::fabs(value);
-  if (size < 0x1p-14f) return sign | uint16_t(size * 0x1p24f);
-  return sign | (size <= 65504 ? ((bits & 0x7fffffff) >> 13) - (112 << 10) : 0x7c00);
-}
 
 // Eight codes from a bit stream, one to a byte.
 template <int Bits>
@@ -52,12 +44,12 @@ uint8_t* write_plane(uint8_t* to, const uint32_t (&steps)[8]) {
   return to;
 }
 
-// Writes one group of one row. `eight(i)` gives the codes of its columns from 8 * i, one to a byte.
+// Writes one row's codes in a group. `eight(i)` gives those of its columns from 8 * i, one to a byte.
 template <int Bits, class Eight>
-void write_group(const Matrix& matrix, uint8_t* group, int lane, float scale, uint8_t zero, Eight eight) {
+void write_strips(uint8_t* strips, int columns, int lane, Eight eight) {
   constexpr int kRest = Bits - first_plane_bits(Bits);
-  uint8_t* to = group + 4 * lane;
-  for (int strip = 0; strip < matrix.group / kStripColumns; strip++) {
+  uint8_t* to = strips + 4 * lane;
+  for (int strip = 0; strip < columns / kStripColumns; strip++) {
     uint32_t steps[8];
     for (int i = 0; i < 4; i++) {
       const uint64_t codes = eight(4 * strip + i);
@@ -67,11 +59,16 @@ void write_group(const Matrix& matrix, uint8_t* group, int lane, float scale, ui
     to = write_plane<Bits - kRest, kRest>(to, steps);
     if constexpr (kRest > 0) to = write_plane<kRest, 0>(to, steps);
   }
+}
+
+template <int Bits, class Eight>
+void write_group(const Matrix& matrix, uint8_t* group, int lane, float scale, uint8_t zero, Eight eight) {
+  write_strips<Bits>(group + codes_offset(matrix), matrix.group, lane, eight);
   if (matrix.wide_scales) {
-    memcpy(group + scales_offset(matrix) + 4 * lane, &scale, 4);
+    memcpy(group + 4 * lane, &scale, 4);
   } else {
     const uint16_t half = float16_bits(scale);
-    memcpy(group + scales_offset(matrix) + 2 * lane, &half, 2);
+    memcpy(group + 2 * lane, &half, 2);
   }
   if (matrix.has_zeros) group[zeros_offset(matrix) + lane] = zero;
 }
@@ -90,16 +87,77 @@ void pack_row(const Matrix matrix, int row, const uint8_t* words, const float* s
   }
 }
 
+// Returns whether the block's scales are finite.
+bool write_scaling(const BlockForm& form, const OpenBlock& block, uint8_t* group, int lane) {
+  const int sub_blocks = form.columns >> (form.sub_block == 16 ? 4 : 5);
+  bool finite = true;
+  const auto floats = [&](int count) {
+    for (int i = 0; i < count; i++, group += 2 * kPanelRows) {
+      memcpy(group + 2 * lane, block.floats + i, 2);
+      finite &= (block.floats[i] & 0x7c00) != 0x7c00;
+    }
+  };
+  const auto bytes = [&](int count, auto value) {
+    for (int i = 0; i < count; i++, group += kPanelRows) group[lane] = value(i);
+  };
+  switch (form.scaling) {
+    case Scaling::kPlain:
+      floats(1);
+      break;
+    case Scaling::kOffset:
+      floats(2);
+      break;
+    case Scaling::kFloats:
+      floats(sub_blocks);
+      break;
+    case Scaling::kExponent:
+      return (group[lane] = block.scales[0]) != 255;
+    case Scaling::kBytes:
+      floats(1);
+      bytes(sub_blocks, [&](int i) { return block.scales[i]; });
+      break;
+    case Scaling::kNibbles:
+      floats(2);
+      bytes(16, [&](int i) { return block.scales[i] | block.minimums[i] << 4; });
+      break;
+    case Scaling::kSixBits:
+      floats(2);
+      bytes(8, [&](int i) { return block.scales[i] | block.minimums[i] >> 4 << 6; });
+      bytes(4, [&](int i) { return (block.minimums[2 * i] & 15) | block.minimums[2 * i + 1] << 4; });
+  }
+  return finite;
+}
+
 template <int Bits>
-void round_row(const Path& path, const Head head, int row) {
+bool pack_block_row(const Matrix matrix, int row, const uint8_t* blocks, const uint8_t* codebook) {
+  const BlockForm form = form_of(matrix.block_type);
+  const BlockReader read = block_reader(matrix.block_type);
+  const int groups = matrix.columns / matrix.group, head = codes_offset(matrix), size = group_bytes(matrix);
+  blocks += int64_t{row} * groups * form.file_bytes;
+  uint8_t* group = first_group(matrix, row);
+  bool finite = true;
+  OpenBlock block;
+  for (int g = 0; g < groups; g++, group += size, blocks += form.file_bytes) {
+    read(blocks, codebook, block);
+    finite &= write_scaling(form, block, group, row % kPanelRows);
+    write_strips<Bits>(group + head, matrix.group, row % kPanelRows,
+                       [&](int i) { return read_eight<8>(block.codes + 8 * i); });
+  }
+  return finite;
+}
+
+template <int Bits>
+bool round_row(const Path& path, const Head head, int row) {
   constexpr uint64_t kMask = ((1 << Bits) - 1) * kEveryByte, kMiddle = kEveryByte << (Bits - 1);
   constexpr int kPiece = 32 * kMaxGroup;
   const Matrix& matrix = head.matrix;
   uint8_t* group = first_group(matrix, row);
+  bool finite = true;
   for (int first = 0; first < matrix.columns; first += kPiece) {
     float values[kPiece];
     const int count = lesser(kPiece, matrix.columns - first);
     read_floats(path, head.exact, int64_t{row} * matrix.columns + first, count, values);
+    finite &= std::isfinite(path.dot(Element::kFloat32, values, count, head.spread + first));
     for (int i = 0; i < count; i++) values[i] = (values[i] - head.centre[first + i]) * head.spread[first + i];
     for (int column = 0; column < count; column += matrix.group, group += group_bytes(matrix)) {
       uint8_t codes[kMaxGroup];
@@ -108,6 +166,7 @@ void round_row(const Path& path, const Head head, int row) {
                         [&](int i) { return (read_eight<8>(codes + 8 * i) & kMask) ^ kMiddle; });
     }
   }
+  return finite;
 }
 
 template <int Size>
@@ -126,7 +185,24 @@ void copy_panel(const Matrix matrix, int panel, const uint8_t* table) {
   }
 }
 
+// Whether `body(row)` was true of every row.
+template <class Body>
+bool for_all_rows(Engine& engine, const Matrix& matrix, Body body) {
+  std::atomic<bool> all{true};
+  engine.pool.run(matrix.rows, kPanelRows, [&](int begin, int end) {
+    for (int row = begin; row < end; row++) {
+      if (!body(row)) all = false;
+    }
+  });
+  return all;
+}
+
 }  // namespace
+
+bool pack_blocks(Engine& engine, const Matrix& matrix, const uint8_t* blocks, const uint8_t* codebook) {
+  const auto pack = with_bits(matrix.bits, [](auto bits) { return &pack_block_row<decltype(bits)::value>; });
+  return for_all_rows(engine, matrix, [&](int row) { return pack(matrix, row, blocks, codebook); });
+}
 
 void pack_codes(Engine& engine, const Matrix& matrix, const uint8_t* words, const float* scales, const uint8_t* zeros) {
   const auto pack = with_bits(matrix.bits, [](auto bits) { return &pack_row<decltype(bits)::value>; });
@@ -142,11 +218,9 @@ void pack_floats(Engine& engine, const Matrix& matrix, const uint8_t* rows) {
   });
 }
 
-void pack_head(Engine& engine, const Head& head) {
+bool pack_head(Engine& engine, const Head& head) {
   const auto round = with_bits(head.matrix.bits, [](auto bits) { return &round_row<decltype(bits)::value>; });
-  engine.pool.run(head.matrix.rows, kPanelRows, [&](int begin, int end) {
-    for (int row = begin; row < end; row++) round(engine.path, head, row);
-  });
+  return for_all_rows(engine, head.matrix, [&](int row) { return round(engine.path, head, row); });
 }
 
 }  // namespace quantui

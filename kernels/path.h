@@ -16,6 +16,16 @@ struct Block {
   float total;  // The sum of the rounded activations, for zero points.
 };
 
+// For sub-blocks of 16 columns, it also describes its halves.
+template <>
+struct Block<32> {
+  int8_t codes[32];
+  int32_t start;
+  float scale, total;
+  int32_t half_starts[2];  // For 6-bit codes, where `start` is for 4-bit ones.
+  float first_total;
+};
+
 // A tile unit reads whole tiles, so this many bytes must follow the last block.
 constexpr int kBlockPadding = 16 * sizeof(Block<64>);
 
@@ -23,7 +33,7 @@ struct Inputs {
   const float* values;  // [tokens][stride]
   int64_t stride;
   int tokens, columns;
-  int block_columns;  // 32 or 64, dividing the group of every matrix that reads them; 0 if those are all float.
+  int block_columns;  // 32 or 64, to suit every matrix that reads them; 0 if those are all float.
   void* blocks;       // Filled by `quantize`, in the path's own order.
 };
 

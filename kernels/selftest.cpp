@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "blocks.h"
 #include "engine.h"
 
 namespace quantui {
@@ -55,6 +56,21 @@ bool integers_match(Engine& engine, int bits, int group, bool has_zeros) {
   matrix.data = memory.data();
   pack_codes(engine, matrix, words.data(), scales.data(), has_zeros ? zeros.data() : nullptr);
   return product_matches(engine, matrix, weights);
+}
+
+bool blocks_match(Engine& engine, BlockType type) {
+  Matrix matrix = block_matrix(type, kRows, kColumns);
+  const int count = kWeights / matrix.group;
+  std::vector<uint8_t> blocks(count * form_of(type).file_bytes), codebook(kMaxCodebookBytes),
+      memory(matrix_bytes(matrix));
+  // Any two of these bytes make a finite float16, and any one a modest power of two.
+  for (size_t i = 0; i < blocks.size(); i++)
+    blocks[i] = type == BlockType::kMXFP4 ? 112 + scatter(i, 32) : scatter(i, 256) & 0xbb;
+  for (size_t i = 0; i < codebook.size(); i++) codebook[i] = i % 3;
+  std::vector<float> weights(kWeights);
+  widen_blocks(type, blocks.data(), codebook.data(), count, weights.data());
+  matrix.data = memory.data();
+  return pack_blocks(engine, matrix, blocks.data(), codebook.data()) && product_matches(engine, matrix, weights);
 }
 
 bool floats_match(Engine& engine) {
@@ -151,6 +167,9 @@ const char* failing_kernel(const Path& path) {
     for (int group : {32, 128}) {
       if (!integers_match(engine, bits, group, (bits + group / 32) % 2)) return "integer matrix product";
     }
+  }
+  for (int type = 1; type < int(BlockType::kCount); type++) {
+    if (!blocks_match(engine, BlockType(type))) return "GGUF matrix product";
   }
   if (!floats_match(engine)) return "float matrix product";
   for (int form = 0; form < 4; form++) {

@@ -2,45 +2,70 @@
 // whole table resident.
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
-#include <cstring>
+#include <cmath>
 
+#include "blocks.h"
 #include "engine.h"
 
 namespace quantui {
 namespace {
 
-// Calls `body(from, done, count)` on consecutive pieces.
-template <class Body>
-void for_each_piece(const Table& table, int64_t first, int count, Body body) {
-  constexpr int kPiece = 4096;
-  const int size = float_bytes(table.element);
-  if (table.data) return body(table.data + first * size, 0, count);
+constexpr int kPiece = 4096;  // Weights.
+static_assert(kPiece % kMaxBlockColumns == 0);
+
+void widen_codes(const Table& table, int64_t first, int count, float* outputs) {
+  for (int64_t at = first; at < first + count; at++) {
+    const int64_t bit = at * table.bits, group = at / table.group;
+    const uint8_t* bytes = table.data + bit / 8;
+    const int both = bit % 8 + table.bits > 8 ? bytes[0] | bytes[1] << 8 : bytes[0];
+    const int code = both >> bit % 8 & ((1 << table.bits) - 1);
+    *outputs++ = table.scales[group] * (code - (table.zeros ? table.zeros[group] : 1 << (table.bits - 1)));
+  }
+}
+
+// Null if they cannot be read.
+const uint8_t* table_bytes(const Table& table, int64_t first, int count, float (&buffer)[kPiece]) {
+  if (table.data) return table.data + first;
+  ssize_t got;
+  do {
+    got = pread(table.file, buffer, count, table.offset + first);
+  } while (got < 0 && errno == EINTR);
+  return got == count ? reinterpret_cast<const uint8_t*>(buffer) : nullptr;
+}
+
+void read_piece(const Path& path, const Table& table, int64_t first, int count, float* outputs) {
+  const bool in_blocks = table.block_type != BlockType::kNone;
+  if (table.element == Element::kCodes && !in_blocks) return widen_codes(table, first, count, outputs);
+  const BlockForm& form = form_of(table.block_type);
+  const int run = in_blocks ? form.columns : 1, size = in_blocks ? form.file_bytes : float_bytes(table.element);
   float buffer[kPiece];
-  for (int done = 0; done < count; done += kPiece) {
-    const int piece = lesser(kPiece, count - done);
-    ssize_t got;
-    do {
-      got = pread(table.file, buffer, piece * size, table.offset + (first + done) * size);
-    } while (got < 0 && errno == EINTR);
-    if (got != piece * size) memset(buffer, 0xff, sizeof buffer);
-    body(buffer, done, piece);
+  const uint8_t* bytes = table_bytes(table, first / run * size, count / run * size, buffer);
+  if (!bytes) {
+    std::fill_n(outputs, count, NAN);
+  } else if (in_blocks) {
+    widen_blocks(table.block_type, bytes, table.codebook, count / run, outputs);
+  } else {
+    path.widen(table.element, bytes, count, outputs);
   }
 }
 
 }  // namespace
 
 void read_floats(const Path& path, const Table& table, int64_t first, int count, float* outputs) {
-  for_each_piece(table, first, count, [&](const void* from, int done, int piece) {
-    path.widen(table.element, from, piece, outputs + done);
-  });
+  for (int done = 0; done < count; done += kPiece) {
+    read_piece(path, table, first + done, lesser(kPiece, count - done), outputs + done);
+  }
 }
 
 float table_dot(const Path& path, const Table& table, int64_t first, int count, const float* values) {
-  float sum = 0;
-  for_each_piece(table, first, count, [&](const void* from, int done, int piece) {
-    sum += path.dot(table.element, from, piece, values + done);
-  });
+  float sum = 0, weights[kPiece];
+  for (int done = 0; done < count; done += kPiece) {
+    const int piece = lesser(kPiece, count - done);
+    read_piece(path, table, first + done, piece, weights);
+    sum += path.dot(Element::kFloat32, weights, piece, values + done);
+  }
   return sum;
 }
 

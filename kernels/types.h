@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "block_types.h"
+
 namespace quantui {
 
 enum class Element : int { kCodes, kFloat16, kBfloat16, kFloat32, kOffsetBytes };  // The last is only in caches.
@@ -15,7 +17,7 @@ enum class Element : int { kCodes, kFloat16, kBfloat16, kFloat32, kOffsetBytes }
 //
 // A float panel is [column][16 rows].
 //
-// A panel of codes is a run of groups, each holding its strips, then 16 scales, then 16 zero points if there are any.
+// A panel of codes is a run of groups, each holding its scales, as `Scaling` describes, and then its strips.
 // A strip is 32 columns in 8 steps of 4, and takes `bits` vectors of [16 rows][4 bytes]. A byte holds one column from
 // each of several steps, the earliest lowest. Widths of 3, 5 and 6 do not fill a byte, so their upper 2 or 4 bits come
 // first, and the rest follow as a second plane of the same form.
@@ -28,16 +30,23 @@ struct Matrix {
   const float* bias;  // May be null.
   Element element;
   int rows, columns, bits, group;
-  bool has_zeros;    // Otherwise every zero point is the middle code.
-  bool wide_scales;  // float32 instead of float16.
+  bool has_zeros;                           // Otherwise every zero point is the middle code.
+  bool wide_scales;                         // float32 instead of float16.
+  BlockType block_type = BlockType::kNone;  // The GGUF type that it was packed from.
 };
 
-// Floats in plain row order: in memory, or else in an open file, so that they take up none.
+// Weights in plain row order: in memory, or else in an open file, so that they take up none. Codes are a GGUF type's
+// blocks, or else integers as `pack_codes` takes them.
 struct Table {
   const uint8_t* data;
   int64_t offset;
   int file;
   Element element;
+  BlockType block_type = BlockType::kNone;
+  const uint8_t* codebook = nullptr;  // As blocks.h describes, if the type has one.
+  int bits = 0, group = 0;
+  const float* scales = nullptr;
+  const uint8_t* zeros = nullptr;
 };
 
 // `matrix` may be a rounded copy of (exact - centre) * spread. If it is the head itself, `centre` is null.
@@ -73,9 +82,20 @@ static inline int float_bytes(Element element) {
   return element == Element::kFloat32 ? 4 : element == Element::kOffsetBytes ? 1 : 2;
 }
 static inline int panel_count(const Matrix& m) { return divide_up(m.rows, kPanelRows); }
-static inline int scales_offset(const Matrix& m) { return kPanelRows * m.group * m.bits / 8; }
-static inline int zeros_offset(const Matrix& m) { return scales_offset(m) + kPanelRows * (m.wide_scales ? 4 : 2); }
-static inline int group_bytes(const Matrix& m) { return zeros_offset(m) + (m.has_zeros ? kPanelRows : 0); }
+static inline int zeros_offset(const Matrix& m) { return kPanelRows * (m.wide_scales ? 4 : 2); }
+
+static inline int codes_offset(const Matrix& m) {
+  if (m.block_type != BlockType::kNone) return kPanelRows * scaling_bytes(form_of(m.block_type));
+  return zeros_offset(m) + (m.has_zeros ? kPanelRows : 0);
+}
+
+static inline int group_bytes(const Matrix& m) { return codes_offset(m) + kPanelRows * m.group * m.bits / 8; }
+
+// Without its data.
+static inline Matrix block_matrix(BlockType type, int rows, int columns) {
+  const BlockForm& form = form_of(type);
+  return {nullptr, nullptr, Element::kCodes, rows, columns, form.bits, form.columns, false, false, type};
+}
 
 static inline int64_t panel_bytes(const Matrix& m) {
   return is_integer(m) ? int64_t{m.columns / m.group} * group_bytes(m)

@@ -46,23 +46,24 @@ class MatrixTiles {
   }
   ~MatrixTiles() { _tile_release(); }
 
-  template <int Bits>
-  void multiply(Slab<Columns>& slab, const Block<Columns>* inputs, int tokens, Floats* totals) const {
-    if (tokens <= kMostUnpackingTokens) return vector_tile<Bits, kMostUnpackingTokens>(slab, inputs, tokens, totals);
+  // Sub-blocks of 16 columns stay on the vector unit too, since they would fill a quarter of a tile.
+  template <int Bits, int Parts>
+  static void multiply(Slab<Columns>& slab, const Block<Columns>* inputs, int tokens, Floats* totals) {
+    constexpr int kMostOnVectors = Parts == 1 ? kMostUnpackingTokens : kIntegerTile;
+    if (tokens <= kMostOnVectors) return vector_tile<Bits, Parts, kMostOnVectors>(slab, inputs, tokens, totals);
     __m512i sums[2][kIntegerTile];
     publish(slab.weights);
     for (int b = 0; b <= slab.blocks; b++) {
       if (b < slab.blocks) sum_block(b % 2, slab.weights[b][0], inputs + b * tokens, sums[b % 2]);
       if (!b) continue;
       slab.look_ahead();
-      const Unpacked<Columns>& weights = slab.weights[b - 1][0];
+      const Factors& weights = slab.factors(b - 1, 0, 0);
       for (int t = 0; t < tokens; t++) {
         const Block<Columns>& block = inputs[(b - 1) * tokens + t];
-        Sums<Bits> centred;
-        centred.begin(block.start);
+        Sums<Bits> centred = begin_sums<Bits, 1>(block, 0);
         centred.all = _mm512_add_epi32(centred.all, sums[(b - 1) % 2][t]);
         totals[t] = multiply_add(centred.finish(), weights.scales * splat(block.scale), totals[t]);
-        if (slab.matrix->has_zeros) totals[t] = multiply_add(weights.shifts, splat(block.total), totals[t]);
+        if (slab.has_shifts) totals[t] = multiply_add(weights.shifts, splat(block.total), totals[t]);
       }
     }
   }

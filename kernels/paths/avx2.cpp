@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kIntegerTile = 5, kTilePanels = 1;  // The most tokens and panels whose sums fit in the 16 registers.
 constexpr bool kSparingPrefetch = false;          // Whether to leave the level 1 cache to the core's own prefetcher.
+constexpr bool kNarrowSums = true;                // Whether 5- and 6-bit codes have sums of their own.
 
 // From the sums of a block's activations in the first and second halves of each four columns.
 inline int32_t block_start(int first_halves, int second_halves) {
@@ -21,16 +22,17 @@ inline int32_t block_start(int first_halves, int second_halves) {
 inline __m256i add_pairs(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
 
 // For each of 16 rows, the sum over a block of (code - middle code) * activation, taken four columns at a time.
-// Codes come raised to `Bits`, which is 4 or 8.
+// Codes come raised to `Bits`. `begin` multiplies its start by 2 to the power of `raise`.
+//
+// An int16 takes half of the columns: of 64 at 4 bits, of 32 at 5 and of 16 at 6. It ends within 256 * 127, so it may
+// wrap on the way and is widened only once.
 template <int Bits>
-struct Sums;
-
-// Each int16 ends within 32 * 8 * 127, so it may wrap on the way and is widened only once.
-template <>
-struct Sums<4> {
+struct Sums {
   __m256i low, high;
 
-  void begin(int32_t start) { low = high = _mm256_set1_epi32(start); }
+  void begin(int32_t start, int raise) {
+    low = high = raise ? _mm256_slli_epi16(_mm256_set1_epi32(start), raise) : _mm256_set1_epi32(start);
+  }
   void add(Bytes codes, int32_t four) {
     const __m256i activations = _mm256_set1_epi32(four);
     low = _mm256_add_epi16(low, _mm256_maddubs_epi16(codes.low, activations));
@@ -49,7 +51,7 @@ struct Sums<8> {
     const __m256i centred = _mm256_xor_si256(codes, _mm256_set1_epi8(-128));
     return add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(activations, centred)));
   }
-  void begin(int32_t) { low = high = _mm256_setzero_si256(); }
+  void begin(int32_t, int) { low = high = _mm256_setzero_si256(); }
   void add(Bytes codes, int32_t four) {
     const __m256i activations = _mm256_set1_epi32(four);
     low = _mm256_add_epi32(low, products(codes.low, activations));

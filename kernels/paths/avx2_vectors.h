@@ -83,3 +83,9 @@ inline Bytes move_bits(Bytes v, int shift, int mask) {
   };
   return {move(v.low), move(v.high)};
 }
+
+// For each byte, which is under 16, that entry of the table.
+inline Bytes look_up(const uint8_t* table, Bytes v) {
+  const __m256i entries = _mm256_broadcastsi128_si256(load128(table));
+  return {_mm256_shuffle_epi8(entries, v.low), _mm256_shuffle_epi8(entries, v.high)};
+}

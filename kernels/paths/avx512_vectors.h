@@ -1,6 +1,7 @@
 // The primitives of the avx512 and amx paths. avx2_vectors.h and avx2.cpp explain each of them.
 
 constexpr int kFloatTile = 10, kFloatSums = 20;
+constexpr bool kNarrowSums = false;
 
 struct Floats {
   __m512 all;
@@ -50,6 +51,9 @@ inline Bytes move_bits(Bytes v, int shift, int mask) {
   if (shift) v.all = shift > 0 ? _mm512_slli_epi16(v.all, shift) : _mm512_srli_epi16(v.all, -shift);
   return {_mm512_and_si512(v.all, _mm512_set1_epi8(char(mask)))};
 }
+inline Bytes look_up(const uint8_t* table, Bytes v) {
+  return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table))), v.all)};
+}
 
 inline int32_t block_start(int first_halves, int second_halves) { return -8 * (first_halves + second_halves); }
 
@@ -57,7 +61,7 @@ template <int Bits>
 struct Sums {
   __m512i all;
 
-  void begin(int32_t start) { all = _mm512_set1_epi32(start * (1 << (Bits - 4))); }
+  void begin(int32_t start, int raise) { all = _mm512_set1_epi32(start * (1 << raise)); }
   void add(Bytes codes, int32_t four) { all = _mm512_dpbusd_epi32(all, codes.all, _mm512_set1_epi32(four)); }
   Floats finish() const { return {_mm512_cvtepi32_ps(all)}; }
 };

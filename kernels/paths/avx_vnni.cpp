@@ -11,7 +11,7 @@ namespace {
 #include "avx2_vectors.h"
 
 constexpr int kIntegerTile = 6, kTilePanels = 1;
-constexpr bool kSparingPrefetch = false;
+constexpr bool kSparingPrefetch = false, kNarrowSums = false;
 
 inline int32_t block_start(int first_halves, int second_halves) { return -8 * (first_halves + second_halves); }
 
@@ -19,7 +19,7 @@ template <int Bits>
 struct Sums {
   __m256i low, high;
 
-  void begin(int32_t start) { low = high = _mm256_set1_epi32(start * (1 << (Bits - 4))); }
+  void begin(int32_t start, int raise) { low = high = _mm256_set1_epi32(start * (1 << raise)); }
   void add(Bytes codes, int32_t four) {
     const __m256i activations = _mm256_set1_epi32(four);
     low = _mm256_dpbusd_avx_epi32(low, codes.low, activations);

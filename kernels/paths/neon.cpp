@@ -11,7 +11,7 @@ namespace {
 // The most tokens whose sums fit in the 32 registers. A 16-lane vector is four of them.
 constexpr int kIntegerTile = 6, kTilePanels = 1;
 constexpr int kFloatTile = 6, kFloatSums = 6;
-constexpr bool kSparingPrefetch = false;
+constexpr bool kSparingPrefetch = false, kNarrowSums = false;
 
 struct Floats {
   float32x4_t parts[4];
@@ -103,6 +103,9 @@ inline Bytes move_bits(Bytes v, int shift, int mask) {
   return by_parts<Bytes>(
       [&](int i) { return vandq_u8(shift >= 0 ? v.parts[i] << shift : v.parts[i] >> -shift, vdupq_n_u8(mask)); });
 }
+inline Bytes look_up(const uint8_t* table, Bytes v) {
+  return by_parts<Bytes>([&](int i) { return vqtbl1q_u8(vld1q_u8(table), v.parts[i]); });
+}
 
 inline int32_t block_start(int first_halves, int second_halves) { return -8 * (first_halves + second_halves); }
 
@@ -111,7 +114,7 @@ template <int Bits>
 struct Sums {
   int32x4_t parts[4];
 
-  void begin(int32_t start) {
+  void begin(int32_t start, int) {
     for (int32x4_t& part : parts) part = vdupq_n_s32(Bits == 4 ? start : 0);
   }
   void add(Bytes codes, int32_t four) {

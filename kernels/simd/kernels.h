@@ -7,6 +7,7 @@
 #include "vectors.h"
 #include "float_linear.h"
 #include "integer_blocks.h"
+#include "integer_codes.h"
 #include "integer_stream.h"
 #include "integer_tiles.h"
 #include "attention.h"
@@ -25,9 +26,7 @@ void multiply(const Matrix& matrix, const Inputs& inputs, const Outputs& outputs
   if (!is_integer(matrix)) {
     kernel = multiply_floats;
   } else if (inputs.tokens == 1) {
-    kernel = with_bits(matrix.bits, [=](auto bits) {
-      return narrow ? stream_panels<decltype(bits)::value, 32> : stream_panels<decltype(bits)::value, 64>;
-    });
+    kernel = narrow ? stream_panels<32> : stream_panels<64>;
   }
   kernel(matrix, inputs, outputs, first_panel, end_panel);
 }

@@ -18,7 +18,7 @@ from quantui.backends.cache_folder import cache_folder, cache_limit, claim_entry
 from quantui.backends.footprint import weights_fit
 from quantui.backends.kernels import Kernels
 from quantui.backends.library import Element, Head, Matrix, Table
-from quantui.backends.packing import Packed, Packer
+from quantui.backends.packing import BLOCK_TYPES, NotFiniteError, Packed, Packer
 from quantui.backends.pages import Pages, Room, mapping_is_slower
 from quantui.core.errors import QuantUIError
 from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme
@@ -31,8 +31,8 @@ from quantui.sources.source import Source
 
 log = logging.getLogger(__name__)
 
-_LABEL = struct.Struct("<5i2?2x")
-_DESCRIPTION = ("element", "rows", "columns", "bits", "group", "has_zeros", "wide_scales")
+_LABEL = struct.Struct("<5i2?Bx")
+_DESCRIPTION = ("element", "rows", "columns", "bits", "group", "has_zeros", "wide_scales", "block_type")
 _SCRATCH_BYTES = 32 << 20
 _CODE_THAT_READS_WEIGHTS = ("sources", "formats", "models", "backends")
 
@@ -44,6 +44,7 @@ class CachedPacker(Packer):
         super().__init__(kernels)
         source, size = checkpoint.source, running_bytes(checkpoint.source)
         self.fits = weights_fit(size, available_memory())
+        self._not_finite = checkpoint.not_finite
         self._sources = _SourceFiles(source)
         self._made: dict[str, Packed] = {}
         self._scratch: Pages | None = None
@@ -87,18 +88,20 @@ class CachedPacker(Packer):
             require_shape(key, centre.shape, shape[1:])
             return self._pack_head(exact, shape[0], scheme, centre, spread, room)
 
-        return self._cached(f"{key} rounded to {scheme}", shape, pack, (2 * shape[1],)).head(exact)
+        return self._cached(key, shape, pack, (2 * shape[1],), f" rounded to {scheme}").head(exact)
 
     def _cached(
-        self, name: str, shape: tuple[int, int], pack: Callable[[Room], Packed], floats: tuple[int, ...]
+        self, name: str, shape: tuple[int, int], pack: Callable[[Room], Packed], floats: tuple[int, ...], form: str = ""
     ) -> Packed:
-        key = f"{name} {shape[0]}x{shape[1]}"
+        key = f"{name}{form} {shape[0]}x{shape[1]}"
         if key in self._made:
             return self._made[key]
 
         def pack_unchanged(room: Room) -> Packed:
             try:
                 return pack(room)
+            except NotFiniteError:
+                raise self._not_finite(name) from None
             finally:
                 self._sources.require_unchanged(name)
 
@@ -132,7 +135,14 @@ class CachedPacker(Packer):
     def _described(self, blob: Blob) -> Packed | None:
         """Native code trusts a matrix's description, though any values are safe."""
         matrix = Matrix(data=blob.address, **dict(zip(_DESCRIPTION, _LABEL.unpack(blob.label), strict=True)))
-        if matrix.element == Element.CODES:
+        if matrix.block_type:
+            if matrix.block_type not in BLOCK_TYPES.values():
+                return None
+            self._kernels.library.quantui_block_matrix(matrix.block_type, matrix.rows, matrix.columns, matrix)
+            matrix.data = blob.address
+            if matrix.columns % matrix.group:
+                return None
+        elif matrix.element == Element.CODES:
             if matrix.bits not in STORED_WIDTHS or matrix.group not in GROUP_SIZES or matrix.columns % matrix.group:
                 return None
         elif matrix.element not in tuple(Element):

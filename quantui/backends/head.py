@@ -13,11 +13,15 @@ from quantui.backends.decoder import Logits
 from quantui.backends.footprint import head_scheme
 from quantui.backends.kernels import Kernels
 from quantui.backends.library import Head, Table
+from quantui.backends.native_weights import native_linear
+from quantui.core.scheme import IntScheme
 from quantui.formats.reader import Checkpoint
-from quantui.models.tensors import read_linear, read_tensor
+from quantui.models.running_types import native_bytes
+from quantui.models.tensors import read_tensor
 
 _SAMPLE_RUNS, _SAMPLE_ROWS = 8, 64
 _LARGEST_SPREAD = 4.0
+_WORTHWHILE_SHARE = 0.8
 
 
 class OutputHead:
@@ -38,12 +42,12 @@ class OutputHead:
         self._packer, self._kernels = packer, kernels  # The packer owns the memory.
         self._states = np.empty((0, hidden), np.float32)
         scheme = head_scheme(block_bits) if block_bits else None
-        if scheme is None or hidden % scheme.group_size or checkpoint.encodes(f"{module}.weight"):
-            self._head = Head(packer.named(module, shape, lambda: (read_linear(checkpoint, module, shape), None)))
+        if scheme is None or not _copy_pays(checkpoint, module, shape, scheme):
+            self._head = Head(packer.named(module, shape, lambda: (native_linear(checkpoint, module, shape), None)))
         else:
             exact = read_table(checkpoint, packer, module, shape)
             self._head = packer.named_head(
-                module, shape, exact, scheme, lambda: _basis(checkpoint.tensor(f"{module}.weight"), final_norm)
+                module, shape, exact, scheme, lambda: _basis(checkpoint, module, self.vocab, final_norm)
             )
 
     def logits(self, states: NDArray[np.float32]) -> Logits:
@@ -69,13 +73,25 @@ class OutputHead:
 
 
 def read_table(checkpoint: Checkpoint, packer: CachedPacker, module: str, shape: tuple[int, int]) -> Table:
-    return packer.table(read_tensor(checkpoint, f"{module}.weight", shape), checkpoint.place(f"{module}.weight"))
+    """A quantized one stays so, and its rows are decoded as they are read."""
+    name = f"{module}.weight"
+    rows = (
+        native_linear(checkpoint, module, shape) if checkpoint.encodes(name) else read_tensor(checkpoint, name, shape)
+    )
+    return packer.table(rows, checkpoint.place(name))
 
 
-def _basis(head: Tensor, final_norm: Tensor) -> tuple[Tensor, Tensor]:
+def _copy_pays(checkpoint: Checkpoint, module: str, shape: tuple[int, int], scheme: IntScheme) -> bool:
+    """Whether a copy in this scheme would spare enough bytes, with the exact rows left in their file."""
+    if kind := checkpoint.block_type(f"{module}.weight"):
+        return scheme.nbytes(shape) <= _WORTHWHILE_SHARE * native_bytes(kind, shape[0] * shape[1])
+    return shape[1] % scheme.group_size == 0 and not checkpoint.encodes(f"{module}.weight")
+
+
+def _basis(checkpoint: Checkpoint, module: str, vocab: int, final_norm: Tensor) -> tuple[Tensor, Tensor]:
     """What all rows share, and column scales that give finer steps to the channels that the final norm amplifies."""
-    runs = head.tensor_split(_SAMPLE_RUNS)  # Scattered rows would bring most of a mapped file into memory.
-    sample = torch.cat([run[len(run) // 2 :][:_SAMPLE_ROWS] for run in runs]).float()
+    runs = torch.arange(vocab).tensor_split(_SAMPLE_RUNS)  # Scattered rows would bring most of a file into memory.
+    sample = checkpoint.rows(module, torch.cat([run[len(run) // 2 :][:_SAMPLE_ROWS] for run in runs]))
     centre = sample.mean(0)
     spread = (final_norm.float().abs() / (sample - centre).square().mean(0).sqrt()).sqrt()
     return centre, (spread / spread.nanmedian()).nan_to_num(1.0).clamp(1 / _LARGEST_SPREAD, _LARGEST_SPREAD)

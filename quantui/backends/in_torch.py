@@ -13,7 +13,6 @@ from quantui.backends.packing import Packer
 from quantui.core.ggml_types import GgmlScheme
 from quantui.core.scheme import IntScheme, Scheme
 from quantui.core.weights import QuantizedWeight
-from quantui.models.tensors import in_bytes
 
 # Beside wider weights' error, that of int8 activations would no longer be small.
 _WIDEST_BITS = 4
@@ -49,8 +48,7 @@ def on_kernels(linears: Mapping[str, nn.Linear], weights: Mapping[str, Quantized
         return
     try:
         for name, linear in linears.items():
-            weight = in_bytes(linear.weight) if isinstance(weights[name].scheme, GgmlScheme) else weights[name]
-            vars(linear)["forward"] = prepare(weight, linear.bias)
+            vars(linear)["forward"] = prepare(weights[name], linear.bias)
         yield
     finally:
         for linear in linears.values():

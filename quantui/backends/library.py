@@ -4,7 +4,7 @@ import ctypes
 import functools
 import logging
 import os
-from ctypes import POINTER, Structure, c_bool, c_char_p, c_float, c_int, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_char_p, c_float, c_int, c_int64, c_uint8, c_void_p
 from enum import IntEnum
 from pathlib import Path
 
@@ -34,11 +34,21 @@ class Matrix(Structure):
         *((name, c_int) for name in ("element", "rows", "columns", "bits", "group")),
         ("has_zeros", c_bool),
         ("wide_scales", c_bool),
+        ("block_type", c_uint8),
     )
 
 
 class Table(Structure):
-    _fields_ = (("data", c_void_p), ("offset", c_int64), ("file", c_int), ("element", c_int))
+    _fields_ = (
+        ("data", c_void_p),
+        ("offset", c_int64),
+        ("file", c_int),
+        ("element", c_int),
+        ("block_type", c_uint8),
+        ("codebook", c_void_p),
+        *((name, c_int) for name in ("bits", "group")),
+        *((name, c_void_p) for name in ("scales", "zeros")),
+    )
 
 
 class Head(Structure):
@@ -76,11 +86,14 @@ _SIGNATURES = {
     "quantui_path_problem": (c_char_p, c_char_p),
     "quantui_open": (c_void_p, c_char_p, c_int, c_void_p),
     "quantui_close": (None, c_void_p),
+    "quantui_block_matrix": (None, c_uint8, c_int, c_int, POINTER(Matrix)),
     "quantui_matrix_bytes": (c_int64, POINTER(Matrix)),
     "quantui_kept_bytes": (c_int64, c_void_p),
     "quantui_pack_codes": (c_bool, c_void_p, POINTER(Matrix), c_void_p, c_void_p, c_void_p),
     "quantui_pack_floats": (c_bool, c_void_p, POINTER(Matrix), c_void_p),
-    "quantui_pack_head": (c_bool, c_void_p, POINTER(Head)),
+    "quantui_pack_blocks": (c_bool, c_void_p, POINTER(Matrix), c_void_p, c_void_p, POINTER(c_bool)),
+    "quantui_pack_head": (c_bool, c_void_p, POINTER(Head), POINTER(c_bool)),
+    "quantui_read_floats": (c_bool, c_void_p, POINTER(Table), c_int64, c_int, c_void_p),
     "quantui_linear": (c_bool, c_void_p, POINTER(Matrix), c_void_p, c_int, c_void_p),
     "quantui_decode": (c_bool, c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_void_p),
     "quantui_score": (c_bool, c_void_p, POINTER(Head), c_void_p, c_int, c_void_p),

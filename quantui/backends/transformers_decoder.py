@@ -17,6 +17,7 @@ from quantui.backends.footprint import PROMPT_CHUNK
 from quantui.backends.head import OutputHead
 from quantui.backends.kernels import Kernels
 from quantui.backends.library import native_library
+from quantui.backends.native_weights import to_pack
 from quantui.backends.slab_linear import SlabLinear
 from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep
@@ -186,13 +187,13 @@ class _Weights:
         """Whether experts are made now. If not, each is packed into a mapped file when a token first chooses it."""
 
     def linear(self, stored: StoredLinear, bias: Tensor | None = None) -> Linear:
-        def read() -> QuantizedWeight | Tensor:
-            return to_run(self._loader.checkpoint, stored.module, self._loader.linear(stored))
+        def read(convert: Callable[..., QuantizedWeight | Tensor]) -> QuantizedWeight | Tensor:
+            return convert(self._loader.checkpoint, stored.module, self._loader.linear(stored))
 
         if self._native is None:
-            return SlabLinear(read(), bias)
+            return SlabLinear(read(to_run), bias)
         kernels, packer = self._native
-        matrix = packer.named(stored.module, stored.shape, lambda: (read(), bias))
+        matrix = packer.named(stored.module, stored.shape, lambda: (read(to_pack), bias))
         self._bits[matrix.bits] += matrix.rows * matrix.columns
         return functools.partial(kernels.linear, matrix)
 

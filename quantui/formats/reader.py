@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantui.core.errors import QuantUIError
+from quantui.core.ggml_types import ggml_scheme
 from quantui.core.progress import OnStep, ignore_steps
 from quantui.core.weights import QuantizedWeight, rows_of
 from quantui.formats.encoding import encoded_modules, encoding_of, float_type, plain_tensors
@@ -91,10 +92,23 @@ class Checkpoint:
         return changes.padded(name, base.linear(module) if base.encodes(name) else base.tensor(name), change)
 
     def place(self, name: str) -> tuple[Path, int] | None:
-        """The file that holds a tensor and where in it the tensor starts, if it lies there as plain rows."""
-        if self.encodes(name) or name in self.source.changes:
+        """The file that holds a tensor and where in it the tensor starts, if it lies there as plain rows or blocks."""
+        if (self.encodes(name) and not self.block_type(name)) or name in self.source.changes:
             return None
         return (self._base or self._files).place(name)
+
+    def block_type(self, name: str) -> str | None:
+        """The quantized GGUF type that a tensor is stored in."""
+        info = self.tensors.get(name)
+        return info.dtype if info and info.in_blocks and name not in self.source.changes else None
+
+    def linear_as_stored(self, module: str) -> QuantizedWeight | Tensor:
+        """As `linear`, but even the GGUF types that are uniform integers stay in their blocks."""
+        if not (kind := self.block_type(f"{module}.weight")):
+            return self.linear(module)
+        if (stored := self._stored(f"{module}.weight")).is_floating_point():  # Its columns had to be put in order.
+            return self.require_finite(module, stored)
+        return QuantizedWeight.from_blocks(ggml_scheme(kind), stored)
 
     def linear(self, module: str) -> QuantizedWeight | Tensor:
         """Dense if it is stored as floats, or if no `Scheme` describes it."""
@@ -118,8 +132,11 @@ class Checkpoint:
     def require_finite(self, module: str, values: Tensor) -> Tensor:
         """A GGUF type keeps its scales inside its blocks, so a damaged one shows only in what is made of them."""
         if self.source.gguf and not values.sum().isfinite():
-            raise QuantUIError(f"{module} holds NaN or infinite values. {self.name} is damaged: download it again.")
+            raise self.not_finite(module)
         return values
+
+    def not_finite(self, module: str) -> QuantUIError:
+        return QuantUIError(f"{module} holds NaN or infinite values. {self.name} is damaged: download it again.")
 
     def dense(self, module: str) -> Tensor:
         """A module's weight in float32, which the caller may change."""

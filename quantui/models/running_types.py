@@ -1,21 +1,39 @@
-"""What the backends hold a GGUF type's weights as. Their kernels take uniform integers only."""
+"""What the backends hold a GGUF type's weights as."""
 
 import math
 
+from quantui.core.ggml_types import ggml_scheme
 from quantui.core.scheme import IntScheme
 from quantui.sources.mxfp4_tensors import CODES
 from quantui.sources.source import Source
 
+NATIVE_BLOCK_BYTES = {
+    **{"Q4_0": 18, "Q4_1": 20, "Q5_0": 22, "Q5_1": 24, "Q8_0": 34},
+    **{"Q2_K": 84, "Q3_K": 114, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210},
+    **{"TQ1_0": 66, "TQ2_0": 66, "MXFP4": 17, "NVFP4": 40},
+    **{"IQ1_S": 106, "IQ1_M": 114, "IQ2_XXS": 106, "IQ2_XS": 114, "IQ2_S": 114, "IQ3_XXS": 138, "IQ3_S": 138},
+    **{"IQ4_NL": 18, "IQ4_XS": 138},
+}
+"""The types that the native kernels run, in the order of kernels/block_types.h, and what a block takes there."""
 BLOCKS_RUN_AS = IntScheme(8, 32)
+"""What the other backends round them to, unless they are uniform integers already."""
 _ALREADY_INTEGERS = ("Q4_0", "Q5_0", "Q8_0")
 
 
-def running_bytes(source: Source) -> int:
+def native_bytes(kind: str, weights: int) -> int:
+    if kind not in NATIVE_BLOCK_BYTES:
+        return BLOCKS_RUN_AS.nbytes((1, weights))
+    return weights // ggml_scheme(kind).group_size * NATIVE_BLOCK_BYTES[kind]
+
+
+def running_bytes(source: Source, backend: str = "auto") -> int:
     """Of its weights once they are loaded, at most."""
-    total = 0
+    total, native = 0, backend not in ("torch", "cuda")
     for name, info in source.tensors.items():
-        if info.in_blocks and info.dtype not in _ALREADY_INTEGERS:
-            total += BLOCKS_RUN_AS.nbytes((1, math.prod(info.shape)))
+        if not info.in_blocks:
+            total += info.nbytes * (2 if name.endswith(f".{CODES}") and not native else 1)
+        elif native or info.dtype in _ALREADY_INTEGERS:
+            total += native_bytes(info.dtype, math.prod(info.shape))
         else:
-            total += info.nbytes * (2 if name.endswith(f".{CODES}") else 1)
+            total += BLOCKS_RUN_AS.nbytes((1, math.prod(info.shape)))
     return total

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import quantui
 from quantui.backends.footprint import chat_bytes
+from quantui.backends.native_weights import native_linear
 from quantui.core.errors import QuantUIError
 from quantui.formats.reader import Checkpoint
 from quantui.jobs.results import add_result, delete_result, list_missing
@@ -93,8 +94,9 @@ def test_every_type_has_the_gguf_packages_values_and_runs(tiny_model, tmp_path):
         assert torch.equal(checkpoint.rows(module, rows), weight[rows])
         running = read_linear(checkpoint, module, weight.shape)
         assert error(running.dequantize(), weight) < 0.008
+        assert torch.equal(native_linear(checkpoint, module, weight.shape).dequantize(), weight)
         held += running.scheme.nbytes(running.shape)
-    assert running_bytes(checkpoint.source) == pytest.approx(held, rel=0.02)
+    assert running_bytes(checkpoint.source, "torch") == pytest.approx(held, rel=0.02)
     expected = model(torch.tensor([TOKENS])).logits[0]
     for backend, tolerance in (("torch", 0.05), ("auto", 0.1)):
         assert error(quantui.load(file, backend=backend).logits(TOKENS), expected) < tolerance
