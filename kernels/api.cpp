@@ -4,6 +4,7 @@
 #include <exception>
 
 #include "engine.h"
+#include "rounding.h"
 
 using namespace quantui;
 
@@ -97,6 +98,10 @@ bool quantui_sweep(Engine* engine, const Sweep* sweep) {
   return guarded([&] {
     engine->pool.run(sweep->lanes, kPanelRows, [&](int begin, int end) { engine->path.sweep(*sweep, begin, end); });
   });
+}
+
+bool quantui_round_to_nearest(Engine* engine, const Rounding* matrices, int count) {
+  return guarded([&] { round_to_nearest(*engine, matrices, count); });
 }
 
 bool quantui_round_ggml(Engine* engine, const GgmlType* type, const GgmlPanel* panel) {

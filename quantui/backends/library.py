@@ -62,6 +62,14 @@ class Sweep(Structure):
     )
 
 
+class Rounding(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("weights", "words", "scales", "zeros")),
+        ("groups", c_int64),
+        *((name, c_int) for name in ("element", "bits", "group")),
+    )
+
+
 class GgmlType(Structure):
     _fields_ = (
         ("table", c_void_p),
@@ -82,6 +90,7 @@ class GgmlPanel(Structure):
 
 _SIGNATURES = {
     "quantui_round_ggml": (c_bool, c_void_p, POINTER(GgmlType), POINTER(GgmlPanel)),
+    "quantui_round_to_nearest": (c_bool, c_void_p, POINTER(Rounding), c_int),
     "quantui_sweep": (c_bool, c_void_p, POINTER(Sweep)),
     "quantui_path_problem": (c_char_p, c_char_p),
     "quantui_open": (c_void_p, c_char_p, c_int, c_void_p),

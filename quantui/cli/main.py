@@ -18,6 +18,7 @@ from quantui.cli.chat import converse, stream_reply, take_settings
 from quantui.cli.summaries import printable
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path, unquote
+from quantui.core.start_up import collect_seldom
 from quantui.core.units import format_size
 from quantui.engine.reply import describe_decoder
 
@@ -27,6 +28,8 @@ _TAKE_RESULTS = ("convert", "eval", "chat", "bench", "serve")
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A console's code page may lack a name's or a reply's letters.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if arguments is None:
+        collect_seldom()
     parser = build_parser()
     options = vars(parser.parse_args(arguments))
     command = options.pop("command")
@@ -53,6 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if arguments is None and command in ("quantize", "jobs"):
             os._exit(130)  # The job has tidied up, and unloading torch would hold its memory for over a second more.
         return 130
+    if arguments is None and command == "quantize" and not options.get("ray"):
+        os._exit(0)  # All is on the disk, and unloading torch takes a tenth of what plain rounding does.
     return 0
 
 

@@ -17,6 +17,13 @@ def fsync(path: Path) -> None:
         _fsync(path, os.O_RDWR)
 
 
+def begin_flush(file: BinaryIO, start: int, end: int) -> None:
+    """Sets the disk to work on bytes just written, so that less is left for `fsync` to wait for."""
+    if hasattr(os, "posix_fadvise"):  # Linux begins to write such pages, and drops only those already written.
+        with suppress(OSError):
+            os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
+
+
 def atomic_replace(draft: Path, path: Path, lock: AbstractContextManager[object] | None = None) -> None:
     """Renames a finished file once all of it is on the disk. `lock` is held for the renaming alone."""
     fsync(draft)

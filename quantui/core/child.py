@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from quantui.core.environment import environment
 from quantui.core.errors import QuantUIError, without_tokens
+from quantui.core.start_up import collect_seldom
 from quantui.core.termination import STOP_SIGNALS, Terminated
 
 logger = logging.getLogger(__name__)
@@ -125,6 +126,7 @@ def _main(
     logging.basicConfig(handlers=[handler])
     logging.getLogger("quantui").setLevel(logging.INFO if log else logging.WARNING)
     faulthandler.enable()
+    collect_seldom()
     try:
         target(connection, *args)
     except Exception as error:

@@ -1,22 +1,26 @@
 """Writes a checkpoint a part at a time, then joins the parts into shards without loading them."""
 
+import itertools
 import json
 import math
 import shutil
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from quantui.core.atomic_files import atomic_write, fsync
+from quantui.core.atomic_files import atomic_write, begin_flush, fsync
 from quantui.core.errors import QuantUIError
 from quantui.formats.destination import SHARD_BYTES, DamagedWorkError
+from quantui.sources.dtypes import DTYPES
 from quantui.sources.headers import INDEX_FILE, SINGLE_FILE, TensorInfo, encode_header, read_header, read_range
+
+_COPIED_AT_ONCE, _FLUSHED_AT_ONCE = 1 << 20, 1 << 24
+_TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -27,7 +31,7 @@ def require_finite(name: str, tensor: Tensor) -> None:
     if not (tensor.is_floating_point() and tensor.numel()):
         return
     comparable = tensor.bfloat16() if tensor.itemsize == 1 else tensor  # torch cannot compare 8-bit floats.
-    if not all(end.isfinite() for end in comparable.aminmax()):
+    if not all(map(math.isfinite, comparable.detach().aminmax())):
         raise QuantUIError(f"{name} holds NaN or infinite values. The source is damaged: download it again.")
 
 
@@ -83,9 +87,13 @@ class ShardWriter:
             return
         for name, tensor in tensors.items():
             require_finite(name, tensor)
-        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        checksums = {name: str(zlib.crc32(_bytes_of(tensor))) for name, tensor in tensors.items()}
-        save_file(tensors, self._parts.next, checksums)
+        # safetensors' own writer would take longer over a mixture's thousands of tensors than rounding them does.
+        data = {name: _bytes_of(tensor) for name, tensor in tensors.items()}
+        checksums = {name: str(zlib.crc32(own)) for name, own in data.items()}
+        entries = ((name, _TYPE_NAMES[own.dtype], own.shape, data[name].nbytes) for name, own in tensors.items())
+        with self._parts.next.open("wb") as file:
+            file.write(_header(checksums, entries))
+            file.writelines(data.values())
         self._parts.take_next()
 
     def commit(self) -> list[int]:
@@ -123,7 +131,19 @@ class ShardWriter:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+    if not tensor.numel():
+        return memoryview(b"")
+    return tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def _header(metadata: dict[str, str], tensors: Iterable[tuple[str, str, Sequence[int], int]]) -> bytes:
+    """From each tensor's name, type, shape and bytes, in the file's order."""
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    offset = 0
+    for name, dtype, shape, size in tensors:
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}
+        offset += size
+    return encode_header(entries)
 
 
 def _join(parts: list[Path], target: Path) -> None:
@@ -139,17 +159,25 @@ def _join(parts: list[Path], target: Path) -> None:
     # The format allows no gaps, so tensors stay aligned only if those of odd size come last.
     tensors.sort(key=lambda each: -math.gcd(each[1].nbytes, 8))
 
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name, info, _ in tensors:
-        header[name] = {"dtype": info.dtype, "shape": info.shape, "data_offsets": [offset, offset + info.nbytes]}
-        offset += info.nbytes
-
     with atomic_write(target) as output:
-        output.write(encode_header(header))
-        for name, info, part in tensors:
-            start = output.tell()
-            output.writelines(read_range(part, info.offset or 0, info.nbytes))
-            output.flush()
-            if str(checksum_of(Path(output.name), start, info.nbytes)) != checksums.get(name):
-                raise DamagedWorkError(part)
+        output.write(_header({"format": "pt"}, ((name, own.dtype, own.shape, own.nbytes) for name, own, _ in tensors)))
+        flushed = 0
+        for part, own in itertools.groupby(tensors, key=lambda each: each[2]):
+            with part.open("rb") as source, Path(output.name).open("rb", buffering=0) as copy:
+                for name, info, _ in own:
+                    source.seek(info.offset or 0)
+                    if str(_copy_and_check(source, output, copy, info.nbytes)) != checksums.get(name):
+                        raise DamagedWorkError(part)
+            if output.tell() - flushed >= _FLUSHED_AT_ONCE:
+                begin_flush(output, flushed, flushed := output.tell())
+
+
+def _copy_and_check(source: BinaryIO, output: BinaryIO, copy: BinaryIO, size: int) -> int:
+    """The checksum of what reads back from `copy`, which is the output's file."""
+    checksum = 0
+    copy.seek(output.tell())
+    for done in range(0, size, _COPIED_AT_ONCE):
+        written = output.write(source.read(min(_COPIED_AT_ONCE, size - done)))
+        output.flush()
+        checksum = zlib.crc32(copy.read(written), checksum)
+    return checksum

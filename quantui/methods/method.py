@@ -51,6 +51,8 @@ class Method(ABC):
     label: ClassVar[str]
     calibrates: ClassVar[bool] = True
     """If so, it also heeds the effort, and may change the basis."""
+    only_rounds: ClassVar[bool] = False
+    """Whether each weight just goes to its nearest level, so that a job need not build the model."""
     feeds_back: ClassVar[bool] = False
     """Whether it makes up for each column's error in the others, which changes what a width costs."""
     only_scales_floats: ClassVar[bool] = False

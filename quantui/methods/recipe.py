@@ -78,6 +78,11 @@ class Recipe:
         return self.has_effort or self.mixes_types
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it only reads, rounds and writes."""
+        return METHODS[self.method].only_rounds and not self.mixes_types
+
+    @property
     def weighs_tokens(self) -> bool:
         """Whether the method has its own use for the backward pass."""
         return METHODS[self.method].sensitivity_tokens(EFFORTS[self.effort]) != 0

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 class Rtn(Method):
     name, label, calibrates = "rtn", "plain rounding", False
+    only_rounds = True
 
     def quantizer(self, context: Context, batches: Sequence[Tensor]) -> Quantizer:
         from quantui.methods.quantizer import Quantizer

@@ -11,9 +11,9 @@ from quantui.core.errors import QuantUIError
 from quantui.core.weights import QuantizedWeight
 from quantui.formats.reader import Checkpoint
 from quantui.models.gpu_attention import repeat_key_heads
-from quantui.models.origins import convert
 from quantui.models.registry import traced
 from quantui.models.skeleton import build, place, plain_linears, read_rows_with, unfilled
+from quantui.models.stored_linears import read_linears, require_sound
 from quantui.models.structure import Converted
 from quantui.models.sublayers import StoredLinear
 from quantui.models.tensors import require_shape
@@ -59,18 +59,7 @@ class Loader:
 
     def linear(self, stored: StoredLinear, exact: bool = False) -> QuantizedWeight | Tensor:
         """As [rows, columns], in its stored type. An adapter's merge is rounded to that type, unless `exact`."""
-        weight: QuantizedWeight | Tensor
-        if fused := stored.fused:
-            whole = self.checkpoint.tensor(fused.tensor)[fused.number]
-            weight = (whole.T if stored.transposed else whole)[fused.rows.start : fused.rows.stop : fused.rows.step]
-        else:
-            checkpoint, name = self.checkpoint, f"{stored.module}.weight"
-            read = checkpoint.dense if exact and name in checkpoint.source.changes else checkpoint.linear
-            weight = read(stored.module)
-            if stored.transposed and isinstance(weight, Tensor) and not checkpoint.encodes(name):
-                weight = weight.T
-        require_shape(stored.module, weight.shape, stored.shape)
-        return weight
+        return next(read_linears(self.checkpoint, [stored], exact))
 
     def dense(self, stored: StoredLinear) -> Tensor:
         """In float32 on the device. The caller may change it."""
@@ -100,6 +89,8 @@ class Loader:
     def _tensor(self, path: str) -> Tensor:
         origin, (owner, _, leaf) = self.structure.tensors[path], path.rpartition(".")
         if isinstance(origin, Converted):
+            from quantui.models.origins import convert  # Seconds of imports, which plain rounding must not pay.
+
             tensor = convert(self.model, origin, self.checkpoint.tensor)[path]
         else:
             tensor = self.checkpoint.tensor(origin)
@@ -112,8 +103,5 @@ class Loader:
         return self._finite(path, tensor) if isinstance(old, nn.Parameter) else tensor.to(self.device)
 
     def _finite(self, name: str, tensor: Tensor) -> Tensor:
-        if not tensor.sum().isfinite():
-            raise QuantUIError(
-                f"{name} holds NaN or infinite values. {self.checkpoint.name} is damaged: download it again."
-            )
+        require_sound(self.checkpoint, name, tensor)
         return tensor.to(self.device)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from quantui.calibration.activations import Store
@@ -35,6 +34,7 @@ from quantui.formats.registry import FORMATS, weight_bytes
 from quantui.hardware.cpu import choose_threads
 from quantui.hardware.devices import using_gpu
 from quantui.methods.recipe import Recipe
+from quantui.models.registry import traced
 from quantui.models.streamed import StreamedModel
 from quantui.pipeline.blocks import BlockLoop
 from quantui.pipeline.checks import check_source, read_back
@@ -44,6 +44,7 @@ from quantui.pipeline.executor import Executor, JobContext, OpenExecutor
 from quantui.pipeline.gathering import finished_files, gather
 from quantui.pipeline.gpu_trial import passes_trial
 from quantui.pipeline.journal import Journal
+from quantui.pipeline.plain_rounding import round_plainly
 from quantui.pipeline.probe import PROBE_TOKENS
 from quantui.pipeline.saving import open_writer, write_companions
 from quantui.pipeline.workspace import open_workspace
@@ -57,7 +58,7 @@ from quantui.results.card import card_of, write_card
 from quantui.results.private_facts import keep_seen_text, new_result_id
 from quantui.results.record import Record, Report, Size, write_record
 from quantui.results.size_plot import write_plot
-from quantui.sources.digest import weights_digest
+from quantui.sources.digest import digest_meanwhile
 from quantui.sources.lineage import lineage_of
 from quantui.sources.side_files import check_side_files, copy_side_files
 from quantui.sources.source import Source, fetch, fetch_side_files
@@ -182,8 +183,11 @@ class _Attempt:
         source, checkpoint, journal, recipe = self._source, self._checkpoint, self._journal, self._recipe
         # A cluster's driver leaves its GPU to a worker, and keeps its own passes short.
         device = torch.device("cpu") if on_cluster else self._device
-        probe = self._tokens[:1] if recipe.calibrates and not on_cluster else self._text(None, 1, PROBE_TOKENS).windows
-        streamed = StreamedModel(checkpoint, device)
+        self._probe = self._tokens[:1]
+        if on_cluster or not (recipe.calibrates or recipe.is_plain):
+            self._probe = self._text(None, 1, PROBE_TOKENS).windows
+        if self._passage or not recipe.is_plain:  # A model that is to run may be refused, before its download.
+            traced(source)
         journal.attach(self._tokens, from_rows=any(use.rows for use in self.used))
         sizes = self._prepared.sizes[len(journal.last.finished) :]
         if sizes:  # A writer may refuse the model, which it should do before the download.
@@ -192,7 +196,7 @@ class _Attempt:
         if journal.last.blocks:
             logger.info("Resuming after block %d of %d", journal.last.blocks, self._prepared.spec.blocks)
         fetch(source, self._tracker.steps(DOWNLOADING, "bytes"))
-        if not journal.resumed:
+        if not (journal.resumed or recipe.is_plain):  # That checks as it goes, and is hardly slower than the check.
             check_source(checkpoint, self._tracker.steps(CHECKING, "bytes"))
 
         scheme = self._prepared.plan.scheme
@@ -206,12 +210,13 @@ class _Attempt:
                 f"{source.name} is already quantized, in another way, so it is rounded a second time and any "
                 "report compares with it. Its float original would give a better result."
             )
+        streamed = None if recipe.is_plain else StreamedModel(checkpoint, device)
         for size in sizes:
             if size is not sizes[0]:
                 self._begin(size)
             self._tracker.size, self._tracker.block_errors = size.name, tuple(journal.last.block_errors)
             if not journal.last.complete:
-                self._write_size(size, streamed, executor, probe)
+                self._write_size(size, streamed, executor)
             if self._several:
                 journal.writer.finish()
                 journal.finish_size(finished_files(self._folder_of(size)))
@@ -226,16 +231,21 @@ class _Attempt:
     def _folder_of(self, size: PreparedSize) -> Path:
         return self._workspace.sizes / size.name if self._several else self._workspace.result
 
-    def _write_size(self, size: PreparedSize, streamed: StreamedModel, executor: Executor, probe: Tensor) -> None:
+    def _write_size(self, size: PreparedSize, streamed: StreamedModel | None, executor: Executor) -> None:
+        """Plain rounding has no `streamed`."""
         journal, uniform = self._journal, dict.fromkeys(self._prepared.spec.linear_shapes(), size.output.scheme)
+        schemes = {**uniform, **size.output.kept}
         if self._converts:
             step = self._tracker.counter(QUANTIZING, "steps", len(uniform) + 1)
             copy_model(self._checkpoint, uniform, journal.writer, step)
+            journal.commit(complete=True)
+        elif streamed is None:
+            round_plainly(self._checkpoint, schemes, self._device, journal, self._tracker.steps(QUANTIZING, "blocks"))
+            journal.advance(complete=True)
         else:
-            schemes = {**uniform, **size.output.kept}
             job = JobContext(streamed, size.recipe, schemes, self._store(streamed.device), journal.warn)
-            BlockLoop(job, self._tokens, executor, journal, self._tracker).run(size.output.allocation, probe)
-        journal.commit(complete=True)
+            BlockLoop(job, self._tokens, executor, journal, self._tracker).run(size.output.allocation, self._probe)
+            journal.commit(complete=True)
 
     def finish(self) -> Record:
         source, journal, recipe, folder = self._source, self._journal, self._recipe, self._workspace.result
@@ -243,10 +253,12 @@ class _Attempt:
         for path in folder.iterdir():  # Side files from an earlier attempt, which may have chosen them otherwise.
             if path.is_file() and path.suffix != FORMATS[recipe.format].suffix:
                 path.unlink()
-        if self._several:
-            gather(self._workspace, journal.last.sizes)
-        else:
-            journal.writer.finish()
+        with digest_meanwhile(source) as digest:  # Joining keeps one core busy at most.
+            if self._several:
+                gather(self._workspace, journal.last.sizes)
+            else:
+                journal.writer.finish()
+            source_digest = digest()
         write_companions(folder, recipe.format, self._checkpoint)
         copy_side_files(source.folder, folder, journal.warn)
         models = [folder / files[0] for files in journal.last.finished] or [folder]
@@ -264,7 +276,7 @@ class _Attempt:
             created=time.time(),
             warnings=journal.warnings,
             report=None if self._several else reports[0],
-            source_digest=weights_digest(source),
+            source_digest=source_digest,
             lineage=lineage_of(source),
             hub_texts=self._hub_texts,
             rounded=recipe.rounds,

@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 # Version 3 has sensitivities for every family, and no token ids in the streams of most.
 # Version 4 added `sizes` and `finished`, and a width may be the name of a GGUF type.
 FORMAT_VERSION = 4
+SECONDS_AT_STAKE = 15.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +81,7 @@ class Journal:
             if self.last.source != fresh.source:
                 same = f"the same one, with --revision {self.last.revision}," if self.last.revision else "the same one"
                 self._refuse(f"from another model, or {source.name} has changed since", f"Give {same} to resume it")
-        self._started = started - self.last.seconds
+        self._started, self._saved_at = started - self.last.seconds, time.monotonic()
         self.warnings: list[str] = []
         for message in self.last.warnings:
             self.warn(message)
@@ -123,18 +124,31 @@ class Journal:
 
     def commit(self, streams: Iterable[tuple[str, Tensor]] | None = None, **changes: Any) -> None:
         """The last commit stays whole until this one is."""
-        if self._source.fingerprint() != self.last.source:
-            self._refuse(f"before the files of {self._source.name} changed", "Put them back to resume it")
+        self._require_same_source()
         commit = replace(self.last, **changes)
         if streams is not None:
             self._streams(commit.blocks).write_named(streams)
         self._save(replace(commit, writer=self.writer.commit()))
 
+    def advance(self, **changes: Any) -> None:
+        """For work that is quicker to do again than to flush: it is committed only once enough of it is at stake."""
+        # The writer is about to use up the parts that any earlier commit names.
+        outdates = changes.get("complete") and self.workspace.commit_file.exists()
+        if outdates or time.monotonic() - self._saved_at >= SECONDS_AT_STAKE:
+            self.commit(**changes)
+        else:
+            self._require_same_source()
+            self.last = replace(self.last, **changes)
+
+    def _require_same_source(self) -> None:
+        if self._source.fingerprint() != self.last.source:
+            self._refuse(f"before the files of {self._source.name} changed", "Put them back to resume it")
+
     def _save(self, commit: Commit) -> None:
         commit = replace(commit, warnings=list(self.warnings), seconds=self.seconds)
         with atomic_write(self.workspace.commit_file) as file:
             file.write(json.dumps(vars(commit)).encode())
-        self.last = commit
+        self.last, self._saved_at = commit, time.monotonic()
         if commit.complete and len(commit.finished) + 1 >= len(commit.sizes):
             shutil.rmtree(self.workspace.kept, ignore_errors=True)
         for path in self.workspace.kept.glob("*.streams"):

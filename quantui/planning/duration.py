@@ -25,15 +25,15 @@ from quantui.planning.footprint import (
 _START = 4e11  # Imports and tracing, in the multiply-adds that take as long.
 _PER_TRIED_COLUMN = 5e6
 _SHARE_OF_TESTED_RATE = 0.75
-_TEST_SIZE, _TEST_SECONDS = 768, 0.4
+_TEST_SIZE, _TEST_SECONDS, _BRIEF_TEST_SECONDS = 768, 0.4, 0.05
 
 
 @functools.cache
-def multiply_rate() -> float:
+def multiply_rate(seconds: float = _TEST_SECONDS) -> float:
     """float32 multiply-adds a second, on the default number of threads."""
     matrix = np.ones((_TEST_SIZE, _TEST_SIZE), np.float32)
     times = [time.perf_counter()]
-    while times[-1] - times[0] < _TEST_SECONDS:
+    while times[-1] - times[0] < seconds:
         matrix @ matrix
         times.append(time.perf_counter())
     return _TEST_SIZE**3 * (len(times) - 1) / (times[-1] - times[0])  # A CPU quota shows only in the total.
@@ -49,7 +49,9 @@ def stage_seconds(spec: ModelSpec, recipe: Recipe, threads: int, allocates: bool
         work[ALLOCATING] = _trials(spec, recipe)
     if report:
         work[SCORING] = 2 * _whole_pass(spec, replace(recipe, length=REPORT_LENGTH), REPORT_WINDOWS * REPORT_LENGTH)
-    rate = _SHARE_OF_TESTED_RATE * multiply_rate() * min(1.0, threads / choose_threads(None))
+    # The whole test would be a large part of so short a job.
+    tested = multiply_rate(_BRIEF_TEST_SECONDS) if recipe.is_plain and not report else multiply_rate()
+    rate = _SHARE_OF_TESTED_RATE * tested * min(1.0, threads / choose_threads(None))
     return {stage: amount / rate for stage, amount in work.items()}
 
 

@@ -59,10 +59,11 @@ def left_in_floats(folder, module):
 
 def quantize_one_block(source, output, **options):
     def stop(progress):
-        if progress.block_errors:
+        if (progress.stage, progress.done) == ("Quantizing", 1):
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), pytest.MonkeyPatch.context() as patches:
+        patches.setattr("quantui.pipeline.journal.SECONDS_AT_STAKE", 0)
         quantui.quantize(source, output, on_progress=stop, **options)
 
 

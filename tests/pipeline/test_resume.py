@@ -15,7 +15,7 @@ from quantui.core.errors import QuantUIError
 from quantui.formats import safetensors_writer
 from quantui.formats.destination import PARTIAL, held_bytes
 from quantui.formats.writer import ShardWriter
-from quantui.pipeline import job, sensitivity
+from quantui.pipeline import job, journal, sensitivity
 from quantui.pipeline.executor import Executor, WorkerLostError
 from quantui.pipeline.losses import LossMeter
 from quantui.planning import plan as planner
@@ -27,6 +27,12 @@ QUICK = {"samples": 2, "length": 32, "report": False}
 
 class Stop(BaseException):
     pass
+
+
+@pytest.fixture(autouse=True)
+def slow_blocks(monkeypatch):
+    """Plain rounding commits each block, as it would those of a huge model."""
+    monkeypatch.setattr(journal, "SECONDS_AT_STAKE", 0)
 
 
 def contents(folder):
@@ -46,10 +52,11 @@ def stop_at(stage, done, source, output, **options):
 @contextmanager
 def power_cuts(output, folder):
     """Gives copies of `output` after each step on the disk, in which every file that was not flushed is empty."""
-    copies, flushed, seen = [], set(), set()
 
     def identity(status):
         return status.st_ino, status.st_size, status.st_mtime_ns
+
+    copies, flushed, seen = [], {identity(path.stat()) for path in output.rglob("*")}, set()
 
     def copy():
         files = {path: identity(path.stat()) for path in output.rglob("*") if path.is_file()}
@@ -102,6 +109,22 @@ def test_a_power_cut_at_any_step_ends_with_the_same_files(tiny_model, tmp_path, 
         assert read_record(copy).warnings == read_record(whole).warnings
     assert resumed == sorted(resumed)
     assert resumed[-1] == 2
+
+
+@pytest.mark.parametrize("format", ["gptq", "gguf"])
+@pytest.mark.parametrize("committed", [0, 1])
+def test_quick_blocks_are_not_committed_and_a_power_cut_repeats_them(
+    tiny_model, tmp_path, monkeypatch, format, committed
+):
+    source, whole, options = tiny_model(), tmp_path / "whole", QUICK | {"method": "rtn", "format": format}
+    stop_at("Quantizing", committed, source, whole, **options)
+    monkeypatch.setattr(journal, "SECONDS_AT_STAKE", 1000)
+    with power_cuts(whole, tmp_path) as copies:
+        quantui.quantize(source, whole, **options)
+    unfinished = [copy for copy in copies if not (copy / "quantui.json").exists()]
+    spread = unfinished[:: -(len(unfinished) // 3)]
+    assert {quantui.quantize(source, copy, **options).resumed_blocks for copy in spread} == {2 * committed}
+    assert all(contents(copy) == contents(whole) for copy in spread)
 
 
 @pytest.mark.parametrize("options", [{"effort": "best"}, {"method": "awq", "format": "awq"}], ids=str)
@@ -298,12 +321,12 @@ def test_a_lost_worker_costs_one_block(tiny_model, tmp_path, monkeypatch, block)
     assert begun == sorted([0, 0, 1, 1, block, block])
 
 
-@pytest.mark.parametrize("method", ["rtn", "awq", "gptq"])
+@pytest.mark.parametrize("options", [{"method": "rtn", "target_size": "320kB"}, {"method": "awq"}, {}], ids=str)
 @torch.no_grad()
-def test_a_blocks_error_is_what_transformers_measures(tiny_model, tmp_path, monkeypatch, method):
+def test_a_blocks_error_is_what_transformers_measures(tiny_model, tmp_path, monkeypatch, options):
     seen, probes, run = [], [], job.BlockLoop.run
     monkeypatch.setattr(job.BlockLoop, "run", lambda *given: probes.append(given[-1]) or run(*given))
-    quantui.quantize(tiny_model(), tmp_path, method=method, on_progress=seen.append, **QUICK)
+    quantui.quantize(tiny_model(), tmp_path, on_progress=seen.append, **QUICK | options)
     original, quantized = (
         AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(probes[0], output_hidden_states=True)
         for folder in (tiny_model(), tmp_path)

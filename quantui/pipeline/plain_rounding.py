@@ -1,0 +1,89 @@
+"""The block loop of plain rounding. Each linear goes from the source to the writer, and no model is built or run."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from quantui.backends.in_torch import torch_kernels
+from quantui.backends.rounding import native_rounding
+from quantui.core.ggml_types import GRIDS, GgmlScheme
+from quantui.core.progress import OnStep
+from quantui.core.scheme import IntScheme, Scheme
+from quantui.core.weights import QuantizedWeight
+from quantui.formats.reader import Checkpoint
+from quantui.methods.fallbacks import note_clipping
+from quantui.methods.grid import round_to_nearest
+from quantui.models.registry import model_spec
+from quantui.models.stored_linears import read_linears, require_sound
+from quantui.models.sublayers import StoredLinear
+from quantui.pipeline.journal import Journal
+from quantui.pipeline.saving import carry_over
+
+logger = logging.getLogger(__name__)
+
+_WEIGHTS_AT_ONCE = 1 << 24
+
+
+def round_plainly(
+    checkpoint: Checkpoint, schemes: Mapping[str, Scheme], device: torch.device, journal: Journal, on_step: OnStep
+) -> None:
+    """Give the writer every tensor that it lacks."""
+    blocks, rounder = model_spec(checkpoint.source).sublayers, _Rounder(checkpoint, schemes, device)
+    on_step(journal.last.blocks, len(blocks))
+    for index in range(journal.last.blocks, len(blocks)):
+        written = list(journal.last.written)
+        for linears in _batches(stored for sublayer in blocks[index] for stored in sublayer.all_linears()):
+            rounded = rounder.round(linears)
+            note_clipping(journal.warn, rounded)
+            weights = {f"{module}.weight": weight for module, weight in rounded.items()}
+            journal.writer.add(weights)
+            written += weights
+        journal.advance(blocks=index + 1, written=written)
+        logger.info("Block %d of %d is done", index + 1, len(blocks))
+        on_step(index + 1, len(blocks))
+    carry_over(checkpoint, journal.writer, set(journal.last.written))
+
+
+def _batches(linears: Iterable[StoredLinear]) -> Iterator[list[StoredLinear]]:
+    """An expert alone is too little to start threads or a file for, and a block's may not fit in memory together."""
+    batch, weights = list[StoredLinear](), 0
+    for stored in linears:
+        size = stored.shape[0] * stored.shape[1]
+        if batch and weights + size > _WEIGHTS_AT_ONCE:
+            yield batch
+            batch, weights = [], 0
+        batch.append(stored)
+        weights += size
+    if batch:
+        yield batch
+
+
+class _Rounder:
+    """The kernels outrun the copy to a GPU, so `device` only gets what they cannot round."""
+
+    def __init__(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme], device: torch.device) -> None:
+        self._checkpoint, self._schemes, self._device = checkpoint, schemes, device
+        self._kernels = torch_kernels(torch.device("cpu"))
+
+    def round(self, linears: Sequence[StoredLinear]) -> dict[str, QuantizedWeight]:
+        checkpoint, modules = self._checkpoint, [stored.module for stored in linears]
+        rounded, integers = dict[str, QuantizedWeight](), dict[str, tuple[Tensor, IntScheme]]()
+        for module, weight in zip(modules, read_linears(checkpoint, linears, exact=True), strict=True):
+            scheme = self._schemes[module]
+            if isinstance(weight, QuantizedWeight) and isinstance(scheme, GgmlScheme) and scheme.name not in GRIDS:
+                rounded[module] = weight  # Nothing is rounded to this type, which the source already has.
+                continue
+            floats = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
+            if self._kernels and type(scheme) is IntScheme:
+                integers[module] = floats, scheme
+            else:
+                floats = floats.to(self._device).float().contiguous()
+                require_sound(checkpoint, f"{module}.weight", floats)
+                rounded[module] = round_to_nearest(floats, scheme)
+        if self._kernels:
+            for module, weight in zip(integers, native_rounding(self._kernels, list(integers.values())), strict=True):
+                require_sound(checkpoint, f"{module}.weight", weight.scales)
+                rounded[module] = weight
+        return {module: rounded[module] for module in modules}
