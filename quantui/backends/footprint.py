@@ -69,6 +69,9 @@ def chat_bytes(spec: ModelSpec, scheme: Scheme | None, context: int, backend: st
     if isinstance(graph, Graph):
         stored += 2 * (graph.weight_count - weights)  # Routers and their like.
         cache = cache_bytes(graph, context, cache_bits)
+        if layer := spec.prediction_layer:  # It is not quantized.
+            stored += 2 * layer.weight_count
+            cache += cache_bytes(layer, context, cache_bits)
     elif structure := spec.structure:  # transformers runs it, in float32 but for the linears.
         stored += 4 * structure.float_weights + _MODEL_CLASS_BYTES
         cache = structure.cache_bytes_per_token * context

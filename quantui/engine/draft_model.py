@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from quantui.backends.decoder import MOST_DRAFTED, Decoder, Step
+from quantui.backends.drafter import Guess, likeliest
 from quantui.core.errors import QuantUIError
-from quantui.engine.drafter import Guess, likeliest, shared_length
+from quantui.engine.prefixes import shared_length
 from quantui.formats.reader import Checkpoint
 from quantui.sources.source import fetch_side_files
 
@@ -27,13 +28,12 @@ def check_vocabulary(model: Checkpoint, draft: Checkpoint) -> None:
 
 
 class DraftModel:
+    """It reads a text only once its guesses are wanted."""
+
     def __init__(self, decoder: Decoder, context: int, vocab: int) -> None:
         """`vocab` is the number of tokens that both models have."""
         self._decoder, self._context, self._vocab = decoder, context, vocab
         self._cached = defaultdict[int, list[int]](list)
-
-    def follow(self, steps: Sequence[Step]) -> None:
-        """It reads only once its guesses are wanted."""
 
     def catch_up(self, slot: int, tokens: Sequence[int], budget: int) -> bool:
         if len(tokens) + MOST_DRAFTED > self._context:

@@ -3,13 +3,15 @@
 import logging
 from dataclasses import dataclass
 
-from quantui.backends.decoder import Decoder
+from quantui.backends.decoder import MOST_DRAFTED, Decoder
+from quantui.backends.drafter import Drafter
+from quantui.backends.footprint import graph_to_run
+from quantui.backends.native import NativeDecoder
 from quantui.backends.opening import open_decoder
 from quantui.backends.registry import choose_backend
 from quantui.core.errors import QuantUIError, require_range
 from quantui.core.progress import OnStep, ignore_steps
 from quantui.engine.draft_model import DraftModel, check_vocabulary
-from quantui.engine.drafter import Drafter
 from quantui.engine.processor import Processor
 from quantui.engine.reply import MAX_CONTEXT, check_drafting, check_kv_bits
 from quantui.engine.speculation import Speculator
@@ -45,30 +47,44 @@ def open_model(
     check_kv_bits(running.kv_bits)
     check_drafting(running.speculation, running.draft)
     checkpoint, draft = _checked(source), running.draft and _checked(running.draft)
-    if draft:
-        check_vocabulary(checkpoint, draft)
-
-    def opened(own: Checkpoint, context: int) -> tuple[str, Decoder]:
-        fetch(own.source, on_step=on_download)
-        backend, decoder = open_decoder(own, running.backend, context, threads, on_step, running.kv_bits)
-        if draft and not decoder.most_drafted:
-            raise QuantUIError(
-                f"Drafting needs QuantUI's own decoder, and {own.source.name} runs in transformers' code. "
-                f"{decoder.general_path} Leave the draft model out."
-            )
-        return backend, decoder
-
     spec = running_spec(source)
     context = min(running.context, spec.max_positions)
-    backend, decoder = opened(checkpoint, context)
-    drafter: Drafter | None = None
     if draft:
         small = running_spec(draft.source)
-        reach = min(context + decoder.most_drafted, small.steady_positions or small.max_positions)
-        drafter = DraftModel(opened(draft, reach)[1], reach, min(spec.vocab, small.vocab))
-    speculates = running.speculation and decoder.most_drafted
-    speculator = Speculator(decoder.most_drafted, drafter, running.looks_up) if speculates else None
-    return Processor(checkpoint, backend, context, decoder.general_path), decoder, speculator
+        reach = min(context + MOST_DRAFTED, small.steady_positions or small.max_positions)
+        check_vocabulary(checkpoint, draft)
+        _require_drafting(source, context, running.backend)
+        _require_drafting(draft.source, reach, running.backend)
+
+    def opened(own: Checkpoint, length: int) -> tuple[str, Decoder]:
+        fetch(own.source, on_step=on_download)
+        return open_decoder(own, running.backend, length, threads, on_step, running.kv_bits)
+
+    backend, decoder = opened(checkpoint, context)
+    processor = Processor(checkpoint, backend, context, decoder.general_path)
+    if not (running.speculation and decoder.most_drafted):
+        return processor, decoder, None
+    drafter = DraftModel(opened(draft, reach)[1], reach, min(spec.vocab, small.vocab)) if draft else _own_layer(decoder)
+    return processor, decoder, Speculator(decoder.most_drafted, drafter, running.looks_up)
+
+
+def _require_drafting(source: Source, context: int, backend: str) -> None:
+    spec = running_spec(source)
+    obstacle = graph if isinstance(graph := graph_to_run(spec, context), str) else ""
+    if choose_backend(backend) == "torch":
+        obstacle = "The torch backend has no decoder of its own."
+    elif context > (spec.steady_positions or context):
+        obstacle = f"Its RoPE frequencies change past a context of {spec.steady_positions:,} tokens."
+    if obstacle:
+        raise QuantUIError(f"Drafting does not work with {source.name}. {obstacle} Leave the draft model out.")
+
+
+def _own_layer(decoder: Decoder) -> Drafter | None:
+    try:
+        return decoder.open_prediction_layer() if isinstance(decoder, NativeDecoder) else None
+    except QuantUIError as error:
+        log.warning("The model runs without its multi-token-prediction layer. %s", error)
+        return None
 
 
 def _checked(source: Source) -> Checkpoint:

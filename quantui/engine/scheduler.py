@@ -8,7 +8,7 @@ from time import perf_counter
 
 from quantui.backends.decoder import Decoder, Step, forward_rows
 from quantui.backends.footprint import PROMPT_CHUNK
-from quantui.engine.drafter import shared_length
+from quantui.engine.prefixes import shared_length
 from quantui.engine.request import Event
 from quantui.engine.sequence import Sequence
 from quantui.engine.speculation import Speculator

@@ -13,9 +13,9 @@ from time import perf_counter
 from typing import NamedTuple
 
 from quantui.backends.decoder import Step
+from quantui.backends.drafter import Drafter
 from quantui.backends.footprint import PROMPT_CHUNK
 from quantui.core.errors import QuantUIError
-from quantui.engine.drafter import Drafter
 from quantui.engine.hit_rate import HitRate
 from quantui.engine.lookup import Lookup
 from quantui.engine.pass_costs import PassCosts
@@ -77,11 +77,6 @@ class Speculator:
         if self._began is not None and len(steps) == len(self._batch):
             self._costs.note_pass(sum(step.drafted for step in steps), perf_counter() - self._began)
         self._began = None
-        try:
-            if self._drafter:
-                self._drafter.follow(steps)
-        except QuantUIError as error:
-            self._give_up_drafter(error)
 
     def release(self, slot: int) -> None:
         self._guessing.pop(slot, None)
@@ -103,18 +98,14 @@ class Speculator:
         try:
             drafted = self._draft(self._drafter, chains, rooms) if self._drafter else {}
         except QuantUIError as error:
-            drafted = {}
-            self._give_up_drafter(error)
+            log.warning("Drafting failed, so replies go on without it. %s", error)
+            drafted, self._drafter = {}, None
         chains |= drafted
         ranked = sorted(((reach, slot) for slot, chain in chains.items() for reach in chain.reaches), reverse=True)
         rate, count = self._best([reach for reach, _ in ranked], 0)
         # A pass that a drafter has worked for must not be timed as a plain one.
         chosen = [slot for _, slot in ranked[: count if drafted or rate >= _LEAST_GAIN else 0]]
         return {slot: chains[slot].tokens[: chosen.count(slot)] for slot in set(chosen)}
-
-    def _give_up_drafter(self, error: QuantUIError) -> None:
-        log.warning("Drafting failed, so replies go on without it. %s", error)
-        self._drafter = None
 
     def _look_up(self, slot: int, room: int) -> _Chain:
         chain, reach = _Chain([], []), 1.0

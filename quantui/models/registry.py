@@ -12,7 +12,7 @@ from quantui.core.subprocess_call import call_in_subprocess
 from quantui.formats.encoding import encoding_of
 from quantui.hardware.memory import trim_heap
 from quantui.models.families import llama
-from quantui.models.families.graphs import graph_of, may_have_graph
+from quantui.models.families.graphs import graph_of, may_have_graph, prediction_layer_of
 from quantui.models.graph import Graph
 from quantui.models.spec import GENERATES, MAX_BLOCKS, MAX_SIZE, ModelSpec
 from quantui.models.stored_parts import StoredParts
@@ -73,6 +73,7 @@ def _untraced(source: Source) -> ModelSpec:
         tied=tied,
         rope=config.get("rope_parameters") or {},
         graph=graph,
+        prediction_layer=_prediction_layer(source, config, tied),
     )
 
 
@@ -81,6 +82,12 @@ def _stored_graph(source: Source, model_type: str, text_config: Mapping[str, Any
     if isinstance(graph, Graph) and (name := StoredParts(source).mismatch(graph, tied)):
         return f"QuantUI's own decoder does not find {name} as it expects."
     return graph
+
+
+def _prediction_layer(source: Source, text_config: Mapping[str, Any], tied: bool) -> Graph | None:
+    """Configs go on naming one that was dropped in fine-tuning, so the tensors decide."""
+    layer = prediction_layer_of(text_config)
+    return layer if layer and not StoredParts(source).mismatch(layer, tied) else None
 
 
 def traced(source: Source) -> tuple[ModelSpec, Structure]:
@@ -101,7 +108,10 @@ def _traced(source: Source, like_llama: bool) -> ModelSpec:
         )
         spec = call_in_subprocess(_trace, source, like_llama, failure=failure)
         assert spec.structure
-        return replace(spec, graph=_stored_graph(source, spec.model_type, spec.structure.text_config, spec.tied))
+        config = spec.structure.text_config
+        graph = _stored_graph(source, spec.model_type, config, spec.tied)
+        layer = _prediction_layer(source, config, spec.tied) if isinstance(graph, Graph) else None
+        return replace(spec, graph=graph, prediction_layer=layer)
 
     with _lock:
         return _once((repr(source.config), source.trust_remote_code and source.name, *source.tensors.items()), make)

@@ -11,9 +11,9 @@ import pytest
 
 import quantui
 from quantui.backends.decoder import MOST_DRAFTED, Step
+from quantui.backends.drafter import Guess
 from quantui.core.errors import QuantUIError
 from quantui.engine import opening, speculation
-from quantui.engine.drafter import Guess
 from quantui.engine.lookup import Lookup
 from quantui.engine.opening import Running, open_model
 from quantui.engine.reply import CHAT_DEFAULTS, ExtraSampling, Sampling
@@ -37,9 +37,6 @@ class Oracle:
 
     def __init__(self, texts, errs=lambda place: place % 7 == 0):
         self._texts, self._errs = texts, errs
-
-    def follow(self, steps):
-        pass
 
     def release(self, slot):
         pass

@@ -1,9 +1,11 @@
 """Which description gives each family's graph."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from quantui.models.families import deepseek, gemma, granite, lfm2, llama_graphs, qwen3_5
+from quantui.models.families.prediction_layers import PREDICTION_LAYERS
 from quantui.models.graph import Graph, NoGraphError
 from quantui.models.graph_builder import CONTRADICTION, Builder, require
 
@@ -23,6 +25,7 @@ DESCRIPTIONS: dict[str, Callable[[Builder], Graph]] = {
 # Given text alone, each of these is its text model and nothing more.
 _WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "kimi_k2", "kimi_k25")
 _WRAPPERS += ("lfm2_vl", "mistral3", "idefics3", "smolvlm")
+_MALFORMED = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError)  # A config may hold anything.
 
 
 def may_have_graph(model_type: object) -> bool:
@@ -40,8 +43,16 @@ def graph_of(model_type: str, text_config: Mapping[str, Any]) -> Graph | str:
         return DESCRIPTIONS[family](Builder(text_config))
     except NoGraphError as error:
         return str(error)
-    except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError):  # A config may hold anything.
+    except _MALFORMED:
         return CONTRADICTION
+
+
+def prediction_layer_of(text_config: Mapping[str, Any]) -> Graph | None:
+    """What a multi-token-prediction layer would be in this model."""
+    with suppress(NoGraphError, *_MALFORMED):
+        if describe := PREDICTION_LAYERS.get(str(text_config.get("model_type"))):
+            return describe(Builder(text_config))
+    return None
 
 
 def _undescribed(family: str) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from quantui.backends.decoder import Logits, Step
+from quantui.backends.decoder import Logits
 
 _MARGIN = 8  # Logits further under the best hardly add to the total.
 
@@ -18,9 +18,6 @@ class Guess(NamedTuple):
 
 class Drafter(Protocol):
     """Its slots are those of the model that it drafts for."""
-
-    def follow(self, steps: Sequence[Step]) -> None:
-        """The model has just run these."""
 
     def catch_up(self, slot: int, tokens: Sequence[int], budget: int) -> bool:
         """Read about `budget` more of a slot's tokens at most. Whether it can now guess the one after them."""
@@ -36,11 +33,3 @@ def likeliest(logits: Logits) -> Guess:
     if not np.isfinite(peak := logits[best]):
         return Guess(best, 0)
     return Guess(best, 1 / float(np.exp(logits[logits >= peak - _MARGIN] - peak).sum()))
-
-
-def shared_length(cached: Sequence[int], tokens: Sequence[int]) -> int:
-    """Of the longest prefix of both lists."""
-    shorter = min(len(cached), len(tokens))
-    # Most often they part near the end, and slices compare many times faster than items.
-    start = next((length for length in (shorter, max(0, shorter - 32)) if cached[:length] == tokens[:length]), 0)
-    return next((index for index in range(start, shorter) if cached[index] != tokens[index]), shorter)
