@@ -25,10 +25,11 @@ class Runs(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """A linear's weight, and its bias if the checkpoint has one."""
+    """A linear's weight and any bias, or a `part` of their rows."""
 
     module: str
     stored_shape: tuple[int, int]
+    biased: bool = False
     part: Runs | None = None
 
     @property

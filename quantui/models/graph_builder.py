@@ -33,6 +33,7 @@ class Builder:
         self.epsilon = float(config["norm_eps" if "rms_norm_eps" not in config else "rms_norm_eps"])
         self.norm_offset = 0.0
         """What norms add to their weights."""
+        self._biased: set[str] = set()
         self._nodes: list[Node] = []
         self._turns: dict[tuple[str | None, int], Value] = {}
 
@@ -64,7 +65,12 @@ class Builder:
 
     def weight(self, module: str, rows: int, columns: int) -> Weight:
         _require_sizes(rows, columns)
-        return Weight(self.prefix + module, (rows, columns))
+        return Weight(self.prefix + module, (rows, columns), module in self._biased)
+
+    def biases(self, declared: object, owner: str, *linears: str) -> None:
+        """Any other bias that a checkpoint has is ignored, as transformers ignores it."""
+        if declared:
+            self._biased |= {f"{owner}.{name}" for name in linears}
 
     def floats(self, name: str, *shape: int, offset: float = 0) -> Floats:
         _require_sizes(*shape)

@@ -73,7 +73,7 @@ class StoredParts:
         for weight in (*tables, *graph.weights(), graph.head):
             module = self.module(weight, tied)
             yield f"{module}.weight", weight.stored_shape
-            if f"{module}.bias" in self._tensors and weight is not graph.head:
+            if weight.biased:
                 yield f"{module}.bias", weight.stored_shape[:1]
         yield from ((self.name(floats.name), floats.shape) for floats in graph.floats())
         for experts, _, hidden, _ in graph.nodes:

@@ -62,6 +62,19 @@ def test_a_family_gives_transformers_logits(family, name):
     assert relative_error(found, expected) < 0.03
 
 
+@pytest.mark.parametrize("name", ["smollm3", "granite-4-h", "gemma4-moe", "qwen3_5", "lfm2", "deepseek_v3", "phi3"])
+def test_every_bias_that_a_config_can_declare_is_added(family, name):
+    folder = family(name, attention_bias=True, mlp_bias=True, conv_bias=True, mamba_proj_bias=True)
+    assert usual_error(all_logits(decoder_of(folder), TOKENS[:30]), transformers_logits(folder, TOKENS[:30])) < 3e-3
+
+
+def test_a_bias_that_the_config_does_not_declare_is_ignored(family, tmp_path):
+    file = shutil.copytree(family("granite"), tmp_path / "model") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"attention_bias": False}))
+    found = all_logits(decoder_of(file.parent), TOKENS[:30])
+    assert usual_error(found, transformers_logits(file.parent, TOKENS[:30])) < 3e-3
+
+
 @pytest.mark.parametrize("path", [path for path in TESTED_PATHS if path != BASELINE])
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5", "deepseek_v3"])
 def test_every_path_runs_the_new_operations(family, monkeypatch, name, path):

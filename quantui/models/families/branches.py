@@ -6,12 +6,17 @@ from quantui.models.graph import GATED_PARTS, Activation, Curve, Experts, Mlp, R
 from quantui.models.graph_builder import Builder, require
 
 _MAX_EXPERTS = 1024
+QKV = ("q_proj", "k_proj", "v_proj")
 QK_NORMS = ("q_norm", "k_norm")
 
 
 def head_sizes(g: Builder) -> tuple[int, int]:
     """The key heads, and the width of any head."""
     return g.config.get("num_key_value_heads") or g.heads, g.config.get("head_dim") or g.hidden // g.heads
+
+
+def attention_biases(g: Builder) -> None:
+    g.biases(g.config.get("attention_bias"), "self_attn", *QKV, "o_proj")
 
 
 def rotary_share(g: Builder) -> float:

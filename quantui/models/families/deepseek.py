@@ -2,7 +2,7 @@
 
 import math
 
-from quantui.models.families.branches import QK_NORMS, experts, mixed_heads, mlp, output, projections, rotary_share
+from quantui.models.families.branches import QK_NORMS, QKV, experts, mixed_heads, mlp, output, projections, rotary_share
 from quantui.models.graph import Graph, HeadLinears, Route, Value
 from quantui.models.graph_builder import Builder
 
@@ -23,6 +23,7 @@ def deepseek(g: Builder) -> Graph:
 def block(g: Builder, x: Value, sparse: bool) -> Value:
     normed = g.norm(x, "input_layernorm")
     if g.config["model_type"] == "glm4_moe":
+        g.biases(g.config["attention_bias"], "self_attn", *QKV)
         norms = QK_NORMS if g.config["use_qk_norm"] else ()
         mixed = mixed_heads(g, projections(g, normed), norms=norms, rotated=rotary_share(g))
     else:
@@ -36,6 +37,7 @@ def _latent_attention(g: Builder, x: Value) -> Value:
     config, heads = g.config, g.heads
     plain, turned, value_dim = (config[f"{name}_head_dim"] for name in ("qk_nope", "qk_rope", "v"))
     rank, neighbours = config["kv_lora_rank"], bool(config["rope_interleave"])
+    g.biases(config["attention_bias"], "self_attn", "q_a_proj", "kv_a_proj_with_mqa", "o_proj")
     latent, key = g.linear(x, "self_attn.kv_a_proj_with_mqa", rank + turned).split(rank, turned)
     if config["q_lora_rank"]:
         x = g.linear(x, "self_attn.q_a_proj", config["q_lora_rank"])

@@ -1,6 +1,6 @@
 """Gemma 3 and 4."""
 
-from quantui.models.families.branches import QK_NORMS, experts, mixed_heads, mlp, output, projections
+from quantui.models.families.branches import QK_NORMS, attention_biases, experts, mixed_heads, mlp, output, projections
 from quantui.models.graph import Graph, Route, Value
 from quantui.models.graph_builder import Builder, require
 
@@ -11,6 +11,7 @@ def gemma3(g: Builder) -> Graph:
     config, g.norm_offset = g.config, 1
     require(not config.get("use_bidirectional_attention"), _LOOKS_AHEAD)
     require(not config.get("attn_logit_softcapping"), "QuantUI's own decoder does not cap attention's scores.")
+    attention_biases(g)
     x, scale = g.embed(g.hidden**0.5), config["query_pre_attn_scalar"] ** -0.5
     for _ in g.blocks():
         mixed = mixed_heads(g, projections(g, g.norm(x, "input_layernorm")), norms=QK_NORMS, scale=scale)
@@ -22,6 +23,7 @@ def gemma3(g: Builder) -> Graph:
 def gemma4(g: Builder) -> Graph:
     config = g.config
     require(config.get("use_bidirectional_attention") != "all", _LOOKS_AHEAD)
+    attention_biases(g)
     x, caches = g.embed(g.hidden**0.5), dict[str | None, Value]()
     extras = _per_layer_inputs(g, x)
     for block in g.blocks():

@@ -2,8 +2,8 @@
 
 import math
 
-from quantui.models.families.branches import experts, mixed_heads, mlp, output, projections
-from quantui.models.graph import Curve, Graph, Route, Value
+from quantui.models.families.branches import attention_biases, experts, mixed_heads, mlp, output, projections
+from quantui.models.graph import GATED_PARTS, Curve, Graph, Route, Value
 from quantui.models.graph_builder import Builder, require
 
 
@@ -12,6 +12,9 @@ def granite(g: Builder) -> Graph:
     x, share = g.embed(config["embedding_multiplier"]), config["residual_multiplier"]
     rotated = config["model_type"] != "granitemoehybrid" or config["position_embedding_type"] == "rope"
     g.config = {**config, "sliding_window": None}
+    attention_biases(g)
+    g.biases(config.get("mlp_bias"), "mlp", *GATED_PARTS)
+    g.biases(config.get("mamba_proj_bias"), "mamba", "in_proj", "out_proj")
     for _ in g.blocks():
         normed = g.norm(x, "input_layernorm")
         if g.layer_type in ("mamba", "linear_attention"):

@@ -10,6 +10,7 @@ _PARTS = ("w1", "w3", "w2")
 def lfm2(g: Builder) -> Graph:
     x, config = g.embed(), g.config
     g.config, g.epsilon = {**config, "hidden_act": "silu"}, float(config["norm_eps"])
+    g.biases(config["conv_bias"], "conv", "in_proj", "out_proj")
     for _ in g.blocks():
         normed = g.norm(x, "operator_norm")
         if g.layer_type == "conv":

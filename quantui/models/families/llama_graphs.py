@@ -2,6 +2,8 @@
 
 from quantui.models.families.branches import (
     QK_NORMS,
+    QKV,
+    attention_biases,
     experts,
     head_sizes,
     mixed_heads,
@@ -11,7 +13,7 @@ from quantui.models.families.branches import (
     qwen_mixture,
     rotary_share,
 )
-from quantui.models.graph import Activation, Curve, Graph, Route, Value
+from quantui.models.graph import GATED_PARTS, Activation, Curve, Graph, Route, Value
 from quantui.models.graph_builder import Builder
 
 _FUSED_MLP = ("gate_up_proj", "down_proj")
@@ -22,6 +24,10 @@ def llama(g: Builder) -> Graph:
     family, x = g.config["model_type"], g.embed()
     if family == "llama":
         g.config = {**g.config, "sliding_window": None}
+    if family in ("llama", "smollm3", "qwen3", "qwen3_moe"):
+        attention_biases(g)
+    g.biases(family in ("llama", "smollm3") and g.config.get("mlp_bias"), "mlp", *GATED_PARTS)
+    g.biases(family == "qwen2" or (family == "qwen2_moe" and g.config.get("qkv_bias", True)), "self_attn", *QKV)
     for block in g.blocks():
         qkv = projections(g, g.norm(x, "input_layernorm"))
         rotated = bool(g.config["no_rope_layers"][block]) if family == "smollm3" else 1
@@ -54,6 +60,7 @@ def phi3(g: Builder) -> Graph:
 
 def glm4(g: Builder) -> Graph:
     x = g.embed()
+    g.biases(g.config["attention_bias"], "self_attn", *QKV)
     for _ in g.blocks():
         qkv = projections(g, g.norm(x, "input_layernorm"))
         mixed = mixed_heads(g, qkv, rotated=rotary_share(g), neighbours=True)
@@ -64,6 +71,8 @@ def glm4(g: Builder) -> Graph:
 
 def gpt_oss(g: Builder) -> Graph:
     x, config = g.embed(), g.config
+    attention_biases(g)
+    g.biases(True, "mlp", "router")
     clamped = Activation(Curve.CLAMPED_SILU, float(config.get("swiglu_alpha", 1.702)), float(config["swiglu_limit"]))
     route, inner = Route(config["num_experts_per_tok"]), config["intermediate_size"]
     for _ in g.blocks():

@@ -1,6 +1,15 @@
 """Qwen3.5, dense and with experts: gated DeltaNet blocks between blocks of gated attention."""
 
-from quantui.models.families.branches import QK_NORMS, head_sizes, mixed_heads, mlp, output, qwen_mixture, rotary_share
+from quantui.models.families.branches import (
+    QK_NORMS,
+    attention_biases,
+    head_sizes,
+    mixed_heads,
+    mlp,
+    output,
+    qwen_mixture,
+    rotary_share,
+)
 from quantui.models.graph import Curve, Graph, Norm, Value
 from quantui.models.graph_builder import Builder
 
@@ -21,6 +30,7 @@ def block(g: Builder, x: Value, linear: bool) -> Value:
 
 
 def _attention(g: Builder, x: Value) -> Value:
+    attention_biases(g)
     kv_heads, size = head_sizes(g)
     both = g.weight("self_attn.q_proj", 2 * g.heads * size, g.hidden)
     queries, gate = (g.times_weight(x, both.rows(first, size, g.heads, 2 * size)) for first in (0, size))
