@@ -4,6 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from quantui.core.errors import QuantUIError
+from quantui.core.start_up import limit_spinning
+
+limit_spinning()  # Here, since every entry point and worker comes this way before it imports torch.
 
 __all__ = ["QuantUIError", "convert", "evaluate", "load", "plan", "probe", "quantize"]
 

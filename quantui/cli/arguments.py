@@ -38,7 +38,12 @@ def build_parser() -> ArgumentParser:
             added.add_argument(
                 "model", metavar="MODEL", help="a Hub name, a folder or a GGUF file; NAME:Q4_K_M picks one of several"
             )
-            added.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: the physical cores)")
+            added.add_argument(
+                "--threads",
+                type=int,
+                metavar="N",
+                help="CPU threads (default: the physical cores, less any that are too slow)",
+            )
             added.add_argument("--trust-remote-code", action="store_true", help="let the model's own Python files run")
         return added
 

@@ -1,8 +1,16 @@
 """Settings for a whole process, which must be made before it imports torch."""
 
 import gc
+import os
 
 _YOUNG_PER_FULL_COLLECTION = 1000
+_SPINS = 15_000  # Some tenths of a millisecond, which spans the Python between two operations.
+
+
+def limit_spinning() -> None:
+    """GNU's OpenMP waits by spinning for milliseconds, often on the very core that the thread it waits for needs."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
 
 
 def collect_seldom() -> None:

@@ -11,6 +11,7 @@ import psutil
 
 from quantui.core.errors import require_range
 from quantui.hardware import cgroups
+from quantui.hardware.core_speeds import useful_cores
 
 MAX_THREADS = 1024
 
@@ -55,12 +56,17 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def choose_threads(threads: int | None) -> int:
-    """`threads`, checked. The default is the usable physical cores, or OMP_NUM_THREADS if that is lower."""
+    """`threads`, checked. The default is the usable physical cores that are worth using, or a lower OMP_NUM_THREADS."""
     if threads is not None:
         require_range("number of threads", threads, 1, MAX_THREADS)
         return threads
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # A list gives one per level of nesting.
-    limits = [usable_cores(), psutil.cpu_count(logical=False), int(asked) if asked.isdecimal() else None]
+    limits = [
+        usable_cores(),
+        useful_cores(),
+        psutil.cpu_count(logical=False),
+        int(asked) if asked.isdecimal() else None,
+    ]
     return min(limit for limit in limits if limit)
 
 
