@@ -26,19 +26,22 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 import quantui  # noqa: E402
-from quantui.backends.cuda.blocks import BlockReader  # noqa: E402
+from quantui.backends.cuda.gpu_stage import GpuStage  # noqa: E402
 from quantui.backends.cuda.graphs import Recorder  # noqa: E402
 from quantui.backends.cuda.int4 import Int4Linear  # noqa: E402
 from quantui.backends.cuda.linear import Norm, TritonLinear  # noqa: E402
+from quantui.backends.cuda.parts import Part  # noqa: E402
+from quantui.backends.cuda.weights import StoredWeights  # noqa: E402
 from quantui.backends.registry import choose_backend  # noqa: E402
 from quantui.calibration.text import held_out_text  # noqa: E402
 from quantui.engine.bench import bench  # noqa: E402
 from quantui.formats.reader import Checkpoint  # noqa: E402
 from quantui.hardware.gpu import CONTEXT_BYTES  # noqa: E402
+from quantui.models.registry import running_spec  # noqa: E402
 from tests.tiny_models import byte_tokenizer  # noqa: E402
 
 GPU = torch.device("cuda:0")
-HARDWARE_TESTS = [f"tests/cuda/test_{name}.py" for name in ("kernels", "decoder", "quantizing")]
+HARDWARE_TESTS = [f"tests/cuda/test_{name}.py" for name in ("kernels", "decoder", "families", "quantizing")]
 PROMPT = "Hello"
 TIMED_BLOCKS = 16
 
@@ -99,22 +102,24 @@ def chat_rate(folder: Path, tokens: int) -> float:
 
 def kernel_shares(folder: Path) -> dict[str, dict[str, float]]:
     """Each linear's bytes a second for one token, over the card's rated bandwidth, with many blocks in one graph."""
-    card, reader = torch.cuda.get_device_properties(GPU), BlockReader(Checkpoint.open(folder), 8)
+    card, checkpoint = torch.cuda.get_device_properties(GPU), Checkpoint.open(folder)
     bandwidth = 2 * card.memory_bus_width / 8 * card.memory_clock_rate * 1000
-    blocks = [reader.block(index) for index in range(min(TIMED_BLOCKS, reader.shape.blocks))]
-    hidden, norm = torch.randn(1, reader.shape.hidden, device=GPU), Norm(blocks[0].mlp_norm.to(GPU), 1e-5)
+    spec = running_spec(checkpoint.source)
+    part, weights = Part(spec.graph, range(min(TIMED_BLOCKS, spec.blocks))), StoredWeights(checkpoint, 8, spec.tied)
+    layers = GpuStage(part, weights, GPU, lambda linear, norm: linear).program.linears
+    hidden, norm = torch.randn(1, spec.hidden, device=GPU), Norm(torch.ones(spec.hidden, device=GPU), 1e-5)
 
     def seconds(linears: list[TritonLinear] | list[Int4Linear], inputs: torch.Tensor | None) -> float:
         def step() -> None:
             for linear in linears:
-                linear.forward_normed(hidden, norm) if inputs is None else linear.add_to_residual(inputs, hidden)
+                linear.forward(hidden, norm) if inputs is None else linear.add_to_residual(inputs, hidden)
 
         step()
         return Recorder(GPU).seconds(step)
 
     rows = {}
-    for name in ("qkv", "output", "gate_up", "down"):
-        ours = [TritonLinear(getattr(block, name), GPU) for block in blocks]
+    for place, name in enumerate(("qkv", "output", "gate_up", "down")):
+        ours = layers[place::4]
         inputs = torch.randn(1, ours[0].columns, device=GPU).bfloat16() if name in ("output", "down") else None
         least = sum(linear.words.nbytes + linear.scales.nbytes for linear in ours) / bandwidth
         rows[name] = least, seconds(ours, inputs), seconds(list(map(Int4Linear, ours)), inputs)

@@ -1,4 +1,4 @@
-"""How a model treats positions: its rotary frequencies, and how far back each block attends."""
+"""A model's rotary frequencies."""
 
 import torch
 from torch import Tensor
@@ -6,8 +6,6 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from quantui.core.errors import QuantUIError
-
-_WIDEST_WINDOW = 1 << 30  # Past any context, and within the kernels' integers.
 
 
 def rope_frequencies(
@@ -32,13 +30,3 @@ def rope_frequencies(
     if 2 * len(frequencies) != width:
         raise QuantUIError("The attention settings in config.json contradict each other. Restore the original.")
     return frequencies, scale
-
-
-def attention_window(config: PreTrainedConfig, block: int) -> int:
-    """The positions that a token sees, its own included; 0 for all."""
-    if config.model_type == "llama":
-        return 0
-    by_block = config.model_type in ("qwen2", "qwen3", "qwen2_moe", "ministral")
-    if by_block and config.layer_types[block] != "sliding_attention":
-        return 0
-    return max(0, min(config.sliding_window or 0, _WIDEST_WINDOW))

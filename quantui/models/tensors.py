@@ -9,7 +9,6 @@ from quantui.core.errors import QuantUIError
 from quantui.core.ggml_types import GgmlScheme
 from quantui.core.weights import QuantizedWeight, rows_of
 from quantui.formats.reader import Checkpoint
-from quantui.models.layout import EMBEDDING, HEAD
 from quantui.models.running_types import BLOCKS_RUN_AS
 
 _REMEDY = "Download or quantize the model again."
@@ -70,11 +69,6 @@ def row_reader(checkpoint: Checkpoint, module: str, shape: tuple[int, int]) -> C
 
 def read_bias(checkpoint: Checkpoint, module: str, rows: int) -> Tensor | None:
     return read_tensor(checkpoint, f"{module}.bias", (rows,)) if f"{module}.bias" in checkpoint.tensors else None
-
-
-def head_name(checkpoint: Checkpoint) -> str:
-    stored = any(name.startswith(f"{HEAD}.") for name in checkpoint.tensors)
-    return HEAD if stored or not checkpoint.config.get("tie_word_embeddings") else EMBEDDING
 
 
 def require_shape(name: str, found: Sequence[int], expected: Sequence[int]) -> None:

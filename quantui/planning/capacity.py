@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from quantui.backends.footprint import chat_bytes
-from quantui.backends.placement import CPU, demand, place
+from quantui.backends.placement import CPU, place, planned_demand
 from quantui.core.scheme import IntScheme
 from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.hardware.gpu import Gpu
@@ -65,7 +65,7 @@ def capacities(ram: int, gpus: Sequence[Gpu], speed: MachineSpeed) -> list[Capac
 def _running(spec: ModelSpec, bits: int, ram: int, gpus: Sequence[Gpu], speed: MachineSpeed) -> Running:
     scheme = IntScheme(bits, 128) if bits < 16 else None
     if gpus:
-        shares = place(demand(spec, dict.fromkeys(spec.linear_shapes(), scheme), DEFAULT_CONTEXT), gpus)
+        shares = place(planned_demand(spec, scheme, DEFAULT_CONTEXT), gpus)
         if shares[0].device != CPU:
             return Running(sum(share.vram_bytes for share in shares), "gpu", None)
     unplaced = Running(chat_bytes(spec, scheme, DEFAULT_CONTEXT, "auto"), None, None)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from quantui.backends.cuda.support import model_obstacle
-from quantui.backends.footprint import NO_8_BIT_CACHE, chat_bytes, expert_bytes, head_scheme
-from quantui.backends.placement import CPU, Share, demand, place
+from quantui.backends.footprint import IMPORT_BYTES, NO_8_BIT_CACHE, chat_bytes, expert_bytes, head_scheme
+from quantui.backends.placement import CPU, Share, place, planned_demand
 from quantui.core import front_end
 from quantui.core.paths import home
 from quantui.core.units import format_size
@@ -15,7 +15,6 @@ from quantui.models.running_types import BLOCKS_RUN_AS
 from quantui.models.spec import ModelSpec
 from quantui.planning.output import Output
 from quantui.planning.resources import chat_gpus
-from quantui.sources.source import Source
 
 _SHORTEST_CONTEXT = 256
 
@@ -35,13 +34,15 @@ def as_loaded(output: Output) -> Output:
     return replace(output, scheme=BLOCKS_RUN_AS, allocation=None)
 
 
-def plan_chat(source: Source, spec: ModelSpec, output: Output, context: int, ram: int, kv_bits: int = 16) -> ChatPlan:
+def plan_chat(spec: ModelSpec, output: Output, context: int, ram: int, kv_bits: int = 16) -> ChatPlan:
     gpus, notes, widened = chat_gpus(), [], as_loaded(output) != output
     output = as_loaded(output)
-    if gpus and (obstacle := NO_8_BIT_CACHE if kv_bits == 8 else model_obstacle(spec, source.config)):
+    if gpus and (obstacle := NO_8_BIT_CACHE if kv_bits == 8 else model_obstacle(spec, context)):
         gpus, notes = [], [f"Chat will use the CPU, since the cuda backend cannot run this model. {obstacle}"]
     needed, shares = _needs(spec, output, context, gpus, kv_bits)
-    if gpus and shares[0].device == CPU:
+    if gpus and shares[-1].device == CPU:
+        notes.append(f"Chat will use the CPU. {planned_demand(spec, output.scheme, context).shortage}")
+    elif gpus and shares[0].device == CPU:
         notes.append(f"VRAM is short, so chat will run {shares[0].blocks} of {spec.blocks} blocks on the CPU.")
     if shares[-1].device != CPU and output.linear_budget is not None:
         notes.append(
@@ -55,7 +56,7 @@ def plan_chat(source: Source, spec: ModelSpec, output: Output, context: int, ram
         return ChatPlan(needed, shares, [], notes)
     every, chosen = expert_bytes(spec, output.scheme)
     least = needed - every + chosen // spec.blocks  # A token takes its experts a block at a time.
-    if every and least <= ram:
+    if every and least <= ram and shares[-1].device == CPU:
         # Experts are mapped from the file of packed weights, and the system keeps those that it has room for.
         notes.append(
             f"Chat needs {format_size(needed)} to hold every expert. With less, it reads experts from disk, up to "
@@ -100,13 +101,9 @@ def _needs(spec: ModelSpec, output: Output, context: int, gpus: list[Gpu], kv_bi
     shapes = spec.linear_shapes()
     shares = [Share(CPU, spec.blocks, 0)]
     if gpus:
-        shares = place(demand(spec, dict.fromkeys(shapes, output.scheme), context), gpus)
-    if shares[-1].device != CPU:
-        # The embeddings stay in their file. Blocks on the CPU keep a cache in float32, which is twice the usual size.
-        blocks = sum(share.blocks for share in shares if share.device == CPU)
-        on_cpu = replace(spec, blocks=blocks, sublayers=spec.sublayers[:blocks], vocab=0)
-        empty, full = (chat_bytes(on_cpu, output.scheme, length, "auto") for length in (0, context))
-        return HOST_BYTES + empty + 2 * (full - empty), shares
+        needs = planned_demand(spec, output.scheme, context)
+        if (shares := place(needs, gpus))[-1].device != CPU:  # The embeddings then stay in their file.
+            return HOST_BYTES + IMPORT_BYTES + needs.ram_bytes(shares), shares
     held = chat_bytes(spec, output.scheme, context, "auto", kv_bits)
     if output.rounds_tables:  # The head is then held as it is stored, not rounded to suit the blocks.
         head = spec.vocab, spec.hidden

@@ -177,7 +177,7 @@ def prepare(
         held = min(held, _USUAL_ACTIVATION_BYTES)
     download = sum(source.missing_shards().values())
     context = min(context, spec.max_positions)
-    chat = plan_chat(source, spec, planned, context, ram, kv_bits)
+    chat = plan_chat(spec, planned, context, ram, kv_bits)
 
     obstacles, notes = [], text_notes
     lighter = ", or use plain rounding, which needs less" if recipe.has_effort else ""
@@ -223,7 +223,7 @@ def prepare(
     def shown(each: PreparedSize) -> PlannedSize:
         own = sum(seconds for stage, seconds in each.stage_seconds.items() if stage not in SHARED_STAGES)
         return PlannedSize(
-            each.name, each.output.size, own, plan_chat(source, spec, each.output, context, ram, kv_bits).ram_bytes
+            each.name, each.output.size, own, plan_chat(spec, each.output, context, ram, kv_bits).ram_bytes
         )
 
     result = Plan(

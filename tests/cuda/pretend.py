@@ -22,7 +22,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from quantui.backends import registry as backends
-from quantui.backends.cuda import decoder, graphs, int4, linear, sweep
+from quantui.backends.cuda import decoder, graphs, int4, linear, recurrence, sweep
 from quantui.hardware.gpu import Gpu
 from quantui.models.experts import _Reloaded
 from quantui.planning import resources
@@ -41,6 +41,7 @@ class PretendGpus:
         self.gpus = [Gpu(index, "Pretend", size, size) for index, size in enumerate(free_bytes or [80 * 10**9])]
         self.hollow, self.true_tiles, self.limit = hollow, true_tiles, 1 << 39
         self.used, self.peak, self.launches = Counter(), Counter(), Counter()
+        self.operators = set()
         self.waits = self.replays = self.bytes_moved = 0
         self.current, self.ambient, self.capture = torch.device("cuda:0"), None, None
         self._homes = {}
@@ -95,6 +96,7 @@ class PretendGpus:
         if not self.true_tiles:
             yield linear, "_VECTOR_ROWS", 512
             yield linear, "_matrix_tile", lambda tokens: (512, 128, 4)
+            yield recurrence, "_TILE_CHANNELS", 1024
             yield sweep, "_TILE_ELEMENTS", 1 << 19
         if not self.hollow:
             yield from [(graphs, "_TIMINGS", 1), (graphs, "FLUSH_BYTES", 4), (int4, "PROMPT_CHUNK", 6)]
@@ -192,13 +194,16 @@ class _Operators(TorchDispatchMode):
             return True if kind is aten.equal or tensors[0].dtype == torch.bool else 0
         if kind is aten.empty and math.prod(arguments[0]) > gpus.limit:
             raise torch.OutOfMemoryError("CUDA out of memory.")
+        gpus.operators.add(kind.__name__)
         result = operator(*arguments, **options)
         made = [each for each in _tensors(result) if gpus.home(each) is None]
         for each in made:
             gpus.settle(each, home)
         if gpus.capture:
             again = functools.partial(operator, *arguments, **options)
-            gpus.capture.work.append((lambda: result.copy_(again())) if made else again)
+            gpus.capture.work.append(
+                (lambda: list(map(Tensor.copy_, _tensors(result), _tensors(again())))) if made else again
+            )
         return result
 
 

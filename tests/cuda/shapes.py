@@ -14,6 +14,7 @@ def config(model_type, blocks, hidden, intermediate, heads, vocab):
 
 
 LLAMA_8B = config("llama", 32, 4096, 14_336, 32, 128_256)
+MIXTRAL = config("mixtral", 32, 4096, 14_336, 32, 32_000)
 QWEN_72B = config("qwen2", 80, 8192, 29_568, 64, 152_064)
 
 
@@ -25,6 +26,8 @@ def save_hollow_model(folder, settings, scheme=None):
         shapes |= {
             f"model.layers.{block}.{name}_layernorm.weight": (model.hidden,) for name in ("input", "post_attention")
         }
+        if model.experts:
+            shapes[f"model.layers.{block}.block_sparse_moe.gate.weight"] = model.experts.count, model.hidden
     for name, (rows, columns) in model.linear_shapes().items():
         if scheme:
             shapes[f"{name}.weight_packed"] = rows, columns * scheme.bits // 32

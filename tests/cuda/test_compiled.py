@@ -3,12 +3,16 @@
 import pytest
 import torch
 
-from quantui.backends.cuda.attention import Attention
-from quantui.backends.cuda.blocks import Geometry, Stack
-from quantui.backends.cuda.linear import Norm, TritonLinear
+from quantui.backends.cuda.attention import Attention, Cache, Rotation
+from quantui.backends.cuda.batch import Batch, Memory
+from quantui.backends.cuda.linear import Choices, Norm, TritonLinear
+from quantui.backends.cuda.recurrence import convolve, recur
 from quantui.backends.cuda.sweep import fused_sweep
+from quantui.backends.cuda.weights import Stack
+from quantui.backends.decoder import Step
 from quantui.core.scheme import IntScheme
 from quantui.core.weights import QuantizedWeight
+from quantui.models.graph import Activation, Curve, Remember
 from tests.cuda.compiling import Compiler, machine_code
 
 GPU = torch.device("cuda:0")
@@ -24,18 +28,29 @@ def linear(scheme, parts=1):
     if scheme:
         groups = empty(14_336, 4096 // scheme.group_size)
         weight = QuantizedWeight.from_codes(scheme, weight, groups, groups)
-    return TritonLinear(Stack([weight] * parts, [None] * parts, gated=parts == 2), GPU)
+    return TritonLinear(Stack([weight] * parts, [None] * parts, Activation(Curve.SILU) if parts == 2 else None), GPU)
+
+
+def batches():
+    slots = {0: Memory(torch.empty(0), torch.empty(0))}
+    return [(tokens, Batch([Step(0, 0, [0] * tokens, 0)], slots, GPU)) for tokens in (1, 180)]
+
+
+def attend(held, heads, inputs=3, **options):
+    attention = Attention(Cache(held, inputs == 3, 4096, 0), heads, 0.1, **options)
+    widths = heads * held.key_dim, held.heads * held.key_dim, held.heads * held.value_dim
+    for tokens, batch in batches():
+        attention(batch, *(empty(tokens, width) for width in widths[:inputs]))
 
 
 def launch_each_kernel():
     norm, gated = Norm(empty(4096), 1e-5), linear(IntScheme(4, 128), parts=2)
-    gated.forward_normed(empty(1, 4096), norm)
+    gated.forward(empty(1, 4096), norm)
     linear(IntScheme(8, 32, symmetric=False)).add_to_residual(empty(1, 4096, dtype=torch.bfloat16), empty(1, 14_336))
-    gated.forward_normed(empty(180, 4096), norm)
-    linear(None).forward_normed(empty(180, 4096), norm)
-    attention = Attention(Geometry(32, 8, 128, 1e-5, torch.empty(4096, 128)), GPU)
-    for tokens, tiles in ((1, 1), (180, 12)):
-        attention(empty(tokens, 6144), empty(tiles, 4, dtype=torch.int64), 0, empty(2, 128), 4096)
+    gated.forward(empty(180, 4096), norm)
+    linear(None).forward(empty(180, 4096), norm)
+    head_norm, rotation = Norm(empty(128), 1e-5), Rotation(empty(4096, 128), neighbours=False)
+    attend(Remember(8, 128, 128), 32, norms=[head_norm] * 2, rotation=rotation)
     fused_sweep(empty(128, 4096), empty(128, 128), empty(128), empty(8, 4096), empty(8, 4096), 15)
 
 
@@ -58,3 +73,33 @@ def test_every_kernel_compiles_to_the_code_that_was_meant(tmp_path, monkeypatch,
     assert not [name for name in instructions if name.startswith(("I2F", "FFMA.FTZ", "FMUL.FTZ"))]
     assert machine_code(compiler.kernels[1], tmp_path)[1]["STACK"] == 0  # Nor does the 8-bit one spill.
     assert compiler.kernels[-1].metadata.shared == 0
+
+
+def launch_the_other_families_kernels():
+    """At the sizes of gpt-oss, Gemma 4, DeepSeek-V3, Qwen3.5 and Granite 4."""
+    attend(Remember(8, 64, 64, 128), 64, sinks=empty(64), rotation=Rotation(empty(4096, 32), neighbours=True))
+    for size in (256, 512):
+        attend(Remember(2, size, size), 8, norms=[Norm(empty(size), 1e-6)] * 3)
+    attend(Remember(1, 576, 512), 128, inputs=2)
+    groups = empty(2880, 90)
+    weight = QuantizedWeight.from_codes(IntScheme(4, 32, False), empty(2880, 2880), groups, groups)
+    for tokens, batch in batches():
+        choices = Choices.of(empty(tokens, 2), 4)
+        for activation in (Activation(Curve.CLAMPED_SILU, 1.702, 7), Activation(Curve.GELU_TANH)):
+            experts = TritonLinear(Stack([weight] * 8, [empty(2880)] * 8, activation, experts=4), GPU)
+            experts.forward(empty(tokens, 2880), choices=choices)
+        convolve(0, empty(8192, 1, 4), empty(8192), Curve.SILU, batch, empty(tokens, 8192))
+        inputs = [empty(tokens, width) for width in (2048, 2048, 4096, 32, 32)]
+        for count in (4, 5):
+            recur(0, 16, empty(32), empty(32), batch, *inputs[:count])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_the_other_families_kernels_compile_and_fit(tmp_path, monkeypatch, capability):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with Compiler(capability) as compiler:
+        launch_the_other_families_kernels()
+    assert len({kernel.name for kernel in compiler.kernels}) == 7
+    for kernel in compiler.kernels:
+        assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[capability], kernel.name

@@ -81,14 +81,17 @@ def test_torchs_int4_kernel_is_taken_where_it_is_faster(gpus, tiny_quantized, mo
 
     monkeypatch.setattr(Recorder, "seconds", seconds)
     error, backend = run_both(gpus, tiny_quantized("qwen2", 4, 128, False))
-    [block, _] = backend.stages[0]._blocks
-    kinds = [type(layer).__name__ for layer in (block.qkv, block.output, block.gate_up, block.down)]
-    assert kinds == ["Int4Linear", "TritonLinear"] * 2
+    assert [type(layer).__name__ for layer in backend.stages[0].program.linears] == ["Int4Linear", "TritonLinear"] * 4
     assert error < BF16_ERROR
 
 
 @pytest.mark.parametrize(
-    ("overrides", "reason"), [({"hidden_act": "gelu"}, "gelu activation"), ({"intermediate_size": 50}, "of 32, not 50")]
+    ("overrides", "reason"),
+    [
+        ({"hidden_act": "gelu"}, "gelu activation"),
+        ({"intermediate_size": 50}, "of 32, not 50"),
+        ({"head_dim": 544}, "up to 512 wide, not 544"),
+    ],
 )
 def test_a_model_that_it_cannot_run_goes_to_the_cpu_or_is_refused(gpus, tiny_model, caplog, overrides, reason):
     folder = tiny_model(**overrides)

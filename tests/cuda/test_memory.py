@@ -7,8 +7,10 @@ import torch
 
 import quantui
 from quantui.backends.cuda import decoder, sweep
+from quantui.backends.cuda.weights import StoredWeights
 from quantui.backends.decoder import Step
 from quantui.backends.opening import open_decoder
+from quantui.backends.placement import demand, planned_demand
 from quantui.calibration.activations import Store
 from quantui.cli.summaries import of_plan
 from quantui.core.scheme import IntScheme
@@ -28,7 +30,7 @@ from quantui.planning.footprint import job_footprint
 from quantui.planning.job_spec import JobSpec
 from quantui.web.parts import render
 from tests.cuda.pretend import PretendGpus
-from tests.cuda.shapes import LLAMA_8B, QWEN_72B, save_hollow_model
+from tests.cuda.shapes import LLAMA_8B, MIXTRAL, QWEN_72B, save_hollow_model
 
 GB, GPU = 10**9, torch.device("cuda:0")
 
@@ -122,13 +124,19 @@ def test_quantizing_a_block_of_qwen2_72b_allocates_what_was_planned(tmp_path, mo
     assert gpus.bytes_moved < 1.05 * 2 * sum(rows * columns for rows, columns in model.spec.linear_shapes().values())
 
 
-def test_chat_allocates_what_was_planned(tmp_path, monkeypatch):
-    settings = LLAMA_8B | {"num_hidden_layers": 3}
+def test_a_mixture_runs_wholly_on_gpus_or_wholly_on_the_cpu(plan):
+    assert placed(plan(MIXTRAL, 16, 16)).keys() == {"cuda:0", "cuda:1"}
+    assert placed(plan(MIXTRAL, 16)) == {"cpu": 32}
+
+
+@pytest.mark.parametrize("settings", [LLAMA_8B | {"num_hidden_layers": 3}, MIXTRAL | {"num_hidden_layers": 2}])
+def test_chat_allocates_what_was_planned(tmp_path, monkeypatch, settings):
     checkpoint = Checkpoint.open(save_hollow_model(tmp_path, settings, IntScheme(4, 128)))
     monkeypatch.setattr(decoder, "kernel_problem", lambda device: "")
     monkeypatch.setattr(decoder, "disagreement", lambda *trial: "")  # A hollow GPU computes nothing.
-    needs = decoder.BlockReader(checkpoint, 4096).demand()
+    needs = planned_demand(describe(settings), IntScheme(4, 128), 4096)
+    assert needs == demand(describe(settings).graph, StoredWeights(checkpoint, 4096, tied=False).scheme, 4096)
     with PretendGpus(hollow=True) as gpus:
         open_decoder(checkpoint, "cuda", 4096, 1)[1].forward([Step(0, 0, [0] * 180, 180)])
-    planned = needs.overhead + needs.head + sum(needs.blocks) - CONTEXT_BYTES
+    planned = needs.overhead + needs.head + sum(run.vram_bytes for run in needs.runs) - CONTEXT_BYTES
     assert 1 < planned / gpus.peak[GPU] < 1.15

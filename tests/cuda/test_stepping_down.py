@@ -10,10 +10,13 @@ import torch
 
 from quantui import probe
 from quantui.backends.cuda import decoder, selftest, support, sweep
-from quantui.backends.cuda.blocks import Stack
+from quantui.backends.cuda.agreement import disagreement, trial_steps
+from quantui.backends.cuda.gpu_stage import GpuStage
 from quantui.backends.cuda.graphs import Recorder
 from quantui.backends.cuda.int4 import KernelChooser
 from quantui.backends.cuda.linear import TritonLinear
+from quantui.backends.cuda.parts import Part
+from quantui.backends.cuda.weights import Stack, StoredWeights
 from quantui.backends.decoder import Step
 from quantui.backends.registry import list_backends
 from quantui.calibration.activations import Activations, Store
@@ -28,9 +31,11 @@ from quantui.methods.gptq import gptq
 from quantui.methods.grid import round_to_nearest
 from quantui.methods.hessian import factorize
 from quantui.methods.observer import Observer
+from quantui.models.registry import running_spec
 from quantui.models.streamed import StreamedModel
 from tests.cuda import pretend
 from tests.cuda.pretend import PretendGpus
+from tests.formats.gguf_family_cases import MULTIPLIERS
 
 GPU = torch.device("cuda:0")
 
@@ -70,6 +75,19 @@ def test_a_decoding_step_is_one_replay_and_no_launch_but_the_heads(small):
     assert (model.backend, gpus.replays, gpus.launches) == ("cuda", 3, {"vector_product": 3})
 
 
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("qwen3", {}), ("granite", MULTIPLIERS), ("phi3", {})])
+def test_a_plain_block_is_seven_launches_and_nothing_of_torchs(tiny_model, family, changes):
+    checkpoint = Checkpoint.open(tiny_model(family, **changes))
+    part = Part(running_spec(checkpoint.source).graph, range(1, 2))
+    with PretendGpus(hollow=True) as gpus:
+        stage = GpuStage(part, StoredWeights(checkpoint, 512, tied=False), GPU, lambda linear, norm: linear)
+        stage.graph_problem = "So that the step runs once."
+        gpus.operators.clear()
+        stage.run({part.given[0]: torch.ones(1, 128)}, [Step(0, 0, [5], 1)])
+    assert gpus.launches == {"vector_product": 4, "rotate_and_cache": 1, "attend": 1, "join_splits": 1}
+    assert gpus.operators <= {"empty", "new_empty", "slice", "select"}
+
+
 @pytest.mark.parametrize(
     ("method", "fault", "reason"), [("capture_begin", fail, "It broke."), ("replay", lambda graph: None, "differs")]
 )
@@ -87,7 +105,7 @@ def test_a_failed_graph_leaves_plain_launches(small, monkeypatch, caplog, method
 )
 def test_kernels_that_fail_or_miscompute_send_chat_to_the_cpu(small, monkeypatch, caplog, fault, reason):
     monkeypatch.setattr(decoder, "kernel_problem", selftest.kernel_problem.__wrapped__)
-    monkeypatch.setattr(TritonLinear, "add_to_residual", fault or (lambda linear, inputs, hidden: None))
+    monkeypatch.setattr(TritonLinear, "add_to_residual", fault or (lambda linear, inputs, hidden, share: None))
     with PretendGpus():
         assert load(small).backend != "cuda"
     assert reason in caplog.text
@@ -95,13 +113,13 @@ def test_kernels_that_fail_or_miscompute_send_chat_to_the_cpu(small, monkeypatch
 
 def test_a_model_whose_logits_are_wrong_on_the_gpu_is_not_run_there(small, monkeypatch, caplog):
     """The fault is in one shape of layer, which the self-test's random block does not have."""
-    read = TritonLinear.forward_normed
+    read = TritonLinear.forward
 
     def spoil_the_head(wrong):
         def faulty(linear, hidden, norm):
             return wrong(read(linear, hidden, norm)) if linear.rows == 259 else read(linear, hidden, norm)
 
-        monkeypatch.setattr(TritonLinear, "forward_normed", faulty)
+        monkeypatch.setattr(TritonLinear, "forward", faulty)
 
     with PretendGpus():
         spoil_the_head(lambda logits: logits.roll(1, 1))
@@ -110,6 +128,18 @@ def test_a_model_whose_logits_are_wrong_on_the_gpu_is_not_run_there(small, monke
         with pytest.raises(QuantUIError, match="differ from the reference"):
             load(small, backend="cuda", context=2)
     assert "differ from the reference" in caplog.text
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_mixture_may_differ_in_a_token_but_not_in_a_kernel(tiny_model, tokens):
+    checkpoint = Checkpoint.open(tiny_model("mixtral", num_local_experts=4))
+    graph, weights = running_spec(checkpoint.source).graph, StoredWeights(checkpoint, 8, tied=False)
+    steps = trial_steps([1, 5, 1], 8, 259)
+    logits = load(checkpoint.source.folder, backend="torch").logits([token for step in steps for token in step.tokens])
+    logits[3] *= -1
+    assert disagreement(graph, weights, steps, logits.numpy()) == ""
+    logits[[0, 6] if tokens == 1 else [1, 2]] *= -1
+    assert "by 200%" in disagreement(graph, weights, steps, logits.numpy())
 
 
 def test_a_gpu_that_is_too_small_or_fills_up(small):

@@ -43,7 +43,7 @@ def sharded(tmp_path_factory):
 @pytest.fixture
 def host(hub, sharded, tiny_model, monkeypatch):
     hub.models[NAME], hub.revisions[NAME] = tiny_model(), {REVISION: sharded[0]}
-    gpus = [Gpu(index, "Small", 10**9, 10**9, (8, 0)) for index in range(2)]
+    gpus = [Gpu(index, "Small", 9 * 10**8, 9 * 10**8, (8, 0)) for index in range(2)]
     monkeypatch.setattr("quantui.planning.chat.chat_gpus", lambda: gpus)
     monkeypatch.setattr("quantui.backends.opening.choose_backend", lambda asked: "cuda")
     return hub

@@ -1,9 +1,8 @@
 # mypy: disable-error-code="import-untyped,import-not-found,no-untyped-def"
 """Triton kernels for rotary positions and attention over a static cache.
 
-A pass is described by a table of tiles, each a run of one sequence's tokens. Since the kernels read positions and
-caches from that table, one CUDA graph serves any position and any slots. A cache is
-[blocks, keys then values, key heads, context, head size].
+`batch` describes the table of tiles. A block's cache is its keys, [key heads, context, key size], and then its values
+likewise, unless each is the start of its key.
 """
 
 import triton
@@ -11,106 +10,170 @@ import triton.language as tl
 
 
 @triton.jit
-def _read_tile(tiles, like):
-    """The cache's address, the first token's position and its row in the pass, and the number of tokens."""
-    tile = tiles + 4 * tl.program_id(0)
-    cache = tl.multiple_of(tl.load(tile).to(like.dtype), 16)
-    return cache, tl.load(tile + 1).to(tl.int32), tl.load(tile + 2).to(tl.int32), tl.load(tile + 3).to(tl.int32)
+def read_tile(tiles, like, MEMORY: tl.constexpr):
+    """The address of the cache (0) or the state (1), the first token's position and row, and the number of tokens."""
+    tile = tiles + 5 * tl.program_id(0)
+    memory = tl.multiple_of(tl.load(tile + 3 + MEMORY).to(like.dtype), 16)
+    return memory, tl.load(tile).to(tl.int32), tl.load(tile + 1).to(tl.int32), tl.load(tile + 2).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["block", "context"])
+@triton.jit
+def _move_head(
+    source,
+    gains,
+    epsilon,
+    rotations,
+    position,
+    target,
+    live,
+    DIM: tl.constexpr,
+    TURNED: tl.constexpr,
+    NEIGHBOURS: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+):
+    """Norms and turns one head of some tokens. `rotations` holds each position's cosines, then its sines."""
+    channel = tl.arange(0, TILE_DIM)[None, :]
+    live = live & (channel < DIM)
+    own = tl.load(source + channel, live, 0.0).to(tl.float32)
+    if gains is not None:
+        factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / DIM + epsilon)
+        own *= factor * tl.load(gains + channel, channel < DIM, 0.0)
+    if rotations is not None:
+        HALF: tl.constexpr = TURNED // 2
+        if NEIGHBOURS:
+            pair, second, partner = channel // 2, channel % 2 == 1, channel ^ 1
+        else:
+            pair, second, partner = channel % HALF, channel >= HALF, (channel + HALF) % TURNED
+        turned, angle = live & (channel < TURNED), rotations + position * TURNED + pair
+        other = tl.load(source + partner, turned, 0.0).to(tl.float32)
+        if gains is not None:
+            other *= factor * tl.load(gains + partner, channel < TURNED, 0.0)
+        own = own * tl.load(angle, turned, 1.0) + tl.where(second, other, -other) * tl.load(angle + HALF, turned, 0.0)
+    tl.store(target + channel, own.to(target.dtype.element_ty), live)
+
+
+@triton.jit(do_not_specialize=["start", "context"])
 def rotate_and_cache(
-    projected,
+    q,
+    q_stride,
+    q_gains,
+    q_epsilon,
+    k,
+    k_stride,
+    k_gains,
+    k_epsilon,
+    v,
+    v_stride,
+    v_gains,
+    v_epsilon,
     tiles,
     rotations,
-    head_norms,
-    epsilon,
     queries,
-    block,
+    start,
     context,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    TURNED: tl.constexpr,
+    NEIGHBOURS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
-    TILE_HALF: tl.constexpr,
+    TILE_DIM: tl.constexpr,
 ):
-    """One head of q, k or v. `rotations` holds each position's cosines then sines; `head_norms`, q's then k's."""
-    HALF: tl.constexpr = HEAD_DIM // 2
-    cache, position, first_row, count = _read_tile(tiles, queries)
-    head, token, channel = tl.program_id(1), tl.arange(0, TILE_TOKENS)[:, None], tl.arange(0, TILE_HALF)[None, :]
-    live = (token < count) & (channel < HALF)
-    source = projected + ((first_row + token) * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + channel
-    low, high = tl.load(source, live, 0.0), tl.load(source + HALF, live, 0.0)
-    if head < HEADS + KV_HEADS:
-        if head_norms is not None:
-            norm = head_norms + tl.where(head < HEADS, 0, HEAD_DIM) + channel
-            factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + epsilon)
-            low *= factor * tl.load(norm, channel < HALF, 0.0)
-            high *= factor * tl.load(norm + HALF, channel < HALF, 0.0)
-        angle = rotations + (position + token).to(tl.int64) * HEAD_DIM + channel
-        cosine, sine = tl.load(angle, live, 0.0), tl.load(angle + HALF, live, 0.0)
-        low, high = low * cosine - high * sine, high * cosine + low * sine
+    """One head: of q into `queries`, or of k or v into the cache. The grid leaves out those that are None."""
+    cache, position, first_row, count = read_tile(tiles, queries, 0)
+    head, token = tl.program_id(1), tl.arange(0, TILE_TOKENS)[:, None]
+    row, place, live = (first_row + token).to(tl.int64), (position + token).to(tl.int64), token < count
+    keys = cache + start.to(tl.int64) * context * 16
     if head < HEADS:
-        target = queries + ((first_row + token) * HEADS + head) * HEAD_DIM + channel
-    else:
-        start = (block * 2 * KV_HEADS + head - HEADS).to(tl.int64) * context + position
-        target = cache + (start + token) * HEAD_DIM + channel
-    tl.store(target, low.to(queries.dtype.element_ty), live)
-    tl.store(target + HALF, high.to(queries.dtype.element_ty), live)
+        source, target = q + row * q_stride + head * KEY_DIM, queries + (row * HEADS + head) * KEY_DIM
+        _move_head(source, q_gains, q_epsilon, rotations, place, target, live, KEY_DIM, TURNED, NEIGHBOURS, TILE_DIM)
+    elif head < HEADS + KV_HEADS:
+        if k is not None:
+            key_head = (head - HEADS).to(tl.int64)
+            key, kept = k + row * k_stride + key_head * KEY_DIM, keys + (key_head * context + place) * KEY_DIM
+            _move_head(key, k_gains, k_epsilon, rotations, place, kept, live, KEY_DIM, TURNED, NEIGHBOURS, TILE_DIM)
+    elif v is not None:
+        value_head = (head - HEADS - KV_HEADS).to(tl.int64)
+        value = v + row * v_stride + value_head * VALUE_DIM
+        held = keys + context.to(tl.int64) * (KV_HEADS * KEY_DIM) + (value_head * context + place) * VALUE_DIM
+        _move_head(value, v_gains, v_epsilon, None, place, held, live, VALUE_DIM, 0, False, TILE_DIM)
 
 
-@triton.jit(do_not_specialize=["block", "context", "window"])
+@triton.jit(do_not_specialize=["start", "context", "window"])
 def attend(
     queries,
     tiles,
+    sinks,
     outputs,
     log_totals,
-    block,
+    scale,
+    start,
     context,
     window,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    HAS_VALUES: tl.constexpr,
+    SHARING: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_DIM: tl.constexpr,
+    TILE_REST: tl.constexpr,
 ):
-    """All of a tile's queries that share one key head, over one split of the keys, with a running softmax.
+    """A tile's queries of `SHARING` heads with one key head, over one split of the keys, with a running softmax.
 
-    `outputs` is [tokens, heads, splits, head size]. With several splits, `log_totals` gets each one's weight.
+    `outputs` is [tokens, heads, splits, value size]. With several splits, `log_totals` gets each one's weight. A key's
+    channels past a value's size are scored apart, since a tile's sides are powers of two.
     """
-    SHARING: tl.constexpr = HEADS // KV_HEADS
-    cache, position, first_row, count = _read_tile(tiles, queries)
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    LOG2_E: tl.constexpr = 1.4426950408889634
+    cache, position, first_row, count = read_tile(tiles, queries, 0)
+    first_head, split, splits = tl.program_id(1) * SHARING, tl.program_id(2), tl.num_programs(2)
     query, channel = tl.arange(0, TILE_QUERIES), tl.arange(0, TILE_DIM)[None, :]
-    token = query // SHARING
-    vector = (first_row + token) * HEADS + kv_head * SHARING + query % SHARING
-    live = (token < count)[:, None] & (channel < HEAD_DIM)
-    asked = tl.load(queries + vector[:, None] * HEAD_DIM + channel, live, 0.0)
-    keys = cache + (block * 2 * KV_HEADS + kv_head).to(tl.int64) * context * HEAD_DIM
-    values = keys + context.to(tl.int64) * (KV_HEADS * HEAD_DIM)
+    token, head, kv_head = query // SHARING, first_head + query % SHARING, first_head // (HEADS // KV_HEADS)
+    vector = (first_row + token).to(tl.int64) * HEADS + head
+    live = (token < count)[:, None] & (channel < VALUE_DIM)
+    asked = tl.load(queries + vector[:, None] * KEY_DIM + channel, live, 0.0)
+    rest = VALUE_DIM + tl.arange(0, TILE_REST)[None, :]
+    if KEY_DIM > VALUE_DIM:
+        asked_rest = tl.load(
+            queries + vector[:, None] * KEY_DIM + rest, (token < count)[:, None] & (rest < KEY_DIM), 0.0
+        )
+    cache += start.to(tl.int64) * context * 16
+    keys = cache + kv_head.to(tl.int64) * context * KEY_DIM
+    values = cache + context.to(tl.int64) * (KV_HEADS * KEY_DIM) + kv_head.to(tl.int64) * context * VALUE_DIM
 
     earliest = tl.maximum(position - window + 1, 0)
     share = tl.cdiv(position + count - earliest, splits * TILE_KEYS) * TILE_KEYS
-    start = earliest + split * share
-    end = tl.minimum(start + share, position + count)
+    begin = earliest + split * share
+    end = tl.minimum(begin + share, position + count)
     highest = tl.full((TILE_QUERIES,), -1e30, tl.float32)  # Finite, or a query with no key here would give NaN.
     total = tl.zeros((TILE_QUERIES,), tl.float32)
+    if sinks is not None:  # The first split takes each as a key with no value.
+        highest = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, highest)
+        total = tl.where(split == 0, total + 1, total)
     mixed = tl.zeros((TILE_QUERIES, TILE_DIM), tl.float32)
-    for first in range(start, end, TILE_KEYS):
+    for first in range(begin, end, TILE_KEYS):
         key = first + tl.arange(0, TILE_KEYS)
-        places, cached = key[:, None].to(tl.int64) * HEAD_DIM + channel, (key[:, None] < end) & (channel < HEAD_DIM)
-        scores = tl.dot(asked, tl.trans(tl.load(keys + places, cached, 0.0))) * (1.4426950408889634 / HEAD_DIM**0.5)
+        place, cached = key[:, None].to(tl.int64), key[:, None] < end
+        vectors = tl.load(keys + place * KEY_DIM + channel, cached & (channel < VALUE_DIM), 0.0)
+        scores = tl.dot(asked, tl.trans(vectors))
+        if KEY_DIM > VALUE_DIM:
+            others = tl.load(keys + place * KEY_DIM + rest, cached & (rest < KEY_DIM), 0.0)
+            scores = tl.dot(asked_rest, tl.trans(others), scores)
         age = (position + token)[:, None] - key[None, :]
-        scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
+        scores = tl.where((age >= 0) & (age < window), scores * (scale * LOG2_E), float("-inf"))
         raised = tl.maximum(highest, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
         total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(asked.dtype), tl.load(values + places, cached, 0.0), mixed * fade[:, None])
+        if HAS_VALUES:
+            vectors = tl.load(values + place * VALUE_DIM + channel, cached & (channel < VALUE_DIM), 0.0)
+        mixed = tl.dot(weights.to(asked.dtype), vectors, mixed * fade[:, None])
         highest = raised
     total = tl.maximum(total, 1e-30)
     part = vector * splits + split
-    tl.store(outputs + part[:, None] * HEAD_DIM + channel, (mixed / total[:, None]).to(outputs.dtype.element_ty), live)
+    tl.store(outputs + part[:, None] * VALUE_DIM + channel, (mixed / total[:, None]).to(outputs.dtype.element_ty), live)
     if log_totals is not None:
         tl.store(log_totals + part, highest + tl.log2(total), token < count)
 

@@ -19,7 +19,7 @@ class Recorder:
         self._stream = torch.cuda.Stream(device)
 
     def capture(self, work: Callable[[], object], beside: torch.cuda.CUDAGraph | None = None) -> torch.cuda.CUDAGraph:
-        """It shares its scratch memory with `beside`, so `work` must leave its results in tensors made earlier."""
+        """It shares its scratch memory with `beside`, so what `work` makes lasts only until either is replayed."""
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._device)
         with torch.cuda.stream(self._stream):

@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from quantui.backends.cuda.graphs import Recorder
 from quantui.backends.cuda.linear import Linear, Norm, TritonLinear, slabs
+from quantui.backends.cuda.plain import gated
 from quantui.backends.footprint import PROMPT_CHUNK
 from quantui.hardware.devices import describe_failure
 
@@ -24,7 +24,7 @@ class Int4Linear:
 
     def __init__(self, source: TritonLinear) -> None:
         assert source.scheme is not None and source.scales is not None
-        self._group, self._gated, self._bias = source.scheme.group_size, source.gated, source.bias
+        self._group, self._activation, self._bias = source.scheme.group_size, source.activation, source.bias
         pairs = source.words.new_empty(source.rows, source.columns // 2, dtype=torch.uint8)
         for rows in slabs(source.rows, source.columns):
             codes = source.codes(rows)
@@ -41,15 +41,17 @@ class Int4Linear:
         exact = torch.equal(source.scales.bfloat16().float(), source.scales.float())
         return exact and source.rows % 8 == 0 and source.columns % (16 * _INNER_TILES) == 0
 
-    def forward_normed(self, hidden: Tensor, norm: Norm) -> Tensor:
-        outputs = self._product(norm(hidden))
-        return silu(outputs[:, 0::2]).mul_(outputs[:, 1::2]).bfloat16() if self._gated else outputs.float()
+    def forward(self, inputs: Tensor, norm: Norm | None = None) -> Tensor:
+        outputs = self._product(norm(inputs) if norm else inputs)
+        if self._activation:
+            return gated(self._activation, outputs[:, 0::2], outputs[:, 1::2]).bfloat16()
+        return outputs.float()
 
-    def add_to_residual(self, inputs: Tensor, hidden: Tensor) -> None:
-        hidden += self._product(inputs)
+    def add_to_residual(self, inputs: Tensor, hidden: Tensor, share: float = 1) -> None:
+        hidden.add_(self._product(inputs), alpha=share)
 
     def _product(self, inputs: Tensor) -> Tensor:
-        outputs = torch._weight_int4pack_mm(inputs, self._packed, self._group, self._grids)
+        outputs = torch._weight_int4pack_mm(inputs.bfloat16().contiguous(), self._packed, self._group, self._grids)
         return outputs if self._bias is None else outputs + self._bias
 
 
@@ -61,10 +63,10 @@ class KernelChooser:
         self._torch_wins: dict[object, bool] = {}
 
     def __call__(self, linear: TritonLinear, norm: Norm | None) -> Linear:
-        """`norm` comes before the layer. It is None for one that adds to the residual stream."""
+        """`norm` comes before the layer. One with neither a norm nor a gate is timed adding to the residual stream."""
         if not Int4Linear.suits(linear):
             return linear
-        kind = linear.rows, linear.columns, linear.scheme, linear.gated, norm is None
+        kind = linear.rows, linear.columns, linear.scheme, linear.activation, norm is None
         if kind not in self._torch_wins:
             try:
                 self._torch_wins[kind] = self._race(linear, norm)
@@ -83,8 +85,8 @@ class KernelChooser:
             for number, linear in enumerate(rivals):
                 hidden = inputs.new_zeros(tokens, ours.rows, dtype=torch.float32)
                 call = (
-                    partial(linear.forward_normed, inputs, norm)
-                    if norm
+                    partial(linear.forward, inputs, norm)
+                    if norm or ours.activation
                     else partial(linear.add_to_residual, inputs, hidden)
                 )
                 outputs = call()

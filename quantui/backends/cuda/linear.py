@@ -2,14 +2,15 @@
 """Linear layers on a GPU: their layout, and which kernel runs them. Callers make the layer's device current."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
 import torch
 import triton
 from torch import Tensor
 
-from quantui.backends.cuda.blocks import Stack, scheme_of
 from quantui.backends.cuda.linear_kernels import matrix_product, rms_norm, vector_product
+from quantui.backends.cuda.weights import Stack, scheme_of
 from quantui.backends.placement import shared_scheme, stored_bits
 from quantui.core.scheme import GROUP_SIZES
 from quantui.core.weights import QuantizedWeight
@@ -30,6 +31,7 @@ class Norm(NamedTuple):
     epsilon: float
 
     def __call__(self, hidden: Tensor) -> Tensor:
+        hidden = hidden.contiguous()
         normed, columns = torch.empty_like(hidden, dtype=ACTIVATIONS), hidden.shape[1]
         tile = triton.next_power_of_2(columns)
         rms_norm[len(hidden),](hidden, *self, normed, columns, tile, num_warps=8 if tile > 2048 else 4)
@@ -37,19 +39,41 @@ class Norm(NamedTuple):
 
 
 class Linear(Protocol):
-    def forward_normed(self, hidden: Tensor, norm: Norm) -> Tensor:
-        """The product with the normed residual stream: in float32 or, if gated, ready for the next linear."""
+    def forward(self, inputs: Tensor, norm: Norm | None = None) -> Tensor:
+        """The product with the inputs, normed if need be: in float32 or, if gated, ready for the next linear."""
 
-    def add_to_residual(self, inputs: Tensor, hidden: Tensor) -> None:
-        """Add the product to the residual stream."""
+    def add_to_residual(self, inputs: Tensor, hidden: Tensor, share: float = 1) -> None:
+        """Add a share of the product to the residual stream."""
+
+
+class Choices(NamedTuple):
+    """Which experts a pass's tokens take."""
+
+    tokens: int
+    chosen: Tensor
+    """Each token's experts in turn."""
+    order: Tensor | None = None
+    bounds: Tensor | None = None
+    """With `order`, what the kernel for many tokens needs."""
+
+    @classmethod
+    def of(cls, chosen: Tensor, experts: int) -> "Choices":
+        """From [tokens, experts of each], without waiting for the GPU."""
+        numbers = chosen.int().flatten()
+        if len(chosen) <= _VECTOR_TOKENS:
+            return cls(len(chosen), numbers)
+        ascending, order = numbers.sort()
+        every = torch.arange(experts + 1, dtype=torch.int32, device=chosen.device)
+        return cls(len(chosen), numbers, order, torch.searchsorted(ascending, every))
 
 
 class TritonLinear:
     """Holds codes of up to 4 bits in 4, and wider ones in 8, laid out as `linear_kernels` describes."""
 
     def __init__(self, stack: Stack, device: torch.device) -> None:
-        self.gated = stack.gated
-        self.rows, self.columns = sum(part.shape[0] for part in stack.parts), stack.parts[0].shape[1]
+        self.activation, self.experts = stack.activation, stack.experts
+        all_rows = sum(part.shape[0] for part in stack.parts)
+        self.rows, self.columns = all_rows // stack.experts, stack.parts[0].shape[1]
         self.scheme = scheme = shared_scheme([scheme_of(part) for part in stack.parts])
         self.scales: Tensor | None = None
         self.zeros: Tensor | None = None
@@ -59,11 +83,11 @@ class TritonLinear:
             dtype = torch.float16 if half else ACTIVATIONS
         else:
             self._planes, self._group, dtype = 32 // stored_bits(scheme), scheme.group_size, torch.int32
-            self.scales = torch.empty(self.rows, self.columns // self._group, device=device)
+            self.scales = torch.empty(all_rows, self.columns // self._group, device=device)
             self.zeros = None if scheme.symmetric else torch.empty_like(self.scales, dtype=torch.uint8)
-        self.words = torch.empty(self.rows, self.columns // self._planes, dtype=dtype, device=device)
+        self.words = torch.empty(all_rows, self.columns // self._planes, dtype=dtype, device=device)
         has_bias = any(bias is not None for bias in stack.biases)
-        self.bias = torch.zeros(self.rows, device=device) if has_bias else None
+        self.bias = torch.zeros(all_rows, device=device) if has_bias else None
         for part, bias, rows in zip(stack.parts, stack.biases, _row_ranges(stack), strict=True):
             if self.bias is not None and bias is not None:
                 self.bias[_as_slice(rows)] = bias.to(device)
@@ -80,27 +104,37 @@ class TritonLinear:
             planes = torch.stack([planes & 15, planes >> 4], dim=-1).flatten(-2)
         return planes.mT.flatten(1)
 
-    def forward_normed(self, hidden: Tensor, norm: Norm) -> Tensor:
-        width, dtype = (self.rows // 2, ACTIVATIONS) if self.gated else (self.rows, torch.float32)
-        outputs = hidden.new_empty(len(hidden), width, dtype=dtype)
-        self._multiply(hidden, norm, outputs)
+    def forward(self, inputs: Tensor, norm: Norm | None = None, choices: Choices | None = None) -> Tensor:
+        """With `choices`, there is a row for each of a token's experts. Its input is the token's, or its own."""
+        width, dtype = (self.rows // 2, ACTIVATIONS) if self.activation else (self.rows, torch.float32)
+        outputs = inputs.new_empty(len(choices.chosen if choices else inputs), width, dtype=dtype)
+        if len(inputs):
+            self._multiply(inputs, norm, outputs, None, choices)
         return outputs
 
-    def add_to_residual(self, inputs: Tensor, hidden: Tensor) -> None:
-        self._multiply(inputs, None, hidden)
+    def add_to_residual(self, inputs: Tensor, hidden: Tensor, share: float = 1) -> None:
+        self._multiply(inputs, None, hidden, float(share), None)
 
-    def _multiply(self, inputs: Tensor, norm: Norm | None, outputs: Tensor) -> None:
-        tokens, mid_code = len(inputs), self.scheme.mid_code if self.scheme else 0
-        tensors = self.words, self.scales, self.zeros, self.bias, outputs
-        layout = self.rows, self.columns, self._planes, self._group, mid_code, self.gated, norm is None
+    def _multiply(
+        self, inputs: Tensor, norm: Norm | None, outputs: Tensor, share: float | None, choices: Choices | None
+    ) -> None:
+        tokens, chosen, order, bounds = choices or (len(inputs), None, None, None)
+        curve, alpha, limit = self.activation or (None, 0, 0)
+        shared = (
+            *(self.words, self.scales, self.zeros, self.bias, outputs, share, float(alpha), float(limit)),
+            *(self.rows, self.columns, self._planes, self._group, self.scheme.mid_code if self.scheme else 0),
+            *(None if curve is None else int(curve), len(outputs) // len(inputs)),
+        )
+        inputs = inputs.contiguous()
         if tokens > _VECTOR_TOKENS:
             rows, batch, warps = _matrix_tile(tokens)
-            launch = matrix_product[triton.cdiv(tokens, batch), triton.cdiv(self.rows, rows)]
-            launch(norm(inputs) if norm else inputs, tokens, *tensors, *layout, rows, batch, num_warps=warps)
-        elif tokens:
+            launch = matrix_product[triton.cdiv(tokens, batch), triton.cdiv(self.rows, rows), self.experts]
+            inputs = norm(inputs) if norm else inputs.to(ACTIVATIONS)
+            launch(inputs, tokens, order, bounds, *shared, rows, batch, num_warps=warps)
+        else:
             warps = min(_VECTOR_WARPS, triton.next_power_of_2(triton.cdiv(self.words.shape[1], 4 * 32)))
-            launch = vector_product[tokens, triton.cdiv(self.rows, _VECTOR_ROWS)]
-            arguments = inputs, *(norm or (None, 0.0)), *tensors, *layout, _VECTOR_ROWS, 32 * warps
+            launch = vector_product[len(outputs), triton.cdiv(self.rows, _VECTOR_ROWS)]
+            arguments = inputs, *(norm or (None, 0.0)), chosen, *shared, _VECTOR_ROWS, 32 * warps
             launch(*arguments, num_warps=warps, maxnreg=_VECTOR_REGISTERS)
 
     def _fill(self, rows: slice, weight: QuantizedWeight | Tensor) -> None:
@@ -131,9 +165,10 @@ def _matrix_tile(tokens: int) -> tuple[int, int, int]:
 
 def _row_ranges(stack: Stack) -> Sequence[range]:
     sizes = [part.shape[0] for part in stack.parts]
-    if stack.gated:
-        return range(0, sum(sizes), 2), range(1, sum(sizes), 2)
-    return [range(sum(sizes[:number]), sum(sizes[: number + 1])) for number in range(len(sizes))]
+    starts = list(accumulate(sizes, initial=0))
+    if stack.activation:
+        return [range(start + row, end, 2) for start, end in pairwise(starts[::2]) for row in (0, 1)]
+    return [range(*ends) for ends in pairwise(starts)]
 
 
 def _as_slice(rows: range) -> slice:

@@ -4,18 +4,18 @@ import functools
 import importlib.util
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from quantui.core.scheme import GROUP_SIZES
 from quantui.hardware.gpu import Gpu
+from quantui.models.graph import Experts, Input, Linear, Mlp, Node, Norm, Remember
 from quantui.models.spec import ModelSpec
 
 NOT_RUN_ON_HARDWARE = "The CUDA path has not run on hardware: its kernels have only been interpreted and compiled."
 
 _OLDEST_CAPABILITY = (8, 0)  # The first with bf16 tensor cores.
-_MAX_HEAD_DIM = 256  # Also kMaxHeadDim in kernels/types.h.
+_WIDEST_VALUE, _WIDEST_REST = 512, 64  # What attention's tiles have shared memory for.
 _SELF_TEST_SECONDS = 180
 
 
@@ -35,25 +35,38 @@ def machine_obstacle(gpus: list[Gpu], why_none: str) -> str:
     return ""
 
 
-def needs_transformers(spec: ModelSpec, config: Mapping[str, Any]) -> str:
-    """Why neither the GPU's decoder nor the native one has this model's operations, or an empty string."""
-    if not spec.like_llama:
-        return "It has kernels for Llama, Mistral, Qwen2 and Qwen3 alone."
-    if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        return f"It does not have the {activation} activation."
-    if spec.head_dim > _MAX_HEAD_DIM:
-        return f"It takes attention heads up to {_MAX_HEAD_DIM} wide, not {spec.head_dim}."
+def model_obstacle(spec: ModelSpec, context: int) -> str:
+    """Which operation or size of this model the backend lacks, or an empty string."""
+    if isinstance(spec.graph, str):
+        return spec.graph
+    if (steady := spec.steady_positions) and min(context, spec.max_positions) > steady:
+        return f"Its RoPE frequencies change past a context of {steady:,} tokens."
+    *body, last = spec.graph.nodes
+    if not (isinstance(last.operation, Norm) and last.operation.size == last.width and body[-1].block < last.block):
+        return "It takes nothing but a norm between the last block and the head."
+    return next(filter(None, map(_node_obstacle, body)), "") or _width_obstacle(last.width)
+
+
+def _node_obstacle(node: Node) -> str:
+    match node.operation:
+        case Input():
+            return "It takes no input but tokens."
+        case Linear():
+            return _width_obstacle(node.inputs[0].width)
+        case Mlp(down=down):
+            return _width_obstacle(node.inputs[0].width) or _width_obstacle(down.shape[1])
+        case Experts(inner=inner):
+            return _width_obstacle(node.width) or _width_obstacle(inner)
+        case Remember(value_dim=size) if size > _WIDEST_VALUE:
+            return f"It takes attention heads up to {_WIDEST_VALUE} wide, not {size}."
+        case Remember(key_dim=key_dim, value_dim=size) if key_dim > size + _WIDEST_REST:
+            return f"It takes keys up to {_WIDEST_REST} wider than their values, not {key_dim - size}."
     return ""
 
 
-def model_obstacle(spec: ModelSpec, config: Mapping[str, Any]) -> str:
-    if reason := needs_transformers(spec, config):
-        return reason
-    if spec.experts:
-        return "It has no kernels for a mixture of experts."
-    for _, columns in spec.block_shapes().values():
-        if columns % min(GROUP_SIZES):
-            return f"It takes layers whose input width is a multiple of {min(GROUP_SIZES)}, not {columns}."
+def _width_obstacle(columns: int) -> str:
+    if columns % min(GROUP_SIZES):
+        return f"It takes layers whose input width is a multiple of {min(GROUP_SIZES)}, not {columns}."
     return ""
 
 
