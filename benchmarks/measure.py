@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from quantui.core.paths import home
+
 QUANTUI = (sys.executable, "-m", "quantui")
 Rows = dict[str, dict[str, float]]
 
@@ -37,6 +39,12 @@ def run(command: Sequence[object]) -> Run:
         if status:
             sys.exit(f"{process.args!r} failed:\n{stderr.read()[-2000:]}")
         return Run(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), stdout.read())
+
+
+def use_scratch_home(scratch: Path) -> None:
+    """Later commands list no jobs and keep no caches in the user's home, but for the kernels that are built there."""
+    os.environ.setdefault("QUANTUI_KERNEL_CACHE", str(home() / "kernels"))
+    os.environ["QUANTUI_HOME"] = str(scratch / "home")
 
 
 def weight_bytes(folder: Path) -> int:

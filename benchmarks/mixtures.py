@@ -1,12 +1,19 @@
 """A mixture of experts with over 3,000 quantized linears: how long it loads, and whether it answers in less memory.
 
 python benchmarks/mixtures.py [qwen3_moe | deepseek_v3] [--memory 1.5GB] [--hidden 2048]
+python benchmarks/mixtures.py --llama-quantize PROGRAM --gguf F16.gguf [--model MODEL] [--format gguf]
 
 The checkpoint is random, and laid out as auto-round writes one: int4 GPTQ tensors in 71 shards. It and its packed
 copy take 5.5 GB of the temporary folder's disk. Linux only.
 
 A thread stands in for a cgroup's limit, which needs privileges. The loader is told that `--memory` is all there is,
 and whenever the process nears that, every page of the model's files is dropped from it and from the system's cache.
+
+The second form instead times plain rounding of a real mixture to 4 bits beside llama-quantize's Q4_0, in turns, with 2
+threads and both sources in the page cache. Each time is a whole process's. Ours, with --no-report, holds Python's
+start, the imports, tracing, the plan, rounding, the source's digest, checking what was written, the card, and waiting
+until all is on the disk. llama-quantize's holds reading, rounding and writing into the page cache. It starts from a
+GGUF file, whose conversion is not timed, and its wait for the disk is timed apart.
 """
 
 import argparse
@@ -16,6 +23,7 @@ import mmap
 import os
 import re
 import shutil
+import statistics
 import sys
 import tempfile
 import threading
@@ -26,8 +34,9 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from measure import Target, judge_targets, print_table, run, weight_bytes
+from measure import QUANTUI, Target, judge_targets, print_table, run, use_scratch_home, weight_bytes
 
+from quantui.core.atomic_files import fsync
 from quantui.core.units import parse_size
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -164,7 +173,7 @@ def measure(scratch: Path, family: str, hidden: int, limit: int) -> None:
         return run([sys.executable, __file__, family, "--hidden", hidden, "--scratch", scratch, *arguments]).json()
 
     linears, size = step("--step", "make")["linears"], weight_bytes(scratch / "model")
-    os.environ["QUANTUI_HOME"] = str(scratch / "home")
+    use_scratch_home(scratch)
     rows = {"first load": step("--step", "chat")}
     if limit:
         shutil.rmtree(scratch / "home" / "packed")
@@ -181,15 +190,52 @@ def measure(scratch: Path, family: str, hidden: int, limit: int) -> None:
     judge_targets([*targets, Target("different replies", len(replies), most=1)])
 
 
+def compare_rounding(scratch: Path, options: argparse.Namespace) -> None:
+    def ours() -> dict[str, float]:
+        plainly = ("--method", "rtn", "--format", options.format, "--threads", 2, "--device", "cpu", "--no-report")
+        done = run([*QUANTUI, "quantize", options.model, "-o", scratch / "result", *plainly, "--json"])
+        shutil.rmtree(scratch / "result")
+        return {"seconds": done.seconds, "until on disk": done.seconds, "MB": done.json()["size_bytes"] / 1e6}
+
+    def theirs() -> dict[str, float]:
+        seconds = run([options.llama_quantize, options.gguf, file := scratch / "peer.gguf", "Q4_0", 2]).seconds
+        ended = time.monotonic()
+        fsync(file)
+        row = {"seconds": seconds, "until on disk": seconds + time.monotonic() - ended, "MB": file.stat().st_size / 1e6}
+        file.unlink()
+        return row
+
+    use_scratch_home(scratch)
+    programs = {"QuantUI": ours, "llama-quantize": theirs}
+    _warm_up, *turns = ({name: each() for name, each in programs.items()} for _ in range(1 + options.repeats))
+    rows = {
+        name: {column: statistics.median(turn[name][column] for turn in turns) for column in turns[0][name]}
+        for name in programs
+    }
+    print_table(rows)
+    ratio = rows["QuantUI"]["seconds"] / rows["llama-quantize"]["seconds"]
+    judge_targets([Target("plain rounding, over llama-quantize's time", ratio, most=1)])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("family", nargs="?", choices=FAMILIES, default="qwen3_moe")
     parser.add_argument("--memory", type=parse_size, default=0, help="answer in this much memory, such as 1.5GB")
     parser.add_argument("--hidden", type=int, default=2048, help="a multiple of 1024")
+    parser.add_argument("--llama-quantize", type=Path, metavar="PROGRAM", help="compare plain rounding with it")
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="the mixture to round")
+    parser.add_argument("--gguf", type=Path, help="the same model in F16, for llama-quantize")
+    parser.add_argument("--format", default="compressed-tensors", help="of our result")
+    parser.add_argument("--repeats", type=int, choices=range(1, 10), default=3, help="timed turns, after a warm-up")
     parser.add_argument("--step", help=argparse.SUPPRESS)
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.step == "make":
+    if bool(options.llama_quantize) != bool(options.gguf):
+        parser.error("--llama-quantize and --gguf go together")
+    if options.gguf:
+        with tempfile.TemporaryDirectory() as scratch:
+            compare_rounding(Path(scratch), options)
+    elif options.step == "make":
         print(json.dumps(make_model(options.scratch / "model", options.family, options.hidden)))
     elif options.step:
         print(json.dumps(chat(options.scratch, options.memory)))
