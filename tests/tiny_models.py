@@ -21,7 +21,7 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE)
 
 
-def _calm_gemma_norm(model_type, name, gains):
+def calm_gemma_norm(model_type, name, gains):
     """Otherwise each block multiplies the rounding errors of those before it, and no comparison is tight."""
     if "post_" in name:  # It sets the size of what a branch adds.
         gains.clamp_(max=1.5).div_(4)
@@ -64,7 +64,7 @@ def save_tiny_model(folder, model_type, dtype=torch.bfloat16, **overrides):
             elif name.endswith(("e_score_correction_bias", "expert_bias")):
                 tensor.normal_(std=0.1)
             elif model_type.startswith(("gemma3", "gemma4")) and "norm" in name:
-                _calm_gemma_norm(model_type, name, tensor)
+                calm_gemma_norm(model_type, name, tensor)
     model.to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

@@ -26,8 +26,11 @@ class StoredParts:
         self._source, self._tensors, self._encoded = source, source.tensors, encoded_modules(source.tensors)
         table = EMBEDDING.removeprefix("model.")
         self._prefix = next((prefix for prefix in _TEXT_MODELS if self._has(prefix + table)), "model.")
+        # So transformers saves Kimi K2.5.
+        self._blocks = ".blocks." if self._has(f"{self._prefix}blocks.0.input_layernorm") else ".layers."
 
     def name(self, name: str) -> str:
+        name = name.replace(".layers.", self._blocks, 1)
         return self._prefix + name.removeprefix("model.") if name.startswith("model.") else name
 
     def module(self, weight: Weight, tied: bool = False) -> str:

@@ -14,11 +14,13 @@ from quantui.backends.decoder import MOST_DRAFTED, Step
 from quantui.backends.opening import open_decoder
 from quantui.core.errors import QuantUIError
 from quantui.formats.reader import Checkpoint
-from quantui.models.families.graphs import DESCRIPTIONS
+from quantui.models.families.graphs import DESCRIPTIONS, WRAPPERS
 from quantui.models.registry import running_spec
 from tests.backends.test_decoders import relative_error
 from tests.formats.gguf_family_cases import CASES
 from tests.kernels.paths import BASELINE, TESTED_PATHS, library_for
+from tests.models.tiny_configs import save_tiny_family
+from tests.tiny_models import calm_gemma_norm
 
 TOKENS = torch.randint(259, (900,), generator=torch.Generator().manual_seed(1)).tolist()
 WITH_MEMORY_OF_THEIR_OWN = ["gemma4-edge", "gpt_oss", "qwen3_5", "lfm2", "granite-4-h", "deepseek_v3"]
@@ -66,6 +68,19 @@ def test_a_family_gives_transformers_logits(family, name):
 def test_every_bias_that_a_config_can_declare_is_added(family, name):
     folder = family(name, attention_bias=True, mlp_bias=True, conv_bias=True, mamba_proj_bias=True)
     assert usual_error(all_logits(decoder_of(folder), TOKENS[:30]), transformers_logits(folder, TOKENS[:30])) < 3e-3
+
+
+@pytest.mark.parametrize("model_type", [name for name in WRAPPERS if name != "kimi_k2"])  # It is read as DeepSeek-V3.
+def test_a_model_that_also_sees_pictures_runs_its_text_model(tmp_path, model_type):
+    library_for(BASELINE)
+    tokens = torch.tensor([[token % 200 for token in TOKENS[:40]]])
+    model = save_tiny_family(tmp_path, model_type)
+    for name, gains in model.named_parameters():
+        if model_type.startswith("gemma4") and "norm" in name:
+            calm_gemma_norm(model_type, name, gains)
+    model.save_pretrained(tmp_path)
+    expected = model(input_ids=tokens).logits[0]
+    assert usual_error(all_logits(decoder_of(tmp_path, 64), tokens[0].tolist()), expected) < 3e-3
 
 
 def test_a_bias_that_the_config_does_not_declare_is_ignored(family, tmp_path):
