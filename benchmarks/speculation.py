@@ -8,7 +8,7 @@ from measure import Rows, Target, judge_targets, print_table
 
 from quantui.engine.model import Model, load
 
-TURN = 32  # Tokens.
+TURN = 8  # Tokens.
 # Model-written, with a slip of spelling or grammar in every sentence or so.
 TEXT = """\
 The town libary will close for repairs on the first of March and is expected to open again in the autum. The roof \
