@@ -68,6 +68,7 @@ def main() -> None:
     parser.add_argument("--draft", metavar="MODEL")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--only", choices=("edit", "chat"))
+    parser.add_argument("--edits", type=int, default=2, help="each with a seed of its own")
     parser.add_argument("--chat-tokens", type=int, default=128)
     options = parser.parse_args()
 
@@ -77,7 +78,7 @@ def main() -> None:
         model.chat("Hello", max_tokens=4)  # Brings the weights into memory.
     rows: Rows = {}
     if options.only != "chat":
-        rows["edit"] = compare(models, [EDIT], 400)
+        rows["edit"] = compare(models, [EDIT] * options.edits, 400)
     if options.only != "edit":
         rows["chat"] = compare(models, [*CHATS], options.chat_tokens)
     print_table(rows)
