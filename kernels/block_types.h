@@ -12,8 +12,8 @@ enum class Scaling : uint8_t {
   kFloats,    // A float16 scale for each sub-block.
   kExponent,  // A byte e, for a scale of 2^(e - 127).
   kBytes,     // A float16 unit. Each sub-block's scale is that times a byte, less 128.
-  kNibbles,   // Float16 units for scales and for minimums, then a byte for each sub-block with its multiples of both.
-  kSixBits,   // The same with 6 bits each. The low 4 bits of the minimums follow those bytes, two to a byte.
+  kNibbles,   // Float16 units for scales and for offsets, then a byte for each sub-block with its multiples of both.
+  kSixBits,   // The same with 6 bits each. The low 4 bits of the offsets follow those bytes, two to a byte.
 };
 
 enum class BlockType : uint8_t {
@@ -24,7 +24,7 @@ enum class BlockType : uint8_t {
 };
 
 // A weight is `factor` times its scale times its level. Without a table, the level is the code less the middle code
-// or, in a type with minimums, the code itself.
+// or, in a type that adds an offset, the code itself.
 struct BlockForm {
   const char* name;
   int columns, file_bytes;  // Of a block, which becomes a group.

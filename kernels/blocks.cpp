@@ -58,11 +58,17 @@ void read_legacy(const uint8_t* block, const uint8_t*, OpenBlock& into) {
   }
 }
 
+// A file subtracts its minimums, and the kernels add offsets.
+void read_units(const uint8_t* from, OpenBlock& into) {
+  into.floats[0] = field<uint16_t>(from);
+  into.floats[1] = field<uint16_t>(from + 2) ^ 0x8000;
+}
+
 void read_q2_k(const uint8_t* block, const uint8_t*, OpenBlock& into) {
   put(into.scales, bits_of(block, 0, 4));
   put(into.minimums, bits_of(block, 4, 4));
   for (int column = 0; column < 256; column += 16) put(into.codes + column, two_bits(block + 16, column));
-  memcpy(into.floats, block + 80, 4);
+  read_units(block + 80, into);
 }
 
 void read_q3_k(const uint8_t* block, const uint8_t*, OpenBlock& into) {
@@ -76,7 +82,7 @@ void read_q3_k(const uint8_t* block, const uint8_t*, OpenBlock& into) {
 
 template <int Bits>
 void read_q4_k(const uint8_t* block, const uint8_t*, OpenBlock& into) {
-  memcpy(into.floats, block, 4);
+  read_units(block, into);
   const auto scales = field<uint32_t>(block + 4), minimums = field<uint32_t>(block + 8),
              rest = field<uint32_t>(block + 12);
   put(into.scales, scales & 0x3f3f3f3f);
@@ -258,7 +264,7 @@ Line line_of(const BlockForm& form, const OpenBlock& block, int sub_block) {
     case Scaling::kBytes:
       return {unit(0) * (scale - 128), 0};
     default:
-      return {unit(0) * scale, -unit(1) * block.minimums[sub_block]};
+      return {unit(0) * scale, unit(1) * block.minimums[sub_block]};
   }
 }
 

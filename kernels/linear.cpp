@@ -28,7 +28,7 @@ void run_lists(Pool& pool, int count, int grain, Size size, Body body) {
 
 // The fewest panels worth handing to a thread.
 int panel_grain(const Matrix& matrix, int tokens) {
-  if (!is_integer(matrix) || tokens == 1) return 4;  // These kernels read up to four panels side by side.
+  if (!is_integer(matrix) || tokens <= kFewTokens) return 4;  // These kernels read up to four panels side by side.
   // Tiles take up to two.
   return tokens > kMostStreamedTokens ? 2 : 2 * std::max<int>(1, kStreamBytes / 2 / panel_bytes(matrix));
 }

@@ -29,6 +29,9 @@ struct Block<32> {
 // A tile unit reads whole tiles, so this many bytes must follow the last block.
 constexpr int kBlockPadding = 16 * sizeof(Block<64>);
 
+// Up to this many tokens may be multiplied as the weights stream past, several panels side by side.
+constexpr int kFewTokens = 5;
+
 struct Inputs {
   const float* values;  // [tokens][stride]
   int64_t stride;

@@ -21,7 +21,7 @@ bool near(double found, double expected, double tolerance) { return std::fabs(fo
 
 // The activations are ones that int8 holds exactly, so only float rounding is tolerated.
 bool product_matches(Engine& engine, const Matrix& matrix, const std::vector<float>& weights) {
-  for (int tokens : {1, 2, 21}) {
+  for (int tokens : {1, 2, 5, 21}) {
     std::vector<float> inputs = noise(tokens * matrix.columns, tokens), outputs(tokens * matrix.rows);
     for (size_t i = 0; i < inputs.size(); i += 32) inputs[i] = 127 / 64.f;
     linear(engine, matrix, inputs.data(), tokens, outputs.data());

@@ -30,7 +30,8 @@ QUANTUI_INLINE void publish(const void* memory) { asm volatile("" : : "r"(memory
 template <int Columns>
 class MatrixTiles {
  public:
-  static constexpr int kMostUnpackingTokens = 3;  // Too few to pay for a whole tile, so they stay on the vector unit.
+  static constexpr bool kUnpacks = false;
+  static constexpr int kTooFewTokens = 3;  // To pay for a whole tile, so they stay on the vector unit.
 
   // Each thread has its own configuration, and torch may have changed it since the last product.
   MatrixTiles() {
@@ -49,7 +50,7 @@ class MatrixTiles {
   // Sub-blocks of 16 columns stay on the vector unit too, since they would fill a quarter of a tile.
   template <int Bits, int Parts>
   static void multiply(Slab<Columns>& slab, const Block<Columns>* inputs, int tokens, Floats* totals) {
-    constexpr int kMostOnVectors = Parts == 1 ? kMostUnpackingTokens : kIntegerTile;
+    constexpr int kMostOnVectors = Parts == 1 ? kTooFewTokens : kIntegerTile;
     if (tokens <= kMostOnVectors) return vector_tile<Bits, Parts, kMostOnVectors>(slab, inputs, tokens, totals);
     __m512i sums[2][kIntegerTile];
     publish(slab.weights);
@@ -60,10 +61,11 @@ class MatrixTiles {
       const Factors& weights = slab.factors(b - 1, 0, 0);
       for (int t = 0; t < tokens; t++) {
         const Block<Columns>& block = inputs[(b - 1) * tokens + t];
-        Sums<Bits> centred = begin_sums<Bits, 1>(block, 0);
+        Sums<Bits> centred;
+        begin_part<1>(centred, block, 0);
         centred.all = _mm512_add_epi32(centred.all, sums[(b - 1) % 2][t]);
-        totals[t] = multiply_add(centred.finish(), weights.scales * splat(block.scale), totals[t]);
-        if (slab.has_shifts) totals[t] = multiply_add(weights.shifts, splat(block.total), totals[t]);
+        totals[t] = scaled(totals[t], centred, weights.scales, block);
+        if (slab.has_shifts) totals[t] = shifted<1>(totals[t], weights.shifts, block, 0);
       }
     }
   }

@@ -46,17 +46,27 @@ QUANTUI_INLINE int32_t four_activations(const int8_t* codes, int step) {
   return four;
 }
 
-// The sums of one of a block's `Parts`, before any columns are added.
-template <int Bits, int Parts, int Columns>
-QUANTUI_INLINE Sums<Bits> begin_sums(const Block<Columns>& block, int part) {
-  Sums<Bits> sums;
+// `=` may copy in pieces, through the stack.
+QUANTUI_INLINE void assign(Floats& to, Floats value) { store(reinterpret_cast<float*>(&to), value); }
+
+// Readies the sums for one of a block's `Parts`.
+template <int Parts, int Bits, int Columns>
+QUANTUI_INLINE void begin_part(Sums<Bits>& sums, const Block<Columns>& block, int part) {
   if constexpr (Parts == 1) sums.begin(block.start, Bits - 4);
   if constexpr (Parts == 2) sums.begin(block.half_starts[part], Bits - 6);
-  return sums;
+}
+
+// Every kernel adds a part to a total through these two, in this order, so that all give the same bits.
+template <int Bits, int Columns>
+QUANTUI_INLINE Floats scaled(Floats total, const Sums<Bits>& sums, Floats scales, const Block<Columns>& block) {
+  return multiply_add(sums.finish(), scales * splat(block.scale), total);
 }
 
 template <int Parts, int Columns>
-QUANTUI_INLINE Floats part_total(const Block<Columns>& block, int part) {
-  if constexpr (Parts == 2) return part ? splat(block.total) - splat(block.first_total) : splat(block.first_total);
-  return splat(block.total);
+QUANTUI_INLINE Floats shifted(Floats total, Floats shifts, const Block<Columns>& block, int part) {
+  if constexpr (Parts == 2) {
+    return multiply_add(shifts, splat(part ? block.total - block.first_total : block.first_total), total);
+  } else {
+    return multiply_add(shifts, splat(block.total), total);
+  }
 }

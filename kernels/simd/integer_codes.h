@@ -1,6 +1,7 @@
 // The weights' side of an integer product: codes read from their strips, and scales from the head of their group.
 
 typedef uint8_t LaneBytes __attribute__((vector_size(kLanes)));
+typedef uint16_t LaneWords __attribute__((vector_size(kLanes)));
 
 QUANTUI_INLINE LaneBytes lane_bytes(const void* from) {
   LaneBytes bytes;
@@ -33,92 +34,102 @@ constexpr int summed_bits(int level_bits, int columns, int parts) {
   return level_bits <= 4 ? 4 : kNarrowSums && level_bits == 5 && columns == 32 ? 5 : 8;
 }
 
-// Sums are taken about the middle code. A part of a block adds its sum times `scales`, and its activations' total times
-// `shifts`, which moves that sum to the true zero.
-struct Factors {
-  Floats scales, shifts;
-};
-
-QUANTUI_INLINE bool has_shifts(const Matrix& matrix) {
-  return matrix.has_zeros || has_minimums(form_of(matrix.block_type).scaling);
-}
-
 // Reads a matrix in blocks of `Columns`, each in `Parts` that have scales of their own. Its codes are `Bits` wide, and
 // stand for a table's levels unless `LevelBits` is 0.
-template <int Bits, int Columns, int Parts = 1, int LevelBits = 0>
+template <int Bits, int Columns, Scaling Scaled = Scaling::kPlain, int Parts = 1, int LevelBits = 0>
 class Codes {
  public:
   static constexpr int kColumns = Columns, kParts = Parts, kBlockBytes = kPanelRows * Columns * Bits / 8;
   static constexpr int kSumBits = summed_bits(LevelBits ? LevelBits : Bits, Columns, Parts);
 
   QUANTUI_INLINE explicit Codes(const Matrix& matrix)
-      : scaling_(form_of(matrix.block_type).scaling),
-        has_zeros_(matrix.has_zeros),
+      : has_zeros_(matrix.has_zeros),
         wide_scales_(matrix.wide_scales),
         factor_(form_of(matrix.block_type).factor / kRaise),
         levels_(lane_bytes(form_of(matrix.block_type).levels) + kMiddle) {}
 
   QUANTUI_INLINE Bytes step(const uint8_t* strips, int index) const {
-    if constexpr (!LevelBits) return four_codes<Bits, kSumBits>(strips, index);
-    return look_up(reinterpret_cast<const uint8_t*>(&levels_), four_codes<Bits, Bits>(strips, index));
+    if constexpr (LevelBits == 0) {
+      return four_codes<Bits, kSumBits>(strips, index);
+    } else {
+      return look_up(reinterpret_cast<const uint8_t*>(&levels_), four_codes<Bits, Bits>(strips, index));
+    }
   }
 
-  // `part` counts from the start of the group. Each test of the scaling begins with the codes that can have it.
-  QUANTUI_INLINE Factors factors(const uint8_t* group, int part) const {
-    constexpr bool kMayHaveMinimums = Columns == 32 && Parts == 1 && !LevelBits && (Bits == 4 || Bits == 5);
-    const auto floats = [=](int index) { return load_float16(group + 2 * kLanes * index); };
-    const auto bytes = [=](int index) { return lane_bytes(group + kLanes * index); };
-    if (Parts == 2 && Bits == 2) {
-      const LaneBytes both = bytes(4 + part);
-      return less_minimums(floats(0) * as_floats(both & 15), floats(1) * as_floats(both >> 4));
+  // What a part's sums are multiplied by. `part` counts from the start of the group.
+  QUANTUI_INLINE Floats scales(const uint8_t* group, unsigned part) const {
+    if constexpr (Scaled == Scaling::kExponent) {
+      return low_bits_as_exponent(load_uint8(group) + splat(kRounder)) * splat(factor_);
+    } else if constexpr (Scaled == Scaling::kFloats) {
+      return floats(group, part) * splat(factor_);
+    } else if constexpr (Scaled == Scaling::kBytes) {
+      return floats(group, 0) * splat(factor_) * (as_floats(bytes(group, 2 + part)) - splat(128));
+    } else if constexpr (Scaled == Scaling::kNibbles || Scaled == Scaling::kSixBits) {
+      constexpr uint8_t kMask = Scaled == Scaling::kNibbles ? 15 : 63;
+      return lowered(floats(group, 0) * as_floats(bytes(group, 4 + part) & kMask));
+    } else if (Scaled == Scaling::kPlain && wide_scales_) {
+      return lowered(load(reinterpret_cast<const float*>(group)));
+    } else {
+      return lowered(floats(group, 0));
     }
-    if (kMayHaveMinimums && scaling_ == Scaling::kSixBits) {
-      const LaneBytes upper = bytes(4 + part), pair = bytes(12 + part / 2);
-      const LaneBytes minimums = (upper >> 2 & 48) | ((part % 2 ? pair >> 4 : pair) & 15);
-      return less_minimums(floats(0) * as_floats(upper & 63), floats(1) * as_floats(minimums));
+  }
+
+  // Sums are taken about the middle code. The shifts, times the total of the activations, move them to the true zero.
+  QUANTUI_INLINE bool has_shifts() const { return Scaled == Scaling::kPlain ? has_zeros_ : has_minimums(Scaled); }
+
+  QUANTUI_INLINE Floats shifts(const uint8_t* group, unsigned part, Floats scales) const {
+    if constexpr (Scaled == Scaling::kOffset) {
+      return multiply_add(scales, splat(kMiddle), floats(group, 1));
+    } else if constexpr (Scaled == Scaling::kNibbles) {
+      return multiply_add(floats(group, 1), as_floats(bytes(group, 4 + part) >> 4), scales * splat(kMiddle));
+    } else if constexpr (Scaled == Scaling::kSixBits) {
+      const LaneBytes low = LaneBytes(LaneWords(bytes(group, 12 + part / 2)) >> part % 2 * 4) & 15;
+      const LaneBytes high = LaneBytes(LaneWords(bytes(group, 4 + part)) >> 2) & 48;
+      return multiply_add(floats(group, 1), as_floats(high | low), scales * splat(kMiddle));
+    } else {
+      const Floats zeros = load_uint8(group + kLanes * (wide_scales_ ? 4 : 2));
+      return multiply_add(zeros, splat(-kRaise), splat(kMiddle)) * scales;
     }
-    if (kMayHaveMinimums && scaling_ == Scaling::kOffset) return less_minimums(floats(0), splat(0) - floats(1));
-    if (LevelBits && Parts == 1 && scaling_ == Scaling::kExponent) {
-      return {low_bits_as_exponent(load_uint8(group) + splat(kRounder)) * splat(factor_), splat(0)};
-    }
-    if (LevelBits && Parts == 2 && scaling_ == Scaling::kFloats) return {floats(part) * splat(factor_), splat(0)};
-    if (Parts == 2 || (LevelBits && scaling_ == Scaling::kBytes)) {
-      return {floats(0) * splat(factor_) * (as_floats(bytes(2 + part)) - splat(128)), splat(0)};
-    }
-    const Floats scales = lowered(wide_scales_ ? load_as<Element::kFloat32>(group) : floats(0));
-    if (!has_zeros_) return {scales, splat(0)};
-    const Floats zeros = load_uint8(group + kLanes * (wide_scales_ ? 4 : 2));
-    return {scales, multiply_add(zeros, splat(-kRaise), splat(kMiddle)) * scales};
   }
 
  private:
   static constexpr int kRaise = LevelBits ? 1 : 1 << (kSumBits - Bits);
   static constexpr uint8_t kMiddle = 1 << (kSumBits - 1);
 
-  static QUANTUI_INLINE Floats lowered(Floats scales) { return kRaise == 1 ? scales : scales * splat(1.f / kRaise); }
-
-  static QUANTUI_INLINE Factors less_minimums(Floats scales, Floats minimums) {
-    return {lowered(scales), multiply_add(scales, splat(1 << (Bits - 1)), splat(0) - minimums)};
+  static QUANTUI_INLINE Floats floats(const uint8_t* group, unsigned at) {
+    return load_float16(group + 2 * kLanes * at);
   }
+  static QUANTUI_INLINE LaneBytes bytes(const uint8_t* group, unsigned at) { return lane_bytes(group + kLanes * at); }
+  static QUANTUI_INLINE Floats lowered(Floats scales) { return scales * splat(1.f / kRaise); }
 
-  const Scaling scaling_;
   const bool has_zeros_, wide_scales_;
   const float factor_;
   const LaneBytes levels_;
 };
+
+template <BlockType Type>
+using CodesOf =
+    Codes<form_of(Type).bits, 32, form_of(Type).scaling, 32 / form_of(Type).sub_block, form_of(Type).level_bits>;
+
+template <class One, class Other>
+constexpr bool kSame = false;
+template <class One>
+constexpr bool kSame<One, One> = true;
+
+template <class Reader, BlockType... Types>
+constexpr bool kReadsAny = (kSame<Reader, CodesOf<Types>> || ...);
 
 template <class Type>
 struct Named {
   using type = Type;
 };
 
-// Calls `body` with the `Codes` that reads a matrix, by name. Types that differ only in their scaling share one.
+// Calls `body` with the `Codes` that reads a matrix, by name. Types that are laid out alike share one.
 template <int Columns, int Type = int(BlockType::kCount) - 1, class Body>
-QUANTUI_INLINE auto with_codes(const Matrix& matrix, Body body) {
+auto with_codes(const Matrix& matrix, Body body) {
   if constexpr (Columns == 32 && Type > 0) {
-    constexpr const BlockForm& kForm = kBlockForms[Type];
     if (matrix.block_type != BlockType(Type)) return with_codes<Columns, Type - 1>(matrix, body);
-    return body(Named<Codes<kForm.bits, Columns, Columns / kForm.sub_block, kForm.level_bits>>{});
+    return body(Named<CodesOf<BlockType(Type)>>{});
   } else {
     return with_bits(matrix.bits, [&](auto bits) { return body(Named<Codes<decltype(bits)::value, Columns>>{}); });
   }

@@ -6,6 +6,10 @@ constexpr int kSlabColumns = 1024 / kTilePanels;                 // Unpacked, ha
 constexpr int kBatchTokens = 180 / kIntegerTile * kIntegerTile;  // That share an unpacked slab.
 static_assert(kSlabColumns % kMaxBlockColumns == 0 && kTilePanels <= 2);
 
+struct Factors {
+  Floats scales, shifts;
+};
+
 // One block of a panel, with a byte for each code.
 template <int Columns>
 struct Unpacked {
@@ -63,10 +67,11 @@ class Unpacker {
   QUANTUI_INLINE void unpack_factors(int block) const {
     QUANTUI_UNROLL for (int i = 0; i < kTilePanels * Reader::kParts; i++) {
       const int panel = i / Reader::kParts, part = i % Reader::kParts;
-      const Factors factors = reader_.factors(group_ + panel * apart_, done_ + part);
+      const uint8_t* group = group_ + panel * apart_;
       Factors& own = slab_.factors(block, panel, part);
-      store(reinterpret_cast<float*>(&own.scales), factors.scales);
-      if (slab_.has_shifts) store(reinterpret_cast<float*>(&own.shifts), factors.shifts);
+      const Floats scales = reader_.scales(group, done_ + part);
+      assign(own.scales, scales);
+      if (reader_.has_shifts()) assign(own.shifts, reader_.shifts(group, done_ + part, scales));
     }
   }
 
@@ -98,17 +103,18 @@ __attribute__((noinline)) void unpack_slab(Slab<Reader::kColumns>& slab) {
   }
 }
 
-// One that `Unpacks` a slab of 4-bit codes as it goes hides those stores behind its arithmetic.
+// One that `Unpacks` a slab of plain 4-bit codes as it goes hides those stores behind its arithmetic. Other codes gain
+// nothing by it.
 template <int Bits, int Parts, int Tokens, bool Unpacks, int Columns>
 __attribute__((noinline)) void fixed_tile(Slab<Columns>& slab, const Block<Columns>* inputs, Floats* totals) {
   constexpr int kSums = Tokens * kTilePanels, kSteps = Columns / Parts / 4;
-  const bool shifted = slab.has_shifts;
+  const bool has_shifts = slab.has_shifts;
   Unpacker<Codes<4, Columns>> packed(slab);
   for (int block = 0, end = slab.blocks; block < end; block++, inputs += Tokens) {
     if constexpr (Unpacks) packed.unpack_factors(block);
     QUANTUI_UNROLL for (int part = 0; part < Parts; part++) {
       Sums<Bits> sums[kSums];
-      QUANTUI_UNROLL for (int i = 0; i < kSums; i++) sums[i] = begin_sums<Bits, Parts>(inputs[i / kTilePanels], part);
+      QUANTUI_UNROLL for (int i = 0; i < kSums; i++) begin_part<Parts>(sums[i], inputs[i / kTilePanels], part);
       QUANTUI_UNROLL for (int step = part * kSteps; step < (part + 1) * kSteps; step++) {
         Bytes codes[kTilePanels];
         QUANTUI_UNROLL for (int p = 0; p < kTilePanels; p++) {
@@ -122,28 +128,28 @@ __attribute__((noinline)) void fixed_tile(Slab<Columns>& slab, const Block<Colum
         QUANTUI_UNROLL for (int i = 0; i < kSums; i++) {
           const Block<Columns>& own = inputs[i / kTilePanels];
           const Factors& factors = slab.factors(block, i % kTilePanels, part);
-          Floats total = multiply_add(sums[i].finish(), factors.scales * splat(own.scale), totals[i]);
-          if (with_shifts.value) total = multiply_add(factors.shifts, part_total<Parts>(own, part), total);
-          totals[i] = total;
+          Floats total = scaled(totals[i], sums[i], factors.scales, own);
+          if (decltype(with_shifts)::value) total = shifted<Parts>(total, factors.shifts, own, part);
+          assign(totals[i], total);
         }
       };
-      shifted ? add_up(Constant<true>{}) : add_up(Constant<false>{});
+      has_shifts ? add_up(Constant<true>{}) : add_up(Constant<false>{});
     }
     if constexpr (Unpacks) packed.next_block();
     slab.look_ahead();
   }
 }
 
-template <int Bits, int Parts, int MostTokens, bool Unpacks = false, int Columns>
+template <int Bits, int Parts, int MostTokens, int Columns>
 void vector_tile(Slab<Columns>& slab, const Block<Columns>* inputs, int tokens, Floats* totals) {
   with_count<MostTokens>(tokens,
-                         [&](auto n) { fixed_tile<Bits, Parts, decltype(n)::value, Unpacks>(slab, inputs, totals); });
+                         [&](auto n) { fixed_tile<Bits, Parts, decltype(n)::value, false>(slab, inputs, totals); });
 }
 
 // Adds a slab times one tile of tokens to their totals. A path with a tile unit brings its own.
 template <int Columns>
 struct VectorTiles {
-  static constexpr int kMostUnpackingTokens = kIntegerTile;
+  static constexpr bool kUnpacks = true;
 
   template <int Bits, int Parts>
   static void multiply(Slab<Columns>& slab, const Block<Columns>* inputs, int tokens, Floats* totals) {
@@ -154,14 +160,12 @@ struct VectorTiles {
 // What takes the slabs of one matrix.
 template <int Columns>
 struct SlabKernels {
-  using Tile = void (*)(Slab<Columns>&, const Block<Columns>* inputs, int tokens, Floats* totals);
-
   void (*unpack)(Slab<Columns>&);
-  Tile tile, unpacking_tile;
-  int most_unpacking_tokens;
+  void (*tile)(Slab<Columns>&, const Block<Columns>* inputs, int tokens, Floats* totals);
+  void (*unpacking_tile)(Slab<Columns>&, const Block<Columns>* inputs, Floats* totals);  // A full one. May be null.
 
   void multiply(Slab<Columns>& slab, bool first, const Block<Columns>* inputs, int tokens, Floats* totals) const {
-    if (first && tokens <= most_unpacking_tokens) return unpacking_tile(slab, inputs, tokens, totals);
+    if (first && unpacking_tile && tokens == kIntegerTile) return unpacking_tile(slab, inputs, totals);
     if (first) unpack(slab);
     tile(slab, inputs, tokens, totals);
   }
@@ -169,11 +173,14 @@ struct SlabKernels {
 
 template <int Columns, class Tiles>
 SlabKernels<Columns> slab_kernels(const Matrix& matrix) {
-  return with_codes<Columns>(matrix, [&](auto name) -> SlabKernels<Columns> {
+  return with_codes<Columns>(matrix, [](auto name) {
     using Reader = typename decltype(name)::type;
-    return {unpack_slab<Reader>, Tiles::template multiply<Reader::kSumBits, Reader::kParts>,
-            vector_tile<4, 1, Tiles::kMostUnpackingTokens, true, Columns>,
-            Reader::kSumBits == 4 && matrix.bits == 4 ? Tiles::kMostUnpackingTokens : 0};
+    SlabKernels<Columns> kernels = {unpack_slab<Reader>, Tiles::template multiply<Reader::kSumBits, Reader::kParts>,
+                                    nullptr};
+    if constexpr (Tiles::kUnpacks && kSame<Reader, Codes<4, Columns>>) {
+      kernels.unpacking_tile = fixed_tile<4, 1, kIntegerTile, true>;
+    }
+    return kernels;
   });
 }
 
@@ -185,7 +192,7 @@ void tile_panels(const SlabKernels<Columns>& kernels, const Matrix& matrix, cons
   const Block<Columns>* blocks = static_cast<const Block<Columns>*>(inputs.blocks);
   Slab<Columns> slab;
   slab.matrix = &matrix;
-  slab.has_shifts = has_shifts(matrix);
+  slab.has_shifts = matrix.has_zeros || has_minimums(form_of(matrix.block_type).scaling);
   slab.apart = panels > 1 ? panel_bytes(matrix) : 0;
   for (int column = 0; column < matrix.columns; column += kSlabColumns) {
     const int columns = lesser(kSlabColumns, matrix.columns - column), rest = matrix.columns - column - columns;

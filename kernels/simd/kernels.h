@@ -21,14 +21,11 @@
 
 template <template <int> class Tiles>
 void multiply(const Matrix& matrix, const Inputs& inputs, const Outputs& outputs, int first_panel, int end_panel) {
+  if (!is_integer(matrix)) return multiply_floats(matrix, inputs, outputs, first_panel, end_panel);
   const bool narrow = inputs.block_columns == 32;
-  auto kernel = narrow ? multiply_tiles<32, Tiles<32>> : multiply_tiles<64, Tiles<64>>;
-  if (!is_integer(matrix)) {
-    kernel = multiply_floats;
-  } else if (inputs.tokens == 1) {
-    kernel = narrow ? stream_panels<32> : stream_panels<64>;
-  }
-  kernel(matrix, inputs, outputs, first_panel, end_panel);
+  if ((narrow ? stream_panels<32> : stream_panels<64>)(matrix, inputs, outputs, first_panel, end_panel)) return;
+  (narrow ? multiply_tiles<32, Tiles<32>> : multiply_tiles<64, Tiles<64>>)(matrix, inputs, outputs, first_panel,
+                                                                           end_panel);
 }
 
 void round_ggml(const GgmlType& type, const GgmlPanel& panel, int first_row, int end_row) {

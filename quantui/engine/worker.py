@@ -206,7 +206,7 @@ class ModelWorker:
 
 def count_slots(sources: Sequence[Source], backend: str, context: int, kv_bits: int, free_bytes: int) -> int:
     """As many as could all fill their contexts. `sources` are the model and any draft model."""
-    room = free_bytes - IMPORT_BYTES - sum(map(running_bytes, sources))
+    room = free_bytes - IMPORT_BYTES - sum(running_bytes(source, backend) for source in sources)
     if backend == "cuda":
         room = min((gpu.free_bytes for gpu in usable_gpus(probe_gpus()[0])), default=0)
     caches = _cache_bytes(sources, backend, context, kv_bits)
@@ -244,7 +244,7 @@ def _work(connection: Connection, options: ModelOptions, client: Client, threads
             fetch_side_files(each)
         if client.loads_at_once:
             import torch  # noqa: F401 - or a second process would import it to trace the model.
-        needed = IMPORT_BYTES + sum(map(running_bytes, sources))
+        needed = IMPORT_BYTES + sum(running_bytes(each, options.backend) for each in sources)
         needed += _cache_bytes(sources, options.backend, options.context, options.kv_bits)
         defaults = read_generation_config(source.folder, source.config).sampling
         connection.send(ModelFacts(needed, source.quantized, defaults))

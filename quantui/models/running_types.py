@@ -26,6 +26,12 @@ def native_bytes(kind: str, weights: int) -> int:
     return weights // ggml_scheme(kind).group_size * NATIVE_BLOCK_BYTES[kind]
 
 
+def mixed_native_bytes(stored: int, weights: int) -> int:
+    """Roughly, for a mix of types that is not chosen yet. Only the codebook types grow much, and IQ3_XXS the most."""
+    widened = native_bytes("IQ3_XXS", weights)
+    return max(stored, min(widened, stored + widened - ggml_scheme("IQ3_XXS").nbytes((1, weights))))
+
+
 def running_bytes(source: Source, backend: str = "auto") -> int:
     """Of its weights once they are loaded, at most."""
     total, native = 0, backend not in ("torch", "cuda")

@@ -6,7 +6,6 @@ from quantui.backends.footprint import chat_bytes, expert_bytes, head_scheme
 from quantui.backends.placement import CPU
 from quantui.core.scheme import Scheme
 from quantui.methods.recipe import Recipe
-from quantui.models.running_types import BLOCKS_RUN_AS
 from quantui.models.spec import ModelSpec
 from quantui.planning.chat import as_loaded
 from quantui.planning.footprint import job_footprint
@@ -51,7 +50,8 @@ def break_down(prepared: Preparation, recipe: Recipe) -> Breakdown:
         if total
     ]
 
-    loaded = as_loaded(prepared.sizes[-1].output)
+    gpus = [share for share in plan.chat_placement if share.device != CPU]
+    loaded = as_loaded(spec, prepared.sizes[-1].output, bool(gpus))
     linears = loaded.linear_budget or linears_bytes(spec, loaded.scheme)
     empty, full = (chat_bytes(spec, plan.scheme, length, "auto", plan.kv_bits) for length in (0, plan.context))
 
@@ -60,9 +60,8 @@ def break_down(prepared: Preparation, recipe: Recipe) -> Breakdown:
         cache = min(total - weights, (full - empty) * blocks // spec.blocks)
         return MemoryUse(pool, {WEIGHTS: weights, CACHE: cache, WORKING: total - weights - cache}, available)
 
-    gpus = [share for share in plan.chat_placement if share.device != CPU]
     on_cpu = spec.blocks - sum(share.blocks for share in gpus)
-    head = head_bytes(spec, None if gpus else BLOCKS_RUN_AS if loaded.rounds_tables else loaded.scheme)
+    head = head_bytes(spec, None if gpus else loaded.scheme)
     uses = [chatting("RAM", on_cpu, 0 if gpus else head, plan.chat_peak_bytes, plan.available_ram_bytes)]
     uses += [
         chatting(f"VRAM on {gpu.device}", gpu.blocks, head * (gpu is gpus[-1]), gpu.vram_bytes, gpu.free_vram_bytes)

@@ -1,9 +1,10 @@
 """Where a job's result would run in chat, and the memory that it would take there."""
 
+import math
 from dataclasses import dataclass, replace
 
 from quantui.backends.cuda.support import model_obstacle
-from quantui.backends.footprint import IMPORT_BYTES, NO_8_BIT_CACHE, chat_bytes, expert_bytes, head_scheme
+from quantui.backends.footprint import IMPORT_BYTES, NO_8_BIT_CACHE, chat_bytes, expert_bytes
 from quantui.backends.placement import CPU, Share, place, planned_demand
 from quantui.core import front_end
 from quantui.core.paths import home
@@ -11,7 +12,7 @@ from quantui.core.units import format_size
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.hardware.gpu import HOST_BYTES, Gpu
 from quantui.hardware.memory import free_disk
-from quantui.models.running_types import BLOCKS_RUN_AS
+from quantui.models.running_types import BLOCKS_RUN_AS, mixed_native_bytes
 from quantui.models.spec import ModelSpec
 from quantui.planning.output import Output
 from quantui.planning.resources import chat_gpus
@@ -27,30 +28,33 @@ class ChatPlan:
     notes: list[str]
 
 
-def as_loaded(output: Output) -> Output:
-    """Which GGUF types a job chooses is not known yet, so all are taken to be of those that chat widens."""
-    if not (output.rounds_tables and output.allocation):
+def as_loaded(spec: ModelSpec, output: Output, on_gpu: bool) -> Output:
+    """Which GGUF types a job chooses is not known yet, so all are taken to be of those that a GPU widens."""
+    if not (output.rounds_tables and (allocation := output.allocation)):
         return output
-    return replace(output, scheme=BLOCKS_RUN_AS, allocation=None)
+    if on_gpu:
+        return replace(output, scheme=BLOCKS_RUN_AS, allocation=None)
+    linears, tables = (sum(map(math.prod, each.values())) for each in (spec.linear_shapes(), allocation.tables))
+    budget = mixed_native_bytes(allocation.budget * linears // (linears + tables), linears)
+    return replace(output, allocation=replace(allocation, budget=budget))
 
 
 def plan_chat(spec: ModelSpec, output: Output, context: int, ram: int, kv_bits: int = 16) -> ChatPlan:
-    gpus, notes, widened = chat_gpus(), [], as_loaded(output) != output
-    output = as_loaded(output)
+    gpus, notes, on_gpu = chat_gpus(), [], as_loaded(spec, output, on_gpu=True)
     if gpus and (obstacle := NO_8_BIT_CACHE if kv_bits == 8 else model_obstacle(spec, context)):
         gpus, notes = [], [f"Chat will use the CPU, since the cuda backend cannot run this model. {obstacle}"]
     needed, shares = _needs(spec, output, context, gpus, kv_bits)
     if gpus and shares[-1].device == CPU:
-        notes.append(f"Chat will use the CPU. {planned_demand(spec, output.scheme, context).shortage}")
+        notes.append(f"Chat will use the CPU. {planned_demand(spec, on_gpu.scheme, context).shortage}")
     elif gpus and shares[0].device == CPU:
         notes.append(f"VRAM is short, so chat will run {shares[0].blocks} of {spec.blocks} blocks on the CPU.")
-    if shares[-1].device != CPU and output.linear_budget is not None:
+    if shares[-1].device != CPU and on_gpu.linear_budget is not None:
         notes.append(
             "With a size target, the VRAM for chat is a rough guide. Loading places blocks by their real sizes."
         )
-    if widened:
+    if widened := shares[-1].device != CPU and on_gpu != output:
         notes.append(
-            "QuantUI's own chat holds most GGUF types at 8 bits, so it needs more memory for them than llama.cpp does."
+            "On a GPU, QuantUI holds most GGUF types at 8 bits, so it needs more memory for them than llama.cpp does."
         )
     if needed <= ram:
         return ChatPlan(needed, shares, [], notes)
@@ -101,13 +105,11 @@ def _needs(spec: ModelSpec, output: Output, context: int, gpus: list[Gpu], kv_bi
     shapes = spec.linear_shapes()
     shares = [Share(CPU, spec.blocks, 0)]
     if gpus:
-        needs = planned_demand(spec, output.scheme, context)
+        needs = planned_demand(spec, as_loaded(spec, output, on_gpu=True).scheme, context)
         if (shares := place(needs, gpus))[-1].device != CPU:  # The embeddings then stay in their file.
             return HOST_BYTES + IMPORT_BYTES + needs.ram_bytes(shares), shares
+    output = as_loaded(spec, output, on_gpu=False)
     held = chat_bytes(spec, output.scheme, context, "auto", kv_bits)
-    if output.rounds_tables:  # The head is then held as it is stored, not rounded to suit the blocks.
-        head = spec.vocab, spec.hidden
-        held += BLOCKS_RUN_AS.nbytes(head) - head_scheme(output.scheme.bits).nbytes(head)
     if output.linear_budget is not None:
         format = FORMATS[DEFAULT_FORMAT]
         held += output.linear_budget - sum(format.linear_bytes(shape, output.scheme) for shape in shapes.values())

@@ -83,7 +83,7 @@ def by_llama_quantize(floats, file, splitting, kind):
 
 @torch.no_grad()
 def exact_logits(model, ids):
-    """Chat rounds the K and IQ types to 8 bits, and a random DeltaNet makes much of so little."""
+    """The torch backend rounds the K and IQ types to 8 bits, and a random DeltaNet makes much of so little."""
     decoded = quantui.convert(model, f"{model}-decoded", format="float").output
     return AutoModelForCausalLM.from_pretrained(decoded, dtype=torch.float32)(torch.tensor([ids])).logits[0]
 

@@ -55,8 +55,8 @@ def check_products(kernels, kind, shapes, seed):
         found = kernels.linear(matrix, inputs)
         bound = 2 * weight.abs().unflatten(1, (-1, size)).amax(-1).repeat_interleave(size, 1)
         assert_product(found, rounded_to_int8(inputs, 64 if kind.name[:2] == "TQ" else 32), weight, bias, bound)
-        assert torch.equal(found[-1:], kernels.linear(matrix, inputs[-1:]))
-        assert torch.equal(found[:2], kernels.linear(matrix, inputs[:2]))
+        for count in range(1, 6):
+            assert torch.equal(found[-count:], kernels.linear(matrix, inputs[-count:]))
 
 
 def test_the_kernels_know_every_type_that_is_read():

@@ -89,7 +89,9 @@ def test_a_token_does_not_depend_on_its_neighbours(kernels, packer):
     inputs = torch.randn(19, 1152)
     for weight in (random_weight(IntScheme(4, 64, False), 70, 1152), torch.randn(70, 1152).bfloat16()):
         matrix = packer.matrix(weight)
-        assert torch.equal(kernels.linear(matrix, inputs), torch.cat([kernels.linear(matrix, x[None]) for x in inputs]))
+        together = kernels.linear(matrix, inputs)
+        for size in (1, 4, 5):
+            assert torch.equal(together, torch.cat([kernels.linear(matrix, some) for some in inputs.split(size)]))
 
 
 def test_zero_tiny_and_invalid_activations(kernels, packer):
