@@ -90,7 +90,7 @@ void route(const Route& settings, const float* logits, int experts, int chosen, 
   if (settings.kept_groups < settings.groups) keep_best_groups(settings, ranks, experts);
   for (int i = 0; i < chosen; i++) total += shares[i] = score(routes[i] = take_best(ranks, experts));
   if (!settings.normalized) {
-    total = settings.sigmoid;
+    total = settings.sigmoid ? 1 : 0;
     for (int i = 0; i < experts && !settings.sigmoid; i++) total += score(i);
   }
   for (int i = 0; i < chosen; i++) {

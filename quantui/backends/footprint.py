@@ -14,6 +14,8 @@ PROMPT_CHUNK = 180
 PAGE_POSITIONS = 64  # Also kPagePositions in kernels/pages.h.
 NO_8_BIT_CACHE = "It has no 8-bit KV cache."
 """Why the cuda backend is passed over."""
+STATE_COPIES = 3
+"""Of a ring or a recurrent state, at most. `slots` says why."""
 _MODEL_CLASS_BYTES = 100_000_000
 _SHARE_OF_MEMORY = 0.9
 
@@ -24,9 +26,9 @@ def weights_fit(weight_bytes: int, free_bytes: int) -> bool:
 
 
 def ring_pages(window: int, context: int) -> int:
-    """The pages that a sliding window goes round, or 0 if every position takes less than a ring and its copy."""
+    """The pages that a sliding window goes round, or 0 if every position takes less than a ring's copies."""
     pages = -(-(window + PROMPT_CHUNK + MOST_DRAFTED) // PAGE_POSITIONS)
-    return pages if window and 2 * pages * PAGE_POSITIONS < context else 0
+    return pages if window and STATE_COPIES * pages * PAGE_POSITIONS < context else 0
 
 
 def graph_to_run(spec: ModelSpec, context: int) -> Graph | str:
@@ -38,17 +40,17 @@ def graph_to_run(spec: ModelSpec, context: int) -> Graph | str:
 
 
 def cache_bytes(graph: Graph, context: int, cache_bits: int = 16) -> int:
-    """What the native decoder keeps for one sequence. Rings and recurrent states are held twice."""
+    """What the native decoder keeps for one sequence."""
     total = 0
     for operation, inputs, width, _ in graph.nodes:
         if isinstance(operation, Remember):
             position = sum(value.width * cache_bits // 8 + 4 * operation.heads for value in inputs)
-            total += position * (2 * PAGE_POSITIONS * ring_pages(operation.window, context) or context)
+            total += position * (STATE_COPIES * PAGE_POSITIONS * ring_pages(operation.window, context) or context)
         elif isinstance(operation, Convolve) and context:
-            total += 2 * 4 * width * (operation.taps.shape[-1] - 1 + MOST_DRAFTED)
+            total += STATE_COPIES * 4 * width * (operation.taps.shape[-1] - 1 + MOST_DRAFTED)
         elif isinstance(operation, Recur) and context:
             key_dim = inputs[1].width // operation.key_heads
-            total += 2 * 4 * (key_dim * width + MOST_DRAFTED * (width + (key_dim + 2) * inputs[3].width))
+            total += STATE_COPIES * 4 * (key_dim * width + MOST_DRAFTED * (width + (key_dim + 2) * inputs[3].width))
     return total
 
 

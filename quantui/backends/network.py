@@ -132,7 +132,9 @@ class NativeNetwork:
                 return native.Convolve(by_tap, self._floats(bias), 0, taps.shape[-1], native.Activation(curve))
             case graph.Recur(key_heads, log_decays, step_bias):
                 return native.Recur(keep(-values(log_decays).exp()), self._floats(step_bias), 0, key_heads)
-        return native.Join()  # An input has no settings.
+            case graph.Input():
+                return native.Input()
+        raise NotImplementedError(node.operation)
 
     def _floats(self, floats: Floats | None) -> int | None:
         return self._packer.floats(self._weights.floats(floats)) if floats else None

@@ -29,6 +29,10 @@ class Activation(Structure):
     _fields_ = (("curve", c_int), *_all(c_float, "alpha limit"))
 
 
+class Input(Structure):
+    """It has no settings."""
+
+
 class Turns(Structure):
     _fields_ = (("frequencies", c_void_p * 2), ("factors", c_float * 2))
 

@@ -1,7 +1,8 @@
 """One sequence's memory in the native engine, and how far back a step may go in it.
 
 Plain keys and values can be cut anywhere. A ring of pages has lost what its window left behind, and a recurrent state
-cannot be undone. So both are copied at the end of each prompt, near which the next turn of a chat goes on.
+cannot be undone. So both are copied at the end of each prompt, near which the next turn of a chat goes on, and
+where a text that had to be run again leaves the one before it, as requests with one system prompt do.
 """
 
 import ctypes
@@ -31,35 +32,60 @@ class _Span(NamedTuple):
     settled: int = 0
     """The tokens that its recurrences have taken in for good."""
 
+    def cut(self, position: int) -> "_Span":
+        """What is left of it once the text changes from there on."""
+        return self._replace(last=min(position, self.last)) if position >= self.first else _Span()
+
+
+class _Copy:
+    def __init__(self, size: int) -> None:
+        self.pages, self.span = Pages(size), _Span()
+
+    def fill(self, state: Pages, span: _Span) -> None:
+        self.span = _Span()  # In case it is interrupted.
+        ctypes.memmove(self.pages.address, state.address, state.size)
+        self.span = span
+
 
 class Slot:
     def __init__(self, memory: Memory) -> None:
         self.tokens: list[int] = []
         self._memory, self._pages, self._state = memory, Pages(memory.page_bytes), Pages(memory.state_bytes)
-        self._copy = Pages(memory.state_bytes)
-        self._span = self._copied = _Span()
+        self._copies = self._at_prompt, self._at_branch = _Copy(memory.state_bytes), _Copy(memory.state_bytes)
+        self._span, self._former = _Span(), list[int]()
         self._stretched = self._in_prompt = False
 
     def reusable(self, position: int) -> int:
-        return max((min(position, own.last) for own in (self._span, self._copied) if own.first <= position), default=0)
+        spans = self._span, *(copy.span for copy in self._copies)
+        return max((min(position, own.last) for own in spans if own.first <= position), default=0)
 
     def take(self, step: Step) -> int:
         """Takes the step's tokens, and gives the position from which they must be run."""
         if step.position > len(self.tokens):
             raise ValueError(f"A step at position {step.position} does not fit after {len(self.tokens)} tokens.")
+        if self._memory.state_bytes:
+            self._watch_for_branch(step)
         self.tokens[step.position :] = step.tokens
         stretched = len(self.tokens) > (self._memory.steady_positions or len(self.tokens))
         start, self._stretched = self.reusable(step.position) if stretched == self._stretched else 0, stretched
-        if not start:
-            self._span = _Span()
-        elif not self._span.first <= start <= self._span.last:
-            ctypes.memmove(self._state.address, self._copy.address, self._memory.state_bytes)
-            self._span = self._copied
-        self._span = self._span._replace(last=start)
-        self._copied = (
-            self._copied._replace(last=min(start, self._copied.last)) if start >= self._copied.first else _Span()
-        )
+        if start and not self._span.first <= start <= self._span.last:
+            copy, self._span = next(own for own in self._copies if own.span.first <= start <= own.span.last), _Span()
+            ctypes.memmove(self._state.address, copy.pages.address, self._state.size)
+            self._span = copy.span
+        for copy in self._copies:
+            copy.span = copy.span.cut(start)
+        self._span = self._span.cut(start) if start else _Span()
         return start
+
+    def _watch_for_branch(self, step: Step) -> None:
+        goes_back = step.position < len(self.tokens) - MOST_DRAFTED
+        if goes_back:
+            self._former = self.tokens[:]
+        shared = self._former[step.position : step.position + len(step.tokens)]
+        if shared != list(step.tokens):
+            self._former = []
+            if shared and not goes_back:
+                self._at_branch.fill(self._state, self._span)
 
     def begin(self, piece: Step) -> tuple[Segment, _Span]:
         """Until `finish`, it holds nothing sure, since a pass that fails leaves a state half changed."""
@@ -73,10 +99,9 @@ class Slot:
     def finish(self, piece: Step, span: _Span) -> None:
         self._span = span
         if piece.outputs and self._is_prompt(piece) and self._memory.state_bytes:
-            self._copied = _Span()
-            ctypes.memmove(self._copy.address, self._state.address, self._memory.state_bytes)
-            self._copied = span
+            self._at_prompt.fill(self._state, span)
         self._in_prompt = not piece.outputs
 
     def _is_prompt(self, piece: Step) -> bool:
-        return not piece.drafted and (len(piece.tokens) > 1 or not piece.outputs or self._in_prompt)
+        # A draft model's step may have two tokens.
+        return not piece.drafted and (len(piece.tokens) > 2 or not piece.outputs or self._in_prompt)

@@ -35,7 +35,7 @@ class GraphWeights:
     def linear(self, weight: Weight) -> Biased:
         module, shape = self.stored.module(weight), weight.stored_shape
         whole = self._read(self._checkpoint, module, shape)
-        bias = read_tensor(self._checkpoint, f"{module}.bias", shape[:1]) if weight.biased else None
+        bias = read_bias(self._checkpoint, module, shape[0]) if weight.biased else None
         if weight.part is None:
             return whole, bias
         rows = _indices(weight.part)

@@ -111,7 +111,7 @@ def test_an_8_bit_cache_is_close_and_smaller(family, name):
 def test_the_plan_counts_what_a_sequence_keeps(family, name, bits):
     memory = decoder_of(family(name), 4096, cache_bits=bits)._runner._network.memory
     planned = footprint.cache_bytes(running_spec(Checkpoint.open(family(name)).source).graph, 4096, bits)
-    assert planned == pytest.approx(memory.page_bytes + 2 * memory.state_bytes, rel=0.07)
+    assert planned == pytest.approx(memory.page_bytes + footprint.STATE_COPIES * memory.state_bytes, rel=0.07)
 
 
 def test_a_sliding_block_keeps_only_its_window(family):
@@ -145,6 +145,19 @@ def test_a_chats_next_turn_goes_on_from_near_the_end_of_its_last_prompt(family, 
         decoder.forward([Step(0, position, TOKENS[position : position + 5], 5, drafted=4)])
     positions = [700, 697, 440, 390, 20]
     assert [decoder.reusable(0, position) for position in positions] == [700, 697, 400, 390, 0]
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_requests_with_one_system_prompt_reuse_it_from_the_third_on(family, name):
+    decoder, starts = decoder_of(family(name)), []
+    for own in range(3):
+        text = TOKENS[:400] + TOKENS[400 + own :]
+        starts.append(decoder.reusable(0, 400))
+        for position in range(starts[-1], len(text), 180):
+            piece = text[position : position + 180]
+            found = decoder.forward([Step(0, position, piece, int(position + 180 >= len(text)))])
+    assert starts == [0, 0, 360]
+    np.testing.assert_array_equal(found, decoder.forward([Step(1, 0, text, 1)]))
 
 
 def test_long_rope_changes_frequencies_when_a_reply_outgrows_the_short_ones(family):
