@@ -64,9 +64,7 @@ class NativeDecoder:
         if not (self._prediction and self.most_drafted):
             return None
         network = self._network_of(self._prediction, on_block=lambda _: None)
-        layer = PredictionLayer(NetworkRunner(network, self._kernels), self._head.logits)
-        self._runner.follower = layer.follow
-        return layer
+        return PredictionLayer(self._runner, NetworkRunner(network, self._kernels), self._head.logits)
 
     def forward(self, steps: Sequence[Step]) -> Logits:
         check_steps(steps, self._context, self._head.vocab)

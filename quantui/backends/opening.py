@@ -11,6 +11,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep, ignore_steps
 from quantui.formats.reader import Checkpoint
 from quantui.models.registry import running_spec
+from quantui.models.spec import ModelSpec
 from quantui.models.validation import check_tensors
 
 log = logging.getLogger(__name__)
@@ -41,12 +42,23 @@ def open_decoder(
         log.warning("Using the slow torch backend. %s", why_none_is_native())
     if not why_transformers and chosen != "torch":
         return chosen, NativeDecoder(checkpoint, chosen, context, threads, on_step, cache_bits)
-    reason = why_transformers or "The torch backend has no decoder of its own."
-    if cache_bits != 16:
-        raise QuantUIError(f"Only QuantUI's own decoder has an 8-bit KV cache. {reason} Use a 16-bit cache.")
+    reason = general_path(spec, chosen, context)
+    require_cache(cache_bits, reason)
     from quantui.backends.transformers_decoder import TransformersDecoder  # Seconds' worth of imports.
 
     return chosen, TransformersDecoder(checkpoint, chosen, context, threads, on_step, reason)
+
+
+def general_path(spec: ModelSpec, backend: str, context: int) -> str:
+    """Why transformers would run the model on this backend, or an empty string."""
+    if isinstance(graph := graph_to_run(spec, context), str):
+        return graph
+    return "The torch backend has no decoder of its own." if backend == "torch" else ""
+
+
+def require_cache(bits: int, why_general: str) -> None:
+    if bits != 16 and why_general:
+        raise QuantUIError(f"Only QuantUI's own decoder has an 8-bit KV cache. {why_general} Use a 16-bit cache.")
 
 
 def _lacks_cache(bits: int) -> str:

@@ -66,11 +66,11 @@ class NetworkRunner:
             raise
         for piece, (_, span) in zip(pieces, begun, strict=True):
             self.slots[piece.slot].finish(piece, span)
-        if not (self.follower and pieces):
+        if not ((follower := self.follower) and pieces):
             return states
         wanted = []
         for piece, own in zip(pieces, np.split(states, np.cumsum([len(each.tokens) for each in pieces])), strict=False):
-            self.follower(piece, own)
+            follower(piece, own)
             wanted.append(own[len(own) - piece.outputs :])
         return np.concatenate(wanted)
 

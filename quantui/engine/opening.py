@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from quantui.backends.decoder import MOST_DRAFTED, Decoder
 from quantui.backends.drafter import Drafter
-from quantui.backends.footprint import graph_to_run
 from quantui.backends.native import NativeDecoder
-from quantui.backends.opening import open_decoder
+from quantui.backends.opening import general_path, open_decoder, require_cache
 from quantui.backends.registry import choose_backend
 from quantui.core.errors import QuantUIError, require_range
 from quantui.core.progress import OnStep, ignore_steps
@@ -43,22 +42,28 @@ def open_model(
 ) -> tuple[Processor, Decoder, Speculator | None]:
     require_range("context length", running.context, 2, MAX_CONTEXT)
     threads = choose_threads(running.threads)
-    choose_backend(running.backend)
+    chosen = choose_backend(running.backend)
     check_kv_bits(running.kv_bits)
     check_drafting(running.speculation, running.draft)
     checkpoint, draft = _checked(source), running.draft and _checked(running.draft)
     spec = running_spec(source)
     context = min(running.context, spec.max_positions)
+    require_cache(running.kv_bits, general_path(spec, chosen, context))
     if draft:
         small = running_spec(draft.source)
         reach = min(context + MOST_DRAFTED, small.steady_positions or small.max_positions)
         check_vocabulary(checkpoint, draft)
-        _require_drafting(source, context, running.backend)
-        _require_drafting(draft.source, reach, running.backend)
+        _refuse_drafting(source, general_path(spec, chosen, context))
+        _refuse_drafting(draft.source, general_path(small, chosen, reach))
+        if context > (spec.steady_positions or context):
+            _refuse_drafting(source, f"Its RoPE frequencies change past a context of {spec.steady_positions:,} tokens.")
 
     def opened(own: Checkpoint, length: int) -> tuple[str, Decoder]:
         fetch(own.source, on_step=on_download)
-        return open_decoder(own, running.backend, length, threads, on_step, running.kv_bits)
+        backend, decoder = open_decoder(own, running.backend, length, threads, on_step, running.kv_bits)
+        if draft and not decoder.most_drafted:
+            _refuse_drafting(own.source, f"The {backend} backend cannot take its tokens back.")
+        return backend, decoder
 
     backend, decoder = opened(checkpoint, context)
     processor = Processor(checkpoint, backend, context, decoder.general_path)
@@ -68,13 +73,7 @@ def open_model(
     return processor, decoder, Speculator(decoder.most_drafted, drafter, running.looks_up)
 
 
-def _require_drafting(source: Source, context: int, backend: str) -> None:
-    spec = running_spec(source)
-    obstacle = graph if isinstance(graph := graph_to_run(spec, context), str) else ""
-    if choose_backend(backend) == "torch":
-        obstacle = "The torch backend has no decoder of its own."
-    elif context > (spec.steady_positions or context):
-        obstacle = f"Its RoPE frequencies change past a context of {spec.steady_positions:,} tokens."
+def _refuse_drafting(source: Source, obstacle: str) -> None:
     if obstacle:
         raise QuantUIError(f"Drafting does not work with {source.name}. {obstacle} Leave the draft model out.")
 

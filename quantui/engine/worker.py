@@ -214,7 +214,7 @@ def count_slots(sources: Sequence[Source], backend: str, context: int, kv_bits: 
 
 
 def _contexts_served(spec: ModelSpec, context: int) -> range:
-    # Past its steady positions a model runs on a slower decoder, which a shorter context must not be given.
+    # Past its steady positions a model makes no guesses, and may run on a slower decoder. A shorter context need not.
     steady = spec.steady_positions
     shortest = steady + 1 if steady and context > steady else 2
     return range(shortest, (MAX_CONTEXT if context == spec.max_positions else context) + 1)

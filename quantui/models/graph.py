@@ -254,7 +254,10 @@ class Graph:
                 yield from (setting for setting in operation if isinstance(setting, Floats))
 
     @property
+    def routed_weight_count(self) -> int:
+        return sum(3 * op.number * op.inner * width for op, _, width, _ in self.nodes if isinstance(op, Experts))
+
+    @property
     def weight_count(self) -> int:
         """Of every linear but the head."""
-        routed = (3 * each.number * each.inner * width for each, _, width, _ in self.nodes if isinstance(each, Experts))
-        return sum(routed) + sum(rows * columns for rows, columns in (weight.shape for weight in self.weights()))
+        return self.routed_weight_count + sum(rows * columns for rows, columns in (own.shape for own in self.weights()))

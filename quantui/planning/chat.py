@@ -40,6 +40,8 @@ def as_loaded(spec: ModelSpec, output: Output, on_gpu: bool) -> Output:
 
 
 def plan_chat(spec: ModelSpec, output: Output, context: int, ram: int, kv_bits: int = 16) -> ChatPlan:
+    if output.rounds_tables:  # GGUF, which does not keep it.
+        spec = replace(spec, prediction_layer=None)
     gpus, notes, on_gpu = chat_gpus(), [], as_loaded(spec, output, on_gpu=True)
     if gpus and (obstacle := NO_8_BIT_CACHE if kv_bits == 8 else model_obstacle(spec, context)):
         gpus, notes = [], [f"Chat will use the CPU, since the cuda backend cannot run this model. {obstacle}"]
@@ -59,6 +61,7 @@ def plan_chat(spec: ModelSpec, output: Output, context: int, ram: int, kv_bits: 
     if needed <= ram:
         return ChatPlan(needed, shares, [], notes)
     every, chosen = expert_bytes(spec, output.scheme)
+    every += 2 * spec.prediction_layer.routed_weight_count if spec.prediction_layer else 0
     least = needed - every + chosen // spec.blocks  # A token takes its experts a block at a time.
     if every and least <= ram and shares[-1].device == CPU:
         # Experts are mapped from the file of packed weights, and the system keeps those that it has room for.

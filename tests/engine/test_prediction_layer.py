@@ -1,8 +1,10 @@
 """Multi-token-prediction layers. None is trained: they are random, or built to predict a model built to suit them."""
 
+import math
 import random
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,8 +16,14 @@ from transformers.modeling_layers import MtpModel
 import quantui
 from quantui.backends.decoder import Step
 from quantui.backends.opening import open_decoder
+from quantui.core.errors import QuantUIError
+from quantui.core.scheme import IntScheme
 from quantui.engine.lookup import Lookup
 from quantui.formats.reader import Checkpoint
+from quantui.models.registry import model_spec
+from quantui.planning.chat import plan_chat
+from quantui.planning.output import Output
+from quantui.sources.source import inspect_source
 from tests.formats.gguf_family_cases import CASES
 
 TOKENS = random.Random(0).choices(range(259), k=260)
@@ -118,3 +126,36 @@ def test_a_useless_or_damaged_layer_changes_no_reply(with_layer, cheap_guesses, 
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     assert quantui.load(folder).chat("Hi", **settings).tokens == plain.tokens
     assert "without its multi-token-prediction layer" in caplog.text
+
+
+@pytest.mark.parametrize("prompt", ["Hi", "A long prompt. " * 20], ids=["guessing", "reading"])
+def test_a_layer_that_fails_lets_go_of_the_model_and_its_caches(with_layer, cheap_guesses, caplog, prompt):
+    def out_of_memory(*_):
+        failures.append(prompt)
+        raise QuantUIError("There is not enough memory.")
+
+    folder, settings, failures = with_layer("qwen3_5"), {"max_tokens": 100, "seed": 0}, []
+    model = quantui.load(folder)
+    runner = model._scheduler._speculator._drafter._runner
+    runner.run = out_of_memory
+    assert (
+        model.chat(prompt, **settings).tokens == quantui.load(folder, speculation=False).chat(prompt, **settings).tokens
+    )
+    assert (len(failures), caplog.text.count("Drafting failed"), len(runner.slots)) == (1, 1, 0)
+
+
+def test_the_plan_counts_the_layer_only_where_it_is_held(with_layer):
+    spec = model_spec(source := inspect_source(with_layer("deepseek_v3")))
+    bare, output, ample = replace(spec, prediction_layer=None), Output(IntScheme(4, 32), 0), 1 << 40
+
+    def more(output, ram):
+        return plan_chat(spec, output, 2, ram).ram_bytes - plan_chat(bare, output, 2, ram).ram_bytes
+
+    stored = source.tensors
+    sizes = {name: 2 * math.prod(info.shape) for name, info in stored.items() if f"layers.{spec.blocks}." in name}
+    held = sum(size for name, size in sizes.items() if ".experts." not in name)
+    assert more(output, ample) == pytest.approx(sum(sizes.values()), rel=0.02)
+    assert more(replace(output, rounds_tables=True), ample) == 0
+    needed = plan_chat(bare, output, 2, ample).ram_bytes
+    short = plan_chat(spec, output, 2, needed + held + 4096).ram_bytes
+    assert short - plan_chat(bare, output, 2, needed - 1).ram_bytes == pytest.approx(held, rel=0.03)

@@ -265,7 +265,8 @@ def test_a_draft_may_be_padded_otherwise_and_have_a_shorter_context(tiny_model):
         ({"draft": True, "speculation": False}, "only with speculation"),
     ],
 )
-def test_options_that_cannot_work_are_refused(tiny_model, options, message):
+def test_options_that_cannot_work_are_refused(tiny_model, options, message, monkeypatch):
+    monkeypatch.setattr(opening, "fetch", lambda *_, **__: pytest.fail("Weights were fetched."))
     with pytest.raises(QuantUIError, match=message):
         quantui.load(tiny_model(), **options | ({"draft": tiny_model()} if "draft" in options else {}))
 
