@@ -191,7 +191,7 @@ def _matrices(nodes: Sequence[Node], scheme_of: SchemeOf) -> Iterator[_Matrix]:
     def sized(weight: Weight) -> tuple[int, Scheme | None]:
         return math.prod(weight.shape), scheme_of(weight, weight.shape[1])
 
-    stacks = defaultdict(list)
+    stacks: defaultdict[object, list[tuple[int, Scheme | None]]] = defaultdict(list)
     for operation, inputs, width, _ in nodes:
         match operation:
             case Linear(weight):

@@ -64,7 +64,8 @@ def _row_function(node: Node, weights: Weights, prepare: Prepare) -> _Function:
     def expert(experts: graph.Experts, number: int) -> _Function:
         return mlp(experts.activation, *(ExpertWeight(experts, node.width, number, part) for part in range(3)))
 
-    match operation := node.operation:
+    operation = node.operation
+    match operation:
         case graph.Linear(weight):
             return prepare(*weights.linear(weight))
         case graph.Mlp(gate, up, down, activation):
@@ -75,7 +76,8 @@ def _row_function(node: Node, weights: Weights, prepare: Prepare) -> _Function:
 
 
 def _sequence_function(number: int, node: Node, part: Part, weights: Weights) -> _Function | None:
-    match operation := node.operation:
+    operation = node.operation
+    match operation:
         case graph.Turns():
             return partial(_turns, weights.rotations(operation, node.width))
         case graph.Remember():
