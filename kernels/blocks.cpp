@@ -23,7 +23,8 @@ void put(uint8_t* to, Value value) {
 
 // `width` bits from bit `shift` of 16 bytes.
 Sixteen bits_of(const uint8_t* from, int shift, int width) {
-  return field<Sixteen>(from) >> shift & uint8_t((1 << width) - 1);
+  const uint8_t mask = (1 << width) - 1;
+  return field<Sixteen>(from) >> shift & mask;
 }
 
 // The 8 bits of a byte, each as a byte.

@@ -4,6 +4,7 @@ import math
 
 from quantui.core.ggml_types import ggml_scheme
 from quantui.core.scheme import IntScheme
+from quantui.sources.headers import TensorInfo
 from quantui.sources.mxfp4_tensors import CODES
 from quantui.sources.source import Source
 
@@ -34,12 +35,17 @@ def mixed_native_bytes(stored: int, weights: int) -> int:
 
 def running_bytes(source: Source, backend: str = "auto") -> int:
     """Of its weights once they are loaded, at most."""
-    total, native = 0, backend not in ("torch", "cuda")
-    for name, info in source.tensors.items():
-        if not info.in_blocks:
-            total += info.nbytes * (2 if name.endswith(f".{CODES}") and not native else 1)
-        elif native or info.dtype in _ALREADY_INTEGERS:
-            total += native_bytes(info.dtype, math.prod(info.shape))
-        else:
-            total += BLOCKS_RUN_AS.nbytes((1, math.prod(info.shape)))
-    return total
+    native = backend not in ("torch", "cuda")
+    return sum(_held_bytes(name, info, native) for name, info in source.tensors.items())
+
+
+def _held_bytes(name: str, info: TensorInfo, native: bool) -> int:
+    if not info.in_blocks:
+        doubles = info.dtype.startswith("F8_") or (name.endswith(f".{CODES}") and not native)
+        return info.nbytes * (2 if doubles else 1)
+    weights = math.prod(info.shape)
+    if info.widened and not (native and info.shape[-1] % BLOCKS_RUN_AS.group_size == 0):
+        return 2 * weights
+    if not info.widened and (native or info.dtype in _ALREADY_INTEGERS):
+        return native_bytes(info.dtype, weights)
+    return BLOCKS_RUN_AS.nbytes((1, weights))

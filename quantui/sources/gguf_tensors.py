@@ -48,10 +48,10 @@ def described(model: GgufModel, name: str, view: GgufView) -> TensorInfo:
     """A matrix that comes from blocks counts as quantized, even where it has to be widened."""
     stored = [model.tensors[each] for each in view.stored]
     first, weights = next((info for info in stored if info.in_blocks), stored[0]), math.prod(view.shape)
-    if keeps_type(model, name, view) or (first.in_blocks and _is_matrix(name, view)):
+    if (kept := keeps_type(model, name, view)) or (first.in_blocks and _is_matrix(name, view)):
         whole = first.shape == view.shape and not view.places[0].rule.steps
         nbytes = weights * first.nbytes // math.prod(first.shape)
-        return replace(first, shape=view.shape, nbytes=nbytes, offset=first.offset if whole else None)
+        return replace(first, shape=view.shape, nbytes=nbytes, offset=first.offset if whole else None, widened=not kept)
     return TensorInfo("F32", view.shape, 4 * weights, first.file)
 
 

@@ -46,6 +46,8 @@ class TensorInfo:
     """What it is put together from, unless it is stored as it stands. It is zero wherever no piece lies."""
     in_blocks: bool = False
     """Whether it is one of GGUF's quantized types, which keep scales and codes in one tensor."""
+    widened: bool = False
+    """Whether it is read as floats all the same, since its blocks hold its values in another order."""
 
     @property
     def is_float(self) -> bool:
