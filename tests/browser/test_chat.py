@@ -97,7 +97,7 @@ def test_stop_ends_the_reply_and_the_chat_goes_on(app, page, tiny_model):
     send(page, "Hello")
     expect(page.locator(".answer .backend")).to_have_text("torch")
     press(page, "Stop")
-    assert answers(page, 1)[0].locator(".tags .warn").inner_text() == "stopped"
+    assert answers(page, 1)[0].locator(".readings .warn").inner_text() == "stopped"
 
     page.get_by_label("Longest reply, in tokens").fill("5")
     page.get_by_label("Top-p").fill("most")

@@ -124,7 +124,7 @@ def test_conversations_and_a_batch_outlast_reloads_a_second_window_and_a_kill(pa
     (files / "broken.json").write_bytes(next(files.glob("*.json")).read_bytes()[:100])
     with app:
         page.goto(app.url + "?tab=chat")
-        expect(answers(page, 3)[2].locator(".tags .warn")).to_have_text("cut off when the app ended")
+        expect(answers(page, 3)[2].locator(".readings .warn")).to_have_text("cut off when the app ended")
         assert exported(page, "#transcript", "Export text").endswith("\n[Cut off when the app ended]\n")
 
         unfold(page, "Run a file of prompts")
