@@ -9,7 +9,7 @@ from quantui.core.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from quantui.api import Probe
-    from quantui.backends.placement import Share
+    from quantui.backends.cuda.placement import Share
     from quantui.backends.registry import BackendStatus
     from quantui.engine.bench import BenchResult, DraftResult
     from quantui.engine.reply import Reply

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from quantui.backends.cuda.placement import CPU
 from quantui.backends.footprint import chat_bytes, expert_bytes, head_scheme
-from quantui.backends.placement import CPU
 from quantui.core.scheme import Scheme
 from quantui.methods.recipe import Recipe
 from quantui.models.spec import ModelSpec

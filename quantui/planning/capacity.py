@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from quantui.backends.cuda.placement import CPU, place, planned_demand
 from quantui.backends.footprint import chat_bytes
-from quantui.backends.placement import CPU, place, planned_demand
 from quantui.core.scheme import IntScheme
 from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.hardware.gpu import Gpu

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
+from quantui.backends.cuda.placement import CPU, Share, place, planned_demand
 from quantui.backends.cuda.support import model_obstacle
 from quantui.backends.footprint import IMPORT_BYTES, NO_8_BIT_CACHE, chat_bytes, expert_bytes
-from quantui.backends.placement import CPU, Share, place, planned_demand
 from quantui.core import front_end
 from quantui.core.paths import home
 from quantui.core.units import format_size

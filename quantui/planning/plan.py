@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from quantui.backends.cuda.placement import Share
 from quantui.backends.cuda.support import NOT_RUN_ON_HARDWARE
 from quantui.backends.library import fastest_native, why_no_encoder
-from quantui.backends.placement import Share
 from quantui.calibration.checks import check_texts
 from quantui.core.errors import QuantUIError, require_range
 from quantui.core.front_end import remedy

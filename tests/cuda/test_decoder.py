@@ -8,8 +8,8 @@ from quantui.backends.cuda import decoder, int4, linear
 from quantui.backends.cuda.decoder import CudaDecoder
 from quantui.backends.cuda.gpu_stage import GpuStage
 from quantui.backends.cuda.graphs import Recorder
+from quantui.backends.cuda.placement import Share
 from quantui.backends.decoder import Step
-from quantui.backends.placement import Share
 from quantui.core.errors import QuantUIError
 from quantui.engine.model import load
 

@@ -7,12 +7,12 @@ import torch
 from quantui.backends.cuda import agreement, decoder, linear
 from quantui.backends.cuda.gpu_stage import GpuStage
 from quantui.backends.cuda.parts import inseparable_runs
+from quantui.backends.cuda.placement import Share, place, planned_demand
 from quantui.backends.cuda.rewinding import Rewinder
 from quantui.backends.cuda.support import model_obstacle
 from quantui.backends.cuda.weights import StoredWeights
 from quantui.backends.decoder import Step
 from quantui.backends.opening import open_decoder
-from quantui.backends.placement import Share, place, planned_demand
 from quantui.backends.slab_linear import SlabLinear
 from quantui.core.errors import QuantUIError
 from quantui.formats.reader import Checkpoint

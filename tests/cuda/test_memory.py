@@ -7,10 +7,10 @@ import torch
 
 import quantui
 from quantui.backends.cuda import decoder, sweep
+from quantui.backends.cuda.placement import demand, planned_demand
 from quantui.backends.cuda.weights import StoredWeights
 from quantui.backends.decoder import Step
 from quantui.backends.opening import open_decoder
-from quantui.backends.placement import demand, planned_demand
 from quantui.calibration.activations import Store
 from quantui.cli.summaries import of_plan
 from quantui.core.scheme import IntScheme

@@ -15,6 +15,7 @@ from quantui.backends.cuda.graphs import Recorder
 from quantui.backends.cuda.int4 import KernelChooser
 from quantui.backends.cuda.linear import TOKENS_FOR_EACH_KERNEL, Norm, TritonLinear
 from quantui.backends.cuda.parts import Part, block_count
+from quantui.backends.cuda.placement import CPU, Share, demand, place, state_floats
 from quantui.backends.cuda.plain import norm_gains, read
 from quantui.backends.cuda.rewinding import Rewinder
 from quantui.backends.cuda.selftest import kernel_problem
@@ -22,7 +23,6 @@ from quantui.backends.cuda.support import NOT_RUN_ON_HARDWARE, model_obstacle, u
 from quantui.backends.cuda.weights import Stack, StoredWeights
 from quantui.backends.decoder import MOST_DRAFTED, Logits, Step, check_steps
 from quantui.backends.in_torch import kernel_linears
-from quantui.backends.placement import CPU, Share, demand, place, state_floats
 from quantui.backends.slab_linear import SlabLinear
 from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy

@@ -5,7 +5,7 @@ from statistics import median
 
 import torch
 
-from quantui.backends.placement import FLUSH_BYTES
+from quantui.backends.cuda.placement import FLUSH_BYTES
 
 _TIMINGS = 9
 

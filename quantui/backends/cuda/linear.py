@@ -10,8 +10,8 @@ import triton
 from torch import Tensor
 
 from quantui.backends.cuda.linear_kernels import matrix_product, rms_norm, vector_product
+from quantui.backends.cuda.placement import shared_scheme, stored_bits
 from quantui.backends.cuda.weights import Stack, scheme_of
-from quantui.backends.placement import shared_scheme, stored_bits
 from quantui.core.scheme import GROUP_SIZES
 from quantui.core.weights import QuantizedWeight
 

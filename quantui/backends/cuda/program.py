@@ -18,10 +18,10 @@ from quantui.backends.cuda.attention import Attention, Cache, Rotation
 from quantui.backends.cuda.batch import Batch
 from quantui.backends.cuda.linear import Choices, Linear, Norm, TritonLinear
 from quantui.backends.cuda.parts import Part, expert_weights
+from quantui.backends.cuda.placement import state_floats
 from quantui.backends.cuda.plain import norm_gains, plain_operation, read
 from quantui.backends.cuda.recurrence import convolve, recur
 from quantui.backends.cuda.weights import Stack, Weights
-from quantui.backends.placement import state_floats
 from quantui.models import graph
 from quantui.models.graph import Floats, Node, Value
 

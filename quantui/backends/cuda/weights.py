@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantui.backends.cuda.parts import ExpertWeight, expert_weights
-from quantui.backends.placement import shared_scheme
+from quantui.backends.cuda.placement import shared_scheme
 from quantui.backends.positions import rope_frequencies
 from quantui.core.ggml_types import GgmlScheme
 from quantui.core.scheme import IntScheme
