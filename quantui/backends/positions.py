@@ -15,7 +15,7 @@ def rope_frequencies(
     config = config.get_text_config()
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     if layer_type and config.to_dict().get("per_layer_config"):
-        config = config.per_layer_config[layer_type]
+        config = config.per_layer_config[config.layer_types.index(layer_type)]
     try:
         if (kind := parameters["rope_type"]) == "default":
             frequencies, scale = 1 / parameters["rope_theta"] ** (torch.arange(0, width, 2) / width), 1.0

@@ -5,7 +5,7 @@ import functools
 import platform
 import struct
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 
@@ -23,7 +23,11 @@ def useful_cores(root: Path = Path("/")) -> int | None:
     only if there are enough of them to make up for that.
     """
     system = platform.system()
-    readers = {"Linux": functools.partial(_linux_speeds, root), "Darwin": _macos_speeds, "Windows": _windows_speeds}
+    readers: dict[str, Callable[[], Iterable[Fraction]]] = {
+        "Linux": functools.partial(_linux_speeds, root),
+        "Darwin": _macos_speeds,
+        "Windows": _windows_speeds,
+    }
     try:
         speeds = sorted(readers[system](), reverse=True) if system in readers else []
     except (OSError, ValueError):

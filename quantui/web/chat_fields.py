@@ -74,7 +74,8 @@ class ChatSettings:
             visible=limits is None,
         )
         # Trust is given to these models' code, and must not pass to the next that is named.
-        on([model.change for model in (*sides.models, self._draft)], None, outputs=self.own_code, js="() => false")
+        changes = [self._draft.change, *(model.change for model in sides.models)]
+        on(changes, None, outputs=self.own_code, js="() => false")
 
     @property
     def folded(self) -> dict[str, Any]:

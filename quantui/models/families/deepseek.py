@@ -44,9 +44,13 @@ def _latent_attention(g: Builder, x: Value) -> Value:
         x = g.norm(x, "self_attn.q_a_layernorm", epsilon=_LATENT_EPSILON)
     size = plain + turned
     both = g.weight("self_attn.q_b_proj" if config["q_lora_rank"] else "self_attn.q_proj", heads * size, x.width)
-    queries, turning = (g.times_weight(x, both.rows(*run, heads, size)) for run in ((0, plain), (plain, turned)))
+    queries, turning = (
+        g.times_weight(x, both.rows(at, rows, heads, size)) for at, rows in ((0, plain), (plain, turned))
+    )
     expansion = g.weight("self_attn.kv_b_proj", heads * (plain + value_dim), rank)
-    of_keys, of_values = (expansion.rows(*run, heads, plain + value_dim) for run in ((0, plain), (plain, value_dim)))
+    of_keys, of_values = (
+        expansion.rows(at, rows, heads, plain + value_dim) for at, rows in ((0, plain), (plain, value_dim))
+    )
     queries = g.add(HeadLinears(of_keys, transposed=True), heads * rank, queries)
     queries = g.join(queries, g.rotate(turning, turned, neighbours=neighbours), heads)
     latent = g.norm(latent, "self_attn.kv_a_layernorm", epsilon=_LATENT_EPSILON)

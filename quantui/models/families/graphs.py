@@ -23,7 +23,7 @@ DESCRIPTIONS: dict[str, Callable[[Builder], Graph]] = {
     **dict.fromkeys(("deepseek_v3", "glm4_moe", "glm4_moe_lite"), deepseek.deepseek),
 }
 # Given text alone, each of these is its text model and nothing more.
-WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "kimi_k2", "kimi_k25")
+WRAPPERS: tuple[str, ...] = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "kimi_k2", "kimi_k25")
 WRAPPERS += ("lfm2_vl", "mistral3", "idefics3", "smolvlm")
 _MALFORMED = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError)  # A config may hold anything.
 
