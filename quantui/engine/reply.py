@@ -114,8 +114,8 @@ class Reply:
     """Something the user should know, such as that early turns were left out."""
     sampling: Sampling = Sampling()
     """The settings that it was drawn with, the model's own filled in."""
-    general_path: str = ""
-    """Why transformers' code ran the model, or an empty string if QuantUI's own decoder did."""
+    general_path: str | None = None
+    """Why transformers' code ran the model, or an empty string if QuantUI's own decoder did. None if unknown."""
     drafted_tokens: int = 0
     """Guesses that were checked."""
     accepted_tokens: int = 0

@@ -76,7 +76,9 @@ class ChatRunner:
             assert judged.reply
             try:
                 with self._exclusively():
-                    worker = self._worker(answer)
+                    # Scoring makes no guesses, and the draft model may be gone.
+                    alone = replace(answer, model=replace(answer.model, draft=None))
+                    worker = self._worker(answer if self._in_memory(answer) else alone)
                     self._wait(worker.facts)
                     self._pool.load([worker])
                     self._wait(worker.loaded)

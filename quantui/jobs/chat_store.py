@@ -23,7 +23,7 @@ from quantui.jobs.conversation import ChatRun, Turn
 from quantui.jobs.owners import LOCAL_OWNER
 from quantui.jobs.prompts import Prompts
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TITLE_CHARACTERS = 200
 
 _Stamp = tuple[int, int, int]

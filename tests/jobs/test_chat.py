@@ -152,6 +152,11 @@ def test_a_result_drafts_for_its_original_and_is_counted_in_memory(service, load
     assert drafted.speed == drafted.reply.plain_tokens_per_second
     assert needs[1] == [needs[0][0], sum(needs[0]) - IMPORT_BYTES]
 
+    service.unload(Caller().owner)
+    drafted.model = replace(drafted.model, draft="/a/draft/that/was/deleted")
+    finished(service.compare([turns[1]], Caller()))
+    assert turns[1].disagreement.marks
+
 
 def test_a_public_app_takes_no_draft_model(service, pair):
     with pytest.raises(QuantUIError, match="runs no draft model"):

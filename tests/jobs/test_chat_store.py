@@ -75,6 +75,7 @@ def test_version_1_opens_and_a_reply_that_was_under_way_says_so():
     [turn] = app().find("old", ME).turns
     assert (turn.system, turn.prompt, turn.sampling.stop) == ("Be brief.", "Hi", (".",))
     assert (turn.answers[1].text, turn.answers[1].cut) == ("Hel", "cut off when the app ended")
+    assert turn.answers[1].reply.general_path is None  # It does not say which decoder ran.
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_version_1_opens_and_a_reply_that_was_under_way_says_so():
         *((VERSION_1 | change, "damaged") for change in ({"turns": []}, {"changed": 1e300})),
         (VERSION_1 | {"turns": [VERSION_1["turns"][0] | {"messages": [{"role": "user"}]}]}, "damaged"),
         (VERSION_1 | {"turns": [VERSION_1["turns"][0] | {"sampling": {"top_p": 9}}]}, "damaged"),
-        (VERSION_1 | {"version": 2}, "later QuantUI"),
+        (VERSION_1 | {"version": 3}, "later QuantUI"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_named_in_the_list_and_kept_until_deleted(content, cause):

@@ -65,5 +65,7 @@ def test_the_page_compares_speeds_without_what_guesses_gained():
 
 def test_the_page_says_which_decoder_ran():
     turn = turn_of("Hi", "a", "b")
-    turn.answers[1].reply = replace(turn.answers[1].reply, general_path=MARKUP)
+    assert "decoder" not in drawn("chat", turn)  # As in a conversation that was saved without it.
+    for answer, reason in zip(turn.answers.values(), ("", MARKUP), strict=True):
+        answer.reply = replace(answer.reply, general_path=reason)
     assert re.search(r">native decoder<.*>general path<.*&lt;img", drawn("chat", turn), re.DOTALL)
