@@ -58,6 +58,11 @@ class PartFiles:
     def next(self) -> Path:
         return self.path(len(self.sizes))
 
+    @property
+    def committed(self) -> bool:
+        """If not, no later attempt will look for them, so what is made of them need not be flushed before they go."""
+        return self._flushed > 0
+
     def take_next(self) -> None:
         self.sizes.append(self.next.stat().st_size)
 
@@ -118,7 +123,7 @@ class ShardWriter:
         for number, parts in enumerate(shards, 1):
             shard = SINGLE_FILE if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
             if not (self._folder / shard).exists():
-                _join(parts, self._folder / shard)
+                _join(parts, self._folder / shard, self._parts.committed)
             for part in parts:
                 part.unlink(missing_ok=True)
             tensors |= read_header(self._folder / shard)
@@ -146,7 +151,7 @@ def _header(metadata: dict[str, str], tensors: Iterable[tuple[str, str, Sequence
     return encode_header(entries)
 
 
-def _join(parts: list[Path], target: Path) -> None:
+def _join(parts: list[Path], target: Path, committed: bool) -> None:
     """Copy the parts' tensors into one safetensors file, and check each against what it was in memory."""
     tensors, checksums = list[tuple[str, TensorInfo, Path]](), dict[str, str]()
     for part in parts:
@@ -159,7 +164,7 @@ def _join(parts: list[Path], target: Path) -> None:
     # The format allows no gaps, so tensors stay aligned only if those of odd size come last.
     tensors.sort(key=lambda each: -math.gcd(each[1].nbytes, 8))
 
-    with atomic_write(target) as output:
+    with atomic_write(target) if committed else target.open("wb") as output:
         output.write(_header({"format": "pt"}, ((name, own.dtype, own.shape, own.nbytes) for name, own, _ in tensors)))
         flushed = 0
         for part, own in itertools.groupby(tensors, key=lambda each: each[2]):

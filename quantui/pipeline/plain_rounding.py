@@ -1,7 +1,11 @@
 """The block loop of plain rounding. Each linear goes from the source to the writer, and no model is built or run."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
@@ -15,6 +19,7 @@ from quantui.core.weights import QuantizedWeight
 from quantui.formats.reader import Checkpoint
 from quantui.methods.fallbacks import note_clipping
 from quantui.methods.grid import round_to_nearest
+from quantui.methods.quantizer import Quantized
 from quantui.models.registry import model_spec
 from quantui.models.stored_linears import read_linears, require_sound
 from quantui.models.sublayers import StoredLinear
@@ -30,20 +35,35 @@ def round_plainly(
     checkpoint: Checkpoint, schemes: Mapping[str, Scheme], device: torch.device, journal: Journal, on_step: OnStep
 ) -> None:
     """Give the writer every tensor that it lacks."""
-    blocks, rounder = model_spec(checkpoint.source).sublayers, _Rounder(checkpoint, schemes, device)
-    on_step(journal.last.blocks, len(blocks))
-    for index in range(journal.last.blocks, len(blocks)):
-        written = list(journal.last.written)
-        for linears in _batches(stored for sublayer in blocks[index] for stored in sublayer.all_linears()):
-            rounded = rounder.round(linears)
-            note_clipping(journal.warn, rounded)
-            weights = {f"{module}.weight": weight for module, weight in rounded.items()}
-            journal.writer.add(weights)
-            written += weights
-        journal.advance(blocks=index + 1, written=written)
-        logger.info("Block %d of %d is done", index + 1, len(blocks))
-        on_step(index + 1, len(blocks))
+    blocks, first = model_spec(checkpoint.source).sublayers, journal.last.blocks
+    batches = [list(_batches(stored for each in block for stored in each.all_linears())) for block in blocks]
+    rounder = _Rounder(checkpoint, schemes, device)
+    on_step(first, len(blocks))
+    with closing(_one_ahead(rounder.round, chain.from_iterable(batches[first:]))) as results:
+        for index in range(first, len(blocks)):
+            written = list(journal.last.written)
+            for rounded in islice(results, len(batches[index])):
+                note_clipping(journal.warn, rounded)
+                weights = {f"{module}.weight": weight for module, weight in rounded.items()}
+                journal.writer.add(weights)
+                written += weights
+            journal.advance(blocks=index + 1, written=written)
+            logger.info("Block %d of %d is done", index + 1, len(blocks))
+            on_step(index + 1, len(blocks))
     carry_over(checkpoint, journal.writer, set(journal.last.written))
+
+
+def _one_ahead(
+    round_batch: Callable[[list[StoredLinear]], Quantized], batches: Iterable[list[StoredLinear]]
+) -> Generator[Quantized, None, None]:
+    """Writing takes one thread as long as rounding does, so the next batch is rounded meanwhile."""
+    with ThreadPoolExecutor(1) as thread:
+        begun = deque[Future[Quantized]]()
+        for batch in batches:
+            begun.append(thread.submit(round_batch, batch))
+            if len(begun) > 1:
+                yield begun.popleft().result()
+        yield from (last.result() for last in begun)
 
 
 def _batches(linears: Iterable[StoredLinear]) -> Iterator[list[StoredLinear]]:
@@ -65,11 +85,11 @@ class _Rounder:
 
     def __init__(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme], device: torch.device) -> None:
         self._checkpoint, self._schemes, self._device = checkpoint, schemes, device
-        self._kernels = torch_kernels(torch.device("cpu"))
+        self._kernels = torch_kernels(torch.device("cpu"), spare=1)
 
-    def round(self, linears: Sequence[StoredLinear]) -> dict[str, QuantizedWeight]:
+    def round(self, linears: Sequence[StoredLinear]) -> Quantized:
         checkpoint, modules = self._checkpoint, [stored.module for stored in linears]
-        rounded, integers = dict[str, QuantizedWeight](), dict[str, tuple[Tensor, IntScheme]]()
+        rounded, integers = Quantized(), dict[str, tuple[Tensor, IntScheme]]()
         for module, weight in zip(modules, read_linears(checkpoint, linears, exact=True), strict=True):
             scheme = self._schemes[module]
             if isinstance(weight, QuantizedWeight) and isinstance(scheme, GgmlScheme) and scheme.name not in GRIDS:

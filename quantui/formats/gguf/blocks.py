@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import gguf
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,8 @@ INTEGER_KINDS = {"Q4_1", *_SYMMETRIC.values()}
 
 def encode(module: str, weight: QuantizedWeight) -> tuple[str, Tensor]:
     """The narrowest type that holds the weight exactly, and its bytes."""
+    if weight.int_scheme.bits == 4 and weight.scheme.symmetric:
+        return "Q4_0", _q4_0(half_scales(module, weight), weight.packed)
     weight = weight.recast(replace(weight.int_scheme, group_size=LEGACY_BLOCK))
     scheme, scales, zeros = weight.scheme, half_scales(module, weight)[..., None], weight.zero_points()[..., None]
     codes = weight.codes().unflatten(1, (-1, LEGACY_BLOCK))
@@ -46,6 +49,18 @@ def widened(rows: Tensor, kind: str, wider: str) -> Tensor:
     values = values.unflatten(1, (-1, LEGACY_BLOCK))
     scales = rows.view(torch.float16).unflatten(1, (values.shape[1], -1))[..., :1]
     return _join(scales, (values / scales).nan_to_num().round().to(torch.int8))
+
+
+def _q4_0(scales: Tensor, packed: Tensor) -> Tensor:
+    """The usual case, many times faster for moving sixteen codes at once. Byte i holds codes i and i + 16."""
+    words = packed.cpu().contiguous().numpy().view(np.uint64).ravel()
+    first, second, low = words[::2].copy(), words[1::2].copy(), np.uint64(0x0F0F_0F0F_0F0F_0F0F)
+    four = np.uint64(4)
+    even, odd = first & low | (second & low) << four, first >> four & low | second & ~low
+    pairs = odd.view(np.uint8).astype(np.uint16) << 8 | even.view(np.uint8)
+    blocks = np.empty((scales.numel(), len(first) // scales.numel()), [("scale", "f2"), ("codes", "V16")])
+    blocks["scale"], blocks["codes"] = scales.cpu().numpy().reshape(-1, 1), pairs.view("V16").reshape(blocks.shape)
+    return torch.from_numpy(blocks.view(np.uint8).reshape(len(packed), -1))
 
 
 def _nibbles(codes: Tensor) -> Tensor:

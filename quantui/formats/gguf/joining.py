@@ -10,13 +10,15 @@ import gguf
 import numpy as np
 from gguf import GGUFValueType
 
-from quantui.core.atomic_files import atomic_replace, fsync
+from quantui.core.atomic_files import atomic_replace, begin_flush, fsync
 from quantui.formats.destination import DamagedWorkError
 from quantui.formats.gguf import sizes
 from quantui.formats.gguf.modelfile import is_projector
 from quantui.formats.writer import checksum_of
 from quantui.sources.gguf_header import SUFFIX
 from quantui.sources.headers import read_range
+
+_FREED_AT_ONCE = 1 << 27  # Bytes of pieces. They go after a flush, and one for each tensor would be slow.
 
 
 class Piece(NamedTuple):
@@ -50,7 +52,14 @@ def begun_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob(f"*{SUFFIX}") if not is_projector(path.name))
 
 
-def join(folder: Path, stem: str, architecture: str, keys: Mapping[str, Any], tensors: Sequence[WaitingTensor]) -> Path:
+def join(
+    folder: Path,
+    stem: str,
+    architecture: str,
+    keys: Mapping[str, Any],
+    tensors: Sequence[WaitingTensor],
+    committed: bool,
+) -> Path:
     """Returns the first file. It may be cut short and run again: a piece goes only when it has read back whole."""
     groups = _split(tensors)
     endings = [f"-{number:05d}-of-{len(groups):05d}" * (len(groups) > 1) for number in range(1, len(groups) + 1)]
@@ -65,7 +74,7 @@ def join(folder: Path, stem: str, architecture: str, keys: Mapping[str, Any], te
                 writer.add_uint16(gguf.Keys.Split.LLM_KV_SPLIT_COUNT, len(groups))
                 writer.add_int32(gguf.Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, len(tensors))
             _begin(path, writer, group)
-        _fill(path, group)
+        _fill(path, group, committed)
     return paths[0]
 
 
@@ -104,22 +113,29 @@ def _begin(path: Path, writer: gguf.GGUFWriter, tensors: Sequence[WaitingTensor]
     atomic_replace(draft, path)
 
 
-def _fill(path: Path, tensors: Sequence[WaitingTensor]) -> None:
-    start = path.stat().st_size - _room(tensors)
-    for tensor in tensors:
-        places = [start]
-        with path.open("r+b") as file:
+def _fill(path: Path, tensors: Sequence[WaitingTensor], committed: bool) -> None:
+    start, copied = path.stat().st_size - _room(tensors), list[Path]()
+    with path.open("r+b") as file:
+        flushed = start
+        for tensor in tensors:
+            place = start
             for piece in tensor.pieces:
                 if piece.path.exists():
-                    file.seek(places[-1])
+                    file.seek(place)
                     file.writelines(read_range(piece.path, 0, piece.size))
-                places.append(places[-1] + piece.size)
-        fsync(path)
-        for piece, place in zip(tensor.pieces, places, strict=False):
-            if checksum_of(path, place, piece.size) != piece.checksum:
-                raise DamagedWorkError(piece.path)
-            piece.path.unlink(missing_ok=True)
-        start += sizes.padded(tensor.size)
+                    file.flush()
+                if checksum_of(path, place, piece.size) != piece.checksum:
+                    raise DamagedWorkError(piece.path)
+                copied.append(piece.path)
+                place += piece.size
+            begin_flush(file, start, place)
+            start += sizes.padded(tensor.size)
+            if start - flushed >= _FREED_AT_ONCE or tensor is tensors[-1]:
+                if committed:
+                    fsync(path)
+                for each in copied:
+                    each.unlink(missing_ok=True)
+                flushed, copied = start, []
 
 
 def _room(tensors: Sequence[WaitingTensor]) -> int:

@@ -97,7 +97,9 @@ class GgufWriter:
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         }
         stem, tensors = f"{self._metadata.name}-{size_name or main}", list(map(self._waiting, self._numbers))
-        path = join(self._folder, stem, self._architecture.name, keys | self._metadata.keys, tensors)
+        path = join(
+            self._folder, stem, self._architecture.name, keys | self._metadata.keys, tensors, self._parts.committed
+        )
         shutil.rmtree(self._parts.folder)
         text = f"FROM ./{path.name}\n{self._metadata.modelfile_settings}"
         (self._folder / MODELFILE).write_bytes(text.encode())
