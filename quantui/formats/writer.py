@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -166,13 +167,16 @@ def _join(parts: list[Path], target: Path, committed: bool) -> None:
 
     with atomic_write(target) if committed else target.open("wb") as output:
         output.write(_header({"format": "pt"}, ((name, own.dtype, own.shape, own.nbytes) for name, own, _ in tensors)))
-        flushed = 0
+        flushed, left = 0, Counter(part for _, _, part in tensors)
         for part, own in itertools.groupby(tensors, key=lambda each: each[2]):
             with part.open("rb") as source, Path(output.name).open("rb", buffering=0) as copy:
                 for name, info, _ in own:
                     source.seek(info.offset or 0)
                     if str(_copy_and_check(source, output, copy, info.nbytes)) != checksums.get(name):
                         raise DamagedWorkError(part)
+                    left[part] -= 1
+            if not (committed or left[part]):  # Before the system spends the disk's time on it.
+                part.unlink()
             if output.tell() - flushed >= _FLUSHED_AT_ONCE:
                 begin_flush(output, flushed, flushed := output.tell())
 

@@ -1,6 +1,7 @@
 """Describes a model to the formats, and asks them which runtimes load a checkpoint."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,9 +12,10 @@ from quantui.formats.description import ExpertSlice, Export, ModelDescription
 from quantui.formats.encoding import encoded_modules, encoding_of, float_type, plain_tensors
 from quantui.formats.module_names import float_matrices
 from quantui.models.gguf_export import gguf_architecture
-from quantui.models.layout import EMBEDDING, HEAD, Mixture
+from quantui.models.layout import EMBEDDING, HEAD
 from quantui.models.registry import model_spec
 from quantui.models.spec import ModelSpec
+from quantui.models.sublayers import StoredLinear
 from quantui.sources.gguf_families.registry import family_of
 from quantui.sources.source import Source, inspect_source
 
@@ -33,22 +35,22 @@ def describe_model(source: Source, spec: ModelSpec) -> ModelDescription:
     gguf = partial(gguf_architecture, family, source, spec, tables) if family else None
     model = ModelDescription(source, float_type(source), linears, tables, others, gguf=gguf)
     if structure is None:
-        sparse = sorted(spec.experts.blocks) if spec.experts else ()
-        return replace(model, float_linears=[Mixture().router(block) for block in sparse])
+        fused = _slices(spec.all_linears())
+        return replace(model, float_linears=spec.routers, fused=fused, transformers_joins_experts=not fused)
     return replace(
         model,
         blocks=structure.blocks,
         float_linears=structure.float_linears,
         paths={own.module: path for path, own in structure.linears.items() if own.module != path},
         transposed={own.module for own in structure.linears.values() if own.transposed},
-        fused={
-            own.module: ExpertSlice(*own.fused, own.shape[1], own.transposed)
-            for own in structure.fused_floats
-            if own.fused
-        },
+        fused=_slices(structure.fused_floats),
         transformers_joins_experts=structure.transformers_reads_experts,
         packing_faults=structure.transformers_obstacles,
     )
+
+
+def _slices(linears: Iterable[StoredLinear]) -> dict[str, ExpertSlice]:
+    return {own.module: ExpertSlice(*own.fused, own.shape[1], own.transposed) for own in linears if own.fused}
 
 
 def _tables(source: Source, spec: ModelSpec) -> dict[str, tuple[int, int]]:

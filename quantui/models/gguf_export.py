@@ -10,6 +10,7 @@ from quantui.formats.description import GgufArchitecture, GgufMatrix
 from quantui.formats.encoding import encoded_modules
 from quantui.models.families.llama import FAMILIES
 from quantui.models.layout import EMBEDDING, HEAD
+from quantui.models.registry import traced
 from quantui.models.spec import ModelSpec
 from quantui.sources.gguf_families.family import BODY, Family, UnsupportedError
 from quantui.sources.gguf_families.registry import is_for_drafts, is_unused, rules_of
@@ -25,6 +26,8 @@ _NO_DRAFTS = "The multi-token-prediction layer is not written, so llama.cpp cann
 def gguf_architecture(
     family: Family, source: Source, spec: ModelSpec, tables: Mapping[str, tuple[int, int]]
 ) -> GgufArchitecture:
+    if not (spec.structure or spec.like_llama):  # GGUF's keys need the config with all of transformers' defaults.
+        spec = traced(source)[0]
     try:
         return _architecture(family, source, spec, tables)
     except UnsupportedError as error:

@@ -11,7 +11,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.subprocess_call import call_in_subprocess
 from quantui.formats.encoding import encoding_of
 from quantui.hardware.memory import trim_heap
-from quantui.models.families import llama
+from quantui.models.families import granite_moe_spec, llama
 from quantui.models.families.graphs import graph_of, may_have_graph, prediction_layer_of
 from quantui.models.graph import Graph
 from quantui.models.spec import GENERATES, MAX_BLOCKS, MAX_SIZE, ModelSpec
@@ -34,6 +34,9 @@ def model_spec(source: Source) -> ModelSpec:
     """For a family with no file, this takes some seconds the first time."""
     if describe := _own_file(source.config):
         return _once(repr(source.config), partial(describe, source.config))
+    if source.config.get("model_type") == "granitemoe" and _has_usual_blocks(source.config):
+        identity = "stated", repr(source.config), *source.tensors.items()
+        return _once(identity, lambda: granite_moe_spec.describe(source) or _traced(source, like_llama=False))
     return _traced(source, like_llama=False)
 
 
@@ -45,9 +48,12 @@ def running_spec(source: Source) -> ModelSpec:
 
 
 def _own_file(config: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], ModelSpec] | None:
-    # Llama's blocks are all alike, and look only back.
-    usual = not config.get("per_layer_config") and config.get("is_causal", True)
-    return _FAMILIES.get(str(config.get("model_type"))) if usual else None
+    return _FAMILIES.get(str(config.get("model_type"))) if _has_usual_blocks(config) else None
+
+
+def _has_usual_blocks(config: Mapping[str, Any]) -> bool:
+    """Llama's blocks are all alike, and look only back."""
+    return not config.get("per_layer_config") and bool(config.get("is_causal", True))
 
 
 def _untraced(source: Source) -> ModelSpec:

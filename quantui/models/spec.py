@@ -41,6 +41,8 @@ class ModelSpec:
     """Whether its parts are where `layout` says."""
     experts: Experts | None = None
     """If it is like Llama."""
+    routers: tuple[str, ...] = ()
+    """Their paths in transformers' model, if it was not traced."""
     prediction_layer: Graph | None = field(default=None, hash=False, compare=False)
     """Its multi-token-prediction layer, if the checkpoint holds one that the native decoder can run."""
     structure: Structure | None = None

@@ -56,7 +56,7 @@ def round_plainly(
 def _one_ahead(
     round_batch: Callable[[list[StoredLinear]], Quantized], batches: Iterable[list[StoredLinear]]
 ) -> Generator[Quantized, None, None]:
-    """Writing takes one thread as long as rounding does, so the next batch is rounded meanwhile."""
+    """Writing takes one thread, and nearly as long as rounding, so the next batch is rounded meanwhile."""
     with ThreadPoolExecutor(1) as thread:
         begun = deque[Future[Quantized]]()
         for batch in batches:
@@ -85,7 +85,7 @@ class _Rounder:
 
     def __init__(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme], device: torch.device) -> None:
         self._checkpoint, self._schemes, self._device = checkpoint, schemes, device
-        self._kernels = torch_kernels(torch.device("cpu"), spare=1)
+        self._kernels = torch_kernels(torch.device("cpu"))
 
     def round(self, linears: Sequence[StoredLinear]) -> Quantized:
         checkpoint, modules = self._checkpoint, [stored.module for stored in linears]

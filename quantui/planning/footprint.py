@@ -103,7 +103,7 @@ def job_footprint(spec: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = 
         sublayer, cost = work.sublayer, method.cost(work)
         largest = max((math.prod(each.shape) for each in sublayer.linears.values()), default=0)
         per_token, inner = _activations(spec, sublayer), _inner_width(spec, sublayer)
-        attends = spec.like_llama or any(fold.rotates for fold in sublayer.folds)
+        attends = spec.structure is None or any(fold.rotates for fold in sublayer.folds)
         # transformers' code for a recurrent layer saves about twice what attention does.
         saved = (6 if sublayer.mixes_tokens and not attends else 3) * recipe.length * per_token
         # The source's copy of one matrix is there while it loads, and a backward pass keeps all its activations.

@@ -75,6 +75,7 @@ def describe(config: Mapping[str, Any]) -> ModelSpec:
         experts_per_token=experts.per_token if experts else 0,
         like_llama=True,
         experts=experts,
+        routers=tuple(map(Mixture().router, sorted(experts.blocks) if experts else ())),
     )
     sublayers = tuple(_sublayers(spec, index) for index in range(spec.blocks))
     return replace(spec, sublayers=sublayers, graph=graph_of(model_type, _with_defaults(settings, experts)))
