@@ -95,6 +95,8 @@ class ModelDescription:
     """None if the family has no mapping. The call refuses a model that llama.cpp would run wrongly."""
     size_name: str = ""
     """What a mix of GGUF types is called in its file's name, such as Q4_K_M or 250MB."""
+    header_room: int = 0
+    """As `ShardWriter` takes it."""
 
 
 @dataclass(frozen=True)

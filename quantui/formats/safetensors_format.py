@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from quantui.core.scheme import GROUP_SIZES, IntScheme, Scheme
 from quantui.formats.base import Encoding, Format, ModelWriter
 from quantui.formats.description import Export, MatrixShape, ModelDescription, PackingFault
+from quantui.formats.destination import SHARD_BYTES
 from quantui.formats.module_names import FloatNames, is_expert
 from quantui.formats.vllm_rules import vllm_obstacle
 from quantui.sources.headers import words
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 HEADER_ENTRY_BYTES = 140
 """An upper bound on a tensor's entry in the header."""
+_MOST_HEADER_SHARE = 0.005
 
 
 class SafetensorsFormat(Format):
@@ -55,6 +57,14 @@ class SafetensorsFormat(Format):
 
     def other_bytes(self, model: ModelDescription) -> int:
         return sum(size + HEADER_ENTRY_BYTES for size in model.other_bytes)
+
+    def header_room(self, model: ModelDescription, scheme: Scheme) -> int:
+        """An upper bound on the header. 0 if there are several shards, or if that room would show in the size."""
+        shapes = model.linears.values()
+        size = sum(self.linear_bytes(shape, scheme) for shape in shapes) + self.other_bytes(model)
+        entries = sum(len(self.tensor_bytes(shape, scheme)) for shape in shapes) + len(model.other_bytes)
+        room = 8 * words(entries * HEADER_ENTRY_BYTES, 1, 8)
+        return room if room / _MOST_HEADER_SHARE <= size <= SHARD_BYTES else 0
 
     def writer(
         self, folder: Path, model: ModelDescription, config: Callable[[], dict[str, Any]], warn: Callable[[str], None]

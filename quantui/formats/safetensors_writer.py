@@ -27,7 +27,7 @@ class SafetensorsWriter:
     ) -> None:
         """With `fuses`, experts go back into the float tensors that the model keeps them in."""
         self._folder, self._model, self._encode, self._json_files = folder, model, encode, json_files
-        self._shards = ShardWriter(folder)
+        self._shards = ShardWriter(folder, header_room=model.header_room)
         self._schemes: dict[str, Scheme] = {}
         self._fused = model.fused if fuses else {}
         self._experts = FusedExperts(folder, self._fused, model.dtype)

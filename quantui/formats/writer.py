@@ -6,9 +6,9 @@ import math
 import shutil
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,6 +22,14 @@ from quantui.sources.headers import INDEX_FILE, SINGLE_FILE, TensorInfo, encode_
 
 _COPIED_AT_ONCE, _FLUSHED_AT_ONCE = 1 << 20, 1 << 24
 _TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_SHARD_METADATA = {"format": "pt"}
+
+
+class _Entry(NamedTuple):
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    size: int
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -84,9 +92,53 @@ class PartFiles:
                 raise DamagedWorkError(path)
 
 
+class _Draft:
+    """Tensors in their final places, behind room for a header. It becomes the one shard, or else the first part."""
+
+    def __init__(self, path: Path, room: int) -> None:
+        self._path, self._room, self._flushed = path, room, 0
+        self._entries, self._checksums = list[_Entry](), dict[str, str]()
+
+    def add(self, entries: Iterable[_Entry], checksums: dict[str, str], data: Iterable[memoryview]) -> None:
+        with self._path.open("ab" if self._entries else "wb") as file:
+            file.writelines(data if self._entries else [bytes(self._room), *data])
+            file.flush()
+            if file.tell() - self._flushed >= _FLUSHED_AT_ONCE:
+                begin_flush(file, self._flushed, file.tell())
+                self._flushed = file.tell()
+        self._entries += entries
+        self._checksums |= checksums
+
+    def become_shard(self, target: Path) -> bool:
+        """Unless the header does not fit, or a tensor would lie unaligned."""
+        header = _header(_SHARD_METADATA, self._entries, self._room)
+        if len(header) > self._room or any(entry.size % 8 for entry in self._entries):
+            return False
+        with self._path.open("r+b") as file:
+            file.write(header)
+            file.flush()
+            for entry in self._entries:
+                checksum = 0
+                for size in _pieces(entry.size):
+                    checksum = zlib.crc32(file.read(size), checksum)
+                if str(checksum) != self._checksums[entry.name]:
+                    raise DamagedWorkError(self._path)
+        self._path.replace(target)
+        return True
+
+    def become_part(self, target: Path) -> None:
+        with target.open("wb") as file:
+            file.write(_header(self._checksums, self._entries))
+            file.writelines(read_range(self._path, self._room, sum(entry.size for entry in self._entries)))
+        self._path.unlink()
+
+
 class ShardWriter:
-    def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+    def __init__(self, folder: Path, shard_bytes: int = SHARD_BYTES, header_room: int = 0) -> None:
+        """`header_room` is for a result of one shard that may need no commit, and is then written only once."""
         self._folder, self._shard_bytes, self._parts = folder, shard_bytes, PartFiles(folder)
+        self._header_room = header_room
+        self._draft: _Draft | None = None
 
     def add(self, tensors: dict[str, Tensor]) -> None:
         if not tensors:  # As from a block whose norms have no weights. An empty part would not read back.
@@ -96,7 +148,11 @@ class ShardWriter:
         # safetensors' own writer would take longer over a mixture's thousands of tensors than rounding them does.
         data = {name: _bytes_of(tensor) for name, tensor in tensors.items()}
         checksums = {name: str(zlib.crc32(own)) for name, own in data.items()}
-        entries = ((name, _TYPE_NAMES[own.dtype], own.shape, data[name].nbytes) for name, own in tensors.items())
+        entries = [_Entry(name, _TYPE_NAMES[own.dtype], own.shape, data[name].nbytes) for name, own in tensors.items()]
+        if self._header_room and not self._parts.sizes:
+            self._draft = self._draft or _Draft(self._parts.folder / "draft", self._header_room)
+            self._draft.add(entries, checksums, data.values())
+            return
         with self._parts.next.open("wb") as file:
             file.write(_header(checksums, entries))
             file.writelines(data.values())
@@ -104,13 +160,25 @@ class ShardWriter:
 
     def commit(self) -> list[int]:
         """Puts all that was added on the disk. Returns what `rewind` needs to come back here, in any process."""
+        self._end_draft()
         return self._parts.commit()
 
     def rewind(self, state: Sequence[int]) -> None:
+        self._draft = None
         self._parts.rewind(state, joining=any(self._folder.glob("model*.safetensors")))
+
+    def _end_draft(self) -> None:
+        if self._draft:
+            self._draft.become_part(self._parts.next)
+            self._parts.take_next()
+            self._draft = None
 
     def finish(self) -> dict[str, TensorInfo]:
         """After a commit, it may be cut short and run again: a shard's parts go only when it has read back whole."""
+        if self._draft and self._draft.become_shard(self._folder / SINGLE_FILE):
+            shutil.rmtree(self._parts.folder)
+            return read_header(self._folder / SINGLE_FILE)
+        self._end_draft()
         shards: list[list[Path]] = []
         room = 0
         for number, size in enumerate(self._parts.sizes):
@@ -142,14 +210,17 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-def _header(metadata: dict[str, str], tensors: Iterable[tuple[str, str, Sequence[int], int]]) -> bytes:
-    """From each tensor's name, type, shape and bytes, in the file's order."""
+def _header(metadata: dict[str, str], tensors: Iterable[_Entry], length: int = 0) -> bytes:
     entries: dict[str, Any] = {"__metadata__": metadata}
     offset = 0
     for name, dtype, shape, size in tensors:
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}
         offset += size
-    return encode_header(entries)
+    return encode_header(entries, length)
+
+
+def _pieces(size: int) -> Iterator[int]:
+    return (min(_COPIED_AT_ONCE, size - done) for done in range(0, size, _COPIED_AT_ONCE))
 
 
 def _join(parts: list[Path], target: Path, committed: bool) -> None:
@@ -166,7 +237,9 @@ def _join(parts: list[Path], target: Path, committed: bool) -> None:
     tensors.sort(key=lambda each: -math.gcd(each[1].nbytes, 8))
 
     with atomic_write(target) if committed else target.open("wb") as output:
-        output.write(_header({"format": "pt"}, ((name, own.dtype, own.shape, own.nbytes) for name, own, _ in tensors)))
+        output.write(
+            _header(_SHARD_METADATA, (_Entry(name, own.dtype, own.shape, own.nbytes) for name, own, _ in tensors))
+        )
         flushed, left = 0, Counter(part for _, _, part in tensors)
         for part, own in itertools.groupby(tensors, key=lambda each: each[2]):
             with part.open("rb") as source, Path(output.name).open("rb", buffering=0) as copy:
@@ -185,8 +258,8 @@ def _copy_and_check(source: BinaryIO, output: BinaryIO, copy: BinaryIO, size: in
     """The checksum of what reads back from `copy`, which is the output's file."""
     checksum = 0
     copy.seek(output.tell())
-    for done in range(0, size, _COPIED_AT_ONCE):
-        written = output.write(source.read(min(_COPIED_AT_ONCE, size - done)))
+    for piece in _pieces(size):
+        written = output.write(source.read(piece))
         output.flush()
         checksum = zlib.crc32(copy.read(written), checksum)
     return checksum

@@ -226,7 +226,8 @@ class _Attempt:
     def _begin(self, size: PreparedSize) -> None:
         (folder := self._folder_of(size)).mkdir(parents=True, exist_ok=True)
         journal, recipe = self._journal, size.recipe
-        journal.begin_size(open_writer(folder, recipe.format, self._checkpoint, journal.warn, recipe))
+        plain_scheme = size.output.scheme if recipe.is_plain else None
+        journal.begin_size(open_writer(folder, recipe.format, self._checkpoint, journal.warn, recipe, plain_scheme))
 
     def _folder_of(self, size: PreparedSize) -> Path:
         return self._workspace.sizes / size.name if self._several else self._workspace.result

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from quantui.core.scheme import Scheme
 from quantui.formats.base import ModelWriter
 from quantui.formats.description import ModelDescription
 from quantui.formats.encoding import FLOAT_TYPES, float_type
 from quantui.formats.parts import narrowest_exact
 from quantui.formats.reader import Checkpoint
 from quantui.formats.registry import FORMATS
+from quantui.formats.safetensors_format import SafetensorsFormat
 from quantui.methods.recipe import Recipe
 from quantui.models.export import describe_model
 from quantui.models.families.granite_moe import GraniteAsMixtral, mixtral_config
@@ -24,9 +26,17 @@ from quantui.sources.source import Source
 
 
 def open_writer(
-    folder: Path, format: str, checkpoint: Checkpoint, warn: Callable[[str], None], recipe: Recipe | None = None
+    folder: Path,
+    format: str,
+    checkpoint: Checkpoint,
+    warn: Callable[[str], None],
+    recipe: Recipe | None = None,
+    plain_scheme: Scheme | None = None,
 ) -> ModelWriter:
-    """Needs the checkpoint's side files, but not yet its weights. With no `recipe`, every value is kept."""
+    """Needs the checkpoint's side files, but not yet its weights. With no `recipe`, every value is kept.
+
+    `plain_scheme` is that of plain rounding, whose result is likely to be whole before its first commit.
+    """
 
     def writer_for(model: ModelDescription) -> ModelWriter:
         return FORMATS[format].writer(folder, model, lambda: _saved_config(model.source), warn)
@@ -35,10 +45,14 @@ def open_writer(
     model = describe_model(source, model_spec(source))
     if recipe and mixes_gguf_types(recipe):
         model = replace(model, size_name=size_name(size_of(recipe)))
+    if plain_scheme and isinstance(own := FORMATS[format], SafetensorsFormat):
+        model = replace(model, header_room=own.header_room(model, plain_scheme))
     if not (recipe and saved_as_mixtral(source, recipe)):
         return writer_for(model)
     granite = checkpoint.model_config()
-    mixtral = ModelDescription(replace(source, config=mixtral_config(source.config, granite)), model.dtype)
+    mixtral = ModelDescription(
+        replace(source, config=mixtral_config(source.config, granite)), model.dtype, header_room=model.header_room
+    )
     return GraniteAsMixtral(granite, writer_for(mixtral), writer_for(model))
 
 

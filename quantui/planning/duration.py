@@ -17,30 +17,33 @@ from quantui.planning.footprint import (
     REPORT_LENGTH,
     REPORT_WINDOWS,
     SAMPLED_EXPERTS,
+    builds_model,
     sensitivity_tokens,
     trial_windows,
     units,
 )
 
 _START = 4e11  # Imports and tracing, in the multiply-adds that take as long.
+_PER_PLAIN_WEIGHT, _PER_PLAIN_GGUF_WEIGHT = 130, 330  # From the source to the disk.
 _PER_TRIED_COLUMN = 5e6
 _SHARE_OF_TESTED_RATE = 0.75
-_TEST_SIZE, _TEST_SECONDS, _BRIEF_TEST_SECONDS = 768, 0.4, 0.05
+_TEST_SIZE, _TEST_SECONDS, _FEWEST_PRODUCTS = 768, 0.4, 8
 
 
 @functools.cache
-def multiply_rate(seconds: float = _TEST_SECONDS) -> float:
+def multiply_rate(brief: bool = False) -> float:
     """float32 multiply-adds a second, on the default number of threads."""
     matrix = np.ones((_TEST_SIZE, _TEST_SIZE), np.float32)
     times = [time.perf_counter()]
-    while times[-1] - times[0] < seconds:
+    while len(times) < _FEWEST_PRODUCTS or times[-1] - times[0] < (0 if brief else _TEST_SECONDS):
         matrix @ matrix
         times.append(time.perf_counter())
-    return _TEST_SIZE**3 * (len(times) - 1) / (times[-1] - times[0])  # A CPU quota shows only in the total.
+    # A CPU quota shows only in the mean, but one interruption would spoil the mean of so few.
+    return _TEST_SIZE**3 / float((np.min if brief else np.mean)(np.diff(times)))
 
 
 def stage_seconds(spec: ModelSpec, recipe: Recipe, threads: int, allocates: bool, report: bool) -> dict[str, float]:
-    work = {PREPARING: _START, QUANTIZING: _blocks(spec, recipe)}
+    work = {PREPARING: _START if builds_model(spec, recipe, report) else _START / 2, QUANTIZING: _blocks(spec, recipe)}
     measured = sensitivity_tokens(spec, recipe) if allocates or recipe.weighs_tokens else 0
     if measured and (spec.structure is None or spec.structure.differentiable):
         # Up, up again to rebuild the graph, and down.
@@ -50,7 +53,7 @@ def stage_seconds(spec: ModelSpec, recipe: Recipe, threads: int, allocates: bool
     if report:
         work[SCORING] = 2 * _whole_pass(spec, replace(recipe, length=REPORT_LENGTH), REPORT_WINDOWS * REPORT_LENGTH)
     # The whole test would be a large part of so short a job.
-    tested = multiply_rate(_BRIEF_TEST_SECONDS) if recipe.is_plain and not report else multiply_rate()
+    tested = multiply_rate(brief=True) if recipe.is_plain and not report else multiply_rate()
     rate = _SHARE_OF_TESTED_RATE * tested * min(1.0, threads / choose_threads(None))
     return {stage: amount / rate for stage, amount in work.items()}
 
@@ -79,6 +82,9 @@ def _trials(spec: ModelSpec, recipe: Recipe) -> float:
 
 
 def _blocks(spec: ModelSpec, recipe: Recipe) -> float:
+    if recipe.is_plain:
+        weights = sum(rows * columns for rows, columns in spec.linear_shapes().values()) + spec.vocab * spec.hidden
+        return weights * (_PER_PLAIN_GGUF_WEIGHT if recipe.format == "gguf" else _PER_PLAIN_WEIGHT)
     method, total = METHODS[recipe.method], 0.0
     for work, copies, _ in units(spec, recipe):
         probe = 2 * work.tokens / recipe.samples * work.forward * method.calibrates

@@ -24,7 +24,8 @@ _LARGEST_COST_BLOCK = 1024
 _FLOAT = 4
 
 # Measured on Linux with a CPU build of torch.
-_IMPORT_BYTES = 480_000_000 + 74_000_000 * bool(find_spec("triton"))  # torch loads it if it is there.
+_IMPORT_BYTES = 435_000_000
+_MODELLING_BYTES = 45_000_000 + 74_000_000 * bool(find_spec("triton"))  # torch loads it if it is there.
 _TOKENIZER_BYTES_PER_ENTRY = 900
 _SOLVER_BYTES = 60_000_000
 # The C library keeps freed blocks of up to this size for reuse, so they linger through the next phase.
@@ -93,6 +94,12 @@ def trial_windows(recipe: Recipe, available: int) -> int:
     return min(available, -(-TRIAL_TOKENS // recipe.length)) * recipe.mixes_types
 
 
+def builds_model(spec: ModelSpec, recipe: Recipe, report: bool) -> bool:
+    """Whether a job imports transformers' modelling code, to trace the model or to run it."""
+    traces = spec.structure is not None or (recipe.format == "gguf" and not spec.like_llama)
+    return traces or report or not recipe.is_plain
+
+
 def job_footprint(spec: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = False) -> Footprint:
     hidden, tokens, measured = spec.hidden, recipe.samples * recipe.length, sensitivity_tokens(spec, recipe)
     method, width = METHODS[recipe.method], spec.structure.stream_width if spec.structure else hidden
@@ -132,7 +139,9 @@ def job_footprint(spec: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = 
     held = _FLOAT * max(kept + tokens * streams * width, tried * width)
     # A block's streams, and the probe's window, are committed before those of the block before it are deleted.
     committed = 2 * width * (tokens * streams + recipe.length + tried)
-    base = _IMPORT_BYTES + _TOKENIZER_BYTES_PER_ENTRY * spec.vocab
+    base = (
+        _IMPORT_BYTES + _MODELLING_BYTES * builds_model(spec, recipe, report) + _TOKENIZER_BYTES_PER_ENTRY * spec.vocab
+    )
     if on_gpu:
         # The output head takes a sublayer's place. In scoring, the source's is there throughout.
         scoring = table + max(table + logits, _FLOAT * scoring)

@@ -176,9 +176,9 @@ def safetensors_contents(file: BinaryIO, size: int, shard: str, label: str) -> d
     return tensors
 
 
-def encode_header(entries: dict[str, Any]) -> bytes:
-    """All of a safetensors file that comes before its tensors, padded so that they start aligned."""
-    text = json.dumps(entries, separators=(",", ":")).encode()
+def encode_header(entries: dict[str, Any], least: int = 0) -> bytes:
+    """All of a safetensors file that comes before its tensors, padded to `least` bytes and to align them."""
+    text = json.dumps(entries, separators=(",", ":")).encode().ljust(least - 8)
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
 

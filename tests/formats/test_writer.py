@@ -32,6 +32,41 @@ def test_parts_join_into_shards_that_safetensors_reads(tmp_path, shard_bytes, sh
         assert json.loads(index.read_text())["weight_map"] == {name: file for file in files for name in files[file]}
 
 
+@pytest.mark.parametrize(
+    ("room", "length", "commits", "in_place"),
+    [(800, 8, False, True), (80, 8, False, False), (800, 3, False, False), (800, 8, True, False)],
+    ids=["fits", "too little room", "unaligned", "resumed"],
+)
+def test_a_result_is_written_once_where_it_can_be(tmp_path, room, length, commits, in_place):
+    tensors = {"first": torch.randn(length).half(), "second": torch.randn(600, 500), "third": torch.arange(5)}
+    writer = ShardWriter(tmp_path, header_room=room)
+    writer.add({"dropped": torch.ones(8)})
+    writer.rewind([])
+    for name in ("first", "second"):
+        writer.add({name: tensors[name]})
+    if commits:
+        state, writer = writer.commit(), ShardWriter(tmp_path, header_room=room)
+        writer.rewind(state)
+    writer.add({"third": tensors["third"]})
+    places = writer.finish()
+    (file,) = tmp_path.iterdir()
+    torch.testing.assert_close(load_file(file), tensors, rtol=0, atol=0)
+    assert all(info.offset % 8 == 0 for info in places.values())
+    assert (places["first"].offset == room) == in_place
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_what_is_written_once_is_read_back_too(tmp_path, commits):
+    writer = ShardWriter(tmp_path, header_room=800)
+    writer.add({"norm": torch.ones(8)})
+    (draft,) = tmp_path.glob("parts/*")
+    draft.write_bytes(draft.read_bytes()[:-1] + b"\0")
+    if commits:
+        writer.commit()
+    with pytest.raises(QuantUIError, match="does not read back"):
+        writer.finish()
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_nothing_non_finite_is_saved(tmp_path, value):
     with pytest.raises(QuantUIError, match="norm holds NaN or infinite"):

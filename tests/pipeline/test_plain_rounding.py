@@ -25,6 +25,7 @@ PLAINLY = {"method": "rtn", "report": False}
 def test_it_writes_what_the_general_block_loop_does(tmp_path, monkeypatch, family, options):
     save_tiny_family(source := tmp_path / "source", family)
     monkeypatch.setattr(plain_rounding, "_WEIGHTS_AT_ONCE", 10_000)
+    monkeypatch.setattr("quantui.formats.safetensors_format._MOST_HEADER_SHARE", 1)
 
     def tensors(name):
         result = Checkpoint.open(quantui.quantize(source, tmp_path / name, **PLAINLY | options).output)

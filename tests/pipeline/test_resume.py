@@ -1,4 +1,5 @@
 import errno
+import functools
 import json
 import os
 import shutil
@@ -94,7 +95,7 @@ def power_cuts(output, folder):
     ids=str,
 )
 def test_a_power_cut_at_any_step_ends_with_the_same_files(tiny_model, tmp_path, monkeypatch, options, stride):
-    monkeypatch.setattr(safetensors_writer, "ShardWriter", lambda folder: ShardWriter(folder, 150_000))
+    monkeypatch.setattr(safetensors_writer, "ShardWriter", functools.partial(ShardWriter, shard_bytes=150_000))
     source, whole = tiny_model(), tmp_path / "whole"
     with power_cuts(whole, tmp_path) as copies:
         quantui.quantize(source, whole, **options, **QUICK)
