@@ -95,6 +95,15 @@ struct Sweep {
   int size, lanes, grids, max_code;
 };
 
+// Groups, end to end, to round to their nearest levels.
+struct NearestGroups {
+  const float* values;
+  int8_t* steps;   // Each code, less the middle one.
+  float* scales;   // NaN for a group that is not finite.
+  uint8_t* zeros;  // Null for a symmetric grid.
+  int count, size, bits;
+};
+
 constexpr int kMaxPanel = 256, kMaxEntries = 1024, kMaxCandidates = 256, kCandidateStep = 32;
 
 // What a GGUF type can store. quantui/core/ggml_types.py explains the fields.
@@ -137,6 +146,7 @@ struct Path {
   float (*round_group)(const float* values, int count, int bits, int8_t* codes);
   void (*sweep)(const Sweep&, int first_lane, int end_lane);
   void (*round_ggml)(const GgmlType&, const GgmlPanel&, int first_row, int end_row);
+  void (*round_nearest)(const NearestGroups&);
 };
 
 extern const Path kAvx2Path, kAvxVnniPath, kAvx512Path, kAmxPath, kNeonPath;

@@ -159,6 +159,21 @@ bool norm_matches(const Path& path) {
   return true;
 }
 
+// At 8 bits a step is under 0.02, and the largest value may be clipped by up to two.
+bool rounding_matches(const Path& path) {
+  const std::vector<float> values = noise(64, 3);
+  int8_t steps[64];
+  float scales[2];
+  uint8_t zeros[2] = {128, 128};
+  for (uint8_t* wanted : {static_cast<uint8_t*>(nullptr), &zeros[0]}) {
+    path.round_nearest({values.data(), steps, scales, wanted, 2, 32, 8});
+    for (int i = 0; i < 64; i++) {
+      if (!near(scales[i / 32] * (steps[i] + 128 - zeros[i / 32]), values[i], 0.04)) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 const char* failing_kernel(const Path& path) {
@@ -176,6 +191,7 @@ const char* failing_kernel(const Path& path) {
     if (!attention_matches(path, form % 2, form / 2)) return "attention";
   }
   if (!recurrence_matches(path)) return "linear attention";
+  if (!rounding_matches(path)) return "rounding";
   return norm_matches(path) ? nullptr : "norm";
 }
 

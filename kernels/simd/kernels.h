@@ -13,6 +13,7 @@
 #include "attention.h"
 #include "recurrence.h"
 #include "rows.h"
+#include "nearest.h"
 #include "sweep.h"
 #include "ggml_feedback.h"
 #include "ggml_levels.h"
@@ -36,6 +37,6 @@ void round_ggml(const GgmlType& type, const GgmlPanel& panel, int first_row, int
 
 template <template <int> class Tiles = VectorTiles>
 constexpr Path make_path() {
-  return {quantize,     multiply<Tiles>, remember, attend, kFloatTile,  normalize, activate,
-          add_products, recur,           widen,    dot,    round_group, sweep,     round_ggml};
+  return {quantize, multiply<Tiles>, remember, attend,      kFloatTile, normalize,  activate,     add_products,
+          recur,    widen,           dot,      round_group, sweep,      round_ggml, round_nearest};
 }

@@ -21,11 +21,11 @@ Prepare = Callable[[QuantizedWeight | Tensor, Tensor | None], Callable[[Tensor],
 """Makes a linear from a weight and its bias."""
 
 
-def torch_kernels(device: torch.device) -> Kernels | None:
-    """The kernels on torch's threads, if there are any for this device."""
+def torch_kernels(device: torch.device, spare: int = 0) -> Kernels | None:
+    """The kernels on all but `spare` of torch's threads, if there are any for this device."""
     if device.type != "cpu" or isinstance(library := native_library(), str) or not (path := fastest_native()):
         return None
-    return Kernels(library, path, torch.get_num_threads(), borrow_threads=True)
+    return Kernels(library, path, max(1, torch.get_num_threads() - spare), borrow_threads=True)
 
 
 def kernel_linears(device: torch.device) -> Prepare | None:

@@ -6,11 +6,12 @@ import math
 import shutil
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -97,9 +98,9 @@ class _Draft:
 
     def __init__(self, path: Path, room: int) -> None:
         self._path, self._room, self._flushed = path, room, 0
-        self._entries, self._checksums = list[_Entry](), dict[str, str]()
+        self._entries, self._digest = list[_Entry](), xxhash.xxh3_64()
 
-    def add(self, entries: Iterable[_Entry], checksums: dict[str, str], data: Iterable[memoryview]) -> None:
+    def add(self, entries: Iterable[_Entry], data: Collection[memoryview]) -> None:
         with self._path.open("ab" if self._entries else "wb") as file:
             file.writelines(data if self._entries else [bytes(self._room), *data])
             file.flush()
@@ -107,7 +108,8 @@ class _Draft:
                 begin_flush(file, self._flushed, file.tell())
                 self._flushed = file.tell()
         self._entries += entries
-        self._checksums |= checksums
+        for each in data:
+            self._digest.update(each)
 
     def become_shard(self, target: Path) -> bool:
         """Unless the header does not fit, or a tensor would lie unaligned."""
@@ -116,21 +118,28 @@ class _Draft:
             return False
         with self._path.open("r+b") as file:
             file.write(header)
-            file.flush()
-            for entry in self._entries:
-                checksum = 0
-                for size in _pieces(entry.size):
-                    checksum = zlib.crc32(file.read(size), checksum)
-                if str(checksum) != self._checksums[entry.name]:
-                    raise DamagedWorkError(self._path)
+        for _ in self._checked_data():
+            pass
         self._path.replace(target)
         return True
 
     def become_part(self, target: Path) -> None:
+        checksums, start = {}, self._room
+        for entry in self._entries:
+            checksums[entry.name] = str(checksum_of(self._path, start, entry.size))
+            start += entry.size
         with target.open("wb") as file:
-            file.write(_header(self._checksums, self._entries))
-            file.writelines(read_range(self._path, self._room, sum(entry.size for entry in self._entries)))
+            file.write(_header(checksums, self._entries))
+            file.writelines(self._checked_data())
         self._path.unlink()
+
+    def _checked_data(self) -> Iterator[memoryview]:
+        digest = xxhash.xxh3_64()
+        for chunk in read_range(self._path, self._room, sum(entry.size for entry in self._entries)):
+            digest.update(chunk)
+            yield chunk
+        if digest.digest() != self._digest.digest():
+            raise DamagedWorkError(self._path)
 
 
 class ShardWriter:
@@ -147,12 +156,12 @@ class ShardWriter:
             require_finite(name, tensor)
         # safetensors' own writer would take longer over a mixture's thousands of tensors than rounding them does.
         data = {name: _bytes_of(tensor) for name, tensor in tensors.items()}
-        checksums = {name: str(zlib.crc32(own)) for name, own in data.items()}
         entries = [_Entry(name, _TYPE_NAMES[own.dtype], own.shape, data[name].nbytes) for name, own in tensors.items()]
         if self._header_room and not self._parts.sizes:
             self._draft = self._draft or _Draft(self._parts.folder / "draft", self._header_room)
-            self._draft.add(entries, checksums, data.values())
+            self._draft.add(entries, data.values())
             return
+        checksums = {name: str(zlib.crc32(own)) for name, own in data.items()}
         with self._parts.next.open("wb") as file:
             file.write(_header(checksums, entries))
             file.writelines(data.values())
@@ -219,10 +228,6 @@ def _header(metadata: dict[str, str], tensors: Iterable[_Entry], length: int = 0
     return encode_header(entries, length)
 
 
-def _pieces(size: int) -> Iterator[int]:
-    return (min(_COPIED_AT_ONCE, size - done) for done in range(0, size, _COPIED_AT_ONCE))
-
-
 def _join(parts: list[Path], target: Path, committed: bool) -> None:
     """Copy the parts' tensors into one safetensors file, and check each against what it was in memory."""
     tensors, checksums = list[tuple[str, TensorInfo, Path]](), dict[str, str]()
@@ -258,8 +263,8 @@ def _copy_and_check(source: BinaryIO, output: BinaryIO, copy: BinaryIO, size: in
     """The checksum of what reads back from `copy`, which is the output's file."""
     checksum = 0
     copy.seek(output.tell())
-    for piece in _pieces(size):
-        written = output.write(source.read(piece))
+    for done in range(0, size, _COPIED_AT_ONCE):
+        written = output.write(source.read(min(_COPIED_AT_ONCE, size - done)))
         output.flush()
         checksum = zlib.crc32(copy.read(written), checksum)
     return checksum

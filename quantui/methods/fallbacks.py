@@ -34,5 +34,9 @@ def note_damping(warn: Warn, names: Iterable[str], factor: Factor) -> None:
 
 
 def note_clipping(warn: Warn, weights: Mapping[str, QuantizedWeight]) -> None:
-    if clipped := [name for name, weight in weights.items() if (weight.scales.abs() >= LARGEST_SCALE).any()]:
+    if clipped := [name for name, weight in weights.items() if _is_clipped(weight.scales)]:
         warn(f"Weights too large for a scale in fp16 were clipped: {', '.join(clipped)}.")
+
+
+def _is_clipped(scales: Tensor) -> bool:
+    return scales.numel() > 0 and max(abs(float(end)) for end in scales.aminmax()) >= LARGEST_SCALE

@@ -254,16 +254,16 @@ class _Attempt:
         for path in folder.iterdir():  # Side files from an earlier attempt, which may have chosen them otherwise.
             if path.is_file() and path.suffix != FORMATS[recipe.format].suffix:
                 path.unlink()
-        with digest_meanwhile(source) as digest:  # Joining keeps one core busy at most.
+        with digest_meanwhile(source) as digest:  # The rest keeps one core busy at most.
             if self._several:
                 gather(self._workspace, journal.last.sizes)
             else:
                 journal.writer.finish()
+            write_companions(folder, recipe.format, self._checkpoint)
+            copy_side_files(source.folder, folder, journal.warn)
+            models = [folder / files[0] for files in journal.last.finished] or [folder]
+            written = [read_back(model, source.trust_remote_code).source for model in models]
             source_digest = digest()
-        write_companions(folder, recipe.format, self._checkpoint)
-        copy_side_files(source.folder, folder, journal.warn)
-        models = [folder / files[0] for files in journal.last.finished] or [folder]
-        written = [read_back(model, source.trust_remote_code).source for model in models]
         reports = self._score(written)
         record = Record(
             source=source.name,

@@ -85,7 +85,7 @@ class _Rounder:
 
     def __init__(self, checkpoint: Checkpoint, schemes: Mapping[str, Scheme], device: torch.device) -> None:
         self._checkpoint, self._schemes, self._device = checkpoint, schemes, device
-        self._kernels = torch_kernels(torch.device("cpu"))
+        self._kernels = torch_kernels(torch.device("cpu"), spare=1)
 
     def round(self, linears: Sequence[StoredLinear]) -> Quantized:
         checkpoint, modules = self._checkpoint, [stored.module for stored in linears]

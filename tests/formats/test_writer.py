@@ -61,10 +61,8 @@ def test_what_is_written_once_is_read_back_too(tmp_path, commits):
     writer.add({"norm": torch.ones(8)})
     (draft,) = tmp_path.glob("parts/*")
     draft.write_bytes(draft.read_bytes()[:-1] + b"\0")
-    if commits:
-        writer.commit()
     with pytest.raises(QuantUIError, match="does not read back"):
-        writer.finish()
+        (writer.commit if commits else writer.finish)()
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])

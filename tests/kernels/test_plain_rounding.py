@@ -7,17 +7,17 @@ from quantui.backends.kernels import Kernels
 from quantui.backends.rounding import native_rounding
 from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme
 from quantui.methods.grid import round_to_nearest
-from tests.kernels.paths import BASELINE, library_for
+from tests.kernels.paths import TESTED_PATHS, library_for
 
 
-@pytest.fixture(scope="module")
-def kernels():
-    return Kernels(library_for(BASELINE), BASELINE, threads=2)
+@pytest.fixture(scope="module", params=TESTED_PATHS)
+def kernels(request):
+    return Kernels(library_for(request.param), request.param, threads=2)
 
 
 def awkward_rows(dtype):
-    """Enough for several threads' pieces, with ties, groups of one sign or none, and both ends of the scales' range."""
-    weight = torch.randn(181, 384, generator=torch.Generator().manual_seed(0))
+    """Enough for several pieces, with ties, groups of one sign or none, and both ends of the scales' range."""
+    weight = torch.randn(67, 384, generator=torch.Generator().manual_seed(0))
     weight[0], weight[1], weight[2], weight[3] = 0, weight[1].abs(), -weight[2].abs(), (4 * weight[3]).round() / 2
     weight[4] *= 1e-7
     weight[5] *= torch.finfo(dtype).max / 8

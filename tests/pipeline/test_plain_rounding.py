@@ -32,7 +32,7 @@ def test_it_writes_what_the_general_block_loop_does(tmp_path, monkeypatch, famil
         return result.config, {name: result.tensor(name).clone() for name in result.tensors}
 
     config, found = tensors("native")
-    monkeypatch.setattr(plain_rounding, "torch_kernels", lambda device: None)
+    monkeypatch.setattr(plain_rounding, "torch_kernels", lambda device, spare: None)
     torch.testing.assert_close(tensors("torch")[1], found, rtol=0, atol=0)
     monkeypatch.setattr(Rtn, "only_rounds", False)
     expected_config, expected = tensors("general")
