@@ -221,10 +221,14 @@ def test_it_is_a_source_to_quantize(floats, original, tmp_path):
     assert error(*(quantui.load(each, backend="torch").logits(TOKENS) for each in (first, second))) < 1e-3
 
 
-def test_the_plan_counts_the_weights_as_chat_holds_them(original):
-    spec, planned = model_spec(inspect_source(original)), quantui.plan(original, gguf_type="Q2_K", context=2)
+@pytest.mark.parametrize("kind", ["IQ3_M", "Q5_K_M"])
+def test_the_plan_counts_the_weights_as_chat_holds_them(original, floats, tmp_path, kind):
+    spec, planned = model_spec(inspect_source(original)), quantui.plan(original, gguf_type=kind, context=2)
     weights = sum(map(math.prod, spec.linear_shapes().values())) + spec.vocab * spec.hidden
-    assert planned.chat_peak_bytes - chat_bytes(spec, None, 2, "auto") == pytest.approx(weights * (34 / 32 - 2), abs=2)
+    counted = planned.chat_peak_bytes - chat_bytes(spec, None, 2, "auto") + 2 * weights
+    run("llama-quantize", floats, file := tmp_path / "m.gguf", kind, "1")
+    held = running_bytes(source := inspect_source(file)) - source.tensors["model.embed_tokens.weight"].nbytes
+    assert counted == pytest.approx(held, rel=0.1)
 
 
 def test_it_is_listed_where_it_lies(parts, tmp_path, monkeypatch):
