@@ -1,6 +1,8 @@
 // Plain rounding in one pass, from a checkpoint's floats to packed codes.
 #include "rounding.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -9,6 +11,15 @@ namespace {
 
 constexpr int kRunWeights = 2048;  // Widened at once, within the first-level cache.
 constexpr int kPieceGroups = 512;  // The least that a thread takes.
+constexpr int kMappedGroups = 16 * kPieceGroups;
+
+// One call maps a file's pages in a third of the time that their faults take. If it fails, they are faulted in.
+void map_ahead([[maybe_unused]] const uint8_t* from, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_POPULATE_READ
+  const uintptr_t address = reinterpret_cast<uintptr_t>(from), before = address % 4096;
+  madvise(reinterpret_cast<void*>(address - before), before + bytes, MADV_POPULATE_READ);
+#endif
+}
 
 // Eight codes fill exactly `Bits` bytes.
 template <int Bits>
@@ -32,10 +43,13 @@ void pack_steps(const int8_t* steps, int count, uint8_t* words) {
 void round_piece(const Path& path, const Rounding& matrix, int64_t begin, int64_t end) {
   alignas(64) float values[kRunWeights];
   alignas(64) int8_t steps[kRunWeights];
-  const int size = matrix.group, step = kRunWeights / size;
+  const int size = matrix.group, step = kRunWeights / size, bytes = size * float_bytes(matrix.element);
+  if (begin % kMappedGroups == 0) {
+    map_ahead(matrix.weights + begin * bytes, std::min<int64_t>(kMappedGroups, matrix.groups - begin) * bytes);
+  }
   for (int64_t first = begin; first < end; first += step) {
     const int groups = int(std::min<int64_t>(step, end - first)), count = groups * size;
-    path.widen(matrix.element, matrix.weights + first * size * float_bytes(matrix.element), count, values);
+    path.widen(matrix.element, matrix.weights + first * bytes, count, values);
     uint8_t *zeros = matrix.zeros ? matrix.zeros + first : nullptr,
             *words = matrix.words + first * size / 8 * matrix.bits;
     path.round_nearest({values, steps, matrix.scales + first, zeros, groups, size, matrix.bits});

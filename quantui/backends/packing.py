@@ -19,7 +19,7 @@ from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme
 from quantui.core.weights import QuantizedWeight
 from quantui.models.running_types import NATIVE_BLOCK_BYTES
 
-_ELEMENTS = {torch.float16: Element.FLOAT16, torch.bfloat16: Element.BFLOAT16, torch.float32: Element.FLOAT32}
+ELEMENTS = {torch.float16: Element.FLOAT16, torch.bfloat16: Element.BFLOAT16, torch.float32: Element.FLOAT32}
 BLOCK_TYPES = {name: number for number, name in enumerate(NATIVE_BLOCK_BYTES, 1)}
 
 
@@ -62,8 +62,8 @@ class Packer:
     def table(self, rows: QuantizedWeight | Tensor, place: tuple[Path, int] | None = None) -> Table:
         """Given the file and offset that `rows` came from, the kernels read them from there as needed."""
         if isinstance(rows, Tensor):
-            place, stored = (place, rows) if rows.dtype in _ELEMENTS else (None, rows.float())
-            table = Table(element=_ELEMENTS[stored.dtype])
+            place, stored = (place, rows) if rows.dtype in ELEMENTS else (None, rows.float())
+            table = Table(element=ELEMENTS[stored.dtype])
         elif isinstance(rows.scheme, GgmlScheme):
             stored = _checked_blocks(rows, rows.scheme)
             table = Table(block_type=BLOCK_TYPES[rows.scheme.name], codebook=_address(_codebook(rows.scheme.name)))
@@ -109,7 +109,7 @@ class Packer:
             self._kernels.call("pack_codes", matrix, words.data_ptr(), scales.data_ptr(), _address(zeros))
         else:
             weight = _plain(weight)
-            matrix.element = _ELEMENTS[weight.dtype]
+            matrix.element = ELEMENTS[weight.dtype]
             packed = self._place(matrix, bias, room)
             self._kernels.call("pack_floats", matrix, weight.data_ptr())
         return packed
@@ -156,7 +156,7 @@ def _checked_blocks(weight: QuantizedWeight, scheme: GgmlScheme) -> Tensor:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    return (tensor if tensor.dtype in _ELEMENTS else tensor.float()).contiguous()
+    return (tensor if tensor.dtype in ELEMENTS else tensor.float()).contiguous()
 
 
 def _with_scheme(matrix: Matrix, scheme: IntScheme) -> Matrix:

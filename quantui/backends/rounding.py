@@ -6,16 +6,15 @@ import torch
 from torch import Tensor
 
 from quantui.backends.kernels import Kernels
-from quantui.backends.library import Element, Rounding
+from quantui.backends.library import Rounding
+from quantui.backends.packing import ELEMENTS
 from quantui.core.scheme import GROUP_SIZES, STORED_WIDTHS, IntScheme
 from quantui.core.weights import QuantizedWeight
-
-_ELEMENTS = {torch.float16: Element.FLOAT16, torch.bfloat16: Element.BFLOAT16, torch.float32: Element.FLOAT32}
 
 
 def native_rounding(kernels: Kernels, matrices: Sequence[tuple[Tensor, IntScheme]]) -> list[QuantizedWeight]:
     """All as one piece of work. A group that holds NaN or infinity gets NaN for its scale."""
-    floats = [(each if each.dtype in _ELEMENTS else each.float()).cpu().contiguous() for each, _ in matrices]
+    floats = [(each if each.dtype in ELEMENTS else each.float()).cpu().contiguous() for each, _ in matrices]
     results, native = [], []
     for weight, (_, scheme) in zip(floats, matrices, strict=True):
         (rows, columns), bits, size = weight.shape, scheme.bits, scheme.group_size
@@ -26,6 +25,6 @@ def native_rounding(kernels: Kernels, matrices: Sequence[tuple[Tensor, IntScheme
         zeros = None if scheme.symmetric else torch.empty_like(scales, dtype=torch.uint8)
         results.append(QuantizedWeight(scheme, packed, scales, zeros))
         addresses = (None if each is None else each.data_ptr() for each in (weight, packed, scales, zeros))
-        native.append(Rounding(*addresses, scales.numel(), _ELEMENTS[weight.dtype], bits, size))
+        native.append(Rounding(*addresses, scales.numel(), ELEMENTS[weight.dtype], bits, size))
     kernels.call("round_to_nearest", (Rounding * len(native))(*native), len(native))
     return results

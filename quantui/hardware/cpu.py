@@ -56,7 +56,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def choose_threads(threads: int | None) -> int:
-    """`threads`, checked. The default is the usable physical cores that are worth using, or a lower OMP_NUM_THREADS."""
+    """`threads`, checked. The default is the usable physical cores, or OMP_NUM_THREADS if that is lower."""
     if threads is not None:
         require_range("number of threads", threads, 1, MAX_THREADS)
         return threads

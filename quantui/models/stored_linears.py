@@ -13,6 +13,10 @@ from quantui.models.sublayers import StoredLinear
 from quantui.models.tensors import require_shape
 
 
+class NotFiniteError(QuantUIError):
+    """The source must be replaced, so no work that was made from it can go on."""
+
+
 def read_linears(
     checkpoint: Checkpoint, linears: Iterable[StoredLinear], exact: bool = False
 ) -> Iterator[QuantizedWeight | Tensor]:
@@ -26,7 +30,7 @@ def read_linears(
 
 def require_sound(checkpoint: Checkpoint, name: str, values: Tensor) -> None:
     if not math.isfinite(values.detach().sum()):
-        raise QuantUIError(f"{name} holds NaN or infinite values. {checkpoint.name} is damaged: download it again.")
+        raise NotFiniteError(f"{name} holds NaN or infinite values. {checkpoint.name} is damaged: download it again.")
 
 
 def _read(

@@ -1,5 +1,6 @@
 """Reads the source before the work, and the result after it."""
 
+from collections.abc import Container
 from pathlib import Path
 
 import torch
@@ -14,9 +15,9 @@ from quantui.sources.dtypes import DTYPES
 from quantui.sources.headers import read_range
 
 
-def check_source(checkpoint: Checkpoint, on_step: OnStep) -> None:
+def check_source(checkpoint: Checkpoint, on_step: OnStep, skipped: Container[str] = ()) -> None:
     """A NaN in the last tensor should not wait until every block before it is done."""
-    floats = {name: info for name, info in checkpoint.tensors.items() if info.is_float}
+    floats = {name: info for name, info in checkpoint.tensors.items() if info.is_float and name not in skipped}
     done, total = 0, sum(info.nbytes for info in floats.values())
     on_step(0, total)
     for name, info in floats.items():

@@ -196,8 +196,10 @@ class _Attempt:
         if journal.last.blocks:
             logger.info("Resuming after block %d of %d", journal.last.blocks, self._prepared.spec.blocks)
         fetch(source, self._tracker.steps(DOWNLOADING, "bytes"))
-        if not (journal.resumed or recipe.is_plain):  # That checks as it goes, and is hardly slower than the check.
-            check_source(checkpoint, self._tracker.steps(CHECKING, "bytes"))
+        if not journal.resumed:  # Plain rounding checks the linears itself, and is hardly slower than this check.
+            spec = self._prepared.spec
+            linears = {f"{module}.weight" for module in spec.linear_shapes()} | spec.unfused.keys()
+            check_source(checkpoint, self._tracker.steps(CHECKING, "bytes"), linears if recipe.is_plain else ())
 
         scheme = self._prepared.plan.scheme
         self._converts = source.quantized and only_format_differs(checkpoint, recipe, scheme)

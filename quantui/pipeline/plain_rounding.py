@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import chain, islice
 
 import torch
@@ -21,7 +21,7 @@ from quantui.methods.fallbacks import note_clipping
 from quantui.methods.grid import round_to_nearest
 from quantui.methods.quantizer import Quantized
 from quantui.models.registry import model_spec
-from quantui.models.stored_linears import read_linears, require_sound
+from quantui.models.stored_linears import NotFiniteError, read_linears, require_sound
 from quantui.models.sublayers import StoredLinear
 from quantui.pipeline.journal import Journal
 from quantui.pipeline.saving import carry_over
@@ -39,7 +39,10 @@ def round_plainly(
     batches = [list(_batches(stored for each in block for stored in each.all_linears())) for block in blocks]
     rounder = _Rounder(checkpoint, schemes, device)
     on_step(first, len(blocks))
-    with closing(_one_ahead(rounder.round, chain.from_iterable(batches[first:]))) as results:
+    with (
+        _discarding_if_damaged(journal),
+        closing(_one_ahead(rounder.round, chain.from_iterable(batches[first:]))) as results,
+    ):
         for index in range(first, len(blocks)):
             written = list(journal.last.written)
             for rounded in islice(results, len(batches[index])):
@@ -51,6 +54,16 @@ def round_plainly(
             logger.info("Block %d of %d is done", index + 1, len(blocks))
             on_step(index + 1, len(blocks))
     carry_over(checkpoint, journal.writer, set(journal.last.written))
+
+
+@contextmanager
+def _discarding_if_damaged(journal: Journal) -> Iterator[None]:
+    """A commit would have the job refuse the sound copy as another model."""
+    try:
+        yield
+    except NotFiniteError:
+        journal.workspace.empty()
+        raise
 
 
 def _one_ahead(

@@ -220,7 +220,8 @@ def test_one_repeated_word_is_poor_calibration_but_no_failure(tiny_model, tmp_pa
 
 @pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "lm_head.weight"])
 @pytest.mark.parametrize("method", ["gptq", "rtn"])
-def test_a_nan_in_the_source_is_named_and_leaves_nothing(model_copy, tmp_path, name, method):
+def test_a_nan_in_the_source_is_named_and_leaves_nothing(model_copy, tmp_path, monkeypatch, name, method):
+    monkeypatch.setattr("quantui.pipeline.journal.SECONDS_AT_STAKE", 0)
     source = model_copy(edit=lambda tensors: tensors[name][3].fill_(torch.nan))
     with pytest.raises(QuantUIError, match=f"{name} holds NaN"):
         quantui.quantize(source, tmp_path / "result", method=method, **QUICK)
