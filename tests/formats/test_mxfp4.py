@@ -6,8 +6,11 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import quantui
+from quantui.backends.native_weights import native_linear
 from quantui.core.errors import QuantUIError
+from quantui.formats.reader import Checkpoint
 from tests.formats.gguf_cases import update_json
+from tests.kernels.paths import BASELINE
 
 EXPERTS = "model.layers.1.mlp.experts"
 
@@ -41,6 +44,17 @@ def test_its_floats_are_those_of_transformers(gpt_oss, tmp_path):
     found = load_file(quantui.convert(gpt_oss, tmp_path / "out", format="float").output / "model.safetensors")
     assert found.keys() == expected.keys()
     assert all(torch.equal(found[name].float(), tensor.float()) for name, tensor in expected.items())
+
+
+def test_its_experts_run_natively_in_their_blocks(gpt_oss):
+    in_mxfp4(gpt_oss)
+    module = "model.layers.0.mlp.experts.1.down_proj"
+    checkpoint, tokens = Checkpoint.open(gpt_oss), list(range(3, 23))
+    assert str(native_linear(checkpoint, module, checkpoint.dense(module).shape).scheme) == "MXFP4"
+    found, expected = (quantui.load(gpt_oss, backend=backend).logits(tokens) for backend in (BASELINE, "torch"))
+    expected, likeliest = expected.topk(50)  # The others are scored by the head's 4-bit copy.
+    found = found.gather(1, likeliest)
+    assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.02
 
 
 @pytest.mark.slow
