@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from quantui.core.paths import home
 
 QUANTUI = (sys.executable, "-m", "quantui")
@@ -28,10 +30,16 @@ class Run:
         return json.loads(self.stdout)
 
 
+def _without_our_tuning() -> dict[str, str]:
+    """Importing QuantUI changes how OpenMP waits. A peer keeps its default, unless the user chose another."""
+    at_start = psutil.Process().environ()
+    return {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT" or name in at_start}
+
+
 def run(command: Sequence[object]) -> Run:
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         started = time.monotonic()
-        process = subprocess.Popen(list(map(str, command)), stdout=stdout, stderr=stderr)
+        process = subprocess.Popen(list(map(str, command)), stdout=stdout, stderr=stderr, env=_without_our_tuning())
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.monotonic() - started
         stdout.seek(0)
