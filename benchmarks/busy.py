@@ -47,6 +47,7 @@ def busy_process() -> Iterator[None]:
 
 def job(name: str, model: object, output: Path, *options: object) -> Seconds:
     shutil.rmtree(output, ignore_errors=True)
+    os.sync()
     command = [*QUANTUI, "quantize", model, "-o", output, "--threads", THREADS, "--device", "cpu", "--no-report"]
     return {name: run([*command, *options, "--json"]).json()["seconds"]}
 

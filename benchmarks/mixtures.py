@@ -11,9 +11,9 @@ and whenever the process nears that, every page of the model's files is dropped 
 
 The second form instead times plain rounding of a real mixture to 4 bits beside llama-quantize's Q4_0, in turns, with 2
 threads and both sources in the page cache. Each time is a whole process's. Ours, with --no-report, holds Python's
-start, the imports, tracing, the plan, rounding, the source's digest, checking what was written, the card, and waiting
-until all is on the disk. llama-quantize's holds reading, rounding and writing into the page cache. It starts from a
-GGUF file, whose conversion is not timed, and its wait for the disk is timed apart.
+start, the imports, any tracing, the plan, rounding, the source's digest, checking what was written, the card, and
+waiting until all is on the disk. llama-quantize's holds reading, rounding and writing into the page cache. It starts
+from a GGUF file, whose conversion is not timed, and its wait for the disk is timed apart.
 """
 
 import argparse
@@ -195,6 +195,7 @@ def compare_rounding(scratch: Path, options: argparse.Namespace) -> None:
         plainly = ("--method", "rtn", "--format", options.format, "--threads", 2, "--device", "cpu", "--no-report")
         done = run([*QUANTUI, "quantize", options.model, "-o", scratch / "result", *plainly, "--json"])
         shutil.rmtree(scratch / "result")
+        os.sync()  # Freeing its blocks is not the next program's work.
         return {"seconds": done.seconds, "until on disk": done.seconds, "MB": done.json()["size_bytes"] / 1e6}
 
     def theirs() -> dict[str, float]:
@@ -203,6 +204,7 @@ def compare_rounding(scratch: Path, options: argparse.Namespace) -> None:
         fsync(file)
         row = {"seconds": seconds, "until on disk": seconds + time.monotonic() - ended, "MB": file.stat().st_size / 1e6}
         file.unlink()
+        os.sync()
         return row
 
     use_scratch_home(scratch)

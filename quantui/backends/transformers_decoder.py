@@ -23,6 +23,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep
 from quantui.core.weights import QuantizedWeight
 from quantui.formats.reader import Checkpoint
+from quantui.hardware.cpu import choose_threads, team_threads
 from quantui.models.caches import Held, continued
 from quantui.models.dry_checks import finish_logits
 from quantui.models.experts import Expert, Linear, mix
@@ -51,6 +52,7 @@ class TransformersDecoder:
         self, checkpoint: Checkpoint, backend: str, context: int, threads: int, on_step: OnStep, reason: str
     ) -> None:
         self.general_path = reason
+        threads = team_threads(None if threads == choose_threads(None) else threads)
         torch.set_num_threads(threads)
         self._loader = Loader(checkpoint, torch.device("cpu"))
         self._structure, self._shape = self._loader.structure, model_spec(checkpoint.source)

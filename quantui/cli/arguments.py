@@ -42,7 +42,7 @@ def build_parser() -> ArgumentParser:
                 "--threads",
                 type=int,
                 metavar="N",
-                help="CPU threads (default: the physical cores, less any that are too slow)",
+                help="CPU threads (default: the physical cores, less any that would slow torch)",
             )
             added.add_argument("--trust-remote-code", action="store_true", help="let the model's own Python files run")
         return added

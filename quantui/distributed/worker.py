@@ -24,7 +24,7 @@ from quantui.distributed.resources import WorkerResources
 from quantui.distributed.runner import MethodRunner, RunnerConfig
 from quantui.distributed.serialization import Payload
 from quantui.distributed.sources import code_digest
-from quantui.hardware.cpu import choose_threads
+from quantui.hardware.cpu import team_threads
 from quantui.hardware.devices import FULL_GPU
 from quantui.hardware.gpu import probe_gpus
 from quantui.hardware.memory import Budget, available_memory
@@ -46,7 +46,7 @@ class RayWorker:
     def start(self, resources: WorkerResources, options: ClusterOptions, code: str) -> None:
         if code != code_digest():
             raise QuantUIError("Another version of QuantUI is installed there. Install the same one on every machine.")
-        self._threads = min(max(1, resources.cores), choose_threads(options.threads))
+        self._threads = min(max(1, resources.cores), team_threads(options.threads))
         self._device, vram = torch.device("cpu"), 0
         if resources.gpu:
             gpus, why_none = probe_gpus()  # Ray shows a worker its own GPU alone.

@@ -21,7 +21,7 @@ from quantui.engine.model import load
 from quantui.evaluation.original import Origin, find_original, is_original, naming_remedy, stated_original
 from quantui.evaluation.score import Original, ScoringText, score, scoring_text
 from quantui.formats.reader import Checkpoint
-from quantui.hardware.cpu import choose_threads
+from quantui.hardware.cpu import team_threads
 from quantui.hardware.memory import available_memory
 from quantui.methods.recipe import MAX_LENGTH, MAX_SAMPLES
 from quantui.models.registry import model_spec
@@ -87,7 +87,7 @@ class Comparison:
         on_progress: OnProgress | None,
         warn: Callable[[str], None],
     ) -> None:
-        self._device = torch_device("cpu", choose_threads(threads))
+        self._device = torch_device("cpu", team_threads(threads))
         for each in (scored, original):
             check_tensors(each, model_spec(each))
         if model_spec(scored).vocab != model_spec(original).vocab and not _lacks_only_spare_rows(scored, original):

@@ -34,7 +34,7 @@ def useful_cores(root: Path = Path("/")) -> int | None:
         return None
     if len(set(speeds)) < 2:
         return None
-    return max(range(1, len(speeds) + 1), key=lambda count: count * speeds[count - 1])
+    return max(range(len(speeds), 0, -1), key=lambda count: count * speeds[count - 1])
 
 
 def _linux_speeds(root: Path) -> list[Fraction]:

@@ -61,13 +61,14 @@ def choose_threads(threads: int | None) -> int:
         require_range("number of threads", threads, 1, MAX_THREADS)
         return threads
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # A list gives one per level of nesting.
-    limits = [
-        usable_cores(),
-        useful_cores(),
-        psutil.cpu_count(logical=False),
-        int(asked) if asked.isdecimal() else None,
-    ]
+    limits = [usable_cores(), psutil.cpu_count(logical=False), int(asked) if asked.isdecimal() else None]
     return min(limit for limit in limits if limit)
+
+
+def team_threads(threads: int | None) -> int:
+    """For torch, whose default leaves out cores that would slow it. The kernels' own pool gains from every core."""
+    chosen = choose_threads(threads)
+    return chosen if threads else min(chosen, useful_cores() or chosen)
 
 
 def probe_cpu(root: Path = Path("/")) -> Cpu:

@@ -21,7 +21,7 @@ from quantui.formats.destination import check_destination
 from quantui.formats.encoding import encoding_of
 from quantui.formats.reader import Checkpoint
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS, weight_bytes
-from quantui.hardware.cpu import choose_threads
+from quantui.hardware.cpu import team_threads
 from quantui.methods.recipe import Recipe
 from quantui.models.registry import model_spec
 from quantui.models.tensors import require_shape
@@ -60,7 +60,7 @@ def convert(
     """Save a model in another format with its quantized layers unchanged, or refuse with the reason."""
     require_choice("format", format, FORMATS)
     target = FORMATS[format]
-    torch.set_num_threads(choose_threads(threads))
+    torch.set_num_threads(team_threads(threads))
     output = typed_path(output).resolve()
     check_destination(output)
     source = inspect_source(model, revision, trust_remote_code=trust_remote_code)

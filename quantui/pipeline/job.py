@@ -31,7 +31,7 @@ from quantui.core.tracker import (
 from quantui.evaluation.score import Original, ScoringText, score, scoring_text
 from quantui.formats.reader import Checkpoint
 from quantui.formats.registry import FORMATS, weight_bytes
-from quantui.hardware.cpu import choose_threads
+from quantui.hardware.cpu import team_threads
 from quantui.hardware.devices import using_gpu
 from quantui.methods.recipe import Recipe
 from quantui.models.registry import traced
@@ -101,7 +101,7 @@ def run_job(
     if not passes_trial(torch.device(prepared.plan.device), required=job.device.strip().lower() != "auto"):
         prepared = prepared_on("cpu")
     output, plan = typed_path(output).resolve(), prepared.plan
-    compute = torch_device(plan.device, choose_threads(job.threads))
+    compute = torch_device(plan.device, team_threads(job.threads))
     names = [size.name for size in plan.sizes]
     weights = ", ".join(names) or plan.size_name or plan.scheme
     logger.info("%s: %s, %s, on %s", prepared.source.name, recipe.method, weights, plan.device)

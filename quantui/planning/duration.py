@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantui.core.tracker import ALLOCATING, MEASURING, PREPARING, QUANTIZING, SCORING
-from quantui.hardware.cpu import choose_threads
+from quantui.hardware.cpu import team_threads
 from quantui.methods.method import PER_ACTIVATION, PER_WEIGHT_READ, PER_WEIGHT_ROUNDED
 from quantui.methods.recipe import Recipe
 from quantui.methods.registry import METHODS
@@ -54,7 +54,7 @@ def stage_seconds(spec: ModelSpec, recipe: Recipe, threads: int, allocates: bool
         work[SCORING] = 2 * _whole_pass(spec, replace(recipe, length=REPORT_LENGTH), REPORT_WINDOWS * REPORT_LENGTH)
     # The whole test would be a large part of so short a job.
     tested = multiply_rate(brief=True) if recipe.is_plain and not report else multiply_rate()
-    rate = _SHARE_OF_TESTED_RATE * tested * min(1.0, threads / choose_threads(None))
+    rate = _SHARE_OF_TESTED_RATE * tested * min(1.0, threads / team_threads(None))
     return {stage: amount / rate for stage, amount in work.items()}
 
 

@@ -19,7 +19,7 @@ from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT, check_kv_bits
 from quantui.formats.destination import SHARD_BYTES, check_destination, held_bytes
 from quantui.formats.gguf.mixes import WIDEST
 from quantui.formats.registry import FORMATS
-from quantui.hardware.cpu import choose_threads
+from quantui.hardware.cpu import team_threads
 from quantui.hardware.memory import Budget, available_memory, free_disk
 from quantui.methods.recipe import Recipe
 from quantui.models.export import describe_model
@@ -137,7 +137,7 @@ def prepare(
 ) -> Preparation:
     require_range("context length", context, 1, MAX_CONTEXT)
     check_kv_bits(kv_bits)
-    recipe, report, threads = job.recipe, job.report, choose_threads(job.threads)
+    recipe, report, threads = job.recipe, job.report, team_threads(job.threads)
     limit = None if job.max_memory is None else parse_size(job.max_memory)
     destination = home() if output is None else typed_path(output).resolve()
     if output is not None:

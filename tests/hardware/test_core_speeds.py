@@ -29,7 +29,7 @@ def siblings(lists):
 
 @pytest.mark.parametrize(
     ("fast", "slow", "allowed", "cores"),
-    [(8, 4, None, 8), (8, 16, None, 8), (2, 8, None, 10), (8, 4, range(12, 20), 2), (8, 4, range(16, 20), None)],
+    [(8, 4, None, 8), (8, 16, None, 24), (2, 8, None, 10), (8, 4, range(12, 19), 2), (8, 4, range(16, 20), None)],
 )
 def test_intels_performance_cores_have_two_threads_each(linux, fast, slow, allowed, cores):
     count = 2 * fast + slow
@@ -79,9 +79,9 @@ def test_windows_gives_faster_cores_a_higher_class(monkeypatch):
     assert useful_cores() == 6
 
 
-def test_they_limit_only_the_default(monkeypatch):
+def test_they_limit_only_torchs_default(monkeypatch):
     monkeypatch.setattr(cpu, "useful_cores", lambda: 6)
     monkeypatch.setattr(cpu, "usable_cores", lambda: 20)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 14)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert (cpu.choose_threads(None), cpu.choose_threads(14)) == (6, 14)
+    assert (cpu.team_threads(None), cpu.team_threads(14), cpu.choose_threads(None)) == (6, 14, 14)

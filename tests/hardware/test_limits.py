@@ -105,7 +105,6 @@ def test_cores_are_the_tightest_of_quota_affinity_and_host(probe, quota, affinit
 )
 def test_threads_default_to_the_usable_physical_cores(monkeypatch, physical, setting, threads):
     monkeypatch.setattr("quantui.hardware.cpu.usable_cores", lambda: 8)
-    monkeypatch.setattr("quantui.hardware.cpu.useful_cores", lambda: None)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64 if logical else physical)
     monkeypatch.setenv("OMP_NUM_THREADS", setting)
     assert (choose_threads(None), choose_threads(24)) == (threads, 24)
