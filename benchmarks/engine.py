@@ -20,19 +20,8 @@ from statistics import median
 
 import numpy as np
 import psutil
-from measure import Rows, Target, judge_targets, print_table, run
-from rates import (
-    LLAMA_CPP,
-    NEW,
-    OURS,
-    PROMPT,
-    Engine,
-    Peer,
-    add_timing_options,
-    compare,
-    empty_weight_cache,
-    ratio_targets,
-)
+from measure import Rows, Target, empty_weight_cache, judge_targets, print_table, run
+from rates import LLAMA_CPP, NEW, OURS, PROMPT, Engine, Peer, add_timing_options, compare, ratio_targets
 from transformers import AutoConfig
 
 from quantui.backends.build import find_compiler

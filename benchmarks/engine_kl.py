@@ -17,8 +17,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
-from measure import Rows, Target, judge_targets, print_table, run
-from rates import empty_weight_cache
+from measure import Rows, Target, empty_weight_cache, judge_targets, print_table, run
 from torch import Tensor
 
 import quantui

@@ -10,9 +10,9 @@ import argparse
 from pathlib import Path
 
 from family_shapes import SHAPES
-from measure import Rows, Target, judge_targets, print_table
+from measure import Rows, Target, empty_weight_cache, judge_targets, print_table
 from random_weights import INTEGERS, Q4_0, write_random
-from rates import LLAMA_CPP, OURS, Engine, Peer, add_timing_options, compare, empty_weight_cache, ratio_targets
+from rates import LLAMA_CPP, OURS, Engine, Peer, add_timing_options, compare, ratio_targets
 
 from quantui.backends.footprint import expert_bytes
 from quantui.models.spec import ModelSpec

@@ -11,19 +11,17 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from measure import Rows, Target, judge_targets, print_table, run
+from measure import Rows, Target, empty_weight_cache, judge_targets, print_table, run
 
-from quantui.core.paths import home
 from quantui.models.registry import model_spec
 from quantui.sources.source import inspect_source
 
 MOST_SECONDS, MOST_FOR_A_MIXTURE, CONTEXT = 2, 3, 4096
 
 
-def timed_load(model: Path, own_home: str, threads: int) -> dict[str, float]:
+def timed_load(model: Path, threads: int) -> dict[str, float]:
     started = perf_counter()
     from transformers import AutoConfig, AutoTokenizer  # noqa: F401
 
@@ -32,8 +30,7 @@ def timed_load(model: Path, own_home: str, threads: int) -> dict[str, float]:
     from quantui.backends.registry import choose_backend
     from quantui.formats.reader import Checkpoint
 
-    choose_backend("auto")  # Finds the kernels in their usual place.
-    os.environ["QUANTUI_HOME"] = own_home
+    choose_backend("auto")  # Loads the kernels, and in a new checkout builds them.
     imported = perf_counter()
     checkpoint = Checkpoint.open(model)
     open_decoder(checkpoint, "auto", CONTEXT, threads)[1].forward([Step(0, 0, [0], 1)])
@@ -49,16 +46,15 @@ def main() -> None:
     args = parser.parse_args()
 
     rows, targets = Rows(), list[Target]()
-    home().mkdir(parents=True, exist_ok=True)
     for model in args.models:
         source = inspect_source(model)
         most = MOST_FOR_A_MIXTURE if model_spec(source).has_experts else MOST_SECONDS
         run(["cksum", *source.weight_files()])  # Brings them into the page cache.
-        with TemporaryDirectory(dir=home()) as own_home:
+        with empty_weight_cache():
             for name in (f"{model.name}, first load", f"{model.name}, later load"):
                 os.sync()
                 with ProcessPoolExecutor(1, get_context("spawn")) as child:
-                    rows[name] = child.submit(timed_load, model, own_home, args.threads).result()
+                    rows[name] = child.submit(timed_load, model, args.threads).result()
                 targets.append(Target(f"{name} in seconds", rows[name]["load s"], most=most))
     print_table(rows)
     judge_targets(targets)

@@ -8,9 +8,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 
@@ -53,6 +55,15 @@ def use_scratch_home(scratch: Path) -> None:
     """Later commands list no jobs and keep no caches in the user's home, but for the kernels that are built there."""
     os.environ.setdefault("QUANTUI_KERNEL_CACHE", str(home() / "kernels"))
     os.environ["QUANTUI_HOME"] = str(scratch / "home")
+
+
+@contextmanager
+def empty_weight_cache() -> Iterator[None]:
+    """On the same disk as the user's own."""
+    home().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=home()) as scratch, patch.dict(os.environ):
+        use_scratch_home(Path(scratch))
+        yield
 
 
 def weight_bytes(folder: Path) -> int:

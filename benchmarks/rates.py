@@ -4,20 +4,15 @@ import argparse
 import gc
 import os
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
-from unittest.mock import patch
 
 from measure import Rows, Target, run
 
 from quantui.backends.opening import open_decoder
-from quantui.backends.registry import choose_backend
-from quantui.core.paths import home
 from quantui.engine.bench import Timer
 from quantui.formats.reader import Checkpoint
 from quantui.models.registry import model_spec
@@ -30,14 +25,6 @@ _TESTS = {"prompt": ("-p", PROMPT), "decode": ("-n", NEW)}
 def add_timing_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=2, help="of llama-bench's best file and setting for each test")
-
-
-@contextmanager
-def empty_weight_cache() -> Iterator[None]:
-    choose_backend("auto")  # Builds the kernels in their usual place.
-    home().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home()) as empty, patch.dict(os.environ, QUANTUI_HOME=empty):
-        yield
 
 
 class Engine:
