@@ -21,15 +21,16 @@ from quantui.sources.source import inspect_source
 MOST_SECONDS, MOST_FOR_A_MIXTURE, CONTEXT = 2, 3, 4096
 
 
-def timed_load(model: Path, threads: int) -> dict[str, float]:
+def timed_load(model: Path, family: str, threads: int) -> dict[str, float]:
     started = perf_counter()
-    from transformers import AutoConfig, AutoTokenizer  # noqa: F401
+    from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer  # noqa: F401
 
     from quantui.backends.decoder import Step
     from quantui.backends.opening import open_decoder
     from quantui.backends.registry import choose_backend
     from quantui.formats.reader import Checkpoint
 
+    CONFIG_MAPPING[family]  # Imports its config class, which the tokenizer needs too.
     choose_backend("auto")  # Loads the kernels, and in a new checkout builds them.
     imported = perf_counter()
     checkpoint = Checkpoint.open(model)
@@ -54,7 +55,7 @@ def main() -> None:
             for name in (f"{model.name}, first load", f"{model.name}, later load"):
                 os.sync()
                 with ProcessPoolExecutor(1, get_context("spawn")) as child:
-                    rows[name] = child.submit(timed_load, model, args.threads).result()
+                    rows[name] = child.submit(timed_load, model, source.config["model_type"], args.threads).result()
                 targets.append(Target(f"{name} in seconds", rows[name]["load s"], most=most))
     print_table(rows)
     judge_targets(targets)

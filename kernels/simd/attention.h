@@ -65,7 +65,7 @@ QUANTUI_INLINE void weigh_page(Softmax& row, const Floats* raw, const uint8_t* p
   for (int p = 0; p < kPagePanels; p++) store(weights + p * kLanes, raw[p] * scales(layout.key_scales, p));
   if (start < row.first || start + kPagePositions > row.end) {
     for (int i = 0; i < kPagePositions; i++) {
-      weights[i] = (start + i < row.first) | (start + i >= row.end) ? -__builtin_inff() : weights[i];
+      weights[i] = ((start + i < row.first) | (start + i >= row.end)) ? -__builtin_inff() : weights[i];
     }
   }
   Floats peaks = load(weights);
