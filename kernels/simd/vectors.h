@@ -1,6 +1,10 @@
 // Small helpers over a path's primitives.
 
+#ifdef __OPTIMIZE__
 #define QUANTUI_INLINE __attribute__((always_inline)) inline
+#else
+#define QUANTUI_INLINE inline  // A debugging build gains nothing by it, and would take several times as long.
+#endif
 #define QUANTUI_UNROLL _Pragma("GCC unroll 32")
 
 constexpr int kLanes = 16;

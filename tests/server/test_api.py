@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from quantui.backends import network
+from quantui.backends import native
 from quantui.engine.model import load
 from tests.tiny_models import byte_tokenizer
 
@@ -209,8 +209,8 @@ def test_a_bad_request_names_its_parameter(client, ask, options, param, words):
 
 def test_a_real_quantized_model_scores_and_spells_as_transformers_does(serving, smollm, monkeypatch):
     """Its blocks stay float, so that what is measured is the rounded head."""
-    head = network.OutputHead
-    monkeypatch.setattr(network, "OutputHead", lambda *arguments: head(*arguments[:5], 4, arguments[6]))
+    head = native.OutputHead
+    monkeypatch.setattr(native, "OutputHead", lambda *arguments: head(*arguments[:5], 4, arguments[6]))
     monkeypatch.setenv("QUANTUI_WEIGHT_CACHE", "0")
     tokenizer, prompt = AutoTokenizer.from_pretrained(smollm), "The capital of France is walrus, 他说 quietly"
     tokens = tokenizer.encode(prompt)
