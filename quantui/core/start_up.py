@@ -4,7 +4,7 @@ import gc
 import os
 
 _YOUNG_PER_FULL_COLLECTION = 1000
-_SPINS = 15_000  # Some tenths of a millisecond, which spans the Python between two operations.
+_SPINS = 4000  # About a tenth of a millisecond, which spans the Python between two operations.
 
 
 def limit_spinning() -> None:

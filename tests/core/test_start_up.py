@@ -12,7 +12,7 @@ OPENMP = next(Path(find_spec("torch").origin).parent.glob("lib/libgomp*"), None)
 
 @pytest.mark.skipif(OPENMP is None, reason="This torch does not bring GNU's OpenMP.")
 @pytest.mark.parametrize(
-    ("chosen", "spins"), [({}, 15_000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)]
+    ("chosen", "spins"), [({}, 4000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)]
 )
 def test_torchs_openmp_spins_briefly_unless_the_user_says_otherwise(chosen, spins):
     script = f"import quantui, ctypes; ctypes.CDLL({str(OPENMP)!r})"
