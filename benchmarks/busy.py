@@ -87,7 +87,7 @@ def measures(options: argparse.Namespace, scratch: Path) -> Iterator[tuple[Calla
         yield rounding, 1
     if "gptq" in options.works:
         short = first_blocks(options.model, scratch / "short")
-        yield partial(job, f"GPTQ, {GPTQ_BLOCKS} blocks", short, result, "--samples", 8), 1
+        yield partial(job, f"GPTQ, {GPTQ_BLOCKS} blocks", short, result, "--samples", 8), 2
 
 
 def main() -> None:
