@@ -86,7 +86,7 @@ class PretendGpus:
         yield torch.cuda, "Stream", lambda device: device
         yield torch.cuda, "stream", lambda device: mock.patch.object(self, "current", device)
         yield torch.cuda, "synchronize", lambda device=None: self.wait()
-        yield torch.cuda, "CUDAGraph", type("CUDAGraph", (_Graph,), {"gpus": self})  # transformers needs a class.
+        yield torch.cuda, "CUDAGraph", functools.partial(_Graph, self)
         yield torch.cuda, "Event", lambda enable_timing: SimpleNamespace(record=list, elapsed_time=lambda end: 1.0)
         yield torch, "Generator", _Generator
         yield _Reloaded, "backward", staticmethod(functools.partial(self._with_devices, _Reloaded.backward))
@@ -210,8 +210,8 @@ class _Operators(TorchDispatchMode):
 class _Graph:
     """Replays the same work on the same tensors with the same numbers, so whatever a capture bakes in shows."""
 
-    def __init__(self):
-        self.work = []
+    def __init__(self, gpus):
+        self.gpus, self.work = gpus, []
 
     def capture_begin(self, pool, capture_error_mode):
         self.gpus.capture = self

@@ -4,6 +4,8 @@ import os
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import transformers.generation.utils  # noqa: F401 - its annotations need torch.cuda's real classes.
+
 from quantui.core.paths import home
 from quantui.distributed.worker import RayWorker
 from tests.cuda.pretend import PretendGpus
