@@ -50,6 +50,7 @@ class Child:
         self._memory_remedy = memory_remedy
         self._output = _JOB_LOG if log else _TERMINAL
         self._connection, theirs = _CONTEXT.Pipe()
+        self._joining = threading.Lock()
         self._process = _CONTEXT.Process(target=_main, args=(target, theirs, args, memory_remedy, log), daemon=True)
         # Or a stray random.py in the working directory would replace the standard library's as the child starts.
         with _STARTING, environment(PYTHONSAFEPATH="1"):
@@ -72,7 +73,7 @@ class Child:
         try:
             message = self._connection.recv() if self._connection.poll(timeout) else None
         except (EOFError, OSError):
-            self._process.join(_EXIT_SECONDS)
+            self._join(_EXIT_SECONDS)
             raise self._cause_of_death() from None
         if isinstance(message, QuantUIError):
             raise message
@@ -80,7 +81,11 @@ class Child:
 
     def kill(self) -> None:
         self._process.kill()
-        self._process.join()
+        self._join()
+
+    def _join(self, timeout: float | None = None) -> None:
+        with self._joining:  # Of two threads that wait at once, one would return with no exit code known.
+            self._process.join(timeout)
 
     def _cause_of_death(self) -> QuantUIError:
         code = self._process.exitcode or 0
