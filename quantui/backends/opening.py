@@ -29,9 +29,9 @@ def open_decoder(
     chosen = choose_backend(backend)
     spec = running_spec(checkpoint.source)
     check_tensors(checkpoint.source, spec)
-    why_transformers = graph if isinstance(graph := graph_to_run(spec, context), str) else ""
     if chosen == "cuda":
-        opened = why_transformers or _lacks_cache(cache_bits) or _open_cuda(checkpoint, context, threads, on_step)
+        obstacle = general_path(spec, chosen, context) or _lacks_cache(cache_bits)
+        opened = obstacle or _open_cuda(checkpoint, context, threads, on_step)
         if not isinstance(opened, str):
             return chosen, opened
         if backend != "auto":
@@ -40,9 +40,8 @@ def open_decoder(
         chosen = fastest_native() or "torch"
     if chosen == "torch" and backend == "auto":
         log.warning("Using the slow torch backend. %s", why_none_is_native())
-    if not why_transformers and chosen != "torch":
+    if not (reason := general_path(spec, chosen, context)):
         return chosen, NativeDecoder(checkpoint, chosen, context, threads, on_step, cache_bits)
-    reason = general_path(spec, chosen, context)
     require_cache(cache_bits, reason)
     from quantui.backends.transformers_decoder import TransformersDecoder  # Seconds' worth of imports.
 

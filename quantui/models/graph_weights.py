@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from quantui.core.errors import QuantUIError
 from quantui.core.weights import QuantizedWeight, rows_of
 from quantui.formats.reader import Checkpoint
 from quantui.models.graph import Floats, HeadLinears, Runs, Weight
+from quantui.models.stored_linears import own_rows, require_sound
 from quantui.models.stored_parts import StoredExpert, StoredParts
-from quantui.models.sublayers import Fused
 from quantui.models.tensors import read_bias, read_linear, read_tensor
 
 Biased = tuple[QuantizedWeight | Tensor, Tensor | None]
@@ -26,10 +25,7 @@ class GraphWeights:
     def floats(self, floats: Floats) -> Tensor:
         name = self.stored.name(floats.name)
         values = read_tensor(self._checkpoint, name, floats.shape).float() + floats.offset
-        if not values.isfinite().all():
-            raise QuantUIError(
-                f"{name} holds NaN or infinite values. {self._checkpoint.name} is damaged: download it again."
-            )
+        require_sound(self._checkpoint, name, values)
         return values
 
     def linear(self, weight: Weight) -> Biased:
@@ -52,14 +48,13 @@ class GraphWeights:
 
     def expert(self, stored: StoredExpert) -> Biased:
         linear, checkpoint = stored.linear, self._checkpoint
-        bias = self._own_rows(stored.bias) if stored.bias else read_bias(checkpoint, linear.module, linear.shape[0])
+        if together := stored.bias:
+            bias: Tensor | None = own_rows(checkpoint.tensor(together.tensor), together)
+        else:
+            bias = read_bias(checkpoint, linear.module, linear.shape[0])
         if linear.fused:
-            return self._own_rows(linear.fused, linear.transposed), bias
+            return own_rows(checkpoint.tensor(linear.fused.tensor), linear.fused, linear.transposed), bias
         return self._read(checkpoint, linear.module, linear.shape), bias
-
-    def _own_rows(self, fused: Fused, transposed: bool = False) -> Tensor:
-        whole = self._checkpoint.tensor(fused.tensor)[fused.number]
-        return (whole.T if transposed else whole)[fused.rows.start : fused.rows.stop : fused.rows.step]
 
 
 def _indices(runs: Runs) -> Tensor | slice:

@@ -50,9 +50,6 @@ class Mixture:
     def shared_expert(self, block: int) -> list[str]:
         return [f"{block_name(block)}.{self.module}.shared_expert.{part}" for part in self.parts]
 
-    def shared_gate(self, block: int) -> str:
-        return f"{block_name(block)}.{self.module}.shared_expert_gate"
-
 
 @dataclass(frozen=True)
 class Experts:
@@ -64,5 +61,3 @@ class Experts:
     width: int
     shared_width: int
     """Of the expert that every token takes; 0 if there is none."""
-    normalized: bool
-    """Whether the chosen experts' shares are made to sum to 1."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from quantui.core.errors import QuantUIError
 from quantui.core.weights import QuantizedWeight
 from quantui.formats.reader import Checkpoint
-from quantui.models.sublayers import StoredLinear
+from quantui.models.sublayers import Fused, StoredLinear
 from quantui.models.tensors import require_shape
 
 
@@ -33,12 +33,17 @@ def require_sound(checkpoint: Checkpoint, name: str, values: Tensor) -> None:
         raise NotFiniteError(f"{name} holds NaN or infinite values. {checkpoint.name} is damaged: download it again.")
 
 
+def own_rows(stack: Tensor, fused: Fused, transposed: bool = False) -> Tensor:
+    """One expert's part of a tensor that holds them all."""
+    whole = stack[fused.number]
+    return (whole.T if transposed else whole)[fused.rows.start : fused.rows.stop : fused.rows.step]
+
+
 def _read(
     checkpoint: Checkpoint, stored: StoredLinear, exact: bool, stack: Callable[[str], Tensor]
 ) -> QuantizedWeight | Tensor:
     if fused := stored.fused:
-        whole = stack(fused.tensor)[fused.number]
-        return (whole.T if stored.transposed else whole)[fused.rows.start : fused.rows.stop : fused.rows.step]
+        return own_rows(stack(fused.tensor), fused, stored.transposed)
     name = f"{stored.module}.weight"
     read = checkpoint.dense if exact and name in checkpoint.source.changes else checkpoint.linear
     weight = read(stored.module)

@@ -113,7 +113,6 @@ def _experts(model_type: str, config: Mapping[str, Any], size: Callable[..., int
         per_token=size("num_experts_per_tok", limit=count),
         width=size("intermediate_size" if model_type == "mixtral" else "moe_intermediate_size"),
         shared_width=size("shared_expert_intermediate_size") if model_type == "qwen2_moe" else 0,
-        normalized=model_type == "mixtral" or bool(config.get("norm_topk_prob")),
     )
 
 
