@@ -33,6 +33,8 @@ from measure import (
     weight_bytes,
 )
 
+from quantui.backends.library import fastest_native
+
 CHATS = Path(__file__).resolve().parents[1] / "assets" / "calibration" / "chat.jsonl"
 STANDARD_JOB = "--group-size 64 --samples 32 --length 512 --no-report"
 SETTINGS = {
@@ -89,6 +91,7 @@ def main() -> None:
         if name in PEERS and not vars(args)[PEERS[name][0]]:
             parser.error(f"the setting {name} needs --{PEERS[name][0]}; give that, or list the settings to run")
 
+    fastest_native()  # Builds the kernels, which is no part of a job's time.
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or Path(scratch)
         rows, labels = {}, {}

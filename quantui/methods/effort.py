@@ -16,17 +16,17 @@ class Effort:
     row_passes: int
     """GPTQ: passes over the rows, with feedback between them."""
     annealing_steps: int = 0
-    """GPTQ: steps of ADMM, which then takes the place of the column loop and the passes over the rows."""
+    """GPTQ: steps of ADMM at 4 bits, which then takes the place of the column loop and the passes over the rows."""
     tile_columns: int = 0
     """The most columns that are annealed at once."""
     thorough_costs: bool = False
     """GPTQ: whether every linear gets row costs. Those of an MLP's first linears need many tokens to be of use."""
     tokens_with_writing: int = 0
-    """GPTQ: the original writes text until calibration has so many tokens, or four times what it was given."""
+    """GPTQ: the original writes text until calibration has so many tokens, or six times what it was given."""
 
-    def anneals(self, bits: int) -> bool:
-        """Wider integers gain more from the column loop's search among grids."""
-        return self.annealing_steps > 0 and bits <= 4
+    def steps_for(self, bits: int) -> int:
+        """Fewer bits have more loss to win back. More gain most from the column loop's search among grids."""
+        return 0 if bits > 4 else self.annealing_steps * (1 if bits == 4 else 2)
 
 
 EFFORTS = {
@@ -49,6 +49,6 @@ EFFORTS = {
         annealing_steps=64,
         tile_columns=1536,
         thorough_costs=True,
-        tokens_with_writing=65_536,
+        tokens_with_writing=98_304,
     ),
 }

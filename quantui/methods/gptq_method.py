@@ -92,10 +92,10 @@ def _search(work: Workload, linears: LinearSet, rows: int, columns: int) -> tupl
     block = row_cost_size(work.sublayer, linears, work.hidden, effort)
     if is_expert and not work.sublayer.is_out_proj(linears):
         block = 0
-    if not (block and work.may_anneal and effort.anneals(work.bits)):
+    if not (block and work.may_anneal and effort.steps_for(work.bits)):
         passes = effort.row_passes if block else 1
         return columns * (rows * _PER_WEIGHT_AND_GRID * effort.grids + _PER_COLUMN * passes), 3 * rows * block
     tile = columns // -(-columns // effort.tile_columns)
     step = 2 * work.product_cost * (tile + block) + _PER_WEIGHT_AND_STEP
     spectra = _PER_EIGENVECTOR_ENTRY * (columns * tile**2 + rows * block**2 * (not is_expert))
-    return rows * columns * step * effort.annealing_steps + spectra, 5 * rows * block + 2 * columns * tile
+    return rows * columns * step * effort.steps_for(work.bits) + spectra, 5 * rows * block + 2 * columns * tile

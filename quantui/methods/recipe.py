@@ -12,7 +12,7 @@ from quantui.methods.keep import MAX_RULES, rule_of
 from quantui.methods.registry import METHODS
 
 TRIAL_TOKENS = 2048
-WRITTEN_PER_GIVEN = 3
+WRITTEN_PER_GIVEN = 5
 MAX_SAMPLES = 16_384
 MAX_TENSOR_PARALLEL = 64
 MIN_LENGTH, MAX_LENGTH = 8, 32_768

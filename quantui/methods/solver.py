@@ -30,21 +30,20 @@ class RowCosts:
 class Solver:
     def __init__(self, factor: Factor, scheme: Scheme, effort: Effort) -> None:
         self._factor, self._scheme, self._effort = factor, scheme, effort
-        self._anneals = isinstance(scheme, IntScheme) and effort.anneals(scheme.bits)
+        self._steps = effort.steps_for(scheme.bits) if isinstance(scheme, IntScheme) else 0
 
     def round(self, weight: Tensor, costs: RowCosts | None = None) -> QuantizedWeight:
         if costs is None:  # With independent rows, annealing would gain only 3% to 6%.
             return gptq(weight, self._factor, self._scheme, self._effort.grids)
-        if self._anneals:
+        if self._steps:
             assert isinstance(self._scheme, IntScheme)
             with suppress(LinAlgError):  # Eigenvectors now and then fail to converge, and the column loop needs none.
-                steps = self._effort.annealing_steps
-                return anneal(weight, costs.spectrum, self._factor, self._tiles, self._scheme, steps)
+                return anneal(weight, costs.spectrum, self._factor, self._tiles, self._scheme, self._steps)
         return two_sided_gptq(weight, costs.blocks, self._effort.row_passes, self.round)
 
     def round_together(self, group: ProcessGroup, weight: Tensor, costs: RowCosts) -> QuantizedWeight:
         """For more ranks than blocks of costs. All are given the same, and all get the whole result."""
-        if self._anneals:
+        if self._steps:
             pairs = zip(weight.split(costs.blocks.shape[1]), costs.blocks.split(1), strict=True)
             parts = group.map([partial(self.round, rows, RowCosts(block)) for rows, block in pairs])
             return QuantizedWeight.stack_rows(parts)

@@ -26,7 +26,7 @@ from quantui.pipeline.saving import carry_over
 from quantui.pipeline.sensitivity import Sensitivities
 from quantui.pipeline.tables import Streams, Tables
 from quantui.planning.allocation import Allocation, allocate, at_width
-from quantui.planning.footprint import trial_windows
+from quantui.planning.footprint import trial_windows, windows_per_round
 from quantui.planning.output import Output
 from quantui.sources.dtypes import DTYPES
 
@@ -87,7 +87,8 @@ class BlockLoop:
             return
         measured = _spaced(range(len(windows)), count)
         if differentiable:
-            step = self._counter(MEASURING, "steps", 2 * self._blocks)
+            rounds = -(-count // windows_per_round(windows.shape[1]))
+            step = self._counter(MEASURING, "steps", 2 * self._blocks * rounds)
             self._executor.measure_sensitivity(job, windows[measured], sensitivities, step)
         widths = {}
         if allocation:

@@ -2,23 +2,27 @@
 
 The logits are given a random gradient whose covariance is their Fisher information. Carried back to any
 activation, that gradient's squared product with an error there is, on average, twice the KL that the error adds.
+Every sublayer's input waits on disk for the way down, so a long text goes through in rounds.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from quantui.core.atomic_files import fsync
+from quantui.core.atomic_files import atomic_replace
 from quantui.hardware.devices import using_gpu
 from quantui.methods.quantizer import Options
 from quantui.methods.sensitivity import Sensitivity
 from quantui.models.streamed import StreamedModel
 from quantui.pipeline.activation_file import ActivationFile
 from quantui.pipeline.backward import BackwardPass, positions
+from quantui.planning.footprint import windows_per_round
 
 Map = Callable[[str, Iterable[tuple[Any, ...]]], Iterator[Any]]
 """Calls the named method of some `BackwardPass` with each tuple of arguments, and yields the results in order."""
@@ -57,12 +61,24 @@ class Sensitivities:
 
     @using_gpu()
     def measure(self, windows: Tensor, recipe: Options, step: Callable[[], None], map: Map | None = None) -> None:
-        """Calls `step` twice a block: on the way up, and on the way down. Goes on from what its folder holds."""
-        model = self._model
-        map, places = map or BackwardPass(model, recipe).map, positions(model)
+        """Goes on from what its folder holds. Each round calls `step` twice a block: on the way up, and down."""
+        map, size = map or BackwardPass(self._model, recipe).map, windows_per_round(windows.shape[1])
+        found: list[ActivationFile] = []
+        for first in range(0, len(windows), size):
+            found.append(self._measure_round(windows[first : first + size], first, step, map))
+            if len(found[0].shapes) >= len(windows):  # The first round's file holds them all in the end.
+                return
+        found[0].write(chain(*found))
+        for each in found[1:]:
+            each.clear()
+
+    def _measure_round(self, windows: Tensor, first: int, step: Callable[[], None], map: Map) -> ActivationFile:
+        """Adds the windows from `first` on to each sublayer's file, and returns their gradients at the embeddings."""
+        model, places, suffix = self._model, positions(self._model), f".{first}" if first else ""
         # Each at the input of a sublayer, and the last at the input of the head.
         inputs, gradients = (
-            [self.file(f"{number}.{kind}") for number in range(len(places) + 1)] for kind in ("inputs", "gradients")
+            [self.file(f"{number}.{kind}{suffix}") for number in range(len(places) + 1)]
+            for kind in ("inputs", "gradients")
         )
         reached = next((number for number, saved in enumerate(gradients) if saved.exists()), None)
         if reached is None and not inputs[0].exists():
@@ -75,16 +91,17 @@ class Sensitivities:
 
         if reached is None:
             reached = len(places)
-            gradients[reached].write(map("head", enumerate(inputs[reached])))
+            gradients[reached].write(map("head", enumerate(inputs[reached], first)))
         inputs[-1].clear()
         for number, place in reversed(list(enumerate(places))):
             if number < reached:
                 pairs = ((number, *pair) for pair in zip(inputs[number], gradients[number + 1], strict=True))
-                gradients[number].write(_summed(map("backward", pairs), self._path(*place)))
+                gradients[number].write(_summed(map("backward", pairs), self._path(*place), first))
             inputs[number].clear()
             gradients[number + 1].clear()
             if place[1] == 0:
                 step()
+        return gradients[0]
 
     def file(self, name: str) -> ActivationFile:
         """A file beside the sensitivities, which lasts as long as they do."""
@@ -94,8 +111,10 @@ class Sensitivities:
         return self._folder / f"{block}.{self._model.spec.sublayers[block][sublayer].name}.sensitivity"
 
 
-def _summed(windows: Iterable[tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]], path: Path) -> Iterator[Tensor]:
-    """Yields each window's gradient. By the time that it ends, the sublayer's `Sensitivity` is on the disk."""
+def _summed(
+    windows: Iterable[tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]], path: Path, first: int
+) -> Iterator[Tensor]:
+    """Yields each window's gradient. By the time that it ends, they are part of the sublayer's file."""
     costs: dict[str, Tensor] = {}
     tokens: dict[str, list[Tensor]] = {}
     for gradient, own_costs, weights in windows:
@@ -103,6 +122,17 @@ def _summed(windows: Iterable[tuple[Tensor, dict[str, Tensor], dict[str, Tensor]
         for name, tensor in weights.items():
             tokens.setdefault(_TOKENS + name, []).append(tensor)
         yield gradient
-    whole = costs | {name: torch.stack(weights) for name, weights in tokens.items()}
-    save_file({name: tensor.cpu() for name, tensor in whole.items()}, path)
-    fsync(path)
+    own = costs | {name: torch.stack(weights) for name, weights in tokens.items()}
+    _add_round(path, {name: tensor.cpu() for name, tensor in own.items()}, first)
+
+
+def _add_round(path: Path, own: dict[str, Tensor], first: int) -> None:
+    if first:
+        with safe_open(path, "pt") as file:
+            if file.metadata()["round"] == str(first):  # An attempt stopped just after it added this one.
+                return
+            for name, tensor in own.items():
+                earlier = file.get_tensor(name)
+                own[name] = torch.cat([earlier, tensor]) if name.startswith(_TOKENS) else earlier + tensor
+    save_file(own, draft := path.with_suffix(".new"), {"round": str(first)})
+    atomic_replace(draft, path)

@@ -45,32 +45,35 @@ def written_windows(
     """Batches like the `given` windows. Each is saved, and an attempt goes on from those of the one before."""
     # Its float32 holds any token exactly. Its notes are the number of windows wanted.
     saved, length = ActivationFile(journal.workspace.folder / WRITTEN_FILE, torch.device("cpu")), given.shape[1]
-    done = [batch.long() for batch in saved] if saved.exists() else []
-    # A job that was begun without writing goes on without.
-    count = saved.notes if done else 0 if journal.resumed else min(planned.windows, WRITTEN_PER_GIVEN * len(given))
+    if saved.exists():
+        done, wanted = [batch.long() for batch in saved], saved.notes
+    else:  # A job that was begun without writing goes on without.
+        done, wanted = [], 0 if journal.resumed else min(planned.windows, WRITTEN_PER_GIVEN * len(given))
+    count = sum(map(len, done))
 
     def save() -> None:
-        saved.write_named(((str(number), batch) for number, batch in enumerate(done)), count)
-        journal.commit(written_tokens=sum(map(Tensor.numel, done)))
+        saved.write_named(((str(number), batch) for number, batch in enumerate(done)), wanted)
+        journal.commit(written_tokens=count * length)
 
-    if not done or sum(map(len, done)) < count:
+    if not done or count < wanted:
         for note in planned.notes:
             journal.warn(note)
-    if sum(map(len, done)) == count:
+    if count == wanted:
         return done
     if not planned.windows:  # There is less memory than there was.
-        count = sum(map(len, done))
+        wanted = count
         save()
         return done
     on_step = tracker.steps(WRITING, "windows")
-    on_step(sum(map(len, done)), count)
+    on_step(count, wanted)
     path, threads = str(fastest_native()), torch.get_num_threads()
     decoder = NativeDecoder(checkpoint, path, length, threads, ignore_steps, caches_weights=False)
-    prompts = choose_prompts(checkpoint.tokenizer(), given, count, seed)
+    prompts = choose_prompts(checkpoint.tokenizer(), given, wanted, seed)
     for batch in prompts.split(windows_at_once(length))[len(done) :]:
         done.append(continued(decoder, batch, length, seed + len(done)))
+        count += len(batch)
         save()
-        on_step(sum(map(len, done)), count)
+        on_step(count, wanted)
     return done
 
 

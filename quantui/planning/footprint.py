@@ -20,7 +20,7 @@ REPORT_WINDOWS, REPORT_LENGTH = 8, 512
 LOGIT_ROWS = 256
 SAMPLED_EXPERTS = 4
 """Those of a block that are rounded to measure the widths."""
-_BATCH_TOKENS = 1024
+_BATCH_TOKENS, _ROUND_TOKENS = 1024, 16_384
 _FLOAT = 4
 
 # Measured on Linux with a CPU build of torch.
@@ -35,6 +35,11 @@ _FRAGMENTATION = 1.15  # An allowance for the gaps in torch's pool of VRAM.
 
 def windows_per_batch(length: int) -> int:
     return max(1, _BATCH_TOKENS // length)
+
+
+def windows_per_round(length: int) -> int:
+    """Of the backward pass."""
+    return max(1, _ROUND_TOKENS // length)
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,7 @@ def job_footprint(spec: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = 
     method, width = METHODS[recipe.method], spec.structure.stream_width if spec.structure else hidden
     streams = method.streams(EFFORTS[recipe.effort])
     tried = 2 * recipe.length * trial_windows(recipe, recipe.samples)
+    in_round = min(measured, recipe.length * windows_per_round(recipe.length))
     working = scoring = matrix = activation = kept = experts_on_disk = costs = 0
     for work, copies, held in units(spec, recipe, on_gpu):
         sublayer, cost = work.sublayer, method.cost(work)
@@ -140,9 +146,8 @@ def job_footprint(spec: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = 
             kept = max(kept, tokens * (cost.floats_per_token + streams * hidden * len(sublayer.experts)))
             sizes = (row_cost_size(sublayer, each, hidden, work.effort) for each in sublayer.sets)
             blocks = sum(size * rows for size, (rows, _) in zip(sizes, sublayer.matrices, strict=True))
-            costs += (width * measured + blocks + hidden * cost_block_size(hidden) * len(sublayer.experts)) * bool(
-                measured
-            )
+            blocks += hidden * cost_block_size(hidden) * len(sublayer.experts)
+            costs += width * in_round + blocks * bool(measured)
 
     logits = _FLOAT * LOGIT_ROWS * spec.vocab * (3 if report else bool(measured))
     table, working = 2 * spec.vocab * hidden, _FLOAT * working
@@ -162,7 +167,7 @@ def job_footprint(spec: ModelSpec, recipe: Recipe, report: bool, on_gpu: bool = 
         base=base,
         working=working,
         activations=max(held, 2 * _FLOAT * REPORT_WINDOWS * REPORT_LENGTH * width * report),
-        scratch=_FLOAT * (experts_on_disk + costs + width * measured + committed),
+        scratch=_FLOAT * (experts_on_disk + costs + width * (2 * measured - in_round) + committed),
     )
 
 

@@ -29,9 +29,9 @@ def calibrated_on(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "windows"),
     [
-        ({}, 96),
-        ({"samples": 2}, 6),
-        ({"samples": 100}, 28),
+        ({}, 160),
+        ({"samples": 2}, 10),
+        ({"samples": 100}, 92),
         ({"samples": 128, "length": 2048}, 0),
         ({"effort": "balanced"}, 0),
         ({"method": "awq"}, 0),
@@ -71,12 +71,12 @@ def test_writing_is_recorded_and_resumes_to_the_same_files(tiny_model, tmp_path,
     monkeypatch.setenv("QUANTUI_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(writing, "windows_at_once", lambda length: 2)
     whole = quantui.quantize(tiny_model(), tmp_path / "whole", **BEST)
-    assert calibrated_on[0].shape == (8, 32)
-    assert len(calibrated_on[0].unique(dim=0)) == 8
-    assert "64 tokens of the built-in text, and 192 that the original wrote" in (whole.output / "README.md").read_text()
+    assert calibrated_on[0].shape == (12, 32)
+    assert len(calibrated_on[0].unique(dim=0)) == 12
+    assert "64 tokens of the built-in text, and 320 that the original wrote" in (whole.output / "README.md").read_text()
     assert not cache_folder().exists()
 
-    stop_at(WRITING, 4, tiny_model(), tmp_path / "broken", **BEST)
+    stop_at(WRITING, 8, tiny_model(), tmp_path / "broken", **BEST)
     batches, write = [], writing.continued
     monkeypatch.setattr(writing, "continued", lambda *own: batches.append(1) or write(*own))
     quantui.quantize(tiny_model(), tmp_path / "broken", **BEST)
@@ -100,7 +100,7 @@ def test_a_short_text_is_not_swamped_by_writing(tiny_model, tmp_path, calibrated
     (text := tmp_path / "short.txt").write_text("A short text to calibrate on, and no more than that. " * 6)
     result = quantui.quantize(tiny_model(), tmp_path / "out", **BEST | {"samples": 64, "calibration": text})
     assert result.calibration_tokens < 32 * 32
-    assert calibrated_on[0].numel() == 4 * result.calibration_tokens
+    assert calibrated_on[0].numel() == 6 * result.calibration_tokens
 
 
 def test_a_job_begun_without_writing_goes_on_without(tiny_model, tmp_path, monkeypatch, calibrated_on):
