@@ -130,8 +130,8 @@ class TestTwoNodes:
     def test_a_killed_worker_is_replaced_and_the_summed_pass_goes_on(self, both, cluster, caplog, monkeypatch):
         branches, backward = [], sensitivity._summed
 
-        def counted(windows, path):
-            yield from backward(windows, path)
+        def counted(windows, path, first):
+            yield from backward(windows, path, first)
             branches.append(path)
 
         monkeypatch.setattr(sensitivity, "_summed", counted)
