@@ -148,6 +148,8 @@ struct PairBlock {
   bool on_diagonal;  // If so, the panels below it are left alone.
 };
 
+constexpr int kWindowQueries = 32;
+
 // One head of attention over a whole window. Its keys and values are [length][width].
 struct WindowHead {
   const float *queries, *keys, *values;
@@ -180,7 +182,7 @@ struct Path {
   // Rounds a stretch of up to 16 lines to int16, as their 16 scales and then [pair][16 lines][2].
   void (*round_pairs)(const Lines&, int32_t* panel);
   void (*multiply_pairs)(const PairBlock&);
-  void (*attend_window)(const WindowHead&, int first_query);  // For 16 queries.
+  void (*attend_window)(const WindowHead&, int first_query);  // For `kWindowQueries` of them.
 };
 
 extern const Path kAvx2Path, kAvxVnniPath, kAvx512Path, kAmxPath, kNeonPath;

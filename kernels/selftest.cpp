@@ -141,7 +141,7 @@ bool attention_matches(const Path& path, bool latent, bool in_bytes) {
 }
 
 bool window_attention_matches(const Path& path) {
-  constexpr int kWidth = 24, kLength = 90, kFirst = 80;
+  constexpr int kWidth = 24, kLength = 90, kFirst = 64;
   const std::vector<float> queries = noise(kLength * kWidth, 1), keys = noise(kLength * kWidth, 2),
                            values = noise(kLength * kWidth, 5);
   std::vector<float> outputs(queries.size()), log_masses(kLength);

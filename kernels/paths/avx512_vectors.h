@@ -3,7 +3,7 @@
 #include "transpose.h"
 
 constexpr int kFloatTile = 10, kFloatSums = 20;
-constexpr int kPairRows = 8, kPairPanels = 2;
+constexpr int kPairRows = 8, kPairPanels = 3;
 constexpr bool kNarrowSums = false;
 
 struct Floats {
