@@ -5,10 +5,13 @@ import shutil
 
 import pytest
 
+from quantui.core.start_up import collect_seldom
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+collect_seldom()
 
 LONGEST_FILES = ("test_every_family.py", "test_smollm.py", "test_whole_path.py", "test_install.py", "test_safety.py")
 

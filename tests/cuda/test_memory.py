@@ -1,6 +1,7 @@
 """Plans on described machines, and the arrays that real sizes really allocate on hollow GPUs."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from quantui.hardware.gpu import CONTEXT_BYTES
 from quantui.hardware.memory import Budget
 from quantui.jobs.preflight import admit_source
 from quantui.jobs.review import Draft, review
+from quantui.methods.effort import EFFORTS
 from quantui.methods.gptq_quantizer import GptqQuantizer
 from quantui.methods.quantizer import Context
 from quantui.methods.recipe import Recipe
@@ -109,6 +111,8 @@ def test_quantizing_a_block_of_qwen2_72b_allocates_what_was_planned(tmp_path, mo
     monkeypatch.setattr("quantui.methods.gptq.fused_kernel", lambda *arguments: sweep.fused_sweep)
     # Every group allocates alike, so the last and the first stand for them all.
     monkeypatch.setattr("quantui.methods.gptq.reversed", lambda starts: (starts[-1], starts[0]), raising=False)
+    # So does every step of annealing after the first.
+    monkeypatch.setitem(EFFORTS, "balanced", replace(EFFORTS["balanced"], annealing_steps=2))
     model = StreamedModel(checkpoint, GPU)
     with PretendGpus(hollow=True) as gpus:
         sensitivities = Sensitivities(tmp_path, model)

@@ -42,7 +42,7 @@ def quick(tiny_model, tmp_path):
 
 @pytest.fixture
 def slow(tiny_model):
-    return JobSpec(str(tiny_model(num_hidden_layers=48)), Recipe(effort="best", samples=128))
+    return JobSpec(str(tiny_model(num_hidden_layers=48)), Recipe(samples=128))
 
 
 def current(job):
