@@ -60,7 +60,8 @@ def answers(model: str, args: argparse.Namespace) -> Passages:
     with tempfile.TemporaryDirectory() as scratch:
         task = TASK.format(standard=json.dumps(str(standard)), data=json.dumps(str(args.data.resolve())))
         Path(scratch, "task.yaml").write_text(task)
-        runner = ["--model", "hf", "--model_args", f"pretrained={model},dtype=float32", "--device", "cpu"]
+        settings = f"pretrained={model},tokenizer={args.model},dtype=float32"  # A peer's result may have no tokenizer.
+        runner = ["--model", "hf", "--model_args", settings, "--device", "cpu"]
         tasks = ["--include_path", scratch, "--tasks", "lambada_file", "--limit", args.passages, "--batch_size", 4]
         run([args.python, "-m", "lm_eval", *runner, *tasks, "--log_samples", "--output_path", scratch])
         [log] = Path(scratch).rglob("samples_*.jsonl")
