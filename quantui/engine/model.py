@@ -20,7 +20,7 @@ from quantui.engine import reply, sequence
 from quantui.engine.opening import Running, open_model
 from quantui.engine.processor import Processor
 from quantui.engine.reply import Messages, Reply, Sampling, TokenScore
-from quantui.engine.request import CompletionOutput, ReplyBuilder, Request, chat_request, review_request
+from quantui.engine.request import CompletionOutput, ReplyBuilder, request_of, review_request
 from quantui.engine.scheduler import Scheduler
 from quantui.engine.sequence import sequences_of
 from quantui.engine.speculation import Speculator
@@ -57,12 +57,28 @@ class Model:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        json_schema: Mapping[str, Any] | None = None,
+        regex: str | None = None,
+        grammar: str | None = None,
+        reasoning: bool | str | None = None,
+        reasoning_budget: int | None = None,
     ) -> Generator[Reply, None, None]:
         """The reply so far, after each token. Nothing is computed between items, so to stop, stop iterating."""
-        request = _request(
+        request = request_of(
             messages,
-            chat_template_kwargs,
-            stop,
+            chat_template_kwargs=chat_template_kwargs,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            json_schema=json_schema,
+            regex=regex,
+            grammar=grammar,
+            reasoning=reasoning,
+            reasoning_budget=reasoning_budget,
+            stop=stop,
             max_tokens=max_tokens,
             temperature=temperature,
             top_p=top_p,
@@ -86,7 +102,7 @@ class Model:
         if isinstance(conversations, str):
             raise QuantUIError("chat_many takes a list of prompts or conversations. Use chat for a single one.")
         prepared = [
-            sequences_of(self._processor, number, _request(messages, **settings))
+            sequences_of(self._processor, number, request_of(messages, **settings))
             for number, messages in enumerate(conversations)
         ]
         builders, replies = [ReplyBuilder(accepted) for accepted, _ in prepared], {}
@@ -153,13 +169,6 @@ class Model:
             assert isinstance(event, CompletionOutput)
             outputs.append((request_id, event))
         return outputs
-
-
-def _request(
-    messages: Messages, chat_template_kwargs: Mapping[str, Any] | None = None, stop: Any = None, **asked: Any
-) -> Request:
-    stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple) else (stop,)
-    return chat_request(messages, Sampling(stop=stops, **asked), chat_template_kwargs)
 
 
 def load(

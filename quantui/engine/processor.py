@@ -2,8 +2,7 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any, Self
@@ -11,7 +10,8 @@ from typing import Any, Self
 from quantui.core.errors import QuantUIError, require_range
 from quantui.core.front_end import remedy
 from quantui.engine.detokenizer import TokenBytes
-from quantui.engine.request import Accepted, Request, RequestError
+from quantui.engine.errors import RequestError, blaming
+from quantui.engine.request import Accepted, Request
 from quantui.formats.reader import Checkpoint
 from quantui.models.registry import running_spec
 from quantui.sources.chat_template import Chat, ChatTemplate, surely_exceeds, text_of
@@ -52,12 +52,12 @@ class Processor:
     def process(self, request: Request) -> tuple[Accepted, list[list[int]]]:
         sampling = request.sampling.filled({**request.defaults, **self.config.sampling})
         if request.extra:
-            with _blaming("logit_bias"):
+            with blaming("logit_bias"):
                 self._check_vocabulary([token for token, _ in request.extra.logit_bias])
-            with _blaming("stop_token_ids"):
+            with blaming("stop_token_ids"):
                 self._check_vocabulary(request.extra.stop_token_ids)
         param, room, notice = "messages" if request.chat else "prompt", self.context - (not request.prefill_only), ""
-        with _blaming(param):
+        with blaming(param):
             if request.chat is None:
                 prompts = [self._fitting(self._encode_text(text, room), room, param) for text in request.texts]
             else:
@@ -72,7 +72,9 @@ class Processor:
         if notice and not request.prefill_only:
             log.warning(notice)
         notice = f"{notice} {self._notice}".strip()
-        return Accepted(self.backend, sum(map(len, prompts)), sampling, notice, self.general_path), prompts
+        return Accepted(
+            self.backend, sum(map(len, prompts)), sampling, notice, self.general_path, self.context
+        ), prompts
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         require_range("number of tokens", len(tokens), 1, self.context)
@@ -135,7 +137,7 @@ class Processor:
             )
         if not any(text_of(turn).strip() for turn in chat.messages):
             raise QuantUIError(_EMPTY)
-        with _blaming("chat_template_kwargs"):
+        with blaming("chat_template_kwargs"):
             self._template.check_keywords(chat.keywords)
         if chat.keywords.get("documents") and not self._template.mentions("documents"):
             message = "The model's chat template has no place for documents. Put their text in a message."
@@ -151,16 +153,6 @@ class Processor:
         mend = 'Leave it out, or give "none".' if switch else "Leave it out, or use chat_template_kwargs."
         message = f"The model's chat template has no reasoning_effort of {effort}. {mend}"
         raise RequestError(message, "reasoning_effort", "unsupported_parameter")
-
-
-@contextmanager
-def _blaming(param: str) -> Iterator[None]:
-    try:
-        yield
-    except RequestError:
-        raise
-    except QuantUIError as error:
-        raise RequestError(str(error), param) from error
 
 
 def _is_turn(turn: object) -> bool:

@@ -1,7 +1,7 @@
 """What a chat asks for and what it gets back. Free of torch, so that front ends can import it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 from quantui.core.errors import QuantUIError, require_range
@@ -16,7 +16,7 @@ KV_BITS = (16, 8)
 MAX_STOPS, MAX_STOP_CHARACTERS = 32, 1000
 
 Messages = str | list[dict[str, Any]]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 CHAT_DEFAULTS: Mapping[str, Any] = {
     "max_tokens": DEFAULT_MAX_TOKENS,
@@ -95,11 +95,33 @@ def _require_number(name: str, value: object, wanted: str, allowed: Callable[[fl
         raise QuantUIError(f"The {name} cannot be {value!r}. Give a number {wanted}.")
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, once the call is complete."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """As an assistant's message holds it."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+class ToolCallDelta(NamedTuple):
+    """More of a reply's call. Calls come one after another, and the first part of each has its id and name."""
+
+    number: int
+    arguments: str
+    id: str = ""
+    name: str = ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Reply:
     """A reply so far. Only the last one of a stream has a `finish_reason`."""
 
     text: str
+    """The answer, without its reasoning or its tool calls."""
     delta: str
     """What `text` gained since the previous `Reply`."""
     tokens: list[int]
@@ -122,6 +144,15 @@ class Reply:
     """Those that were right, and each saved a pass."""
     plain_tokens_per_second: float | None = None
     """Over the passes that checked no guess, if others did. Unlike `tokens_per_second`, the text does not sway it."""
+    reasoning: str = ""
+    reasoning_delta: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a turn of the conversation."""
+        apart = {"reasoning_content": self.reasoning, "tool_calls": [call.as_dict() for call in self.tool_calls]}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in apart.items() if value}
 
 
 @dataclass(frozen=True, kw_only=True)

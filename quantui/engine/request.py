@@ -3,10 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from quantui.core.errors import QuantUIError
+from quantui.core.errors import QuantUIError, require_range
+from quantui.engine.constraint import Constraint, constraint_of
 from quantui.engine.reply import (
     CHAT_DEFAULTS,
     MAX_CONTEXT,
@@ -16,7 +17,10 @@ from quantui.engine.reply import (
     Reply,
     Sampling,
     TokenScore,
+    ToolCall,
+    ToolCallDelta,
 )
+from quantui.engine.tools import ToolUse, tool_use
 from quantui.sources.chat_template import Chat
 
 
@@ -25,7 +29,15 @@ class Request:
     """`n` sequences for each prompt, numbered in that order."""
 
     chat: Chat | None = None
+    """Its messages are in OpenAI's shape, with `tool_calls`, `reasoning_content` and the role `tool`."""
+    tool_use: ToolUse | None = None
+    constraint: Constraint | None = None
+    """On the answer. Reasoning before it is free, and with tools the model may call one instead."""
+    reasoning: bool | None = None
+    """Whether the model reasons before it answers, if it can. None leaves that to its template."""
     reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    """The tokens after which reasoning is brought to an end."""
     truncate: bool = False
     """Whether a chat that is too long loses its earliest turns. If not, it is refused."""
     texts: tuple[str | list[int], ...] = ()
@@ -70,20 +82,45 @@ def chat_request(
     return Request(chat=chat, sampling=sampling, defaults=CHAT_DEFAULTS, truncate=True, one_cache=True, **fields)
 
 
+def request_of(
+    messages: Messages,
+    *,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    tools: object = None,
+    tool_choice: object = None,
+    parallel_tool_calls: bool = True,
+    json_schema: object = None,
+    regex: object = None,
+    grammar: object = None,
+    reasoning: bool | str | None = None,
+    reasoning_budget: int | None = None,
+    stop: Any = None,
+    **sampling: Any,
+) -> Request:
+    """From the settings of `Model.stream`, which this checks."""
+    if not isinstance(reasoning, bool | str | None):
+        raise QuantUIError(f'reasoning cannot be {reasoning!r:.80}. Give True, False, or a level such as "high".')
+    if reasoning_budget is not None:
+        require_range("reasoning budget", reasoning_budget, 0, MAX_CONTEXT)
+    stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+    return chat_request(
+        messages,
+        Sampling(stop=stops, **sampling),
+        chat_template_kwargs,
+        tool_use=tool_use(tools, tool_choice, parallel_tool_calls),
+        constraint=constraint_of(json_schema, regex, grammar),
+        reasoning=reasoning if isinstance(reasoning, bool) else None,
+        reasoning_effort=reasoning if isinstance(reasoning, str) else None,
+        reasoning_budget=reasoning_budget,
+    )
+
+
 def review_request(
     messages: Messages, tokens: Sequence[int], max_tokens: int | None, keywords: Mapping[str, Any] | None = None
 ) -> Request:
     """Scores a reply that was drawn with `max_tokens`, which decides how the chat was truncated."""
     sampling = Sampling(max_tokens=max_tokens or None)
     return chat_request(messages, sampling, keywords, continuation=tokens, echo=True, prefill_only=True, top_logprobs=1)
-
-
-class RequestError(QuantUIError):
-    """The model cannot take this request. `param` and `code` are in OpenAI's terms."""
-
-    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.param, self.code = param, code
 
 
 class Accepted(NamedTuple):
@@ -93,6 +130,8 @@ class Accepted(NamedTuple):
     """With the defaults filled in."""
     notice: str
     general_path: str = ""
+    context: int = 0
+    """The most tokens that its prompt and reply may total."""
 
 
 class CompletionOutput(NamedTuple):
@@ -100,6 +139,7 @@ class CompletionOutput(NamedTuple):
 
     sequence: int
     text: str
+    """Of the answer alone."""
     scores: list[TokenScore]
     echoed: bool = False
     token: int | None = None
@@ -113,6 +153,12 @@ class CompletionOutput(NamedTuple):
     """The guesses that its pass checked, if it is that pass's first output."""
     saved_pass: bool = False
     """Whether it follows a right guess. The time of the pass is then its first output's."""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallDelta, ...] = ()
+    reasoning_tokens: int = 0
+    """Of its `completion_tokens`."""
+    stop_string: str | None = None
+    """The one that ended it."""
 
 
 class Paused(NamedTuple):
@@ -128,6 +174,7 @@ class ReplyBuilder:
 
     def __init__(self, accepted: Accepted) -> None:
         self._accepted, self._text, self._tokens = accepted, "", list[int]()
+        self._reasoning, self._calls = "", list[ToolCall]()
         self._first_seconds: float | None = None
         self.passes = defaultdict[int, list[float]](list)
         """The seconds of each after the first token, by how many guesses it checked."""
@@ -136,6 +183,8 @@ class ReplyBuilder:
 
     def add(self, output: CompletionOutput) -> Reply:
         self._text += output.text
+        self._reasoning += output.reasoning
+        add_tool_calls(self._calls, output.tool_calls)
         self._tokens += [] if output.token is None else [output.token]
         if self._first_seconds is None:
             self._first_seconds = output.seconds
@@ -158,5 +207,15 @@ class ReplyBuilder:
             drafted_tokens=self._drafted,
             accepted_tokens=self._accepted_guesses,
             time_to_first_token=self._first_seconds,
-            **self._accepted._asdict(),
+            reasoning=self._reasoning,
+            reasoning_delta=output.reasoning,
+            tool_calls=list(self._calls),
+            **{name: value for name, value in self._accepted._asdict().items() if name != "context"},
         )
+
+
+def add_tool_calls(calls: list[ToolCall], deltas: Sequence[ToolCallDelta]) -> None:
+    for delta in deltas:
+        if delta.number == len(calls):
+            calls.append(ToolCall(delta.id, delta.name, ""))
+        calls[-1] = replace(calls[-1], arguments=calls[-1].arguments + delta.arguments)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from quantui.core.errors import QuantUIError
+from quantui.engine.errors import RequestError
 from quantui.engine.pool import PoolFullError, UnloadedError
-from quantui.engine.request import RequestError
 
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 

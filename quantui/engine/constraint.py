@@ -1,0 +1,103 @@
+"""What a reply's answer is held to, as a grammar for llguidance. Free of torch, so that front ends refuse early."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from quantui.core.errors import QuantUIError
+
+MAX_CHARACTERS = 200_000
+"""Of a schema as JSON, a regex or a grammar."""
+LIMITS = LLParserLimits(verbose_errors=False)
+# Models indent as they please, but one that may write blanks for ever sometimes does.
+_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """Each way to make one checks what it is given."""
+
+    lark: str
+
+    @classmethod
+    def json_schema(cls, schema: object) -> Self:
+        return cls._checked("JSON schema", f"start: {json_rule(schema)}")
+
+    @classmethod
+    def regex(cls, pattern: object) -> Self:
+        return cls._checked("regex", f"start: /{regex_to_lark(_text('regex', pattern), 'dw')}/")
+
+    @classmethod
+    def grammar(cls, source: object) -> Self:
+        """In llama.cpp's GBNF, or in Lark."""
+        text = _text("grammar", source).removeprefix("\ufeff").replace("\r\n", "\n")
+        try:
+            lark = any_to_lark(text)
+        except Exception as error:  # Its parser raises the bare class.
+            raise QuantUIError(f"The grammar cannot be read ({error!s:.300}). Write it in GBNF or Lark.") from error
+        return cls._checked("grammar", lark)
+
+    @classmethod
+    def choice(cls, answers: object) -> Self:
+        if not (isinstance(answers, list | tuple) and answers and all(isinstance(each, str) for each in answers)):
+            raise QuantUIError(f"The choices cannot be {answers!r:.80}. Give a list of one or more strings.")
+        return cls._checked("list of choices", "start: " + _text("list of choices", alternatives(answers)))
+
+    @classmethod
+    def _checked(cls, kind: str, lark: str) -> Self:
+        if failure := failure_of(lark):
+            raise QuantUIError(f"The {kind} cannot be enforced: {failure}. Correct that part, or leave it out.")
+        return cls(lark)
+
+
+def constraint_of(json_schema: object = None, regex: object = None, grammar: object = None) -> Constraint | None:
+    given = {Constraint.json_schema: json_schema, Constraint.regex: regex, Constraint.grammar: grammar}
+    made = [make(source) for make, source in given.items() if source is not None]
+    if len(made) > 1:
+        raise QuantUIError("A reply can be held to a JSON schema, a regex or a grammar, but not to two. Give one.")
+    return made[0] if made else None
+
+
+def json_rule(schema: object, options: Mapping[str, Any] = _JSON_OPTIONS) -> str:
+    """The body of a Lark rule for the values that a schema allows."""
+    if not isinstance(schema := {} if schema is True else schema, Mapping):
+        raise QuantUIError(f'A JSON schema cannot be {schema!r:.80}. Give an object, such as {{"type": "object"}}.')
+    try:
+        text = json.dumps({**schema, "x-guidance": options}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise QuantUIError(f"The JSON schema cannot be written as JSON ({error}). Give only JSON's values.") from error
+    return f"%json {_text('JSON schema', text)}"
+
+
+def alternatives(texts: Sequence[str]) -> str:
+    return " | ".join(map(json.dumps, texts))
+
+
+def failure_of(lark: str) -> str:
+    """Why a grammar cannot be enforced, or an empty string."""
+    message = LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark), limits=LIMITS)
+    return brief(message)
+
+
+def brief(message: str) -> str:
+    """llguidance's messages give places in the grammar that we made, and quote it."""
+    lines = (line.strip() for line in message.splitlines())
+    said = " ".join(line for line in lines if line and not line.partition("|")[0].strip().isdigit())
+    return re.sub(r"^at \d+\(\d+\): ", "", said).rstrip(".")[:300]
+
+
+def _text(kind: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise QuantUIError(f"The {kind} cannot be {value!r:.80}. Give a string that is not empty.")
+    if len(value) > MAX_CHARACTERS:
+        raise QuantUIError(f"The {kind} is over {MAX_CHARACTERS:,} characters. Shorten it.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise QuantUIError(f"The {kind} holds bytes that are not text. Give it as UTF-8.") from error
+    return value
