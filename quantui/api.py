@@ -47,6 +47,7 @@ class JobOptions(TypedDict, total=False):
     max_memory: str | int | None
     ray: str | None
     revision: str | None
+    base: str | Path | None
     trust_remote_code: bool
     report: bool
     report_text: str | Path | None
@@ -106,6 +107,8 @@ def job_spec(model: str | Path, calibration: str | Path | Sequence[str | Path] =
     options |= size_settings(options) | {"keep": parse_keep(options.get("keep"))}
     if isinstance(options.get("report_text"), Path):
         options["report_text"] = str(options["report_text"])
+    if isinstance(options.get("base"), Path):  # Absolute, so that it is never taken for a Hub name.
+        options["base"] = str(options["base"].expanduser().absolute())
     sources = [calibration] if isinstance(calibration, str | Path) else calibration
     settings = {field.name: options.pop(field.name) for field in fields(Recipe) if field.name in options}
     return JobSpec(model, Recipe(calibration=tuple(map(str, sources)), **settings), **options)

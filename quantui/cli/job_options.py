@@ -52,6 +52,7 @@ def add_job_options(parser: ArgumentParser, needs_output: bool) -> None:
     add("--device", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--ray", metavar="ADDRESS", help="spread the job over a Ray cluster: its address, or local")
     add_revision(parser)
+    add_base(parser)
     report = parser.add_mutually_exclusive_group()
     report.add_argument("--no-report", dest="report", action="store_false", help="skip the closing quality report")
     report.add_argument(
@@ -62,6 +63,10 @@ def add_job_options(parser: ArgumentParser, needs_output: bool) -> None:
 def add_output(parser: ArgumentParser, required: bool) -> None:
     parser.add_argument("-o", "--output", metavar="DIR", required=required, help="a new or empty folder for the result")
     parser.add_argument("--format", type=str.lower, choices=FORMATS, help=f"default: {DEFAULT_FORMAT}")
+
+
+def add_base(parser: ArgumentParser) -> None:
+    parser.add_argument("--base", metavar="MODEL", help="for a LoRA adapter: its base, if not the one that it names")
 
 
 def add_revision(parser: ArgumentParser) -> None:

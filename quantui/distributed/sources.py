@@ -18,19 +18,22 @@ class SourceRef:
     trust_remote_code: bool
     widths: dict[str, int]
     digest: str
+    base: str | None = None
 
     @classmethod
     def of(cls, source: Source) -> "SourceRef":
-        return cls(source.name, source.revision, source.trust_remote_code, dict(source.widths), _digest(source))
+        widths = dict(source.widths)
+        return cls(source.name, source.revision, source.trust_remote_code, widths, _digest(source), source.given_base)
 
     def find(self) -> Source:
         """A Hub model's shards are not downloaded until they are read."""
         remedy = "Copy or mount it at that path on every machine, or give a model on the Hub."
         if self.revision is None and not Path(self.name).exists():
             raise QuantUIError(f"{self.name} is not there. {remedy}")
-        source = pad_mlps(
-            inspect_source(self.name, self.revision, trust_remote_code=self.trust_remote_code), self.widths
-        )
+        if self.base and Path(self.base).is_absolute() and not Path(self.base).exists():
+            raise QuantUIError(f"{self.base} is not there. {remedy}")
+        found = inspect_source(self.name, self.revision, trust_remote_code=self.trust_remote_code, base=self.base)
+        source = pad_mlps(found, self.widths)
         if _digest(source) != self.digest:
             raise QuantUIError(f"{self.name} holds another model there. {remedy}")
         fetch_side_files(source)

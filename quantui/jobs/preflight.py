@@ -38,26 +38,33 @@ _ADMITTING = threading.Lock()
 
 
 def admit_source(
-    name: str, limits: Limits | None, revision: str | None = None, trust_remote_code: bool = False
+    name: str,
+    limits: Limits | None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    base: str | None = None,
 ) -> Source:
     """The model that a visitor named. Under limits it must be on the Hub, and small enough."""
     if limits is None:
-        return inspect_source(name, revision, trust_remote_code=trust_remote_code)
-    typed = unquote(name)
-    # A folder beside the app can look like a Hub name.
-    repo, choice = split_gguf_choice(typed)
-    local = os.path.lexists(typed) or (choice and os.path.lexists(repo))
-    if trust_remote_code or (typed and (not _HUB_NAME.fullmatch(repo) or local)):
+        return inspect_source(name, revision, trust_remote_code=trust_remote_code, base=base)
+    typed, base = unquote(name), base and unquote(base)
+    if trust_remote_code or not all(map(_is_hub_name, filter(None, (typed, base)))):
         raise QuantUIError(
             "This public app takes only models from the Hub, and runs no code of theirs. Write owner/model."
         )
-    source = inspect_source(typed, revision)
+    source = inspect_source(typed, revision, base=base)
     if source.weight_bytes > limits.model_bytes:
         raise QuantUIError(
             f"{source.name} is {format_size(source.weight_bytes)}, and this public app takes models of up to "
             f"{format_size(limits.model_bytes)}. Choose a smaller one, {_AT_HOME}."
         )
     return source
+
+
+def _is_hub_name(typed: str) -> bool:
+    """A folder beside the app can look like one."""
+    repo, choice = split_gguf_choice(typed)
+    return bool(_HUB_NAME.fullmatch(repo)) and not (os.path.lexists(typed) or (choice and os.path.lexists(repo)))
 
 
 def admit_files(sources: Sequence[str], uploads: Sequence[str], limits: Limits | None) -> None:
@@ -84,7 +91,7 @@ def admit_spec(spec: JobSpec, uploads: Sequence[str], limits: Limits | None) -> 
     admit_files([*recipe.calibration, *filter(None, [spec.report_text])], uploads, limits)
     if limits:
         usual = JobSpec(spec.model, recipe, report_text=spec.report_text, revision=spec.revision)
-        if spec != replace(usual, more_sizes=spec.more_sizes):
+        if spec != replace(usual, more_sizes=spec.more_sizes, base=spec.base):
             raise QuantUIError(_CHOSEN_HERE)
         if recipe.samples * recipe.length > limits.calibration_tokens:
             raise QuantUIError(
@@ -95,8 +102,13 @@ def admit_spec(spec: JobSpec, uploads: Sequence[str], limits: Limits | None) -> 
 
 def prepare_spec(spec: JobSpec, source: Source, context: int, limits: Limits | None = None) -> Preparation:
     """What the spec would need, with nothing downloaded."""
-    prepared = prepare(replace(spec, model=source.name, revision=source.revision), context)
+    prepared = prepare(_pinned(spec, source), context)
     return replace(prepared, plan=_held_to(prepared.plan, limits)) if limits else prepared
+
+
+def _pinned(spec: JobSpec, source: Source) -> JobSpec:
+    """A pasted address may name a branch too."""
+    return replace(spec, model=source.name, revision=source.revision, base=source.given_base)
 
 
 def _held_to(plan: Plan, limits: Limits) -> Plan:
@@ -112,12 +124,11 @@ def _held_to(plan: Plan, limits: Limits) -> Plan:
 def submit(spec: JobSpec, caller: Caller, context: int = DEFAULT_CONTEXT, uploads: Sequence[str] = ()) -> Job:
     admit_spec(spec, uploads, caller.limits)
     with using_token(caller.hub_token):
-        source = admit_source(str(spec.model), caller.limits, spec.revision, spec.trust_remote_code)
+        source = admit_source(str(spec.model), caller.limits, spec.revision, spec.trust_remote_code, spec.base)
         plan = prepare_spec(spec, source, context, caller.limits).plan
     if not plan.can_quantize:
         raise QuantUIError(" ".join(plan.problems))
-    # A pasted address may name a branch too.
-    spec = replace(spec, model=source.name, revision=source.revision, ray=spec.ray and check_ray(spec.ray))
+    spec = replace(_pinned(spec, source), ray=spec.ray and check_ray(spec.ray))
     with _ADMITTING:
         _require_room(caller, kept=1)
         return add_job(spec, uploads, caller.owner, caller.hub_token)

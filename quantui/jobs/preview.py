@@ -23,11 +23,13 @@ class Preview:
     warnings: list[str]
 
 
-def preview(model: str, recipe: Recipe, revision: str | None = None, *, trust_remote_code: bool = False) -> Preview:
+def preview(
+    model: str, recipe: Recipe, revision: str | None = None, *, trust_remote_code: bool = False, base: str | None = None
+) -> Preview:
     """Takes some seconds, and downloads the tokenizer but no weights. Uses the caller's Hub token."""
     check_sources(recipe.calibration)
     token = current_token()
-    arguments = model, recipe, revision, trust_remote_code, "" if token is False else token
+    arguments = model, recipe, revision, trust_remote_code, base, "" if token is False else token
     with Child(_make, *arguments, memory_remedy="Ask for fewer samples.") as child:
         found: Preview | None = child.receive(_TIMEOUT_SECONDS)
     if found is None:
@@ -36,14 +38,20 @@ def preview(model: str, recipe: Recipe, revision: str | None = None, *, trust_re
 
 
 def _make(
-    connection: Connection, model: str, recipe: Recipe, revision: str | None, trusted: bool, token: str | None
+    connection: Connection,
+    model: str,
+    recipe: Recipe,
+    revision: str | None,
+    trusted: bool,
+    base: str | None,
+    token: str | None,
 ) -> None:
     from quantui.calibration.windows import calibration_windows
     from quantui.sources import model_classes
     from quantui.sources.source import fetch_side_files, inspect_source
 
     with using_token(token):
-        source = inspect_source(model, revision, trust_remote_code=trusted)
+        source = inspect_source(model, revision, trust_remote_code=trusted, base=base)
         fetch_side_files(source)
         tokenizer = model_classes.tokenizer(source)
         windows = calibration_windows(tokenizer, recipe.calibration, recipe.samples, recipe.length, recipe.seed)

@@ -96,6 +96,11 @@ class ListedModel:
         return self.origin.revision if self.origin else None
 
     @property
+    def base(self) -> str | None:
+        """The one that was given, if the original is an adapter."""
+        return self.record.base if self.record else None
+
+    @property
     def source_bytes(self) -> int:
         return self.origin.source_bytes if self.origin else 0
 

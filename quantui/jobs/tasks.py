@@ -213,7 +213,8 @@ def _scored(on_progress: OnProgress, result: ListedModel, source: str, caller: C
     from quantui.evaluation.original import find_original
 
     if caller.limits:
-        original = admit_source(source, caller.limits, result.revision if source.strip() == result.source else None)
+        revision, base = (result.revision, result.base) if source.strip() == result.source else (None, None)
+        original = admit_source(source, caller.limits, revision, base=base)
     else:
         original = find_original(result.origin, source, trust_remote_code=False)
     warnings: list[str] = []

@@ -29,9 +29,11 @@ class JobSpec:
     report: bool = True
     more_sizes: tuple[SizeChoice, ...] = ()
     """Further GGUF files of the same result. Each is made as `recipe` is, but for its size."""
+    base: str | None = None
+    """For an adapter, the model to merge it into, in place of the one that it names. A queued job has the commit."""
 
     def __post_init__(self) -> None:
-        refuse_tokens("A name or an address", self.model, self.revision, self.report_text, self.ray)
+        refuse_tokens("A name or an address", self.model, self.revision, self.report_text, self.ray, self.base)
         if self.more_sizes and not mixes_gguf_types(self.recipe):
             raise QuantUIError(
                 "Only GGUF files, each of a named type or a target size, can share a result. "

@@ -147,7 +147,7 @@ def prepare(
     tokens = recipe.samples * recipe.length if recipe.calibrates else 0
     text_notes = check_texts(recipe.calibration, tokens, job.report_text if report else None)
 
-    source = inspect_source(job.model, job.revision, trust_remote_code=job.trust_remote_code)
+    source = inspect_source(job.model, job.revision, trust_remote_code=job.trust_remote_code, base=job.base)
     spec = model_spec(source)
     check_tensors(source, spec)
     source, recipe, padding_notes = pad_to_split(source, spec, recipe)

@@ -200,6 +200,8 @@ def _recipe(record: Record, as_mixtral: bool) -> list[str]:
 def _recipe_rows(record: Record) -> dict[str, str]:
     recipe = record.recipe
     rows = {"original": f"{record.source}, commit {record.revision}"} if record.revision else {}
+    if record.revision and record.base:
+        rows["adapter's base"] = record.base
     rows["method"] = recipe.method_label + f", {recipe.effort} effort" * recipe.has_effort
     if record.imported:
         rows["method"] = "not known: the original was already quantized, and its values are kept"

@@ -23,6 +23,7 @@ from quantui.results.private_facts import keep_private_facts, new_result_id, rea
 from quantui.sources.headers import read_json_object
 from quantui.sources.lineage import CARD_FILE, Lineage, licence_in
 from quantui.sources.local_names import cached_hub_name
+from quantui.sources.names import is_address
 
 RECORD_FILE = "quantui.json"
 BUILT_IN_TEXT = "built-in held-out text"
@@ -35,7 +36,8 @@ PUBLISHED = "published"
 # Version 5 added `recipe.weight_type`, which says what `scheme` is.
 # Version 6 added `recipe.gguf_type`, `types`, `parameters` and `sizes`, and a mix of GGUF types has no `scheme`.
 # Version 7 added `recipe.keep`.
-_VERSION = 7
+# Version 8 added `base`.
+_VERSION = 8
 
 GRADES = (
     (0.02, "Practically the same as the original", ""),
@@ -165,6 +167,8 @@ class Record:
     """If there are several, smallest first. Each has its own report and types, and `size_bytes` is of them all."""
     written_tokens: NonNegativeInt = 0
     """Of calibration text that the original wrote, beyond `calibration_tokens`."""
+    base: str | None = None
+    """The model that an adapter was merged into, if one was given: a folder, or a Hub address with the commit."""
 
     @property
     def written_text(self) -> str:
@@ -251,6 +255,7 @@ def shareable(record: Record) -> Record:
     return replace(
         record,
         source=record.source if record.revision else "",
+        base=record.base if record.revision and record.base and is_address(record.base) else None,
         recipe=replace(record.recipe, calibration=tuple(map(public, record.recipe.calibration))),
         warnings=[],
         report=shown(record.report),
@@ -276,6 +281,7 @@ def write_record(folder: Path, record: Record) -> None:
     record = replace(record, id=record.id or new_result_id())
     facts: dict[str, Any] = {
         "source": record.source,
+        "base": record.base,
         "calibration": record.recipe.calibration,
         "warnings": record.warnings,
     }
@@ -328,6 +334,7 @@ def _with_private_facts(record: Record) -> Record:
         return replace(
             record,
             source=str(facts["source"]),
+            base=facts.get("base"),
             recipe=replace(record.recipe, calibration=tuple(facts["calibration"])),
             warnings=facts["warnings"],
             report=report,

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quantui.core.errors import QuantUIError
+from quantui.core.front_end import remedy
 from quantui.sources.headers import TensorInfo
 from quantui.sources.patterns import matches
 
 CONFIG_FILE = "adapter_config.json"
+_BLOCK = re.compile(r"\.(\d+)\.")
 MERGE_YOURSELF = "Merge it with peft's `merge_and_unload`, save the model, and give that folder."
 _HEAD = "lm_head.weight"
 _TABLE = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings|embeddings)\.weight")
@@ -51,6 +53,15 @@ class Merged:
     config: dict[str, Any]
     tensors: dict[str, TensorInfo]
     changes: dict[str, Merge]
+
+
+class MissingBaseError(QuantUIError):
+    """The base that an adapter names is gone, or of no use."""
+
+
+def give_base() -> str:
+    where = remedy(command="with --base", page="in the Quantize tab's field Base model")
+    return f"Give the float model that it was trained on, as a Hub name or a folder, {where}."
 
 
 def check_settings(name: str, settings: Mapping[str, Any]) -> None:
@@ -118,6 +129,19 @@ class Merger:
             settings["vocab_size"] = tensors[self._table].shape[0]
         return Merged(with_settings(self._config, settings), tensors, changes)
 
+    def require_every_block(self, merged: Merged) -> None:
+        """A deeper model of the same width takes all the adapter's tensors, and is not its base."""
+        targets, depth = self._settings.get("target_modules"), self._config.get("num_hidden_layers")
+        narrowed = any(self._settings.get(key) not in (None, []) for key in ("layers_to_transform", "exclude_modules"))
+        if narrowed or not isinstance(targets, list) or not isinstance(depth, int):
+            return
+        adapted = {name for name, change in merged.changes.items() if change.lora}
+        in_each = {_BLOCK.sub(".N.", name, 1) for name in adapted if name.split(".")[-2] in targets}
+        for name in self._base:
+            block = _BLOCK.search(name)
+            if block and int(block[1]) < depth and _BLOCK.sub(".N.", name, 1) in in_each and name not in adapted:
+                raise self._misfit(f"it was trained on a model without {name}")
+
     def _target(self, name: str) -> str:
         found = self._by_core.get(_core(name), set())
         if name in found or (name == _HEAD and self._tied):
@@ -176,7 +200,7 @@ class Merger:
     def _misfit(self, fault: str) -> QuantUIError:
         return QuantUIError(
             f"The adapter {self._name} does not fit its base model: {fault}. "
-            f"Check base_model_name_or_path in {CONFIG_FILE}. If that is right: {MERGE_YOURSELF}"
+            f"{give_base()} If this is that model: {MERGE_YOURSELF}"
         )
 
 

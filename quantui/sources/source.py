@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantui.core.errors import QuantUIError
+from quantui.core.front_end import remedy
 from quantui.core.paths import home, typed_path, unquote
 from quantui.core.progress import OnStep, ignore_steps
 from quantui.sources import adapter, hub, pickled, shards
-from quantui.sources.adapter import Merge
+from quantui.sources.adapter import Merge, MissingBaseError
 from quantui.sources.folders import Folder, HubFolder, is_inside
 from quantui.sources.gguf_files import choose_tag, models_among, part_names
 from quantui.sources.gguf_header import SUFFIX, starts_as_gguf
@@ -55,6 +56,8 @@ class Source:
     changes: Mapping[str, Merge | Padding] = field(default_factory=dict)
     adapter: "Source | None" = None
     """The files of the adapter that `changes` merges in."""
+    given_base: str | None = None
+    """The base that was given in place of the adapter's own: its absolute path, or its Hub address with the commit."""
     widths: Mapping[str, int] = field(default_factory=dict)
     """The config's keys that padding has raised."""
     notes: Sequence[str] = ()
@@ -145,13 +148,19 @@ class Source:
         return sizes
 
 
-def inspect_source(model: str | Path, revision: str | None = None, *, trust_remote_code: bool = False) -> Source:
+def inspect_source(
+    model: str | Path, revision: str | None = None, *, trust_remote_code: bool = False, base: str | Path | None = None
+) -> Source:
+    """`base` is for an adapter, and takes the place of the model that its config names."""
     try:
         folder, choice = _find(model, revision)
         tensors = shards.adapter_tensors(folder) if not choice and folder.has(adapter.CONFIG_FILE) else {}
-        source = _merged(folder, tensors) if tensors else _whole(folder, choice)
+        source = _merged(folder, tensors, base) if tensors else _whole(folder, choice)
     except OSError as error:
         raise QuantUIError(f"{model} cannot be read ({error.strerror}). Check its permissions.") from error
+    if base is not None and not source.adapter:
+        undo = remedy(command="Leave out --base.", page="Empty the field Base model.")
+        raise QuantUIError(f"{source.name} is a whole model, and only a LoRA adapter takes a base. {undo}")
     return replace(source, trust_remote_code=trust_remote_code)
 
 
@@ -248,44 +257,57 @@ def _config_of_result(folder: Folder, model: GgufModel) -> dict[str, Any] | None
     return config if is_described_by(model, config) else None
 
 
-def _merged(folder: Folder, tensors: dict[str, TensorInfo]) -> Source:
+def _merged(folder: Folder, tensors: dict[str, TensorInfo], given: str | Path | None) -> Source:
     own = Source(folder.name, folder.revision, folder.path, read_config(folder.json_file(adapter.CONFIG_FILE)), tensors)
     adapter.check_settings(own.name, own.config)
-    base = _base_of(own, folder)
-    merged = adapter.Merger(own.name, own.config, base.config, base.tensors).merge(own.tensors)
+    base = _base_of(own, folder) if given is None else _given_base(own, given)
+    if base.gguf or "bitsandbytes" in str(base.config.get("quantization_config")):
+        raise MissingBaseError(
+            f"The base of {own.name}, {base.name}, is a GGUF or bitsandbytes model. {adapter.give_base()}"
+        )
+    merger = adapter.Merger(own.name, own.config, base.config, base.tensors)
+    merged = merger.merge(own.tensors)
+    if given is not None:
+        merger.require_every_block(merged)
     facts = [
         (each.name, each.revision or _stamps(map(each.folder.joinpath, side_files(each.folder))))
         for each in (own, base)
     ]
     gathered = home() / "adapters" / hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
     view = Source(own.name, own.revision, gathered, merged.config, merged.tensors, notes=base.notes)
-    return replace(view, base=base, changes=merged.changes, adapter=own)
+    address = f"hf.co/{base.name}/tree/{base.revision}" if base.revision else base.name
+    return replace(view, base=base, changes=merged.changes, adapter=own, given_base=None if given is None else address)
+
+
+def _given_base(own: Source, given: str | Path) -> Source:
+    try:
+        return _whole(*_find(given, None))
+    except OSError as error:
+        raise QuantUIError(f"{given} cannot be read ({error.strerror}). Check its permissions.") from error
+    except QuantUIError as error:
+        raise QuantUIError(f"The base model that was given for {own.name} cannot be used: {error}") from error
 
 
 def _base_of(own: Source, folder: Folder) -> Source:
     """As in transformers, a folder's own weights come before the base that its adapter names, but not on the Hub."""
     named, revision = own.config.get("base_model_name_or_path"), own.config.get("revision")
-    mend = f"Set base_model_name_or_path in its {adapter.CONFIG_FILE} to the float model's Hub name or folder."
+    mend = adapter.give_base()
     if folder.has(CONFIG_FILE) and shards.has_model(folder, config_in(folder)):
-        mend = f"To use the weights that lie beside the adapter, give a copy of them without {adapter.CONFIG_FILE}."
+        mend += f" To use the weights that lie beside the adapter, give a copy of them without {adapter.CONFIG_FILE}."
         if not own.revision:
             named, revision = own.name, None
     if not named or not isinstance(named, str) or not isinstance(revision, str | None):
-        raise QuantUIError(f"The adapter {own.name} does not name its base model. {mend}")
+        raise MissingBaseError(f"The adapter {own.name} does not name its base model. {mend}")
     try:
         if not own.revision:
             beside = named.startswith(".") and os.path.isdir(own.folder / named)  # noqa: PTH112
-            base = _whole(*_find(own.folder / named if beside else named, revision))
+            return _whole(*_find(own.folder / named if beside else named, revision))
         # What a stranger wrote on the Hub must not choose among this machine's folders.
-        elif on_hub := _on_hub(named, clean_revision(revision)):
-            base = _whole(*on_hub)
-        else:
-            raise QuantUIError(f"{named!r:.200} is not a Hub name.")
+        if on_hub := _on_hub(named, clean_revision(revision)):
+            return _whole(*on_hub)
+        raise QuantUIError(f"{named!r:.200} is not a Hub name.")
     except QuantUIError as error:
-        raise QuantUIError(f"The base model of the adapter {own.name} cannot be used: {error} {mend}") from error
-    if base.gguf or "bitsandbytes" in str(base.config.get("quantization_config")):
-        raise QuantUIError(f"The base of {own.name}, {base.name}, is a GGUF or bitsandbytes model. {mend}")
-    return base
+        raise MissingBaseError(f"The base model of the adapter {own.name} cannot be used: {error} {mend}") from error
 
 
 def fetch_side_files(source: Source) -> None:

@@ -10,7 +10,7 @@ from quantui.core.paths import unquote
 from quantui.planning.suggestions import Offers, offers_for
 from quantui.sources.hub import using_token
 from quantui.web.live_view import LiveView
-from quantui.web.parts import Form, button_value, heading, notice, on, render, view
+from quantui.web.parts import Form, button_value, heading, line, notice, on, render, show_changes, view
 from quantui.web.visitor import caller_of, keep_token
 
 _MAX_NAME = 4096
@@ -40,6 +40,14 @@ class ModelPicker:
         self.offers = view(first, "offers", events=["pick", "browse"])
         self.renamings = [self.notice.edit, self.offers.pick, self.offers.browse]
         """The user's own changes of the name, unlike those of a restored form."""
+        with gr.Accordion("Base of a LoRA adapter", open=False, elem_classes="fold") as self._fold:
+            self.base = line(
+                "Base model",
+                "Only for an adapter whose base has moved: the model that it was trained on.",
+                "A Hub name" + ("" if public else " or a folder"),
+                max_length=_MAX_NAME,
+            )
+        self.count_changes_after(self.base.change)
         with gr.Accordion("Token for a gated or private model", open=False, elem_classes="fold"):
             with gr.Row(elem_classes="inline"):
                 token = gr.Textbox(
@@ -53,10 +61,20 @@ class ModelPicker:
 
         # The last offers stay until the next arrive, so that the list does not blink at each key.
         LiveView([self.name], {self.offers: gr.skip()}).ask(self.name.change, self._search)
+        # A base is one adapter's, and must not pass to the next model that is named.
+        self.count_changes_after(
+            on(self.renamings, None, outputs=self.base, js="() => ''", trigger_mode="multiple").then
+        )
         on(self.offers.browse, button_value, outputs=self.name)
         on([keep.click, token.submit], _keep, token, [token, status])
         on(status.forget, _forget, outputs=status)
         on(page.load, _token_status, outputs=status)
+
+    def count_changes_after(self, event: Any) -> None:
+        show_changes(event, self._fold, [self.base])
+
+    def given_base(self, form: Form) -> str | None:
+        return unquote(form[self.base] or "") or None
 
     def _search(self, form: Form, request: gr.Request) -> Iterator[Form]:
         caller, typed, problem = caller_of(request), form[self.name] or "", ""

@@ -70,8 +70,8 @@ class QuantizeTab:
                 self._fit = view(self._welcome, "fit", events=["demo"])
                 self._context = context_field("Plan for chats of up to")
 
-        self._fields = {"model": self._model.name, **self._recipe.fields, **self._calibration.fields}
-        self._fields["context"] = self._context
+        self._fields = {"model": self._model.name, "base": self._model.base, **self._recipe.fields}
+        self._fields |= {**self._calibration.fields, "context": self._context}
         self._plan_as_fields_change([steps[name].select for name in _STEPS[1:]])
         self._answer_buttons()
         self._keep_choices(page, steps)
@@ -79,6 +79,7 @@ class QuantizeTab:
 
     def follow(self, filling: Any) -> None:
         """Bring the rest of the wizard into line, after an event that sets fields."""
+        self._model.count_changes_after(filling.then)
         self._calibration.follow(filling)
         self._plan.ask(self._recipe.follow(filling).then, self._review, [self._sources, self._shown])
 
@@ -99,13 +100,14 @@ class QuantizeTab:
         form, name = {self._sources, self._shown, *self._fields.values()}, self._model.name
         self._recipe.forget_model_after(self._model.renamings)
         picked = on(self._model.offers.pick, button_value, outputs=name)
-        naming = LiveView([name], {self._model.notice: ""})
-        for events in ([self._proceed.click, name.submit], picked.then):
+        base = self._model.base
+        naming = LiveView([name, base], {self._model.notice: ""})
+        for events in ([self._proceed.click, name.submit, base.submit], picked.then):
             named = naming.ask(events, self._choose, {self._sources, *self._recipe.fields.values()})
-            on(named.then, self._go_on, {self._sources, name, *self._recipe.fields.values()}, self._steps)
+            on(named.then, self._go_on, {self._sources, name, base, *self._recipe.fields.values()}, self._steps)
 
         preview = self._calibration.preview
-        previewed = [name, *self._recipe.previewed, *self._calibration.previewed]
+        previewed = [name, base, *self._recipe.previewed, *self._calibration.previewed]
         LiveView(previewed, {preview: preview.value}).ask(preview.show, self._preview, form)
         for shown in (self._recipe.advice, self._summary):
             self.follow(on(shown.usual_format, self._recipe.usual_format, outputs=list(self._recipe.fields.values())))
@@ -141,8 +143,10 @@ class QuantizeTab:
             with suppress(QuantUIError):  # Another window removed it.
                 spec = find_job(job_id, caller_of(request).owner).spec
                 settings = self._recipe.values_of(spec) | self._calibration.values_of(spec)
-                return settings | {self._model.name: spec.model, self._steps: gr.Tabs(selected="recipe")}
-        named = {self._model.name: event.value} | self._recipe.for_new_model if event.value and not job_id else {}
+                settings |= {self._model.name: spec.model, self._model.base: spec.base or ""}
+                return settings | {self._steps: gr.Tabs(selected="recipe")}
+        fresh = self._recipe.for_new_model | {self._model.base: ""}
+        named = {self._model.name: event.value} | fresh if event.value and not job_id else {}
         return named | {self._steps: gr.Tabs(selected="model")}
 
     def _choose(self, form: Form, request: gr.Request) -> Iterator[Form]:
@@ -237,6 +241,7 @@ class QuantizeTab:
         admit_uploads(uploads := self._calibration.uploads(form), self._limits)  # Before a column is looked for.
         chosen = self._recipe.recipe_settings(form) | self._calibration.recipe_settings(form)
         settings = self._recipe.spec_settings(form) | {"more_sizes": chosen.pop("more_sizes", ())}
+        settings["base"] = self._model.given_base(form)
         recipe = Recipe(**chosen)
         spec = JobSpec(form[self._model.name], recipe, report_text=self._calibration.report_text(form), **settings)
         undecided, runtime = self._recipe.undecided(form), self._recipe.runtime(form)
@@ -254,17 +259,17 @@ class QuantizeTab:
         with using_token(caller.hub_token):
             return review(self._draft(form), self._source(form, caller), caller.limits, fit)
 
-    def _key(self, form: Form, caller: Caller) -> tuple[str, str | None, bool, str | None]:
+    def _key(self, form: Form, caller: Caller) -> tuple[str, str | None, bool, str | None, str | None]:
         settings = self._recipe.spec_settings(form)
-        name = form[self._model.name] or ""
-        return name, settings.get("revision"), settings.get("trust_remote_code", False), caller.hub_token
+        name, base = form[self._model.name] or "", self._model.given_base(form)
+        return name, settings.get("revision"), settings.get("trust_remote_code", False), base, caller.hub_token
 
     def _source(self, form: Form, caller: Caller) -> Source:
         known, key = form[self._sources], self._key(form, caller)
         if (source := known.get(key)) is None:
-            name, revision, trusted, token = key
+            name, revision, trusted, base, token = key
             with using_token(token):
-                source = admit_source(name, caller.limits, revision, trusted)
+                source = admit_source(name, caller.limits, revision, trusted, base)
             known.clear()
             known[key] = source
         return source

@@ -138,7 +138,7 @@ def test_an_adapter_on_the_hub_cannot_name_a_folder_here(hub, adapter):
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
         ({"task_type": "SEQ_CLS"}, "Choose one for CAUSAL_LM"),
         ({"base_model_name_or_path": None}, "does not name its base"),
-        ({"base_model_name_or_path": "/no/such/folder"}, "Set base_model_name_or_path"),
+        ({"base_model_name_or_path": "/no/such/folder"}, "with --base"),
         ({"lora_alpha": "six"}, "is not a usable number"),
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
         ({"alpha_pattern": {"((a{999}){999}){999}": 1}}, "too long"),
