@@ -106,7 +106,7 @@ def release(version: str) -> list[int]:
 
 
 def run_checks(pytest_arguments: list[str]) -> int:
-    if not (os.environ.get("QUANTUI_TEST_BROWSER") or shutil.which("chromium")):
+    if not (os.environ.get("QUANTUI_TEST_BROWSER") or any(map(shutil.which, ("chromium-headless-shell", "chromium")))):
         remedy = "Install chromium, or set QUANTUI_TEST_BROWSER to the path of Chrome"
         require([PYTHON, "-m", "playwright", "install", "chromium"], f"The tests' browser did not download. {remedy}")
     files = [file for folder in ("kernels", "tests", "benchmarks") for file in (ROOT / folder).rglob("*")]

@@ -103,6 +103,8 @@ def view(
 def on(events: Any, handler: Callable[..., Any] | None, inputs: Any = None, outputs: Any = None, **options: Any) -> Any:
     """Attach a handler that only the page calls, and that never waits behind another visitor's call."""
     options |= {"api_visibility": "private", "show_progress": "hidden", "concurrency_limit": None}
+    # Even hidden, each event's progress would be sent to every field that any event has changed, which slows the page.
+    options["show_progress_on"] = []
     if isinstance(events, list):
         # Gradio gives a view's own events as partial functions, yet takes only methods here.
         methods: list[Any] = [

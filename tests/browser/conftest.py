@@ -14,14 +14,22 @@ _FLAGS = [
     "--disable-sync",
     "--disable-quic",
     "--no-first-run",
+    # Playwright's routes could refuse the rest too, but they turn off the browser's caches.
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
+    "--no-proxy-server",
 ]
+_OURS = re.compile(r"http://(127\.0\.0\.1|localhost):|blob:|data:")
 
 
 @pytest.fixture(scope="package")
 def browser():
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        path = os.environ.get("QUANTUI_TEST_BROWSER") or shutil.which("chromium")
+        path = (
+            os.environ.get("QUANTUI_TEST_BROWSER")
+            or shutil.which("chromium-headless-shell")
+            or shutil.which("chromium")
+        )
         yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
 
 
@@ -44,14 +52,10 @@ def new_page(browser):
     """Makes a new visitor. The test fails if a page throws, or asks for anything from beyond loopback."""
     faults = []
 
-    def refuse(route):
-        faults.append(route.request.url)
-        route.abort()
-
     def visit():
         context = contexts.enter_context(browser.new_context(viewport={"width": 1440, "height": 1000}))
         context.set_default_timeout(PATIENCE_MS)
-        context.route(re.compile(r"^(?!http://(127\.0\.0\.1|localhost):)"), refuse)
+        context.on("request", lambda request: _OURS.match(request.url) or faults.append(request.url))
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error.stack or error.message))
         return page
