@@ -44,6 +44,7 @@ def evaluate(
     model: str | Path,
     source: str | Path | None = None,
     *,
+    base: str | Path | None = None,
     text: str | Path | None = None,
     windows: int = 16,
     length: int = 512,
@@ -67,7 +68,7 @@ def evaluate(
         if source is None:
             source = stated_original(scored)
             logger.warning("Scoring against %s, which the file names as its original.", source)
-    original = find_original(record, source, trust_remote_code)
+    original = find_original(record, source, trust_remote_code, base)
     comparison = Comparison(scored, original, record, threads, on_progress, partial(logger.warning, "%s"))
     passage = comparison.text(text, windows, length)
     comparison.fetch()

@@ -12,9 +12,10 @@ from quantui.core.front_end import remedy
 from quantui.core.paths import unquote
 from quantui.formats.reader import Checkpoint
 from quantui.models.registry import model_spec
+from quantui.results.originals import named_original, recorded_original
 from quantui.results.record import BUILT_IN_TEXT, Record, Report, Score
 from quantui.sources.model_classes import model_config
-from quantui.sources.source import Source, inspect_source
+from quantui.sources.source import Source
 
 Origin = Record | Score
 # The settings that change a model's output while its tensors stay as they are.
@@ -22,18 +23,20 @@ _ARITHMETIC = re.compile(r"rope|_eps|_act|activation|window|scal|softcap|layer_t
 _PERPLEXITY_TOLERANCE = 2e-3  # Machines, and TF32 on a GPU, differ by less.
 
 
-def find_original(origin: Origin | None, typed: str | Path | None, trust_remote_code: bool) -> Source:
+def find_original(
+    origin: Origin | None, typed: str | Path | None, trust_remote_code: bool, base: str | Path | None = None
+) -> Source:
     """The model that was typed, or else the recorded one. A recorded Hub model is taken at its recorded commit."""
     if typed is not None and (origin is None or unquote(str(typed)) != origin.source):
-        return inspect_source(typed, trust_remote_code=trust_remote_code)
+        return named_original(origin, typed, trust_remote_code, base)
     assert origin is not None
     if not origin.revision and not Path(origin.source).is_absolute():
         if typed is not None:
-            return inspect_source(typed, trust_remote_code=trust_remote_code)
+            return named_original(origin, typed, trust_remote_code, base)
         raise QuantUIError(f"Its original was a folder, which only the machine that made it knows. {naming_remedy()}")
     if not origin.revision and not os.path.exists(origin.source):  # noqa: PTH110 - it never raises.
         raise QuantUIError(f"Its original is no longer at {origin.source}. {naming_remedy()}")
-    return inspect_source(origin.source, origin.revision, trust_remote_code=trust_remote_code)
+    return recorded_original(origin, trust_remote_code, base)
 
 
 def stated_original(scored: Source) -> str:

@@ -54,6 +54,7 @@ def convert(
     format: str = DEFAULT_FORMAT,
     threads: int | None = None,
     revision: str | None = None,
+    base: str | Path | None = None,
     trust_remote_code: bool = False,
     on_progress: OnProgress | None = None,
 ) -> Conversion:
@@ -63,7 +64,7 @@ def convert(
     torch.set_num_threads(team_threads(threads))
     output = typed_path(output).resolve()
     check_destination(output)
-    source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
+    source = inspect_source(model, revision, trust_remote_code=trust_remote_code, base=base)
     spec = model_spec(source)
     check_tensors(source, spec)
     if not target.widens:

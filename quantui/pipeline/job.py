@@ -279,6 +279,7 @@ class _Attempt:
         record = Record(
             source=source.name,
             revision=source.revision,
+            base=source.given_base,
             recipe=recipe,
             scheme=None if mixes_gguf_types(recipe) else self._prepared.plan.scheme,
             calibration_tokens=0 if self._converts else self._tokens.numel(),
