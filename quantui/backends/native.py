@@ -55,6 +55,7 @@ class NativeDecoder:
         )
         network = network_of(graph, on_block=lambda done: on_step(done, spec.blocks + 1))
         self._kernels, self._network_of, self._prediction = kernels, network_of, spec.prediction_layer
+        self._layer: PredictionLayer | None = None
         self._runner, weights, norm = (
             NetworkRunner(network, kernels),
             GraphWeights(checkpoint),
@@ -71,7 +72,8 @@ class NativeDecoder:
         if not (self._prediction and self.most_drafted):
             return None
         network = self._network_of(self._prediction, on_block=lambda _: None)
-        return PredictionLayer(self._runner, NetworkRunner(network, self._kernels), self._head.logits)
+        self._layer = PredictionLayer(self._runner, NetworkRunner(network, self._kernels), self._head.logits)
+        return self._layer
 
     def forward(self, steps: Sequence[Step]) -> Logits:
         check_steps(steps, self._context, self._head.vocab)
@@ -83,6 +85,14 @@ class NativeDecoder:
 
     def reusable(self, slot: int, position: int) -> int:
         return self._runner.slots[slot].reusable(position) if slot in self._runner.slots else 0
+
+    def copy(self, source: int, target: int, position: int) -> None:
+        self._runner.copy(source, target, position)
+        if self._layer:
+            self._layer.copy(source, target, position)
+
+    def bookmark(self, slot: int) -> None:
+        self._runner.slots[slot].bookmark()
 
     def release(self, slot: int) -> None:
         self._runner.slots.pop(slot, None)

@@ -187,7 +187,7 @@ class NativeNetwork:
         spare = [own.ring * PAGE_POSITIONS - own.window for own in self._caches.values() if own.ring]
         recurrent = any(operation.kind in (Kind.CONVOLVE, Kind.RECUR) for operation in operations)
         pages = -(-self._context // PAGE_POSITIONS)
-        return Memory(pages * page, state, min(spare, default=self._context), recurrent, steady_positions)
+        return Memory(pages * page, state, min(spare, default=self._context), recurrent, steady_positions, page)
 
 
 def _key(weight: Weight) -> str:

@@ -6,7 +6,7 @@ last state stands in for the model's.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -63,6 +63,12 @@ class PredictionLayer:
             logits = self._head(states)
         self._own = {slot: states[row : row + 1] for row, slot in enumerate(texts)}
         return [likeliest(row) for row in logits]
+
+    def copy(self, source: int, target: int, position: int) -> None:
+        self.release(target)
+        if source in self._unread:
+            self._unread[target] = replace(self._unread[source])
+            self._runner.copy(source, target, position)
 
     def release(self, slot: int) -> None:
         self._unread.pop(slot, None)

@@ -42,6 +42,9 @@ class NetworkRunner:
         finals = np.split(states, np.cumsum([piece.outputs for piece in last[:-1]], dtype=int))
         return np.concatenate([rows for own, final in zip(earlier, finals, strict=True) for rows in (*own, final)])
 
+    def copy(self, source: int, target: int, position: int) -> None:
+        self.slots[target].copy(self.slots[source], position)
+
     def _pass(self, pieces: Sequence[Step], given: States | None) -> States:
         network, tokens = self._network, [token for piece in pieces for token in piece.tokens]
         found = given if given is None else (given.shape, given.dtype, given.flags.c_contiguous)

@@ -2,13 +2,14 @@
 
 Plain keys and values can be cut anywhere. A ring of pages has lost what its window left behind, and a recurrent state
 cannot be undone. So both are copied at the end of each prompt, near which the next turn of a chat goes on, and
-where a text that had to be run again leaves the one before it, as requests with one system prompt do.
+where texts part: after a system prompt, or where a text that had to be run again leaves the one before it.
 """
 
 import ctypes
 from typing import NamedTuple
 
 from quantui.backends.decoder import MOST_DRAFTED, Step
+from quantui.backends.footprint import PAGE_POSITIONS
 from quantui.backends.operations import Segment
 from quantui.backends.pages import Pages
 
@@ -17,11 +18,13 @@ class Memory(NamedTuple):
     """What a network keeps for a sequence. kernels/graph.h has the layout."""
 
     page_bytes: int
+    """Of a whole context."""
     state_bytes: int
     spare_positions: int
     """That the tightest ring holds beyond its window."""
     recurrent: bool
     steady_positions: int | None
+    page_stride: int
 
 
 class _Span(NamedTuple):
@@ -58,6 +61,24 @@ class Slot:
     def reusable(self, position: int) -> int:
         spans = self._span, *(copy.span for copy in self._copies)
         return max((min(position, own.last) for own in spans if own.first <= position), default=0)
+
+    def bookmark(self) -> None:
+        if self._memory.state_bytes:
+            self._at_branch.fill(self._state, self._span)
+
+    def copy(self, source: "Slot", position: int) -> None:
+        """Holds what `source` can reuse of its first `position` tokens."""
+        position, self._span, self._former = source.reusable(position), _Span(), []
+        for copy in self._copies:
+            copy.span = _Span()
+        states = (source._state, source._span), *((copy.pages, copy.span) for copy in source._copies)
+        state, span = next(((pages, own) for pages, own in states if own.first <= position <= own.last), states[0])
+        pages = -(-position // PAGE_POSITIONS)
+        ctypes.memmove(self._pages.address, source._pages.address, pages * self._memory.page_stride)
+        ctypes.memmove(self._state.address, state.address, state.size)
+        self.tokens, self._stretched, self._in_prompt = source.tokens[:], source._stretched, True
+        self._span = span.cut(position) if position else _Span()
+        self.bookmark()
 
     def take(self, step: Step) -> int:
         """Takes the step's tokens, and gives the position from which they must be run."""

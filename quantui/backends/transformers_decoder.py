@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -101,6 +102,13 @@ class TransformersDecoder:
 
     def reusable(self, slot: int, position: int) -> int:
         return position
+
+    @torch.inference_mode()
+    def copy(self, source: int, target: int, position: int) -> None:
+        self._slots[target] = deepcopy(self._slots[source])
+
+    def bookmark(self, slot: int) -> None:
+        """What cannot be cut short is worked out again."""
 
     def release(self, slot: int) -> None:
         self._slots.pop(slot, None)

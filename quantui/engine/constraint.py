@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
@@ -16,6 +17,20 @@ MAX_CHARACTERS = 200_000
 LIMITS = LLParserLimits(verbose_errors=False)
 # Models indent as they please, but one that may write blanks for ever sometimes does.
 _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
+
+_FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_ALLOW_MORE_KEYS = {
+    "additionalProperties",
+    "patternProperties",
+    "minProperties",
+    "anyOf",
+    "oneOf",
+    "$ref",
+    "const",
+    "enum",
+}
 
 
 @dataclass(frozen=True)
@@ -68,14 +83,39 @@ def json_rule(schema: object, options: Mapping[str, Any] = _JSON_OPTIONS) -> str
     if not isinstance(schema := {} if schema is True else schema, Mapping):
         raise QuantUIError(f'A JSON schema cannot be {schema!r:.80}. Give an object, such as {{"type": "object"}}.')
     try:
-        text = json.dumps({**schema, "x-guidance": options}, allow_nan=False)
+        text = json.dumps(
+            {**_tightened(schema, '"allOf"' not in json.dumps(schema)), "x-guidance": options}, allow_nan=False
+        )
     except (TypeError, ValueError, RecursionError) as error:
         raise QuantUIError(f"The JSON schema cannot be written as JSON ({error}). Give only JSON's values.") from error
     return f"%json {_text('JSON schema', text)}"
 
 
+def _tightened(schema: Any, closes: bool) -> Any:
+    """An object gets only the keys that it names, since a model would add more for ever. That is still valid.
+
+    A `format` that llguidance lacks is dropped, as by any validator.
+    """
+    if isinstance(schema, list):
+        return [_tightened(each, closes) for each in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    schema = {key: value for key, value in schema.items() if key != "format" or value in _FORMATS}
+    named, required = schema.get("properties"), schema.get("required", [])
+    for key, value in schema.items():
+        if key in _HOLD_SCHEMAS:
+            # Beside properties, alternatives may each name only some of the object's keys.
+            schema[key] = _tightened(value, closes and not (named and key.endswith("Of")))
+        elif key in _NAME_SCHEMAS and isinstance(value, Mapping):
+            schema[key] = {name: _tightened(each, closes) for name, each in value.items()}
+    complete = isinstance(named, Mapping) and isinstance(required, list) and all(key in [*named] for key in required)
+    if closes and named and complete and not schema.keys() & _ALLOW_MORE_KEYS:
+        schema["additionalProperties"] = False
+    return schema
+
+
 def alternatives(texts: Sequence[str]) -> str:
-    return " | ".join(map(json.dumps, texts))
+    return " | ".join(map(partial(json.dumps, ensure_ascii=False), texts))
 
 
 def failure_of(lark: str) -> str:
@@ -86,9 +126,8 @@ def failure_of(lark: str) -> str:
 
 def brief(message: str) -> str:
     """llguidance's messages give places in the grammar that we made, and quote it."""
-    lines = (line.strip() for line in message.splitlines())
-    said = " ".join(line for line in lines if line and not line.partition("|")[0].strip().isdigit())
-    return re.sub(r"^at \d+\(\d+\): ", "", said).rstrip(".")[:300]
+    said = " ".join(line for line in map(str.strip, message.splitlines()) if not re.fullmatch(r"\d+ \|.*|[|^ ]*", line))
+    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", said).rstrip(".")[:300]
 
 
 def _text(kind: str, value: object) -> str:

@@ -49,14 +49,14 @@ class StopStrings:
         marked = list(stops)
         for token, mark in self._marks.items():
             marked = [stop.replace(special[token], mark) for stop in marked]
-        self._stops, self._held = {*stops, *marked}, ""
-        self.met = False
+        self._stops, self._held = dict(zip([*marked, *stops], [*stops, *stops], strict=True)), ""
+        self.met: str | None = None
 
     def release(self, token_text: str, token: int, last: bool) -> str:
         """`token_text` is what `token` added to the text."""
         text = self._held + token_text + self._marks.get(token, "")
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.met, end = True, min(found)
+        if found := [(text.index(stop), given) for stop, given in self._stops.items() if stop in text]:
+            end, self.met = min(found)
         else:
             open_ends = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
             end = len(text) if last else next(open_ends, len(text))

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,17 @@ from quantui.backends.decoder import Decoder, Step
 from quantui.backends.footprint import PROMPT_CHUNK
 from quantui.backends.registry import choose_backend
 from quantui.core.errors import QuantUIError, require_range
+from quantui.core.picture_parts import with_local_pictures
 from quantui.core.progress import OnProgress, Progress
 from quantui.engine import reply, sequence
 from quantui.engine.opening import Running, open_model
 from quantui.engine.processor import Processor
 from quantui.engine.reply import Messages, Reply, Sampling, TokenScore
-from quantui.engine.request import CompletionOutput, ReplyBuilder, request_of, review_request
+from quantui.engine.request import CompletionOutput, ReplyBuilder, Request, request_of, review_request
 from quantui.engine.scheduler import Scheduler
 from quantui.engine.sequence import sequences_of
 from quantui.engine.speculation import Speculator
+from quantui.engine.template_override import read_template
 from quantui.sources.source import inspect_source
 
 _Output = tuple[int, CompletionOutput]
@@ -68,7 +71,7 @@ class Model:
     ) -> Generator[Reply, None, None]:
         """The reply so far, after each token. Nothing is computed between items, so to stop, stop iterating."""
         request = request_of(
-            messages,
+            with_local_pictures(messages),
             chat_template_kwargs=chat_template_kwargs,
             tools=tools,
             tool_choice=tool_choice,
@@ -101,15 +104,19 @@ class Model:
         require_range("batch size", batch, 1, reply.MAX_BATCH)
         if isinstance(conversations, str):
             raise QuantUIError("chat_many takes a list of prompts or conversations. Use chat for a single one.")
-        prepared = [
-            sequences_of(self._processor, number, request_of(messages, **settings))
-            for number, messages in enumerate(conversations)
-        ]
-        builders, replies = [ReplyBuilder(accepted) for accepted, _ in prepared], {}
+        requests = [request_of(with_local_pictures(messages), **settings) for messages in conversations]
+        return [reply for _, reply in sorted(self.replies(requests, batch), key=itemgetter(0))]
+
+    def replies(
+        self, requests: Sequence[Request], batch: int = reply.DEFAULT_BATCH
+    ) -> Generator[tuple[int, Reply], None, None]:
+        """Each request's number and whole reply, as it finishes."""
+        prepared = [sequences_of(self._processor, number, request) for number, request in enumerate(requests)]
+        builders = [ReplyBuilder(accepted) for accepted, _ in prepared]
         with closing(self._finish([sequences[0] for _, sequences in prepared], batch)) as outputs:
             for number, output in outputs:
-                replies[number] = builders[number].add(output)
-        return [replies[number] for number in range(len(builders))]
+                if (whole := builders[number].add(output)).finish_reason:
+                    yield number, whole
 
     def logits(self, tokens: Sequence[int]) -> Tensor:
         """The logits that chat would sample from after each token, as [len(tokens), vocabulary]."""
@@ -132,7 +139,7 @@ class Model:
         """How likely this model finds each token of a reply that was drawn with `max_tokens`, and its own choice."""
         if not tokens:
             return []
-        request = review_request(messages, tokens, max_tokens, chat_template_kwargs)
+        request = review_request(with_local_pictures(messages), tokens, max_tokens, chat_template_kwargs)
         [(_, output)] = self._finish(sequences_of(self._processor, 0, request)[1], slots=2)
         return output.scores
 
@@ -179,8 +186,10 @@ def load(
     kv_bits: int = 16,
     speculation: bool = True,
     draft: str | Path | None = None,
+    chat_template: str | Path | None = None,
     threads: int | None = None,
     revision: str | None = None,
+    base: str | Path | None = None,
     trust_remote_code: bool = False,
     on_progress: OnProgress | None = None,
 ) -> Model:
@@ -193,7 +202,8 @@ def load(
     choose_backend(backend)  # Before the Hub is asked.
     reply.check_kv_bits(kv_bits)
     reply.check_drafting(speculation, draft)
-    source = inspect_source(model, revision, trust_remote_code=trust_remote_code)
+    template = None if chat_template is None else read_template(chat_template)
+    source = inspect_source(model, revision, trust_remote_code=trust_remote_code, base=base)
     draft_source = None if draft is None else inspect_source(draft, trust_remote_code=trust_remote_code)
-    settings = Running(backend, context, threads, kv_bits, speculation, draft_source)
+    settings = Running(backend, context, threads, kv_bits, speculation, draft_source, chat_template=template)
     return Model(*open_model(source, settings, on_step, on_step))

@@ -14,6 +14,7 @@ from quantui.engine.draft_model import DraftModel, check_vocabulary
 from quantui.engine.processor import Processor
 from quantui.engine.reply import MAX_CONTEXT, check_drafting, check_kv_bits
 from quantui.engine.speculation import Speculator
+from quantui.engine.template_override import check_template
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.cpu import choose_threads
 from quantui.models.registry import running_spec
@@ -35,6 +36,8 @@ class Running:
     draft: Source | None = None
     looks_up: bool = True
     """Whether guesses also come from the text so far."""
+    chat_template: str | None = None
+    """Jinja source, in place of the model's own."""
 
 
 def open_model(
@@ -45,6 +48,8 @@ def open_model(
     chosen = choose_backend(running.backend)
     check_kv_bits(running.kv_bits)
     check_drafting(running.speculation, running.draft)
+    if running.chat_template is not None:
+        check_template(running.chat_template)
     checkpoint, draft = _checked(source), running.draft and _checked(running.draft)
     spec = running_spec(source)
     context = min(running.context, spec.max_positions)
@@ -66,7 +71,7 @@ def open_model(
         return backend, decoder
 
     backend, decoder = opened(checkpoint, context)
-    processor = Processor(checkpoint, backend, context, decoder.general_path)
+    processor = Processor(checkpoint, backend, context, decoder.general_path, running.chat_template)
     if not (running.speculation and decoder.most_drafted):
         return processor, decoder, None
     drafter = DraftModel(opened(draft, reach)[1], reach, min(spec.vocab, small.vocab)) if draft else _own_layer(decoder)

@@ -3,34 +3,52 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 from quantui.core.errors import QuantUIError, require_range
 from quantui.core.front_end import remedy
 from quantui.engine.detokenizer import TokenBytes
 from quantui.engine.errors import RequestError, blaming
+from quantui.engine.parsing.reply_format import ReplyFormat
+from quantui.engine.parsing.reply_parser import Phase
+from quantui.engine.prefixes import shared_length
 from quantui.engine.request import Accepted, Request
+from quantui.engine.turns import EMPTY, checked_turns
 from quantui.formats.reader import Checkpoint
 from quantui.models.registry import running_spec
-from quantui.sources.chat_template import Chat, ChatTemplate, surely_exceeds, text_of
+from quantui.sources.chat_template import Chat, ChatTemplate, surely_exceeds
 from quantui.sources.generation_config import read_generation_config
 
 log = logging.getLogger(__name__)
 
-_ROLES = ("system", "user", "assistant")
-_EMPTY = "The prompt is empty. Write a message."
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    phase: Phase | None = None
+    """In which a chat's reply begins."""
+    opening: int = 0
+    """How many tokens come before a chat's first message, and so may begin other chats too."""
 
 
 class Processor:
     """A loaded model's tokenizer, template and generation settings. Several threads may use it at once."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: str, context: int, general_path: str = "") -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        backend: str,
+        context: int,
+        general_path: str = "",
+        chat_template: str | None = None,
+    ) -> None:
         self.backend, self.context, self.general_path = backend, context, general_path
         spec = running_spec(checkpoint.source)
         self.vocab, self.steady_positions = spec.vocab, spec.steady_positions
         self.tokenizer = checkpoint.tokenizer()
+        self.tokenizer.chat_template = chat_template or self.tokenizer.chat_template
         self.token_bytes = TokenBytes(self.tokenizer)
         self._template = ChatTemplate(self.tokenizer)
         added = self.tokenizer.added_tokens_decoder
@@ -38,6 +56,7 @@ class Processor:
         self.config = read_generation_config(checkpoint.folder, checkpoint.config)
         self.config.check_vocabulary(self.vocab)
         self.end_tokens = {*self.config.eos_token_id, self.tokenizer.eos_token_id} - {None}
+        self.reply_format = ReplyFormat(self.tokenizer, self._template, self.vocab, self.end_tokens)
         self._notice = ""
         if names := ", ".join(self.config.unsupported):
             self._notice = f"Replies may differ from transformers': the model asks for {names}, which QuantUI lacks."
@@ -49,7 +68,7 @@ class Processor:
         limited.context = min(context, self.context)
         return limited
 
-    def process(self, request: Request) -> tuple[Accepted, list[list[int]]]:
+    def process(self, request: Request) -> tuple[Accepted, list[Prompt]]:
         sampling = request.sampling.filled({**request.defaults, **self.config.sampling})
         if request.extra:
             with blaming("logit_bias"):
@@ -59,21 +78,21 @@ class Processor:
         param, room, notice = "messages" if request.chat else "prompt", self.context - (not request.prefill_only), ""
         with blaming(param):
             if request.chat is None:
-                prompts = [self._fitting(self._encode_text(text, room), room, param) for text in request.texts]
+                prompts = [Prompt(self._fitting(self._encode_text(text, room), room, param)) for text in request.texts]
             else:
-                chat = self._checked(request.chat, request.reasoning_effort)
+                chat = self._checked(request.chat, request)
                 if request.truncate:
                     tokens, notice = self._encode_latest(chat, sampling.max_tokens or self.context)
                 else:
                     tokens = self._fitting(self._template.encode_within(chat, room), room, param)
-                prompts = [tokens]
-            for tokens in prompts:
-                self.check_tokens([*tokens, *request.continuation])
+                prompts = [Prompt(tokens, self.reply_format.phase_after(chat, tokens), self._opening(chat, tokens))]
+            for prompt in prompts:
+                self.check_tokens([*prompt.tokens, *request.continuation])
         if notice and not request.prefill_only:
             log.warning(notice)
         notice = f"{notice} {self._notice}".strip()
         return Accepted(
-            self.backend, sum(map(len, prompts)), sampling, notice, self.general_path, self.context
+            self.backend, sum(len(each.tokens) for each in prompts), sampling, notice, self.general_path, self.context
         ), prompts
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
@@ -125,43 +144,27 @@ class Processor:
             )
             raise QuantUIError(f"The prompt is too long for the context of {context:,} tokens. Shorten it, or {mend}.")
         if not tokens:
-            raise QuantUIError(_EMPTY)
+            raise QuantUIError(EMPTY)
         notice = f"The chat outgrew the context of {context:,} tokens. Early messages left out: {start - kept}."
         return tokens, notice if start > kept else ""
 
-    def _checked(self, chat: Chat, effort: str | None) -> Chat:
-        if not isinstance(chat.messages, list | tuple) or not all(map(_is_turn, chat.messages)):
-            raise QuantUIError(
-                "The messages are not a conversation. Give a string, or a list of dictionaries "
-                f"with a 'role' ({', '.join(_ROLES)}) and a string or text parts as 'content'."
-            )
-        if not any(text_of(turn).strip() for turn in chat.messages):
-            raise QuantUIError(_EMPTY)
+    def _checked(self, chat: Chat, request: Request) -> Chat:
+        turns = checked_turns(chat.messages)
         with blaming("chat_template_kwargs"):
             self._template.check_keywords(chat.keywords)
         if chat.keywords.get("documents") and not self._template.mentions("documents"):
             message = "The model's chat template has no place for documents. Put their text in a message."
             raise RequestError(message, "documents", "unsupported_parameter")
-        return replace(chat, keywords=self._reasoning(effort) | dict(chat.keywords)) if effort else chat
+        keywords = self.reply_format.keywords(request.reasoning, request.reasoning_effort) | dict(chat.keywords)
+        tools = request.tool_use.tools if request.tool_use else None
+        return self.reply_format.fitted(replace(chat, messages=turns, tools=tools, keywords=keywords))
 
-    def _reasoning(self, effort: str) -> dict[str, Any]:
-        """A template may have levels, a switch, both or neither. A model that never reasons already obeys "none"."""
-        mentions = self._template.mentions
-        switch, reasons = mentions("enable_thinking"), mentions("think") or mentions("thinking")
-        if mentions("reasoning_effort") or (effort == "none" and (switch or not reasons)):
-            return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        mend = 'Leave it out, or give "none".' if switch else "Leave it out, or use chat_template_kwargs."
-        message = f"The model's chat template has no reasoning_effort of {effort}. {mend}"
-        raise RequestError(message, "reasoning_effort", "unsupported_parameter")
-
-
-def _is_turn(turn: object) -> bool:
-    if not isinstance(turn, dict) or turn.get("role") not in _ROLES:
-        return False
-    if isinstance(content := turn.get("content"), list):
-        return all(isinstance(part, dict) and _is_text_part(part) for part in content)
-    return isinstance(content, str) or (content is None and turn["role"] == "assistant")
-
-
-def _is_text_part(part: dict[str, Any]) -> bool:
-    return part.get("type") == "text" and isinstance(part.get("text"), str)
+    def _opening(self, chat: Chat, tokens: list[int]) -> int:
+        system = [turn for turn in chat.messages[:1] if turn["role"] == "system"]
+        if system or chat.tools:
+            with suppress(QuantUIError):
+                other = replace(
+                    chat, messages=[*system, {"role": "user", "content": "0"}], continue_final_message=False
+                )
+                return shared_length(self._template.encode(other), tokens)
+        return 0

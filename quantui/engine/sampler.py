@@ -30,7 +30,7 @@ class Sampler:
         self._settings, self._processors = settings, processors
         self._random = np.random.default_rng(settings.seed)
 
-    def draw(self, logits: Logits, history: Sequence[int]) -> int:
+    def draw(self, logits: Logits, history: Sequence[int], allowed: NDArray[np.bool_] | None = None) -> int:
         settings = self._settings
         if self._processors:
             logits = self._processors.ban(logits, history)
@@ -38,7 +38,11 @@ class Sampler:
             seen = np.array(history)
             logits = logits.copy()
             logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
+        if allowed is not None:
+            logits = np.where(allowed, logits, np.float32(-np.inf))
         best = int(logits.argmax())
+        if allowed is not None and logits[best] == -np.inf:
+            raise QuantUIError("The grammar allows only tokens that the generation settings ban. Loosen either.")
         if not np.isfinite(logits[best]):
             raise QuantUIError(DAMAGED)
         if (temperature := 1 if settings.temperature is None else settings.temperature) < 1e-6:

@@ -3,11 +3,13 @@
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from time import perf_counter
+from typing import NamedTuple
 
-from quantui.backends.decoder import Decoder, Step, forward_rows
+from quantui.backends.decoder import CopiesCaches, Decoder, Step, forward_rows
 from quantui.backends.footprint import PROMPT_CHUNK
+from quantui.core.errors import QuantUIError
 from quantui.engine.prefixes import shared_length
 from quantui.engine.request import Event
 from quantui.engine.sequence import Sequence
@@ -15,13 +17,25 @@ from quantui.engine.speculation import Speculator
 
 PREFILL_BESIDE_DECODE = 32
 """Prompt tokens in a pass that others are waiting on for their next token."""
+LEAST_SHARED = 32
+"""A shorter prefix is computed again, which takes no longer than a pass that ends at it."""
 
 Events = list[tuple[int, Event]]
 """Each with the id of its request."""
 
 
+class _Wait(NamedTuple):
+    """For an older sequence to compute the first `length` tokens, which both have."""
+
+    leader: Sequence
+    length: int
+
+
 class Scheduler:
-    """Each running sequence has a slot, whose KV cache stays behind for a later one with the same prefix."""
+    """Each running sequence has a slot, whose KV cache stays behind for a later one with the same prefix.
+
+    A prefix that another slot holds is copied from there, and one that another is about to compute is waited for.
+    """
 
     def __init__(
         self,
@@ -36,6 +50,8 @@ class Scheduler:
         """By slot, oldest first."""
         self._free: dict[int, list[int]] = {slot: [] for slot in range(slots)}
         """What each free slot still has in its cache, least recently used first."""
+        self._waits: dict[int, _Wait] = {}
+        self._copier = decoder if isinstance(decoder, CopiesCaches) else None
 
     @property
     def busy(self) -> bool:
@@ -67,6 +83,10 @@ class Scheduler:
     def step(self) -> Events:
         """One forward pass. If it fails, each step runs alone, so that only the requests at fault end."""
         started = perf_counter()
+        for slot, (leader, length) in list(self._waits.items()):
+            if leader.computed >= length or leader.paused or leader not in self._running.values():
+                del self._waits[slot]
+                self._share_prefix(slot)
         while self._waiting and self._free:
             self._allocate(self._waiting.popleft())
         steps = self._schedule()
@@ -96,6 +116,8 @@ class Scheduler:
             sequence = self._running[step.slot]
             try:
                 outputs = sequence.update(step, list(islice(rows, step.outputs)), started)
+                if self._copier and sequence.computed == sequence.opening >= LEAST_SHARED:
+                    self._copier.bookmark(step.slot)
                 events += ((sequence.request_id, output) for output in outputs)
             except Exception as error:
                 failures[sequence.request_id] = error
@@ -121,8 +143,34 @@ class Scheduler:
         del free[slot]
         self._running[slot] = sequence
         sequence.reuse(shared[slot])
+        self._share_prefix(slot)
+
+    def _share_prefix(self, slot: int) -> None:
+        sequence, running = self._running[slot], self._running
+        if not self._copier or sequence.first_needed - sequence.computed < LEAST_SHARED:
+            return
+        texts = self._free | {other: each.tokens for other, each in running.items() if other != slot}
+        shared = {
+            other: min(shared_length(own, sequence.tokens), sequence.first_needed) for other, own in texts.items()
+        }
+        ready = {
+            other: self._decoder.reusable(other, min(length, running[other].computed) if other in running else length)
+            for other, length in shared.items()
+        }
+        # Only for an older one, so that no two wait for each other.
+        older = takewhile(slot.__ne__, running)
+        coming = [other for other in older if running[other].computed < shared[other] and not running[other].paused]
+        best = max(sequence.computed, *ready.values(), 0)
+        if coming and shared[leader := max(coming, key=shared.__getitem__)] - best >= LEAST_SHARED:
+            self._waits[slot] = _Wait(running[leader], shared[leader])
+        elif best - sequence.computed >= LEAST_SHARED:
+            sequence.reuse(0)
+            with suppress(QuantUIError):  # If memory has run out, its first pass says so.
+                self._copier.copy(max(ready, key=ready.__getitem__), slot, best)
+                sequence.reuse(best)
 
     def _free_slot(self, slot: int) -> None:
+        self._waits.pop(slot, None)
         sequence = self._running.pop(slot)
         self._free[slot] = sequence.tokens[: sequence.computed]
         if sequence.request.continuation:
@@ -136,7 +184,8 @@ class Scheduler:
 
     def _schedule(self) -> list[Step]:
         """Each decode gets a token. Half the prefill budget is the oldest's, and the shortest take the rest."""
-        left = {slot: sequence.prefill_tokens for slot, sequence in self._running.items() if not sequence.paused}
+        ready = {slot: each for slot, each in self._running.items() if not each.paused and slot not in self._waits}
+        left = {slot: self._to_prefill(sequence) for slot, sequence in ready.items()}
         decoding = {slot: self._running[slot] for slot, tokens in left.items() if not tokens}
         left = {slot: tokens for slot, tokens in left.items() if tokens}
         # Beside a prompt the multipliers are busy, so guesses would not come cheap.
@@ -150,3 +199,9 @@ class Scheduler:
         for slot in sorted(left, key=left.__getitem__):
             shares[slot] += min(left[slot] - shares[slot], budget - sum(shares.values()))
         return steps + [self._running[slot].step(slot, share) for slot, share in shares.items() if share]
+
+    def _to_prefill(self, sequence: Sequence) -> int:
+        """A pass ends where others will go on from, since a recurrent state can be copied only near its end."""
+        ends = [length for leader, length in self._waits.values() if leader is sequence]
+        ends += [sequence.opening] if self._copier and sequence.opening >= LEAST_SHARED else []
+        return min([sequence.prefill_tokens, *(end - sequence.computed for end in ends if end > sequence.computed)])

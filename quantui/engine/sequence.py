@@ -5,22 +5,36 @@ from collections.abc import Iterable
 from dataclasses import replace
 from time import perf_counter
 
-from quantui.backends.decoder import Row, Step
+import numpy as np
+
+from quantui.backends.decoder import Logits, Row, Step
 from quantui.engine.detokenizer import Detokenizer, StopStrings
+from quantui.engine.errors import blaming
 from quantui.engine.logits_processors import LogitsProcessors
 from quantui.engine.logprobs import PromptScorer, score_token
-from quantui.engine.processor import Processor
+from quantui.engine.parsing.guide import Allowed
+from quantui.engine.parsing.reader import Grammars, ReplyReader, Rules
+from quantui.engine.processor import Processor, Prompt
 from quantui.engine.reply import ExtraSampling, FinishReason, Sampling
 from quantui.engine.request import Accepted, CompletionOutput, Paused, Request
 from quantui.engine.sampler import Sampler, penalized
 
 _MOST_SCORED = 64  # Prompt tokens in a pass, when each needs a whole row of logits.
+_RESCORED = 32
 
 
 class Sequence:
     def __init__(
-        self, processor: Processor, request_id: int, request: Request, index: int, prompt: list[int], sampling: Sampling
+        self,
+        processor: Processor,
+        request_id: int,
+        request: Request,
+        index: int,
+        given: Prompt,
+        sampling: Sampling,
+        reader: ReplyReader,
     ) -> None:
+        prompt, self.opening, self.reader = given.tokens, given.opening, reader
         self.request_id, self.request, self._index, self._processor = request_id, request, index, processor
         self.tokens = [*prompt, *request.continuation]
         self._prompt_tokens = len(self.tokens)
@@ -43,7 +57,8 @@ class Sequence:
         self._ends = {*extra.stop_token_ids, *(() if extra.ignore_eos else processor.end_tokens)}
         ends = [token for token in self._ends if token < processor.vocab]
         self._sampler = Sampler(sampling, LogitsProcessors(config, ends, len(prompt), self._limit))
-        self._detokenizer = Detokenizer(processor.tokenizer, continues=bool(request.texts))
+        continues = request.chat is None or request.chat.continue_final_message or request.constraint is not None
+        self._detokenizer = Detokenizer(processor.tokenizer, continues=continues)
         self._stops = StopStrings([*sampling.stop, *filter(None, config.stop_strings)], processor.special)
 
     @property
@@ -124,29 +139,64 @@ class Sequence:
         return drawn
 
     def _draw(self, row: Row) -> CompletionOutput:
-        request, logits = self.request, row.logits
+        request, reader = self.request, self.reader
+        allowed = reader.allowed()
+        logits = row.logits if allowed is None else _exact_where_allowed(row, allowed)
         if request.extra:
             logits = penalized(logits, request.extra, self.tokens[self._prompt_tokens :])
-        token = self._sampler.draw(logits, self.tokens)
-        new = [] if token in self._ends else [token]
+        token = self._sampler.draw(logits, self.tokens, allowed)
+        new = [] if token in self._ends or (reader.guided and token in self._processor.end_tokens) else [token]
         self.tokens += new
         completed = len(self.tokens) - self._prompt_tokens
-        last = not new or completed == self._limit
-        token_text = self._detokenizer.add(new, last)
-        text = self._stops.release(token_text, token, last)
-        ending: FinishReason | None = "stop" if self._stops.met or not new else "length" if last else None
+        last, written = not new or completed == self._limit, new if new and reader.take(token) else []
+        token_text = self._detokenizer.add(written, last)
+        parts = reader.read(token if written else None, token_text, last)
+        if (complete := reader.finished) and not last:
+            parts = parts.plus(reader.read(None, self._detokenizer.add([], last=True), last=True))
+        text = self._stops.release(parts.text, token, last or complete or bool(parts.tool_calls))
+        ending: FinishReason | None = "stop" if self._stops.met or complete or not new else "length" if last else None
+        ending = "tool_calls" if ending == "stop" and reader.called else ending
         self.finished, scores = ending is not None, []
         # Scorers count a completion's tokens from its end, so the end token has its place there.
         if request.top_logprobs is not None and (new or request.texts):
             scores.append(score_token(self._processor, row, token, token_text, request.top_logprobs))
         return CompletionOutput(
-            self._index, text, scores, False, token if new else None, 0, ending, completed, self._cached
+            self._index,
+            text,
+            scores,
+            token=token if new else None,
+            finish_reason=ending,
+            completion_tokens=completed,
+            cached_tokens=self._cached,
+            reasoning=parts.reasoning,
+            tool_calls=parts.tool_calls,
+            reasoning_tokens=reader.reasoning_tokens,
+            stop_string=self._stops.met,
         )
+
+
+def _exact_where_allowed(row: Row, allowed: Allowed) -> Logits:
+    """A rounded head has rescored the likeliest tokens, and a grammar may have ruled all those out."""
+    if allowed[row.logits.argmax()]:
+        return row.logits
+    logits, tokens = row.logits.copy(), np.flatnonzero(allowed)
+    if len(tokens) > _RESCORED:
+        tokens = tokens[np.argpartition(logits[tokens], -_RESCORED)[-_RESCORED:]]
+    logits[tokens] = row.exact(tokens.tolist())
+    return logits
 
 
 def sequences_of(processor: Processor, request_id: int, request: Request) -> tuple[Accepted, list[Sequence]]:
     """Refuses the whole request if any of it cannot run."""
     processor = processor.within(request.context)
     accepted, prompts = processor.process(request)
+    off = request.reasoning is False or request.reasoning_effort == "none"
+    form, budget = processor.reply_format, 0 if off else request.reasoning_budget
+    rules = Rules(prompts[0].phase, request.tool_use, request.constraint, budget)
+    with blaming("tools" if request.tool_use and not request.constraint else "response_format"):
+        grammars = Grammars(form, rules)
     numbered = enumerate(prompt for prompt in prompts for _ in range(request.n))
-    return accepted, [Sequence(processor, request_id, request, *each, accepted.sampling) for each in numbered]
+    return accepted, [
+        Sequence(processor, request_id, request, *each, accepted.sampling, ReplyReader(form, rules, grammars))
+        for each in numbered
+    ]

@@ -108,13 +108,17 @@ class Speculator:
         return {slot: chains[slot].tokens[: chosen.count(slot)] for slot in set(chosen)}
 
     def _look_up(self, slot: int, room: int) -> _Chain:
+        reader = self._batch[slot].reader
+        if certain := reader.certain()[:room]:
+            return _Chain(certain, [1.0] * len(certain))
         chain, reach = _Chain([], []), 1.0
         for token, chance in islice(self._guessing[slot].lookup.guesses(), room if self._looks_up else 0):
             if (reach := reach * chance) < _LEAST_REACH:
                 break
             chain.tokens.append(token)
             chain.reaches.append(reach)
-        return chain
+        fitting = reader.fitting(chain.tokens)
+        return _Chain(chain.tokens[:fitting], chain.reaches[:fitting])
 
     def _draft(self, drafter: Drafter, looked_up: Mapping[int, _Chain], rooms: Mapping[int, int]) -> dict[int, _Chain]:
         """For the sequences whose lookup is the worse guess, and for as long as another pass promises to pay."""

@@ -18,7 +18,7 @@ from quantui.core.child import Child
 from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep
 from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
-from quantui.engine.request import Event, Request
+from quantui.engine.request import Event
 from quantui.formats.encoding import encoding_of
 from quantui.hardware.gpu import probe_gpus
 from quantui.models.registry import running_spec
@@ -44,6 +44,9 @@ class ModelOptions:
     kv_bits: int = 16
     speculation: bool = True
     draft: str | None = None
+    chat_template: str | None = None
+    """Jinja source, in place of the model's own."""
+    base: str | None = None
 
 
 @dataclass(frozen=True)
@@ -141,8 +144,11 @@ class ModelWorker:
             self.in_memory = not self.ended.is_set()
 
     @contextmanager
-    def submit(self, request: Request, listener: Callable[[Event], object]) -> Iterator[Callable[[], None]]:
-        """Gives a function that resumes it. Another thread calls `listener`. What is left at the end is aborted."""
+    def submit(self, request: object, listener: Callable[[Any], object]) -> Iterator[Callable[[], None]]:
+        """Takes a `Request` or a `Query`, and gives a function that resumes it.
+
+        Another thread calls `listener`. What is left at the end is aborted.
+        """
         request_id = next(self._ids)
         with self._lock:
             if self.ended.is_set():
@@ -234,7 +240,9 @@ def _work(connection: Connection, options: ModelOptions, client: Client, threads
         return lambda done, total: connection.send(Loading(stage, done, total))
 
     with using_token(client.token), suppress(EOFError, ConnectionError):  # The parent has ended.
-        source = client.inspect(options.model, revision=options.revision, trust_remote_code=options.trust_remote_code)
+        source = client.inspect(
+            options.model, revision=options.revision, trust_remote_code=options.trust_remote_code, base=options.base
+        )
         draft = None
         if options.draft is not None:
             draft = client.inspect(options.draft, revision=None, trust_remote_code=options.trust_remote_code)
@@ -254,6 +262,7 @@ def _work(connection: Connection, options: ModelOptions, client: Client, threads
         from quantui.engine.worker_loop import WorkerLoop
 
         running = Running(options.backend, options.context, threads, options.kv_bits, options.speculation, draft)
+        running = replace(running, chat_template=options.chat_template)
         processor, decoder, speculator = open_model(source, running, report("Downloading"), report("Loading"))
         slots = count_slots(sources, processor.backend, processor.context, options.kv_bits, free_bytes)
         contexts = _contexts_served(running_spec(source), processor.context)

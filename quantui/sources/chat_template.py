@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import combinations, count
@@ -40,6 +40,8 @@ class Chat:
     """The template's own variables, such as `enable_thinking`."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    rewrite: Callable[[Chat], Chat] | None = None
+    """Writes into the messages what the template cannot. The control tokens that it adds count as the template's."""
 
 
 class ChatTemplate:
@@ -49,17 +51,17 @@ class ChatTemplate:
         """`now` stands in for the clock, in a template that prints the date."""
         self._tokenizer, self._now = tokenizer, now
         templates = tokenizer.chat_template or ""
-        self._source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
+        self.source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         added = tokenizer.added_tokens_decoder.values()
         special = [token.content for token in added if token.special]
         tags = tokenizer.chat_control_tokens or [
-            token.content for token in added if token.content.startswith(("<", "[")) and token.content in self._source
+            token.content for token in added if token.content.startswith(("<", "[")) and token.content in self.source
         ]
         self._special, self._control = _any_of(special), _any_of([*special, *tags])
 
     def mentions(self, word: str) -> bool:
         """Whether a variable of this name could have any effect."""
-        return re.search(rf"\b{re.escape(word)}\b", self._source) is not None
+        return re.search(rf"\b{re.escape(word)}\b", self.source) is not None
 
     def render(self, chat: Chat) -> str:
         return self._apply(self._fitted(chat))
@@ -80,16 +82,17 @@ class ChatTemplate:
         return tokens if len(tokens) <= limit else None
 
     def _encode(self, chat: Chat, text: str) -> list[int]:
-        from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
+        from transformers.utils.chat_template_utils import encode_marked_chat
 
         # A model writes tags such as <think> in its own turns, and its template looks for them there.
         messages = [
-            mark_control_tokens(dict(message), self._special if message["role"] == "assistant" else self._control)
+            _marked(message, self._special if message["role"] == "assistant" else self._control)
+            | {key: _marked(value, self._control) for key, value in message.items() if key == "tool_calls"}
             for message in chat.messages
         ]
-        tools, keywords = mark_control_tokens([chat.tools, dict(chat.keywords)], self._control)
+        tools, keywords = _marked([chat.tools, dict(chat.keywords)], self._control)
         if (marked := replace(chat, messages=messages, tools=tools, keywords=keywords)) == chat:
-            return self._tokenizer.encode(text, add_special_tokens=not self._source, verbose=False)
+            return self._tokenizer.encode(text, add_special_tokens=not self.source, verbose=False)
         try:
             return self._opening() + encode_marked_chat(self._tokenizer, self._apply(marked))
         except ValueError as error:
@@ -100,7 +103,7 @@ class ChatTemplate:
 
     def _opening(self) -> list[int]:
         """What the tokenizer puts before a text. A template writes its own."""
-        whole, bare = (self._tokenizer.encode("a", add_special_tokens=added) for added in (not self._source, False))
+        whole, bare = (self._tokenizer.encode("a", add_special_tokens=added) for added in (not self.source, False))
         return whole[: whole.index(bare[0])]
 
     def _fitted(self, chat: Chat) -> Chat:
@@ -143,7 +146,8 @@ class ChatTemplate:
             raise QuantUIError(f"{taken[0]} is not a variable of the chat template that can be set. Leave it out.")
 
     def _apply(self, chat: Chat) -> str:
-        if not self._source:
+        chat = chat.rewrite(chat) if chat.rewrite else chat
+        if not self.source:
             return "\n\n".join(text_of(message) for message in chat.messages)
         templates = self._tokenizer.chat_template
         if isinstance(templates, dict) and "default" not in templates and not (chat.tools and "tool_use" in templates):
@@ -187,6 +191,17 @@ def surely_exceeds(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) ->
         if (tokens := tokens + len(piece) - _TOKENS_FROM_A_CUT) > limit:
             return True
     return False
+
+
+def _marked(value: Any, control: re.Pattern[str]) -> Any:
+    """Keys too, which transformers leaves alone, since a tool's are the user's text."""
+    from transformers.utils.chat_template_utils import mark_control_tokens
+
+    if isinstance(value, Mapping):
+        return {_marked(key, control): _marked(each, control) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_marked(each, control) for each in value]
+    return mark_control_tokens(value, control)
 
 
 def _too_many(characters: int, limit: int) -> bool:

@@ -163,7 +163,7 @@ def simulated_gain(text, prompt, cost, drafter=None, drafting=0.0):
 
     if drafter:
         drafter.guess = slow_guess
-    sequence, number = SimpleNamespace(tokens=text[:prompt]), 0
+    sequence, number = SimpleNamespace(tokens=text[:prompt], reader=SimpleNamespace(certain=list, fitting=len)), 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(speculation, "perf_counter", lambda: now)
         while (done := len(sequence.tokens)) < len(text):

@@ -39,7 +39,7 @@ def ids_of(tokenizer, messages, **options):
 def with_template(model_copy, monkeypatch):
     """Gives the model's tokenizer, and a function for the tokens that the model reads when asked."""
     read = []
-    monkeypatch.setattr(Sampler, "draw", lambda self, logits, history: read.append([*history]) or 0)
+    monkeypatch.setattr(Sampler, "draw", lambda self, logits, history, allowed: read.append([*history]) or 0)
 
     def load(template, added=()):
         folder, tokenizer = model_copy(vocab_size=264), byte_tokenizer()

@@ -101,12 +101,12 @@ def test_a_chat_has_the_files_template_start_token_ends_and_defaults(file_with):
     processor = processor_of(
         file := file_with(others=defaults, add_bos_token=(True, Value.BOOL), eom_token_id=number(9))
     )
-    accepted, [tokens] = processor.process(chat_request("Hi", Sampling(), None))
+    accepted, [(tokens, *_)] = processor.process(chat_request("Hi", Sampling(), None))
     assert tokens == llama_cpp_tokens(file, "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")
     assert (accepted.sampling.temperature, accepted.sampling.top_k) == (0.3, 7)
     end = processor.tokenizer.convert_tokens_to_ids("<|im_end|>")
     assert processor.end_tokens == {2, 9, end}
-    assert processor.process(chat_request("Say <|im_end|>", Sampling(), None))[1][0].count(end) == 1
+    assert processor.process(chat_request("Say <|im_end|>", Sampling(), None))[1][0].tokens.count(end) == 1
 
 
 def test_the_end_of_a_thought_and_an_html_tag_do_not_end_a_reply(exported, file_with):
