@@ -4,7 +4,9 @@ import json
 from argparse import ArgumentParser, ArgumentTypeError
 from contextlib import suppress
 
+from quantui.core.errors import QuantUIError
 from quantui.engine import reply
+from quantui.engine.short_files import read_short_text
 
 _TEMPLATE_VARIABLES = """'{"enable_thinking": false}'"""
 
@@ -29,6 +31,38 @@ def add_sampling(parser: ArgumentParser) -> None:
         metavar="JSON",
         help=f"variables of the chat template, such as {_TEMPLATE_VARIABLES}",
     )
+    add("--reasoning", type=_reasoning, metavar="LEVEL", help="on, off, or a level such as high (default: the model's)")
+    add("--reasoning-budget", type=int, metavar="N", help="end the reasoning after this many tokens")
+    add("--tools", type=_json, metavar="FILE", help="a JSON list of functions that the model may call")
+    add("--tool-choice", metavar="CHOICE", help="auto, none, required, or a tool's name (default: auto)")
+    held = parser.add_mutually_exclusive_group().add_argument
+    held("--json-schema", type=_json, metavar="FILE", help="hold the answer to this JSON schema")
+    held("--regex", metavar="PATTERN", help="hold the answer to this regex")
+    held("--grammar", type=_text_of_file, metavar="FILE", help="hold the answer to this GBNF or Lark grammar")
+    add("--image", dest="images", action="append", metavar="FILE", help="a picture for the first message; repeatable")
+
+
+def add_template(parser: ArgumentParser) -> None:
+    parser.add_argument("--chat-template", metavar="FILE", help="a Jinja chat template, in place of the model's own")
+
+
+def _reasoning(text: str) -> bool | str:
+    return {"on": True, "true": True, "off": False, "false": False}.get(text.lower(), text.lower())
+
+
+def _json(given: str) -> object:
+    """A file, or the JSON itself."""
+    try:
+        return json.loads(given if given.lstrip().startswith(("{", "[")) else _text_of_file(given))
+    except (ValueError, RecursionError) as error:
+        raise ArgumentTypeError(f"{given:.80} is not JSON ({error}). Correct it") from error
+
+
+def _text_of_file(given: str) -> str:
+    try:
+        return read_short_text(given)
+    except QuantUIError as error:
+        raise ArgumentTypeError(str(error)) from error
 
 
 def _json_object(text: str) -> dict[str, object]:
