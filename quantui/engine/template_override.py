@@ -16,11 +16,13 @@ def read_template(given: str | Path) -> str:
     if isinstance(given, str) and ("{{" in given or "{%" in given):
         return given
     text = read_short_text(given)
-    with suppress(ValueError):  # Jinja is no JSON.
-        if isinstance(settings := json.loads(text), dict):
-            if not isinstance(text := settings.get("chat_template"), str):
-                raise QuantUIError(f"{given} has no single chat_template. Save the template in a .jinja file.")
-    return text
+    try:
+        template = json.loads(text)["chat_template"] if Path(given).suffix.lower() == ".json" else text
+    except (ValueError, LookupError, TypeError):
+        template = None
+    if not isinstance(template, str):
+        raise QuantUIError(f"{given} has no single chat_template. Save the template in a .jinja file.")
+    return template
 
 
 def check_template(source: str) -> None:
