@@ -5,7 +5,7 @@ import json
 from itertools import count, cycle, islice
 from time import perf_counter
 
-from jsonschema import Draft202012Validator, FormatChecker
+from jsonschema import Draft202012Validator
 from measure import Target, judge_targets, print_table
 from schemas import SCHEMAS
 
@@ -23,7 +23,9 @@ def prompt(name: str) -> str:
 
 def is_valid(reply: Reply, name: str) -> bool:
     try:
-        return Draft202012Validator(SCHEMAS[name], format_checker=FormatChecker()).is_valid(json.loads(reply.text))
+        return Draft202012Validator(SCHEMAS[name], format_checker=Draft202012Validator.FORMAT_CHECKER).is_valid(
+            json.loads(reply.text)
+        )
     except ValueError:
         return False
 
@@ -67,7 +69,13 @@ def in_batches(model: Model, names: list[str]) -> dict[str, float]:
             replies = model.chat_many(prompts, seed=seed, max_tokens=shortest, **SAMPLING, **settings)
             rates[side] += [(len(each.tokens) - 1, (len(each.tokens) - 1) / each.tokens_per_second) for each in replies]
     held_rate, plain_rate = (BATCH * sum(n for n, _ in own) / sum(taken for _, taken in own) for own in rates)
-    return {"asked": BATCH * len(names), "finished": finished, "valid": valid, "tokens/s": held_rate, "plain": plain_rate}
+    return {
+        "asked": BATCH * len(names),
+        "finished": finished,
+        "valid": valid,
+        "tokens/s": held_rate,
+        "plain": plain_rate,
+    }
 
 
 def main() -> None:

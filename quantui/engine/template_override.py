@@ -1,7 +1,6 @@
 """A chat template of the user's, in place of the model's own."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 
 from quantui.core.errors import QuantUIError

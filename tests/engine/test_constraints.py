@@ -37,7 +37,9 @@ def test_a_babbling_model_writes_only_what_a_schema_allows(scripted, name):
     for seed in range(4):
         reply = scripted.says(None, json_schema=SCHEMAS[name], temperature=1, seed=seed)
         assert reply.finish_reason == "stop"
-        jsonschema.validate(json.loads(reply.text), SCHEMAS[name], format_checker=jsonschema.FormatChecker())
+        jsonschema.validate(
+            json.loads(reply.text), SCHEMAS[name], format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER
+        )
 
 
 def test_a_model_that_loves_blanks_cannot_write_them_for_ever(scripted):

@@ -18,8 +18,11 @@ from quantui.engine.parsing.tool_turns import ToolSupport
 from quantui.sources.chat_template import Chat, ChatTemplate, Message, text_of
 
 _PROMPT_TAIL = 32
-_OWN_TAGS = "<think></think><tool_call></tool_call><|tool_call_start|><|tool_call_end|><|tool_call|><|/tool_call|>"
-_HARMONY_TAGS = "<|constrain|>"
+OWN_TAGS = (
+    "<think></think><tool_call></tool_call><tool_response></tool_response>"
+    "<|tool_call_start|><|tool_call_end|><|tool_call|><|/tool_call|><|constrain|>"
+)
+"""Those that may be written or read here though the template never names them."""
 
 
 class ReplyFormat:
@@ -32,7 +35,7 @@ class ReplyFormat:
         added = {id_: token for id_, token in tokenizer.added_tokens_decoder.items() if id_ < size}
         found = reasoning.reasoning_format(template.source, [token.content for token in added.values()])
         self.reasons, self._spelled = found is not None, found or reasoning.THINK
-        named = f"{template.source}{_OWN_TAGS}{_HARMONY_TAGS}{self._spelled}"
+        named = f"{template.source}{OWN_TAGS}{self._spelled}"
         self._control = {
             token.content: id_
             for id_, token in added.items()
