@@ -72,7 +72,7 @@ def test_every_script_exists_and_takes_its_flags():
 
 
 def test_the_routes_in_the_docs_are_those_of_the_server():
-    routes = build_api(None, None, "/v1").routes
+    routes = build_api(None, None).routes
     scopes = [{"type": "http", "method": method, "path": path} for method, path in found(r"`(GET|POST) (/\S+)`")]
     matches = [[route.matches(scope)[0] == Match.FULL for route in routes] for scope in scopes]
     assert all(map(any, matches))

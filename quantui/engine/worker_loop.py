@@ -12,6 +12,7 @@ import torch
 from quantui.core.child import for_user
 from quantui.core.errors import QuantUIError
 from quantui.engine.processor import Processor
+from quantui.engine.queries import Query
 from quantui.engine.request import Event, Request
 from quantui.engine.scheduler import Events, Scheduler
 from quantui.engine.sequence import sequences_of
@@ -45,8 +46,8 @@ class WorkerLoop:
                 return
             getattr(self, message[0])(*message[1:])
 
-    def submit(self, request_id: int, request: Request) -> None:
-        self._holds_chat |= request.one_cache
+    def submit(self, request_id: int, request: Request | Query) -> None:
+        self._holds_chat |= isinstance(request, Request) and request.one_cache
         self._tokenizing.add(request_id)
         self._tokenizers.submit(self._tokenize, request_id, request)
 
@@ -63,9 +64,13 @@ class WorkerLoop:
         self._tokenizing.discard(request_id)
         self._scheduler.abort(request_id)
 
-    def _tokenize(self, request_id: int, request: Request) -> None:
+    def _tokenize(self, request_id: int, request: Request | Query) -> None:
+        if request_id not in self._tokenizing:
+            return
         try:
-            if request_id in self._tokenizing:
+            if isinstance(request, Query):
+                self._inbox.put(("tokenized", request_id, request.answer(self._processor), []))
+            else:
                 self._inbox.put(("tokenized", request_id, *sequences_of(self._processor, request_id, request)))
         except Exception as error:
             self._inbox.put(("tokenized", request_id, error, []))

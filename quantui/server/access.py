@@ -20,12 +20,17 @@ def check_access(headers: Mapping[str, str], key: str | None) -> None:
     if key is None:
         _require_local(headers)
         return
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    # Digests are all of one length, so the time taken does not tell the key's.
-    digests = (hashlib.sha256(each).digest() for each in (given.strip().encode("latin-1"), key.encode()))
-    if not hmac.compare_digest(*digests) or scheme.lower() != "bearer":
-        message = "The API key is missing or wrong. Send the server's key as 'Authorization: Bearer KEY'."
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    # Anthropic's clients may send both, of which one is meant for another server.
+    if not any(_is_key(given, key) for given in (token * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))):
+        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
         raise ApiError(401, message, "invalid_api_key")
+
+
+def _is_key(given: str, key: str) -> bool:
+    """Digests are all of one length, so the time taken does not tell the key's."""
+    digests = (hashlib.sha256(each).digest() for each in (given.strip().encode("latin-1"), key.encode()))
+    return hmac.compare_digest(*digests)
 
 
 def _require_local(headers: Mapping[str, str]) -> None:

@@ -1,98 +1,89 @@
-"""The bodies of OpenAI's requests, checked and turned into the engine's."""
+"""What the bodies of all requests share: how they are checked, and how a reply is drawn."""
 
-import codecs
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from quantui.core.errors import QuantUIError
 from quantui.engine.reply import CHAT_DEFAULTS, MAX_CONTEXT, ExtraSampling, Sampling
 from quantui.engine.request import Request
-from quantui.server.dialects import in_our_terms, refuse_in_messages
+from quantui.server.constraints import constraint_in
+from quantui.server.dialects import as_sent, in_our_terms
 from quantui.server.errors import ApiError
-from quantui.sources.chat_template import Chat
 
 MAX_CHOICES = 32
-MAX_MESSAGES = MAX_TEMPLATE_VALUES = 10_000
-_MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 20
+NO_LIMIT = -1
 _MAX_BIASES = 1024
 _LEAST_TOP_P = 1e-9
-_NO_LIMIT = -1
 _OPENAI_DEFAULTS = {**CHAT_DEFAULTS, "max_tokens": MAX_CONTEXT, "temperature": 1.0, "top_p": 1.0}
-_OBJECT = TypeAdapter(dict[str, Any])
+
+Json = dict[str, Any]
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+"""Or there would be an error for each of a million items."""
 
 
-def _number(default: float | None, lowest: float, highest: float, kind: str = "a number") -> Any:
+def number(default: float | None, lowest: float, highest: float, kind: str = "a number") -> Any:
     return Field(default, ge=lowest, le=highest, description=f"{kind} from {lowest:,} to {highest:,}")
 
 
-def _whole(default: int | None, lowest: int, highest: int) -> Any:
-    return _number(default, lowest, highest, "a whole number")
+def whole(default: int | None, lowest: int, highest: int) -> Any:
+    return number(default, lowest, highest, "a whole number")
 
 
-def _flag() -> Any:
+def flag() -> Any:
     return Field(False, description="true or false")
 
 
-def _holds_over(value: object, most: int) -> bool:
-    """Whether more values than that are nested in it."""
-    found = [value]
-    for each in found:
-        if isinstance(each, dict | list):
-            found += each.values() if isinstance(each, dict) else each
-        if len(found) > most + 1:
-            return True
-    return False
-
-
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
-class _StreamOptions(_Strict):
+class _StreamOptions(Strict):
     include_usage: bool | None = None
 
 
-class _TextPart(_Strict):
-    type: Literal["text"]
-    text: str
-
-
-class _Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[_TextPart], Field(fail_fast=True)] | None = None
-    refusal: str | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    thinking: str | None = None
-
-    @model_validator(mode="after")
-    def _says_something(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError("Only an assistant's turn may have no content.")
-        return self
-
-    def turn(self) -> dict[str, Any]:
-        turn = self.model_dump(exclude={"refusal"}, exclude_none=True)
-        role = "system" if self.role == "developer" else self.role
-        return turn | {"role": role, "content": turn.get("content") or self.refusal or ""}
-
-
-class Body(_Strict):
+class Body(Strict):
     """Each field's description completes "It must be ..."."""
 
+    model_config = ConfigDict(extra="allow", defer_build=True)
+    turns_field: ClassVar[str] = "messages"
+
     model: str = Field("", description="a name from GET /v1/models")
-    max_tokens: int | None = Field(None, ge=_NO_LIMIT, description="a whole number above 0, or -1 for no limit")
-    max_completion_tokens: int | None = Field(None, ge=_NO_LIMIT, description="a whole number above 0, or -1")
-    min_tokens: int | None = _whole(None, 0, MAX_CONTEXT)
-    temperature: float | None = _number(None, 0, 2)
-    top_p: float | None = _number(None, 0, 1)
-    top_k: int | None = _whole(None, -1, 2**31 - 1)
-    min_p: float | None = _number(None, 0, 1)
-    repetition_penalty: float | None = _number(None, 0.01, 100)
-    presence_penalty: float = _number(0, -2, 2)
-    frequency_penalty: float = _number(0, -2, 2)
+
+    @classmethod
+    def parse(cls, sent: Json) -> Self:
+        given = in_our_terms(sent, cls.model_fields.keys())
+        cls._screen(given)
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            field = str(error.errors()[0]["loc"][0])
+            name, remedy = as_sent(field, sent), f"It must be {cls.model_fields[field].description}."
+            if field not in given:
+                raise ApiError(400, f"The request has no {name}. {remedy}", param=name) from error
+            places = (_place(given[field], each["loc"][1:]) for each in error.errors() if each["loc"][0] == field)
+            where = f" at {name}{place:.200}" if (place := max(places, key=len)) else ""
+            raise ApiError(400, f"The value of {name} is not valid{where}. {remedy}", param=name) from error
+
+    @classmethod
+    def _screen(cls, given: Json) -> None:
+        """Refuses what would take long to validate, which holds up the other clients."""
+
+
+class GenerationBody(Body):
+    max_tokens: int | None = Field(None, ge=NO_LIMIT, description="a whole number above 0, or -1 for no limit")
+    max_completion_tokens: int | None = Field(None, ge=NO_LIMIT, description="a whole number above 0, or -1")
+    min_tokens: int | None = whole(None, 0, MAX_CONTEXT)
+    temperature: float | None = number(None, 0, 2)
+    top_p: float | None = number(None, 0, 1)
+    top_k: int | None = whole(None, -1, 2**31 - 1)
+    min_p: float | None = number(None, 0, 1)
+    repetition_penalty: float | None = number(None, 0.01, 100)
+    presence_penalty: float = number(0, -2, 2)
+    frequency_penalty: float = number(0, -2, 2)
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = Field(
         {},
         max_length=_MAX_BIASES,
@@ -103,31 +94,13 @@ class Body(_Strict):
     stop_token_ids: list[int] = Field(
         [], max_length=_MAX_BIASES, fail_fast=True, description=f"a list of up to {_MAX_BIASES:,} token ids"
     )
-    ignore_eos: bool = _flag()
-    n: int = _whole(1, 1, MAX_CHOICES)
-    stream: bool = _flag()
+    ignore_eos: bool = flag()
+    n: int = whole(1, 1, MAX_CHOICES)
+    stream: bool = flag()
     stream_options: _StreamOptions = Field(_StreamOptions(), description='an object such as {"include_usage": true}')
 
     @classmethod
-    def parse(cls, content: bytes) -> Self:
-        try:
-            given = _OBJECT.validate_json(content.removeprefix(codecs.BOM_UTF8))
-        except ValidationError as error:
-            raise ApiError(
-                400, f"The body is not a JSON object ({error.errors()[0]['msg']}). Send one, in UTF-8."
-            ) from error
-        given = in_our_terms(given, cls.model_fields.keys())
-        cls._screen(given)
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            name = str(error.errors()[0]["loc"][0])
-            cause = f"The value of {name} is not valid" if name in given else f"The request has no {name}"
-            raise ApiError(400, f"{cause}. It must be {cls.model_fields[name].description}.", param=name) from error
-
-    @classmethod
-    def _screen(cls, given: dict[str, Any]) -> None:
-        """Refuses what would take long to validate, which holds up the other clients."""
+    def _screen(cls, given: Json) -> None:
         if isinstance(bias := given.get("logit_bias"), dict) and len(bias) > _MAX_BIASES:
             raise ApiError(400, f"logit_bias names over {_MAX_BIASES:,} token ids. Give fewer.", param="logit_bias")
 
@@ -137,7 +110,7 @@ class Body(_Strict):
     @property
     def _longest(self) -> int | None:
         asked = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return MAX_CONTEXT if asked == _NO_LIMIT else asked and min(asked, MAX_CONTEXT)
+        return MAX_CONTEXT if asked == NO_LIMIT else asked and min(asked, MAX_CONTEXT)
 
     def _request(self, max_tokens: int | None, **fields: Any) -> Request:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -163,90 +136,22 @@ class Body(_Strict):
             min_tokens=self.min_tokens,
         )
         asked = None if extra == ExtraSampling() else extra
-        return Request(n=self.n, sampling=sampling, defaults=_OPENAI_DEFAULTS, extra=asked, **fields)
-
-
-class ChatBody(Body):
-    messages: list[_Message] = Field(
-        min_length=1,
-        fail_fast=True,
-        description="a list of messages, each with a role (system, developer, user or assistant) and with a string or "
-        "text parts as its content. Images, audio, files and tool calls are not supported",
-    )
-    logprobs: bool = _flag()
-    top_logprobs: int = _whole(0, 0, _MAX_TOP_LOGPROBS)
-    chat_template_kwargs: dict[str, Any] = Field({}, description='an object such as {"enable_thinking": false}')
-    documents: list[dict[str, Any]] = Field([], fail_fast=True, description="a list of objects")
-    enable_thinking: bool | None = Field(None, description="true or false")
-    reasoning_effort: str | None = Field(None, pattern=r"^[a-z_]{1,20}$", description="a level such as none or high")
-    add_generation_prompt: bool = Field(True, description="true or false")
-    continue_final_message: bool = _flag()
-
-    @classmethod
-    def _screen(cls, given: dict[str, Any]) -> None:
-        super()._screen(given)
-        for name in ("chat_template_kwargs", "documents"):
-            if _holds_over(given.get(name), MAX_TEMPLATE_VALUES):
-                raise ApiError(400, f"{name} holds over {MAX_TEMPLATE_VALUES:,} values. Give fewer.", param=name)
-        if not isinstance(messages := given.get("messages"), list):
-            return
-        parts = (each["content"] for each in messages if isinstance(each, dict) and "content" in each)
-        if len(messages) > MAX_MESSAGES or sum(len(each) for each in parts if isinstance(each, list)) > MAX_MESSAGES:
-            message = f"There are over {MAX_MESSAGES:,} messages or parts. Leave out the earliest, or join them."
-            raise ApiError(400, message, "context_length_exceeded", "messages")
-        refuse_in_messages(messages)
-
-    def request(self) -> Request:
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs. Set logprobs to true.", param="top_logprobs")
-        if self._longest == 0:
-            name = "max_completion_tokens" if self.max_completion_tokens == 0 else "max_tokens"
-            raise ApiError(400, f"A {name} of 0 asks for nothing. Give a whole number above 0.", param=name)
-        keywords = self.model_dump(include={"documents", "enable_thinking"}, exclude_defaults=True)
-        chat = Chat(
-            [message.turn() for message in self.messages],
-            keywords=keywords | self.chat_template_kwargs,
-            add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=self.continue_final_message,
-        )
-        top = self.top_logprobs if self.logprobs else None
-        return self._request(self._longest, chat=chat, reasoning_effort=self.reasoning_effort, top_logprobs=top)
-
-
-# Without fail_fast, each member of the union would make an error for each of a million items.
-_Tokens = Annotated[list[int], Field(min_length=1, fail_fast=True)]
-_Text = Annotated[str, Field(min_length=1)]
-
-
-class CompletionBody(Body):
-    prompt: _Text | _Tokens | Annotated[list[_Text | _Tokens], Field(min_length=1, fail_fast=True)] = Field(
-        description="a string, a list of token ids, or a list of either, and not empty"
-    )
-    max_tokens: int = Field(16, ge=_NO_LIMIT, description="a whole number above 0, 0 with echo, or -1 for no limit")
-    logprobs: int | None = _whole(None, 0, _MAX_TOP_LOGPROBS)
-    echo: bool = _flag()
-
-    @classmethod
-    def _screen(cls, given: dict[str, Any]) -> None:
-        super()._screen(given)
-        _limit_choices(len(_texts(given.get("prompt"))))
-
-    def request(self) -> Request:
-        texts = _texts(self.prompt)
-        _limit_choices(len(texts) * self.n)
-        if not self._longest and not self.echo:
-            raise ApiError(400, "A max_tokens of 0 asks for nothing. Raise it, or set echo.", param="max_tokens")
-        return self._request(
-            self._longest or 1, texts=texts, top_logprobs=self.logprobs, echo=self.echo, prefill_only=not self._longest
+        constraint = constraint_in(self._constraints())
+        return Request(
+            n=self.n, sampling=sampling, defaults=_OPENAI_DEFAULTS, extra=asked, constraint=constraint, **fields
         )
 
+    def _constraints(self) -> Json:
+        """What may hold one, by the field's name."""
+        return self.model_extra or {}
 
-def _texts(prompt: Any) -> tuple[Any, ...]:
-    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    return tuple(prompt) if several else (prompt,)
 
-
-def _limit_choices(choices: int) -> None:
-    if choices > MAX_CHOICES:
-        message = f"The prompts times n come to over {MAX_CHOICES} choices. Split the request."
-        raise ApiError(400, message, param="prompt")
+def _place(value: Any, steps: Sequence[int | str]) -> str:
+    """Where in a value an error lies. Pydantic's steps also name the members of unions."""
+    place = ""
+    for step in steps:
+        if isinstance(step, int) and isinstance(value, list):
+            place, value = f"{place}[{step}]", value[step]
+        elif isinstance(value, dict) and step in value and value.get("type") != step:
+            place, value = f"{place}.{step}", value[step]
+    return place

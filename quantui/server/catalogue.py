@@ -1,9 +1,11 @@
 """The models that a server offers: the one that it was started with, or the app's results."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from quantui.core.errors import QuantUIError
 from quantui.engine.pool import ModelPool
 from quantui.engine.worker import Client, ModelOptions
 from quantui.jobs.results import find_result, list_models
@@ -23,8 +25,8 @@ class ServedModel(NamedTuple):
 
 
 def no_such_model(name: str) -> ApiError:
-    message = f"There is no model named {name!r:.200}. GET /v1/models lists them."
-    return ApiError(404, message, "model_not_found", "model")
+    cause = f"There is no model named {name!r:.200}" if name else "The request names no model"
+    return ApiError(404, f"{cause}. GET /v1/models lists them.", "model_not_found", "model")
 
 
 @dataclass
@@ -43,6 +45,14 @@ class OneModel:
     def find(self, name: str) -> ServedModel:
         return ServedModel(self.name, self.options, _SERVE_CLIENT)
 
+    def ready(self) -> bool:
+        """Asking moves a model whose process died towards loading again, since a balancer would send it no request."""
+        with suppress(QuantUIError), self.pool.use(self.options, _SERVE_CLIENT) as worker:
+            if worker.facts.done():
+                self.pool.load([worker])
+            return worker.loaded.done() and not worker.ended.is_set()
+        return False
+
 
 @dataclass
 class Results:
@@ -56,7 +66,11 @@ class Results:
     def find(self, name: str) -> ServedModel:
         if (result := find_result(name)) is None or result.sizes:
             raise no_such_model(name)
-        return ServedModel(name, ModelOptions(str(result.path)), API_CLIENT, result.listing.weights)
+        return ServedModel(result.name, ModelOptions(str(result.path)), API_CLIENT, result.listing.weights)
+
+    def ready(self) -> bool:
+        """Each loads when it is asked for."""
+        return True
 
 
 Catalogue = OneModel | Results

@@ -3,13 +3,15 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from quantui.server.errors import ApiError
+from quantui.server.errors import ApiError, unsupported
 
 # Objects whose fields mean what they would in the body itself.
 _NESTED = ("options", "extra_body", "sampling_params")
 _OTHER_NAMES = {
     **dict.fromkeys(("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"), "max_tokens"),
     **dict.fromkeys(("stop_sequences", "stopping_strings"), "stop"),
+    **dict.fromkeys(("thinking_budget", "thinking_token_budget", "thinking_budget_tokens"), "reasoning_budget"),
+    **dict.fromkeys(("reasoning_budget_tokens", "max_thinking_tokens"), "reasoning_budget"),
     "min_new_tokens": "min_tokens",
     "repeat_penalty": "repetition_penalty",
     "random_seed": "seed",
@@ -27,29 +29,32 @@ def _fields(names: str, *neutral: object) -> dict[str, tuple[object, ...]]:
 
 # Each with the values that ask for nothing. A route that has a field of the name obeys it instead.
 _REFUSED = {
-    # Tools, and other input or output than text.
+    # Tools, and other input or output than text and pictures.
     **_fields("tools functions audio moderation images image_data multi_modal_data prompt_embeds", *_EMPTY),
     **_fields("tool_choice function_call", "none", "auto"),
     **_fields("web_search_options"),
     **_fields("modalities", ["text"], []),
+    # What only a server that keeps state, or acts for its client, could do.
+    **_fields("previous_response_id conversation background context_management", *_EMPTY),
+    **_fields("mcp_servers container compaction thread resumption", *_EMPTY),
     # Constraints.
-    **_fields("response_format", {"type": "text"}, {}),
-    **_fields("guided_json json_schema"),
-    **_fields("guided_regex guided_choice guided_grammar guided_decoding structured_outputs structural_tag", *_EMPTY),
-    **_fields("grammar grammar_string regex ebnf format stop_regex", *_EMPTY),
+    **_fields("guided_decoding structural_tag stop_regex guided_whitespace_pattern", *_EMPTY),
+    **_fields("grammar_lazy grammar_triggers output_config", *_EMPTY),
     **_fields("allowed_token_ids bad_words bad_words_ids banned_strings banned_tokens suppress_tokens", *_EMPTY),
     # The prompt.
-    **_fields("messages prompt system suffix input_prefix input_suffix input_extra negative_prompt", *_EMPTY),
+    **_fields("messages input prompt system instructions suffix negative_prompt", *_EMPTY),
+    **_fields("input_prefix input_suffix input_extra", *_EMPTY),
     **_fields("chat_template template raw context chat_template_kwargs documents echo", *_EMPTY),
     **_fields("continue_final_message generation_prompt", *_EMPTY),
     **_fields("truncate_prompt_tokens truncate", *_EMPTY),
+    **_fields("truncation", "disabled"),
     # Reasoning.
-    **_fields("reasoning thinking think enable_thinking", {}),
+    **_fields("reasoning thinking enable_thinking", {}),
+    **_fields("think", {}, False),
     **_fields("reasoning_effort", "none"),
-    **_fields("thinking_budget thinking_token_budget thinking_budget_tokens reasoning_budget", -1),
-    **_fields("reasoning_budget_tokens max_thinking_tokens", -1),
+    **_fields("reasoning_budget", -1),
     **_fields("reasoning_format", "none", "auto"),
-    **_fields("include_reasoning", True),
+    **_fields("include_reasoning separate_reasoning stream_reasoning", True),
     **_fields("verbosity", "medium"),
     # Other ways to draw a token.
     **_fields("best_of num_beams length_penalty guidance_scale encoder_repetition_penalty", 1),
@@ -63,13 +68,18 @@ _REFUSED = {
     **_fields("min_keep", 0, 1),
     # What the answer holds.
     **_fields("skip_special_tokens detokenize", True),
-    **_fields("include_stop_str_in_output no_stop_trim top_logprobs n_probs post_sampling_probs", *_EMPTY),
+    **_fields("include_stop_str_in_output no_stop_trim logprobs top_logprobs n_probs post_sampling_probs", *_EMPTY),
     **_fields("return_tokens_as_token_ids return_token_ids return_tokens logprob_token_ids response_fields", *_EMPTY),
     **_fields("prompt_logprobs"),
 }
-_REFUSED_IN_A_MESSAGE = ("tool_calls", "function_call", "audio", "images", "tools", "prefix", "partial")
+_REFUSED_IN_A_MESSAGE = ("function_call", "audio", "images", "tools", "prefix", "partial")
 _REMEDIES = {
-    **dict.fromkeys(("reasoning", "thinking", "think"), "For chat, use reasoning_effort or chat_template_kwargs."),
+    **dict.fromkeys(("functions", "function_call"), "Use tools, tool_choice and tool_calls."),
+    **dict.fromkeys(
+        ("previous_response_id", "conversation"),
+        "It stores no responses, so send the whole conversation as input, with the earlier output items in it.",
+    ),
+    "images": "Send each as an image_url part of a message's content.",
     **dict.fromkeys(("prefix", "partial"), "Use continue_final_message."),
     "system": "Send a system message to /v1/chat/completions.",
     "prompt_logprobs": "Use echo and logprobs on /v1/completions.",
@@ -88,13 +98,16 @@ def in_our_terms(body: Mapping[str, Any], obeyed: Collection[str]) -> dict[str, 
         del given["seed"]
     if given.get("do_sample") is False:
         given["temperature"] = 0
-    if given.get("think") is False:
-        del given["think"]
-        given.setdefault("reasoning_effort", "none")
     for name, neutral in (_REFUSED | _refused_beside(given, obeyed)).items():
         if name in given and name not in obeyed and given[name] not in neutral:
-            raise _unsupported(name, name)
+            raise _unsupported(as_sent(name, body), as_sent(name, body))
     return given
+
+
+def as_sent(ours: str, body: Mapping[str, Any]) -> str:
+    """The client's name for a field."""
+    theirs = (name for name, meant in _OTHER_NAMES.items() if meant == ours and body.get(name) is not None)
+    return ours if body.get(ours) is not None else next(theirs, ours)
 
 
 def refuse_in_messages(messages: list[Any]) -> None:
@@ -119,5 +132,4 @@ def _whole_if_it_is(value: object) -> object:
 
 
 def _unsupported(name: str, param: str, where: str = "") -> ApiError:
-    message = f"QuantUI does not support {name}{where}. {_REMEDIES.get(name, 'Leave it out.')}"
-    return ApiError(400, message, "unsupported_parameter", param)
+    return unsupported(name + where, param, _REMEDIES.get(name, "Leave it out."))

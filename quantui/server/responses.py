@@ -1,158 +1,150 @@
-"""The objects that OpenAI's API answers with, whole or in chunks."""
+"""What OpenAI's /v1/responses answers with, whole or as events."""
 
-import math
-import secrets
+import itertools
 import time
-from abc import ABC, abstractmethod
-from collections import defaultdict
-from typing import Any
 
-from quantui.engine.reply import Candidate, TokenScore
-from quantui.engine.request import Accepted, CompletionOutput, Request
+from quantui.engine.request import Accepted, Request
+from quantui.server.answers import Block, BlockAnswer, arguments_of, logprob_entries
+from quantui.server.bodies import Json
+from quantui.server.errors import ApiError
+from quantui.server.responses_body import ResponsesBody
+from quantui.server.responses_tools import CUSTOM_ARGUMENT, Origin, Toolbox
 
-Json = dict[str, Any]
-
-
-def model_object(name: str, created: float) -> Json:
-    return {"id": name, "object": "model", "created": int(created), "owned_by": "quantui"}
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
-class Completion(ABC):
-    """One request's response. Its outputs go either to `chunks` as they come, or all to `whole`."""
+class Response(BlockAnswer):
+    _prefix = "resp_"
+    _body: ResponsesBody
 
-    _prefix: str
-    _whole_object: str
-    _chunk_object: str
-
-    def __init__(self, model: str, request: Request, accepted: Accepted) -> None:
-        self._request, self._accepted = request, accepted
-        self._drafted = self._right = 0
-        self._header = {"id": f"{self._prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self._endings: dict[int, CompletionOutput] = {}
-
-    @property
-    def complete(self) -> bool:
-        return len(self._endings) == self._request.sequences
-
-    def note(self, output: CompletionOutput) -> None:
-        self._drafted += output.drafted
-        self._right += output.saved_pass
-        if output.finish_reason:
-            self._endings[output.sequence] = output
-
-    def whole(self, outputs: list[CompletionOutput]) -> Json:
-        by_choice = defaultdict[int, list[CompletionOutput]](list)
-        for output in outputs:
-            by_choice[output.sequence].append(output)
-        choices = [self._choice(own, whole=True) for _, own in sorted(by_choice.items())]
-        return (
-            self._header | {"object": self._whole_object, "choices": choices, "usage": self._usage()} | self._engine()
-        )
+    def __init__(self, model: str, body: ResponsesBody, request: Request, accepted: Accepted) -> None:
+        super().__init__(model, body, request, accepted)
+        self._toolbox, self._numbers = Toolbox(body.tools), itertools.count()
 
     def opening_chunks(self) -> list[Json]:
-        return []
+        return [self._event("created", response=self._response("in_progress")), *self.heartbeat()]
 
-    def chunks(self, output: CompletionOutput) -> list[Json]:
-        says_something = output.text or output.scores or output.finish_reason
-        closing = self._engine() if self.complete else {}
-        return [self._chunk([self._choice([output], whole=False)]) | closing] if says_something else []
+    def heartbeat(self) -> list[Json]:
+        return [self._event("in_progress", response=self._response("in_progress"))]
 
-    def usage_chunk(self) -> Json:
-        return self._chunk([]) | {"usage": self._usage()}
+    def failure(self, error: ApiError) -> list[Json]:
+        # Some clients read only the first event, and others only the second. Python's raises on a nested error.
+        said = {"code": error.code, "message": str(error), "param": error.param}
+        failed = self._response("failed") | {"error": {"code": "server_error", "message": str(error)}}
+        return [self._event("", type="error", **said) | error.for_openai(), self._event("failed", response=failed)]
 
-    def _chunk(self, choices: list[Json]) -> Json:
-        return self._header | {"object": self._chunk_object, "choices": choices}
+    def _opened(self, block: Block) -> list[Json]:
+        index = len(self._blocks) - 1
+        item = self._item(index, block) | {"status": "in_progress"}
+        if block.kind == "call":
+            return [self._event("output_item.added", output_index=index, item=item)]
+        return [
+            self._event("output_item.added", output_index=index, item=item | {"content": []}),
+            self._item_event("content_part.added", part=_part(block)),
+        ]
 
-    def _choice(self, outputs: list[CompletionOutput], whole: bool) -> Json:
-        return {
-            "index": outputs[0].sequence,
-            **self._text("".join(output.text for output in outputs), whole),
-            "logprobs": None if self._request.top_logprobs is None else self._logprobs(outputs),
-            "finish_reason": outputs[-1].finish_reason,
+    def _grown(self, block: Block, piece: Block) -> list[Json]:
+        if self._origin(block).custom:  # Its text is known once the function's arguments are whole.
+            return []
+        return [self._item_event(f"{_EVENTS[block.kind]}.delta", delta=piece.text, **_logprobs(piece))]
+
+    def _closed(self, block: Block) -> list[Json]:
+        index = len(self._blocks) - 1
+        item, done = self._item(index, block), f"{_EVENTS[block.kind]}.done"
+        if self._origin(block).custom:
+            events = [
+                self._item_event("custom_tool_call_input.delta", delta=item["input"]),
+                self._item_event("custom_tool_call_input.done", input=item["input"]),
+            ]
+        elif block.kind == "call":
+            events = [self._item_event(done, name=item["name"], arguments=block.text)]
+        else:
+            events = [
+                self._item_event(done, text=block.text, **_logprobs(block)),
+                self._item_event("content_part.done", part=_part(block)),
+            ]
+        return [*events, self._event("output_item.done", output_index=index, item=item)]
+
+    def _ended(self) -> list[Json]:
+        response = self._final()
+        return [self._event(response["status"], response=response)]
+
+    def _final(self) -> Json:
+        usage = self.usage
+        cut_short = self._endings[0].finish_reason == "length" and not self._request.prefill_only
+        return self._response("incomplete" if cut_short else "completed") | {
+            "output": list(itertools.starmap(self._item, enumerate(self._blocks))),
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
+            "completed_at": None if cut_short else int(time.time()),
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.completion,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "total_tokens": usage.prompt + usage.completion,
+            },
+            **self._engine(),
         }
 
-    def _engine(self) -> Json:
-        """Not among OpenAI's fields. Its clients pass over it."""
-        ran: Json = {"backend": self._accepted.backend, "general_path": self._accepted.general_path}
-        return {"engine": ran | {"drafted_tokens": self._drafted, "accepted_tokens": self._right}}
-
-    def _usage(self) -> Json:
-        completion = sum(output.completion_tokens for output in self._endings.values())
-        cached = sum(output.cached_tokens for index, output in self._endings.items() if index % self._request.n == 0)
+    def _response(self, status: str) -> Json:
+        body, sampling = self._body, self._accepted.sampling
         return {
-            "prompt_tokens": self._accepted.prompt_tokens,
-            "completion_tokens": completion,
-            "total_tokens": self._accepted.prompt_tokens + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "id": self._id,
+            "object": "response",
+            "created_at": self._created,
+            "model": self._model,
+            "status": status,
+            "output": [],
+            **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
+            **dict.fromkeys(("store", "background"), False),
+            "instructions": body.instructions or None,
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": body.metadata,
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "reasoning": {"effort": self._request.reasoning_effort, "summary": None},
+            "temperature": sampling.temperature,
+            "text": {"format": body.text.format or {"type": "text"}},
+            "tool_choice": body.tool_choice or "auto",
+            "tools": self._toolbox.offered,
+            "top_logprobs": body.top_logprobs,
+            "top_p": sampling.top_p,
+            "truncation": body.truncation,
         }
 
-    @abstractmethod
-    def _text(self, text: str, whole: bool) -> Json: ...
+    def _item(self, index: int, block: Block) -> Json:
+        item: Json = {"id": self._item_id(index), "status": "incomplete" if block.cut_short else "completed"}
+        if block.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
+        if block.kind == "text":
+            return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+        name, namespace, custom = self._origin(block)
+        item |= {"call_id": block.call_id, "name": name} | ({"namespace": namespace} if namespace else {})
+        if custom:
+            return item | {"type": "custom_tool_call", "input": str(arguments_of(block).get(CUSTOM_ARGUMENT, ""))}
+        return item | {"type": "function_call", "arguments": block.text}
 
-    @abstractmethod
-    def _logprobs(self, outputs: list[CompletionOutput]) -> Json: ...
+    def _origin(self, block: Block) -> Origin:
+        return self._toolbox.origins.get(block.name, Origin(block.name))
 
+    def _item_id(self, index: int) -> str:
+        return f"{_ID_PREFIXES[self._blocks[index].kind]}_{self._id.removeprefix(self._prefix)}{index:02x}"
 
-class ChatCompletion(Completion):
-    _prefix, _whole_object, _chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    def _item_event(self, kind: str, /, **fields: object) -> Json:
+        """About the open item."""
+        index = len(self._blocks) - 1
+        part = {} if self._blocks[index].kind == "call" else {"content_index": 0}
+        return self._event(kind, item_id=self._item_id(index), output_index=index, **part, **fields)
 
-    def opening_chunks(self) -> list[Json]:
-        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._chunk([{"index": index} | opening]) for index in range(self._request.sequences)]
-
-    def _text(self, text: str, whole: bool) -> Json:
-        if whole:
-            return {"message": {"role": "assistant", "content": text, "refusal": None}}
-        return {"delta": {"content": text} if text else {}}
-
-    def _logprobs(self, outputs: list[CompletionOutput]) -> Json:
-        def entry(token: TokenScore | Candidate) -> Json:
-            return {"token": _name(token), "logprob": token.logprob, "bytes": list(token.raw)}
-
-        scores = (score for output in outputs for score in output.scores)
-        content = [entry(score) | {"top_logprobs": list(map(entry, score.top))} for score in scores]
-        return {"content": content, "refusal": None}
-
-
-class TextCompletion(Completion):
-    _prefix, _whole_object, _chunk_object = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, model: str, request: Request, accepted: Accepted) -> None:
-        super().__init__(model, request, accepted)
-        self._offsets = defaultdict[int, int](int)
-
-    def _text(self, text: str, whole: bool) -> Json:
-        return {"text": text}
-
-    def _logprobs(self, outputs: list[CompletionOutput]) -> Json:
-        scores = [score for output in outputs for score in output.scores]
-        return {
-            "tokens": list(map(_name, scores)),
-            "token_logprobs": [None if math.isnan(score.logprob) else score.logprob for score in scores],
-            "top_logprobs": [None if math.isnan(score.logprob) else _alternatives(score) for score in scores],
-            "text_offset": [offset for output in outputs for offset in self._place(output)],
-        }
-
-    def _place(self, output: CompletionOutput) -> list[int]:
-        """Where each token starts in its choice's text."""
-        offsets, at = [], self._offsets[output.sequence]
-        for score in output.scores:
-            offsets.append(at)
-            # A tokenizer may put a start token or a space before the prompt.
-            forms = (form for form in (score.text, score.text.lstrip()) if output.text.startswith(form, at))
-            at += len(next(forms, "") if output.echoed else score.text)
-        self._offsets[output.sequence] = len(output.text) if output.echoed else at
-        return offsets
+    def _event(self, kind: str, /, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers)} | fields
 
 
-def _name(token: TokenScore | Candidate) -> str:
-    return token.raw.decode(errors="backslashreplace")
+def _part(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": []} | _logprobs(block)
 
 
-def _alternatives(score: TokenScore) -> dict[str, float]:
-    """The token itself is always among them. Of two that are spelled alike, the likelier stays."""
-    named: dict[str, float] = {}
-    tokens: list[TokenScore | Candidate] = [*score.top, score]
-    for token in tokens:
-        named.setdefault(_name(token), token.logprob)
-    return named
+def _logprobs(block: Block) -> Json:
+    return {"logprobs": logprob_entries(block.scores)} if block.kind == "text" else {}

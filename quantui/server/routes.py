@@ -1,85 +1,114 @@
-"""The routes under /v1."""
+"""The routes of the API, and what each request passes on its way to them."""
 
-import asyncio
-import json
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
-from typing import TypeVar
 
+from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.requests import ClientDisconnect
-from starlette.requests import Request as HttpRequest
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Mount, Route
+from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from quantui.core.errors import QuantUIError
 from quantui.engine.pool import ModelPool
-from quantui.engine.request import Accepted, CompletionOutput, Event
-from quantui.engine.worker import MAX_RUNNING
+from quantui.server import tokenizer
 from quantui.server.access import check_access
-from quantui.server.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
+from quantui.server.bodies import Json
 from quantui.server.catalogue import Catalogue, Results, no_such_model
+from quantui.server.chat import ChatBody, ChatCompletion
+from quantui.server.completions import CompletionBody, TextCompletion
 from quantui.server.errors import ApiError, api_error
-from quantui.server.responses import ChatCompletion, Completion, Json, TextCompletion, model_object
+from quantui.server.exchange import Asking, Generating, Service, aside
+from quantui.server.messages import Message as AnthropicMessage
+from quantui.server.messages_body import MessagesBody
+from quantui.server.metrics import Metrics
+from quantui.server.responses import Response as OpenAiResponse
+from quantui.server.responses_body import ResponsesBody
 
-MAX_BODY_BYTES = 4_000_000
-_BODY_SECONDS = _UNREAD_SECONDS = 60
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx would hold the chunks back.
-]
+_AT_THE_ROOT = ("/health", "/metrics", "/tokenize", "/detokenize", "/tokenizer_info")
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-
-# Starlette's pool would start a thread, with a heap of its own, for each request of a burst, and the page shares it.
-_THREADS = ThreadPoolExecutor(2)
-
-_Result = TypeVar("_Result")
-_Events = asyncio.Queue[Event | None]
-"""None when the client has hung up."""
+_HUNG_UP = 499  # As nginx counts it.
 
 
-def results_api(pool: ModelPool, key: str | None) -> Mount:
-    """The API for the app's results, as a route that must come before the page's. No key means loopback only."""
-    return Mount("/v1", build_api(Results(pool), key))
+def is_api_path(path: str) -> bool:
+    return path.startswith("/v1/") or path in _AT_THE_ROOT
 
 
-def build_api(catalogue: Catalogue, key: str | None, prefix: str = "") -> Starlette:
-    def models(request: HttpRequest) -> Response:
-        return JSONResponse({"object": "list", "data": [model_object(*offer) for offer in catalogue.offers().items()]})
+def results_api(pool: ModelPool, key: str | None) -> list[Route]:
+    """The API for the app's results, as routes that must come before the page's. No key means loopback only."""
+    api = build_api(Results(pool), key)
+    return [Route(path, api) for path in ("/v1/{rest:path}", *_AT_THE_ROOT)]
 
-    def model(request: HttpRequest) -> Response:
+
+def build_api(catalogue: Catalogue, key: str | None) -> Starlette:
+    service = Service(catalogue)
+
+    def models(request: Request) -> Response:
+        data = [_model_object(request, *offer) for offer in catalogue.offers().items()]
+        return JSONResponse({"object": "list", "data": data, "has_more": False})
+
+    def model(request: Request) -> Response:
         name = request.path_params["name"]
         if name in (offers := catalogue.offers()):
-            return JSONResponse(model_object(name, offers[name]))
+            return JSONResponse(_model_object(request, name, offers[name]))
         raise no_such_model(name)
 
-    load = _Load()
+    async def health(request: Request) -> Response:
+        ready = await aside(catalogue.ready)
+        return JSONResponse({"status": "ok" if ready else "loading"}, 200 if ready else 503)
+
+    async def metrics(request: Request) -> Response:
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(service.metrics.registry), media_type=media_type)
+
+    count_input = partial(tokenizer.count_tokens, ResponsesBody, {"object": "response.input_tokens"})
+    posted: dict[str, ASGIApp] = {
+        "/v1/chat/completions": Generating(service, ChatBody, ChatCompletion),
+        "/v1/completions": Generating(service, CompletionBody, TextCompletion),
+        "/v1/responses": Generating(service, ResponsesBody, OpenAiResponse),
+        "/v1/responses/input_tokens": Asking(service, count_input, ResponsesBody.turns_field),
+        "/v1/messages": Generating(service, MessagesBody, AnthropicMessage),
+        "/v1/messages/count_tokens": Asking(service, partial(tokenizer.count_tokens, MessagesBody, {})),
+        "/tokenize": Asking(service, tokenizer.tokenize),
+        "/detokenize": Asking(service, tokenizer.detokenize),
+    }
     routes = [
-        Route(f"{prefix}/models", models),
-        Route(f"{prefix}/models/{{name:path}}", model),
-        Route(f"{prefix}/chat/completions", _Completions(catalogue, load, ChatBody, ChatCompletion), methods=["POST"]),
-        Route(f"{prefix}/completions", _Completions(catalogue, load, CompletionBody, TextCompletion), methods=["POST"]),
+        *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posted.items()),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/tokenizer_info", Asking(service, tokenizer.describe_tokenizer), methods=["GET"]),
+        Route("/health", health),
+        Route("/metrics", metrics),
     ]
     handlers = dict.fromkeys((ApiError, QuantUIError, HTTPException, Exception), _error_response)
-    return Starlette(routes=routes, middleware=[Middleware(_Guard, key)], exception_handlers=handlers)
+    middleware = [Middleware(_Counting, service.metrics, routes), Middleware(_Guard, key)]
+    return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
 
-async def _error_response(request: HttpRequest, error: Exception) -> Response:
+def _is_anthropics(request: Request) -> bool:
+    return request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+
+
+def _model_object(request: Request, name: str, created: float) -> Json:
+    if _is_anthropics(request):
+        made = datetime.fromtimestamp(int(created), UTC).isoformat()
+        return {"id": name, "type": "model", "display_name": name, "created_at": made, "lifecycle": "active"}
+    return {"id": name, "object": "model", "created": int(created), "owned_by": "quantui"}
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
     headers = None
     if isinstance(error, HTTPException):
-        remedy = "There are GET /v1/models, POST /v1/chat/completions and POST /v1/completions."
+        remedy = "To generate, POST to /v1/chat/completions, /v1/completions, /v1/responses or /v1/messages."
         headers = error.headers
         error = ApiError(error.status_code, f"There is no {request.method} {request.scope['path']:.200}. {remedy}")
     error = api_error(error)
-    return JSONResponse(error.body, error.status, headers or _ERROR_HEADERS.get(error.status))
+    body = error.for_anthropic() if _is_anthropics(request) else error.for_openai()
+    return JSONResponse(body, error.status, headers or _ERROR_HEADERS.get(error.status))
 
 
 @dataclass
@@ -90,147 +119,40 @@ class _Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self.app
         try:
-            if scope["type"] == "http":
-                check_access(Headers(scope=scope), self.key)
+            # A probe has no key. A server without one still answers only its own machine.
+            if scope["type"] == "http" and not (self.key and scope["path"] == "/health"):
+                check_access(Request(scope).headers, self.key)
         except ApiError as error:
-            app = await _error_response(HttpRequest(scope), error)
+            app = await _error_response(Request(scope), error)
         await app(scope, receive, send)
 
 
-class _Load:
-    """The choices that are running or waiting."""
-
-    def __init__(self) -> None:
-        self._choices = 0
-
-    @contextmanager
-    def holding(self, choices: int) -> Iterator[None]:
-        if self._choices + choices > MAX_RUNNING + MAX_CHOICES:
-            raise ApiError(429, "The server's queue is full. Try again shortly.", "rate_limit_exceeded")
-        self._choices += choices
-        try:
-            yield
-        finally:
-            self._choices -= choices
-
-
 @dataclass
-class _Completions:
-    """Sends its own response, so that the request lasts exactly as long as the client listens."""
-
-    catalogue: Catalogue
-    load: _Load
-    body: type[Body]
-    completion: type[Completion]
+class _Counting:
+    app: ASGIApp
+    metrics: Metrics
+    routes: list[Route]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        send = partial(_send_in_time, send)
-        with suppress(ClientDisconnect), self.load.holding(1):  # A full queue does not even read the body.
-            body = await _aside(self.body.parse, await _read_body(HttpRequest(scope, receive)))
-            request, events = await _aside(body.request), _Events()
-            with self.load.holding(request.sequences - 1):
-                with ExitStack() as held:
-                    model, options, client, version = await _aside(self.catalogue.find, body.model)
-                    worker = await _aside(held.enter_context, self.catalogue.pool.use(options, client, version))
-                    if not worker.in_memory:
-                        await asyncio.wrap_future(worker.facts)
-                        await _aside(self.catalogue.pool.load, [worker])
-                    held.enter_context(
-                        worker.submit(replace(request, context=options.context), _from_any_thread(events))
-                    )
-                    held.enter_context(_watching_for_hang_up(receive, events))
-                    accepted = await _next(events)
-                    assert isinstance(accepted, Accepted)
-                    completion = self.completion(model, request, accepted)
-                    if body.stream:
-                        await _stream(completion, events, send, bool(body.stream_options.include_usage))
-                        return
-                    outputs = []
-                    while not completion.complete:
-                        outputs.append(await _next_output(completion, events))
-                response = await _aside(lambda: JSONResponse(completion.whole(outputs)))
-                await response(scope, receive, send)
+        uncounted = scope["type"] == "http"
 
+        def count(status: int) -> None:
+            nonlocal uncounted
+            if uncounted:
+                route = next(
+                    (each.path_format for each in self.routes if each.matches(scope)[0] != Match.NONE), "other"
+                )
+                self.metrics.requests.labels(route, status).inc()
+            uncounted = False
 
-async def _aside(work: Callable[..., _Result], *arguments: object) -> _Result:
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)
-
-
-async def _read_body(request: HttpRequest) -> bytes:
-    too_large = ApiError(413, f"The body is over {MAX_BODY_BYTES:,} bytes. Send a shorter prompt.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    content = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for chunk in request.stream():
-                content += chunk
-                if len(content) > MAX_BODY_BYTES:
-                    raise too_large
-    except TimeoutError as error:
-        raise ApiError(408, f"The body took over {_BODY_SECONDS} s to arrive. Send the request again.") from error
-    return bytes(content)
-
-
-async def _send_in_time(send: Send, message: Message) -> None:
-    """A client that stays connected and stops reading would keep its place in the queue for ever."""
-    try:
-        async with asyncio.timeout(_UNREAD_SECONDS):
+        async def counting(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                count(message["status"])
             await send(message)
-    except TimeoutError as error:
-        raise ClientDisconnect from error
 
-
-@contextmanager
-def _watching_for_hang_up(receive: Receive, events: _Events) -> Iterator[None]:
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        events.put_nowait(None)
-
-    watcher = asyncio.create_task(watch())
-    try:
-        yield
-    finally:
-        watcher.cancel()
-
-
-def _from_any_thread(events: _Events) -> Callable[[Event], object]:
-    loop = asyncio.get_running_loop()
-    return lambda event: loop.call_soon_threadsafe(events.put_nowait, event)
-
-
-async def _next(events: _Events) -> Event:
-    if (event := await events.get()) is None:
-        raise ClientDisconnect
-    if isinstance(event, Exception):
-        raise event
-    return event
-
-
-async def _next_output(completion: Completion, events: _Events) -> CompletionOutput:
-    output = await _next(events)
-    assert isinstance(output, CompletionOutput)
-    completion.note(output)
-    return output
-
-
-async def _stream(completion: Completion, events: _Events, send: Send, with_usage: bool) -> None:
-    async def write(chunks: list[Json]) -> None:
-        blank = {"usage": None} if with_usage else {}
-        if text := "".join(f"data: {json.dumps(blank | chunk)}\n\n" for chunk in chunks):
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
-
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    unsent = completion.opening_chunks()
-    try:
-        while not completion.complete:
-            if events.empty():  # One write for all that has come, and then a wait in which a hang-up can show.
-                await write(unsent)
-                unsent = []
-            unsent += completion.chunks(await _next_output(completion, events))
-        unsent += [completion.usage_chunk()] if with_usage else []
-    except QuantUIError as error:
-        unsent.append(api_error(error).body)
-    await write(unsent)
-    await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        try:
+            await self.app(scope, receive, counting)
+        except Exception:
+            count(500)
+            raise
+        count(_HUNG_UP)

@@ -2,8 +2,9 @@
 
 import os
 import socket
-from concurrent.futures import wait
-from contextlib import closing, suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
@@ -14,6 +15,7 @@ from quantui.core.errors import QuantUIError, require_range
 from quantui.core.paths import typed_path, unquote
 from quantui.engine.pool import ModelPool
 from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT, describe_decoder
+from quantui.engine.template_override import read_template
 from quantui.engine.worker import Loaded, ModelOptions
 from quantui.hardware.cpu import choose_threads
 from quantui.server.access import is_loopback
@@ -41,6 +43,8 @@ def serve(
     threads: int | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    chat_template: str | Path | None = None,
+    base: str | Path | None = None,
 ) -> None:
     """Answer requests until Ctrl-C. Port 0 takes a free one. The key may also be in QUANTUI_API_KEY."""
     host = host.strip().strip("[]")
@@ -48,24 +52,26 @@ def serve(
     require_range("context length", context, 2, MAX_CONTEXT)
     drafter = None if draft is None else str(draft)
     options = ModelOptions(str(model), backend, context, trust_remote_code, revision, kv_bits, speculation, drafter)
-    name, pool = _name_of(model), ModelPool(choose_threads(threads))
-    with listen(host, port) as listener, closing(pool):
-        loaded = _load(catalogue := OneModel(pool, name, options))
+    template = None if chat_template is None else read_template(chat_template)
+    options = replace(options, chat_template=template, base=None if base is None else str(base))
+    catalogue = OneModel(ModelPool(choose_threads(threads)), _name_of(model), options)
+    with listen(host, port) as listener, ThreadPoolExecutor(1) as loader, closing(catalogue.pool):
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        print(
-            f"Serving {name} at http://{address}/v1 on {describe_decoder(loaded.backend, loaded.general_path)} "
-            f"It runs up to {loaded.slots} replies at once, each with a context of {loaded.context:,} tokens "
-            "(Ctrl-C stops it)",
-            flush=True,
-        )
-        with suppress(KeyboardInterrupt):
-            ApiServer(catalogue, key).run([listener])
+        server = ApiServer(catalogue, key)
+        starting = loader.submit(_start, server, catalogue, address)  # Meanwhile /health answers, and requests wait.
+        try:
+            server.run([listener])
+        except KeyboardInterrupt:
+            catalogue.pool.close()
+            if starting.exception():
+                raise
+        starting.result()
 
 
 class ApiServer(uvicorn.Server):
     def __init__(self, catalogue: OneModel, key: str | None) -> None:
         config = uvicorn.Config(
-            build_api(catalogue, key, "/v1"),
+            build_api(catalogue, key),
             log_config=None,
             access_log=False,
             ws="none",
@@ -80,6 +86,21 @@ class ApiServer(uvicorn.Server):
         # Open requests end with a reason, and need not be waited for.
         self._pool.close("The server is stopping. Send the request again once it is back.")
         await super().shutdown(sockets)
+
+
+def _start(server: ApiServer, catalogue: OneModel, address: str) -> None:
+    try:
+        loaded = _load(catalogue)
+        decoder = describe_decoder(loaded.backend, loaded.general_path)
+        print(
+            f"Serving {catalogue.name} at http://{address}/v1 on {decoder} "
+            f"It runs up to {loaded.slots} replies at once, each with a context of {loaded.context:,} tokens "
+            "(Ctrl-C stops it)",
+            flush=True,
+        )
+    except Exception:
+        server.should_exit = True
+        raise
 
 
 def _load(catalogue: OneModel) -> Loaded:

@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from quantui.jobs.caller import Limits
 from quantui.server.access import check_access
 from quantui.server.errors import ApiError
+from quantui.server.routes import is_api_path
 from quantui.web.login import while_logged_in
 from quantui.web.visitor import COOKIE, WINDOW, Visitors, introduce
 
@@ -42,8 +43,8 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"].state.visitors = self._visitors
-        if scope["type"] != "http" or (scope["path"].startswith("/v1/") and not self._visitors.limits):
-            await self._app(scope, receive, send)  # The OpenAI routes have a guard of their own.
+        if scope["type"] != "http" or (is_api_path(scope["path"]) and not self._visitors.limits):
+            await self._app(scope, receive, send)  # The API has a guard of their own.
         elif refusal := await self._refusal(Request(scope)):
             await refusal(scope, receive, send)
         elif self._has_login:

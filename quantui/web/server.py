@@ -49,7 +49,7 @@ def serve(
 
     limits, pool = Limits() if public else None, ModelPool()
     key = os.environ.get("QUANTUI_API_KEY", "").strip() or (auth[1] if auth else None)
-    api = [] if public else [results_api(pool, key)]  # In a public app, the results are the visitors' own.
+    api = [] if public else results_api(pool, key)  # In a public app, the results are the visitors' own.
     word_for_the_page()
     with tidy_termination(), JobQueue(), upload_folder(public):
         page = build_page(pool, limits, has_login=auth is not None)

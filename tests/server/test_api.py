@@ -171,19 +171,18 @@ def test_the_next_turn_reuses_the_last_ones_cache(client):
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
 
 
-IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+AUDIO = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}]}]
 
 
 @pytest.mark.parametrize(
     ("ask", "options", "param", "words"),
     [
         (chat, {"messages": []}, "messages", "list of messages"),
-        (chat, {"messages": IMAGE}, "messages", "Images"),
-        (chat, {"messages": [{"role": "tool", "content": "1"}]}, "messages", "tool calls"),
+        (chat, {"messages": AUDIO}, "messages", r"at messages\[0\].content\[0\]\..*Audio"),
+        (chat, {"messages": [{"role": "tool", "content": "1"}]}, "messages", "tool_call_id"),
         (chat, {"messages": [{"role": "user", "content": " "}]}, "messages", "empty"),
         (chat, {"messages": HELLO * 30, "stream": True}, "messages", "context length of 256"),
-        (chat, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "not support"),
-        (chat, {"response_format": {"type": "json_object"}}, "response_format", "not support"),
+        (chat, {"functions": [{"name": "f"}]}, "functions", "Use tools"),
         (chat, {"temperature": 2.5}, "temperature", "from 0 to 2"),
         (chat, {"max_tokens": 0}, "max_tokens", "above 0"),
         (chat, {"n": True}, "n", "whole number"),
@@ -197,6 +196,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (complete, {"prompt": "x" * 10**6}, "prompt", "context length"),
         (complete, {"prompt": ["x"] * 17, "n": 2}, "prompt", "32 choices"),
         (complete, {"max_tokens": 0}, "max_tokens", "echo"),
+        (complete, {"extra_body": {"tools": [{"name": "f"}]}}, "tools", "not support"),
+        (complete, {"extra_body": {"thinking_budget": 5}}, "thinking_budget", "not support"),
         (complete, {"suffix": "end"}, "suffix", "not support"),
     ],
 )

@@ -55,7 +55,7 @@ def test_settings_left_out_are_the_models_own(thinker, client):
         ({"chat_template_kwargs": {"enable_thinking": False}}, {"enable_thinking": False}),
         ({"enable_thinking": False}, {"enable_thinking": False}),
         ({"reasoning_effort": "high"}, {"reasoning_effort": "high"}),
-        ({"think": False}, {"reasoning_effort": "none", "enable_thinking": False}),
+        ({"think": False}, {"enable_thinking": False}),
         ({"documents": [{"text": "Facts"}]}, {"documents": [{"text": "Facts"}]}),
         ({"add_generation_prompt": False}, {"add_generation_prompt": False}),
         ({"continue_final_message": True}, {"add_generation_prompt": False, "continue_final_message": True}),
@@ -71,14 +71,11 @@ def test_the_template_gets_what_transformers_would_give_it(thinker, fields, vari
 
 
 REFUSED = {
-    "guided_json": {"type": "object"},
-    "guided_choice": ["a"],
-    "structured_outputs": {"regex": "a+"},
-    "grammar": 'root ::= "a"',
-    "json_schema": {},
-    "format": "json",
-    "reasoning_effort": "high",
-    "reasoning": {"effort": "low"},
+    "structured_outputs": {"structural_tag": "{}"},
+    "grammar_lazy": True,
+    "previous_response_id": "resp_1",
+    "reasoning_format": "raw",
+    "verbosity": "low",
     "documents": [{"text": "Facts"}],
     "chat_template": "{{ messages }}",
     "chat_template_kwargs": {"tools": [{"name": "f"}]},
@@ -103,7 +100,7 @@ def test_what_cannot_be_obeyed_is_refused_by_name(client, ask):
             assert caught.value.param == name
 
 
-@pytest.mark.parametrize("field", [{"tool_calls": [{"id": "1"}]}, {"images": ["AAAA"]}, {"prefix": True}])
+@pytest.mark.parametrize("field", [{"function_call": {"name": "f"}}, {"images": ["AAAA"]}, {"prefix": True}])
 def test_so_is_a_field_of_a_message(client, field):
     with pytest.raises(openai.BadRequestError, match=f"{next(iter(field))} in a message"):
         chat(client, [*HELLO, {"role": "assistant", "content": None} | field])

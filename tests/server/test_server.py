@@ -12,6 +12,7 @@ import threading
 import time
 from dataclasses import replace
 
+import anthropic
 import openai
 import psutil
 import pytest
@@ -22,7 +23,7 @@ from quantui.core.errors import QuantUIError
 from quantui.engine import pool, scheduler, worker
 from quantui.jobs.results import delete_result
 from quantui.jobs.store import models_folder
-from quantui.server import catalogue, routes
+from quantui.server import catalogue, completions, exchange, reading, routes
 from quantui.server.server import serve
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client's word on /v1/completions.
@@ -89,8 +90,8 @@ def test_a_full_queue_answers_429_until_a_client_hangs_up(client, stalled, strea
 def test_a_client_that_stops_reading_loses_its_place(client, monkeypatch):
     aborted, abort = threading.Event(), scheduler.Scheduler.abort
     monkeypatch.setattr(scheduler.Scheduler, "abort", lambda *given: abort(*given) or aborted.set())
-    monkeypatch.setattr(routes, "_UNREAD_SECONDS", 0.2)
-    monkeypatch.setattr(routes.TextCompletion, "chunks", lambda *_: [{"filler": "x" * 1_000_000}])
+    monkeypatch.setattr(exchange, "_UNREAD_SECONDS", 0.2)
+    monkeypatch.setattr(completions.TextCompletion, "chunks", lambda *_: [{"filler": "x" * 1_000_000}])
     connection = send(client, ENDLESS | {"max_tokens": 64, "stream": True})
     assert aborted.wait(120)
     with pytest.raises(http.client.IncompleteRead):
@@ -123,7 +124,7 @@ def test_a_body_saved_by_an_editor_and_sent_with_no_content_type_works(client):
 
 def test_a_body_is_not_waited_for_if_it_is_too_large_or_too_slow(client, monkeypatch):
     assert refusal(send(client, headers={"Content-Length": str(10**10)}))[0] == 413
-    monkeypatch.setattr(routes, "_BODY_SECONDS", 0.05)
+    monkeypatch.setattr(reading, "_BODY_SECONDS", 0.05)
     assert refusal(send(client, b"{", {"Content-Length": "10"}))[0] == 408
 
 
@@ -147,6 +148,7 @@ def test_unknown_routes_get_openais_error_shape(client):
 )
 def test_without_a_key_other_web_pages_are_refused(client, headers, status):
     assert refusal(send(client, {"prompt": "a", "max_tokens": 1}, headers))[0] == status
+    assert refusal(send(client, None, headers, "/health", "GET"))[0] == status
 
 
 def test_a_key_guards_every_route(serving, tiny_model):
@@ -157,6 +159,14 @@ def test_a_key_guards_every_route(serving, tiny_model):
         assert caught.value.code == "invalid_api_key"
         for given in ("", "Bearer ", "Basic secret", "Bearer sécret"):
             assert refusal(send(client, None, {"Authorization": given}, "/v1/models", "GET"))[0] == 401
+        for path in ("/metrics", "/tokenize", "/detokenize", "/tokenizer_info", "/health/", "/v1/responses"):
+            assert refusal(send(client, None, {"x-api-key": "secreT"}, path, "GET"))[0] == 401
+        with anthropic.Anthropic(
+            base_url=client.base_url.join("/"), api_key="secret", default_headers={"Authorization": "Bearer other"}
+        ) as claude:
+            assert claude.models.list().data
+            with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+                claude.with_options(api_key="other").messages.create(model="", messages=[], max_tokens=1)
 
 
 def test_what_cannot_be_served_is_refused_at_the_start(workers_in_threads, tiny_model, tmp_path, monkeypatch):
@@ -180,7 +190,7 @@ def app_client(workers_in_threads, running, tiny_quantized, monkeypatch):
         shutil.copytree(tiny_quantized(), models_folder() / name)
     started, models = [], pool.ModelPool()
     monkeypatch.setattr(pool, "ModelWorker", lambda *given: started.append(worker.ModelWorker(*given)) or started[-1])
-    config = uvicorn.Config(Starlette(routes=[routes.results_api(models, None)]), log_config=None, ws="none")
+    config = uvicorn.Config(Starlette(routes=routes.results_api(models, None)), log_config=None, ws="none")
     with running(uvicorn.Server(config)) as client:
         client.workers = started
         yield client

@@ -44,7 +44,7 @@ def pool(loads, tiny_quantized):
 
 @pytest.fixture
 def api(pool, running):
-    config = uvicorn.Config(Starlette(routes=[results_api(pool, None)]), log_config=None, ws="none")
+    config = uvicorn.Config(Starlette(routes=results_api(pool, None)), log_config=None, ws="none")
     with running(uvicorn.Server(config)) as client:
         yield client
 
