@@ -6,9 +6,7 @@ python benchmarks/soak.py MODEL [--clients 32] [--seconds 300]
 import argparse
 import asyncio
 import random
-import re
 import statistics
-import subprocess
 import sys
 import time
 import warnings
@@ -18,7 +16,8 @@ from typing import Any
 
 import openai
 import psutil
-from measure import QUANTUI, Target, judge_targets, print_table
+from measure import Target, judge_targets, print_table
+from serving import serving
 
 from quantui.engine.worker import MAX_RUNNING
 
@@ -143,17 +142,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=300, help="0 measures only the gain from batches")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "deprecated")  # The client's word on /v1/completions.
-    with subprocess.Popen(
-        [*QUANTUI, "serve", options.model, "--port", "0"], stdout=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            assert server.stdout
-            if not (url := re.search(r"http://\S+", opening := server.stdout.readline())):
-                sys.exit("The server did not start.")
-            print(opening, end="")
-            targets = asyncio.run(measure(url[0], psutil.Process(server.pid), options.clients, options.seconds))
-        finally:
-            server.terminate()
+    with serving(options.model) as (url, server):
+        targets = asyncio.run(measure(url, server, options.clients, options.seconds))
     judge_targets(targets)
 
 
