@@ -8,16 +8,18 @@ from quantui.core.start_up import limit_spinning
 
 limit_spinning()  # Here, since every entry point and worker comes this way before it imports torch.
 
-__all__ = ["QuantUIError", "convert", "evaluate", "load", "plan", "probe", "quantize"]
+__all__ = ["QuantUIError", "compare", "convert", "evaluate", "load", "plan", "probe", "quantize"]
 
 if TYPE_CHECKING:
     from quantui.api import plan, probe, quantize
     from quantui.engine.model import load
     from quantui.evaluation.evaluate import evaluate
+    from quantui.jobs.comparing import compare
     from quantui.pipeline.conversion import convert
 else:
     _MODULES = dict.fromkeys(("plan", "probe", "quantize"), "api")
     _MODULES |= {"convert": "pipeline.conversion", "evaluate": "evaluation.evaluate", "load": "engine.model"}
+    _MODULES |= {"compare": "jobs.comparing"}
 
     def __getattr__(name: str) -> object:
         """Each function is imported on first use, so that `import quantui` is instant."""

@@ -4,7 +4,8 @@ from argparse import SUPPRESS, ArgumentParser
 
 from quantui.backends.registry import BACKEND_NAMES
 from quantui.cli.chat_options import add_context, add_sampling
-from quantui.cli.job_options import add_job_options, add_output, add_revision
+from quantui.cli.compare import add_compare_options
+from quantui.cli.job_options import add_base, add_job_options, add_output, add_revision
 from quantui.engine import reply
 
 
@@ -32,13 +33,7 @@ def build_parser() -> ArgumentParser:
             added.add_argument(
                 "model", metavar="MODEL", help="a Hub name, a folder or a GGUF file; NAME:Q4_K_M picks one of several"
             )
-            added.add_argument(
-                "--threads",
-                type=int,
-                metavar="N",
-                help="CPU threads (default: the physical cores, less any that would slow torch)",
-            )
-            added.add_argument("--trust-remote-code", action="store_true", help="let the model's own Python files run")
+            _add_loading(added)
         return added
 
     command("probe", "Show this machine's CPU, memory, GPUs and backends.", takes_model=False)
@@ -55,10 +50,15 @@ def build_parser() -> ArgumentParser:
     add_revision(convert)
 
     score = command("eval", "Score a quantized model against its original.")
-    score.add_argument("--source", metavar="MODEL", help="the original (default: the one that the result records)")
-    score.add_argument("--text", metavar="FILE", help="text to score on (default: the built-in held-out text)")
-    score.add_argument("--windows", type=int, metavar="N", help="evenly spaced windows of the text (default: 16)")
-    score.add_argument("--length", type=int, metavar="N", help="tokens in a window (default: 512)")
+    compare = command("compare", "Set models beside their original: size, speed, KL and your task.", takes_model=False)
+    add_compare_options(compare)
+    _add_loading(compare)
+    for add in (score.add_argument, compare.add_argument):
+        add("--source", metavar="MODEL", help="the original (default: the one that the result records)")
+        add("--text", metavar="FILE", help="text to score on (default: the built-in held-out text)")
+        add("--windows", type=int, metavar="N", help="evenly spaced windows of the text (default: 16)")
+        add("--length", type=int, metavar="N", help="tokens in a window (default: 512)")
+    compare.add_argument("--backend", choices=BACKEND_NAMES, help="for speed and tasks (default: auto, the fastest)")
     score.add_argument("--backend", choices=BACKEND_NAMES, help="score as this backend runs it (default: in float32)")
 
     chat = command("chat", "Chat with a quantized model or an original.")
@@ -88,6 +88,8 @@ def build_parser() -> ArgumentParser:
             guesses.add_argument(
                 "--no-speculation", dest="speculation", action="store_false", help="decode one token in each pass"
             )
+    for adapts in (convert, score, compare, bench):
+        add_base(adapts)
     for caches in (plan, chat, bench, serve):
         caches.add_argument(
             "--kv-bits", type=int, choices=reply.KV_BITS, help="width of the KV cache; 8 halves it (default: 16)"
@@ -109,3 +111,9 @@ def build_parser() -> ArgumentParser:
     seen_by.add_argument("--public", dest="private", action="store_false", help="let anyone see it")
     publish.add_argument("--yes", action="store_true", help="do not ask before uploading")
     return parser
+
+
+def _add_loading(parser: ArgumentParser) -> None:
+    meaning = "CPU threads (default: the physical cores, less any that would slow torch)"
+    parser.add_argument("--threads", type=int, metavar="N", help=meaning)
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the model's own Python files run")

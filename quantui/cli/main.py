@@ -15,6 +15,7 @@ from quantui.cli import summaries
 from quantui.cli.arguments import build_parser
 from quantui.cli.bars import progress_bars
 from quantui.cli.chat import converse, stream_reply, take_settings
+from quantui.cli.compare import run_compare
 from quantui.cli.summaries import printable
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path, unquote
@@ -62,10 +63,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _as_listed(model: str) -> str:
-    """The result that the app lists under this name, or one size of it. A path comes first."""
-    from quantui.jobs.results import listed_path
+    from quantui.jobs.comparing import as_listed
 
-    return model if "/" in model or os.path.lexists(model) else str(listed_path(model) or model)
+    return as_listed(model)
 
 
 def _warnings_on_stderr() -> logging.Handler:
@@ -183,6 +183,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "quantize": _quantize,
     "convert": _convert,
     "eval": _eval,
+    "compare": run_compare,
     "chat": _chat,
     "bench": _bench,
     "serve": _serve,

@@ -55,6 +55,7 @@ class BenchResult:
 def bench(
     model: str | Path,
     *,
+    base: str | Path | None = None,
     prompt_tokens: int = 512,
     new_tokens: int = 128,
     depth: int = 0,
@@ -73,7 +74,7 @@ def bench(
     threads = choose_threads(threads)
     choose_backend(backend)
     check_kv_bits(kv_bits)
-    source = inspect_source(model, trust_remote_code=trust_remote_code)
+    source = inspect_source(model, trust_remote_code=trust_remote_code, base=base)
     checkpoint = Checkpoint(source)  # Refuses an unreadable format before it is downloaded.
     spec = running_spec(source)
     context = depth + max(prompt_tokens, new_tokens)

@@ -3,13 +3,18 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep, ignore_steps
-from quantui.engine.reply import DEFAULT_BATCH, DEFAULT_MAX_TOKENS, Reply
+from quantui.engine.errors import RequestError
+from quantui.engine.reply import DEFAULT_BATCH, DEFAULT_MAX_TOKENS, MAX_CONTEXT, Reply
+from quantui.engine.request import Request, request_of
 from quantui.evaluation.marking import MARKERS, with_calls
 from quantui.evaluation.task import TaskRow
+from quantui.models.registry import running_spec
+from quantui.sources.source import Source, fetch_side_files
 
 if TYPE_CHECKING:
     from quantui.engine.model import Model
@@ -33,6 +38,40 @@ def mark(row: TaskRow, reply: Reply) -> Answer:
     # A reply that never got past its reasoning has not chosen to call no tool.
     passed = bool(text or not cut_off) and MARKERS[row.match].passes(row.expected, reply.text, reply.tool_calls)
     return Answer(text, passed, cut_off)
+
+
+def prompt_lengths(
+    source: Source, rows: Sequence[TaskRow], reasoning: bool | str | None = None, context: int = MAX_CONTEXT
+) -> list[int]:
+    """In tokens. Refuses a row that this model cannot take, and needs none of its weights."""
+    from quantui.engine.processor import Processor
+    from quantui.formats.reader import Checkpoint
+
+    fetch_side_files(source)
+    context, lengths = min(context, running_spec(source).max_positions), []
+    processor = Processor(Checkpoint(source), "", context)
+    for row in rows:
+        try:
+            lengths.append(processor.process(_request(row, 1, reasoning))[0].prompt_tokens)
+        except QuantUIError as error:
+            too_long = isinstance(error, RequestError) and error.code == "context_length_exceeded"
+            cause = (
+                f"It leaves no room for a reply in a context of {context:,} tokens. Shorten it." if too_long else error
+            )
+            raise QuantUIError(f"{source.name} cannot take {row.place} of the task. {cause}") from error
+    return lengths
+
+
+def context_for(
+    source: Source, rows: Sequence[TaskRow], max_tokens: int = DEFAULT_MAX_TOKENS, reasoning: bool | str | None = None
+) -> int:
+    """What to load the model with."""
+    return min(max(prompt_lengths(source, rows, reasoning)) + max_tokens, MAX_CONTEXT)
+
+
+def _request(row: TaskRow, max_tokens: int, reasoning: bool | str | None) -> Request:
+    request = request_of(row.conversation, tools=row.tools, max_tokens=max_tokens, reasoning=reasoning, **GREEDY)
+    return replace(request, truncate=False, one_cache=False)
 
 
 def answer_rows(

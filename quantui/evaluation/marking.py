@@ -25,7 +25,10 @@ _NUMBER = regex.compile(
     r"(?P<power>e[-+]?\d{1,3}(?!\d))?(?:/(?P<under>[1-9]\d{0,60})(?![\d/]))?(?!\.?\d)",
     regex.V1,
 )
-_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,59})(?:\.[0-9]{0,59}[1-9])?")
+_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,59}|[1-9][0-9]{0,2}(?:,[0-9]{3}){1,20})(?:\.[0-9]{0,59}[1-9])?")
+_DIGIT = re.compile(r"-?\d")
+_NUMBER_STARTS = r"(?<![\p{Cased}\d]|\d,|(?<!\p{Cased})\.|(?<![\p{Cased}\d)])-\p{Sc}?)"
+_INVISIBLE = regex.compile(r"\p{Cf}")
 _PADDED = re.compile(r"0\d")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _TYPOGRAPHY = str.maketrans("‘’“”−–‐⁄", "''\"\"---/")
@@ -50,7 +53,7 @@ def with_calls(text: str, calls: Sequence[ToolCall]) -> str:
 
 
 def _folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).translate(_TYPOGRAPHY).casefold().split())
 
 
 def _texts(cell: Any) -> list[str]:
@@ -68,10 +71,11 @@ def _contains(answer: str, text: str) -> bool:
     answer, text = _folded(answer), _folded(text)
     if _PLAIN_NUMBER.fullmatch(answer):
         found = (each for each in _NUMBER.finditer(text) if not _PADDED.match(each["digits"]))
-        return any(_value(each) == Fraction(answer) for each in found)
+        if any(_value(each) == Fraction(answer.replace(",", "")) for each in found):
+            return True
     answer = answer.removesuffix(".") or answer
     # Only scripts with case are sure to put spaces between words.
-    before = r"(?<![\p{Cased}\d]|\d[.,])" if answer[0].isdigit() else r"(?<!\p{Cased})" * _is_cased(answer[0])
+    before = _NUMBER_STARTS if _DIGIT.match(answer) else r"(?<!\p{Cased})" * _is_cased(answer[0])
     after = r"(?![.,]?\d)" if answer[-1].isdigit() else r"(?!\p{Cased}|'t\b)" * _is_cased(answer[-1])
     return regex.search(before + regex.escape(answer) + after, text) is not None
 

@@ -63,7 +63,7 @@ class Paired:
         flipped = (self.gained + self.lost) / self.rows
         spread = _two_sided(CONFIDENCE) * math.sqrt(flipped) + NormalDist().inv_cdf(POWER) * math.sqrt(flipped - gap**2)
         # Connor's formula, with a correction for continuity, since the test is exact.
-        rows = math.ceil((spread / gap) ** 2 + 2 / gap)
+        rows = math.ceil((spread / gap) ** 2 + 1 / gap)
         step = 10 ** max(0, len(str(rows)) - 2)
         return math.ceil(rows / step) * step
 

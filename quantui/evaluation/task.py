@@ -11,7 +11,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from quantui.calibration import columns, folders
-from quantui.calibration.columns import Row, fold, is_blank, is_conversation
+from quantui.calibration.columns import Row, Rows, fold, is_blank, is_conversation
 from quantui.calibration.conversations import Messages, as_text, from_exchange, from_turns, parsed
 from quantui.calibration.nesting import unnested
 from quantui.calibration.notes import Notes, listed
@@ -107,7 +107,7 @@ class _Reader:
         path, notes, rows = self._path, self._notes, list[TaskRow]()
         if folders.kind_of(path) == "text":
             raise QuantUIError(f"{path} is not named as a table. {_LAYOUT}")
-        for where, cells in unnested(file_rows(path, "expected", notes), None, notes)[0]:
+        for where, cells in self._cells():
             if all(map(_is_empty, cells.values())):
                 continue
             if len(rows) == most:
@@ -123,8 +123,14 @@ class _Reader:
             path.name, tuple(rows), tuple(each.replace(str(path), path.name) for each in notes.sentences(path.name))
         )
 
+    def _cells(self) -> Rows:
+        """JSON may keep the rows inside an object. But a row's own objects, such as a call, are not rows."""
+        sample, rows = columns.sampled(file_rows(self._path, "expected", self._notes))
+        is_flat = any(_name(key) in _EXPECTED for _, row in sample for key in row)
+        return rows if is_flat else unnested(rows, None, self._notes)[0]
+
     def _row(self, where: str, row: Row) -> TaskRow:
-        cells = {fold(key).replace(" ", "_"): value for key, value in row.items()}
+        cells = {_name(key): value for key, value in row.items()}
 
         def take(*names: str, required: bool = False) -> Any:
             name = next((name for name in names if name in cells), None)
@@ -156,7 +162,7 @@ class _Reader:
         return messages
 
     def _row_match(self, where: str, cell: Any) -> str:
-        typed = self._match if cell is None else "_".join(fold(str(cell)).replace("-", " ").split())
+        typed = self._match if cell is None else _name(str(cell))
         if (match := _MATCH_ALIASES.get(typed, typed)) not in MARKERS:
             raise QuantUIError(f"{where} has the match {cell!r:.80}. Write one of {', '.join(MARKERS)}, or nothing.")
         return match
@@ -225,6 +231,10 @@ def _expected(where: str, cell: Any, match: str, tools: tuple[Tool, ...]) -> Any
         if unknown := [call["name"] for call in expected if call["name"] not in offered]:
             raise QuantUIError(f"{where} expects a call of {listed(unknown)}, but offers {listed(offered)}. Mend it.")
     return expected
+
+
+def _name(typed: str) -> str:
+    return "_".join(fold(typed).replace("-", " ").split())
 
 
 def _is_empty(cell: Any) -> bool:

@@ -32,6 +32,8 @@ class Limits:
     context: int = 4096
     reply_tokens: int = 1024
     batch_prompts: int = 20
+    task_rows: int = 200
+    compared_models: int = 4
 
 
 @dataclass(frozen=True)

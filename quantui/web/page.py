@@ -1,4 +1,4 @@
-"""The five tabs, and the ways from one to another."""
+"""The tabs, and the ways from one to another."""
 
 import json
 from typing import Any
@@ -10,13 +10,14 @@ from quantui.jobs.caller import Limits
 from quantui.jobs.chat import ChatService
 from quantui.web.chat_tab import ChatTab
 from quantui.web.chat_visits import VISITS
+from quantui.web.compare_tab import CompareTab
 from quantui.web.hardware_tab import hardware_tab
 from quantui.web.jobs_tab import jobs_tab
 from quantui.web.models_tab import ModelsTab
 from quantui.web.parts import on, render, script, view
 from quantui.web.quantize_tab import QuantizeTab, Started
 
-_TABS = ("hardware", "quantize", "jobs", "models", "chat")
+_TABS = ("hardware", "quantize", "jobs", "models", "compare", "chat")
 _FIRST_TAB = "quantize"
 
 # The open tab is kept in the address, so that a reload comes back to it.
@@ -47,6 +48,8 @@ def build_page(pool: ModelPool, limits: Limits | None, has_login: bool = False) 
                 jobs = jobs_tab()
             with panes["models"]:
                 models = ModelsTab(panes["models"], service)
+            with panes["compare"]:
+                CompareTab(page, panes["compare"], service.cpu, limits)
             with panes["chat"]:
                 chat = ChatTab(page, panes["chat"], service, limits)
         if limits:

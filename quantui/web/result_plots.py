@@ -49,20 +49,20 @@ def size_against_kl(variants: Sequence[ListedModel]) -> Scatter | None:
     axes = SizeAgainstKl([(result.size_bytes, kl) for result, kl in marks])
     points = [
         Point(result, x, y, label, best=not any(other_x <= x and other_y > y for other_x, other_y in axes.dots))
-        for (result, _), (x, y), label in zip(marks, axes.dots, _labels(axes.dots), strict=True)
+        for (result, _), (x, y), label in zip(marks, axes.dots, label_places(axes.dots), strict=True)
     ]
     return Scatter(sorted(points, key=lambda point: point.x), axes.x_ticks, axes.y_ticks, len(scored) - len(marks))
 
 
-def _labels(dots: Positions) -> list[Position | None]:
-    """For each dot, the nearest place that covers no dot and no other label."""
+def label_places(dots: Positions, others: Sequence[Position] = ()) -> list[Position | None]:
+    """For each dot, the nearest place that covers no dot, none of the `others` and no other label."""
 
     def clear_of(places: Positions, taken: Position, wide: float, high: float) -> Positions:
         x, y = taken
         return [at for at in places if abs(at[0] - x) * _WIDTH >= 100 * wide or abs(at[1] - y) * _HEIGHT >= 100 * high]
 
     free = list(product(map(float, range(4, 100, 2)), map(float, range(0, 97, 2))))
-    for dot in dots:
+    for dot in (*dots, *others):
         free = clear_of(free, dot, (_LABEL_WIDTH + _DOT) / 2, (_LABEL_HEIGHT + _DOT) / 2)
     labels = []
     for dot in dots:
