@@ -3,7 +3,7 @@
 from argparse import SUPPRESS, ArgumentParser
 
 from quantui.backends.registry import BACKEND_NAMES
-from quantui.cli.chat_options import add_context, add_sampling
+from quantui.cli.chat_options import add_context, add_sampling, add_template
 from quantui.cli.compare import add_compare_options
 from quantui.cli.job_options import add_base, add_job_options, add_output, add_revision
 from quantui.engine import reply
@@ -88,8 +88,10 @@ def build_parser() -> ArgumentParser:
             guesses.add_argument(
                 "--no-speculation", dest="speculation", action="store_false", help="decode one token in each pass"
             )
-    for adapts in (convert, score, compare, bench):
+    for adapts in (convert, score, compare, chat, bench, serve):
         add_base(adapts)
+    for prompts in (compare, chat, serve):
+        add_template(prompts)
     for caches in (plan, chat, bench, serve):
         caches.add_argument(
             "--kv-bits", type=int, choices=reply.KV_BITS, help="width of the KV cache; 8 halves it (default: 16)"

@@ -45,8 +45,8 @@ def add_compare_options(parser: ArgumentParser) -> None:
     add("--lm-eval-limit", type=int, metavar="N", help="only the first N documents of each of those")
 
 
-def run_compare(as_json: bool, **options: Any) -> None:
-    if "task" not in options and (stray := options.keys() & {"match", "max_tokens", "reasoning"}):
+def run(as_json: bool, **options: Any) -> None:
+    if "task" not in options and (stray := options.keys() & {"match", "max_tokens", "reasoning", "chat_template"}):
         raise QuantUIError(f"--{min(stray).replace('_', '-')} is for a task's rows. Add --task FILE, or leave it out.")
     latest: dict[str, Compared] = {}
     try:

@@ -11,17 +11,14 @@ from typing import Any
 
 import quantui
 from quantui.api import job_spec
-from quantui.cli import summaries
+from quantui.cli import chat, compare, summaries
 from quantui.cli.arguments import build_parser
 from quantui.cli.bars import progress_bars
-from quantui.cli.chat import converse, stream_reply, take_settings
-from quantui.cli.compare import run_compare
 from quantui.cli.summaries import printable
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path, unquote
 from quantui.core.start_up import collect_seldom
 from quantui.core.units import format_size
-from quantui.engine.reply import describe_decoder
 
 _TAKE_RESULTS = ("convert", "eval", "chat", "bench", "serve")
 
@@ -114,24 +111,6 @@ def _eval(as_json: bool, **options: Any) -> None:
     _show(as_json, report, summaries.of_report)
 
 
-def _chat(as_json: bool, prompt: str | None = None, system: str | None = None, **options: Any) -> None:
-    if as_json and prompt is None:
-        raise QuantUIError("--json prints a single reply. Give the message with --prompt.")
-    settings = take_settings(options)
-    with progress_bars() as on_progress:
-        model = quantui.load(**options, on_progress=on_progress)
-    if not as_json:
-        print(printable(f"Running on {describe_decoder(model.backend, model.general_path)}"), file=sys.stderr)
-    opening = [{"role": "system", "content": system}] if system else []
-    if prompt is None:
-        converse(model, opening, settings)
-    elif as_json:
-        reply = asdict(model.chat([*opening, {"role": "user", "content": prompt}], **settings))
-        print(json.dumps({key: value for key, value in reply.items() if key != "delta"}))
-    else:
-        stream_reply(model, [*opening, {"role": "user", "content": prompt}], settings)
-
-
 def _bench(as_json: bool, **options: Any) -> None:
     from quantui.engine.bench import bench
 
@@ -183,8 +162,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "quantize": _quantize,
     "convert": _convert,
     "eval": _eval,
-    "compare": run_compare,
-    "chat": _chat,
+    "compare": compare.run,
+    "chat": chat.run,
     "bench": _bench,
     "serve": _serve,
     "jobs": _jobs,

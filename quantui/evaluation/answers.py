@@ -1,7 +1,5 @@
 """A loaded model's replies to a task's rows, marked. Importing this loads no torch."""
 
-import json
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -21,7 +19,7 @@ if TYPE_CHECKING:
 
 # A model's own penalty is not in every copy of it, and would then count as what quantizing cost.
 GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1.0}
-_BATCHES_PER_STEP = 4
+_PREPARED_AT_ONCE = 128  # A request that waits already holds its tokens, its pictures and its grammar.
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,11 @@ def mark(row: TaskRow, reply: Reply) -> Answer:
 
 
 def prompt_lengths(
-    source: Source, rows: Sequence[TaskRow], reasoning: bool | str | None = None, context: int = MAX_CONTEXT
+    source: Source,
+    rows: Sequence[TaskRow],
+    reasoning: bool | str | None = None,
+    context: int = MAX_CONTEXT,
+    chat_template: str | None = None,
 ) -> list[int]:
     """In tokens. Refuses a row that this model cannot take, and needs none of its weights."""
     from quantui.engine.processor import Processor
@@ -49,7 +51,7 @@ def prompt_lengths(
 
     fetch_side_files(source)
     context, lengths = min(context, running_spec(source).max_positions), []
-    processor = Processor(Checkpoint(source), "", context)
+    processor = Processor(Checkpoint(source), "", context, chat_template=chat_template)
     for row in rows:
         try:
             lengths.append(processor.process(_request(row, 1, reasoning))[0].prompt_tokens)
@@ -84,15 +86,11 @@ def answer_rows(
     on_step: OnStep = ignore_steps,
 ) -> list[Answer]:
     """One for each row, in order. Decoding is greedy, so a row's answer does not depend on the others."""
-    by_tools, answers = defaultdict[str, list[int]](list), dict[int, Answer]()
-    for index, row in enumerate(rows):
-        by_tools[json.dumps(row.tools)].append(index)
+    answers = dict[int, Answer]()
     on_step(0, len(rows))
-    for group in by_tools.values():
-        for first in range(0, len(group), batch * _BATCHES_PER_STEP):
-            some = group[first : first + batch * _BATCHES_PER_STEP]
-            settings = {"max_tokens": max_tokens, "reasoning": reasoning, "tools": rows[some[0]].tools, **GREEDY}
-            replies = model.chat_many([rows[index].conversation for index in some], batch=batch, **settings)
-            answers |= {index: mark(rows[index], reply) for index, reply in zip(some, replies, strict=True)}
+    for first in range(0, len(rows), _PREPARED_AT_ONCE):
+        requests = [_request(row, max_tokens, reasoning) for row in rows[first : first + _PREPARED_AT_ONCE]]
+        for number, reply in model.replies(requests, batch):
+            answers[first + number] = mark(rows[first + number], reply)
             on_step(len(answers), len(rows))
     return [answers[index] for index in range(len(rows))]

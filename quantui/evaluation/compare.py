@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from quantui.engine.bench import Timer
 from quantui.engine.model import Model
 from quantui.engine.opening import Running, open_model
 from quantui.engine.reply import DEFAULT_BATCH, DEFAULT_CONTEXT
+from quantui.engine.template_override import check_template
 from quantui.engine.worker import count_slots
 from quantui.evaluation.answers import answer_rows, prompt_lengths
 from quantui.evaluation.compared import ORIGINAL, TIMING, Compared, Figures, Question
@@ -40,6 +41,7 @@ from quantui.hardware.memory import available_memory, trim_heap
 from quantui.models.registry import running_spec
 from quantui.models.running_types import running_bytes
 from quantui.models.streamed import StreamedModel
+from quantui.results.record import Report
 from quantui.sources.digest import weights_digest
 from quantui.sources.source import Source, fetch, fetch_side_files
 
@@ -93,9 +95,7 @@ class Contest:
         digest = cache(lambda: weights_digest(original))
         for each, pair in zip(entrants, pairs, strict=True):
             if each.record:
-                is_original(
-                    each.record, original, digest(), each.source, lambda pair=pair: pair.score().report, self._warn
-                )
+                is_original(each.record, original, digest(), each.source, partial(_job_report, pair), self._warn)
 
         vram = sum(gpu.free_bytes for gpu in usable_gpus(probe_gpus()[0])) if self._backend == "cuda" else 0
         self._free = available_memory() + IMPORT_BYTES + vram  # This process has made its imports.
@@ -135,10 +135,14 @@ class Contest:
     def _check_task(self, everyone: Sequence[Entrant]) -> dict[str, int]:
         """The context that each needs."""
         settings, contexts, lengths = self._settings, {}, {}
+        if settings.chat_template is not None:
+            check_template(settings.chat_template)
         for each in everyone:
             context = max(_TIMED_PROMPT, DEFAULT_CONTEXT if settings.lm_eval else 0)
             if self._task:
-                lengths[each.name] = prompt_lengths(each.source, self._task.rows, settings.reasoning, settings.context)
+                lengths[each.name] = prompt_lengths(
+                    each.source, self._task.rows, settings.reasoning, settings.context, settings.chat_template
+                )
                 context = max(context, min(max(lengths[each.name]) + settings.max_tokens, settings.context))
                 if lengths[each.name] != lengths[ORIGINAL]:
                     self._warn(
@@ -180,7 +184,9 @@ class Contest:
                 f"free, so it has no speed or task score. {_MEMORY_REMEDY}"
             )
             return
-        running = Running(settings.backend, self._contexts[entrant.name], settings.threads)
+        running = Running(
+            settings.backend, self._contexts[entrant.name], settings.threads, chat_template=settings.chat_template
+        )
         processor, decoder, speculator = open_model(source, running, on_step=steps(_LOADING, "steps"))
         timing, timer = steps(TIMING, "steps"), Timer(decoder, processor.vocab, depth=0)
         timing(0, 1)
@@ -251,3 +257,7 @@ class Contest:
             for stage, share in each.items()
         }
         return Tracker(shares | {stage_key(SCORING, one.name): 30.0 for one in self._entrants}, report)
+
+
+def _job_report(pair: Comparison) -> Report:
+    return pair.score().report

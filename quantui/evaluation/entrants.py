@@ -25,6 +25,8 @@ class Settings:
 
     max_tokens: int = DEFAULT_MAX_TOKENS
     reasoning: bool | str | None = None
+    chat_template: str | None = None
+    """Its text, for every model."""
     context: int = MAX_CONTEXT
     """The most that a row's prompt and reply may total."""
     text: str | Path | None = None

@@ -114,7 +114,7 @@ class EngineModel(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
-            add_special_tokens = not string.startswith(self.tokenizer.decode(self.prefix_token_id))
+            add_special_tokens = not string.startswith(str(self.tokenizer.decode(self.prefix_token_id)))
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> Any:

@@ -10,6 +10,7 @@ from quantui.core.front_end import remedy
 from quantui.core.paths import typed_path
 from quantui.core.progress import OnProgress
 from quantui.engine.reply import DEFAULT_MAX_TOKENS
+from quantui.engine.template_override import read_template
 from quantui.evaluation.compared import Compared
 from quantui.evaluation.entrants import Entrant, Settings, entrants_of, require_models
 from quantui.evaluation.marking import DEFAULT_MATCH
@@ -30,6 +31,7 @@ def compare(
     match: str = DEFAULT_MATCH,
     max_tokens: int = DEFAULT_MAX_TOKENS,
     reasoning: bool | str | None = None,
+    chat_template: str | Path | None = None,
     text: str | Path | None = None,
     windows: int = 16,
     length: int = 512,
@@ -46,6 +48,7 @@ def compare(
     settings = Settings(
         max_tokens=max_tokens,
         reasoning=reasoning,
+        chat_template=None if chat_template is None else read_template(chat_template),
         text=text,
         windows=windows,
         length=length,
@@ -79,7 +82,9 @@ def located(typed: str | Path) -> Iterator[tuple[str, str | Path]]:
         yield f"{str(typed).rstrip('/')}:{size.name}", folder / size.files[0]
 
 
-def original_of(entrants: Sequence[Entrant], typed: str | Path | None, trust_remote_code: bool, base: str | Path | None = None) -> Source:
+def original_of(
+    entrants: Sequence[Entrant], typed: str | Path | None, trust_remote_code: bool, base: str | Path | None = None
+) -> Source:
     from quantui.evaluation.original import find_original, stated_original
 
     recorded = [each for each in entrants if each.record]

@@ -130,7 +130,19 @@ def test_what_can_be_refused_is_refused_before_any_work(tiny_model, tiny_quantiz
 
 def test_a_result_of_several_sizes_gives_each_or_the_one_named(tiny_model, scratch_home):
     output = scratch_home / "models" / "both"
-    main(["quantize", str(tiny_model("llama")), "-o", str(output), "--method", "rtn", "--no-report", "--gguf-type", "Q4_0,Q8_0"])
+    main(
+        [
+            "quantize",
+            str(tiny_model("llama")),
+            "-o",
+            str(output),
+            "--method",
+            "rtn",
+            "--no-report",
+            "--gguf-type",
+            "Q4_0,Q8_0",
+        ]
+    )
     assert [name for name, _ in located("both")] == ["both:Q8_0", "both:Q4_0"]
     small, large = quantui.compare(["both:q4_0", f"{output}:Q8_0"], **SHORT).models
     assert small.kl > large.kl > 0 and small.size_bytes < large.size_bytes

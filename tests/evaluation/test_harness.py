@@ -28,7 +28,11 @@ KINDS = {
         "generation_kwargs": {"until": [".", ","], "max_gen_toks": 8},
         "metrics": ["exact_match"],
     },
-    "rolling": {"output_type": "loglikelihood_rolling", "doc_to_target": "{{(country ~ ' ') * 70}}", "metrics": ["bits_per_byte"]},
+    "rolling": {
+        "output_type": "loglikelihood_rolling",
+        "doc_to_target": "{{(country ~ ' ') * 70}}",
+        "metrics": ["bits_per_byte"],
+    },
 }
 
 
@@ -36,7 +40,9 @@ KINDS = {
 def tasks(tmp_path, monkeypatch):
     pytest.importorskip("lm_eval")
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
-    rows = ({"country": country, "city": city, "label": label} for label, (country, city) in enumerate(CAPITALS.items()))
+    rows = (
+        {"country": country, "city": city, "label": label} for label, (country, city) in enumerate(CAPITALS.items())
+    )
     (data := tmp_path / "capitals.jsonl").write_text("\n".join(map(json.dumps, rows)))
     common = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}, "test_split": "test"}
     for name, kind in KINDS.items():
@@ -64,6 +70,10 @@ def test_every_kind_of_request_scores_as_on_transformers(tasks, smollm):
 
 def test_a_task_that_cannot_run_is_refused(tasks, tiny_quantized, tmp_path):
     (tmp_path / "capitals.jsonl").unlink()
-    for name, message in (("arc_eazy", "Try arc_easy"), (tmp_path / "gone.yaml", "no task file"), (tasks[0], "cannot load")):
+    for name, message in (
+        ("arc_eazy", "Try arc_easy"),
+        (tmp_path / "gone.yaml", "no task file"),
+        (tasks[0], "cannot load"),
+    ):
         with pytest.raises(QuantUIError, match=message):
             quantui.compare(tiny_quantized(), lm_eval=[name])

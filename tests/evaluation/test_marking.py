@@ -12,7 +12,12 @@ CASES = [
     ("contains", "New  York", ["It is **new york**.", "NEW\nYORK", "New\xa0York's"], ["New Yorker", "York", ""]),
     ("contains", "no", ["No.", "I say no, sorry"], ["I know", "not so", "none"]),
     ("contains", "can", ["You can."], ["You can't.", "You can’t.", "cannot"]),
-    ("contains", "4", ["4", "It is 4.", "2+2=4", "4kg", "4.0", "3, 4, 5", "2-4"], ["42", "14", "4.5", "0.4", "-4", "4,000"]),
+    (
+        "contains",
+        "4",
+        ["4", "It is 4.", "2+2=4", "4kg", "4.0", "3, 4, 5", "2-4"],
+        ["42", "14", "4.5", "0.4", "-4", "4,000"],
+    ),
     ("contains", "-4", ["It is −4."], ["4", "2-4"]),
     ("contains", 1234.5, ["$1,234.50", "1234.5"], ["1,234.56", "234.5"]),
     ("contains", "1,234", ["1,234 people", "1234"], ["11,234", "1,2345"]),

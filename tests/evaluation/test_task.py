@@ -19,7 +19,8 @@ ROWS = [
     BLANK | {"prompt": "Bond's number, please?", "expected": "007", "system": "Be brief."},
     BLANK | {"prompt": 'Half of "three"\nin euros?', "expected": "1.50", "match": "Exact"},
     BLANK | {"prompt": "Namibia's code?", "expected": "NA"},
-    BLANK | {"prompt": "Is it wet in Oslo?", "expected": json.dumps(CALL), "match": "tool call", "tools": json.dumps(TOOLS)},
+    BLANK
+    | {"prompt": "Is it wet in Oslo?", "expected": json.dumps(CALL), "match": "tool call", "tools": json.dumps(TOOLS)},
 ]
 
 
@@ -51,7 +52,10 @@ def test_every_format_gives_the_same_task_with_its_cells_as_typed(suffix, tmp_pa
     task = read_task(write(tmp_path / f"task{suffix}", ROWS))
     assert [row.expected for row in task.rows] == [["007"], ["1.50"], ["NA"], [CALL]]
     assert [row.match for row in task.rows] == ["contains", "exact", "contains", "tool"]
-    assert task.rows[0].messages == [{"role": "system", "content": "Be brief."}, {"role": "user", "content": ROWS[0]["prompt"]}]
+    assert task.rows[0].messages == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": ROWS[0]["prompt"]},
+    ]
     assert task.digest == read_task(write(tmp_path / "plain.jsonl", ROWS)).digest
 
 
@@ -80,7 +84,10 @@ def test_parquet_does_not_lend_a_row_the_others_parameters(tmp_path):
         ({"prompt": "Hi", "expected": "x", "match": "fuzzy"}, "contains, exact, number, json, tool"),
         ({"prompt": "Hi", "expected": "x", "match": "number"}, "expects 'x', which is not one number"),
         ({"prompt": "Hi", "expected": CALL, "match": "tool"}, "offers no tools"),
-        ({"prompt": "Hi", "expected": "time", "match": "tool", "tools": TOOLS}, "a call of 'time', but offers 'weather'"),
+        (
+            {"prompt": "Hi", "expected": "time", "match": "tool", "tools": TOOLS},
+            "a call of 'time', but offers 'weather'",
+        ),
         ({"prompt": "Hi", "expected": json.dumps(CALL), "tools": TOOLS}, "Mark it as tool"),
         ({"prompt": "Hi", "expected": "x", "tools": "[{"}, "tools that cannot be offered"),
         ({"prompt": [{"role": "assistant", "content": "Hi"}], "expected": "x"}, "does not end on a message to answer"),
@@ -105,7 +112,9 @@ def test_a_picture_lies_beside_the_table_or_in_it(tmp_path):
     (tmp_path / "shots").mkdir()
     (tmp_path / "shots" / "red.png").write_bytes(png("red"))
     cells = "shots/red.png", "shots\\red.png", Picture.from_bytes(png("red")).data_url
-    task = read_task(write(tmp_path / "t.csv", [{"prompt": "Colour?", "expected": "red", "image": each} for each in cells]))
+    task = read_task(
+        write(tmp_path / "t.csv", [{"prompt": "Colour?", "expected": "red", "image": each} for each in cells])
+    )
     parts = [{"type": "image", "image": Picture.from_bytes(png("red"))}, {"type": "text", "text": "Colour?"}]
     assert [row.conversation for row in task.rows] == [[{"role": "user", "content": parts}]] * 3
 

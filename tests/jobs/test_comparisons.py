@@ -25,7 +25,9 @@ VISITOR, STRANGER = Caller("visitor-a", limits=LIMITS), Caller("visitor-b", limi
 
 def figures(name, size, passed):
     answers = tuple(Answer("text", each, cut_off=False) for each in passed)
-    return Figures(name=name, model=f"/srv/models/{name}", size_bytes=size, memory_bytes=size, fits=True, answers=answers)
+    return Figures(
+        name=name, model=f"/srv/models/{name}", size_bytes=size, memory_bytes=size, fits=True, answers=answers
+    )
 
 
 FOUND = Compared(
@@ -71,7 +73,10 @@ def test_cancelling_keeps_the_figures_and_a_later_app_has_them(service, monkeypa
     started, later = service.start(Asked(models=("small",)), Caller()), Comparisons(CpuSharing(ModelPool()))
     wait_for(lambda: later.of(Caller()))
     assert later.of(Caller())[0].state is State.INTERRUPTED
-    for refused in (lambda: service.start(Asked(models=("x",)), Caller()), lambda: service.delete(started.id, Caller())):
+    for refused in (
+        lambda: service.start(Asked(models=("x",)), Caller()),
+        lambda: service.delete(started.id, Caller()),
+    ):
         with pytest.raises(QuantUIError, match="under way"):
             refused()
     service.cancel(started.id, Caller())
