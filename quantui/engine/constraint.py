@@ -15,8 +15,8 @@ from quantui.core.errors import QuantUIError
 MAX_CHARACTERS = 200_000
 """Of a schema as JSON, a regex or a grammar."""
 LIMITS = LLParserLimits(verbose_errors=False)
-# Models indent as they please, but one that may write blanks for ever sometimes does.
-_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
+# A space or an indented line. A model that is refused the value that it wants writes as many blanks as it may.
+_JSON_OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}"}
 
 _FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")

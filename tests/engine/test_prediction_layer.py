@@ -116,6 +116,15 @@ def test_a_result_keeps_its_layer_and_drafts_with_it(with_layer, name, tmp_path,
         chat += [{"role": "assistant", "content": replies[0].text}, {"role": "user", "content": "Go on."}]
 
 
+def test_the_layer_drafts_as_well_from_a_prefix_that_was_copied(with_layer, monkeypatch, cheap_guesses):
+    monkeypatch.setattr(Lookup, "guesses", lambda self: iter(()))
+    folder, settings = with_layer("qwen3_5", foreseeable=True), {"temperature": 0, "max_tokens": 30}
+    prompts = ["A long prompt. " * 20 + ending for ending in ("One", "Two", "Three")]
+    plain, replies = quantui.load(folder, speculation=False), quantui.load(folder).chat_many(prompts, **settings)
+    assert [reply.tokens for reply in replies] == [plain.chat(prompt, **settings).tokens for prompt in prompts]
+    assert all(reply.accepted_tokens > len(reply.tokens) / 3 for reply in replies)
+
+
 def test_a_useless_or_damaged_layer_changes_no_reply(with_layer, cheap_guesses, caplog):
     folder, settings = with_layer("qwen3_5"), {"max_tokens": 30, "seed": 0}
     plain, guessed = (quantui.load(folder, speculation=on).chat("Hi", **settings) for on in (False, True))

@@ -52,6 +52,7 @@ FAMILIES = {
     "mistralai-Ministral-3-14B-Reasoning-2512": ("</s>", "[TOOL_CALLS]", True),
     "deepseek-ai-DeepSeek-V3.1": ("<｜end▁of▁sentence｜>", "<｜tool▁calls▁begin｜>", True),
     "deepseek-ai-DeepSeek-V3.2": ("<｜end▁of▁sentence｜>", "<｜DSML｜function_calls>", True),
+    "deepseek-ai-DeepSeek-V4": ("<｜end▁of▁sentence｜>", "<｜DSML｜tool_calls>", True),
     "GLM-4.6": ("<|observation|>", "<tool_call>", True),
     "GLM-4.7-Flash": ("<|observation|>", "<tool_call>", True),
     "moonshotai-Kimi-K2": ("<|im_end|>", "<|tool_calls_section_begin|>", True),
@@ -178,6 +179,13 @@ def test_a_template_that_takes_one_call_at_a_time_loses_none(family, name):
             (),
             '<|tool_call|>[{"name": "forecast", "arguments": {"city": "Oslo", "days": 2}}]',
         ),
+        (
+            "Kimi-K2-Instruct",
+            "<|im_end|>",
+            (),
+            "<|tool_calls_section_begin|><|tool_call_begin|>functions.forecast:0<|tool_call_argument_begin|>"
+            '{"city": "Oslo", "days": 2}<|tool_call_end|><|tool_calls_section_end|>',
+        ),
         *(
             (name, end, (), '<tool_call>\n{"name": "forecast", "arguments": {"city": "Oslo", "days": 2}}\n</tool_call>')
             for name, end in [
@@ -195,8 +203,7 @@ def test_a_template_that_writes_no_calls_still_has_the_whole_loop(family, name, 
     assert calls_of(reply) == [("forecast", {"city": "Oslo", "days": 2})]
     result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "Snow"}
     assert model.says("Cold", [*QUESTION, reply.message, result], tools=TOOLS).text == "Cold"
-    said = model.decoder.prompt[-len(script) - 200 :]
-    assert bytes(str(reply.tokens)[1:-1], "ascii") in bytes(str(said), "ascii")
+    assert str(reply.tokens)[1:-1] in str(model.decoder.prompt)  # With its tags as tokens, and not spelled out.
     assert "Snow" in model.prompt.rpartition(script)[2]
 
 

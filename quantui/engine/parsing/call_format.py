@@ -37,6 +37,8 @@ class Keyed(_Pieces):
     """If a bare string is announced differently from other values."""
     quote: str = ""
     """Around a literal's strings, if those are not Python's."""
+    if_none: str = ""
+    """What may stand in the place of no arguments."""
     sorted: bool = False
 
 
@@ -123,6 +125,14 @@ UNWRITTEN = {
     ],
     "<|/tool_call|>": [_json_list("<|tool_call|>", "<|/tool_call|>")],  # Phi-4
     "<|tool_call|>": [_json_list("<|tool_call|>"), _json_list("<tool_call>")],  # Granite 3
+    "<|tool_calls_section_begin|>": [  # Kimi, whose template may need more of Jinja than the sandbox allows
+        CallFormat(
+            opening="<|tool_calls_section_begin|><|tool_call_begin|>functions.",
+            after_name=f":{ID}<|tool_call_argument_begin|>",
+            between="<|tool_call_end|><|tool_call_begin|>functions.",
+            closing="<|tool_call_end|><|tool_calls_section_end|>",
+        )
+    ],
     "<tool_call>": [HERMES],  # SmolLM3
 }
 """The formats of families whose templates never write a call, by a tag in the vocabulary or the template."""

@@ -34,7 +34,7 @@ def literals(marks: Marks, *pieces: str) -> str:
             return f"<[{marks.tokens[text]}]>"
         return f"/{ID_PATTERN}/" if text == ID else json.dumps(text, ensure_ascii=False)
 
-    each = (" ".join(map(part, filter(None, re.split(f"({MARK}|{ID})", piece)))) or '""' for piece in pieces)
+    each = (" ".join(map(part, filter(None, re.split(f"({MARK}|{ID})", piece)))) or '""' for piece in dict.fromkeys(pieces))
     return f"({' | '.join(each)})"
 
 
@@ -62,14 +62,15 @@ class _Grammar:
         return f"{head} {self._json({'const': {}} if takes_none else parameters, strict)}"
 
     def _any_keyed(self, keyed: Keyed, parameters: Schema) -> str:
+        none = self._text("", keyed.if_none)
         names = [self._text(*parameters["properties"])] if parameters["properties"] else []
         names += [f"/{KEY_PATTERN}/"] if parameters.get("additionalProperties", not names) else []
         if not names:
-            return ""
+            return none
         before = self._text(*filter(None, [keyed.before_value, keyed.before_string]))
         value = self._bare(keyed.after_value) if keyed.after_value else self._literal(keyed)
         argument = self._rule(f"({' | '.join(names)}) {before} {value}")
-        return f"({self._text(keyed.first_key)} {argument} ({self._text(keyed.next_key)} {argument})*)?"
+        return f"({self._text(keyed.first_key)} {argument} ({self._text(keyed.next_key)} {argument})* | {none})"
 
     def _keyed(self, keyed: Keyed, parameters: Schema, strict: bool, tool: str) -> str:
         """In the order in which the model was shown them."""
@@ -78,7 +79,7 @@ class _Grammar:
             **parameters["properties"],
             **{key: {} for key in required if key not in parameters["properties"]},
         }
-        first = rest = '""'
+        first, rest = self._text("", keyed.if_none), '""'
         for key in reversed(sorted(properties) if keyed.sorted else properties):
             choices = variants(properties[key], parameters)
             if strict and (keyed.after_value or keyed.quote) and any(map(_needs_json_string, choices)):

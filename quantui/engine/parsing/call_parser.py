@@ -55,7 +55,8 @@ class CallParser:
         keys = f"{pattern_of(*parameters['properties'])}|{KEY_PATTERN}"
         before_value = pattern_of(*filter(None, [keyed.before_value, keyed.before_string]))
         end, before, written = pattern_of(self._format.closing, *self._format.betweens), keyed.first_key, "{"
-        while (found := (yield from self._take(f"(?={end})|{pattern_of(before)}({keys})({before_value})")))[1]:
+        end = f"{pattern_of(keyed.if_none)}?(?={end})"
+        while (found := (yield from self._take(f"{end}|{pattern_of(before)}({keys})({before_value})")))[1]:
             self._write(f"{written}{_json(found[1])}: ")
             types = {each.get("type") for each in variants(parameters["properties"].get(found[1]), parameters)}
             if not keyed.after_value:

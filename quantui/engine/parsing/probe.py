@@ -115,12 +115,14 @@ class TemplateProbe:
         _, before_value, to_key, _, to_end = pieces(_split(self._calls(style, numbers), _NAMES[0])[1], _NUMBERS)
         after_value = _shared(to_key, to_end)
         closing = to_end.removeprefix(after_value)
-        after_name = _split(self._calls(style, {}), _NAMES[0])[1].removesuffix(closing)
+        no_arguments = _split(self._calls(style, {}), _NAMES[0])[1].removesuffix(closing)
+        after_name = _shared(head, no_arguments)
         quote = string_to_key.removesuffix(to_key)
         if not closing or (bool(after_value) == bool(quote)) or (quote and before_string != before_value + quote):
             raise _UnreadableError
         keyed = Keyed(
-            first_key=_without(head, after_name),
+            first_key=head.removeprefix(after_name),
+            if_none=no_arguments.removeprefix(after_name),
             next_key=to_key.removeprefix(after_value),
             before_value=before_value,
             after_value=after_value,
@@ -128,6 +130,8 @@ class TemplateProbe:
             quote="" if quote in ("'", '"') else quote,
             sorted=ordered,
         )
+        if keyed.if_none.strip():
+            raise _UnreadableError
         return after_name, keyed, closing
 
 
