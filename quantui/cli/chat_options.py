@@ -31,7 +31,7 @@ def add_sampling(parser: ArgumentParser) -> None:
         metavar="JSON",
         help=f"variables of the chat template, such as {_TEMPLATE_VARIABLES}",
     )
-    add("--reasoning", type=_reasoning, metavar="LEVEL", help="on, off, or a level such as high (default: the model's)")
+    add("--reasoning", type=reasoning_switch, metavar="LEVEL", help="on, off, or a level such as high (default: the model's)")
     add("--reasoning-budget", type=int, metavar="N", help="end the reasoning after this many tokens")
     add("--tools", type=_json, metavar="FILE", help="a JSON list of functions that the model may call")
     add("--tool-choice", metavar="CHOICE", help="auto, none, required, or a tool's name (default: auto)")
@@ -46,7 +46,7 @@ def add_template(parser: ArgumentParser) -> None:
     parser.add_argument("--chat-template", metavar="FILE", help="a Jinja chat template, in place of the model's own")
 
 
-def _reasoning(text: str) -> bool | str:
+def reasoning_switch(text: str) -> bool | str:
     return {"on": True, "true": True, "off": False, "false": False}.get(text.lower(), text.lower())
 
 

@@ -34,7 +34,9 @@ def literals(marks: Marks, *pieces: str) -> str:
             return f"<[{marks.tokens[text]}]>"
         return f"/{ID_PATTERN}/" if text == ID else json.dumps(text, ensure_ascii=False)
 
-    each = (" ".join(map(part, filter(None, re.split(f"({MARK}|{ID})", piece)))) or '""' for piece in dict.fromkeys(pieces))
+    each = (
+        " ".join(map(part, filter(None, re.split(f"({MARK}|{ID})", piece)))) or '""' for piece in dict.fromkeys(pieces)
+    )
     return f"({' | '.join(each)})"
 
 
