@@ -51,12 +51,13 @@ void attend(const Pass& pass, const Operation& operation) {
   pass.engine.pool.run(tiles.size(), 1, [&](int begin, int end) {
     for (const Tile* tile = tiles.data() + begin; tile < tiles.data() + end; tile++) {
       const int head = tile->key_head * group;
-      path.attend({pass.row(queries, tile->first_token) + head * cache.format.key_dim,
-                   pass.row(outputs, tile->first_token) + head * cache.format.value_dim,
-                   settings.sinks ? settings.sinks + head : nullptr, first_page(cache, *tile->segment, tile->key_head),
-                   cache.page_stride, cache.format, cache.ring, queries.stride, outputs.stride, group,
-                   tile->segment->position, cache.window, settings.scale},
-                  tile->first_row, tile->end_row);
+      path.attend(
+          {pass.row(queries, tile->first_token) + head * cache.format.key_dim,
+           pass.row(outputs, tile->first_token) + head * cache.format.value_dim,
+           settings.sinks ? settings.sinks + head : nullptr, first_page(cache, *tile->segment, tile->key_head),
+           cache.page_stride, cache.format, cache.ring, queries.stride, outputs.stride, group, tile->segment->position,
+           cache.window, settings.scale, settings.sees_ahead ? tile->segment->placed : nullptr},
+          tile->first_row, tile->end_row);
     }
   });
 }

@@ -20,6 +20,7 @@ void list_tokens(Pass& pass, const std::vector<int>& ends) {
 void keep_outputs(Pass& pass, const Network& network, const std::vector<int>& ends) {
   for (Segment& segment : pass.segments) {
     segment.position += segment.count - segment.outputs;
+    if (segment.placed) segment.placed += segment.count - segment.outputs;
     segment.count = segment.outputs;
   }
   list_tokens(pass, ends);

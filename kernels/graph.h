@@ -14,7 +14,7 @@ struct Rows {
 
 // Up to kLinear, they take one token at a time. Each reads settings of the type beside it.
 enum class Kind : int {
-  kLookup,    // Table
+  kLookup,    // Lookup
   kInput,     //
   kTurns,     // Turns
   kNorm,      // Norm
@@ -40,10 +40,17 @@ struct Operation {
   const void* settings;
 };
 
+struct Lookup {
+  const Table* table;
+  float picture_factor;
+  int picture_row;
+};
+
 // Each for a text within the model's steady positions, and for a longer one.
 struct Turns {
   const float* frequencies[2];
   float factors[2];
+  const int* axes;  // Which of a token's places turns each pair. May be null.
 };
 
 struct Norm {
@@ -108,6 +115,7 @@ struct Attend {
   const Cache* cache;
   const float* sinks;  // May be null.
   float scale;
+  bool sees_ahead;
 };
 
 // A recurrence cannot be undone. So its stored state may lag by up to so many tokens, whose inputs are kept beside it.
@@ -142,6 +150,7 @@ struct Segment {
   int position, count, outputs;
   int settled, settle_to;  // The tokens that recurrent states have taken in, before the pass and after it.
   bool stretched;
+  const Placed* placed;  // One for each token, or null for plain text.
 };
 
 // Bytes that an operation keeps in a sequence's state, or for each page of a cache.

@@ -11,6 +11,10 @@ struct Pass {
     const Segment* segment;
     int position;
     int index;  // Among those that the pass was given.
+
+    const Placed* placed() const {
+      return segment->placed ? segment->placed + (position - segment->position) : nullptr;
+    }
   };
 
   float* row(const Rows& rows, int token) const {

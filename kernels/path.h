@@ -53,6 +53,13 @@ struct Outputs {
   const Activation* gate = nullptr;  // If set, the value that an output held before gates the product.
 };
 
+// A token of a picture, or of the text after a picture that has moved its positions.
+struct Placed {
+  const float* row;  // Of embeddings; null for text.
+  int places[3];     // For RoPE: in time, down and across.
+  int ahead;         // The later tokens that it sees, which are in the same pass.
+};
+
 // The queries that share one key head. Row r is head r % group of token r / group.
 struct Attention {
   const float* queries;
@@ -65,6 +72,7 @@ struct Attention {
   int position;  // Of the first token.
   int window;
   float scale;
+  const Placed* placed = nullptr;  // Each token's, if any may see ahead.
 };
 
 // What one token brings to a head of linear attention. One that is taken in a second time has no query or output.

@@ -9,8 +9,10 @@ namespace {
 
 void write_turns(const Turns& turns, const Pass::Token& token, int pairs, float* outputs) {
   const bool stretched = token.segment->stretched;
+  const Placed* placed = turns.axes ? token.placed() : nullptr;
   for (int i = 0; i < pairs; i++) {
-    const float angle = float(token.position) * turns.frequencies[stretched][i];
+    const float angle =
+        float(placed ? placed->places[turns.axes[i]] : token.position) * turns.frequencies[stretched][i];
     outputs[i] = std::cos(angle) * turns.factors[stretched];
     outputs[pairs + i] = std::sin(angle) * turns.factors[stretched];
   }
@@ -45,8 +47,13 @@ void run_on_token(const Pass& pass, const Operation& operation, int token) {
   const int64_t index = pass.tokens[token].index;
   float* outputs = pass.row(operation.output, token);
   switch (operation.kind) {
-    case Kind::kLookup:
-      return read_floats(path, settings_of<Table>(operation), int64_t{pass.ids[index]} * width, width, outputs);
+    case Kind::kLookup: {
+      const auto [table, picture_factor, picture_row] = settings_of<Lookup>(operation);
+      const Placed* placed = pass.tokens[token].placed();
+      const float* own = placed ? placed->row : nullptr;
+      if (own && picture_factor) return times(own, picture_factor, width, outputs);
+      return read_floats(path, *table, int64_t{own ? picture_row : pass.ids[index]} * width, width, outputs);
+    }
     case Kind::kInput:
       std::copy_n(pass.given + index * width, width, outputs);
       return;

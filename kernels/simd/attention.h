@@ -114,8 +114,9 @@ void attend_tile(const Attention& task, int first_row, int count) {
   Floats sums[kFloatTile * kMaxHeadDim / kLanes], mixed[kFloatTile * kMaxHeadDim / kLanes];
   for (int r = 0; r < count; r++) {
     Softmax& row = rows[r];
-    row.end = task.position + (first_row + r) / task.group + 1;
-    row.first = task.window && row.end > task.window ? row.end - task.window : 0;
+    const int token = (first_row + r) / task.group, after = task.position + token + 1;
+    row.first = task.window && after > task.window ? after - task.window : 0;
+    row.end = after + (task.placed ? task.placed[token].ahead : 0);
     // A sink is one more score, whose value is zero.
     row.peak = task.sinks ? task.sinks[(first_row + r) % task.group] : -__FLT_MAX__;
     row.mass = splat(task.sinks ? 1.f / kLanes : 0);

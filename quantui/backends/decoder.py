@@ -7,8 +7,12 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from quantui.core.errors import QuantUIError
+from quantui.models.picture_tokens import PictureToken, ahead, behind, without_pictures
+
 Logits = NDArray[np.float32]
 MOST_DRAFTED = 16  # Also kMostUnsettled in kernels/graph.h.
+_OUTSIDE = "A token lies outside the vocabulary."
 
 
 class Step(NamedTuple):
@@ -17,6 +21,7 @@ class Step(NamedTuple):
     slot: int
     position: int
     tokens: Sequence[int]
+    """Some may be a picture's, as in `models/picture_tokens.py`."""
     outputs: int
     drafted: int = 0
     """How many of the slot's last tokens, this step's included, are guesses that the next step may take back."""
@@ -68,8 +73,8 @@ def forward_rows(decoder: Decoder, steps: Sequence[Step]) -> list[Row]:
     return [Row(row, partial(exact, index, row)) for index, row in enumerate(decoder.forward(steps))]
 
 
-def check_steps(steps: Sequence[Step], context: int, vocab: int) -> None:
-    """For a backend whose kernels trust every position and token."""
+def check_steps(steps: Sequence[Step], context: int, vocab: int, picture_width: int = 0) -> None:
+    """For a backend whose kernels trust every position and token. One that takes pictures gives their rows' width."""
     if len({step.slot for step in steps}) < len(steps):
         raise ValueError("Two steps share a slot.")
     for _, position, tokens, outputs, drafted in steps:
@@ -77,5 +82,19 @@ def check_steps(steps: Sequence[Step], context: int, vocab: int) -> None:
             raise ValueError(f"{len(tokens)} tokens and {outputs} outputs at position {position} do not fit.")
         if not 0 <= drafted <= MOST_DRAFTED:
             raise ValueError(f"{drafted} guesses do not fit.")
-        if min(tokens) < 0 or max(tokens) >= vocab:
-            raise ValueError("A token lies outside the vocabulary.")
+        if min(tokens) < 0:
+            _check_pictures(tokens, picture_width)
+        if max(tokens) >= vocab:
+            raise ValueError(_OUTSIDE)
+
+
+def _check_pictures(tokens: Sequence[int], width: int) -> None:
+    if min(without_pictures(tokens), default=0) < 0:
+        raise ValueError(_OUTSIDE)
+    if not width:
+        raise QuantUIError("This backend takes no pictures. Load the model on one of the CPU's backends.")
+    if behind(tokens[0]) or ahead(tokens[-1]):
+        raise ValueError("A step parts tokens of a picture that see each other.")
+    for rows in (picture.rows for picture in {token.picture for token in tokens if isinstance(token, PictureToken)}):
+        if (rows.shape[1], rows.dtype, rows.flags.c_contiguous) != (width, np.float32, True):
+            raise ValueError("A picture's rows do not fit the model.")

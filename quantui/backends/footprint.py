@@ -25,9 +25,9 @@ def weights_fit(weight_bytes: int, free_bytes: int) -> bool:
     return weight_bytes <= _SHARE_OF_MEMORY * free_bytes
 
 
-def ring_pages(window: int, context: int) -> int:
+def ring_pages(window: int, context: int, longest_pass: int = PROMPT_CHUNK) -> int:
     """The pages that a sliding window goes round, or 0 if every position takes less than a ring's copies."""
-    pages = -(-(window + PROMPT_CHUNK + MOST_DRAFTED) // PAGE_POSITIONS)
+    pages = -(-(window + longest_pass + MOST_DRAFTED) // PAGE_POSITIONS)
     return pages if window and STATE_COPIES * pages * PAGE_POSITIONS < context else 0
 
 

@@ -55,6 +55,7 @@ class NativeDecoder:
         )
         network = network_of(graph, on_block=lambda done: on_step(done, spec.blocks + 1))
         self._kernels, self._network_of, self._prediction = kernels, network_of, spec.prediction_layer
+        self._width = network.width
         self._layer: PredictionLayer | None = None
         self._runner, weights, norm = (
             NetworkRunner(network, kernels),
@@ -76,7 +77,7 @@ class NativeDecoder:
         return self._layer
 
     def forward(self, steps: Sequence[Step]) -> Logits:
-        check_steps(steps, self._context, self._head.vocab)
+        check_steps(steps, self._context, self._head.vocab, self._width)
         return self._capped(self._head.logits(self._runner.run(steps)))
 
     def rescore(self, row: int, tokens: Sequence[int]) -> Logits | None:

@@ -3,13 +3,13 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from ctypes import Array, Structure, addressof, byref, pointer
+from ctypes import Array, Structure, addressof, byref, c_int, pointer
 
 import torch
 
 from quantui.backends import operations as native
 from quantui.backends.cached_packing import CachedPacker
-from quantui.backends.footprint import PAGE_POSITIONS, ring_pages
+from quantui.backends.footprint import PAGE_POSITIONS, PROMPT_CHUNK, ring_pages
 from quantui.backends.head import read_table
 from quantui.backends.kernels import Kernels
 from quantui.backends.library import Matrix
@@ -22,6 +22,7 @@ from quantui.formats.reader import Checkpoint
 from quantui.models import graph
 from quantui.models.graph import Floats, Graph, Node, Weight
 from quantui.models.graph_weights import GraphWeights
+from quantui.models.sight import most_together
 
 _CACHE_LINE = 64
 
@@ -44,6 +45,8 @@ class NativeNetwork:
         self.failure: BaseException | None = None
         self.weights_by_bits = Counter[int]()
         self.width = source.nodes[-1].width
+        self.longest_pass = max(PROMPT_CHUNK, min(most_together(checkpoint.source), context))
+        """The tokens of one sequence that its rings have room for."""
         self.input_width = next((node.width for node in source.nodes if isinstance(node.operation, graph.Input)), 0)
         self._checkpoint, self._packer, self._config = checkpoint, packer, checkpoint.model_config()
         self._weights, self._workspace = GraphWeights(checkpoint, native_linear), Workspace(source)
@@ -94,11 +97,15 @@ class NativeNetwork:
     def _settings_for(self, index: int, node: Node) -> Structure:
         keep, values = self._packer.floats, self._weights.floats
         match node.operation:
-            case graph.Lookup(table):
-                return read_table(self._checkpoint, self._packer, self._weights.stored.module(table), table.shape)
-            case graph.Turns(layer_type):
+            case graph.Lookup(table, picture_factor, picture_row):
+                rows = read_table(self._checkpoint, self._packer, self._weights.stored.module(table), table.shape)
+                return native.Lookup(pointer(rows), picture_factor, picture_row)
+            case graph.Turns(layer_type, axes):
                 tables = [rope_frequencies(self._config, node.width, length, layer_type) for length in self._lengths]
-                return native.Turns(tuple(keep(own) for own, _ in tables), tuple(factor for _, factor in tables))
+                frequencies, factors = zip(*tables, strict=True)
+                return native.Turns(
+                    tuple(map(keep, frequencies)), factors, (c_int * len(axes))(*axes) if axes else None
+                )
             case graph.Norm(size, epsilon, gains, factor):
                 return native.Norm(keep((values(gains) if gains else torch.ones(size)) * factor), size, epsilon)
             case graph.Scale(gains):
@@ -123,10 +130,11 @@ class NativeNetwork:
                 return self._experts(experts, node.width)
             case graph.Remember(heads, key_dim, value_dim, window):
                 form = native.PageFormat(key_dim, value_dim, len(node.inputs) == 1, self._in_bytes)
-                self._caches[index] = native.Cache(0, 0, form, heads, window, ring_pages(window, self._context))
+                ring = ring_pages(window, self._context, self.longest_pass)
+                self._caches[index] = native.Cache(0, 0, form, heads, window, ring)
                 return self._caches[index]
-            case graph.Attend(scale, sinks):
-                return native.Attend(pointer(self._caches[node.inputs[1].node]), self._floats(sinks), scale)
+            case graph.Attend(scale, sinks, sees_ahead):
+                return native.Attend(pointer(self._caches[node.inputs[1].node]), self._floats(sinks), scale, sees_ahead)
             case graph.Convolve(taps, bias, curve):
                 by_tap = keep(values(taps)[:, 0].T)
                 return native.Convolve(by_tap, self._floats(bias), 0, taps.shape[-1], native.Activation(curve))

@@ -3,7 +3,7 @@
 from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_float, c_int, c_int64, c_void_p
 from enum import IntEnum
 
-from quantui.backends.library import Matrix
+from quantui.backends.library import Matrix, Table
 
 Kind = IntEnum(
     "Kind",
@@ -33,8 +33,12 @@ class Input(Structure):
     """It has no settings."""
 
 
+class Lookup(Structure):
+    _fields_ = (("table", POINTER(Table)), ("picture_factor", c_float), ("picture_row", c_int))
+
+
 class Turns(Structure):
-    _fields_ = (("frequencies", c_void_p * 2), ("factors", c_float * 2))
+    _fields_ = (("frequencies", c_void_p * 2), ("factors", c_float * 2), ("axes", POINTER(c_int)))
 
 
 class Norm(Structure):
@@ -87,7 +91,7 @@ class Cache(Structure):
 
 
 class Attend(Structure):
-    _fields_ = (("cache", POINTER(Cache)), ("sinks", c_void_p), ("scale", c_float))
+    _fields_ = (("cache", POINTER(Cache)), ("sinks", c_void_p), ("scale", c_float), ("sees_ahead", c_bool))
 
 
 class Convolve(Structure):
@@ -106,9 +110,14 @@ class Network(Structure):
     )
 
 
+class Placed(Structure):
+    _fields_ = (("row", c_void_p), ("places", c_int * 3), ("ahead", c_int))
+
+
 class Segment(Structure):
     _fields_ = (
         *_all(c_void_p, "pages state"),
         *_all(c_int, "position count outputs settled settle_to"),
         ("stretched", c_bool),
+        ("placed", POINTER(Placed)),
     )

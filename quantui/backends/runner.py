@@ -15,6 +15,7 @@ from quantui.backends.network import NativeNetwork
 from quantui.backends.operations import Segment
 from quantui.backends.slots import Slot
 from quantui.core.errors import QuantUIError
+from quantui.models.picture_tokens import passes
 
 States = NDArray[np.float32]
 
@@ -50,6 +51,8 @@ class NetworkRunner:
         found = given if given is None else (given.shape, given.dtype, given.flags.c_contiguous)
         if found != (((len(tokens), network.input_width), np.float32, True) if network.input_width else None):
             raise ValueError("The rows that were given do not fit the network's input.")
+        if any(len(piece.tokens) > network.longest_pass for piece in pieces):
+            raise QuantUIError("A picture has more tokens than the model's config allows. Restore the original.")
         begun = [self.slots[piece.slot].begin(piece) for piece in pieces]
         segments = (Segment * len(pieces))(*(segment for segment, _ in begun))
         for segment in segments if self.follower else ():
@@ -81,7 +84,6 @@ class NetworkRunner:
 def _pieces(step: Step, slot: Slot) -> Iterator[Step]:
     """From wherever the slot can go on, in chunks, which is all that its rings have room for."""
     start, end = slot.take(step), len(slot.tokens)
-    for first in range(start, end, PROMPT_CHUNK):
-        last = min(end, first + PROMPT_CHUNK)
+    for first, last in passes(slot.tokens, start, PROMPT_CHUNK):
         outputs, drafted = min(last - first, max(0, step.outputs - (end - last))), max(0, step.drafted - (end - last))
         yield Step(step.slot, first, slot.tokens[first:last], outputs, drafted)

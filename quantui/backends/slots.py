@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from quantui.backends.decoder import MOST_DRAFTED, Step
 from quantui.backends.footprint import PAGE_POSITIONS
-from quantui.backends.operations import Segment
+from quantui.backends.operations import Placed, Segment
 from quantui.backends.pages import Pages
+from quantui.models.picture_tokens import PictureToken, ahead, places, shift_after
 
 
 class Memory(NamedTuple):
@@ -57,6 +58,8 @@ class Slot:
         self._copies = self._at_prompt, self._at_branch = _Copy(memory.state_bytes), _Copy(memory.state_bytes)
         self._span, self._former = _Span(), list[int]()
         self._stretched = self._in_prompt = False
+        self._shifts: dict[int, int] = {}
+        """By a token's index, what it adds to the positions of those after it."""
 
     def reusable(self, position: int) -> int:
         spans = self._span, *(copy.span for copy in self._copies)
@@ -77,7 +80,7 @@ class Slot:
         ctypes.memmove(self._pages.address, source._pages.address, pages * self._memory.page_stride)
         ctypes.memmove(self._state.address, state.address, state.size)
         self.tokens, self._stretched, self._in_prompt = source.tokens[:], source._stretched, True
-        self._span = span.cut(position) if position else _Span()
+        self._span, self._shifts = span.cut(position) if position else _Span(), dict(source._shifts)
         self.bookmark()
 
     def take(self, step: Step) -> int:
@@ -87,6 +90,9 @@ class Slot:
         if self._memory.state_bytes:
             self._watch_for_branch(step)
         self.tokens[step.position :] = step.tokens
+        self._shifts = {at: shift for at, shift in self._shifts.items() if at < step.position}
+        if min(step.tokens) < 0:
+            self._shifts |= {at: own for at, own in enumerate(map(shift_after, step.tokens), step.position) if own}
         stretched = len(self.tokens) > (self._memory.steady_positions or len(self.tokens))
         start, self._stretched = self.reusable(step.position) if stretched == self._stretched else 0, stretched
         if start and not self._span.first <= start <= self._span.last:
@@ -115,7 +121,19 @@ class Slot:
         first = max(span.first, end - memory.spare_positions, settle_to * memory.recurrent)
         self._span = _Span() if memory.state_bytes else span
         sizes = piece.position, len(piece.tokens), piece.outputs, span.settled, settle_to
-        return Segment(self._pages.address, self._state.address, *sizes, self._stretched), _Span(first, end, settle_to)
+        segment = Segment(self._pages.address, self._state.address, *sizes, self._stretched, self._placed(piece))
+        return segment, _Span(first, end, settle_to)
+
+    def _placed(self, piece: Step) -> "ctypes.Array[Placed] | None":
+        shift = sum(own for at, own in self._shifts.items() if at < piece.position)
+        if not shift and min(piece.tokens) >= 0:
+            return None
+        rows = (
+            token.picture.rows[token.row].ctypes.data if isinstance(token, PictureToken) else None
+            for token in piece.tokens
+        )
+        placed = map(Placed, rows, places(piece.tokens, piece.position + shift), map(ahead, piece.tokens))
+        return (Placed * len(piece.tokens))(*placed)
 
     def finish(self, piece: Step, span: _Span) -> None:
         self._span = span

@@ -29,6 +29,8 @@ from quantui.models.caches import Held, continued
 from quantui.models.dry_checks import finish_logits
 from quantui.models.experts import Expert, Linear, mix
 from quantui.models.loading import Loader
+from quantui.models.picture_inputs import showing
+from quantui.models.picture_tokens import pass_end
 from quantui.models.registry import model_spec
 from quantui.models.replay import Call
 from quantui.models.skeleton import override
@@ -88,7 +90,7 @@ class TransformersDecoder:
 
     @torch.inference_mode()
     def forward(self, steps: Sequence[Step]) -> Logits:
-        check_steps(steps, self._context, self._shape.vocab)
+        check_steps(steps, self._context, self._shape.vocab, self._shape.hidden)
         states = [self._run(*step[:4]) for step in steps]
         if isinstance(self._head, OutputHead):
             raw = self._head.logits(torch.cat(states).numpy())
@@ -135,15 +137,22 @@ class TransformersDecoder:
         states = []
         while cached < len(slot.tokens):
             count = len(slot.tokens) if stretched and not cached else self._piece(cached, len(slot.tokens))
-            piece = slot.tokens[cached : cached + count]
+            end = pass_end(slot.tokens, cached, min(cached + count, len(slot.tokens)))
             for rotary in self._dynamic:
                 _forget_lengths(rotary)
-            cache = continued(self._loader.model, torch.tensor(piece), cache, keeps)[1]
+            cache = self._continued(slot.tokens[:end], cached, cache, keeps)
             states.append(self._states.pop()[0])
-            cached += len(piece)
+            cached = end
         slot.cache, slot.cached, slot.stretched = cache, cached, stretched
         joined = torch.cat(states)
         return joined[len(joined) - outputs :]
+
+    def _continued(self, tokens: list[int], cached: int, cache: Held | None, keeps: bool) -> Held | None:
+        model = self._loader.model
+        if min(tokens) >= 0:
+            return continued(model, torch.tensor(tokens[cached:]), cache, keeps)[1]
+        with showing(model, tokens, cached, self._loader.device, cache and cache[1]) as arguments:
+            return continued(model, arguments.pop("input_ids")[0], cache, keeps, **arguments)[1]
 
     def _piece(self, cached: int, total: int) -> int:
         if self._structure.caching is Caching.ANY_LENGTH:

@@ -8,6 +8,7 @@ from quantui.backends.drafter import Guess, likeliest
 from quantui.core.errors import QuantUIError
 from quantui.engine.prefixes import shared_length
 from quantui.formats.reader import Checkpoint
+from quantui.models.picture_tokens import plain
 from quantui.sources.source import fetch_side_files
 
 _SAME_TOKENS = 0.99  # Models of one family differ in a few special tokens, and in their padding.
@@ -60,5 +61,6 @@ class DraftModel:
         return self._decoder.reusable(slot, min(shared_length(self._cached[slot], tokens), len(tokens) - 1))
 
     def _step(self, slot: int, tokens: Sequence[int], start: int, end: int, outputs: int, guessed: int) -> Step:
+        """It sees no picture, only placeholders."""
         self._cached[slot][start:] = tokens[start:end]
-        return Step(slot, start, [min(token, self._vocab - 1) for token in tokens[start:end]], outputs, guessed)
+        return Step(slot, start, [min(token, self._vocab - 1) for token in plain(tokens[start:end])], outputs, guessed)

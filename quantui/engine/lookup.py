@@ -50,11 +50,13 @@ class Lookup:
                 self._matches = self._search()
 
     def guesses(self) -> Iterator[tuple[int, float]]:
-        """Without end, if there are any. Each comes with its chance, given that those before it are right."""
+        """Up to a picture, or without end. Each comes with its chance, given that those before it are right."""
         for end, length, resumes in self._matches[:1]:
             period = len(self._tokens) - end  # A copy may run on into itself.
             for ahead in range(sys.maxsize):
-                yield self._tokens[end + ahead % period], self._rate(_Match(end, length + ahead, resumes)).chance
+                if (token := self._tokens[end + ahead % period]) < 0:
+                    return
+                yield token, self._rate(_Match(end, length + ahead, resumes)).chance
 
     def _rate(self, match: _Match) -> HitRate:
         return self._rates[match.resumes][bisect(_LENGTHS, match.length)]

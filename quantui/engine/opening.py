@@ -71,7 +71,7 @@ def open_model(
         return backend, decoder
 
     backend, decoder = opened(checkpoint, context)
-    processor = Processor(checkpoint, backend, context, decoder.general_path, running.chat_template)
+    processor = Processor(checkpoint, backend, context, decoder.general_path, running.chat_template, running.threads)
     if not (running.speculation and decoder.most_drafted):
         return processor, decoder, None
     drafter = DraftModel(opened(draft, reach)[1], reach, min(spec.vocab, small.vocab)) if draft else _own_layer(decoder)

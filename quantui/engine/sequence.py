@@ -18,6 +18,7 @@ from quantui.engine.processor import Processor, Prompt
 from quantui.engine.reply import ExtraSampling, FinishReason, Sampling
 from quantui.engine.request import Accepted, CompletionOutput, Paused, Request
 from quantui.engine.sampler import Sampler, penalized
+from quantui.models.picture_tokens import pass_end, plain
 
 _MOST_SCORED = 64  # Prompt tokens in a pass, when each needs a whole row of logits.
 _RESCORED = 32
@@ -37,7 +38,7 @@ class Sequence:
         prompt, self.opening, self.reader = given.tokens, given.opening, reader
         self.request_id, self.request, self._index, self._processor = request_id, request, index, processor
         self.tokens = [*prompt, *request.continuation]
-        self._prompt_tokens = len(self.tokens)
+        self._prompt_tokens, self._history = len(self.tokens), plain(self.tokens)
         self.computed = self._cached = 0
         """How many of its tokens are in its slot's KV cache."""
         self.finished = self.paused = False
@@ -46,7 +47,7 @@ class Sequence:
         self._scorer: PromptScorer | None = None
         if request.echo and request.top_logprobs is not None:
             first = len(prompt) if request.continuation else 0
-            self._scorer = PromptScorer(processor, self.tokens[:], first, request.top_logprobs)
+            self._scorer = PromptScorer(processor, self._history[:], first, request.top_logprobs)
 
         extra, config = request.extra or ExtraSampling(), processor.config
         if extra.min_tokens is not None:
@@ -92,6 +93,7 @@ class Sequence:
             end = len(self.tokens)
         elif self._scorer:
             end = min(end, needed + _MOST_SCORED)
+        end = pass_end(self.tokens, self.computed, end)
         return Step(slot, self.computed, self.tokens[self.computed : end], max(0, end - needed))
 
     def update(self, step: Step, rows: list[Row], started: float) -> list[CompletionOutput | Paused]:
@@ -144,9 +146,10 @@ class Sequence:
         logits = row.logits if allowed is None else _exact_where_allowed(row, allowed)
         if request.extra:
             logits = penalized(logits, request.extra, self.tokens[self._prompt_tokens :])
-        token = self._sampler.draw(logits, self.tokens, allowed)
+        token = self._sampler.draw(logits, self._history, allowed)
         new = [] if token in self._ends or (reader.guided and token in self._processor.end_tokens) else [token]
         self.tokens += new
+        self._history += new
         completed = len(self.tokens) - self._prompt_tokens
         last, written = not new or completed == self._limit, new if new and reader.take(token) else []
         token_text = self._detokenizer.add(written, last)
@@ -195,7 +198,7 @@ def sequences_of(processor: Processor, request_id: int, request: Request) -> tup
     rules = Rules(prompts[0].phase, request.tool_use, request.constraint, budget)
     with blaming("tools" if request.tool_use and not request.constraint else "response_format"):
         grammars = Grammars(form, rules)
-    numbered = enumerate(prompt for prompt in prompts for _ in range(request.n))
+    numbered = enumerate(prompt for prompt in map(processor.with_picture_tokens, prompts) for _ in range(request.n))
     return accepted, [
         Sequence(processor, request_id, request, *each, accepted.sampling, ReplyReader(form, rules, grammars))
         for each in numbered

@@ -6,20 +6,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from quantui.core.errors import QuantUIError
+from quantui.core.picture_parts import is_picture_part, pictures_in, with_pictures
 from quantui.sources.chat_template import Message, text_of
 
 _ROLES = ("system", "user", "assistant", "tool")
 EMPTY = "The prompt is empty. Write a message."
 
 
-def checked_turns(messages: object) -> list[Message]:
+def checked_turns(messages: Any) -> list[Message]:
     """Each call has an id and a dictionary of arguments, and each result has the id of its call."""
+    messages = with_pictures(messages)
     if not isinstance(messages, list | tuple) or not all(map(_is_turn, messages)):
         raise QuantUIError(
             "The messages are not a conversation. Give a string, or a list of dictionaries "
-            f"with a 'role' ({', '.join(_ROLES)}) and a string or text parts as 'content'."
+            f"with a 'role' ({', '.join(_ROLES)}) and a string, or text and image parts, as 'content'."
         )
-    if not any(text_of(turn).strip() for turn in messages):
+    if not (pictures_in(messages) or any(text_of(turn).strip() for turn in messages)):
         raise QuantUIError(EMPTY)
     turns, unanswered = list[Message](), deque[str]()
     for number, turn in enumerate(messages, 1):
@@ -63,7 +65,7 @@ def _is_turn(turn: object) -> bool:
     if not isinstance(turn, dict) or turn.get("role") not in _ROLES:
         return False
     if isinstance(content := turn.get("content"), list):
-        return all(isinstance(part, dict) and _is_text_part(part) for part in content)
+        return all(isinstance(part, dict) and (_is_text_part(part) or is_picture_part(part)) for part in content)
     return isinstance(content, str) or (content is None and turn["role"] == "assistant")
 
 

@@ -10,7 +10,9 @@ Held = tuple[str, Any]
 """A cache, and the name by which its model takes it back."""
 
 
-def continued(model: Any, tokens: Tensor, held: Held | None, keep: bool = True) -> tuple[Tensor, Held | None]:
+def continued(
+    model: Any, tokens: Tensor, held: Held | None, keep: bool = True, **more: Any
+) -> tuple[Tensor, Held | None]:
     """The logits after each of `tokens`, and the cache that now holds them too."""
-    output = model(input_ids=tokens[None], use_cache=keep, **dict([held] if held else []))
+    output = model(input_ids=tokens[None], use_cache=keep, **dict([held] if held else []), **more)
     return output.logits, next(((name, output[name]) for name in _NAMES if name in output), None)

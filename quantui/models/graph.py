@@ -68,6 +68,9 @@ class Lookup(NamedTuple):
     """The token's row of a table."""
 
     table: Weight
+    picture_factor: float = 1
+    """A picture's token has a row of its own, times this. With 0 it takes the table's `picture_row`."""
+    picture_row: int = 0
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ class Turns(NamedTuple):
     """RoPE's cosines, then its sines, from the config's `rope_parameters` for this type of layer, if it has several."""
 
     layer_type: str | None
+    axes: tuple[int, ...] = ()
+    """Under M-RoPE, which of a token's three places turns each pair."""
 
 
 class Norm(NamedTuple):
@@ -184,6 +189,8 @@ class Attend(NamedTuple):
 
     scale: float
     sinks: Floats | None = None
+    sees_ahead: bool = False
+    """Whether a picture's token also sees the later ones of its run."""
 
 
 class Convolve(NamedTuple):

@@ -1,6 +1,6 @@
 """The words in which a family describes its graph. They check every size, since the kernels trust them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from quantui.models import graph
@@ -33,6 +33,10 @@ class Builder:
         self.epsilon = float(config["norm_eps" if "rms_norm_eps" not in config else "rms_norm_eps"])
         self.norm_offset = 0.0
         """What norms add to their weights."""
+        self.sees_ahead = False
+        """Whether attention from here on lets a picture's tokens see each other."""
+        self.mrope_section: Sequence[int] = ()
+        """How many of RoPE's pairs go by time, by row and by column. They take turns."""
         self._biased: set[str] = set()
         self._nodes: list[Node] = []
         self._turns: dict[tuple[str | None, int], Value] = {}
@@ -76,9 +80,15 @@ class Builder:
         _require_sizes(*shape)
         return Floats(self.prefix + name, shape, offset)
 
-    def embed(self, factor: float = 1, module: str = EMBEDDING, shape: tuple[int, int] | None = None) -> Value:
-        table = self.weight(module, *shape or (self.config["vocab_size"], self.hidden))
-        return self.times(self.add(graph.Lookup(table), table.shape[1]), factor)
+    def embed(self, factor: float = 1, scales_pictures: bool = True) -> Value:
+        table = self.weight(EMBEDDING, self.config["vocab_size"], self.hidden)
+        return self.times(self.add(graph.Lookup(table, 1 if scales_pictures else 1 / factor), self.hidden), factor)
+
+    def look_up(self, module: str, rows: int, width: int) -> Value:
+        """In a second table, where a picture's tokens count as padding."""
+        padding = self.config.get("pad_token_id")
+        row = padding if type(padding) is int and 0 <= padding < rows else 0
+        return self.add(graph.Lookup(self.weight(module, rows, width), 0, row), width)
 
     def finish(self, x: Value, norm: str = FINAL_NORM, factor: float = 1, logit_cap: float | None = None) -> Graph:
         self.norm(x, norm, factor=factor)
@@ -126,7 +136,9 @@ class Builder:
         width = int(head_dim * share)
         require(0 < width <= head_dim and width % 2 == 0 and x.width % head_dim == 0)
         if (key := (layer_type, width)) not in self._turns:
-            self._turns[key] = self.add(graph.Turns(layer_type), width)
+            section = self.mrope_section
+            axes = tuple(pair % 3 if pair < 3 * section[pair % 3] else 0 for pair in range(width // 2) if section)
+            self._turns[key] = self.add(graph.Turns(layer_type, axes), width)
         return self.add(graph.Rotate(head_dim, neighbours), x.width, x, self._turns[key])
 
     def remember(self, heads: int, keys: Value, values: Value | int, window: int = 0) -> Value:
@@ -141,7 +153,7 @@ class Builder:
         held = self._nodes[cache.node].operation
         assert isinstance(held, graph.Remember)
         require(queries.width == self.heads * held.key_dim and self.heads % held.heads == 0)
-        operation = graph.Attend(float(held.key_dim**-0.5 if scale is None else scale), sinks)
+        operation = graph.Attend(float(held.key_dim**-0.5 if scale is None else scale), sinks, self.sees_ahead)
         return self.add(operation, self.heads * held.value_dim, queries, cache)
 
     def convolve(self, x: Value, module: str, taps: int, bias: bool = False, curve: Curve = Curve.IDENTITY) -> Value:

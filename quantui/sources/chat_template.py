@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import TemplateError
 
 from quantui.core.errors import QuantUIError
+from quantui.core.picture_parts import pictures_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Message = Mapping[str, Any]
-"""A `role`, a `content` that is a string or a list of text parts, and whatever else a template may read."""
+"""A `role`, a `content` that is a string or a list of parts, and whatever else a template may read."""
 
 # Stands in for a message's words. Digits survive a template's changes of case, trimming and escaping.
 _STAND_IN = "7305{:07d}9146"
@@ -47,13 +48,15 @@ class Chat:
 class ChatTemplate:
     """Every message's words reach the text, or `QuantUIError` says why not. With no template, they are paragraphs."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime | None = None) -> None:
-        """`now` stands in for the clock, in a template that prints the date."""
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, now: datetime | None = None, reserved: Sequence[str] = ()
+    ) -> None:
+        """`now` stands in for the clock, in a template that prints the date. `reserved` count as special tokens."""
         self._tokenizer, self._now = tokenizer, now
         templates = tokenizer.chat_template or ""
         self.source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         added = tokenizer.added_tokens_decoder.values()
-        special = [token.content for token in added if token.special]
+        special = [*reserved, *(token.content for token in added if token.special)]
         tags = tokenizer.chat_control_tokens or [
             token.content for token in added if token.content.startswith(("<", "[")) and token.content in self.source
         ]
@@ -86,20 +89,24 @@ class ChatTemplate:
 
         # A model writes tags such as <think> in its own turns, and its template looks for them there.
         messages = [
-            _marked(message, self._special if message["role"] == "assistant" else self._control)
-            | {key: _marked(value, self._control) for key, value in message.items() if key == "tool_calls"}
+            marked(message, self._special if message["role"] == "assistant" else self._control)
+            | {key: marked(value, self._control) for key, value in message.items() if key == "tool_calls"}
             for message in chat.messages
         ]
-        tools, keywords = _marked([chat.tools, dict(chat.keywords)], self._control)
-        if (marked := replace(chat, messages=messages, tools=tools, keywords=keywords)) == chat:
-            return self._tokenizer.encode(text, add_special_tokens=not self.source, verbose=False)
+        tools, keywords = marked([chat.tools, dict(chat.keywords)], self._control)
+        if (guarded := replace(chat, messages=messages, tools=tools, keywords=keywords)) == chat:
+            return self._tokenizer.encode(self._expanded(chat, text), add_special_tokens=not self.source, verbose=False)
         try:
-            return self._opening() + encode_marked_chat(self._tokenizer, self._apply(marked))
+            return self._opening() + encode_marked_chat(self._tokenizer, self._expanded(chat, self._apply(guarded)))
         except ValueError as error:
             raise QuantUIError(
                 f"A message holds a special token that the model's tokenizer cannot spell as text ({error}). "
                 "Leave it out of the message."
             ) from error
+
+    def _expanded(self, chat: Chat, text: str) -> str:
+        """What is tokenized, of the text that the template wrote."""
+        return text
 
     def _opening(self) -> list[int]:
         """What the tokenizer puts before a text. A template writes its own."""
@@ -137,7 +144,7 @@ class ChatTemplate:
     def _may_keep_parts(self, messages: Sequence[Message]) -> bool:
         """Not if they could be joined into a control token."""
         lists = [message["content"] for message in messages if isinstance(message.get("content"), list)]
-        joined = ("".join(part["text"].strip() for part in parts) for parts in lists if len(parts) > 1)
+        joined = ("".join(part.get("text", "").strip() for part in parts) for parts in lists if len(parts) > 1)
         return bool(lists) and not any(map(self._control.search, joined))
 
     def check_keywords(self, keywords: Mapping[str, Any]) -> None:
@@ -174,7 +181,7 @@ class ChatTemplate:
 
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)
 
 
 def surely_exceeds(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) -> bool:
@@ -193,14 +200,14 @@ def surely_exceeds(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) ->
     return False
 
 
-def _marked(value: Any, control: re.Pattern[str]) -> Any:
+def marked(value: Any, control: re.Pattern[str]) -> Any:
     """Keys too, which transformers leaves alone, since a tool's are the user's text."""
     from transformers.utils.chat_template_utils import mark_control_tokens
 
     if isinstance(value, Mapping):
-        return {_marked(key, control): _marked(each, control) for key, each in value.items()}
+        return {marked(key, control): marked(each, control) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_marked(each, control) for each in value]
+        return [marked(each, control) for each in value]
     return mark_control_tokens(value, control)
 
 
@@ -225,6 +232,8 @@ def _forms(messages: Sequence[Message], as_given: bool) -> Iterator[set[str] | N
 
 def _reshaped(messages: Sequence[Message], in_parts: set[str] | None) -> Sequence[Message]:
     def reshaped(message: Message, as_parts: bool) -> Message:
+        if pictures_in([message]):
+            return message
         text = text_of(message)
         return {**message, "content": [{"type": "text", "text": text}] if as_parts else text}
 
@@ -238,7 +247,10 @@ def _with_stand_ins(message: Message, numbers: Iterator[int]) -> Message:
     content = message.get("content") or ""
     if isinstance(content, str):
         return {**message, "content": stand_in(content)}
-    return {**message, "content": [{**part, "text": stand_in(part["text"])} for part in content]}
+    return {
+        **message,
+        "content": [{**part, "text": stand_in(part["text"])} if "text" in part else part for part in content],
+    }
 
 
 def _lost(trial: Sequence[Message], text: str) -> list[int]:

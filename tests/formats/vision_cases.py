@@ -43,7 +43,7 @@ _IMAGES = {
 @torch.no_grad()
 def save_vision_model(folder, family, **overrides):
     """Returns the model in float32. It has no tokenizer yet."""
-    config = AutoConfig.for_model(family, **json.loads(json.dumps(VISION[family] | overrides)))
+    config = AutoConfig.for_model(family, **json.loads(json.dumps(VISION.get(family, {}) | overrides)))
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = AutoModelForImageTextToText.from_config(config)
@@ -65,5 +65,5 @@ def save_vision_model(folder, family, **overrides):
         saved = load_file(file := folder / "model.safetensors")
         renamed = {name.replace("tower.", "tower.vision_model."): each.clone() for name, each in saved.items()}
         save_file(renamed, file, {"format": "pt"})
-    (folder / "preprocessor_config.json").write_text(json.dumps(_IMAGES[family]))
+    (folder / "preprocessor_config.json").write_text(json.dumps(_IMAGES.get(family, {})))
     return AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)

@@ -3,10 +3,11 @@
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from quantui.core.units import format_size
-from quantui.formats.gguf.modelfile import projectors_in
+from quantui.formats.gguf.modelfile import is_projector, projectors_in
 from quantui.formats.gguf.towers import TOWERS, Tower, TowerTensor, Unsupported
 from quantui.sources.gguf_header import ALIGNMENT, SUFFIX
 from quantui.sources.headers import ITEM_BYTES, read_config
@@ -53,7 +54,7 @@ def projector_of(source: Source, name: str, width: int) -> tuple[Projector | Non
     if not source.config.get("vision_config"):
         return None, warnings
     try:
-        tower = _tower(source, width)
+        tower = tower_of(source, width)
         found = _find(source, tower)
     except Unsupported as reason:
         return None, [f"The vision tower is left out, since {reason}. The result takes no pictures.", *warnings]
@@ -69,17 +70,34 @@ def projector_of(source: Source, name: str, width: int) -> tuple[Projector | Non
     return Projector(f"mmproj-{name}-{kind}{SUFFIX}", kind, Tower(keys, typed, tower.in_ollama)), warnings
 
 
-def _tower(source: Source, width: int) -> Tower:
+def projector_beside(source: Source) -> str | None:
+    """The name of the `mmproj` file in a GGUF result's folder, or in its repo on the Hub."""
+    files = [path.name for path in projectors_in(source.folder)] or (source._hub_files if source.revision else ())
+    return next((name for name in files if is_projector(name) and name.endswith(SUFFIX)), None)
+
+
+def image_settings(folder: Path) -> Any:
+    """Those of a model's image processor, from either of the files that may hold them."""
+    own, of_processor = (
+        read_config(path) if (path := folder / file).is_file() else {}
+        for file in ("preprocessor_config.json", "processor_config.json")
+    )
+    return of_processor.get("image_processor", own)
+
+
+def in_tower(name: str) -> str:
+    """A tensor's name, on disk or in transformers' model, as `towers` has it."""
+    return _TOWER.sub("tower.", name.removeprefix("model."))
+
+
+def tower_of(source: Source, width: int) -> Tower:
     family = TOWERS.get(str(source.config.get("model_type")))
     if family is None:
         raise Unsupported("QuantUI cannot write one of this family")
-    own, of_processor = (
-        read_config(path) if (path := source.folder / file).is_file() else {}
-        for file in ("preprocessor_config.json", "processor_config.json")
-    )
+    images = image_settings(source.folder)
     try:
         vision = {**family.defaults, **source.config["vision_config"]}
-        tower = family.describe(vision, source.config, of_processor.get("image_processor", own), width)
+        tower = family.describe(vision, source.config, images, width)
         if not all(map(_is_storable, tower.keys.values())) or not all(tower.keys["vision.image_std"]):
             raise ValueError
     except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
@@ -98,7 +116,7 @@ def _find(source: Source, tower: Tower) -> dict[str, TowerTensor]:
     names = list(source.tensors)
     if source.quantized:  # A packed weight goes by other names, and its shape shows only when it is read.
         names += [f"{name.rpartition('.')[0]}.weight" for name in names if not name.endswith(".bias")]
-    real = {_TOWER.sub("tower.", name.removeprefix("model.")): name for name in names}
+    real = {in_tower(name): name for name in names}
     found = {}
     for theirs, tensor in tower.tensors.items():
         if tensor.source not in real:

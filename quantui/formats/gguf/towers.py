@@ -50,6 +50,8 @@ class TowerTensor(NamedTuple):
     """Its type, where mtmd needs a certain one."""
     change: Callable[[Tensor], Tensor] | None = None
     changed_shape: tuple[int, ...] | None = None
+    restore: Callable[..., Tensor] | None = None
+    """Undoes `change`, from all the file's tensors that have this source."""
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -94,7 +96,9 @@ def _gemma3(vision: Config, config: Config, images: Config, output: int) -> Towe
     own = "multi_modal_projector.mm_"
     # mtmd transposes it, which not every backend can do in bf16.
     tensors["mm.input_projection.weight"] = TowerTensor(f"{own}input_projection_weight", (width, output), "F16")
-    tensors["mm.soft_emb_norm.weight"] = TowerTensor(f"{own}soft_emb_norm.weight", (width,), "", lambda norm: norm + 1)
+    tensors["mm.soft_emb_norm.weight"] = TowerTensor(
+        f"{own}soft_emb_norm.weight", (width,), change=lambda norm: norm + 1, restore=lambda norm: norm - 1
+    )
     return Tower(keys, tensors)
 
 
@@ -132,7 +136,12 @@ def _qwen3_5(vision: Config, config: Config, images: Config, output: int) -> Tow
     def frame(number: int) -> TowerTensor:
         """ggml has no convolution over time, so it adds up one for each of two frames."""
         whole, one = (width, _COLOURS, 2, patch, patch), (width, _COLOURS, patch, patch)
-        return TowerTensor("tower.patch_embed.proj.weight", whole, "F32", lambda both: both[:, :, number], one)
+        return TowerTensor("tower.patch_embed.proj.weight", whole, "F32", lambda both: both[:, :, number], one, joined)
+
+    def joined(first: Tensor, second: Tensor) -> Tensor:
+        import torch  # The plan imports this file.
+
+        return torch.stack([first, second], 2)
 
     tensors = {"v.patch_embd.weight": frame(0), "v.patch_embd.weight.1": frame(1)}
     tensors["v.patch_embd.bias"] = TowerTensor("tower.patch_embed.proj.bias", (width,))
@@ -163,10 +172,15 @@ def _gemma4(vision: Config, config: Config, images: Config, output: int) -> Towe
     def as_convolution(linear: Tensor) -> Tensor:
         return linear.unflatten(1, (patch, patch, _COLOURS)).permute(0, 3, 1, 2)
 
+    def as_linear(convolution: Tensor) -> Tensor:
+        return convolution.permute(0, 2, 3, 1).flatten(1)
+
     own, kernel = "tower.patch_embedder", (width, _COLOURS, patch, patch)
     linear, table = (width, _COLOURS * patch**2), (2, vision["position_embedding_size"], width)
     tensors = {
-        "v.patch_embd.weight": TowerTensor(f"{own}.input_proj.weight", linear, "F32", as_convolution, kernel),
+        "v.patch_embd.weight": TowerTensor(
+            f"{own}.input_proj.weight", linear, "F32", as_convolution, kernel, as_linear
+        ),
         "v.position_embd.weight": TowerTensor(f"{own}.position_embedding_table", table, "F32"),
         "mm.input_projection.weight": TowerTensor("embed_vision.embedding_projection.weight", (output, width)),
     }

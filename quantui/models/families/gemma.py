@@ -8,11 +8,11 @@ _LOOKS_AHEAD = "QuantUI's own decoder only looks back."
 
 
 def gemma3(g: Builder) -> Graph:
-    config, g.norm_offset = g.config, 1
+    config, g.norm_offset, g.sees_ahead = g.config, 1, True
     require(not config.get("use_bidirectional_attention"), _LOOKS_AHEAD)
     require(not config.get("attn_logit_softcapping"), "QuantUI's own decoder does not cap attention's scores.")
     attention_biases(g)
-    x, scale = g.embed(g.hidden**0.5), config["query_pre_attn_scalar"] ** -0.5
+    x, scale = g.embed(g.hidden**0.5, scales_pictures=False), config["query_pre_attn_scalar"] ** -0.5
     for _ in g.blocks():
         mixed = mixed_heads(g, projections(g, g.norm(x, "input_layernorm")), norms=QK_NORMS, scale=scale)
         x = g.sum(x, g.norm(output(g, mixed), "post_attention_layernorm"))
@@ -24,10 +24,11 @@ def gemma4(g: Builder) -> Graph:
     config = g.config
     require(config.get("use_bidirectional_attention") != "all", _LOOKS_AHEAD)
     attention_biases(g)
-    x, caches = g.embed(g.hidden**0.5), dict[str | None, Value]()
+    x, caches = g.embed(g.hidden**0.5, scales_pictures=False), dict[str | None, Value]()
     extras = _per_layer_inputs(g, x)
     for block in g.blocks():
         shares = block >= config["num_hidden_layers"] - config["num_kv_shared_layers"]
+        g.sees_ahead = g.layer_type == "sliding_attention"
         mixed = _attention(g, g.norm(x, "input_layernorm"), caches, shares)
         x = g.sum(x, g.norm(mixed, "post_attention_layernorm"))
         inner = config["intermediate_size"] * (2 if shares and config["use_double_wide_mlp"] else 1)
@@ -49,7 +50,7 @@ def _per_layer_inputs(g: Builder, x: Value) -> list[Value]:
         return []
     rows = g.config["vocab_size_per_layer_input"]
     require(rows >= g.config["vocab_size"], "Its per-layer embeddings lack some tokens.")
-    own = g.embed(size**0.5, "model.embed_tokens_per_layer", (rows, blocks * size))
+    own = g.times(g.look_up("model.embed_tokens_per_layer", rows, blocks * size), size**0.5)
     projected = g.times(g.linear(x, "model.per_layer_model_projection", blocks * size), g.hidden**-0.5)
     both = g.sum(g.norm(projected, "model.per_layer_projection_norm", size), own, 0.5**0.5, 0.5**0.5)
     return both.split(*[size] * blocks)

@@ -24,7 +24,7 @@ DESCRIPTIONS: dict[str, Callable[[Builder], Graph]] = {
 }
 # Given text alone, each of these is its text model and nothing more.
 WRAPPERS: tuple[str, ...] = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "kimi_k2", "kimi_k25")
-WRAPPERS += ("lfm2_vl", "mistral3", "idefics3", "smolvlm")
+WRAPPERS += ("lfm2_vl", "mistral3", "idefics3", "smolvlm", "llava", "llava_next")
 _MALFORMED = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError)  # A config may hold anything.
 
 

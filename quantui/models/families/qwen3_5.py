@@ -14,6 +14,7 @@ from quantui.models.graph import Curve, Graph, Norm, Value
 from quantui.models.graph_builder import Builder
 
 _UNIT_LENGTH_EPSILON = 1e-6
+_MROPE_SECTION = (11, 11, 10)
 
 
 def qwen3_5(g: Builder) -> Graph:
@@ -31,6 +32,7 @@ def block(g: Builder, x: Value, linear: bool) -> Value:
 
 def _attention(g: Builder, x: Value) -> Value:
     attention_biases(g)
+    g.mrope_section = g.config["rope_parameters"].get("mrope_section") or _MROPE_SECTION
     kv_heads, size = head_sizes(g)
     both = g.weight("self_attn.q_proj", 2 * g.heads * size, g.hidden)
     queries, gate = (g.times_weight(x, both.rows(first, size, g.heads, 2 * size)) for first in (0, size))
