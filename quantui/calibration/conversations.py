@@ -2,17 +2,22 @@
 
 import ast
 import json
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from quantui.calibration.columns import CONTENT_KEYS, ROLE_ALIASES, ROLE_KEYS, ROLES, folded, is_blank, is_objects
 from quantui.calibration.notes import Notes, listed
+from quantui.calibration.picture_cells import HeldPicture
 from quantui.calibration.text import clean_text
 from quantui.core.errors import QuantUIError
+from quantui.core.picture_parts import is_picture_part
 
 Messages = list[dict[str, Any]]
 
+PARTS = "Parts"
+"""The key of a message's texts and picture parts, if it has the latter. A row's own keys are in lower case."""
 _INSTEAD_OF_CONTENT = {"tool_calls", "reasoning_content", "reasoning", "thinking", "refusal"}
 
 
@@ -20,6 +25,17 @@ _INSTEAD_OF_CONTENT = {"tool_calls", "reasoning_content", "reasoning", "thinking
 class Conversation:
     messages: Messages
     tools: list[dict[str, Any]] | None = None
+    parts: Sequence[Sequence[str | HeldPicture]] = ()
+    """Each message's content with its pictures, if there are any. `messages` is for a model that takes none."""
+    caption: str | None = None
+    """If the row had only this text beside its pictures, and the messages are made up round it."""
+
+    @property
+    def pictures(self) -> list[HeldPicture]:
+        return [part for parts in self.parts for part in parts if isinstance(part, HeldPicture)]
+
+    def without_pictures(self) -> "str | Conversation":
+        return replace(self, parts=()) if self.caption is None else self.caption
 
     @property
     def dialogue(self) -> str:
@@ -86,7 +102,10 @@ def _message(turn: dict[str, Any], where: str, notes: Notes) -> dict[str, Any]:
         content = ""
     elif is_objects(content):
         parts = list(map(folded, content))
-        notes.leave_out(f"messages.content.{key}" for part in parts for key in part if key not in ("type", "text"))
+        others = (key for part in parts if not _shows_picture(part) for key in part if key not in ("type", "text"))
+        notes.leave_out(f"messages.content.{key}" for key in others)
+        if any(map(_shows_picture, parts)):
+            message[PARTS] = [part if _shows_picture(part) else as_text(part.get("text"), where) for part in parts]
         content = "".join(str(part.get("text", "")) for part in parts)
     if not isinstance(role, str) or not isinstance(content, str):
         raise QuantUIError(
@@ -99,8 +118,13 @@ def _message(turn: dict[str, Any], where: str, notes: Notes) -> dict[str, Any]:
         raise QuantUIError(f"{where} has a message with the role {role!r:.40}. Use one of {', '.join(ROLES)}.")
     if is_objects(calls := parsed(message.get("tool_calls"))):
         message["tool_calls"] = list(map(_tool_call, calls))
-    others = {key: value for key, value in message.items() if not is_blank(value)}
-    return {"role": role, "content": clean_text(content, where), **others}
+    rest = {key: value for key, value in message.items() if not is_blank(value)}
+    return {"role": role, "content": clean_text(content, where), **rest}
+
+
+def _shows_picture(part: dict[str, Any]) -> bool:
+    """Qwen's parts have no type."""
+    return is_picture_part(part) or part.keys() == {"image"}
 
 
 def _tool_call(call: dict[str, Any]) -> dict[str, Any]:

@@ -5,21 +5,27 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from quantui.calibration.conversations import Conversation
 from quantui.calibration.notes import Notes
+from quantui.calibration.picture_cells import HeldPicture
 from quantui.calibration.rows import Document
 from quantui.calibration.text import CHUNK_CHARACTERS
 from quantui.core.errors import QuantUIError
+from quantui.core.picture_parts import pictures_in
+from quantui.models.picture_table import PictureTable
 from quantui.sources.chat_template import Chat, ChatTemplate
+from quantui.sources.picture_template import PictureTemplate
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _SEPARATOR = "\n\n"
 _REFUSED = "Some conversations were used as plain text."
+_UNSEEN = "Some rows were used without their pictures."
 _WORD_END = re.compile(r"(?<=[^\W\d_])\W")
 _CONTEXT_CHARACTERS = 2_048  # well beyond the longest token of any vocabulary
 _CUTS_TRIED = 32
@@ -27,8 +33,11 @@ _MOST_AT_ONCE = 131_072  # characters, each of which costs a tokenizer hundreds 
 
 
 class Encoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", now: datetime | None = None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", now: datetime | None = None, pictures: PictureTable | None = None
+    ) -> None:
+        """Without a table to number them in, pictures are left out."""
+        self._tokenizer, self._now, self.pictures = tokenizer, now, pictures
         adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self.opening: list[int] = [cast(int, tokenizer.bos_token_id)] if adds_bos else []
         """What the tokenizer puts before every real input."""
@@ -43,6 +52,11 @@ class Encoder:
         yield from tokens
 
     def whole_document(self, document: Document, notes: Notes) -> Iterator[int]:
+        if isinstance(document, Conversation) and document.pictures:
+            if shown := self.with_pictures(document, notes):
+                return iter(shown)
+            if not (document := document.without_pictures()):
+                return iter(())
         if isinstance(document, str):
             return self.stream(chunked(document.rstrip("\n") + _SEPARATOR))
         if self.template:
@@ -56,6 +70,31 @@ class Encoder:
                     notes.remark(f"{_REFUSED} {str(error).rpartition('. ')[0]}.")
         notes.leave_out(_extra_fields(document))
         return self.stream(chunked(document.as_paragraphs()))
+
+    def with_pictures(self, conversation: Conversation, notes: Notes) -> list[int] | None:
+        """None if the model cannot be shown them, and then `notes` say why."""
+        if not (table := self.pictures) or not table.source.config.get("vision_config"):
+            notes.leave_out(picture.column for picture in conversation.pictures)
+            if conversation.caption == "":
+                notes.remark("The model takes only text, so pictures that come with none are of no use.")
+            return None
+        try:
+            messages = [
+                message | {"content": [_part(each) for each in parts if each]}
+                for message, parts in zip(conversation.messages, conversation.parts, strict=True)
+            ]
+            chat = Chat(messages, conversation.tools, add_generation_prompt=messages[-1]["role"] == "user")
+            tokens = self._picture_template.encode(chat)
+            return table.processor.filled(tokens, [table.tokens(each) for each in pictures_in(messages)])
+        except QuantUIError as error:
+            if not any(remark.startswith(_UNSEEN) for remark in notes.remarks):
+                notes.remark(f"{_UNSEEN} {error}")
+            return None
+
+    @cached_property
+    def _picture_template(self) -> PictureTemplate:
+        assert self.pictures
+        return PictureTemplate(self._tokenizer, self.pictures.processor, self._now)
 
     def _ignored_fields(self, template: ChatTemplate, chat: Chat, text: str) -> Iterator[str]:
         """Those without which the template writes the same text."""
@@ -104,6 +143,10 @@ class Encoder:
 
 def chunked(text: str) -> Iterator[str]:
     return (text[start : start + CHUNK_CHARACTERS] for start in range(0, len(text), CHUNK_CHARACTERS))
+
+
+def _part(part: str | HeldPicture) -> dict[str, Any]:
+    return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part.read()}
 
 
 def _extra_fields(chat: Chat | Conversation) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Literal
 
 from quantui.calibration import workbook
 from quantui.core.errors import QuantUIError
+from quantui.core.pictures import SUFFIXES
 
 FileKind = Literal["text", "jsonl", "json", "csv", "workbook", "arrow"]
 
@@ -39,6 +40,10 @@ def kind_of(path: Path) -> FileKind:
     return KINDS.get(data_suffix(path), "text")
 
 
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
 def has_configs(folder: Path) -> bool:
     """Whether a dataset card says which files make which config and split."""
     card = folder / "README.md"
@@ -52,9 +57,15 @@ def data_files(folder: Path, split: str | None) -> tuple[list[Path], list[Path]]
         raise QuantUIError(f"{folder} holds over {MAX_FILES:,} files. Give a folder of just the data.")
     data = [path for path in files if data_suffix(path) in KINDS and not _is_blank(path)]
     data = [path for path in data if not path.name.lower().startswith(_ABOUT_THE_DATA)]
+    pictures = list(filter(is_picture, files))
+    captions = {path.with_suffix(".txt") for path in pictures}
+    if captions.issuperset(data):
+        data, files = pictures, [path for path in files if path not in captions]
+    elif any(kind_of(path) != "text" for path in data):  # Its rows may name them.
+        files = [path for path in files if not is_picture(path)]
     if not data:
         raise QuantUIError(
-            f"{folder} holds no text, Markdown, JSON, CSV, Excel or Parquet file. Choose another folder."
+            f"{folder} holds no text, Markdown, JSON, CSV, Excel or Parquet file, nor any picture. Choose another."
         )
 
     def in_split(*names: str) -> list[Path]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from quantui.calibration import columns
@@ -29,6 +30,8 @@ from quantui.calibration.conversations import (
 )
 from quantui.calibration.nesting import unnested
 from quantui.calibration.notes import Notes, listed
+from quantui.calibration.picture_cells import held_in, with_held_pictures
+from quantui.calibration.picture_turns import illustrated
 from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy
 
@@ -45,10 +48,12 @@ class ParsedRow:
     document: Document | None
 
 
-def documents(rows: Rows, column: str | None, source: str, notes: Notes) -> Iterator[Document]:
-    """The document in each row that has one."""
+def documents(
+    rows: Rows, column: str | None, source: str, notes: Notes, folders: tuple[Path, ...] = ()
+) -> Iterator[Document]:
+    """The document in each row that has one. Rows may name pictures in `folders`."""
     empty = True
-    for entry in entries((each for each in rows if each[1]), column, notes, as_prompts=False):
+    for entry in entries((each for each in rows if each[1]), column, notes, as_prompts=False, folders=folders):
         if entry.document:
             empty = False
             yield entry.document
@@ -56,14 +61,20 @@ def documents(rows: Rows, column: str | None, source: str, notes: Notes) -> Iter
         raise QuantUIError(f"{source} is empty: no row holds any text. Choose another source or column.")
 
 
-def entries(rows: Rows, column: str | None, notes: Notes, *, as_prompts: bool) -> Iterator[ParsedRow]:
+def entries(
+    rows: Rows, column: str | None, notes: Notes, *, as_prompts: bool, folders: tuple[Path, ...] = ()
+) -> Iterator[ParsedRow]:
     """One for every row. `as_prompts` makes each document a conversation, and leaves out the columns of answers."""
-    rows, column = unnested(rows, column, notes)
-    sample, rows = columns.sampled(rows)
+
+    def holding(rows: Rows) -> Rows:
+        return rows if as_prompts else with_held_pictures(rows, column, folders)
+
+    rows, column = unnested(holding(rows), column, notes)
+    sample, rows = columns.sampled(holding(rows))
     guessed = None
     if sample and not column and not any(names_content(row) for _, row in sample):
         guessed = columns.text_column([row for _, row in sample])
-        if guessed is None:
+        if guessed is None and not all(_is_only_pictures(row) for _, row in sample):
             raise QuantUIError(
                 f"{sample[0][0]} is not a text, Alpaca, ShareGPT or messages row, and has no single column of text. "
                 f"Its columns are {listed(sample[0][1])}. Choose one {_how_to_choose(as_prompts)}"
@@ -76,7 +87,9 @@ def entries(rows: Rows, column: str | None, notes: Notes, *, as_prompts: bool) -
     usual = {*chain.from_iterable(row for _, row in sample if is_complete(row))}
     for where, row in rows:
         if is_complete(row):
-            yield _Fields(row, where, notes, as_prompts).entry(wanted)
+            yield _Fields(row, where, notes, as_prompts, folders).entry(wanted)
+        elif _is_only_pictures(row):
+            yield _Fields(row, where, notes, as_prompts, folders).entry(None)
         elif all(key in usual or is_blank(value) for key, value in row.items()):  # Many writers leave out a null.
             yield ParsedRow(row, "", None)
         else:
@@ -84,6 +97,12 @@ def entries(rows: Rows, column: str | None, notes: Notes, *, as_prompts: bool) -
                 f"{where} has no column {wanted or ('prompt' if as_prompts else 'text')!r}. Its columns are "
                 f"{listed(row)}. Name one that every row has, {_how_to_choose(as_prompts)}"
             )
+
+
+def _is_only_pictures(row: Row) -> bool:
+    """Beside labels and numbers."""
+    texts = (str(value) for value in row.values() if isinstance(value, str | list | dict))
+    return any(map(held_in, row.values())) and not any(map(columns.is_prose, texts))
 
 
 def _beside_numbering(sample: list[Row]) -> str | None:
@@ -100,9 +119,10 @@ def _beside_numbering(sample: list[Row]) -> str | None:
 class _Fields:
     """One row. Whatever is not taken from it is named as unused."""
 
-    def __init__(self, row: Row, where: str, notes: Notes, as_prompts: bool) -> None:
+    def __init__(self, row: Row, where: str, notes: Notes, as_prompts: bool, folders: tuple[Path, ...]) -> None:
         self._row, self._where, self._notes, self._as_prompts = row, where, notes, as_prompts
-        self._left = {key: value for key, value in row.items() if not is_blank(value)}
+        self._pictures, self._folders = [each for value in row.values() for each in held_in(value)], folders
+        self._left = {key: value for key, value in row.items() if not is_blank(value) and not held_in(value)}
         self._keys = {fold(key): key for key in reversed(self._left)}
 
     def entry(self, column: str | None) -> ParsedRow:
@@ -114,6 +134,9 @@ class _Fields:
             document = self._conversation(self._exchange(prompts, answer))
         else:
             document = None
+        document = illustrated(document, self._pictures, self._where, self._folders)
+        if self._as_prompts and isinstance(document, Conversation):
+            self._notes.leave_out(picture.column for picture in document.pictures)
         if document:
             self._notes.leave_out(self._left)
         return ParsedRow(self._row, key or column or "", document)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from quantui.calibration.checks import all_seen, check_scoring, too_short_to_score
 from quantui.calibration.encoder import Encoder, chunked
 from quantui.calibration.notes import Notes
+from quantui.calibration.picture_scoring import picture_windows
 from quantui.calibration.rows import Document
 from quantui.calibration.seen import Seen
 from quantui.calibration.sources import TextSource
@@ -30,6 +31,8 @@ class Selection:
     name: str
     windows: Tokens
     warnings: list[str]
+    scored: NDArray[np.bool_] | None = None
+    """Which tokens count, if not all: neither those of a picture nor padding."""
 
 
 def builtin_windows(encoder: Encoder, name: str, count: int, length: int, seen: Seen) -> Selection:
@@ -43,6 +46,9 @@ def builtin_windows(encoder: Encoder, name: str, count: int, length: int, seen: 
 def source_windows(encoder: Encoder, typed: str, count: int, length: int, seen: Seen) -> Selection:
     """Up to `count` windows. A text shorter than one window is taken whole."""
     source, notes, unseen = check_scoring(typed).source, Notes(), _Unseen(seen)
+    name = source.name if source.kind == "hub" else source.path.name
+    if found := picture_windows(encoder, source, count, length, seen, notes):
+        return Selection(name, *found)
     parts, whole = _read(source, count * length, notes)
     texts = [_tokens(encoder, source, part, unseen, notes) for part in parts]
     total, remarks = sum(map(len, texts)), notes.sentences(source.name)
@@ -57,7 +63,6 @@ def source_windows(encoder: Encoder, typed: str, count: int, length: int, seen: 
         windows = _spread(texts[0], count, length, _LEAST_STRIDE)
     else:
         windows = _shared(texts, min(count, total // length), length)
-    name = source.name if source.kind == "hub" else source.path.name
     return Selection(name if whole else f"the start of {name}", windows, warnings)
 
 
@@ -101,7 +106,7 @@ def _read(source: TextSource, tokens: int, notes: Notes) -> tuple[list[list[Docu
     taken, whole = [], True
     for part in parts:
         documents, size = [], 0
-        pieces = chain.from_iterable(map(_pieces, part))
+        pieces = chain.from_iterable(_pieces(document, notes) for document in part)
         for document in islice(pieces, _ROWS_READ // len(parts)):
             documents.append(document)
             size += len(document if isinstance(document, str) else document.dialogue)
@@ -112,7 +117,10 @@ def _read(source: TextSource, tokens: int, notes: Notes) -> tuple[list[list[Docu
     return taken, whole
 
 
-def _pieces(document: Document) -> Iterable[Document]:
+def _pieces(document: Document, notes: Notes) -> Iterable[Document]:
+    if not isinstance(document, str):
+        notes.leave_out(picture.column for picture in document.pictures)
+        document = document.without_pictures()
     return chunked(document) if isinstance(document, str) else [document]
 
 

@@ -14,6 +14,8 @@ from quantui.calibration import dataset, files, folders, rows
 from quantui.calibration.columns import Rows
 from quantui.calibration.delimited import delimited_rows
 from quantui.calibration.notes import Notes, listed
+from quantui.calibration.picture_cells import picture_folders
+from quantui.calibration.picture_turns import picture_file
 from quantui.calibration.text import read_chunks
 from quantui.calibration.workbook import workbook_rows
 from quantui.core.errors import QuantUIError
@@ -24,7 +26,11 @@ Kind = folders.FileKind | Literal["folder", "hub"]
 
 MAX_SOURCES = 64
 _DATASET_SETTINGS = ("config", "split", "column", "weight")
-_SETTINGS_OF = {"folder": _DATASET_SETTINGS, "hub": (*_DATASET_SETTINGS, "file")}
+_SETTINGS_OF: dict[str, tuple[str, ...]] = {
+    "folder": (*_DATASET_SETTINGS, "pictures"),
+    "hub": (*_DATASET_SETTINGS, "file"),
+}
+_SETTINGS_OF["text"] = ("column", "weight")
 _LAST_SETTING = re.compile(r"(.*),\s*(\w+)\s*=(.*)", re.DOTALL)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HUB_PAGE = re.compile(
@@ -50,6 +56,8 @@ class TextSource:
     column: str | None = None
     file: str | None = None
     weight: float = 1.0
+    pictures: str | None = None
+    """The folder of the pictures that its rows name, if they are not beside its file."""
 
     @property
     def needs_datasets(self) -> bool:
@@ -67,7 +75,15 @@ class TextSource:
         """The documents in up to `most` runs of files, so that a reader of a few can take some from all over."""
         if self.needs_datasets:
             found = dataset.stream_rows(self.name, self.config, self.split, self.file, on_hub=self.kind == "hub")
-            return [rows.documents(found, self.column, self.name, notes)]
+            return [
+                rows.documents(
+                    found,
+                    self.column,
+                    self.name,
+                    notes,
+                    () if self.kind == "hub" else self._folders(self.path / "README.md"),
+                )
+            ]
         paths, left_out = folders.data_files(self.path, self.split) if self.kind == "folder" else ([self.path], [])
         if left_out:
             notes.remark(
@@ -77,14 +93,18 @@ class TextSource:
             )
         count = min(len(paths), most, _MAX_PARTS)
         runs = (paths[len(paths) * part // count : len(paths) * (part + 1) // count] for part in range(count))
-        return [chain.from_iterable(_file_documents(path, self.column, notes) for path in run) for run in runs]
+        return [chain.from_iterable(self._file_documents(path, notes) for path in run) for run in runs]
 
+    def _file_documents(self, path: Path, notes: Notes) -> Iterator[rows.Document]:
+        if self.kind == "folder" and folders.is_picture(path):
+            return iter([picture_file(path, notes)])
+        if folders.kind_of(path) == "text":
+            chunks = read_chunks(path, notes)
+            return iter(lambda: "".join(islice(chunks, _FILE_CHUNKS)), "")
+        return rows.documents(file_rows(path, self.column, notes), self.column, str(path), notes, self._folders(path))
 
-def _file_documents(path: Path, column: str | None, notes: Notes) -> Iterator[rows.Document]:
-    if folders.kind_of(path) == "text":
-        chunks = read_chunks(path, notes)
-        return iter(lambda: "".join(islice(chunks, _FILE_CHUNKS)), "")
-    return rows.documents(file_rows(path, column, notes), column, str(path), notes)
+    def _folders(self, file: Path) -> tuple[Path, ...]:
+        return picture_folders(file, self.path, typed_path(self.pictures) if self.pictures else None)
 
 
 def file_rows(path: Path, column: str | None, notes: Notes) -> Rows:
@@ -128,6 +148,8 @@ def _check(source: TextSource, purpose: str) -> CheckedSource:
         notes.remark(f"{source.name} is read as plain text, which has no columns.")
     documents = read_chunks(source.path, notes) if source.kind == "text" else source.documents(notes)
     for document in islice(documents, _ROWS_READ):
+        if not isinstance(document, str) and document.pictures:  # Only the model knows how many tokens they take.
+            return CheckedSource(source, None, notes.sentences(source.name))
         if (size := size + _bytes(document)) > _BYTES_READ:
             break
     whole = next(documents, None) is None
@@ -164,7 +186,7 @@ def parse_source(typed: str, purpose: str = "calibration") -> TextSource:
         name = page["name"]
     else:
         kind, name = _locate(name, purpose, names_dataset=not settings.keys().isdisjoint(("config", "split", "file")))
-    allowed = _SETTINGS_OF.get(kind, ("column", "weight"))
+    allowed = _SETTINGS_OF.get(kind, ("column", "weight", "pictures"))
     for key in settings:
         if key not in allowed:
             raise QuantUIError(

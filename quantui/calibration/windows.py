@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 import torch
@@ -21,11 +21,13 @@ from quantui.calibration.sources import TextSource, check_sources
 from quantui.calibration.text import read_chunks
 from quantui.calibration.usage import SourceUsage
 from quantui.core.front_end import remedy
+from quantui.models.picture_table import PictureTable
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _LEAST_TOKENS = 32
+_MOST_BARREN = 100  # Rows in a row that give no token, as pictures do that the model cannot be shown.
 _TOKENS_DECODED = 65_536
 _TEMPLATE_DATE = datetime(2025, 6, 12)  # With today's, a job would have other tokens tomorrow, and could not resume.
 
@@ -59,13 +61,15 @@ def calibration_windows(
     seed: int,
     *,
     as_earlier: bool = False,
+    pictures: PictureTable | None = None,
 ) -> Windows:
     """The start of each source in shares by weight or, with no source, a mix of the built-in text drawn by `seed`.
 
     `as_earlier` is for resuming a job of an earlier version: with the built-in text as it was, and today's date.
+    With `pictures`, a picture's tokens are the negative numbers that it gives them.
     """
     parsed = [checked.source for checked in check_sources(sources)]
-    encoder = Encoder(tokenizer, None if as_earlier else _TEMPLATE_DATE)
+    encoder = Encoder(tokenizer, None if as_earlier else _TEMPLATE_DATE, pictures)
     # A model that always sees BOS first parks attention on it; without one, its activations are unlike those in use.
     opening = torch.tensor([encoder.opening], dtype=torch.int64)
     width = length - len(encoder.opening)
@@ -87,7 +91,8 @@ def calibration_windows(
     if tokens.numel() < samples * length:
         warnings.append(_shortfall(tokens, samples * length, left_over=len(text) - count * width, builtin=not sources))
     used = _uses(streams, pieces, count * width, width, len(encoder.opening))
-    seen = Seen.of(_texts_seen(tokenizer, streams, pieces, count * width))
+    shown = pictures.digests(tokens) if pictures else []
+    seen = Seen.of(chain(_texts_seen(tokenizer, streams, pieces, count * width), shown))
     return Windows(
         tokens, warnings, used if sources else [SourceUsage("the built-in text", None, tokens.numel())], seen
     )
@@ -99,11 +104,16 @@ def _token_stream(source: TextSource, encoder: Encoder, samples: int, width: int
         return _TokenStream(source.name, encoder.stream(read_chunks(source.path, notes)), source.weight, notes=notes)
 
     def tokens(documents: Iterator[Document]) -> Iterator[int]:
+        barren = 0
         for document in documents:
             stream.rows = (stream.rows or 0) + 1
             if isinstance(document, Conversation):
                 stream.dialogues.append(document.dialogue)
-            yield from encoder.document(document, notes)
+            own = encoder.document(document, notes)
+            barren = 0 if (first := list(islice(own, 1))) else barren + 1
+            yield from chain(first, own)
+            if barren == _MOST_BARREN:
+                return
 
     parts = deque(map(tokens, source.parts(samples, notes)))
     stream = _TokenStream(source.name, _in_turns(parts, width), source.weight, rows=0, notes=notes)
@@ -132,7 +142,7 @@ def _texts_seen(
         kept -= len(piece)
     for stream, tokens in given.items():
         for stretch in torch.cat(tokens).split(_TOKENS_DECODED):
-            yield str(tokenizer.decode(stretch.tolist(), clean_up_tokenization_spaces=False))
+            yield str(tokenizer.decode(stretch[stretch >= 0].tolist(), clean_up_tokenization_spaces=False))
         # A template may put its own words on a short message's line.
         yield from (dialogue[:_TOKENS_DECODED] for dialogue in stream.dialogues)
 

@@ -55,7 +55,7 @@ class RayExecutor(Executor):
 
     def _init_process_group(self, job: JobContext, max_world_size: int) -> None:
         source = SourceRef.of(job.model.checkpoint.source)
-        config = RunnerConfig(source, job.recipe, dict(job.schemes))
+        config = RunnerConfig(source, job.recipe, dict(job.schemes), job.model.pictures)
         self._workers.init_process_group(config, max_world_size, job.warn)
 
 

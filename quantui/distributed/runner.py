@@ -17,6 +17,7 @@ from quantui.formats.reader import Checkpoint
 from quantui.hardware.memory import Budget
 from quantui.methods.quantizer import Quantized, Quantizer
 from quantui.methods.recipe import Recipe
+from quantui.models.picture_table import EmbeddedPictures
 from quantui.models.streamed import StreamedModel
 from quantui.pipeline.backward import BackwardPass
 from quantui.pipeline.executor import Executor, JobContext
@@ -29,6 +30,7 @@ class RunnerConfig:
     source: SourceRef
     recipe: Recipe
     schemes: Mapping[str, Scheme]
+    pictures: EmbeddedPictures | None = None
 
 
 class SetOutput(NamedTuple):
@@ -48,6 +50,7 @@ class MethodRunner:
         """`memory` is all that this worker may use."""
         self._config, self._group, self._warnings = config, group, list[str]()
         self._model = StreamedModel(Checkpoint(config.source.find()), device)
+        self._model.show(config.pictures, scores=False)
         on_gpu = device.type != "cpu"
         needs = job_footprint(self._model.spec, config.recipe, report=False, on_gpu=on_gpu)
         ram, vram = memory.ram_bytes - needs.base - (0 if on_gpu else needs.working), memory.vram_bytes - needs.working

@@ -24,6 +24,7 @@ from quantui.formats.reader import Checkpoint
 from quantui.hardware.cpu import team_threads
 from quantui.hardware.memory import available_memory
 from quantui.methods.recipe import MAX_LENGTH, MAX_SAMPLES
+from quantui.models.picture_table import PictureTable
 from quantui.models.registry import model_spec
 from quantui.models.streamed import StreamedModel
 from quantui.models.validation import check_tensors
@@ -102,7 +103,8 @@ class Comparison:
         fetch_side_files(self._original)
         length = min(length, model_spec(self._original).max_positions)
         tokenizer = Checkpoint(self._original).tokenizer()
-        passage = scoring_text(tokenizer, path, windows, length, self._seen(tokenizer, own_text=path is not None))
+        seen = self._seen(tokenizer, own_text=path is not None)
+        passage = scoring_text(tokenizer, path, windows, length, seen, self._original)
         if (last := int(passage.windows.max())) >= model_spec(self._scored).vocab:
             raise QuantUIError(
                 f"The text has the token {tokenizer.decode([last])!r:.80}, which {self._scored.name} lacks. "
@@ -156,7 +158,8 @@ class Comparison:
             return Seen.from_bytes(kept)
         recipe = record.recipe
         try:
-            return calibration_windows(tokenizer, recipe.calibration, recipe.samples, recipe.length, recipe.seed).seen
+            settings = recipe.calibration, recipe.samples, recipe.length, recipe.seed
+            return calibration_windows(tokenizer, *settings, pictures=PictureTable(self._original)).seen
         except QuantUIError:
             self._warn("Its calibration text is not at hand. If this text overlaps that, the score is too good.")
             return Seen()

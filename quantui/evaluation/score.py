@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -17,9 +17,11 @@ from quantui.calibration.seen import Seen
 from quantui.core.errors import QuantUIError
 from quantui.core.tracker import SCORING, Tracker
 from quantui.evaluation.passages import Positions, worst_passages
+from quantui.models.picture_table import PictureTable
 from quantui.models.streamed import StreamedModel
 from quantui.planning.footprint import LOGIT_ROWS, windows_per_batch
 from quantui.results.record import BUILT_IN_TEXT, LayerError, Passage, Report
+from quantui.sources.source import Source
 
 _ROWS_AT_ONCE = 16
 
@@ -30,18 +32,29 @@ class ScoringText:
     windows: Tensor
     tokenizer: PreTrainedTokenizerBase
     warnings: list[str]
+    scored: Tensor | None = None
+    """Which tokens count, if not all."""
+    table: PictureTable | None = None
+    """Of its pictures, if it has any."""
 
 
 def scoring_text(
-    tokenizer: PreTrainedTokenizerBase, path: str | Path | None, count: int, length: int, seen: Seen | None = None
+    tokenizer: PreTrainedTokenizerBase,
+    path: str | Path | None,
+    count: int,
+    length: int,
+    seen: Seen | None = None,
+    original: Source | None = None,
 ) -> ScoringText:
-    """Up to `count` windows of `length` tokens, of text that is not `seen`."""
-    encoder, seen = Encoder(tokenizer), seen or Seen()
+    """Up to `count` windows of `length` tokens, of text that is not `seen`. Pictures need the `original`."""
+    table = PictureTable(original) if original else None
+    encoder, seen = Encoder(tokenizer, pictures=table), seen or Seen()
     if path is None:
         chosen = builtin_windows(encoder, BUILT_IN_TEXT, count, length, seen)
     else:
         chosen = source_windows(encoder, str(path), count, length, seen)
-    return ScoringText(chosen.name, torch.from_numpy(chosen.windows), tokenizer, chosen.warnings)
+    text = ScoringText(chosen.name, torch.from_numpy(chosen.windows), tokenizer, chosen.warnings)
+    return text if chosen.scored is None else replace(text, scored=torch.from_numpy(chosen.scored), table=table)
 
 
 class _Pass:
@@ -88,6 +101,7 @@ class Original(_Pass):
 
     @torch.no_grad()
     def __init__(self, model: StreamedModel, text: ScoringText, store: Store, shared: bool = False) -> None:
+        model.show(text.table and text.table.embed(text.windows, store.folder), scores=True)
         super().__init__(model, text.windows, store)
         self.text, self.store, self.blocks_left = text, store, model.spec.blocks
         self._trail = Activations(store, [self.hidden[0]]) if shared else None
@@ -118,6 +132,7 @@ def score(original: Original, quantized: StreamedModel | Callable[[list[int]], T
     step = tracker.counter(SCORING, "steps", original.blocks_left + own_blocks + len(text.windows))
     result, layers = None, tuple[LayerError, ...]()
     if isinstance(quantized, StreamedModel):
+        quantized.show(source.pictures, scores=True)  # From the original's tower, which a result keeps unchanged.
         result = _Pass(quantized, text.windows, original.store)
         if own_blocks == source.spec.blocks and original.hidden[0].shape == result.hidden[0].shape:
             layers = result.run_beside(original, step)
@@ -127,23 +142,28 @@ def score(original: Original, quantized: StreamedModel | Callable[[list[int]], T
         given = result.logits()
     else:
         original.run_alone(step)
-        given = (rows for window in text.windows for rows in quantized(window.tolist())[:-1].split(LOGIT_ROWS))
+        inputs = map(source.pictures.tokens if source.pictures else list, text.windows.tolist())
+        given = (rows for tokens in inputs for rows in quantized(tokens)[:-1].split(LOGIT_ROWS))
 
     wanted, sums, passages = original.logits(), torch.zeros(4, dtype=torch.float64), tuple[Passage, ...]()
-    for window in text.windows:
-        pieces = window[1:].to(source.device).split(LOGIT_ROWS)
+    windows = text.table.plain(text.windows) if text.table else text.windows
+    scored = (torch.ones_like(windows, dtype=torch.bool) if text.scored is None else text.scored)[:, 1:]
+    for window, counts in zip(windows, scored, strict=True):
+        pieces = (window[1:] * counts).to(source.device).split(LOGIT_ROWS)
         found = _joined([_compare(next(wanted), next(given).to(source.device), targets) for targets in pieces])
+        found = found._replace(kl=found.kl * counts)
         totals = (found.kl, found.source_choice == found.choice, found.source_loss, found.loss)
-        sums += torch.stack([each.double().sum() for each in totals])
+        sums += torch.stack([each[counts].double().sum() for each in totals])
         passages = worst_passages(passages, window.tolist(), found, text.tokenizer)
         step()
     if result:
         result.hidden.clear()
-    kl, top1, source_loss, loss = (sums / text.windows[:, 1:].numel()).tolist()
+    kl, top1, source_loss, loss = (sums / scored.sum()).tolist()
     if not all(map(math.isfinite, (kl, source_loss, loss))):
         raise QuantUIError("The models' outputs on this text are not finite. Check that the source model works.")
     perplexities = _perplexity(loss), _perplexity(source_loss)
-    return Report(max(kl, 0.0), top1, *perplexities, text.windows.numel(), text.name, layers, passages)
+    tokens = windows.numel() if text.scored is None else int(scored.sum())
+    return Report(max(kl, 0.0), top1, *perplexities, tokens, text.name, layers, passages)
 
 
 def _share(error: Tensor, whole: Tensor) -> float:

@@ -90,7 +90,7 @@ class Direct:
 
     batched = True
 
-    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], arity: int) -> None:
+    def __init__(self, model: Callable[..., Any], blocks: Sequence[nn.Module], arity: int) -> None:
         self._model, self._blocks, self._arity = model, blocks, arity
         self._calls: dict[tuple[int, int], Call] = {}
 
@@ -117,13 +117,33 @@ class Direct:
             return call_of(module, lambda: self._model(input_ids=tokens[None], use_cache=False))
 
 
+class ByWindow(Direct):
+    """As `Direct`, where masks or positions depend on the tokens. They go along in a last column."""
+
+    batched = False
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return torch.cat([super().embed(tokens), tokens[..., None] * _INTEGER_SCALE], -1)
+
+    def run(self, index: int, block: nn.Module, batch: Tensor) -> Tensor:
+        outputs = []
+        for window in batch.split(1):
+            hidden, tokens = window[..., :-1].clone(), (window[0, :, -1] / _INTEGER_SCALE).long()
+            call = self._reach(self._blocks[index], index, tokens, hidden)
+            outputs.append(first_tensor(call.with_first(hidden).on(block)))
+        return torch.cat([torch.cat(outputs), batch[..., -1:]], -1)
+
+    def head_input(self, head: nn.Module, batch: Tensor) -> Tensor:
+        return super().head_input(head, batch[..., :-1])
+
+
 class Replay:
     """For any blocks. A window is [tokens, width]: all that the last block handed on, padding, and the token ids."""
 
     batched = False
 
     def __init__(
-        self, model: nn.Module, blocks: Sequence[nn.Module], handovers: Callable[[int], Sequence[Handover]]
+        self, model: Callable[..., Any], blocks: Sequence[nn.Module], handovers: Callable[[int], Sequence[Handover]]
     ) -> None:
         """`handovers` gives each block's, for windows of some length."""
         self._model, self._blocks, self._handovers = model, blocks, handovers

@@ -16,8 +16,10 @@ from quantui.models.dry_checks import LENGTH, finish_logits
 from quantui.models.dry_run import DryRun, handovers
 from quantui.models.loaded import BlockSublayer
 from quantui.models.loading import Loader
+from quantui.models.picture_inputs import showing
+from quantui.models.picture_table import EmbeddedPictures
 from quantui.models.registry import traced
-from quantui.models.replay import Direct, Handover, Replay, Runner, TensorMeta
+from quantui.models.replay import ByWindow, Direct, Handover, Replay, Runner, TensorMeta
 from quantui.models.skeleton import build, plain_linears
 from quantui.models.structure import Structure
 from quantui.sources.source import Source
@@ -29,10 +31,17 @@ class StreamedModel:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         """No weights are read yet."""
         self.checkpoint, self.device = checkpoint, device
+        self.pictures: EmbeddedPictures | None = None
+        self._scores = False
         self.spec, self.structure = traced(checkpoint.source)
         self.retry_on_oom: Callable[..., Any] = operator.call
         """Runs each load. Whoever keeps other things on the GPU sets it, to make way if it must."""
         self._head: QuantizedWeight | Tensor | None = None
+
+    def show(self, pictures: EmbeddedPictures | None, *, scores: bool) -> None:
+        """Those of the windows to come. Unless it `scores`, a `direct` family gives them text's masks and positions."""
+        self.pictures, self._scores = pictures, scores
+        vars(self).pop("_runner", None)
 
     def embed(self, tokens: Tensor) -> Tensor:
         if tokens.max() >= self.spec.vocab:
@@ -80,12 +89,20 @@ class StreamedModel:
 
     @functools.cached_property
     def _runner(self) -> Runner:
-        model, blocks = self._loader.model, self._loader.blocks
+        model, blocks, pictures = self._loader.model, self._loader.blocks, self.pictures
+        if pictures:
+            model = functools.partial(_with_pictures, model, pictures)
         if self.structure.direct:
-            return Direct(model, blocks, self.structure.block_arity)
+            by_window = self._scores and pictures and not pictures.are_like_text
+            return (ByWindow if by_window else Direct)(model, blocks, self.structure.block_arity)
         return Replay(
             model, blocks, functools.cache(functools.partial(_handovers, self.checkpoint.source, self.structure))
         )
+
+
+def _with_pictures(model: Any, pictures: EmbeddedPictures, input_ids: Tensor, use_cache: bool) -> None:
+    with showing(model, pictures.tokens(input_ids[0].tolist()), 0, input_ids.device) as arguments:
+        model(**arguments, use_cache=use_cache)
 
 
 def _handovers(source: Source, structure: Structure, length: int) -> Sequence[Handover]:

@@ -36,6 +36,7 @@ from quantui.formats.registry import FORMATS, weight_bytes
 from quantui.hardware.cpu import team_threads
 from quantui.hardware.devices import using_gpu
 from quantui.methods.recipe import Recipe
+from quantui.models.picture_table import PictureTable
 from quantui.models.registry import traced
 from quantui.models.streamed import StreamedModel
 from quantui.pipeline.blocks import BlockLoop
@@ -174,7 +175,8 @@ class _Attempt:
         check_side_files(self._source.folder)
         self._checkpoint = Checkpoint(self._source)
         self._tokenizer = self._checkpoint.tokenizer()
-        windows = _calibration(self._tokenizer, self._recipe, self._journal)
+        self._pictures = PictureTable(self._source)
+        windows = _calibration(self._tokenizer, self._recipe, self._journal, self._pictures)
         self._tokens, self.used, self._seen = windows.tokens, windows.used, windows.seen
         self._passage = self._text(report_text, REPORT_WINDOWS, REPORT_LENGTH, self._seen) if report else None
         for message in (*self._source.notes, *(self._passage.warnings if self._passage else ())):
@@ -192,7 +194,7 @@ class _Attempt:
             self._probe = self._text(None, 1, PROBE_TOKENS).windows
         if self._passage or not recipe.is_plain:  # A model that is to run may be refused, before its download.
             traced(source)
-        journal.attach(self._tokens, from_rows=any(use.rows for use in self.used))
+        journal.attach(self._pictures.identity(self._tokens), from_rows=any(use.rows for use in self.used))
         sizes = self._prepared.sizes[len(journal.last.finished) :]
         if sizes:  # A writer may refuse the model, which it should do before the download.
             self._begin(sizes[0])
@@ -217,6 +219,9 @@ class _Attempt:
                 "report compares with it. Its float original would give a better result."
             )
         streamed = None if recipe.is_plain else StreamedModel(checkpoint, device)
+        if streamed and sizes and not self._converts:
+            folder, on_step = self._workspace.kept / "pictures", self._tracker.steps(PREPARING, "pictures")
+            streamed.show(self._pictures.embed(self._tokens, folder, on_step), scores=False)
         for size in sizes:
             if size is not sizes[0]:
                 self._begin(size)
@@ -327,7 +332,7 @@ class _Attempt:
 
     def _text(self, path: str | Path | None, windows: int, length: int, seen: Seen | None = None) -> ScoringText:
         length = min(length, self._prepared.spec.max_positions)
-        return scoring_text(self._tokenizer, path, windows, length, seen)
+        return scoring_text(self._tokenizer, path, windows, length, seen, self._source)
 
     def _store(self, device: torch.device) -> Store:
         return Store(self._workspace.scratch, self._prepared.activation_budget, device)
@@ -337,12 +342,20 @@ def _is_on_hub(typed: str) -> bool:
     return parse_source(typed).kind == "hub"
 
 
-def _calibration(tokenizer: PreTrainedTokenizerBase, recipe: Recipe, journal: Journal) -> Windows:
+def _calibration(
+    tokenizer: PreTrainedTokenizerBase, recipe: Recipe, journal: Journal, pictures: PictureTable
+) -> Windows:
     if not recipe.calibrates:
         return Windows(torch.empty(0, 1, dtype=torch.int64), [], [])
     read = partial(calibration_windows, tokenizer, recipe.calibration, recipe.samples, recipe.length, recipe.seed)
-    windows = read()
-    if journal.began_on_other(windows.tokens) and not journal.began_on_other((earlier := read(as_earlier=True)).tokens):
+    windows = read(pictures=pictures)
+    if journal.began_on_other(pictures.identity(windows.tokens)) and pictures.digests(windows.tokens):
+        text_alone = read()
+        if not journal.began_on_other(text_alone.tokens):
+            windows = text_alone
+            journal.warn("This job was begun without the calibration's pictures, and goes on without them.")
+    began_on_other = journal.began_on_other(pictures.identity(windows.tokens))
+    if began_on_other and not journal.began_on_other((earlier := read(as_earlier=True)).tokens):
         windows = earlier
         if not recipe.calibration:
             journal.warn(

@@ -109,7 +109,9 @@ class Journal:
         """Refuses other calibration tokens."""
         if self.began_on_other(tokens):
             if not (self.last.version == 1 and from_rows and self._has_activations_like(tokens)):
-                self._refuse("on other calibration text, or with another tokenizer", "Give the same to resume it")
+                self._refuse(
+                    "on other calibration text or pictures, or with another tokenizer", "Give the same to resume it"
+                )
             self.warn(
                 "An earlier version of QuantUI began this job, and read other tokens from its calibration text. "
                 "It goes on with those. To calibrate on the text as it is now read, quantize it anew."

@@ -45,7 +45,8 @@ class Tables:
         """
         model, linears = self._model, self._model.spec.linear_shapes()
         # The rows of tokens that occur, since those are the ones that matter.
-        tokens = tested.unique()[:: max(1, len(tested.unique()) // TRIAL_ROWS)]
+        tokens = tested.clamp(min=0).unique()  # A picture's have none.
+        tokens = tokens[:: max(1, len(tokens) // TRIAL_ROWS)]
         names = [name for name in modules if name not in linears]
         sides = self._observe(names, final, tested, places)
         for name in names:
@@ -110,6 +111,7 @@ class Tables:
     def _embedding_inputs(self, module: str, tested: Tensor, places: Sequence[int]) -> Tensor:
         """The gradients at the table itself. Some families multiply its rows before the first block."""
         model, hidden = self._model, self._model.spec.hidden
-        stored = model.checkpoint.rows(module, tested[:1]).norm().clamp(min=1e-30)
-        multiplier = float(model.embed(tested[:1])[..., :hidden].norm()) / float(stored)
+        text = tested[:1].where(tested[:1] >= 0, tested.max().clamp(min=1))  # A picture's tokens are not in it.
+        stored = model.checkpoint.rows(module, text).norm().clamp(min=1e-30)
+        multiplier = float(model.embed(text)[..., :hidden].norm()) / float(stored)
         return multiplier * torch.cat([self._gradients[place][0, :, :hidden] for place in places])

@@ -34,9 +34,10 @@ def choose_prompts(tokenizer: PreTrainedTokenizerBase, given: Tensor, count: int
         starts = torch.randint(1, length - size, (count, 1), generator=generator)
         return torch.cat([chosen[:, :1], chosen.gather(1, starts + torch.arange(size - 1))], 1)
 
-    others = count // 3
+    given = given[(given >= 0).all(1)]  # A stretch of a picture is nothing to go on from.
+    others = count // 3 if len(given) else count
     builtin = calibration_windows(tokenizer, (), max(1, others), length, seed).tokens
-    return torch.cat([stretches(given, count - others), stretches(builtin, others)])
+    return torch.cat([stretches(given if len(given) else builtin, count - others), stretches(builtin, others)])
 
 
 def written_windows(
