@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from quantui.core.pictures import Picture
 from quantui.engine.errors import RequestError
+from quantui.engine.parsing.reply_format import OWN_TAGS
 from quantui.hardware.cpu import team_threads
 from quantui.models.sight import why_no_pictures
 from quantui.sources.picture_template import PictureTemplate
@@ -51,5 +52,6 @@ class PictureReader:
                 from quantui.models.tower import Tower
 
                 processor = PictureProcessor(self._source)
-                self._opened = PictureTemplate(self._tokenizer, processor, given=self._template_given), Tower(processor)
+                template = PictureTemplate(self._tokenizer, processor, tags=OWN_TAGS, given=self._template_given)
+                self._opened = template, Tower(processor)
             return self._opened

@@ -14,7 +14,7 @@ from quantui.core.picture_parts import pictures_in
 from quantui.core.pictures import Picture
 from quantui.engine.detokenizer import TokenBytes
 from quantui.engine.errors import RequestError, blaming
-from quantui.engine.parsing.reply_format import ReplyFormat
+from quantui.engine.parsing.reply_format import OWN_TAGS, ReplyFormat
 from quantui.engine.parsing.reply_parser import Phase
 from quantui.engine.pictures import PictureReader
 from quantui.engine.prefixes import shared_length
@@ -57,7 +57,7 @@ class Processor:
         self.tokenizer = checkpoint.tokenizer()
         self.tokenizer.chat_template = chat_template or self.tokenizer.chat_template
         self.token_bytes = TokenBytes(self.tokenizer)
-        self._template = ChatTemplate(self.tokenizer)
+        self._template = ChatTemplate(self.tokenizer, tags=OWN_TAGS)
         self._pictures = PictureReader(checkpoint.source, self.tokenizer, chat_template is not None, threads)
         added = self.tokenizer.added_tokens_decoder
         self.special = {id_: token.content for id_, token in added.items() if token.special}

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from quantui.backends.decoder import CopiesCaches, Decoder, Step, forward_rows
 from quantui.backends.footprint import PROMPT_CHUNK
-from quantui.core.errors import QuantUIError
 from quantui.engine.prefixes import shared_length
 from quantui.engine.request import Event
 from quantui.engine.sequence import Sequence
@@ -165,7 +164,7 @@ class Scheduler:
             self._waits[slot] = _Wait(running[leader], shared[leader])
         elif best - sequence.computed >= LEAST_SHARED:
             sequence.reuse(0)
-            with suppress(QuantUIError):  # If memory has run out, its first pass says so.
+            with suppress(Exception):  # Computing it again is always right, and says so if memory has run out.
                 self._copier.copy(max(ready, key=ready.__getitem__), slot, best)
                 sequence.reuse(best)
 

@@ -49,18 +49,26 @@ class ChatTemplate:
     """Every message's words reach the text, or `QuantUIError` says why not. With no template, they are paragraphs."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, now: datetime | None = None, reserved: Sequence[str] = ()
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        now: datetime | None = None,
+        tags: str = "",
+        reserved: Sequence[str] = (),
     ) -> None:
-        """`now` stands in for the clock, in a template that prints the date. `reserved` count as special tokens."""
+        """`now` stands in for the clock, in a template that prints the date.
+
+        `tags` holds control tokens that the template does not name, and `reserved` count as special tokens.
+        """
         self._tokenizer, self._now = tokenizer, now
         templates = tokenizer.chat_template or ""
         self.source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         added = tokenizer.added_tokens_decoder.values()
         special = [*reserved, *(token.content for token in added if token.special)]
-        tags = tokenizer.chat_control_tokens or [
+        named = tokenizer.chat_control_tokens or [
             token.content for token in added if token.content.startswith(("<", "[")) and token.content in self.source
         ]
-        self._special, self._control = _any_of(special), _any_of([*special, *tags])
+        unnamed = [token.content for token in added if token.content.startswith(("<", "[")) and token.content in tags]
+        self._special, self._control = _any_of(special), _any_of([*special, *named, *unnamed])
 
     def mentions(self, word: str) -> bool:
         """Whether a variable of this name could have any effect."""

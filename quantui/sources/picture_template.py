@@ -30,13 +30,18 @@ class PictureMarks(Protocol):
 
 class PictureTemplate(ChatTemplate):
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, marks: PictureMarks, now: datetime | None = None, given: bool = False
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        marks: PictureMarks,
+        now: datetime | None = None,
+        tags: str = "",
+        given: bool = False,
     ) -> None:
         """Unless the tokenizer's template was `given` by the user, the processor's comes first, as in transformers."""
         if marks.template and not given:
             tokenizer = copy(tokenizer)
             tokenizer.chat_template = marks.template
-        super().__init__(tokenizer, now, (marks.mark, marks.placeholder_text))
+        super().__init__(tokenizer, now, tags, (marks.mark, marks.placeholder_text))
         self._marks = marks
 
     def encode_within(self, chat: Chat, limit: int) -> list[int] | None:
