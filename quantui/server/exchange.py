@@ -82,8 +82,8 @@ class Service:
             if not worker.in_memory:
                 await asyncio.wrap_future(worker.facts)
                 await aside(pool.load, [worker])
-            listener = partial(loop.call_soon_threadsafe, events.put_nowait)
-            held.enter_context(worker.submit(replace(work, context=served.options.context), listener))
+            work = replace(work, context=served.options.context)
+            held.enter_context(worker.submit(work, lambda event: loop.call_soon_threadsafe(events.put_nowait, event)))
             held.callback(asyncio.create_task(_watch_for_hang_up(receive, events)).cancel)
             yield events
 

@@ -121,7 +121,7 @@ class _OutputConfig(Strict):
 
 
 class _ContextManagement(Strict):
-    edits: Items[Json] = Field([], max_length=16)
+    edits: Items[Json] = Field(default=[], max_length=16)
 
 
 class MessagesBody(ConversationBody):

@@ -161,9 +161,9 @@ def test_a_key_guards_every_route(serving, tiny_model):
             assert refusal(send(client, None, {"Authorization": given}, "/v1/models", "GET"))[0] == 401
         for path in ("/metrics", "/tokenize", "/detokenize", "/tokenizer_info", "/health/", "/v1/responses"):
             assert refusal(send(client, None, {"x-api-key": "secreT"}, path, "GET"))[0] == 401
-        with anthropic.Anthropic(
-            base_url=client.base_url.join("/"), api_key="secret", default_headers={"Authorization": "Bearer other"}
-        ) as claude:
+        both = {"x-api-key": "secret", "Authorization": "Bearer other"}
+        assert refusal(send(client, None, both, "/v1/models", "GET"))[0] == 200
+        with anthropic.Anthropic(base_url=client.base_url.join("/"), api_key="secret") as claude:
             assert claude.models.list().data
             with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
                 claude.with_options(api_key="other").messages.create(model="", messages=[], max_tokens=1)
