@@ -31,7 +31,12 @@ def add_sampling(parser: ArgumentParser) -> None:
         metavar="JSON",
         help=f"variables of the chat template, such as {_TEMPLATE_VARIABLES}",
     )
-    add("--reasoning", type=reasoning_switch, metavar="LEVEL", help="on, off, or a level such as high (default: the model's)")
+    add(
+        "--reasoning",
+        type=reasoning_switch,
+        metavar="LEVEL",
+        help="on, off, or a level such as high (default: the model's)",
+    )
     add("--reasoning-budget", type=int, metavar="N", help="end the reasoning after this many tokens")
     add("--tools", type=_json, metavar="FILE", help="a JSON list of functions that the model may call")
     add("--tool-choice", metavar="CHOICE", help="auto, none, required, or a tool's name (default: auto)")

@@ -34,10 +34,10 @@ def check_template(source: str) -> None:
     for content in (_TRIAL, [{"type": "text", "text": _TRIAL}]):
         try:
             conversation = [{"role": "user", "content": content}]
-            [text], _ = render_jinja_template([conversation], chat_template=source, **tokens)  # type: ignore[arg-type]
+            rendered = render_jinja_template([conversation], chat_template=source, **tokens)  # type: ignore[arg-type]
         except Exception as error:  # A template is a program, and can fail in any way.
             failure = f"line {error.lineno}: {error}" if hasattr(error, "lineno") else str(error)
         else:
-            if _TRIAL in text:
+            if _TRIAL in rendered[0][0]:
                 return
     raise QuantUIError(f"The chat template does not work ({failure:.300}). Correct it, or use the model's own.")

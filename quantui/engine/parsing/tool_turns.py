@@ -42,7 +42,7 @@ class ToolSupport:
         """Each followed by its result. The template would refuse or drop a message's second call."""
         waiting: dict[str, Message] = {}
         for message in messages:
-            if len(calls := message.get("tool_calls") or ()) > 1:
+            if len(calls := message.get("tool_calls") or []) > 1:
                 blank = {"role": "assistant", "content": ""}
                 waiting |= {call["id"]: {**blank, "tool_calls": [call]} for call in calls}
                 waiting[calls[0]["id"]] = {**message, "tool_calls": calls[:1]}
