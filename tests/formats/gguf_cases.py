@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import shutil
-import socket
 import subprocess
 from contextlib import contextmanager, suppress
 from urllib.request import ProxyHandler, Request, build_opener
@@ -130,11 +129,6 @@ def metadata(file):
 def program(name, variable):
     found = shutil.which(name, path=os.environ.get(variable))
     return found or unavailable(f"{name} is neither on the PATH nor in the folder that {variable} names")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 @contextmanager

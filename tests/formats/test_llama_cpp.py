@@ -18,7 +18,6 @@ from tests.formats.gguf_cases import (
     TEXT,
     VOCAB,
     as_in_phi3,
-    free_port,
     gguf_file,
     program,
     prompt_of,
@@ -26,6 +25,7 @@ from tests.formats.gguf_cases import (
     serving,
     update_json,
 )
+from tests.ports import free_port
 
 
 def llama_server(folder, *options):

@@ -18,7 +18,6 @@ from tests.formats.gguf_cases import (
     TEMPLATES,
     TEXT,
     VOCAB,
-    free_port,
     program,
     prompt_of,
     save_tokenizer,
@@ -26,6 +25,7 @@ from tests.formats.gguf_cases import (
     update_json,
 )
 from tests.formats.gguf_family_cases import CASES
+from tests.ports import free_port
 
 
 @pytest.fixture(scope="module")

@@ -33,7 +33,8 @@ def root(tmp_path, monkeypatch):
     """Holds the source models, and the home folder that the release left."""
     root = tmp_path.resolve()
     with tarfile.open(Path(__file__).with_name("cc72d1d.tar.xz")) as archive:
-        archive.extractall(root, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python has none.
+        archive.extractall(root)
     for path in root.rglob("*.json"):
         path.write_bytes(path.read_bytes().replace(b"{root}", root.as_posix().encode()))
     monkeypatch.setenv("QUANTUI_HOME", str(root / "home"))
