@@ -35,7 +35,7 @@ def browser():
 
 @pytest.fixture(scope="package")
 def running_app(tmp_path_factory):
-    with App(tmp_path_factory.mktemp("app")) as app:
+    with App(tmp_path_factory.mktemp("app"), forks=True) as app:
         yield app
 
 

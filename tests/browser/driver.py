@@ -1,7 +1,6 @@
 """The real app in a process of its own, and the steps that a user takes in it."""
 
 import os
-import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -11,23 +10,29 @@ import psutil
 from playwright.sync_api import expect
 
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
+from tests.ports import free_port
 
 PATIENCE_MS = 1000 * PATIENCE_SECONDS
-_APP = Path(__file__).parents[2] / "app.py"
+_ROOT = Path(__file__).parents[2]
 _PRECEDING = 2
 
 
 class App:
-    def __init__(self, folder, *flags, **variables):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+    """With `forks`, its children start at once: worth it for an app that starts more than one."""
+
+    def __init__(self, folder, *flags, forks=False, **variables):
+        port = free_port()
         self.url, self.home, self._log = f"http://127.0.0.1:{port}", folder / "home", folder / "app.log"
         if not (self.home / "private").exists():  # So that the app knows the originals of results made by the tests.
             self.home.mkdir(exist_ok=True)
             (shared := Path(os.environ["QUANTUI_HOME"], "private")).mkdir(mode=0o700, exist_ok=True)
             (self.home / "private").symlink_to(shared)
-        self._command = [sys.executable, _APP, "--port", str(port), *flags]
-        self._variables = os.environ | {"QUANTUI_HOME": str(self.home)} | variables
+        program = ["-m", "tests.jobs.forks"] if forks else [_ROOT / "app.py"]
+        self._command = [sys.executable, *program, "--port", str(port), *flags]
+        self._variables = os.environ | {"QUANTUI_HOME": str(self.home), "PYTHONPATH": str(_ROOT)} | variables
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
 
     def restart(self):
         self.__exit__()
@@ -43,7 +48,7 @@ class App:
         return self
 
     def __exit__(self, *_):
-        for process in psutil.Process(self.process.pid).children():
+        for process in self.children():
             with suppress(psutil.NoSuchProcess):
                 process.resume()  # One that a failed test left frozen could not end with the app.
         self.process.terminate()

@@ -1,4 +1,5 @@
 import re
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -11,8 +12,24 @@ from tests.jobs.waiting import wait_for
 
 
 def job_process(app):
-    children = psutil.Process(app.process.pid).children()
-    return next((each for each in children if any(file.path.endswith("log.txt") for file in each.open_files())), None)
+    for child in app.children():
+        with suppress(psutil.NoSuchProcess):
+            if any(file.path.endswith("log.txt") for file in child.open_files()):
+                return child
+    return None
+
+
+@contextmanager
+def no_child_starts(app):
+    """A forked one would have done work before the next click."""
+    servers = psutil.Process(app.process.pid).children()
+    for server in servers:
+        server.suspend()
+    try:
+        yield
+    finally:
+        for server in servers:
+            server.resume()
 
 
 def test_refusals_appear_inline_and_can_be_mended(app, page, tiny_model, tmp_path):
@@ -160,19 +177,22 @@ def test_a_job_survives_a_reload_and_is_cancelled_resumed_and_removed(app, page,
     press(page, "Resume")
     expect(page.locator("#board")).to_contain_text("'lots' is not a size")
     page.get_by_label("Memory limit").last.fill("3GB")
-    press(page, "Resume")
-    expect(state).to_have_text("Running")
-    page.mouse.down()  # The second half of a slow double click, and then a second Enter.
-    page.mouse.up()
-    page.keyboard.press("Enter")
+    with no_child_starts(app):
+        press(page, "Resume")
+        expect(state).to_have_text("Running")
+        page.mouse.down()  # The second half of a slow double click, and then a second Enter.
+        page.mouse.up()
+        page.keyboard.press("Enter")
     wait_for(lambda: job_process(app)).terminate()
     expect(page.locator(".job [role=alert]")).to_contain_text("told to stop (SIGTERM)")
     expect(state).to_have_text("Interrupted")
     assert (job.cancel_requested, list_jobs()[0].resumable, list_jobs()[0].spec.max_memory) == (False, True, "3GB")
 
     press(page, "Start over")
-    press(page, "Delete and start over")
-    press(page, "Cancel job")
+    with no_child_starts(app):
+        press(page, "Delete and start over")
+        press(page, "Cancel job")
+        wait_for(lambda: job.cancel_requested or not list_jobs()[0].active)
     expect(page.locator(".job")).to_contain_text("before there was any work to keep")
     press(page, "Remove")
     press(page, "Remove for good")

@@ -27,7 +27,7 @@ def public(tmp_path_factory, tiny_model):
         hub.models = {DEMO.model: tiny_model(), "ada/secret": tiny_model(), "owner/own-code": own_code}
         hub.private["ada/secret"] = TOKEN
         variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "hub"), "HF_TOKEN": MACHINE_TOKEN}
-        with App(folder, "--public", **variables, HF_HUB_OFFLINE="0") as app:
+        with App(folder, "--public", forks=True, **variables, HF_HUB_OFFLINE="0") as app:
             yield app
         assert TOKEN in hub.tokens_seen
         assert MACHINE_TOKEN not in hub.tokens_seen

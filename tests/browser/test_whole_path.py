@@ -2,13 +2,21 @@ import re
 import sys
 
 import psutil
+import pytest
 from playwright.sync_api import expect
 
 from quantui.backends.registry import choose_backend
 from quantui.calibration.text import held_out_text
 from quantui.hardware.cpu import probe_cpu
 from quantui.results.record import read_record
-from tests.browser.driver import PATIENCE_MS, answers, radio, tab_to
+from tests.browser.driver import PATIENCE_MS, App, answers, radio, tab_to
+
+
+@pytest.fixture(scope="module")
+def running_app(tmp_path_factory):
+    """As users start it, with children that are spawned."""
+    with App(tmp_path_factory.mktemp("app")) as app:
+        yield app
 
 
 def test_from_a_hub_name_to_a_chat_beside_the_original_by_keyboard_alone(app, page, smollm, tmp_path):

@@ -30,7 +30,14 @@ from quantui.jobs.store import (
 from quantui.methods.recipe import Recipe
 from quantui.sources.hub import current_token
 from tests.hub_stand_in import COMMIT
+from tests.jobs.forks import forked_children
 from tests.jobs.waiting import wait_for
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forks():
+    with forked_children():
+        yield
 
 
 @pytest.fixture
@@ -126,11 +133,18 @@ def test_a_killed_app_leaves_no_process_and_no_running_job(slow):
 
 def test_an_app_that_is_told_to_stop_blames_no_memory(slow):
     job = add_job(slow)
-    script = "import quantui.web.server as server\nwith server.tidy_termination(), server.JobQueue(): input()"
-    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, cwd=bundled("assets").parent) as app:
-        wait_for(lambda: current(job).state is State.RUNNING)
-        app.terminate()
-        app.wait()
+    script = """
+import time
+import quantui.web.server as server
+with server.tidy_termination(), server.JobQueue():
+    while True:  # As Gradio waits. A signal that another thread takes would not end one long wait.
+        time.sleep(0.1)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], cwd=bundled("assets").parent) as app:
+        try:
+            wait_for(lambda: current(job).state is State.RUNNING)
+        finally:
+            app.terminate()
     assert (current(job).state, current(job).error) == (
         State.INTERRUPTED,
         "The app stopped while this job was running.",
