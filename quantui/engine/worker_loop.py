@@ -11,6 +11,7 @@ import torch
 
 from quantui.core.child import for_user
 from quantui.core.errors import QuantUIError
+from quantui.core.picture_parts import pictures_in
 from quantui.engine.processor import Processor
 from quantui.engine.queries import Query
 from quantui.engine.request import Event, Request
@@ -18,7 +19,7 @@ from quantui.engine.scheduler import Events, Scheduler
 from quantui.engine.sequence import sequences_of
 
 _KEEP_CACHES_SECONDS = 300
-_TOKENIZING_THREADS = 4
+_TOKENIZING_THREADS, _PICTURE_THREADS = 4, 2
 
 
 class WorkerLoop:
@@ -30,6 +31,7 @@ class WorkerLoop:
         self._inbox = queue.SimpleQueue[tuple[Any, ...] | None]()
         # A long prompt takes seconds to tokenize, and no other request should wait for that.
         self._tokenizers, self._tokenizing = ThreadPoolExecutor(_TOKENIZING_THREADS), set[int]()
+        self._for_pictures = ThreadPoolExecutor(_PICTURE_THREADS)  # The vision tower takes longer still.
         self._holds_chat = False
 
     def run(self) -> None:
@@ -64,12 +66,14 @@ class WorkerLoop:
         self._tokenizing.discard(request_id)
         self._scheduler.abort(request_id)
 
-    def _tokenize(self, request_id: int, request: Request | Query) -> None:
+    def _tokenize(self, request_id: int, request: Request | Query, with_pictures: bool = False) -> None:
         if request_id not in self._tokenizing:
             return
         try:
             if isinstance(request, Query):
                 self._inbox.put(("tokenized", request_id, request.answer(self._processor), []))
+            elif not with_pictures and request.chat and pictures_in(request.chat.messages):
+                self._for_pictures.submit(self._tokenize, request_id, request, with_pictures=True)
             else:
                 self._inbox.put(("tokenized", request_id, *sequences_of(self._processor, request_id, request)))
         except Exception as error:
