@@ -2,19 +2,20 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from quantui.engine.reply import ToolCall
 from quantui.engine.request import Request
-from quantui.engine.tools import MAX_TOOLS, ToolUse, tool_use
+from quantui.engine.tools import ToolUse, tool_use
 from quantui.server.bodies import Items, Json, Strict
 from quantui.server.conversation import ConversationBody, Effort, TextPart, joined, picture_part, text_part
 from quantui.server.errors import ApiError, unsupported
+from quantui.server.messages_tools import Change, Found, functions_of
 
-# Claude Code opens its system prompt with a line for Anthropic's billing. It differs in each request, so no prompt
-# would begin as an earlier one did.
+# Claude Code opens its system prompt with a line for Anthropic's billing. Some versions change it in each request,
+# and then no prompt would begin as an earlier one did.
 _BILLING = "x-anthropic-billing-header:"
 _CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 _AS_BLOCKS = BeforeValidator(lambda given: [text_part(given)] if isinstance(given, str) else given)
@@ -75,12 +76,13 @@ class _ToolUse(Strict):
     input: Json
 
 
+_ResultBlock = Annotated[_Text | _Picture | _Document | Found, Field(discriminator="type")]
+
+
 class _ToolResult(Strict):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[
-        Items[Annotated[_Text | _Picture | _Document, Field(discriminator="type")]] | None, _AS_BLOCKS
-    ] = None
+    content: Annotated[Items[_ResultBlock] | None, _AS_BLOCKS] = None
     is_error: bool | None = None
 
     def turn(self) -> Json:
@@ -89,12 +91,32 @@ class _ToolResult(Strict):
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": parts}
 
 
-_Block = Annotated[_Text | _Picture | _Document | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
+_Block = Annotated[
+    _Text | _Picture | _Document | _Thinking | _ToolUse | _ToolResult | Change, Field(discriminator="type")
+]
+
+
+class _OutputConfig(Strict):
+    effort: Effort | None = None
+    format: Json | None = None
 
 
 class _Message(Strict):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[_Block], _AS_BLOCKS]
+    content: Annotated[Items[_Block], _AS_BLOCKS] = Field([])
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: _OutputConfig | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if "content" not in self.model_fields_set and not self.output_config:
+            raise ValueError("A message needs content.")
+        return self
+
+    def tool_changes(self) -> Iterator[Found | Change]:
+        for block in self.content:
+            inner = block.content or () if isinstance(block, _ToolResult) else [block]
+            yield from (each for each in inner if isinstance(each, Found | Change))
 
     def turns(self) -> Iterator[Json]:
         """A turn for each block. Results come first, since they must follow their calls."""
@@ -105,7 +127,7 @@ class _Message(Strict):
                 yield {"role": "assistant", "tool_calls": [call.as_dict()]}
             elif isinstance(block, _Thinking):
                 yield {"role": "assistant", "reasoning_content": [block.thinking] if block.thinking else []}
-            elif not isinstance(block, _ToolResult):
+            elif not isinstance(block, _ToolResult | Change):
                 yield {"role": self.role, "content": [block.part()]}
 
 
@@ -113,11 +135,6 @@ class _ToolChoice(Strict):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = None
-
-
-class _OutputConfig(Strict):
-    effort: Effort | None = None
-    format: Json | None = None
 
 
 class _ContextManagement(Strict):
@@ -141,7 +158,9 @@ class MessagesBody(ConversationBody):
     def request(self) -> Request:
         system = [block.part() for block in self.system if block.text and not block.text.startswith(_BILLING)]
         opening = [{"role": "system", "content": system}] if system else []
-        turns = joined([*opening, *(turn for message in self.messages for turn in message.turns())])
+        asked = max((number for number, each in enumerate(self.messages) if each.role == "user"), default=0)
+        earlier = (each for each in self.messages[:asked] if each.clear_at != "next_user_message")
+        turns = joined([*opening, *(turn for each in (*earlier, *self.messages[asked:]) for turn in each.turns())])
         if turns[-1:] == [{"role": "assistant", "content": ""}]:  # It prefills nothing.
             turns.pop()
         if not turns:
@@ -161,31 +180,18 @@ class MessagesBody(ConversationBody):
         """Here a model thinks only if it is asked to, and a client that did not ask reads the first block as text."""
         asked = super()._reasoning()
         if asked["reasoning"] is not False and (any(asked.values()) or self.chat_template_kwargs):
-            return asked | {"reasoning_effort": asked["reasoning_effort"] or self.output_config.effort}
+            configs = (*(message.output_config for message in reversed(self.messages)), self.output_config)
+            latest = next((config.effort for config in configs if config and config.effort), None)
+            return asked | {"reasoning_effort": asked["reasoning_effort"] or latest}
         return asked | {"reasoning": False}
 
     def _tool_use(self) -> ToolUse | None:
-        # The engine refuses what is no list, or too long a one.
-        tools = list(map(_function, self.tools[: MAX_TOOLS + 1])) if isinstance(self.tools, list) else self.tools
-        choice = self.tool_choice
-        return tool_use(tools, _CHOICES.get(choice.type, {"name": choice.name}), not choice.disable_parallel_tool_use)
-
-
-def _function(tool: Any) -> Json:
-    if isinstance(tool, dict) and (kind := tool.get("type")) not in (None, "custom", "function"):
-        raise unsupported(f"tools of the type {kind!r:.80}", "tools", "Offer a tool with an input_schema instead.")
-    if not isinstance(tool, dict) or not isinstance(tool.get("input_schema"), dict):
-        example = '{"name": "get_weather", "input_schema": {"type": "object"}}'
-        raise ApiError(400, f"A tool has no input_schema that is an object. Give each as {example}.", param="tools")
-    description = tool.get("description")
-    if (examples := tool.get("input_examples")) and isinstance(description or "", str):
-        description = f"{description or ''}\nExamples of its input: {json.dumps(examples, ensure_ascii=False)}".strip()
-    return {
-        "name": tool.get("name"),
-        "description": description,
-        "parameters": tool["input_schema"],
-        "strict": tool.get("strict"),
-    }
+        choice, changes = self.tool_choice, (change for message in self.messages for change in message.tool_changes())
+        return tool_use(
+            functions_of(self.tools, changes, choice.name),
+            _CHOICES.get(choice.type, {"name": choice.name}),
+            not choice.disable_parallel_tool_use,
+        )
 
 
 def _clear_thinking(turns: list[Json], edit: Json) -> None:

@@ -8,7 +8,7 @@ from quantui.server.answers import Block, BlockAnswer, arguments_of, logprob_ent
 from quantui.server.bodies import Json
 from quantui.server.errors import ApiError
 from quantui.server.responses_body import ResponsesBody
-from quantui.server.responses_tools import CUSTOM_ARGUMENT, Origin, Toolbox
+from quantui.server.responses_tools import CUSTOM_ARGUMENT, Origin
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -20,7 +20,7 @@ class Response(BlockAnswer):
 
     def __init__(self, model: str, body: ResponsesBody, request: Request, accepted: Accepted) -> None:
         super().__init__(model, body, request, accepted)
-        self._toolbox, self._numbers = Toolbox(body.tools), itertools.count()
+        self._toolbox, self._numbers = body.toolbox(), itertools.count()
 
     def opening_chunks(self) -> list[Json]:
         return [self._event("created", response=self._response("in_progress")), *self.heartbeat()]

@@ -86,6 +86,11 @@ class _Output(Strict):
         return {"role": "tool", "tool_call_id": self.call_id, "content": [each.part() for each in self.output]}
 
 
+class _MoreTools(Strict):
+    type: Literal["additional_tools"]
+    tools: list[Any]
+
+
 def _as_items(given: object) -> object:
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     if not isinstance(items, list):
@@ -96,7 +101,7 @@ def _as_items(given: object) -> object:
     return typed
 
 
-_Item = Annotated[_Message | _Reasoning | _Call | _Output, Field(discriminator="type")]
+_Item = Annotated[_Message | _Reasoning | _Call | _Output | _MoreTools, Field(discriminator="type")]
 
 
 class _TextConfig(Strict):
@@ -127,15 +132,21 @@ class ResponsesBody(ConversationBody):
     metadata: Json = Field({}, description="an object")
     prompt_cache_options: _CacheOptions = Field(_CacheOptions(), description="an object")
 
+    def toolbox(self) -> Toolbox:
+        added = (tool for item in self.input if isinstance(item, _MoreTools) for tool in item.tools)
+        return Toolbox(self.tools, added)
+
     def request(self) -> Request:
         if self.text.verbosity not in (None, "medium"):
-            raise unsupported("text.verbosity", "text.verbosity")
+            raise unsupported(
+                "text.verbosity", "text.verbosity", "Leave it out. In Codex, set model to the served one."
+            )
         opening = [{"role": "system", "content": [text_part(self.instructions)]}] if self.instructions else []
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         warming = self.prompt_cache_options.prewarm
         return self._chat_request(
-            joined([*opening, *(item.turn() for item in self.input)]),
-            Toolbox(self.tools).tool_use(self.tool_choice, self.parallel_tool_calls),
+            joined([*opening, *(item.turn() for item in self.input if not isinstance(item, _MoreTools))]),
+            self.toolbox().tool_use(self.tool_choice, self.parallel_tool_calls),
             truncate=self.truncation == "auto",
             top_logprobs=self.top_logprobs if scored and not warming else None,
             prefill_only=warming,

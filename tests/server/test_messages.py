@@ -1,6 +1,7 @@
 """/v1/messages as the `anthropic` client, and Claude Code, use it."""
 
 import json
+import re
 import time
 from itertools import groupby
 from typing import Literal
@@ -172,6 +173,32 @@ def test_what_claude_code_sends(claude, script):
         assert script.prompt == prompt.replace(lost, "")
 
 
+def test_the_conversation_decides_which_tools_and_system_turns_are_shown(claude, script):
+    def tool(name, **fields):
+        return {"name": name, "input_schema": CITY} | fields
+
+    def change(kind, **tool):
+        return {"role": "system", "content": [{"type": f"tool_{kind}", "tool": tool}]}
+
+    found = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "tool_reference", "tool_name": "found"}]}
+    turns = [
+        QUESTION,
+        {"role": "system", "content": "Earlier.", "clear_at": "next_user_message"},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "search", "input": {}}]},
+        {"role": "user", "content": [found]},
+        change("removal", type="tool_reference", name="search"),
+        change("addition", type="tool_reference", name="added"),
+        change("addition", type="tool_definition", definition=tool("new", input_examples=CITIES)),
+        {"role": "system", "content": "Latest.", "clear_at": "next_user_message"},
+        {"role": "system", "output_config": {"effort": "low"}},
+    ]
+    tools = [tool("search"), tool("kept"), *(tool(name, defer_loading=True) for name in ("found", "added", "hidden"))]
+    ask(claude, turns, tools=tools, output_config={"effort": "high"}, **THINKING)
+    shown, _, rest = script.prompt.partition("<|im_start|>")
+    assert re.findall(r'"name": "(\w+)"', shown) == ["kept", "found", "added", "new"] and "Oslo" in shown
+    assert "Earlier." not in rest and "Latest.<|im_end|>\nEffort: low" in rest
+
+
 def test_no_tokens_computes_the_prompt_ahead(claude):
     turns = [{"role": "user", "content": "Only this test asks this."}]
     warmed = ask(claude, turns, max_tokens=0)
@@ -222,6 +249,7 @@ PDF = {"type": "document", "source": {"type": "base64", "media_type": "applicati
         ({"messages": [{"role": "user", "content": [PDF]}]}, "at messages[0].content[0].source"),
         ({"messages": [{"role": "user", "content": []}]}, "empty"),
         ({"messages": [{"role": "tool", "content": "1"}]}, "at messages[0].role"),
+        ({"messages": [QUESTION, {"role": "user"}]}, "at messages[1]."),
         ({"system": 5}, "text blocks"),
         ({"stop_sequences": [1]}, "stop_sequences"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),

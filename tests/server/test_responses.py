@@ -139,7 +139,8 @@ def test_what_codex_sends(client, script):
         {"type": "function_call_output", "call_id": weather.call_id, "output": ""},
         {"role": "developer", "content": "Plan mode."},
     ]
-    respond(client, items, **options)
+    respond(client, [{"type": "additional_tools", "role": "developer", "tools": FUNCTIONS}, *items], **options)
+    assert '{"name": "weather", "description"' in script.prompt
     assert f"assistant\n{script.reply}<|im_end|>\n<|im_start|>tool\nDone" in script.prompt
     assert "user\nPlan mode.<|im_end|>\nEffort: medium" in script.prompt
 
