@@ -19,6 +19,21 @@ _FLAGS = [
     "--no-proxy-server",
 ]
 _OURS = re.compile(r"http://(127\.0\.0\.1|localhost):|blob:|data:")
+# The timer of Gradio's loading screen outlives it, and draws 60 empty frames a second for as long as the page is open.
+_SLOW_ENDLESS_ANIMATIONS = """{
+    const request = requestAnimationFrame;
+    let running = 0;
+    window.requestAnimationFrame = (draw) => {
+        const frames = running + 1;
+        const next = () => request((time) => {
+            running = frames;
+            try { draw(time); } finally { running = 0; }
+        });
+        if (frames <= 90) return next();
+        setTimeout(next, 1000);
+        return 0;
+    };
+}"""
 
 
 @pytest.fixture(scope="package")
@@ -56,6 +71,7 @@ def new_page(browser):
         context = contexts.enter_context(browser.new_context(viewport={"width": 1440, "height": 1000}))
         context.set_default_timeout(PATIENCE_MS)
         context.on("request", lambda request: _OURS.match(request.url) or faults.append(request.url))
+        context.add_init_script(_SLOW_ENDLESS_ANIMATIONS)
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error.stack or error.message))
         return page
