@@ -65,11 +65,13 @@ def _checked_tools(tools: object) -> tuple[Tool, ...]:
     if len(tools) > MAX_TOOLS:
         raise QuantUIError(f"There are over {MAX_TOOLS} tools. Offer fewer.")
     try:
-        text = json.dumps(tools, allow_nan=False)
+        text = json.dumps(tools, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise QuantUIError(f"The tools cannot be written as JSON ({error}). Give each as {_EXAMPLE}.") from error
     if len(text) > MAX_TOOL_CHARACTERS:
         raise QuantUIError(f"The tools are over {MAX_TOOL_CHARACTERS:,} characters as JSON. Offer fewer.")
+    if re.search("[\ud800-\udfff]", text):
+        raise QuantUIError("The tools hold half of a character, or bytes that are not text. Give them as UTF-8.")
     checked = tuple(_checked_tool(number, tool) for number, tool in enumerate(json.loads(text), 1))
     names = list(map(_name, checked))
     if twice := next((name for name in names if names.count(name) > 1), None):
@@ -104,7 +106,10 @@ def _checked_tool(number: int, tool: Any) -> Tool:
         raise QuantUIError(f"The parameters of {name} are no JSON schema: at {place:.200}, {error.message:.200}.")
     function["parameters"] = parameters | {"type": "object", "properties": parameters.get("properties", {})}
     if function.get("strict"):
-        Constraint.json_schema(function["parameters"])
+        try:
+            Constraint.json_schema(function["parameters"])
+        except QuantUIError as refusal:
+            raise QuantUIError(f"{name} is strict. {refusal}") from refusal
     return {"type": "function", "function": function}
 
 

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+from transformers import LlamaTokenizer
 
 from quantui.engine.model import Model
 from quantui.engine.processor import Processor
@@ -14,6 +15,12 @@ _TAGS = re.compile(
     r"""<\|[^<>\s{}']+\|?>|<[a-z_]+\|>|<｜[^<>\s｜]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]|\[e~\["""
     r"|</?(?:\w+:)?(?:think|tool_call|arg_key|arg_value|eos)>"
 )
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2's and Mistral's: it falls back on bytes, and drops a text's first space."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "[", "▁["]
+    return LlamaTokenizer(vocab={piece: id_ for id_, piece in enumerate(pieces)}, merges=[("▁", "[")])
 
 
 class ScriptedDecoder:
@@ -45,9 +52,9 @@ class ScriptedDecoder:
 
 
 class Scripted:
-    def __init__(self, folder, template, end="<|im_end|>", tags=None, also=()):
+    def __init__(self, folder, template, end="<|im_end|>", tags=None, also=(), tokenizer=None):
         """`tags` become tokens of their own: by default, those that the template names."""
-        self.tokenizer = tokenizer = byte_tokenizer()
+        self.tokenizer = tokenizer = tokenizer or byte_tokenizer()
         tokenizer.chat_template, tokenizer.bos_token = template, "<|endoftext|>"
         tags = sorted({*(_TAGS.findall(template) if tags is None else tags), *also})
         tokenizer.add_special_tokens({"eos_token": end, "extra_special_tokens": [tag for tag in tags if "|" in tag]})
@@ -63,6 +70,9 @@ class Scripted:
         script = self.tokenizer.encode(text) if isinstance(text, str) else text
         self.decoder.script, self.decoder.prompt = script, []
         return list(self._model.stream(messages, **{"temperature": 0, "max_tokens": 1500} | settings))
+
+    def replies(self, requests):
+        return self._model.replies(requests)
 
     def says(self, *arguments, **settings):
         return self.stream(*arguments, **settings)[-1]

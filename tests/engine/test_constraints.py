@@ -21,6 +21,11 @@ PERSON = {
 }
 
 
+def chain_of_references(length):
+    links = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
+
+
 @pytest.fixture(scope="module")
 def model(tiny_quantized):
     return quantui.load(tiny_quantized(), threads=1)
@@ -93,10 +98,43 @@ def test_a_reply_that_is_cut_short_says_so(model):
         ({"properties": {"a": {}}, "required": ["b"]}, '{"a":1,"b":2}'),
         ({"properties": {"format": {"type": "string", "format": "colour"}}}, '{"format":"red"}'),
         ({"type": "object"}, '{"any":["thing"]}'),
+        ({"$ref": "#/$defs/a", "required": ["b"], "$defs": {"a": {"properties": {"a": {}}}}}, '{"a":1,"b":2}'),
+        ({"required": ["b"], "anyOf": [{"properties": {"a": {}}}]}, '{"a":1,"b":2}'),
+        ({"propertyNames": {"type": "string"}, "additionalProperties": {"uniqueItems": False}}, '{"a":[]}'),
     ],
 )
 def test_objects_that_may_have_other_keys_can_have_them(scripted, schema, allowed):
     assert scripted.says(allowed, json_schema=schema).text == allowed
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed"),
+    [
+        ({"type": "string"}, r'"caf\u00e9 \ud83d\ude00"'),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-12"),
+        ({"type": "number", "minimum": -1.7976931348623157e308, "maximum": 1.7976931348623157e308}, "-1.5"),
+    ],
+)
+def test_a_valid_value_is_left_as_the_model_wants_it(scripted, schema, allowed):
+    assert scripted.says(allowed, json_schema=schema).text == allowed
+
+
+def test_a_date_is_one_that_the_calendar_has(scripted):
+    for day in ("2024-02-29", "2000-02-29", "2023-02-28", "0001-12-31", "2023-02-29", "1900-02-29", "0000-01-01"):
+        schema = {"type": "string", "format": "date"}
+        written = json.loads(scripted.says(f'"{day}"', json_schema=schema).text)
+        assert jsonschema.FormatChecker().conforms(written, "date")
+        assert (written == day) == jsonschema.FormatChecker().conforms(day, "date")
+
+
+def test_an_answer_may_end_in_the_replacement_character(scripted):
+    assert scripted.says("a\ufffd", regex="..").text == "a\ufffd"
+
+
+@pytest.mark.slow
+def test_a_grammar_that_takes_long_to_compile_is_refused():
+    with pytest.raises(QuantUIError, match="seconds to compile"):
+        Constraint.json_schema({"patternProperties": {f"^{number}x": {} for number in range(9000)}})
 
 
 def test_an_object_otherwise_has_only_the_keys_that_it_names(scripted):
@@ -114,6 +152,11 @@ def test_an_object_otherwise_has_only_the_keys_that_it_names(scripted):
         ({"json_schema": "object"}, "Give an object"),
         ({"json_schema": {"enum": [{1}]}}, "cannot be written as JSON"),
         ({"json_schema": {"description": "a" * MAX_CHARACTERS}}, "over 200,000 characters"),
+        ({"json_schema": {"minProperties": 2}}, "repeating a key"),
+        ({"json_schema": {"enum": [2**53 + 1]}}, "would be rounded"),
+        ({"json_schema": {"oneOf": [PERSON, {"type": "object", "properties": {"a": {}}}]}}, "oneOf"),
+        ({"json_schema": chain_of_references(5000)}, "lead one to the next"),
+        ({"grammar": "start: a0\n" + "".join(f'a{n}: a{n + 1} "a"\n' for n in range(9000)) + 'a9000: "b"'}, "lead one"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"regex": ""}, "not empty"),
@@ -129,6 +172,6 @@ def test_a_bad_constraint_is_refused_with_no_model(settings, words):
 
 
 def test_choices_are_text_whatever_they_hold(scripted):
-    answers = ['"a" | b', "😀\\\n"]
+    answers = ['"a" | b', "😀\\\n\x7f"]
     for answer in answers:
         assert scripted.says(answer, grammar=Constraint.choice(answers).lark).text == answer

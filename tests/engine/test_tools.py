@@ -2,6 +2,7 @@
 
 import io
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,7 @@ from quantui.cli.main import main
 from quantui.core.errors import QuantUIError
 from quantui.engine.request import request_of
 from quantui.engine.tools import MAX_TOOLS
-from tests.engine.scripted import VOCAB, Scripted
+from tests.engine.scripted import VOCAB, Scripted, sentencepiece_tokenizer
 from tests.tiny_models import CHAT_TEMPLATE
 
 NUMBER = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
@@ -34,6 +35,15 @@ def calls_of(reply):
 @pytest.fixture(scope="module")
 def model(tiny_model):
     return Scripted(tiny_model(vocab_size=VOCAB), CHAT_TEMPLATE + "{# </think> #}", also=TAGS)
+
+
+@pytest.fixture(scope="module")
+def keyed(tiny_model):
+    return Scripted(tiny_model(vocab_size=VOCAB), CHAT_TEMPLATE.replace("<|im_end|>", XML_CALLS))
+
+
+def keyed_call(values):
+    return "<call>f;" + "".join(f"<key>{key}</key>{value}</value>" for key, value in values.items()) + "</call>"
 
 
 def test_words_may_come_before_calls_and_a_line_end_asks_for_no_other(model):
@@ -107,18 +117,77 @@ def test_a_constrained_reply_cannot_end_in_its_reasoning(model):
     assert (reply.reasoning[0], reply.text, reply.finish_reason) == ("a", "yes", "stop")
 
 
-def test_bare_values_get_the_types_of_their_schema(tiny_model):
-    model = Scripted(tiny_model(vocab_size=VOCAB), CHAT_TEMPLATE.replace("<|im_end|>", XML_CALLS))
+def test_bare_values_get_the_types_of_their_schema(keyed):
     nullable = {"anyOf": [{"$ref": "#/$defs/word"}, {"type": "null"}]}
     properties = {"a": nullable, "b": nullable, "c": {"type": "number"}, "d": {}, "e": {"type": "array"}, "f": {}}
     tool = {"name": "f", "parameters": {"properties": properties, "$defs": {"word": {"type": "string"}}}}
     values = {"a": "007", "b": "None", "c": "2", "d": "true", "e": "['x', None]", "f": "True story"}
-    script = "<call>f;" + "".join(f"<key>{key}</key>{value}</value>" for key, value in values.items()) + "</call>"
     expected = {"a": "007", "b": None, "c": 2, "d": True, "e": ["x", None], "f": "True story"}
-    assert calls_of(model.says(script, tools=[tool])) == [("f", expected)]
+    assert calls_of(keyed.says(keyed_call(values), tools=[tool])) == [("f", expected)]
     properties["a"] = {"type": "string", "pattern": "^a$"}
     with pytest.raises(QuantUIError, match="cannot hold its argument a to a pattern"):
-        model.says("", tools=[tool | {"strict": True}])
+        keyed.says("", tools=[tool | {"strict": True}])
+    with pytest.raises(QuantUIError, match="as a whole to anyOf"):
+        keyed.says("", tools=[{"name": "f", "parameters": {"anyOf": [NUMBER]}, "strict": True}])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_bare_value_may_refer_to_any_part_of_its_schema_and_have_any_key(keyed, strict):
+    properties = {
+        "a/b": {"type": "integer"},
+        "list": {"type": "array", "items": {"$ref": "#/properties/a~1b"}},
+        "tree": {"type": "array", "items": {"$ref": "#"}},
+        "unit": {"type": ["string", "null"], "enum": ["C\0", "F"]},
+        "": {"enum": ["1", None]},
+        "\x7f": {"type": "string"},
+    }
+    values = {"list": "[1]", "tree": '[{"a/b": 2}]', "unit": "C\0", "": "1", "\x7f": "x"}
+    reply = keyed.says(
+        keyed_call(values), tools=[{"name": "f", "parameters": {"properties": properties}, "strict": strict}]
+    )
+    assert calls_of(reply) == [("f", values | {"list": [1], "tree": [{"a/b": 2}]})]
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_tool_that_takes_any_keys_gets_them(model, keyed, choice):
+    tools = [{"name": "f", "parameters": {"additionalProperties": {}}}]
+    for each, script in [(model, call("f", '{"k": 1}')), (keyed, keyed_call({"k": 1}))]:
+        assert calls_of(each.says(script, tools=tools, tool_choice=choice)) == [("f", {"k": 1})]
+
+
+def test_a_bare_string_that_is_too_short_cannot_be_ended(keyed):
+    tool = {"name": "f", "parameters": {"properties": {"a": {"type": "string", "minLength": 1}}}, "strict": True}
+    [(_, arguments)] = calls_of(keyed.says(keyed_call({"a": "</value>"}), tools=[tool]))
+    assert arguments["a"].startswith("</value")
+
+
+def test_half_a_character_in_an_argument_stays_an_escape(keyed):
+    reply = keyed.says(keyed_call({"a": r'["\ud83d"]'}), tools=[{"name": "f"}])
+    assert reply.tool_calls[0].arguments == r'{"a": ["\ud83d"]}'
+
+
+def test_a_pattern_that_cannot_be_enforced_leaves_a_required_call_the_rest_of_its_schema(model):
+    parameters = NUMBER | {"properties": NUMBER["properties"] | {"pattern": {"pattern": "^(?!a)"}}}
+    reply = model.says(call("add"), tools=[{"name": "add", "parameters": parameters}], tool_choice="add")
+    assert calls_of(reply)[0][1]["n"] in (1, 2)
+
+
+def test_a_required_call_is_read_whatever_else_is_asked(model):
+    turns = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "Well,"}]
+    request = request_of(turns, tools=TOOLS, tool_choice="stop", json_schema=NUMBER, temperature=0)
+    model.decoder.script, model.decoder.prompt = model.tokenizer.encode(call("stop")), []
+    [(_, reply)] = model.replies([replace(request, chat=replace(request.chat, continue_final_message=True))])
+    assert (reply.text, calls_of(reply)) == ("", [("stop", {})])
+
+
+@pytest.mark.parametrize("before", [[], ["<0xE2>"]], ids=["a first space", "half a character"])
+def test_a_call_is_read_as_its_grammar_saw_it_whatever_the_tokenizer_drops_or_holds_back(tiny_model, before):
+    calls = "{% for call in message.tool_calls or [] %}<|calls|> [{{ call.function | tojson }}]{% endfor %}<|im_end|>"
+    template = CHAT_TEMPLATE.replace("<|im_end|>", calls)
+    model = Scripted(tiny_model(vocab_size=VOCAB), template, tokenizer=sentencepiece_tokenizer())
+    script = model.tokenizer.encode('<|calls|> [{"name": "stop", "arguments": {"a": "é b"}}]', add_special_tokens=False)
+    reply = model.says(model.tokenizer.convert_tokens_to_ids(before) + script, tools=TOOLS)
+    assert calls_of(reply) == [("stop", {"a": "é b"})]
 
 
 @pytest.mark.parametrize(
@@ -128,6 +197,7 @@ def test_bare_values_get_the_types_of_their_schema(tiny_model):
         ({"tools": ["a"]}, "Tool 1 is not a function"),
         ({"tools": [{"type": "web_search"}]}, "only functions"),
         ({"tools": [{"name": "a b"}]}, "cannot be named"),
+        ({"tools": [{"name": "a", "description": "\ud83d"}]}, "half of a character"),
         ({"tools": [{"name": "a"}] * 2}, "Two tools are named a"),
         ({"tools": [{"name": f"a{n}"} for n in range(MAX_TOOLS + 1)]}, "over 128 tools"),
         ({"tools": [{"name": "a", "description": "a" * 500_000}]}, "over 500,000 characters"),

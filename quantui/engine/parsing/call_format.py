@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from quantui.engine.parsing.marks import MARK
 
-ID = "\0"
-"""In a piece, where the model writes a call's id or number."""
+ID = "\udbff"
+"""In a piece, where the model writes a call's id or number. No text has this surrogate."""
 ID_PATTERN = "[a-zA-Z0-9]{1,9}"
 KEY_PATTERN = "[a-zA-Z0-9_.-]{1,128}"
-_TAG = re.compile(rf"{MARK}|<[^<>\s\0]+>|\[[A-Z_]+\]")
+_TAG = re.compile(rf"{MARK}|<[^<>\s{ID}]+>|\[[A-Z_]+\]")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,12 +5,12 @@ import json
 import re
 import secrets
 import warnings
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from quantui.engine.parsing.call_format import KEY_PATTERN, CallFormat, Keyed, pattern_of
-from quantui.engine.parsing.schemas import Schema, variants
+from quantui.engine.parsing.schemas import Schema, type_of, variants
 from quantui.engine.reply import ToolCallDelta
 
 _Found = TypeVar("_Found")
@@ -19,7 +19,6 @@ _Waiting = Generator[None, None, _Found]
 
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
 
 class CallParser:
@@ -27,8 +26,7 @@ class CallParser:
 
     def __init__(self, form: CallFormat, functions: Mapping[str, Mapping[str, Any]]) -> None:
         self._format, self._functions = form, functions
-        quote = re.escape(form.keyed.quote) if form.keyed else ""
-        self._string = f"{quote}.*?{quote}|{_QUOTED}" if quote else _QUOTED
+        self._quote = form.keyed.quote if form.keyed else ""
         self._text, self._number, self._deltas = "", -1, list[ToolCallDelta]()
         self._reading = self._calls()
 
@@ -48,7 +46,7 @@ class CallParser:
             if form.keyed:
                 yield from self._keyed(form.keyed, self._functions[name]["parameters"])
             else:
-                yield from self._literal(streamed=True)
+                yield from self._literal(self._write)
             before = pattern_of(*form.betweens)
 
     def _keyed(self, keyed: Keyed, parameters: Schema) -> _Waiting[None]:
@@ -56,47 +54,51 @@ class CallParser:
         before_value = pattern_of(*filter(None, [keyed.before_value, keyed.before_string]))
         end, before, written = pattern_of(self._format.closing, *self._format.betweens), keyed.first_key, "{"
         end = f"{pattern_of(keyed.if_none)}?(?={end})"
-        while (found := (yield from self._take(f"{end}|{pattern_of(before)}({keys})({before_value})")))[1]:
+        while (found := (yield from self._take(f"{end}|{pattern_of(before)}({keys})({before_value})")))[1] is not None:
             self._write(f"{written}{_json(found[1])}: ")
             types = {each.get("type") for each in variants(parameters["properties"].get(found[1]), parameters)}
+            pieces: list[str] = []
             if not keyed.after_value:
-                self._write(self._as_json((yield from self._literal(streamed=False)), {None}))
+                yield from self._literal(pieces.append)
+                self._write(self._as_json("".join(pieces), {None}))
             elif found[2] == keyed.before_string or (types == {"string"} and not keyed.before_string):
-                yield from self._bare_string(keyed.after_value)
+                self._write('"')
+                yield from self._until(keyed.after_value, lambda text: self._write(_json(text)[1:-1]))
+                self._write('"')
             else:
-                self._write(self._as_json((yield from self._take(f"(.*?){pattern_of(keyed.after_value)}"))[1], types))
+                yield from self._until(keyed.after_value, pieces.append)
+                self._write(self._as_json("".join(pieces), types))
             before, written = keyed.next_key, ", "
         self._write("{}" if written == "{" else "}")
 
-    def _bare_string(self, end: str) -> _Waiting[None]:
-        self._write('"')
+    def _until(self, end: str, write: Callable[[str], None]) -> _Waiting[None]:
         while end not in self._text:
-            self._write(_json(self._cut(max(0, len(self._text) - len(end) + 1)))[1:-1])
+            write(self._cut(max(0, len(self._text) - len(end) + 1)))
             yield
-        self._write(_json(self._cut(self._text.index(end)))[1:])
+        write(self._cut(self._text.index(end)))
         self._cut(len(end))
 
-    def _literal(self, streamed: bool) -> _Waiting[str]:
+    def _literal(self, write: Callable[[str], None]) -> _Waiting[None]:
         """One value, which ends with its last bracket, or else at the comma or bracket that follows it."""
-        quote = re.escape(self._format.keyed.quote[:1]) if self._format.keyed else ""
-        token = re.compile(rf"{self._string}|[^\"'{quote}]", re.DOTALL)
-        position = depth = sent = 0
-        while True:
-            while found := token.match(self._text, position):
-                if not depth and found[0] in (",", ")", "]", "}"):
-                    return self._cut(position)
-                position, depth = found.end(), depth + (found[0] in ("[", "{")) - (found[0] in ("]", "}"))
-                if streamed and not depth:
-                    self._write(self._text[sent:position])
-                    return self._cut(position)
-            if streamed:
-                self._write(self._text[sent:])
-                sent = len(self._text)
-            yield
+        own, depth = self._quote, 0
+        token = f"{re.escape(own)}|[^{re.escape(own[0])}]" if own else "."
+        while depth or not (yield from self._take(r"(?=([,)\]}])|.)"))[1]:
+            write(piece := (yield from self._take(token))[0])
+            if piece == own:
+                yield from self._until(own, write)
+                write(own)
+            elif piece in ("'", '"'):
+                while (inside := (yield from self._take(rf"\\.|[^\\{piece}]+|{piece}"))[0]) != piece:
+                    write(inside)
+                write(piece)
+            depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+            if not depth and piece in ("]", "}"):
+                return
 
     def _as_json(self, text: str, types: set[Any]) -> str:
         """A value that reads as a number or the like is still a string if the schema allows only that reading."""
-        quote = self._format.keyed.quote if self._format.keyed else ""
+        quote = self._quote
+        string = f"{re.escape(quote)}.*?{re.escape(quote)}|{_QUOTED}" if quote else _QUOTED
 
         def in_json(found: re.Match[str]) -> str:
             if (word := found[0]) in _CONSTANTS or found["key"]:
@@ -104,9 +106,9 @@ class CallParser:
             return _json(word[len(quote) : -len(quote)] if quote and word.startswith(quote) else _unquoted(word))
 
         with suppress(ValueError, RecursionError):
-            words = rf"{self._string}|(?P<key>[\w.-]+(?=\s*:))|True|False|None"
+            words = rf"{string}|(?<![\w.-])(?P<key>[\w.-]++(?=\s*:))|True|False|None"
             value = json.loads(re.sub(words, in_json, text, flags=re.DOTALL))
-            kind = _TYPES.get(type(value), "string")
+            kind = type_of(value)
             fits = kind in types or (kind == "integer" and "number" in types)
             if "string" not in types or (fits and kind != "string"):
                 return _json(value)
@@ -139,4 +141,5 @@ def _unquoted(literal: str) -> str:
 
 
 def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    """Half a character, which a model can write as an escape, stays one."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()

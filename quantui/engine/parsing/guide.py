@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from quantui.core.errors import QuantUIError
-from quantui.engine.constraint import LIMITS, brief
+from quantui.engine.grammar_check import LIMITS, brief
 from quantui.engine.parsing.marks import MARK, Marks
 
 Allowed = NDArray[np.bool_]
@@ -39,6 +39,10 @@ class Vocabulary:
 
     def matcher(self, lark: str) -> LLMatcher:
         return _checked(LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=LIMITS))
+
+    def bytes_of(self, token: int) -> bytes | None:
+        """What a grammar takes it for. None for a control token."""
+        return None if self._tokenizer.is_special_token(token) else self._tokenizer.decode_bytes([token])
 
     def spell(self, text: str, marks: Marks) -> list[int]:
         """Any tokens that have this text."""

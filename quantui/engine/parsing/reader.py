@@ -1,5 +1,6 @@
 """Follows one reply: parses what was drawn, and from that says what may be drawn next."""
 
+import codecs
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -44,6 +45,8 @@ class Grammars:
         self.answer = [form.vocabulary.matcher(rules.constraint.lark)] if rules.constraint and answers else []
         reasons = form.reasons and rules.reasoning_budget != 0
         self.phase = Phase.REASONED if self.binding and rules.phase is Phase.OPENING and not reasons else rules.phase
+        if use and use.required and self.phase is Phase.ANSWER:  # After a message's own words, calls begin at once.
+            self.phase = Phase.REASONED
         self.openings: dict[Phase, list[LLMatcher]] = {}
         """If the reply is bound, what it may begin with, before reasoning and after it."""
         for phase in (Phase.OPENING, Phase.REASONED) if self.binding and rules.phase else ():
@@ -65,7 +68,8 @@ class ReplyReader:
         self.called = False
         self._guide: Guide | None = None
         self._forced = deque[int]()
-        phase, constrained = grammars.phase or Phase.ANSWER, rules.constraint is not None
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("ignore")
+        phase, constrained = grammars.phase or Phase.ANSWER, bool(grammars.answer)
         self._parser = rules.phase and ReplyParser(
             phase, form.reasoning, grammars.formats, rules.use, constrained, self._on_phase
         )
@@ -120,6 +124,9 @@ class ReplyReader:
 
     def read(self, token: int | None, text: str, last: bool) -> Parts:
         """`text` is what the token added."""
+        # A tokenizer may drop a leading space, or hold back bytes. The parser must see what the grammar did.
+        if self._guide and (known := b"" if token is None else self._form.vocabulary.bytes_of(token)) is not None:
+            text = self._utf8.decode(known)
         if not self._parser:
             return Parts(text)
         if token is not None and (mark := self._marks.get(token)):
@@ -144,7 +151,7 @@ class ReplyReader:
         grammars, before = self._grammars, self._guide
         matchers = [grammars.calls[form]] if form else grammars.openings.get(phase, [])
         if phase is Phase.ANSWER:
-            matchers = grammars.answer or ([*grammars.calls.values()] if grammars.binding else [])
+            matchers = grammars.answer
         self._guide = Guide(matchers, self._form.vocabulary) if matchers else None
         # Models leave a line or two around their reasoning, and some before a call.
         opens = phase is Phase.OPENING or (phase is Phase.REASONED and (self.reasoning_tokens or not grammars.answer))
