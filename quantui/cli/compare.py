@@ -11,6 +11,7 @@ from rich.cells import cell_len
 
 import quantui
 from quantui.cli.bars import progress_bars
+from quantui.cli.chat_options import reasoning_switch
 from quantui.cli.summaries import printable
 from quantui.core.errors import QuantUIError
 from quantui.core.units import format_size
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 _FLIPS_SHOWN = 5
 _LINE = 160
-_SWITCH = {"on": True, "off": False}
 
 
 def add_compare_options(parser: ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def add_compare_options(parser: ArgumentParser) -> None:
     )
     add(
         "--reasoning",
-        type=lambda typed: _SWITCH.get(typed, typed),
+        type=reasoning_switch,
         metavar="on|off|LEVEL",
         help="whether the models reason before they answer (default: as their template has it)",
     )

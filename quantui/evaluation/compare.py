@@ -171,7 +171,7 @@ class Contest:
         )
         report = score(original, StreamedModel(Checkpoint(entrant.source), _CPU), self._tracker)
         self._originals[key] = original
-        if text is self._texts[0] or self._figures[ORIGINAL].ppl is None:
+        if self._figures[ORIGINAL].ppl is None:
             self._note(self._original, ppl=report.source_ppl)
         self._note(entrant, kl=report.kl, top1=report.top1, ppl=report.ppl)
 
@@ -229,13 +229,13 @@ class Contest:
 
     def _so_far(self) -> Compared:
         original, *models = self._figures.values()
-        rows = self._task.rows if self._task else ()
+        rows, text = self._task.rows if self._task else (), self._texts[0]
         return Compared(
             original=original,
             models=tuple(models),
             free_bytes=self._free,
-            text=self._texts[0].name,
-            tokens=self._texts[0].windows.numel(),
+            text=text.name,
+            tokens=text.windows.numel() if text.scored is None else int(text.scored[:, 1:].sum()),
             task=self._task.name if self._task else None,
             rows=tuple(Question(row.place, row.prompt, row.expected_text, row.match) for row in rows),
             max_tokens=self._settings.max_tokens,

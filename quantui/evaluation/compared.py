@@ -144,7 +144,7 @@ class Compared:
     def remarks(self) -> list[str]:
         """The warnings, and what makes a task's scores mean less than they seem to."""
         remarks = list(self.warnings)
-        if cut := ", ".join(f"{each.cut_off:,} of {each.name}" for each in self.everyone if each.cut_off):
+        if cut := ", ".join(f"{each.cut_off:,} from {each.name}" for each in self.everyone if each.cut_off):
             longer = remedy(command="--max-tokens", page="Longest reply")
             remarks.append(
                 f"Replies cut off at the limit of {self.max_tokens:,} tokens, and marked as they stood: {cut}. "

@@ -10,6 +10,7 @@ from quantui.backends.registry import BACKEND_NAMES
 from quantui.core.errors import QuantUIError, require_choice, require_range
 from quantui.engine.reply import DEFAULT_MAX_TOKENS, MAX_CONTEXT
 from quantui.engine.request import request_of
+from quantui.evaluation.compared import ORIGINAL
 from quantui.hardware.cpu import choose_threads
 from quantui.methods.recipe import MAX_LENGTH, MAX_SAMPLES
 from quantui.results.record import RECORD_FILE, Record, read_record
@@ -65,7 +66,7 @@ class Entrant:
 def entrants_of(given: Sequence[tuple[str, Source]]) -> list[Entrant]:
     """From each model and what it was called. A path gives way to its last part, if that tells it from the rest."""
     short = [PurePosixPath(typed.replace("\\", "/")).name or source.folder.name for typed, source in given]
-    entrants, seen = [], Counter[str]()
+    entrants, seen = [], Counter([ORIGINAL])
     for (typed, source), last in zip(given, short, strict=True):
         name = last if short.count(last) == 1 else typed
         seen[name] += 1

@@ -85,7 +85,7 @@ def located(typed: str | Path) -> Iterator[tuple[str, str | Path]]:
 def original_of(
     entrants: Sequence[Entrant], typed: str | Path | None, trust_remote_code: bool, base: str | Path | None = None
 ) -> Source:
-    from quantui.evaluation.original import find_original, stated_original
+    from quantui.evaluation.original import find_original, naming_remedy, stated_original
 
     recorded = [each for each in entrants if each.record]
     if typed is not None:  # A recorded Hub model is taken at its recorded commit.
@@ -95,16 +95,16 @@ def original_of(
     digests = {each.record.source_digest: each.name for each in recorded if each.record and each.record.source_digest}
     if len(digests) > 1:
         raise QuantUIError(f"{' and '.join(digests.values())} were made from different originals. Compare them apart.")
+    causes = []
     for each in (*recorded, *(each for each in entrants if each.source.gguf and not each.record)):
         try:
             stated = None if each.record else stated_original(each.source)
             original = find_original(each.record, stated, trust_remote_code, base)
         except QuantUIError as error:
-            logger.debug("%s does not lead to its original: %s", each.name, error)
-            if each.record and each.record.source:
-                naming = f"{each.name} records {each.record.source}, which cannot be opened. {naming}"
+            cause = f"{each.name} does not lead to its original. {str(error).removesuffix(naming_remedy()).rstrip()}"
+            causes.append(cause)
         else:
             if stated:
                 logger.warning("Comparing with %s, which %s names as its original.", stated, each.name)
             return original
-    raise QuantUIError(f"The original of these models is not known. {naming}")
+    raise QuantUIError(f"{causes[0] if causes else 'The original of these models is not known.'} {naming}")

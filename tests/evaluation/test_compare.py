@@ -64,7 +64,7 @@ def test_json_gives_each_model_in_order_beside_the_original(tiny_model, tiny_qua
     alone = quantui.load(tiny_quantized(bits=2)).chat(flip["prompt"], temperature=0, max_tokens=TOKENS)
     assert flip["answer"] == alone.text.strip() != flip["original_answer"] == flip["expected"]
     assert len(found["between_models"]) == 3
-    assert original["cut_off"] == 10 and "10 of the original" in found["warnings"][-1]
+    assert original["cut_off"] == 10 and "10 from the original" in found["warnings"][-1]
 
 
 def test_the_original_runs_once_and_one_model_is_loaded_at_a_time(tiny_quantized, monkeypatch):
