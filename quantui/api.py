@@ -15,6 +15,7 @@ from quantui.hardware.machine import Machine, probe_machine
 from quantui.methods.keep import parse_keep
 from quantui.methods.recipe import Recipe
 from quantui.planning.job_spec import JobSpec
+from quantui.planning.search_options import search_settings
 from quantui.planning.size_options import size_settings
 
 if TYPE_CHECKING:
@@ -51,6 +52,12 @@ class JobOptions(TypedDict, total=False):
     trust_remote_code: bool
     report: bool
     report_text: str | Path | None
+    task: str | Path | None
+    keep_score: float | str
+    among: str | Sequence[str | int]
+    match: str | None
+    max_tokens: int
+    reasoning: bool | None
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,15 @@ def plan(
     from quantui.planning.gguf_fit import gguf_fit, pools_here
     from quantui.planning.plan import prepare
 
-    prepared = prepare(spec := job_spec(model, **options), context, output, kv_bits)
+    spec = job_spec(model, **options)
+    if spec.task is not None:
+        from quantui.pipeline.search_task import read_split, refuse_calibrating_on_task
+        from quantui.planning.search_plan import prepare_search
+
+        _, shape = read_split(spec.task, spec.match, spec.recipe.seed)
+        refuse_calibrating_on_task(spec)
+        return prepare_search(spec, shape, context, output, kv_bits).plan
+    prepared = prepare(spec, context, output, kv_bits)
     fit = gguf_fit(prepared.source, context, pools_here()) if spec.recipe.format == "gguf" else None
     return replace(prepared.plan, gguf=fit)
 
@@ -85,13 +100,20 @@ def plan(
 def quantize(
     model: str | Path, output: str | Path, *, on_progress: OnProgress | None = None, **options: Unpack[JobOptions]
 ) -> Result:
-    """Quantize a Hub model or a folder into the new or empty folder `output`, or resume the job that is there."""
+    """Quantize a Hub model or a folder into the new or empty folder `output`, or resume the job that is there.
+
+    With a `task`, the result is the smallest size that keeps `keep_score` of the original's score on it.
+    """
     return run_spec(job_spec(model, **options), output, on_progress)
 
 
 def run_spec(spec: JobSpec, output: str | Path, on_progress: OnProgress | None = None) -> Result:
     """On this machine, or on the cluster that the spec names."""
     address = None if spec.ray is None else check_ray(spec.ray)
+    if spec.task is not None:
+        from quantui.pipeline.search import run_search
+
+        return run_search(spec, output, on_progress, run_spec)
     from quantui.pipeline.job import run_job
 
     if address is None:
@@ -104,6 +126,7 @@ def run_spec(spec: JobSpec, output: str | Path, on_progress: OnProgress | None =
 
 def job_spec(model: str | Path, calibration: str | Path | Sequence[str | Path] = (), **options: Any) -> JobSpec:
     """From `JobOptions`."""
+    options |= search_settings(options)
     options |= size_settings(options) | {"keep": parse_keep(options.get("keep"))}
     if isinstance(options.get("report_text"), Path):
         options["report_text"] = str(options["report_text"])

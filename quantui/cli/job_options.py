@@ -3,9 +3,12 @@
 from argparse import ArgumentParser
 
 from quantui.core.scheme import BIT_WIDTHS, GROUP_SIZES
+from quantui.engine.reply import DEFAULT_MAX_TOKENS
+from quantui.evaluation.marking import DEFAULT_MATCH, MARKERS
 from quantui.formats.gguf.mixes import USUAL_NAMES
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.methods.recipe import EFFORTS, METHODS, Recipe
+from quantui.planning.search_options import DEFAULT_SHARE
 
 
 def add_job_options(parser: ArgumentParser, needs_output: bool) -> None:
@@ -58,6 +61,22 @@ def add_job_options(parser: ArgumentParser, needs_output: bool) -> None:
     report.add_argument(
         "--report-text", metavar="SOURCE", help="text for that report (default: built-in held-out text)"
     )
+    _add_search(parser)
+
+
+def _add_search(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("instead of a size: the smallest that keeps a task's score").add_argument
+    add("--task", metavar="FILE", help="a table with the columns prompt and expected")
+    add("--keep-score", metavar="SHARE", help=f"of the original's score on the task (default: {DEFAULT_SHARE})")
+    add(
+        "--among",
+        action="append",
+        metavar="SIZES",
+        help="the sizes to search, such as 3bit,4bit,900MB or Q4_K_M,Q6_K (default: up to seven that suit the format)",
+    )
+    add("--match", type=str.lower, choices=MARKERS, help=f"how replies are marked (default: {DEFAULT_MATCH})")
+    add("--max-tokens", type=int, metavar="N", help=f"the longest reply (default: {DEFAULT_MAX_TOKENS})")
+    add("--no-reasoning", dest="reasoning", action="store_false", help="answer the task without reasoning first")
 
 
 def add_output(parser: ArgumentParser, required: bool) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
+from quantui.cli.search_summaries import of_search, of_search_plan
 from quantui.core.units import format_duration, format_size
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ def of_plan(plan: Plan) -> str:
     def memory(ram: int, vram: int) -> str:
         return f"{format_size(ram)} of RAM, " + (f"{format_size(vram)} of VRAM" if vram else "no VRAM")
 
+    if plan.search:
+        return of_search_plan(plan, plan.search)
     in_all = " in all" if plan.sizes else ""
     context = f"{plan.context:,} tokens of context{' in an 8-bit KV cache' if plan.kv_bits == 8 else ''}"
     rows = [
@@ -129,7 +132,8 @@ def of_result(result: Result) -> str:
         *(("Calibrated on", str(use)) for use in result.calibration),
         *(("Warning", warning) for warning in result.warnings),
     ]
-    return _table(rows) + (f"\n{of_report(result.report)}" if result.report else "")
+    report = f"\n{of_report(result.report)}" if result.report else ""
+    return _table(rows) + report + (f"\n\n{of_search(result.search)}" if result.search else "")
 
 
 def of_jobs(jobs: list[Job]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from quantui.core.search_scores import SearchScores
 from quantui.core.units import format_size
 
 
@@ -21,10 +22,14 @@ class Progress:
     memory_bytes: int | None = None
     """The RAM that the job holds now. A job that has ended keeps the most that it was seen to hold."""
     size: str = ""
-    """Which of a job's several sizes the stage is for."""
+    """Which of a job's several sizes the stage is for, or which a search is trying."""
+    search: SearchScores | None = None
+    """What a search of sizes has found so far."""
 
     @property
     def title(self) -> str:
+        if self.search and self.size:
+            return f"Trying {self.size}: {self.stage.lower()}"
         return f"{self.stage} {self.size}".rstrip()
 
     def steps_done(self) -> str:

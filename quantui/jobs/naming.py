@@ -6,16 +6,18 @@ from itertools import count
 
 from quantui.core.units import format_size
 from quantui.formats.registry import DEFAULT_FORMAT
-from quantui.methods.recipe import Recipe
+from quantui.planning.job_spec import JobSpec
 
 _MAX_STEM = 60
 
 
-def free_name(model: str, recipe: Recipe, taken: Iterable[str], sizes: int = 1) -> str:
+def result_name(model: str, spec: JobSpec, taken: Iterable[str]) -> str:
+    recipe, sizes = spec.recipe, len(spec.recipes)
     source = re.split(r"[/\\]", model.rstrip("/\\"))[-1]
     target = recipe.target_size
     size = format_size(target).replace(".0 ", "").replace(" ", "") if target else f"{recipe.bits}bit"
     size = f"{sizes}-sizes" if sizes > 1 else recipe.gguf_type or size
+    size = f"keeps-{100 * spec.keep_score:g}" if spec.task else size
     format = "" if recipe.format == DEFAULT_FORMAT else f"-{recipe.format}"
     return unused_name(source, f"-{recipe.method}-{size}{format}", taken)
 

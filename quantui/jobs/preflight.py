@@ -21,9 +21,11 @@ from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.owners import LOCAL_OWNER, owners, remove_if_empty
 from quantui.jobs.results import delete_result, list_missing, list_results
+from quantui.jobs.search_tasks import task_shape
 from quantui.jobs.store import Job, State, add_job, delete_job, list_jobs, requeue_job
 from quantui.planning.job_spec import JobSpec
 from quantui.planning.plan import Plan, Preparation, prepare
+from quantui.planning.search_plan import prepare_search
 from quantui.sources.hub import using_token
 from quantui.sources.names import split_gguf_choice
 from quantui.sources.source import Source, inspect_source
@@ -34,6 +36,7 @@ _HUB_NAME = re.compile(
 )
 _AT_HOME = "or run QuantUI on your own machine"
 _CHOSEN_HERE = "This public app chooses where and how a job runs. Leave those settings as they are."
+_LEFT_TO_VISITORS = ("more_sizes", "base", "task", "keep_score", "among", "match", "max_tokens", "reasoning")
 _ADMITTING = threading.Lock()
 
 
@@ -88,11 +91,13 @@ def admit_uploads(uploads: Sequence[str], limits: Limits | None) -> None:
 def admit_spec(spec: JobSpec, uploads: Sequence[str], limits: Limits | None) -> None:
     """Reads no file that the spec may not name."""
     recipe = spec.recipe
-    admit_files([*recipe.calibration, *filter(None, [spec.report_text])], uploads, limits)
+    admit_files([*recipe.calibration, *filter(None, [spec.report_text, spec.task])], uploads, limits)
     if limits:
         usual = JobSpec(spec.model, recipe, report_text=spec.report_text, revision=spec.revision)
-        if spec != replace(usual, more_sizes=spec.more_sizes, base=spec.base):
+        if spec != replace(usual, **{name: getattr(spec, name) for name in _LEFT_TO_VISITORS}):
             raise QuantUIError(_CHOSEN_HERE)
+        if spec.max_tokens > limits.reply_tokens:
+            raise QuantUIError(f"A reply here has at most {limits.reply_tokens:,} tokens. Ask for fewer, {_AT_HOME}.")
         if recipe.samples * recipe.length > limits.calibration_tokens:
             raise QuantUIError(
                 f"This public app calibrates on at most {limits.calibration_tokens:,} tokens. "
@@ -100,9 +105,16 @@ def admit_spec(spec: JobSpec, uploads: Sequence[str], limits: Limits | None) -> 
             )
 
 
-def prepare_spec(spec: JobSpec, source: Source, context: int, limits: Limits | None = None) -> Preparation:
+def prepare_spec(
+    spec: JobSpec, source: Source, context: int, limits: Limits | None = None, uploads: Sequence[str] = ()
+) -> Preparation:
     """What the spec would need, with nothing downloaded."""
-    prepared = prepare(_pinned(spec, source), context)
+    spec = _pinned(spec, source)
+    prepared = (
+        prepare_search(spec, task_shape(spec, spec.task in uploads, limits), context)
+        if spec.task
+        else prepare(spec, context)
+    )
     return replace(prepared, plan=_held_to(prepared.plan, limits)) if limits else prepared
 
 
@@ -114,9 +126,11 @@ def _pinned(spec: JobSpec, source: Source) -> JobSpec:
 def _held_to(plan: Plan, limits: Limits) -> Plan:
     if plan.seconds <= limits.job_seconds:
         return plan
+    takes = "could take up to" if plan.search else "would take about"
+    less = "shorter replies, fewer sizes to try" if plan.search else "fewer samples"
     problem = (
-        f"It would take about {format_duration(plan.seconds)}, and this public app allows a job "
-        f"{format_duration(limits.job_seconds)}. Choose less effort, fewer samples or a smaller model, {_AT_HOME}."
+        f"It {takes} {format_duration(plan.seconds)}, and this public app allows a job "
+        f"{format_duration(limits.job_seconds)}. Choose less effort, {less} or a smaller model, {_AT_HOME}."
     )
     return replace(plan, can_quantize=False, fits=False, problems=[*plan.problems, problem])
 
@@ -125,7 +139,7 @@ def submit(spec: JobSpec, caller: Caller, context: int = DEFAULT_CONTEXT, upload
     admit_spec(spec, uploads, caller.limits)
     with using_token(caller.hub_token):
         source = admit_source(str(spec.model), caller.limits, spec.revision, spec.trust_remote_code, spec.base)
-        plan = prepare_spec(spec, source, context, caller.limits).plan
+        plan = prepare_spec(spec, source, context, caller.limits, uploads).plan
     if not plan.can_quantize:
         raise QuantUIError(" ".join(plan.problems))
     spec = replace(_pinned(spec, source), ray=spec.ray and check_ray(spec.ray))
@@ -136,7 +150,7 @@ def submit(spec: JobSpec, caller: Caller, context: int = DEFAULT_CONTEXT, upload
 
 def submit_again(job_id: str, caller: Caller, resume: bool, **resources: Any) -> Job:
     """`resources` are as `requeue_job` takes them."""
-    if caller.public and resources:
+    if caller.public and resources.keys() - {"keep_score"}:
         raise QuantUIError(_CHOSEN_HERE)
     if (limit := resources.get("max_memory")) is not None:
         parse_size(limit)

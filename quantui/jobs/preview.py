@@ -47,6 +47,7 @@ def _make(
     token: str | None,
 ) -> None:
     from quantui.calibration.windows import calibration_windows
+    from quantui.models.picture_table import PictureTable
     from quantui.sources import model_classes
     from quantui.sources.source import fetch_side_files, inspect_source
 
@@ -54,6 +55,7 @@ def _make(
         source = inspect_source(model, revision, trust_remote_code=trusted, base=base)
         fetch_side_files(source)
         tokenizer = model_classes.tokenizer(source)
-        windows = calibration_windows(tokenizer, recipe.calibration, recipe.samples, recipe.length, recipe.seed)
-    shown = windows.tokens[:_WINDOWS_SHOWN, :_TOKENS_SHOWN].tolist()
+        settings, pictures = (recipe.calibration, recipe.samples, recipe.length, recipe.seed), PictureTable(source)
+        windows = calibration_windows(tokenizer, *settings, pictures=pictures)
+    shown = pictures.plain(windows.tokens[:_WINDOWS_SHOWN, :_TOKENS_SHOWN]).tolist()
     connection.send(Preview(windows.used, [str(tokenizer.decode(window)) for window in shown], windows.warnings))

@@ -9,7 +9,7 @@ from quantui.core.paths import unquote
 from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.formats.encoding import encoding_of
 from quantui.jobs.caller import Limits
-from quantui.jobs.naming import free_name
+from quantui.jobs.naming import result_name
 from quantui.jobs.preflight import admit_spec, prepare_spec
 from quantui.jobs.preview import Preview, preview
 from quantui.jobs.store import with_moved_files
@@ -19,7 +19,7 @@ from quantui.planning.command import quantize_command
 from quantui.planning.gguf_fit import USUAL_TYPE, GgufFit, gguf_fit, pools_here, shortfall
 from quantui.planning.job_spec import JobSpec
 from quantui.planning.plan import Plan, Preparation
-from quantui.planning.recommendation import PATIENCE_SECONDS, recommend
+from quantui.planning.recommendation import PATIENCE_SECONDS, recommend, recommend_search
 from quantui.planning.suggestions import DEMO_MODEL
 from quantui.sources.source import Source
 
@@ -67,24 +67,24 @@ def review(draft: Draft, source: Source, limits: Limits | None = None, fit: Gguf
     admit_spec(draft.spec, draft.uploads, limits)
     recipe = draft.spec.recipe
     # A source of integer weights is left to the bits, which can keep them exactly.
-    if fit and "gguf_type" in draft.undecided and not encoding_of(source).widths:
+    if fit and "gguf_type" in draft.undecided and not draft.spec.task and not encoding_of(source).widths:
         recipe = replace(recipe, gguf_type=fit.suggested or USUAL_TYPE)
 
     @cache
     def prepared(spec: JobSpec) -> Preparation:
-        return prepare_spec(spec, source, draft.context, limits)
+        return prepare_spec(spec, source, draft.context, limits, draft.uploads)
 
     def plan_without_texts(recipe: Recipe) -> Plan:
         """Checking a text reads it, or asks the Hub, each time."""
         return prepared(replace(draft.spec, recipe=replace(recipe, calibration=()), report_text=None)).plan
 
-    advice = recommend(
-        recipe,
-        draft.undecided - {"gguf_type"},
-        plan_without_texts,
-        draft.runtime,
-        _PUBLIC_PATIENCE_SECONDS if limits else PATIENCE_SECONDS,
-    )
+    patience = _PUBLIC_PATIENCE_SECONDS if limits else PATIENCE_SECONDS
+    if draft.spec.task:
+        advice = recommend_search(
+            recipe, draft.undecided, lambda own: prepared(replace(draft.spec, recipe=own)).plan, patience
+        )
+    else:
+        advice = recommend(recipe, draft.undecided - {"gguf_type"}, plan_without_texts, draft.runtime, patience)
     chosen = prepared(spec := replace(draft.spec, recipe=advice.recipe))
     names = _plain_names(draft.uploads) if limits else {upload: upload for upload in draft.uploads}
     command = _command(with_moved_files(spec, names), source)
@@ -97,7 +97,8 @@ def review(draft: Draft, source: Source, limits: Limits | None = None, fit: Gguf
 def preview_draft(draft: Draft, source: Source, limits: Limits | None = None) -> Preview:
     admit_spec(draft.spec, draft.uploads, limits)
     with _PREVIEWING:
-        return preview(source.name, draft.spec.recipe, source.revision, trust_remote_code=source.trust_remote_code)
+        trusted, base = source.trust_remote_code, source.given_base
+        return preview(source.name, draft.spec.recipe, source.revision, trust_remote_code=trusted, base=base)
 
 
 def _in_llama_cpp(plan: Plan, breakdown: Breakdown, fit: GgufFit) -> tuple[Plan, Breakdown]:
@@ -124,7 +125,9 @@ def _plain_names(uploads: tuple[str, ...]) -> dict[str, str]:
 def _command(spec: JobSpec, source: Source) -> str:
     usual = asdict(JobSpec(spec.model, spec.recipe))
     options = {name: value for name, value in asdict(spec).items() if value != usual[name]}
+    if spec.among:
+        options["among"] = ",".join(spec.among)
     # A pasted address may name a branch, which the name alone would lose.
     typed = unquote(str(spec.model))
     model = typed if "/tree/" in typed and source.revision else source.name
-    return quantize_command(model, free_name(source.name, spec.recipe, (), len(spec.recipes)), spec.recipe, **options)
+    return quantize_command(model, result_name(source.name, spec, ()), spec.recipe, **options)

@@ -21,10 +21,12 @@ from quantui.core.progress import Progress
 from quantui.core.stored_json import read_versioned, validated, write_versioned
 from quantui.formats.destination import holds_commit
 from quantui.jobs.listings import read_listings
-from quantui.jobs.naming import free_name
+from quantui.jobs.naming import result_name
 from quantui.jobs.owners import LOCAL_OWNER, owner_folder
+from quantui.pipeline.search_sizes import sizes_in
 from quantui.pipeline.workspace import discard_partial
 from quantui.planning.job_spec import JobSpec
+from quantui.results.private_facts import drop_private_facts
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +120,7 @@ def add_job(spec: JobSpec, uploads: Sequence[str] = (), owner: str = LOCAL_OWNER
         with FileLock(jobs_folder() / "names.lock"):
             taken = [each.name for each in list_jobs(owner)] + [path.name for path in models_folder(owner).glob("*")]
             taken += read_listings(owner)
-            name = free_name(str(spec.model), spec.recipe, taken, len(spec.recipes))
+            name = result_name(str(spec.model), spec, taken)
             job = replace(job, spec=spec, name=name, created=time.time())
             _tokens[job.id] = token or ""
             save_job(job)
@@ -161,7 +163,7 @@ def requeue_job(
 ) -> Job:
     """Queue a stopped job again: from its start, or with `resume` from its last finished block, if it has one.
 
-    A `token` replaces the one that it had, and `resources` its `max_memory`, `threads` or `device`.
+    A `token` replaces the one that it had, and `resources` its `max_memory`, `threads`, `device` or `keep_score`.
     """
     with _stopped(job_id, owner) as job:
         if not resume:
@@ -187,7 +189,10 @@ def delete_job(job_id: str, owner: str = LOCAL_OWNER) -> None:
 
 
 def discard_work(job: Job) -> None:
+    searched = sizes_in(job.output)
     discard_partial(job.output, keep_folder=job.destination is not None)
+    for result_id in {*searched} - {*sizes_in(job.output)}:
+        drop_private_facts(result_id)
 
 
 def claim(job: Job, wait_seconds: float = _CLAIM_SECONDS) -> FileLock:
@@ -266,4 +271,5 @@ def with_moved_files(spec: JobSpec, moves: Mapping[str, str]) -> JobSpec:
         return source if file is None else moves[file] + source.removeprefix(file)
 
     recipe = replace(spec.recipe, calibration=tuple(map(moved, spec.recipe.calibration)))
-    return replace(spec, recipe=recipe, report_text=spec.report_text and moved(spec.report_text))
+    report_text, task = (file and moved(file) for file in (spec.report_text, spec.task))
+    return replace(spec, recipe=recipe, report_text=report_text, task=task)

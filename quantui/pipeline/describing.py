@@ -64,6 +64,7 @@ def carried_record(source: Source, folder: Path, format: str, warn: Callable[[st
         size_bytes=weight_bytes(folder),
         created=time.time(),
         report=None if rounds_tables else record.report,
+        search=None if rounds_tables else record.search,
         id=own_id,
     )
 

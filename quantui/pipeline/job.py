@@ -18,6 +18,7 @@ from quantui.calibration.windows import Windows, calibration_windows
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path
 from quantui.core.progress import OnProgress
+from quantui.core.search_scores import SearchScores
 from quantui.core.tracker import (
     ALLOCATING,
     CHECKING,
@@ -86,6 +87,8 @@ class Result:
     """The rows and tokens that each source gave."""
     sizes: tuple[Size, ...] = ()
     """If there are several. Then each has its own report, and the bytes and the blocks above are of them all."""
+    search: SearchScores | None = None
+    """If a search chose the size."""
 
 
 @using_gpu()

@@ -41,6 +41,8 @@ def break_down(prepared: Preparation, recipe: Recipe) -> Breakdown:
     plan, spec = prepared.plan, prepared.spec
     footprint = job_footprint(spec, recipe, report=True, on_gpu=bool(plan.quantize_vram_bytes))
     in_ram = footprint.base + (0 if plan.quantize_vram_bytes else footprint.working)
+    if plan.search and plan.search.answering_bytes >= plan.quantize_peak_bytes:
+        in_ram = plan.quantize_peak_bytes  # The original, as it answers the task.
     quantizing = [
         MemoryUse(pool, {WORKING: min(working, total), CALIBRATION: max(0, total - working)}, available)
         for pool, total, working, available in (

@@ -24,6 +24,8 @@ def quantize_command(
         flag = "--" + name.replace("_", "-")
         if value is True:
             words.append(flag)
+        elif value is False:
+            words.append(f"--no-{flag[2:]}")
         elif value:
             for each in map(str, value if isinstance(value, tuple) else [value]):
                 words += [f"{flag}={each}"] if each.startswith("-") else [flag, each]

@@ -1,6 +1,8 @@
 """Whether a job fits this machine, from the config and tensor headers alone."""
 
+import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,7 +18,15 @@ from quantui.core.scheme import Scheme
 from quantui.core.tracker import QUANTIZING, SCORING, SHARED_STAGES, stage_key
 from quantui.core.units import format_duration, format_size, parse_size
 from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT, check_kv_bits
-from quantui.formats.destination import PARTIAL, SHARD_BYTES, WRITTEN_FILE, check_destination, held_bytes
+from quantui.formats.destination import (
+    COMMIT_FILE,
+    PARTIAL,
+    SHARD_BYTES,
+    WRITTEN_FILE,
+    check_destination,
+    held_bytes,
+    start_over,
+)
 from quantui.formats.gguf.mixes import WIDEST
 from quantui.formats.registry import FORMATS
 from quantui.hardware.cpu import team_threads
@@ -38,6 +48,8 @@ from quantui.planning.tensor_parallel import pad_to_split, parallel_sizes, requi
 from quantui.planning.writing import Writing, plan_writing
 from quantui.sources.source import Source, inspect_source
 
+SEARCH_KEY = "search"
+"""A search's journal has all under this key."""
 _SHARE_OF_FREE_MEMORY = 0.85
 _SHARE_OF_LIMIT = 0.95  # The estimate may be this far under the real peak.
 # Beside a CPU's arithmetic, keeping the rest on disk costs little.
@@ -55,8 +67,30 @@ class PlannedSize:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PlannedSearch:
+    keep_score: float
+    sizes: list[PlannedSize]
+    """Those that it may try, smallest first."""
+    usual_quantizations: int
+    """At most, if its first pick is confirmed."""
+    search_rows: int
+    confirmation_rows: int
+    likely_seconds: float
+    """If its first pick is confirmed, and replies are little longer than the expected answers."""
+    row_seconds: float
+    """Of one such reply."""
+    disk_bytes: int
+    """The most that it holds at once, besides the download."""
+    answering_bytes: int
+    """The memory in which the original answers the task."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Of several sizes, it adds up the bytes and the time. The figures for chat are the largest's."""
+    """Of several sizes, it adds up the bytes and the time. The figures for chat are the largest's.
+
+    Of a search, each figure is the most that it can come to.
+    """
 
     model: str
     parameters: int
@@ -96,6 +130,7 @@ class Plan:
     """Of a vision tower in a file of its own, which comes on top of `output_bytes`."""
     gguf: GgufFit | None = None
     """What llama.cpp has room for here. Only `quantui.plan` works it out, and only for the gguf format."""
+    search: PlannedSearch | None = None
 
     @property
     def verdict(self) -> str:
@@ -104,6 +139,9 @@ class Plan:
         size = format_size(self.output_bytes)
         made = f"{len(self.sizes)} sizes, {size} in all" if self.sizes else f"a {size} model"
         job = f"about {format_duration(self.seconds)} to make {made}"
+        if self.search:
+            likely, most = format_duration(self.search.likely_seconds), format_duration(self.seconds)
+            job = f"about {likely}, and at most {most}, to find a model of up to {size}"
         return f"It fits: {job}." if self.fits else f"It can be quantized here ({job}), but not run here as set."
 
 
@@ -128,6 +166,10 @@ class Preparation:
     """Smallest first, which is the order of the work."""
     obstacles: list[str]
     writing: Writing
+    original: Source
+    """`source` before any padding."""
+    disk_bytes: int
+    """The most that the job holds at once, besides the download."""
 
     @property
     def stage_seconds(self) -> dict[str, float]:
@@ -137,20 +179,45 @@ class Preparation:
 def prepare(
     job: JobSpec, context: int = DEFAULT_CONTEXT, output: str | Path | None = None, kv_bits: int = 16
 ) -> Preparation:
+    source, destination, text_notes = checked_source(job, output, context, kv_bits, job.recipe.calibrates)
+    return prepare_on(job, source, destination, context, kv_bits, text_notes)
+
+
+def checked_source(
+    job: JobSpec, output: str | Path | None, context: int, kv_bits: int, calibrates: bool
+) -> tuple[Source, Path, list[str]]:
+    """The job's model, its folder, and notes on its texts. What needs no model is refused before the Hub is asked."""
     require_range("context length", context, 1, MAX_CONTEXT)
     check_kv_bits(kv_bits)
-    recipe, report, threads = job.recipe, job.report, team_threads(job.threads)
-    limit = None if job.max_memory is None else parse_size(job.max_memory)
+    team_threads(job.threads)
+    if job.max_memory is not None:
+        parse_size(job.max_memory)
     destination = home() if output is None else typed_path(output).resolve()
     if output is not None:
         check_destination(destination)
-    tokens = recipe.samples * recipe.length if recipe.calibrates else 0
-    text_notes = check_texts(recipe.calibration, tokens, job.report_text if report else None)
-
+        _require_same_kind(job, destination)
+    tokens = job.recipe.samples * job.recipe.length if calibrates else 0
+    text_notes = check_texts(job.recipe.calibration, tokens, job.report_text if job.report else None)
     source = inspect_source(job.model, job.revision, trust_remote_code=job.trust_remote_code, base=job.base)
-    spec = model_spec(source)
-    check_tensors(source, spec)
-    source, recipe, padding_notes = pad_to_split(source, spec, recipe)
+    check_tensors(source, model_spec(source))
+    return source, destination, text_notes
+
+
+def _require_same_kind(job: JobSpec, output: Path) -> None:
+    if (searching := _holds_search(output)) is not None and searching != bool(job.task):
+        begun = "a search of sizes. Give the same --task" if searching else "a job with no task. Leave --task out"
+        raise QuantUIError(
+            f"{output} holds {begun} to resume it, or choose another folder. {start_over(output / PARTIAL)}"
+        )
+
+
+def prepare_on(
+    job: JobSpec, original: Source, destination: Path, context: int, kv_bits: int, text_notes: Sequence[str] = ()
+) -> Preparation:
+    """With what `checked_source` gives."""
+    report, threads = job.report, team_threads(job.threads)
+    limit = None if job.max_memory is None else parse_size(job.max_memory)
+    source, recipe, padding_notes = pad_to_split(original, model_spec(original), job.recipe)
     spec = model_spec(source)
     ram, disk = available_memory(), free_disk(destination)
     allowed = min((limit or math.inf) * _SHARE_OF_LIMIT, ram * _SHARE_OF_FREE_MEMORY)
@@ -213,7 +280,7 @@ def prepare(
     written = (
         size + companions + (max(working + joining, _trail_bytes(spec) * report) if several else max(working, joining))
     )
-    obstacles += _disk_problems(source, download, destination, max(0, written - held_bytes(destination)))
+    obstacles += disk_problems(source, download, destination, max(0, written - held_bytes(destination)))
     if spilled:
         notes.append(f"{format_size(spilled)} of calibration activations will be kept on disk to save memory.")
     for each in sizes:
@@ -265,7 +332,7 @@ def prepare(
     )
     # Should the GPU run out after all, what it held may go to RAM.
     budget = Budget(min(held + resident, room), resident)
-    return Preparation(result, source, spec, budget, sizes, obstacles, writing)
+    return Preparation(result, source, spec, budget, sizes, obstacles, writing, original, written)
 
 
 def _prepare_sizes(
@@ -291,6 +358,14 @@ def _all_stages(sizes: list[PreparedSize]) -> dict[str, float]:
     return {stage_key(stage, each.name): seconds for each in sizes for stage, seconds in each.stage_seconds.items()}
 
 
+def _holds_search(output: Path) -> bool | None:
+    """Whether the unfinished work here is a search's. None if there is none that can be read."""
+    try:
+        return SEARCH_KEY in json.loads((output / PARTIAL / COMMIT_FILE).read_bytes())
+    except (OSError, ValueError, TypeError):
+        return None
+
+
 def _trail_bytes(spec: ModelSpec) -> int:
     """The original's first batch after each block, in float32, which is kept to score one size after another."""
     return 4 * (spec.blocks + 1) * windows_per_batch(REPORT_LENGTH) * REPORT_LENGTH * spec.hidden
@@ -302,7 +377,7 @@ def _source_notes(source: Source) -> list[str]:
     return [*source.notes, *merged]
 
 
-def _disk_problems(source: Source, download: int, destination: Path, written: int) -> list[str]:
+def disk_problems(source: Source, download: int, destination: Path, written: int) -> list[str]:
     def volume(path: Path) -> int:
         return next(folder for folder in (path, *path.parents) if folder.exists()).stat().st_dev
 

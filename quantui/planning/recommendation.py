@@ -57,6 +57,28 @@ def recommend(
     return Recommendation(recipe, _sentence(recipe, plan_for(recipe), size, why))
 
 
+def recommend_search(
+    recipe: Recipe, undecided: Collection[str], plan_for: Callable[[Recipe], Plan], patience: float = PATIENCE_SECONDS
+) -> Recommendation:
+    """Fills in `method` and `effort`, for a job whose plans are of a search."""
+    plan_for = cache(plan_for)
+    if "method" in undecided:
+        methods = (replace(recipe, method=method) for method in METHODS)
+        recipe = next((each for each in methods if plan_for(each).can_quantize), recipe)
+    plan = plan_for(recipe)
+    assert plan.search
+    if "effort" in undecided and recipe.has_effort and plan.device == "cpu" and plan.search.likely_seconds > patience:
+        recipe = replace(recipe, effort="fast")
+    sizes, tries = plan.search.sizes, plan.search.usual_quantizations
+    method = recipe.method_label + f" at {recipe.effort} effort" * recipe.has_effort
+    if len(sizes) == 1:
+        return Recommendation(recipe, f"There is one size to try, {sizes[0].name}, which {method} makes.")
+    ends = " to ".join(f"{each.name} ({format_size(each.output_bytes)})" for each in (sizes[0], sizes[-1]))
+    return Recommendation(
+        recipe, f"It searches {len(sizes)} sizes, from {ends}, and usually makes {tries}, by {method}."
+    )
+
+
 def _runs_here(plan_for: Callable[[Recipe], Plan], recipe: Recipe) -> bool:
     """Plain rounding needs the least to quantize, so what is left to fail is the chat."""
     return plan_for(replace(recipe, method="rtn")).fits

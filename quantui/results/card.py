@@ -6,6 +6,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from quantui.core.atomic_files import atomic_write
+from quantui.core.search_scores import SearchScores
 from quantui.core.units import format_size
 from quantui.formats.gguf.mixes import WIDEST
 from quantui.formats.gguf.modelfile import modelfile_name, projectors_in
@@ -14,6 +15,7 @@ from quantui.methods.keep import rule_of
 from quantui.models.export import runtimes_of
 from quantui.models.families.granite_moe import ORIGINAL_TYPE
 from quantui.planning.sizes import size_name, size_of
+from quantui.results import search_text
 from quantui.results.card_text import Card
 from quantui.results.record import Record, Report, Size, shareable
 from quantui.results.size_plot import PLOT_FILE, plotted
@@ -34,6 +36,7 @@ def card_of(folder: Path, record: Record) -> Card:
         summary += ["", "The weights are floats, for another tool to round or read as they are."]
     as_mixtral = ORIGINAL_TYPE in read_json_object(folder / "config.json")
     quality = _sizes(record, each_size) if record.sizes else _quality(record.report)
+    quality += _search(record.search) if record.search else []
     sections = {"summary": summary, "quality": quality, "recipe": _recipe(record, as_mixtral) + _types(record)}
     return Card(_matter(lineage, format, runtimes), sections)
 
@@ -195,6 +198,17 @@ def _recipe(record: Record, as_mixtral: bool) -> list[str]:
     if mixed and (caution := FORMATS[recipe.format].mixed_caution):
         lines += ["", caution]
     return lines
+
+
+def _search(scores: SearchScores) -> list[str]:
+    rows = [search_text.HEADINGS, ("---",) * len(search_text.HEADINGS), *search_text.table(scores)]
+    return [
+        *("", "## Size", ""),
+        _as_text(f"A search on a private task chose this size. {search_text.verdict(scores)}"),
+        *("", search_text.certainty(scores), ""),
+        *(f"| {' | '.join(map(_as_text, row))} |" for row in rows),
+        *("", search_text.key(scores)),
+    ]
 
 
 def _recipe_rows(record: Record) -> dict[str, str]:

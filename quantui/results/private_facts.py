@@ -12,7 +12,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy
 from quantui.core.stored_json import read_versioned
 
-_VERSION = 3  # Version 2 added the reports of a result's several sizes, and 3 an adapter's base.
+_VERSION = 3  # Version 2 added the reports of a result's several sizes, and 3 a base and a task.
 
 
 def new_result_id() -> str:

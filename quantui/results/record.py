@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeInt, PlainValidator, ValidationInfo
 from quantui.core.atomic_files import atomic_write
 from quantui.core.errors import QuantUIError
 from quantui.core.scheme import Scheme
+from quantui.core.search_scores import SearchScores
 from quantui.core.stored_json import NonNegative, validated
 from quantui.core.units import format_size
 from quantui.core.weight_types import WEIGHT_TYPES
@@ -36,7 +37,7 @@ PUBLISHED = "published"
 # Version 5 added `recipe.weight_type`, which says what `scheme` is.
 # Version 6 added `recipe.gguf_type`, `types`, `parameters` and `sizes`, and a mix of GGUF types has no `scheme`.
 # Version 7 added `recipe.keep`.
-# Version 8 added `base`.
+# Version 8 added `base`, `search` and `task`.
 _VERSION = 8
 
 GRADES = (
@@ -169,6 +170,10 @@ class Record:
     """Of calibration text that the original wrote, beyond `calibration_tokens`."""
     base: str | None = None
     """The model that an adapter was merged into, if one was given: a folder, or a Hub address with the commit."""
+    search: SearchScores | None = None
+    """If a search chose its size."""
+    task: str = ""
+    """The path of that search's task, where it is known."""
 
     @property
     def written_text(self) -> str:
@@ -258,6 +263,7 @@ def shareable(record: Record) -> Record:
         base=record.base if record.revision and record.base and is_address(record.base) else None,
         recipe=replace(record.recipe, calibration=tuple(map(public, record.recipe.calibration))),
         warnings=[],
+        task="",
         report=shown(record.report),
         sizes=tuple(replace(size, report=shown(size.report)) for size in record.sizes),
     )
@@ -282,6 +288,7 @@ def write_record(folder: Path, record: Record) -> None:
     facts: dict[str, Any] = {
         "source": record.source,
         "base": record.base,
+        "task": record.task,
         "calibration": record.recipe.calibration,
         "warnings": record.warnings,
     }
@@ -335,6 +342,7 @@ def _with_private_facts(record: Record) -> Record:
             record,
             source=str(facts["source"]),
             base=facts.get("base"),
+            task=str(facts.get("task", "")),
             recipe=replace(record.recipe, calibration=tuple(facts["calibration"])),
             warnings=facts["warnings"],
             report=report,

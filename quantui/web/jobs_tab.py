@@ -12,6 +12,7 @@ from quantui.jobs.preflight import submit_again
 from quantui.jobs.results import list_results
 from quantui.jobs.review import DEMO_PROMPT
 from quantui.jobs.store import State, cancel_job, delete_job, list_jobs
+from quantui.planning.search_options import parse_percentage
 from quantui.web.parts import notice, render, script, view
 from quantui.web.visitor import caller_of
 
@@ -54,9 +55,11 @@ def _change(action: str, job: str, fields: dict[str, str], caller: Caller) -> No
     elif action == "remove":
         delete_job(job, caller.owner)
     elif action in ("resume", "retry"):
-        resources: dict[str, str | None] = {"device": "cpu"} if "cpu" in fields else {}
+        resources: dict[str, Any] = {"device": "cpu"} if "cpu" in fields else {}
         if "max_memory" in fields:
             resources["max_memory"] = unquote(fields["max_memory"]) or None
+        if "keep_percent" in fields:
+            resources["keep_score"] = parse_percentage(fields["keep_percent"])
         submit_again(job, caller, action == "resume", **resources)
 
 

@@ -18,6 +18,7 @@ from quantui.core.units import format_duration, format_size
 from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.formats.registry import DEFAULT_FORMAT, FORMATS
 from quantui.methods.registry import METHODS
+from quantui.results import search_text
 
 METHOD_NAMES = {name: method.label[0].upper() + method.label[1:] for name, method in METHODS.items()}
 _CONTEXTS = [2**power for power in range(9, 18)]
@@ -41,7 +42,7 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(formats=FORMATS, default_format=DEFAULT_FORMAT)
+_TEMPLATES.globals.update(formats=FORMATS, default_format=DEFAULT_FORMAT, search_text=search_text)
 _TEMPLATES.filters.update(
     size=format_size,
     duration=format_duration,

@@ -238,17 +238,18 @@ class QuantizeTab:
             yield {self._fit: self._welcome, self.started: Started(job.id, True)}
 
     def _draft(self, form: Form) -> Draft:
-        admit_uploads(uploads := self._calibration.uploads(form), self._limits)  # Before a column is looked for.
+        uploads = self._calibration.uploads(form) + self._recipe.search.uploads(form)
+        admit_uploads(uploads, self._limits)  # Before a column is looked for.
         chosen = self._recipe.recipe_settings(form) | self._calibration.recipe_settings(form)
         settings = self._recipe.spec_settings(form) | {"more_sizes": chosen.pop("more_sizes", ())}
-        settings["base"] = self._model.given_base(form)
+        settings |= {"base": self._model.given_base(form)} | self._recipe.search_settings(form)
         recipe = Recipe(**chosen)
         spec = JobSpec(form[self._model.name], recipe, report_text=self._calibration.report_text(form), **settings)
         undecided, runtime = self._recipe.undecided(form), self._recipe.runtime(form)
         return Draft(spec, undecided, runtime, form[self._context], uploads)
 
     def _gguf_fit(self, form: Form, caller: Caller) -> GgufFit | None:
-        if not self._recipe.is_gguf(form):
+        if not self._recipe.is_gguf(form) or self._recipe.search.is_on(form):
             return None
         with using_token(caller.hub_token):
             return fit_of(

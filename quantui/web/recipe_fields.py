@@ -17,6 +17,7 @@ from quantui.planning.size_options import size_settings
 from quantui.planning.sizes import size_name
 from quantui.web.gguf_fields import GgufFields
 from quantui.web.parts import METHOD_NAMES, Form, function, heading, line, on, segments, show_changes, view
+from quantui.web.search_fields import SearchFields
 
 _HERE = "QuantUI"
 _AUTO = "auto"
@@ -41,6 +42,7 @@ class RecipeFields:
         self._runtime = segments(
             _RUNTIMES, "Where will it run?", "Only what loads there is offered below. For LM Studio, take llama.cpp."
         )
+        self.search = SearchFields(public)
         self.gguf = GgufFields(public)
         with gr.Row(elem_id="widths"):
             self._bits = segments(_numbers(BIT_WIDTHS), "Bits per weight", _BITS_INFO[0])
@@ -68,7 +70,7 @@ class RecipeFields:
         self._folded |= {"revision": self.revision, "tensor_parallel": self._parallel, "seed": self._seed}
         self._folded |= {"asymmetric": self._asymmetric, "keep_basis": self._keep_basis, **self._machine}
         self.fields = {"runtime": self._runtime, **self._open, **self._folded}
-        self.fields |= {"target_size": self._target, **self.gguf.fields}
+        self.fields |= {"target_size": self._target, **self.gguf.fields, **self.search.fields}
         self.for_new_model: Form = {self.revision: ""} | ({} if public else {self._machine["trust_remote_code"]: False})
         """A revision, and trust in code, are one model's, and must not pass to the next that is named."""
         self.previewed = [self._seed, *self.for_new_model]
@@ -83,6 +85,7 @@ class RecipeFields:
         """Fields in a closed fold tell nobody that they were set. Returns the event after which all are settled."""
         narrowed = self._narrow(filling.then, runtime_changed=False)
         show_changes(narrowed.then, self._fold, [*self._folded.values()])
+        self.search.count_changes_after(filling.then)
         return narrowed
 
     def forget_model_after(self, events: list[Any]) -> None:
@@ -131,13 +134,13 @@ class RecipeFields:
         values["gguf_type"] = [each.gguf_type for each in spec.recipes if each.gguf_type]
         values["target_size"] = ", ".join(size_name(each.target_size) for each in spec.recipes if each.target_size)
         values["keep"] = ", ".join(recipe.keep)
-        if recipe.mixes_types:
+        if recipe.mixes_types or spec.task:
             values["bits"] = _AUTO
         return {
             field: str(values[name] or "") if isinstance(field, gr.Textbox) else values[name]
             for name, field in self.fields.items()
-            if name in values
-        }
+            if name in values and name not in self.search.fields
+        } | self.search.values_of(spec)
 
     def undecided(self, form: Form) -> frozenset[str]:
         names = {name for name, field in self._open.items() if form[field] == _AUTO}
@@ -164,15 +167,20 @@ class RecipeFields:
             "tensor_parallel": form[self._parallel],
             "seed": form[self._seed],
         }
-        if sizes := self._sizes(form):
+        if (sizes := self._sizes(form)) or self.search.is_on(form):
             settings.pop("bits", None)  # Its field is switched off.
         return settings | size_settings(settings | sizes)
 
     def _sizes(self, form: Form) -> dict[str, Any]:
-        """Ticks stay while another format hides them."""
+        """Ticks stay while another format hides them, and all sizes while a search does."""
+        if self.search.is_on(form):
+            return {}
         types = self.gguf.ticked(form) if self.is_gguf(form) else None
         sizes = {"gguf_type": types, "target_size": unquote(form[self._target] or "")}
         return {name: given for name, given in sizes.items() if given}
+
+    def search_settings(self, form: Form) -> dict[str, Any]:
+        return self.search.spec_settings(form, form[self._format], not form[self._asymmetric], self.runtime(form))
 
     def spec_settings(self, form: Form) -> dict[str, Any]:
         given = {name: form[field] for name, field in (self._machine | {"revision": self.revision}).items()}

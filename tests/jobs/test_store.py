@@ -1,12 +1,14 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
 from quantui.core.errors import QuantUIError
+from quantui.core.progress import Progress
 from quantui.jobs.store import State, add_job, cancel_job, list_jobs, models_folder, save_job
 from quantui.methods.recipe import Recipe
 from quantui.planning.job_spec import JobSpec
@@ -31,6 +33,16 @@ def test_a_job_of_version_1_still_opens():
     file = add_job(SPEC).folder / "job.json"
     file.write_text(json.dumps(stored | {"state": "finished", "progress": None, "error": ""}))
     assert list_jobs()[0].spec.recipe == Recipe(method="awq", effort="fast", group_size=64)
+
+
+def test_a_job_of_version_7_still_opens():
+    job = replace(add_job(SPEC), progress=Progress("Quantizing", 1, 2, "blocks", 0.5, None, size="Q4_K_M"))
+    stored = job.as_json() | {"version": 7}
+    del stored["progress"]["search"]
+    for added in ("base", "task", "keep_score", "among", "match", "max_tokens", "reasoning"):
+        del stored["order"][added]
+    (job.folder / "job.json").write_text(json.dumps(stored))
+    assert list_jobs() == [job]
 
 
 def test_a_job_of_version_2_still_opens():

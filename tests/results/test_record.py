@@ -1,9 +1,10 @@
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
 from quantui.core.errors import QuantUIError
+from quantui.core.paths import home
 from quantui.core.scheme import IntScheme
 from quantui.methods.recipe import Recipe
 from quantui.results.record import LayerError, Passage, Record, Report, read_record, write_record
@@ -37,6 +38,7 @@ VERSION_1 = {
     "report": {"kl": 0.1, "top1": 0.8, "ppl": 21.0, "source_ppl": 20.0, "tokens": 4096, "text": "a text"},
 }
 VERSION_2 = VERSION_1 | {"version": 2, "recipe": RECIPE_1 | {"format": "gptq", "keep_basis": None}}
+NO_SCORE = {"rows": 10, "original_passed": 0}
 RECIPE = Recipe(method="awq", effort="fast", group_size=64, calibration=("text.txt",))
 REPORT = Report(0.1, 0.8, 21.0, 20.0, 4096, "a text")
 RECORD = Record("owner/model", "abc", RECIPE, IntScheme(4, 64), 16384, 1.5, 100, 300, 2.0, ["Too few rows."], REPORT)
@@ -58,6 +60,16 @@ def test_version_4_opens_as_integers_and_keeps_its_own_lineage(tmp_path):
     assert read_record(tmp_path) == record
 
 
+def test_version_7_opens_with_no_base_and_no_search(tmp_path):
+    write_record(tmp_path, record := replace(RECORD, source="/models/lora", revision=None))
+    stored = json.loads((tmp_path / "quantui.json").read_text())
+    stored = {key: stored[key] for key in stored.keys() - {"base", "search", "task"}} | {"version": 7}
+    (tmp_path / "quantui.json").write_text(json.dumps(stored))
+    facts = {"version": 2, "source": record.source, "calibration": ["text.txt"], "warnings": record.warnings}
+    (home() / "private" / f"{stored['id']}.json").write_text(json.dumps(facts | {"report": asdict(REPORT)}))
+    assert read_record(tmp_path) == record
+
+
 def test_a_record_reads_back_whole_though_its_file_names_only_texts_of_the_hub(tmp_path):
     report = replace(REPORT, layers=(LayerError(0.1, 0.2),), passages=(Passage("a", " 模", 2.0, " b", 0.9, " c", 0.4),))
     recipe = replace(RECIPE, tensor_parallel=4, calibration=("maker/set", "clients/merger"))
@@ -76,6 +88,7 @@ def test_a_record_reads_back_whole_though_its_file_names_only_texts_of_the_hub(t
         ({"id": "../listings/other"}, "is damaged"),
         ({"id": "0" * 32 + "\n"}, "is damaged"),
         ({"recipe": RECIPE_1 | {"weight_type": "fp3"}}, "weight type"),
+        ({"search": {"keep_score": 1, "search": NO_SCORE, "confirmation": NO_SCORE}}, "is damaged"),
         ({"scheme": 4}, "is damaged"),
         ({"created": "today"}, r"is damaged \(created: .*valid number"),
         ({"seconds": float("inf")}, "is damaged"),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import peft
 import pytest
@@ -10,9 +11,16 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import quantui
+from quantui.cli.main import main
 from quantui.core.errors import QuantUIError
+from quantui.distributed.sources import SourceRef
 from quantui.formats.reader import Checkpoint
+from quantui.jobs.caller import Caller, Limits
+from quantui.jobs.preflight import admit_source, submit
+from quantui.methods.recipe import Recipe
 from quantui.models.streamed import StreamedModel
+from quantui.planning.job_spec import JobSpec
+from quantui.results.record import read_record
 from quantui.sources.source import inspect_source
 
 TOKENS = torch.randint(259, (1, 24), generator=torch.Generator().manual_seed(0))
@@ -155,3 +163,80 @@ def test_another_base_is_refused(tiny_model, adapter):
     amend(adapter, base_model_name_or_path=str(tiny_model(intermediate_size=320)))
     with pytest.raises(QuantUIError, match=r"does not fit its base model: model.layers.0.mlp.\w+ is"):
         inspect_source(adapter)
+
+
+@pytest.fixture
+def orphan(adapter):
+    amend(adapter, base_model_name_or_path="/home/trainer/runs/base")
+    return adapter
+
+
+def texts_of(folder):
+    return "".join(path.read_text() for path in folder.iterdir() if path.suffix in (".json", ".md"))
+
+
+@torch.no_grad()
+def test_a_given_base_takes_the_place_of_one_that_has_moved(model_copy, orphan, tmp_path):
+    base, output = model_copy(), tmp_path / "out"
+    whole = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    whole.resize_token_embeddings(264, mean_resizing=False)
+    wanted = peft.PeftModel.from_pretrained(whole, orphan).merge_and_unload()(TOKENS).logits[0]
+
+    assert main(["quantize", str(orphan), "-o", str(output), "--base", str(base), "--method=rtn", "--bits=8"]) == 0
+    found = quantui.load(output, backend="torch").logits(TOKENS[0].tolist())
+    assert (found - wanted).norm() < 0.05 * wanted.norm()
+    assert not any(path in texts_of(output) for path in (str(base), str(orphan), "trainer"))
+    source = inspect_source(orphan, base=base)
+    assert SourceRef.of(source).find().fingerprint() == source.fingerprint()
+
+
+def test_a_result_finds_its_originals_base_again(model_copy, orphan, tmp_path):
+    base, output = model_copy(), tmp_path / "out"
+    quantui.quantize(orphan, output, base=base, method="rtn", report=False)
+    score = partial(quantui.evaluate, output, windows=1, length=32)
+    first = score()
+    orphan = orphan.rename(tmp_path / "moved lora")
+    assert score(orphan) == first
+    moved = base.rename(tmp_path / "moved base")
+    with pytest.raises(QuantUIError, match=r"no longer at .* with --base"):
+        score(orphan)
+    assert score(orphan, base=moved) == first
+
+
+@pytest.mark.parametrize("base_on_hub", [False, True])
+def test_a_result_names_a_base_only_if_it_is_on_the_hub(hub, tiny_model, orphan, tmp_path, base_on_hub):
+    hub.models = {"owner/renamed": tiny_model(), "owner/lora": orphan}
+    base, output = "owner/renamed" if base_on_hub else tiny_model(), tmp_path / "out"
+    quantui.quantize("owner/lora", output, base=base, method="rtn", report=False)
+    pinned = f"hf.co/owner/renamed/tree/{inspect_source('owner/renamed').revision}"
+    assert json.loads((output / "quantui.json").read_text())["base"] == (pinned if base_on_hub else None)
+    assert read_record(output).base == (pinned if base_on_hub else str(base))
+    assert read_record(output).lineage.base_models == ("owner/renamed",) * base_on_hub + ("owner/lora",)
+    assert str(tiny_model()) not in texts_of(output)
+
+
+def test_a_wrong_base_is_refused(tiny_model, orphan, tmp_path):
+    amend(orphan, target_modules=["q_proj", "v_proj"])  # Without block numbers, they mean every block.
+    for model, base, message in (
+        (orphan, tiny_model(intermediate_size=320), "does not fit its base model"),
+        (orphan, tiny_model(num_hidden_layers=3), "trained on a model without model.layers.2"),
+        (orphan, tmp_path / "nowhere", "base model that was given .* neither a folder nor a Hub name"),
+        (orphan, orphan, "cannot be a base"),
+        (tiny_model(), tiny_model(), "only a LoRA adapter takes a base. Leave out --base"),
+    ):
+        with pytest.raises(QuantUIError, match=message):
+            quantui.plan(model, base=base)
+
+
+def test_a_public_app_holds_a_base_to_its_rules(hub, tiny_model, orphan, tmp_path, monkeypatch):
+    hub.models = {"owner/base": tiny_model(), "owner/lora": orphan}
+    job = submit(JobSpec("owner/lora", Recipe(method="rtn"), base="owner/base"), Caller("visitor", limits=Limits()))
+    assert job.spec.base.startswith("hf.co/owner/base/tree/")
+    assert admit_source("owner/lora", Limits(), base=job.spec.base).base.name == "owner/base"
+    with pytest.raises(QuantUIError, match="takes models of up to"):
+        admit_source("owner/lora", Limits(model_bytes=1000), base="owner/base")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny_model(), tmp_path / "beside" / "app")
+    for base in (str(tiny_model()), "beside/app"):
+        with pytest.raises(QuantUIError, match="only models from the Hub"):
+            admit_source("owner/lora", Limits(), base=base)
