@@ -15,7 +15,7 @@ import quantui
 from quantui.engine.request import request_of
 from quantui.engine.sequence import sequences_of
 
-PROMPT = "Describe this picture."
+PROMPT = "Describe this picture in detail."
 
 
 def shapes() -> Image.Image:

@@ -27,7 +27,7 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
     parts: Sequence[Sequence[str | HeldPicture]] = ()
     """Each message's content with its pictures, if there are any. `messages` is for a model that takes none."""
-    caption: str | None = None
+    text: str | None = None
     """If the row had only this text beside its pictures, and the messages are made up round it."""
 
     @property
@@ -35,7 +35,7 @@ class Conversation:
         return [part for parts in self.parts for part in parts if isinstance(part, HeldPicture)]
 
     def without_pictures(self) -> "str | Conversation":
-        return replace(self, parts=()) if self.caption is None else self.caption
+        return replace(self, parts=()) if self.text is None else self.text
 
     @property
     def dialogue(self) -> str:
@@ -55,14 +55,15 @@ def parsed(value: Any) -> Any:
     return value
 
 
-def from_turns(turns: list[dict[str, Any]], where: str, notes: Notes) -> Messages:
+def from_turns(turns: list[dict[str, Any]], where: str, notes: Notes, keeps_pictures: bool = False) -> Messages:
+    """If it `keeps_pictures`, a message that has any also has `PARTS`."""
     messages = []
     for turn in map(folded, turns):
         if "role" not in turn and {"human", "assistant"} <= turn.keys():
             messages += from_exchange([turn.pop("human")], turn.pop("assistant"), where)
             notes.leave_out(f"messages.{key}" for key in turn)
         else:
-            messages.append(_message(turn, where, notes))
+            messages.append(_message(turn, where, notes, keeps_pictures))
     return messages
 
 
@@ -94,7 +95,7 @@ def as_text(value: Any, where: str) -> str:
     return "" if value is None else clean_text(str(value), where)
 
 
-def _message(turn: dict[str, Any], where: str, notes: Notes) -> dict[str, Any]:
+def _message(turn: dict[str, Any], where: str, notes: Notes, keeps_pictures: bool) -> dict[str, Any]:
     message = dict(turn)
     role = message.pop(next((key for key in ROLE_KEYS if key in message), ""), None)
     content = message.pop(next((key for key in CONTENT_KEYS if key in message), ""), None)
@@ -102,10 +103,11 @@ def _message(turn: dict[str, Any], where: str, notes: Notes) -> dict[str, Any]:
         content = ""
     elif is_objects(content):
         parts = list(map(folded, content))
-        others = (key for part in parts if not _shows_picture(part) for key in part if key not in ("type", "text"))
+        pictures = [part for part in parts if keeps_pictures and _shows_picture(part)]
+        others = (key for part in parts if part not in pictures for key in part if key not in ("type", "text"))
         notes.leave_out(f"messages.content.{key}" for key in others)
-        if any(map(_shows_picture, parts)):
-            message[PARTS] = [part if _shows_picture(part) else as_text(part.get("text"), where) for part in parts]
+        if pictures:
+            message[PARTS] = [part if part in pictures else as_text(part.get("text"), where) for part in parts]
         content = "".join(str(part.get("text", "")) for part in parts)
     if not isinstance(role, str) or not isinstance(content, str):
         raise QuantUIError(

@@ -75,7 +75,7 @@ class Encoder:
         """None if the model cannot be shown them, and then `notes` say why."""
         if not (table := self.pictures) or not table.source.config.get("vision_config"):
             notes.leave_out(picture.column for picture in conversation.pictures)
-            if conversation.caption == "":
+            if conversation.text == "":
                 notes.remark("The model takes only text, so pictures that come with none are of no use.")
             return None
         try:

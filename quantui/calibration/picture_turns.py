@@ -42,6 +42,10 @@ def illustrated(
     return replace(document, messages=messages, parts=shown if has_pictures else ())
 
 
+def asked_of(pictures: Sequence[HeldPicture], question: str) -> Conversation:
+    return Conversation([{"role": "user", "content": question}], None, [[*pictures, question]], question)
+
+
 def captioned(pictures: Sequence[HeldPicture], caption: str) -> Conversation:
     turns = [("user", _DESCRIBE), *[("assistant", caption.strip())] * bool(caption.strip())]
     parts: list[list[str | HeldPicture]] = [[*pictures, _DESCRIBE], [caption.strip()]]

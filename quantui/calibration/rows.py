@@ -31,7 +31,7 @@ from quantui.calibration.conversations import (
 from quantui.calibration.nesting import unnested
 from quantui.calibration.notes import Notes, listed
 from quantui.calibration.picture_cells import held_in, with_held_pictures
-from quantui.calibration.picture_turns import illustrated
+from quantui.calibration.picture_turns import asked_of, illustrated
 from quantui.core.errors import QuantUIError
 from quantui.core.front_end import remedy
 
@@ -134,9 +134,10 @@ class _Fields:
             document = self._conversation(self._exchange(prompts, answer))
         else:
             document = None
-        document = illustrated(document, self._pictures, self._where, self._folders)
-        if self._as_prompts and isinstance(document, Conversation):
-            self._notes.leave_out(picture.column for picture in document.pictures)
+        if self._pictures and isinstance(document, str) and fold(key or "") in (*columns.PROMPTS, *columns.QUESTIONS):
+            document = asked_of(self._pictures, document)
+        else:
+            document = illustrated(document, self._pictures, self._where, self._folders)
         if document:
             self._notes.leave_out(self._left)
         return ParsedRow(self._row, key or column or "", document)
@@ -159,7 +160,8 @@ class _Fields:
             value = parsed(value)
         if is_objects(value):
             answer = None if self._as_prompts or named else parsed(self._take(*columns.ANSWERS))
-            turns = from_turns(value + answer if is_objects(answer) else value, self._where, self._notes)
+            given = value + answer if is_objects(answer) else value
+            turns = from_turns(given, self._where, self._notes, keeps_pictures=not self._as_prompts)
             return self._conversation(turns if is_objects(answer) else turns + from_exchange([], answer, self._where))
         if not all(isinstance(each, str) for each in (value if isinstance(value, list) else [value])):
             raise QuantUIError(

@@ -39,7 +39,7 @@ def checked_turns(messages: Any) -> list[Message]:
 
 def _checked_calls(turn: Message, number: int) -> list[dict[str, Any]]:
     calls, checked = turn["tool_calls"], []
-    for place, call in enumerate(calls if isinstance(calls, list | tuple) else [None]):
+    for place, call in enumerate(calls if isinstance(calls, list | tuple) else [{}]):
         function = call.get("function", call) if isinstance(call, Mapping) else None
         if turn["role"] != "assistant" or not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
             raise QuantUIError(

@@ -101,7 +101,7 @@ class Original(_Pass):
 
     @torch.no_grad()
     def __init__(self, model: StreamedModel, text: ScoringText, store: Store, shared: bool = False) -> None:
-        model.show(text.table and text.table.embed(text.windows, store.folder), scores=True)
+        model.show(text.table.embed(text.windows, store.folder) if text.table else None, scores=True)
         super().__init__(model, text.windows, store)
         self.text, self.store, self.blocks_left = text, store, model.spec.blocks
         self._trail = Activations(store, [self.hidden[0]]) if shared else None
@@ -142,7 +142,7 @@ def score(original: Original, quantized: StreamedModel | Callable[[list[int]], T
         given = result.logits()
     else:
         original.run_alone(step)
-        inputs = map(source.pictures.tokens if source.pictures else list, text.windows.tolist())
+        inputs = (source.pictures.tokens(own) if source.pictures else own for own in text.windows.tolist())
         given = (rows for tokens in inputs for rows in quantized(tokens)[:-1].split(LOGIT_ROWS))
 
     wanted, sums, passages = original.logits(), torch.zeros(4, dtype=torch.float64), tuple[Passage, ...]()

@@ -1,8 +1,10 @@
 """Whether a model takes pictures, and how its language half reads them. Needs neither torch nor the weights."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
+from quantui.core.errors import QuantUIError
 from quantui.formats.gguf.projector import image_settings, projector_beside
 from quantui.sources.source import Source
 
@@ -33,14 +35,12 @@ def takes_pictures(source: Source) -> bool:
 
 def most_together(source: Source) -> int:
     """The most of a picture's tokens that see each other, and so share a pass. The side files must be there."""
-    if not takes_pictures(source):
-        return 0
     text: Any = source.config.get("text_config") or source.config
     family = str(source.config.get("model_type"))
+    stated = 0
     if family.startswith("gemma3"):
         stated = source.config.get("mm_tokens_per_image", _GEMMA3_TOKENS)
     elif family.startswith("gemma4") and text.get("use_bidirectional_attention") == "vision":
-        stated = image_settings(source.folder).get("max_soft_tokens", _GEMMA4_TOKENS)
-    else:
-        return 0
-    return stated if type(stated) is int else 0
+        with suppress(QuantUIError, AttributeError):  # Damaged settings are refused with the first picture.
+            stated = image_settings(source.folder).get("max_soft_tokens", _GEMMA4_TOKENS)
+    return stated if type(stated) is int and stated > 0 and takes_pictures(source) else 0

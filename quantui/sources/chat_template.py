@@ -180,7 +180,9 @@ class ChatTemplate:
             if now := self._now:
                 source = self._tokenizer.get_chat_template(tools=given["tools"])
                 given["chat_template"] = _CLOCK.sub(lambda call: repr(now.strftime(call[2])), source)
-            return str(self._tokenizer.apply_chat_template([*map(dict, chat.messages)], tokenize=False, **given))
+            return str(
+                self._tokenizer.apply_chat_template([*map(_for_template, chat.messages)], tokenize=False, **given)
+            )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise QuantUIError(
                 f"The model's chat template refused the messages ({error!s:.300}). Change them to suit."
@@ -217,6 +219,13 @@ def marked(value: Any, control: re.Pattern[str]) -> Any:
     if isinstance(value, list | tuple):
         return [marked(each, control) for each in value]
     return mark_control_tokens(value, control)
+
+
+def _for_template(message: Message) -> dict[str, Any]:
+    """A template is a stranger's program, and must not get hold of a `Picture`, whose class reads files."""
+    if not pictures_in([message]):
+        return dict(message)
+    return {**message, "content": [part if "text" in part else {"type": "image"} for part in message["content"]]}
 
 
 def _too_many(characters: int, limit: int) -> bool:

@@ -118,6 +118,11 @@ def test_pictures_are_read_as_people_store_them(tiny, read, folder, case):
     assert "left out" not in warnings
 
 
+def test_a_question_alone_is_asked_and_not_taken_for_a_caption(tiny, read, folder):
+    tokens, _, _ = read(jsonl(folder, {"image": "red.png", "question": "Which colour?", "answer": None}))
+    assert tokens == tiny("gemma3").inputs([asking(RED, "Which colour?")])["input_ids"][0].tolist()
+
+
 def test_a_model_for_text_reads_the_text_alone(read, folder):
     tokens, _, warnings = read(jsonl(folder, {"image": "red.png", "text": ANSWER * 2}), shown=False)
     assert tokens == read(jsonl(folder, {"text": ANSWER * 2}), shown=False)[0]

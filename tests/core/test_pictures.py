@@ -43,6 +43,7 @@ SAVED = {
     "webp": lambda: saved(flag(), "WEBP", lossless=True),
     "jpeg turned": turned,
     "jpeg cmyk": lambda: saved(flag().convert("CMYK"), "JPEG", quality=98),
+    "jpeg cmyk, profile damaged": lambda: saved(flag().convert("CMYK"), "JPEG", quality=98, icc_profile=b"x" * 200),
     "jpeg of two views": lambda: saved(flag(), "MPO", save_all=True, append_images=[flag()], subsampling=0),
     "png transparent": lambda: saved(transparent()),
     "png palette": lambda: saved(transparent().quantize(2)),

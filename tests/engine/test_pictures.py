@@ -2,6 +2,8 @@
 
 import functools
 import shutil
+import threading
+from multiprocessing import Pipe
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from quantui.engine.errors import RequestError
 from quantui.engine.lookup import Lookup
 from quantui.engine.request import request_of
 from quantui.engine.sequence import sequences_of
+from quantui.engine.worker_loop import WorkerLoop
 from quantui.formats.gguf.modelfile import projectors_in
 from quantui.models.picture_tokens import behind, plain
 from quantui.models.sight import FAMILIES, takes_pictures
@@ -155,6 +158,10 @@ def test_only_the_template_writes_a_pictures_tokens(tiny, tmp_path):
         tokens = plain(prompt(model, [asking(*parts), {"role": "assistant", "content": "<begin>"}, asking("<image>")]))
         assert (tokens.count(placeholder), tokens.count(start)) == (16, 1)
 
+    prying = "{% for part in messages[0].content %}{{ part.text or part }}{% endfor %}<begin>"
+    other = quantui.load(tiny("gemma3").folder, chat_template=prying)
+    assert "{'type': 'image'}" in other._processor.tokenizer.decode(plain(prompt(other, [asking(RED, "a")])))
+
     RED.image().save(path := tmp_path / "red.png")
     by_path = [{"role": "user", "content": [{"type": "image", "image": path}]}]
     assert model.chat(by_path, **GREEDY).tokens == model.chat([asking(RED)], **GREEDY).tokens
@@ -171,6 +178,25 @@ def test_a_long_chat_loses_its_earliest_pictures_unseen(tiny, monkeypatch):
     with pytest.raises(RequestError, match="last picture alone takes 16 tokens"):
         model.chat([asking(*[TALL] * 4)])
     assert runs == [RED]
+
+
+def test_text_is_answered_while_pictures_wait_for_the_tower(tiny, monkeypatch):
+    answered, run = threading.Event(), Tower._run
+    monkeypatch.setattr(Tower, "_run", lambda tower, picture: answered.wait(60) and run(tower, picture))
+    model, (ours, theirs) = quantui.load(tiny("idefics3").folder), Pipe()
+    loop = WorkerLoop(theirs, model._processor, model._scheduler, "")
+    threading.Thread(target=loop.run, daemon=True).start()
+    for number, messages in enumerate([[asking(RED)]] * 5 + ["text"]):
+        ours.send(("submit", number, request_of(messages, **GREEDY)))
+    finished = []
+    while len(finished) < 6 and ours.poll(30):
+        finished += [number for number, event in ours.recv()[0] if getattr(event, "finish_reason", None)]
+        if finished:
+            answered.set()
+    answered.set()
+    ours.close()
+    assert finished[:1] == [5]
+    assert len(finished) == 6
 
 
 def test_what_cannot_be_shown_is_refused(tiny, tiny_model, tmp_path):
