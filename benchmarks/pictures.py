@@ -47,7 +47,9 @@ PICTURES = {each.__name__: each for each in (shapes, sign, house)}
 
 
 @torch.no_grad()
-def compare(original: Any, processor: Any, model: Any, image: Image.Image, tokens: int) -> dict[str, float]:
+def compare(
+    original: Any, processor: Any, model: Any, floats: Any, image: Image.Image, tokens: int
+) -> dict[str, float]:
     messages = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": PROMPT}]}]
     started = time.perf_counter()
     inputs = processor.apply_chat_template(
@@ -64,8 +66,8 @@ def compare(original: Any, processor: Any, model: Any, image: Image.Image, token
 
     prompt = sequences_of(model._processor, 0, request_of(messages))[1][0].tokens
     wanted = torch.cat(made.logits).log_softmax(1)
-    given = model.logits(prompt + theirs[:-1])[len(prompt) - 1 :].log_softmax(1)
-    kl = (wanted.exp() * (wanted - given)).sum(1)
+    given, control = (each.logits(prompt + theirs[:-1])[len(prompt) - 1 :].log_softmax(1) for each in (model, floats))
+    kl, control_kl = ((wanted.exp() * (wanted - each)).sum(1) for each in (given, control))
     ours = reply.tokens + theirs[-1:] * (reply.finish_reason == "stop")
     return {
         "prompt tokens": len(prompt),
@@ -75,7 +77,9 @@ def compare(original: Any, processor: Any, model: Any, image: Image.Image, token
         ),
         "top-1": float((wanted.argmax(1) == given.argmax(1)).float().mean()),
         "mean KL": float(kl.mean()),
+        "median KL": float(kl.median()),
         "worst KL": float(kl.max()),
+        "unquantized KL": float(control_kl.mean()),
         "time/transformers'": seconds[0] / seconds[1],
     }
 
@@ -85,6 +89,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--result", type=Path, help="one that is already quantized, in place of plain 8-bit rounding")
     parser.add_argument("--pictures", nargs="+", choices=PICTURES, default=list(PICTURES))
+    parser.add_argument("--backend", default="auto")
     parser.add_argument("--tokens", type=int, default=48)
     options = parser.parse_args()
 
@@ -92,12 +97,14 @@ def main() -> None:
     original = AutoModelForImageTextToText.from_pretrained(options.model, dtype=torch.float32)
     with tempfile.TemporaryDirectory() as scratch:
         result = options.result or quantui.quantize(options.model, scratch, method="rtn", bits=8, report=False).output
-        model = quantui.load(result)
+        model, floats = quantui.load(result, backend=options.backend), quantui.load(options.model)
         rows = {
-            name: compare(original, processor, model, PICTURES[name](), options.tokens) for name in options.pictures
+            name: compare(original, processor, model, floats, PICTURES[name](), options.tokens)
+            for name in options.pictures
         }
     print_table(rows)
-    judge_targets(Target(f"{name}, mean KL", row["mean KL"], most=0.01) for name, row in rows.items())
+    bounds = {"mean KL": 0.01, "unquantized KL": 1e-4}
+    judge_targets(Target(f"{name}, {key}", rows[name][key], most=most) for name in rows for key, most in bounds.items())
 
 
 if __name__ == "__main__":

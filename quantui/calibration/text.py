@@ -102,7 +102,7 @@ def _open(path: Path, notes: Notes) -> Iterator[TextIO]:
         with opener(path, "rb") as file:
             sample = file.read(_SAMPLE_BYTES)
         found = chardet.detect(
-            sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_SAMPLE_BYTES, prefer_superset=False
+            sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_SAMPLE_BYTES, should_rename_legacy=False
         )["encoding"]
         if found is None and b"\0" in sample:  # chardet also takes a log with colour codes for binary.
             raise QuantUIError(f"{path} is not a text file. Export it as text or CSV.")
