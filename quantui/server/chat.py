@@ -1,8 +1,9 @@
 """OpenAI's /v1/chat/completions."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_serializer, model_validator
 
 from quantui.engine.reply import ToolCall, ToolCallDelta
 from quantui.engine.request import CompletionOutput, Request, add_tool_calls
@@ -27,6 +28,10 @@ class _PicturePart(Strict):
 class _Function(Strict):
     name: str
     arguments: str | Json | None = None
+
+    @field_serializer("arguments")
+    def _as_text(self, arguments: str | Json) -> str:
+        return arguments if isinstance(arguments, str) else json.dumps(arguments)
 
 
 class _Call(Strict):
@@ -55,8 +60,6 @@ class _Message(Strict):
     def turn(self) -> Json:
         turn = self.model_dump(include={"content", "name", "tool_calls", "tool_call_id"}, exclude_none=True)
         turn["reasoning_content"] = self.reasoning_content or self.reasoning or self.thinking
-        for call in turn.get("tool_calls", ()):
-            call["function"]["arguments"] = call["function"].get("arguments") or "{}"
         role = "system" if self.role == "developer" else self.role
         return {"role": role, "content": self.refusal or ""} | {key: value for key, value in turn.items() if value}
 

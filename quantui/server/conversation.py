@@ -9,7 +9,7 @@ from quantui.core.picture_parts import with_pictures
 from quantui.engine.errors import blaming
 from quantui.engine.reply import MAX_CONTEXT
 from quantui.engine.request import Request
-from quantui.engine.tools import ToolUse
+from quantui.engine.tools import MAX_TOOLS, ToolUse
 from quantui.server.bodies import NO_LIMIT, GenerationBody, Items, Json, Strict, flag
 from quantui.server.errors import ApiError
 from quantui.sources.chat_template import Chat
@@ -17,7 +17,7 @@ from quantui.sources.chat_template import Chat
 MAX_MESSAGES = MAX_TEMPLATE_VALUES = 10_000
 _LENGTHS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _JOINED = ("content", "tool_calls", "reasoning_content")
-_LISTS = ("content", "tool_calls", "output", "summary")
+_LISTS = ("content", "tool_calls", "output", "summary", "tools")
 """The keys under which a message holds its parts."""
 
 Effort = Annotated[str, Field(pattern=r"^[a-z_]{1,20}$")]
@@ -73,6 +73,8 @@ class ConversationBody(GenerationBody):
         for name in ("chat_template_kwargs", "documents"):
             if _holds_over(given.get(name), MAX_TEMPLATE_VALUES):
                 raise ApiError(400, f"{name} holds over {MAX_TEMPLATE_VALUES:,} values. Give fewer.", param=name)
+        if isinstance(tools := given.get("tools"), list) and len(tools) > MAX_MESSAGES:  # Some may be deferred.
+            raise ApiError(400, f"There are over {MAX_TOOLS} tools. Offer fewer.", param="tools")
         for name in (cls.turns_field, "system"):
             if _has_too_many_parts(given.get(name)):
                 message = f"There are over {MAX_MESSAGES:,} messages or parts. Leave out the earliest, or join them."

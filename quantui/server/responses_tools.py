@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from quantui.engine.tools import MAX_TOOLS, ToolUse, tool_use
+from quantui.engine.tools import MAX_TOOL_CHARACTERS, MAX_TOOLS, ToolUse, tool_use
 from quantui.server.bodies import Json
 from quantui.server.errors import ApiError, unsupported
 
@@ -32,8 +32,12 @@ class Toolbox:
         for tool in self.offered[: MAX_TOOLS + 1]:  # The engine refuses that many.
             match tool:
                 case {"type": "namespace", "name": str(namespace), "tools": list(members)}:
+                    about = str(tool.get("description") or "")
+                    if (len(namespace) + len(about)) * len(members) > MAX_TOOL_CHARACTERS:  # Each member repeats both.
+                        message = f"The tools are over {MAX_TOOL_CHARACTERS:,} characters. Describe namespaces briefly."
+                        raise ApiError(400, message, param="tools")
                     for member in members[: MAX_TOOLS + 1]:
-                        self._add(member, namespace, tool.get("description"))
+                        self._add(member, namespace, about)
                 case {"type": "namespace"}:
                     raise ApiError(400, "A namespace lacks its name or its list of tools. Give both.", param="tools")
                 case _:
@@ -52,7 +56,7 @@ class Toolbox:
                 return {"name": next((flat for flat, origin in self.origins.items() if origin.name == name), name)}
         return choice
 
-    def _add(self, tool: Any, namespace: str | None = None, about: object = None) -> None:
+    def _add(self, tool: Any, namespace: str | None = None, about: str = "") -> None:
         match tool:
             case {"type": "function" | "custom" as kind, "name": str(name)}:
                 function = _custom(tool) if kind == "custom" else {key: tool.get(key) for key in _FUNCTION_KEYS}

@@ -46,6 +46,11 @@ def test_reasoning_text_and_calls_come_apart_and_go_back_as_they_came(client, sc
     assert (last.message.content, last.message.tool_calls, last.finish_reason) == ("Köln.", None, "stop")
 
 
+def test_calls_may_come_back_with_no_ids_and_with_objects_as_arguments(client, script):
+    chat(client, AFTER_THE_CALLS, tools=TOOLS)
+    assert script.prompt == prompt_of(AFTER_THE_CALLS, TOOLS)
+
+
 def test_a_call_is_named_once_and_its_arguments_come_in_pieces(client, script):
     script.reply = CALLING
     chunks = client.chat.completions.create(model="", messages=[QUESTION], tools=TOOLS, stream=True)

@@ -12,6 +12,7 @@ from quantui.core.errors import QuantUIError
 from tests.server.agent import AFTER_THE_CALLS, CALLING, CITIES, QUESTION, SHORT, TOOLS, WEATHER, prompt_of
 
 FUNCTIONS = [{"type": "function", **WEATHER}]
+LONG_NAMESPACE = {"type": "namespace", "name": "a", "description": "x" * 6000, "tools": FUNCTIONS * 100}
 AT_ONCE = {"reasoning": {"effort": "none"}, "extra_body": {"seed": 1}}  # A random model would reason for ever.
 
 
@@ -187,6 +188,7 @@ def test_a_failure_ends_the_stream_with_its_cause(client, script):
         ({"input": " "}, "input", "empty"),
         ({"tools": [{"type": "web_search"}]}, "tools", "runs no tools itself"),
         ({"tools": [{"type": "namespace", "name": "a"}]}, "tools", "list of tools"),
+        ({"tools": [LONG_NAMESPACE]}, "tools", "Describe namespaces briefly"),
         ({"max_output_tokens": 0}, "max_output_tokens", "above 0"),
         ({"max_output_tokens": "9"}, "max_output_tokens", "whole number"),
         ({"text": {"verbosity": "low"}}, "text.verbosity", "not support"),

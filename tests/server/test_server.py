@@ -177,6 +177,8 @@ def test_what_cannot_be_served_is_refused_at_the_start(workers_in_threads, tiny_
             ({"api_key": " "}, "key is empty"),
             ({"port": taken.getsockname()[1]}, "already in use"),
             ({"port": 0, "model": tmp_path}, "config.json"),
+            ({"port": 0, "chat_template": "{{ 'Only this' }}"}, "leaves out the user's message"),
+            ({"port": 0, "base": tiny_model()}, "adapter"),
             ({"port": 0, "backend": "fast"}, "no backend"),
         ):
             with pytest.raises(QuantUIError, match=cause):
