@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import lru_cache
 from typing import NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -54,9 +54,17 @@ def _tried_here(source: str, may_be_gbnf: bool) -> Trial:
     return Trial(lark, brief(LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark), limits=LIMITS)))
 
 
+def _tried_and_begun(source: str, may_be_gbnf: bool) -> Trial:
+    """Some of the work is left until the first mask, and must be timed too."""
+    if not (trial := _tried_here(source, may_be_gbnf)).failure:
+        grammar = LLMatcher.grammar_from_lark(trial.lark)
+        LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LIMITS).compute_bitmask()
+    return trial
+
+
 def _as_child() -> None:
     threading.stack_size(_CHILD_STACK)
-    trying = ThreadPoolExecutor().submit(_tried_here, *json.load(sys.stdin))
+    trying = ThreadPoolExecutor().submit(_tried_and_begun, *json.load(sys.stdin))
     while not wait([trying], 0.05).done and time.process_time() < _CPU_SECONDS:
         pass
     trial = trying.result() if trying.done() else Trial("", f"it takes over {_CPU_SECONDS} seconds to compile")

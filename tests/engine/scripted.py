@@ -19,7 +19,7 @@ _TAGS = re.compile(
 
 def sentencepiece_tokenizer():
     """As Llama 2's and Mistral's: it falls back on bytes, and drops a text's first space."""
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "[", "▁["]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "[", "▁[", "<b>"]
     return LlamaTokenizer(vocab={piece: id_ for id_, piece in enumerate(pieces)}, merges=[("▁", "[")])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import count
 
 import jsonschema
 import pytest
@@ -11,7 +12,7 @@ from benchmarks.schemas import SCHEMAS
 from quantui.core.errors import QuantUIError
 from quantui.engine.constraint import MAX_CHARACTERS, Constraint
 from quantui.engine.request import request_of
-from tests.engine.scripted import VOCAB, Scripted
+from tests.engine.scripted import VOCAB, Scripted, sentencepiece_tokenizer
 from tests.tiny_models import CHAT_TEMPLATE
 
 PERSON = {
@@ -125,6 +126,24 @@ def test_a_date_is_one_that_the_calendar_has(scripted):
         written = json.loads(scripted.says(f'"{day}"', json_schema=schema).text)
         assert jsonschema.FormatChecker().conforms(written, "date")
         assert (written == day) == jsonschema.FormatChecker().conforms(day, "date")
+
+
+@pytest.mark.parametrize("name", ["<|im_end|>", "<think>", "<h1>"])
+def test_a_form_may_hold_the_name_of_a_token(tiny_model, name):
+    scripted = Scripted(tiny_model(vocab_size=VOCAB), CHAT_TEMPLATE, also=("<think>", "<h1>"))
+    assert json.loads(scripted.says(None, json_schema={"const": f"a{name}b"}).text) == f"a{name}b"
+
+
+def test_html_that_has_tokens_of_its_own_can_be_written_with_them(tiny_model):
+    scripted = Scripted(tiny_model(vocab_size=VOCAB), CHAT_TEMPLATE, also=["<b>"], tokenizer=sentencepiece_tokenizer())
+    script = scripted.tokenizer.convert_tokens_to_ids(["<0x22>", "<b>", "<0x22>"])
+    assert scripted.says(script, json_schema={"type": "string"}).text == '"<b>"'
+
+
+def test_a_grammar_that_keeps_other_replies_waiting_is_given_up(scripted, monkeypatch):
+    monkeypatch.setattr("quantui.engine.parsing.guide.thread_time", count(step=0.5).__next__)
+    with pytest.raises(QuantUIError, match="too slow"):
+        scripted.says(None, regex="[a-z]{20}")
 
 
 def test_an_answer_may_end_in_the_replacement_character(scripted):

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Collection, Sequence
+from functools import reduce
+from time import thread_time
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -14,6 +16,9 @@ from quantui.engine.grammar_check import LIMITS, brief
 from quantui.engine.parsing.marks import MARK, Marks
 
 Allowed = NDArray[np.bool_]
+_HTML = re.compile(r"</?\w+>", re.ASCII)
+# Of CPU time. Every other reply waits for a mask, and llguidance's own limits let an ambiguous grammar take seconds.
+_SPARE_SECONDS, _SECONDS_A_TOKEN = 2.0, 0.1
 
 
 class Vocabulary:
@@ -28,6 +33,13 @@ class Vocabulary:
             described = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
             for token in described["added_tokens"]:
                 token["special"] |= token["id"] in control
+            # llguidance takes any added token in angle brackets for a control token, and Gemma writes HTML with such.
+            pieces = described["model"]["vocab"]
+            described["added_tokens"] = [
+                token
+                for token in described["added_tokens"]
+                if token["special"] or not (_HTML.fullmatch(token["content"]) and token["content"] in pieces)
+            ]
             self._tokenizer = LLTokenizer(json.dumps(described), max(size, len(tokenizer)), self.ends or None)
         except (AttributeError, ValueError) as error:
             raise QuantUIError(
@@ -44,6 +56,16 @@ class Vocabulary:
         """What a grammar takes it for. None for a control token."""
         return None if self._tokenizer.is_special_token(token) else self._tokenizer.decode_bytes([token])
 
+    def mask(self, matcher: LLMatcher) -> Allowed:
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        allowed = np.unpackbits(bits, count=self.size, bitorder="little").view(bool)
+        # llguidance tokenizes a forced text as a prompt, so a control token's name becomes the token, which it refuses.
+        if np.count_nonzero(allowed) == 1 and not _fitting(_checked(matcher), [only := int(allowed.argmax())]):
+            for letter in self._tokenizer.greedy_tokenize(matcher.compute_ff_bytes().decode(errors="ignore"))[:1]:
+                allowed[only], allowed[letter] = False, True
+        _checked(matcher)
+        return allowed
+
     def spell(self, text: str, marks: Marks) -> list[int]:
         """Any tokens that have this text."""
         parts = filter(None, re.split(f"({MARK})", text))
@@ -57,7 +79,8 @@ class Guide:
     """Allows what any of its grammars does. Those that a token does not fit drop out."""
 
     def __init__(self, matchers: Sequence[LLMatcher], vocabulary: Vocabulary) -> None:
-        self._matchers, self._size = [matcher.deep_copy() for matcher in matchers], vocabulary.size
+        self._matchers, self._vocabulary = [matcher.deep_copy() for matcher in matchers], vocabulary
+        self._seconds_left = _SPARE_SECONDS
 
     @property
     def finished(self) -> bool:
@@ -65,10 +88,14 @@ class Guide:
         return all(matcher.is_stopped() for matcher in self._matchers)
 
     def allowed(self) -> Allowed:
-        masks = [np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers]
-        for matcher in self._matchers:
-            _checked(matcher)
-        return np.unpackbits(np.bitwise_or.reduce(masks), count=self._size, bitorder="little").view(bool)
+        started = thread_time()
+        allowed = reduce(np.logical_or, map(self._vocabulary.mask, self._matchers))
+        self._seconds_left = min(self._seconds_left + _SECONDS_A_TOKEN, _SPARE_SECONDS) - (thread_time() - started)
+        if self._seconds_left < 0:
+            raise QuantUIError(
+                "The grammar is too slow to follow. Simplify it, so that a text fits it in one way only."
+            )
+        return allowed
 
     def take(self, tokens: list[int]) -> bool:
         """False, with nothing changed, if they fit no grammar."""
