@@ -1,8 +1,18 @@
-from axe_playwright_python.sync_playwright import Axe
+from axe_playwright_python.base import AXE_SCRIPT
+
+# A violation has its rule's impact, so the lesser rules need not run.
+_SERIOUS_VIOLATIONS = """async (within) => {
+    const lesser = axe._audit.rules.filter((rule) => ["minor", "moderate"].includes(rule.impact));
+    const rules = Object.fromEntries(lesser.map((rule) => [rule.id, { enabled: false }]));
+    const { violations } = await axe.run(within, { rules, resultTypes: ["violations"] });
+    return violations.flatMap((found) => found.nodes.map((node) => [found.id, node.html]));
+}"""
 
 
 def faults_in(page, within="body"):
     """What axe-core finds serious, and any overflow: dark on a phone, then light on a desktop."""
+    if not page.evaluate("'axe' in window"):
+        page.evaluate(AXE_SCRIPT)
     faults = []
     for dark, width in ((True, 390), (False, 1440)):
         page.set_viewport_size({"width": width, "height": 900})
@@ -10,7 +20,5 @@ def faults_in(page, within="body"):
         page.evaluate("document.getAnimations().forEach(each => each.cancel())")
         if page.evaluate("document.documentElement.scrollWidth") > width:
             faults.append((width, "overflows"))
-        for found in Axe().run(page, context=within).response["violations"]:
-            if found["impact"] in ("serious", "critical"):
-                faults.extend((width, found["id"], node["html"]) for node in found["nodes"])
+        faults.extend((width, *found) for found in page.evaluate(_SERIOUS_VIOLATIONS, within))
     return faults

@@ -37,3 +37,10 @@ def test_axe_finds_nothing_serious_and_nothing_overflows_a_phone(app, page, tiny
         open_tab(page, tab)
         check(ready)
     assert faults == []
+
+
+def test_the_check_finds_serious_faults_each_time(page):
+    page.set_content("<main><h1>Fine</h1><h4>A lesser fault</h4></main>")
+    assert faults_in(page) == []
+    page.evaluate("""document.body.innerHTML += '<button></button><p style="color: #eee; width: 500px">Faint</p>'""")
+    assert {fault[1] for fault in faults_in(page)} == {"button-name", "color-contrast", "overflows"}
