@@ -48,8 +48,8 @@ def build_wheel(repository, folder, **environment):
 
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
-    """Lightly optimized, for time. The other tests run the full build of this CPU's paths, and `git` that of all."""
-    return build_wheel(repository, tmp_path_factory.mktemp("wheel"), CXXFLAGS="-Og")
+    """Unoptimized, for time. The other tests run the full build of this CPU's paths, and `git` that of all."""
+    return build_wheel(repository, tmp_path_factory.mktemp("wheel"), CXXFLAGS="-O0")
 
 
 @pytest.fixture(scope="module")
@@ -96,8 +96,8 @@ def test_the_wheel_holds_what_the_app_needs_and_no_more(wheel, native_backends):
 
 
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_the_installed_command_does_the_whole_job(origin, wheel, repository, tiny_model, native_backends, tmp_path):
-    quantui = install(wheel if origin == "wheel" else f"git+{repository.as_uri()}", tmp_path)
+def test_the_installed_command_does_the_whole_job(origin, request, repository, tiny_model, native_backends, tmp_path):
+    quantui = install(request.getfixturevalue("wheel") if origin == "wheel" else f"git+{repository.as_uri()}", tmp_path)
     result = quantui("quantize", tiny_model(), "-o", "small", "--effort", "fast", "--samples", "8", "--length", "64")
     assert result["calibration_tokens"] == 8 * 64
     assert (tmp_path / "small" / "config.json").is_file()
