@@ -1,9 +1,7 @@
 """The mmproj file, beside that of llama.cpp's converter, and as llama.cpp runs it beside transformers."""
 
-import os
 import re
 import shutil
-import subprocess
 
 import gguf
 import numpy as np
@@ -18,7 +16,7 @@ from quantui.formats.gguf.projector_writer import write_projector
 from quantui.formats.gguf.towers import TOWERS
 from quantui.formats.reader import Checkpoint
 from quantui.sources.source import inspect_source
-from tests.formats.gguf_cases import gguf_file, metadata, program, update_json
+from tests.formats.gguf_cases import gguf_file, log_of, metadata, program, update_json
 from tests.formats.test_gguf_converter import convert
 from tests.formats.vision_cases import COLOURS, VISION, save_vision_model
 
@@ -79,8 +77,7 @@ def test_llama_cpp_sees_what_transformers_sees(towers, tiny_model, tmp_path, fam
     command = [program("llama-mtmd-cli", "QUANTUI_TEST_LLAMA"), "-m", gguf_file(reader), "--mmproj", file, "-p", "a"]
     command += ["--image", tmp_path / "picture.png", "-n", "1", "-t", "1", "--no-warmup", "-fa", "off", "-v"]
     command += ["--image-min-tokens", "1", "--image-max-tokens", "100"]
-    done = subprocess.run(command, capture_output=True, check=False, env=os.environ | {"MTMD_DEBUG_EMBEDDINGS": "1"})
-    log = done.stderr.decode(errors="replace")
+    log = log_of(command, "Stats: mean=", MTMD_DEBUG_EMBEDDINGS="1")
     shown = re.search(r"first 16 values\):(.*?)Stats: mean=(\S+), std=(\S+), min=(\S+), max=(\S+),", log, re.DOTALL)
     assert shown, log[-3000:]
     first = re.findall(r"(?<![\d.])-?\d+\.\d{6}\b", shown[1])

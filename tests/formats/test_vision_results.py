@@ -1,7 +1,6 @@
 """A vision-language model as GGUF: its text model in one file, and its tower in another beside it."""
 
 import shutil
-import subprocess
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from quantui.formats.gguf.modelfile import projectors_in
 from quantui.formats.gguf.projector import Projector
 from quantui.results.record import read_record
 from quantui.results.shared_files import shared_files
-from tests.formats.gguf_cases import CHATML, TEMPLATES, program, save_tokenizer
+from tests.formats.gguf_cases import CHATML, TEMPLATES, log_of, program, save_tokenizer
 from tests.formats.test_gguf_families import PROMPT, error, in_llama_cpp
 from tests.formats.vision_cases import VISION, save_vision_model
 
@@ -126,6 +125,4 @@ def test_the_text_model_is_calibrated_and_runs_in_llama_cpp(tmp_path, family, te
     command = [program("llama-mtmd-cli", "QUANTUI_TEST_LLAMA"), "-m", text_file(result.output), "--mmproj", tower]
     command += ["--image", picture, "-p", "a", "-n", "2", "-t", "1", "-c", "512", "--no-warmup", "--jinja"]
     command += ["--image-min-tokens", "1", "--image-max-tokens", "100", "-v"]
-    done = subprocess.run(command, capture_output=True, errors="replace", check=False)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert "image decoded" in done.stdout + done.stderr
+    log_of(command, reaching="image decoded")

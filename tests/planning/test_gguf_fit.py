@@ -1,7 +1,6 @@
 """The GGUF type to suggest for a machine and a context."""
 
 import re
-import subprocess
 
 import pytest
 
@@ -13,7 +12,7 @@ from quantui.jobs.review import fit_of
 from quantui.planning import gguf_fit as fitting
 from quantui.planning.gguf_fit import gguf_fit
 from quantui.sources.source import inspect_source
-from tests.formats.gguf_cases import VOCAB, gguf_file, program, save_tokenizer
+from tests.formats.gguf_cases import VOCAB, gguf_file, log_of, program, save_tokenizer
 from tests.formats.gguf_family_cases import CASES
 
 GB = 10**9
@@ -73,8 +72,6 @@ def test_the_cache_is_what_llama_cpp_allocates(model_copy, tmp_path, name):
     save_tokenizer(folder, case.tokenizer)
     file = gguf_file(quantui.convert(folder, tmp_path / "out", format="gguf").output)
     command = [program("llama-completion", "QUANTUI_TEST_LLAMA"), "-m", file, "-c", "4096", "-t", "1", "-v"]
-    done = subprocess.run(
-        [*command, "-p", "a", "-n", "1", "-no-cnv", "-fit", "off"], capture_output=True, errors="replace", check=True
-    )
-    theirs = sum(map(float, re.findall(r"(?:KV|RS) buffer size = +([\d.]+) MiB", done.stderr)))
+    log = log_of([*command, "-p", "a", "-n", "1", "-no-cnv", "-fit", "off"], "compute buffer size")
+    theirs = sum(map(float, re.findall(r"(?:KV|RS) buffer size = +([\d.]+) MiB", log)))
     assert gguf_fit(inspect_source(folder), 4096, {}).cache_bytes / 2**20 == pytest.approx(theirs, abs=0.011)
