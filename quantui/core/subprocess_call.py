@@ -1,5 +1,6 @@
 """Calls into transformers from a process that must stay free of torch, as the web process and the plan must."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from quantui.core.errors import QuantUIError
+from quantui.core.start_up import collect_seldom
 
 _SECONDS = 300
 _Result = TypeVar("_Result")
@@ -35,6 +37,7 @@ def call_in_subprocess(function: Callable[..., _Result], *arguments: Any, failur
 
 
 def main() -> None:
+    collect_seldom()
     channel, sys.stdout = sys.stdout.buffer, sys.stderr  # A model's own code may print.
     function, arguments = pickle.load(sys.stdin.buffer)
     try:
@@ -42,3 +45,4 @@ def main() -> None:
     except QuantUIError as error:
         pickle.dump((None, str(error)), channel)
     channel.flush()
+    os._exit(0)  # The caller waits for the end, and unloading torch would take most of a second.

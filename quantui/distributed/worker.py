@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import home
 from quantui.core.process_group import SINGLE_PROCESS
+from quantui.core.start_up import collect_seldom
 from quantui.core.units import parse_size
 from quantui.distributed.collectives import RayProcessGroup, ReceiveBuffer
 from quantui.distributed.options import ClusterOptions
@@ -38,6 +39,8 @@ _in_background = ray.method(concurrency_group="background")
 
 class RayWorker:
     def __init__(self) -> None:
+        collect_seldom()
+        gc.freeze()  # So that each new process group need not search what the imports left.
         self._buffer = ReceiveBuffer()
         self._runner: MethodRunner | None = None
         self._folder = home() / "workers" / uuid.uuid4().hex
