@@ -2,6 +2,7 @@ import functools
 import json
 import os
 import shutil
+from unittest.mock import patch
 
 import pytest
 
@@ -40,6 +41,24 @@ def shared_kernel_cache(tmp_path_factory):
     shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     os.environ.setdefault("QUANTUI_KERNEL_CACHE", str(shared / "kernels"))
     os.environ["QUANTUI_HOME"] = str(share_private_facts(tmp_path_factory.mktemp("session-home"), own))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered_lack_of_a_driver():
+    """Every plan and job starts a Python to ask for GPUs. Where it finds no driver, once for each path will do."""
+    from quantui.hardware import gpu
+
+    ask, lacking = gpu._ask_driver, {}
+
+    def remembering():
+        path = os.environ.get("LD_LIBRARY_PATH")
+        gpus, driver = lacking.get(path) or ask()
+        if driver and driver["status"] is None:
+            lacking[path] = gpus, driver
+        return list(gpus), driver
+
+    with patch.object(gpu, "_ask_driver", remembering):
+        yield
 
 
 @pytest.fixture(autouse=True)
