@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from quantui.api import run_spec
+from quantui.core.environment import environment
 from quantui.core.errors import QuantUIError
 from quantui.core.tracker import ALLOCATING, MEASURING, QUANTIZING
 from quantui.distributed.options import ClusterOptions
@@ -53,6 +54,7 @@ class TestTwoNodes:
     @staticmethod
     def started():
         with (
+            environment(RAY_health_check_period_ms="300"),  # Five checks must fail before a node counts as dead.
             loopback_cluster(nodes=2) as cluster,
             open_ray_executor(ClusterOptions(cluster.address, "cpu")) as executor,
         ):
