@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from quantui.core.errors import QuantUIError
+from quantui.engine.context import affordable
+from quantui.engine.reply import DEFAULT_CONTEXT
 from quantui.engine.worker import Client, ModelOptions, ModelWorker
 from quantui.hardware.memory import available_memory
 
@@ -85,9 +87,10 @@ class ModelPool:
             idle = [each.worker for each in others if not each.uses]
             while idle and sum(map(_needs, idle)) > spare:
                 idle.pop(0).end(UnloadedError(_UNLOADED))
-            for worker in workers:
-                if not worker.in_memory:
-                    worker.load(_needs(worker) + spare - sum(map(_needs, idle)))
+            waiting = [worker for worker in workers if not worker.in_memory]
+            for worker in waiting:
+                beside = sum(_needs(each) for each in waiting if each is not worker)
+                worker.load(_needs(worker) + spare - sum(map(_needs, idle)), beside)
 
     def free_bytes(self, workers: Collection[ModelWorker]) -> int:
         """For these, if every idle model made way."""
@@ -95,6 +98,15 @@ class ModelPool:
             loaded = [each for each in self._entries if each.worker.in_memory or each.worker in workers]
             busy = (each.worker for each in loaded if each.uses and each.worker not in workers)
             return available_memory() + sum(each.worker.memory.private for each in loaded) - sum(map(_needs, busy))
+
+    def affordable_context(self, workers: Collection[ModelWorker], sequences: int = 1) -> int:
+        """What so many sequences of each of these loaded workers could all fill, with the memory that is free now.
+
+        A cache takes memory only as it fills, so each worker may have been loaded for more than they can share.
+        """
+        spare = available_memory() + sum(each.memory.private - each.facts.result().needed_bytes for each in workers)
+        token_bytes = sum(each.loaded.result().token_bytes for each in workers)
+        return affordable(spare - round((sequences - 1) * DEFAULT_CONTEXT * token_bytes), sequences * token_bytes)
 
     def in_memory(self, options: ModelOptions, owner: str) -> bool:
         return any(each.worker.in_memory for each in self._of(owner, options))

@@ -3,7 +3,7 @@
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -12,25 +12,21 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from quantui.backends.cuda.support import usable_gpus
-from quantui.backends.footprint import IMPORT_BYTES, chat_bytes
+from quantui.backends.registry import choose_backend
 from quantui.core.child import Child
 from quantui.core.errors import QuantUIError
 from quantui.core.progress import OnStep
+from quantui.engine.context import AUTO_CONTEXT, Footprint
+from quantui.engine.context import MAX_RUNNING as MAX_RUNNING
 from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT
 from quantui.engine.request import Event
 from quantui.formats.encoding import encoding_of
-from quantui.hardware.gpu import probe_gpus
 from quantui.models.registry import running_spec
-from quantui.models.running_types import running_bytes
 from quantui.models.spec import ModelSpec
 from quantui.sources.generation_config import read_generation_config
 from quantui.sources.hub import using_token
 from quantui.sources.source import Source, fetch_side_files, inspect_source
 
-MAX_RUNNING = 16
-"""Sequences that share a forward pass."""
-_SHARE_FOR_CACHES = 0.8
 _POLL_SECONDS = 0.5
 
 
@@ -39,6 +35,7 @@ class ModelOptions:
     model: str
     backend: str = "auto"
     context: int = DEFAULT_CONTEXT
+    """Or AUTO_CONTEXT. A request to such a worker keeps to the pool's `affordable_context`."""
     trust_remote_code: bool = False
     revision: str | None = None
     kv_bits: int = 16
@@ -72,7 +69,7 @@ class ModelFacts(NamedTuple):
     """What is known of a model before it loads."""
 
     needed_bytes: int
-    """With one context full."""
+    """With one context full: the shortest, if memory is to decide."""
     quantized: bool
     sampling: dict[str, Any]
     """Its own defaults."""
@@ -91,6 +88,9 @@ class Loaded(NamedTuple):
     slots: int
     contexts: range
     """Those that a request may ask for, and get what a worker of its own would give."""
+    serves_auto: bool
+    token_bytes: float
+    """The memory that each token takes past what `needed_bytes` counted."""
 
 
 @dataclass(frozen=True)
@@ -135,12 +135,13 @@ class ModelWorker:
             return wanted == self.options
         own, loaded = self.options, self.loaded.result()
         same_model = replace(wanted, backend=own.backend, context=own.context) == own
-        return same_model and wanted.backend in (own.backend, loaded.backend) and wanted.context in loaded.contexts
+        long_enough = loaded.serves_auto if wanted.context == AUTO_CONTEXT else wanted.context in loaded.contexts
+        return same_model and wanted.backend in (own.backend, loaded.backend) and long_enough
 
-    def load(self, free_bytes: int) -> None:
-        """`free_bytes` is for its weights and all its caches."""
+    def load(self, free_bytes: int, beside_bytes: int = 0) -> None:
+        """`free_bytes` is for its weights and all its caches. Other models that load now need `beside_bytes`."""
         with self._lock:
-            self._send("load", free_bytes)
+            self._send("load", free_bytes, beside_bytes)
             self.in_memory = not self.ended.is_set()
 
     @contextmanager
@@ -210,27 +211,11 @@ class ModelWorker:
                     listener(event)
 
 
-def count_slots(sources: Sequence[Source], backend: str, context: int, kv_bits: int, free_bytes: int) -> int:
-    """As many as could all fill their contexts. `sources` are the model and any draft model."""
-    room = free_bytes - IMPORT_BYTES - sum(running_bytes(source, backend) for source in sources)
-    if backend == "cuda":
-        room = min((gpu.free_bytes for gpu in usable_gpus(probe_gpus()[0])), default=0)
-    caches = _cache_bytes(sources, backend, context, kv_bits)
-    return max(1, min(MAX_RUNNING, int(_SHARE_FOR_CACHES * room / max(1, caches))))
-
-
 def _contexts_served(spec: ModelSpec, context: int) -> range:
     # Past its steady positions a model makes no guesses, and may run on a slower decoder. A shorter context need not.
     steady = spec.steady_positions
     shortest = steady + 1 if steady and context > steady else 2
     return range(shortest, (MAX_CONTEXT if context == spec.max_positions else context) + 1)
-
-
-def _cache_bytes(sources: Sequence[Source], backend: str, context: int, kv_bits: int) -> int:
-    return sum(
-        chat_bytes(spec, None, context, backend, kv_bits) - chat_bytes(spec, None, 0, backend, kv_bits)
-        for spec in map(running_spec, sources)
-    )
 
 
 def _work(connection: Connection, options: ModelOptions, client: Client, threads: int | None) -> None:
@@ -252,19 +237,23 @@ def _work(connection: Connection, options: ModelOptions, client: Client, threads
             fetch_side_files(each)
         if client.loads_at_once:
             import torch  # noqa: F401 - or a second process would import it to trace the model.
-        needed = IMPORT_BYTES + sum(running_bytes(each, options.backend) for each in sources)
-        needed += _cache_bytes(sources, options.backend, options.context, options.kv_bits)
+        footprint = Footprint(sources, options.backend, options.kv_bits)
         defaults = read_generation_config(source.folder, source.config).sampling
-        connection.send(ModelFacts(needed, source.quantized, defaults))
-        _, free_bytes = connection.recv()
+        connection.send(ModelFacts(footprint.needed_bytes(options.context), source.quantized, defaults))
+        _, free_bytes, beside_bytes = connection.recv()
         from quantui.engine.opening import Running, open_model
         from quantui.engine.scheduler import Scheduler
         from quantui.engine.worker_loop import WorkerLoop
 
-        running = Running(options.backend, options.context, threads, options.kv_bits, options.speculation, draft)
+        footprint = replace(footprint, backend=choose_backend(options.backend))
+        context = options.context or footprint.fitting_context(free_bytes, beside_bytes)
+        running = Running(options.backend, context, threads, options.kv_bits, options.speculation, draft)
         running = replace(running, chat_template=options.chat_template)
         processor, decoder, speculator = open_model(source, running, report("Downloading"), report("Loading"))
-        slots = count_slots(sources, processor.backend, processor.context, options.kv_bits, free_bytes)
-        contexts = _contexts_served(running_spec(source), processor.context)
-        connection.send(Loaded(processor.backend, processor.context, processor.general_path, slots, contexts))
+        footprint, context = replace(footprint, backend=processor.backend), processor.context
+        fitted = options.context == AUTO_CONTEXT
+        slots = footprint.slots_beside(context, free_bytes) if fitted else footprint.slots(context, free_bytes)
+        contexts = _contexts_served(running_spec(source), context)
+        fit = fitted or context == footprint.longest, footprint.token_bytes(context) if fitted else 0
+        connection.send(Loaded(processor.backend, context, processor.general_path, slots, contexts, *fit))
         WorkerLoop(connection, processor, Scheduler(decoder, slots, speculator), client.memory_remedy).run()

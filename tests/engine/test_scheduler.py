@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from quantui.backends.footprint import IMPORT_BYTES, PROMPT_CHUNK
+from quantui.backends.footprint import PROMPT_CHUNK
 from quantui.core.errors import QuantUIError
 from quantui.engine.opening import Running, open_model
 from quantui.engine.reply import CHAT_DEFAULTS, ExtraSampling, Sampling
 from quantui.engine.request import CompletionOutput, Paused, Request, review_request
 from quantui.engine.scheduler import PREFILL_BESIDE_DECODE, Scheduler
 from quantui.engine.sequence import sequences_of
-from quantui.engine.worker import _contexts_served, count_slots
+from quantui.engine.worker import _contexts_served
 from quantui.models.registry import model_spec
 from quantui.sources.source import inspect_source
 
@@ -174,11 +174,3 @@ def test_a_copy_loaded_past_the_steady_positions_serves_no_context_within_them(t
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     spec = model_spec(inspect_source(tiny_model(rope_parameters=rope)))
     assert [_contexts_served(spec, context) for context in (4096, 5000)] == [range(2, 4097), range(4097, 5001)]
-
-
-def test_there_are_only_as_many_slots_as_memory_has_full_contexts_for(tiny_model):
-    source, cache = inspect_source(tiny_model()), 2 * 2 * 2 * 4096 * (2 * 32 + 4)
-    loaded = IMPORT_BYTES + source.weight_bytes
-    assert [count_slots([source], "avx2", 4096, 16, loaded + room * cache) for room in (-1, 4, 1000)] == [1, 3, 16]
-    assert count_slots([source], "avx2", 4096, 8, loaded + 4 * cache) == 6
-    assert count_slots([source, source], "avx2", 4096, 16, loaded + source.weight_bytes + 8 * cache) == 3
