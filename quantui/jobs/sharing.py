@@ -15,6 +15,8 @@ from quantui.jobs.store import State, list_jobs
 
 API_CLIENT = Client("api", LOCAL_OWNER, keep_alive=300, max_loaded=2)
 """The app's API. It waits for no lock, so whatever it overlaps is marked as crowded."""
+PAGE_HELPERS: set[int] = set()
+"""The ids of the processes that help to draw the page, whose work counts as its own."""
 _POLL_SECONDS = 0.1
 # What the app's own processes may compute beside a timed model: seconds, and a share of the time that passes.
 _CHILDREN_ALLOWANCE = 0.1, 0.02
@@ -94,9 +96,12 @@ def _cpu_seconds(timed: Collection[int]) -> tuple[float, float]:
     """Of this process, and of all that it has started, without the timed ones and theirs."""
     app = psutil.Process()
     own = app.cpu_times()
-    children = own.children_user + own.children_system
+    page, children = 0 if app.pid in timed else own.user + own.system, own.children_user + own.children_system
     for process in app.children(recursive=True):
         with suppress(psutil.Error):
-            if not any(each.pid in timed for each in (process, *process.parents()) if each.pid != app.pid):
+            line = {each.pid for each in (process, *process.parents())} - {app.pid}
+            if line & PAGE_HELPERS:
+                page += sum(process.cpu_times()[:4])
+            elif line.isdisjoint(timed):
                 children += sum(process.cpu_times()[:4])
-    return 0 if app.pid in timed else own.user + own.system, children
+    return page, children
