@@ -1,6 +1,6 @@
 // Hands the lists of models and backends their choices. Gradio's dropdown throws if they shrink while it is open.
 async ({ models, backends }) => {
-  const open = document.querySelector('#sides [role="combobox"][aria-expanded="true"]');
+  const open = document.querySelector(':is(#sides, .backends) [role="combobox"][aria-expanded="true"]');
   const shown = open?.closest(".wrap").querySelectorAll('[role="option"]').length;
   if (open && shown > (open.readOnly ? backends : models).length) {
     open.blur();

@@ -30,6 +30,7 @@ def pair_up(chosen: Mapping[int, ChatModel], caller: Caller) -> dict[int, Answer
             if made and made.source and _is_source(answer.model, made, caller):
                 answer.original = True
                 answer.model = replace(answer.model, revision=None if _path(answer.model, caller) else made.revision)
+                answer.model = replace(answer.model, base=made.base or None)
     return answers
 
 

@@ -11,7 +11,8 @@ from statistics import median
 from typing import Any
 
 from quantui.core.errors import QuantUIError
-from quantui.engine.reply import CHAT_DEFAULTS, Reply, TokenScore
+from quantui.engine.context import AUTO_CONTEXT
+from quantui.engine.reply import CHAT_DEFAULTS, DEFAULT_CONTEXT, Reply, TokenScore
 from quantui.engine.request import (
     Accepted,
     CompletionOutput,
@@ -24,6 +25,7 @@ from quantui.engine.request import (
 )
 from quantui.engine.worker import Client, ModelOptions, ModelWorker
 from quantui.jobs.caller import Caller
+from quantui.jobs.chat_pictures import resolved
 from quantui.jobs.conversation import LEAST_TIMED_TOKENS, Answer, ChatRun, Turn
 from quantui.jobs.disagreement import Disagreement, mark_tokens
 from quantui.jobs.listings import Speed
@@ -47,6 +49,7 @@ class ChatRunner:
         self._run, self._caller, self._cpu, self._pool = run, caller, cpu, cpu.pool
         self._client = replace(chat_client(caller.owner), token=caller.hub_token)
         self._in_use, self._workers = ExitStack(), dict[ModelOptions, ModelWorker]()
+        self._defaults = {**CHAT_DEFAULTS, "max_tokens": run.reply_tokens}
         self._shared_defaults: dict[str, Any] = {}
         """The original's, by which its result samples too."""
 
@@ -82,20 +85,33 @@ class ChatRunner:
                     self._wait(worker.facts)
                     self._pool.load([worker])
                     self._wait(worker.loaded)
-                    request = review_request(judged.messages, judged.reply.tokens, judged.reply.sampling.max_tokens)
-                    *_, scored = self._events(answer, worker, request)
+                    *_, scored = self._events(answer, worker, self._review(turn, judged))
                 assert isinstance(scored, CompletionOutput)
                 scores[id(answer)] = scored.scores
                 if id(judged) in scores and id(judge) in scores:
-                    turn.disagreement = Disagreement(mark_tokens(judged.text, scores[id(judged)], scores[id(judge)]))
+                    turn.disagreement = Disagreement(mark_tokens(judged.reply, scores[id(judged)], scores[id(judge)]))
             except QuantUIError as error:
                 turn.disagreement = Disagreement(error=str(error))
+
+    def _review(self, turn: Turn, judged: Answer) -> Request:
+        """With the prompt that the reply was drawn from, which its tools and its context helped to make."""
+        assert judged.reply
+        messages = resolved(judged.messages, self._run.pictures)
+        request = review_request(messages, judged.reply.tokens, judged.reply.sampling.max_tokens)
+        context = judged.context or judged.model.context or DEFAULT_CONTEXT  # Older files lack the first.
+        return replace(request, context=context, **turn.steering.request_fields)
+
+    def _question(self, turn: Turn, answer: Answer) -> Request:
+        messages, sampling = resolved(answer.messages, self._run.pictures), turn.sampling.filled(self._shared_defaults)
+        timing = {"time_slice": _SLICE_SECONDS, "plain_tokens": LEAST_TIMED_TOKENS}
+        request = chat_request(messages, sampling, context=answer.context, **timing, **turn.steering.request_fields)
+        return replace(request, defaults=self._defaults)
 
     def _groups(self) -> list[list[int]]:
         """The sides that can be in memory together. Where they cannot, the one that is there goes first."""
         answers = self._run.turns[0].answers
         with self._exclusively():
-            chosen = [answer.model.options for answer in answers.values()]
+            chosen = [*(answer.model.options for answer in answers.values()), *self._run.resting]
             self._pool.unload(self._client, lambda options: options not in chosen)
             workers = set(self._sized(self._run.turns[0], answers).values())
             needed, free = sum(each.facts.result().needed_bytes for each in workers), self._pool.free_bytes(workers)
@@ -114,13 +130,14 @@ class ChatRunner:
             with self._failing_side(side):
                 self._wait(worker.loaded, turn.answers[side])
             turn.answers[side].loading = None
-        sampling, slices = turn.sampling.filled(self._shared_defaults), {}
+        workers = {side: worker for side, worker in workers.items() if not turn.answers[side].done}
+        affordable, slices = self._pool.affordable_context(set(workers.values())), {}
         for side, worker in workers.items():
-            request = chat_request(
-                turn.answers[side].messages, sampling, time_slice=_SLICE_SECONDS, plain_tokens=LEAST_TIMED_TOKENS
-            )
-            events = self._in_use.enter_context(closing(self._events(turn.answers[side], worker, request)))
-            slices[side] = replies_by_slice(events)
+            with _failing([answer := turn.answers[side]]):
+                wanted = affordable if answer.model.context == AUTO_CONTEXT else answer.model.context
+                answer.context = min(wanted, worker.loaded.result().context)
+                events = self._events(answer, worker, self._question(turn, answer))
+                slices[side] = replies_by_slice(self._in_use.enter_context(closing(events)))
         watch = self._cpu.watch([worker.pid for worker in workers.values()])
         turn.crowded |= self._cpu.crowded
         while pending := [side for side in workers if not turn.answers[side].done]:
@@ -140,7 +157,7 @@ class ChatRunner:
     def _events(self, answer: Answer, worker: ModelWorker, request: Request) -> Generator[Event, None, None]:
         """Up to the end of its one sequence. After a pause, it resumes when the next is asked for."""
         events = queue.SimpleQueue[Event]()
-        with worker.submit(replace(request, context=answer.model.context), events.put) as resume:
+        with worker.submit(request, events.put) as resume:
             while True:
                 stopped = self._run.stop.is_set()
                 try:
@@ -179,7 +196,7 @@ class ChatRunner:
                 facts, answer = worker.facts.result(), turn.answers[side]
                 answer.quantized = facts.quantized
                 if answer.original:
-                    self._shared_defaults = {**CHAT_DEFAULTS, **facts.sampling}
+                    self._shared_defaults = {**self._defaults, **facts.sampling}
         return {side: worker for side, worker in workers.items() if not turn.answers[side].done}
 
     def _worker(self, answer: Answer) -> ModelWorker:

@@ -3,28 +3,25 @@
 import glob
 import json
 import secrets
+import shutil
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
 from weakref import WeakValueDictionary
-
-from pydantic import Field, TypeAdapter
 
 from quantui.core import paths
 from quantui.core.atomic_files import atomic_write
 from quantui.core.errors import QuantUIError
-from quantui.engine.reply import Sampling
+from quantui.core.pictures import Picture
 from quantui.jobs.caller import Caller
-from quantui.jobs.conversation import ChatRun, Turn
+from quantui.jobs.chat_format import FORMAT_VERSION, ChatContent, decode, encode
+from quantui.jobs.chat_pictures import picture_folder, read_pictures, write_pictures
+from quantui.jobs.chat_summary import TITLE_CHARACTERS, ChatSummary, summary_of
+from quantui.jobs.conversation import Answer, ChatRun
 from quantui.jobs.owners import LOCAL_OWNER
-from quantui.jobs.prompts import Prompts
-
-FORMAT_VERSION = 2
-_TITLE_CHARACTERS = 200
 
 _Stamp = tuple[int, int, int]
 
@@ -34,24 +31,13 @@ def _new_id() -> str:
 
 
 @dataclass(kw_only=True)
-class _Content:
-    """What a file holds."""
-
-    owner: str
-    turns: Annotated[list[Turn], Field(min_length=1)]
-    sampling: Sampling = field(default_factory=Sampling)
-    """As last asked for."""
-    prompts: Prompts | None = None
-    """Of a batch, whose turns answer its conversations in order."""
-    changed: Annotated[float, Field(ge=0, lt=2**33)] = 0.0
-
-
-@dataclass(kw_only=True)
-class SavedChat(_Content):
+class SavedChat(ChatContent):
     """A conversation or a batch. Every window that has it open holds this one object."""
 
     public: bool
     id: str = field(default_factory=_new_id)
+    pictures: dict[str, Picture] = field(default_factory=dict)
+    """By digest."""
     run: ChatRun | None = None
     problem: str = ""
     """Why it is not saved, or why a batch could not begin."""
@@ -63,29 +49,21 @@ class SavedChat(_Content):
     def busy(self) -> bool:
         return self.run is not None
 
+    @property
+    def fullest(self) -> Answer | None:
+        """Of each side's latest reply, the one that leaves the least of its context."""
+        latest = {
+            side: answer
+            for turn in self.turns
+            for side, answer in turn.answers.items()
+            if answer.used and answer.context
+        }
+        talking = (answer for side, answer in latest.items() if side in self.exchange[0].answers)
+        return max(talking, key=lambda answer: answer.used / answer.context, default=None)
+
     def stop(self) -> None:
         if run := self.run:
             run.stop.set()
-
-
-@dataclass(frozen=True)
-class ChatSummary:
-    """A line of the list."""
-
-    id: str
-    owner: str
-    title: str
-    changed: float
-    turns: int = 0
-    models: tuple[str, ...] = ()
-    system: str = ""
-    """The latest system prompt."""
-    busy: bool = False
-    problem: str = ""
-    """Why it cannot be opened."""
-
-
-_CONTENT = TypeAdapter(_Content)
 
 
 class ChatStore:
@@ -111,6 +89,7 @@ class ChatStore:
             if chat is None and (file := self._files(caller).get(chat_id)):
                 stamp, content = _stamp(file), self._read(file)
                 chat = self._open[chat_id] = SavedChat(**vars(content), public=False, id=chat_id, stamp=stamp)
+                chat.pictures = read_pictures(file)
             if chat is None or chat.owner != caller.owner:
                 return None
             self.refresh(chat)
@@ -127,6 +106,7 @@ class ChatStore:
             else:
                 with suppress(QuantUIError):  # What is in memory is whole, and will be saved beside the damaged file.
                     vars(chat).update(vars(self._read(self._file(chat))), stamp=stamp)
+                    chat.pictures = read_pictures(self._file(chat))
 
     def entries(self, caller: Caller) -> list[ChatSummary]:
         """The latest first."""
@@ -136,7 +116,7 @@ class ChatStore:
             entries = {entry.id: entry for entry in self._listed.values()}
             for chat in self._held(caller.owner):
                 if chat.turns and (chat.busy or chat.id in self._unsaved):
-                    entries[chat.id] = _entry(chat.id, chat, chat.busy)
+                    entries[chat.id] = summary_of(chat.id, chat, chat.busy)
         own = (entry for entry in entries.values() if entry.owner == caller.owner)
         return sorted(own, key=lambda entry: entry.changed, reverse=True)
 
@@ -158,11 +138,26 @@ class ChatStore:
             if chat.public or chat.problem:
                 self._unsaved[chat.id] = chat
 
+    def rename(self, chat_id: str, title: str, caller: Caller) -> None:
+        """With no title, it goes by its first message again."""
+        with self._lock:
+            if (chat := self.find(chat_id, caller)) is None:
+                raise QuantUIError("That has been deleted. Choose another from the list.")
+            chat.title = " ".join(title.split())[:TITLE_CHARACTERS]
+            self.save(chat)
+
+    def picture_bytes(self, owner: str) -> int:
+        """Of the chats that are in memory, as all a public app's are."""
+        with self._lock:
+            return sum(len(picture.data) for chat in self._held(owner) for picture in chat.pictures.values())
+
     def delete(self, chat_id: str, caller: Caller) -> None:
         with self._lock:
             file = self._files(caller).get(chat_id)
             try:
                 if file and any(entry.id == chat_id for entry in self.entries(caller)):
+                    if picture_folder(file).exists():
+                        shutil.rmtree(picture_folder(file))
                     for each in file.parent.glob(f"{glob.escape(file.name)}*"):  # With any draft that a kill left.
                         each.unlink()
             except OSError as error:
@@ -186,7 +181,7 @@ class ChatStore:
         return (chat for chat in list(self._open.values()) if chat.owner == owner and not chat.deleted)
 
     def _drop(self, chat: SavedChat) -> None:
-        chat.deleted = True
+        chat.deleted, chat.pictures = True, {}
         chat.stop()
         self._unsaved.pop(chat.id, None)
 
@@ -207,20 +202,20 @@ class ChatStore:
             self._open.pop(chat.id, None)
             chat.id = _new_id()
             self._open[chat.id] = chat
-        content = _Content(**{name: getattr(chat, name) for name in _Content.__dataclass_fields__})
+        write_pictures(self._file(chat), chat.pictures)
         with atomic_write(self._file(chat)) as draft:
             Path(draft.name).chmod(0o600)
-            draft.write(json.dumps({"version": FORMAT_VERSION, **_CONTENT.dump_python(content)}).encode())
+            draft.write(encode(chat))
         chat.stamp = _stamp(self._file(chat))
         if chat.turns:  # Or the list would parse a running batch after each save.
-            self._listed[self._file(chat), chat.stamp] = _entry(chat.id, content)
+            self._listed[self._file(chat), chat.stamp] = summary_of(chat.id, chat)
 
-    def _read(self, file: Path) -> _Content:
+    def _read(self, file: Path) -> ChatContent:
         try:
             stored = json.loads(file.read_bytes())
             if stored["version"] > FORMAT_VERSION:
                 raise QuantUIError(f"{file} was saved by a later QuantUI. Upgrade to open it.")
-            return _restored(stored)
+            return decode(stored)
         except OSError as error:
             raise QuantUIError(f"{file} cannot be read ({error.strerror}). Check its permissions.") from error
         except (ValueError, LookupError, TypeError, RecursionError) as error:
@@ -228,7 +223,7 @@ class ChatStore:
 
     def _read_entry(self, file: Path, stamp: _Stamp | None) -> ChatSummary:
         try:
-            return _entry(file.stem, self._read(file))
+            return summary_of(file.stem, self._read(file))
         except QuantUIError as error:
             return ChatSummary(file.stem, LOCAL_OWNER, file.name, stamp[0] / 1e9 if stamp else 0, problem=str(error))
 
@@ -239,35 +234,6 @@ def _stamp(file: Path) -> _Stamp | None:
     except OSError:
         return None
     return status.st_mtime_ns, status.st_size, status.st_ino
-
-
-def _restored(stored: object) -> _Content:
-    """With the messages that are not saved, and an end to each reply that the app was still writing."""
-    try:
-        content = _CONTENT.validate_python(stored)
-    except QuantUIError as error:  # From a setting that is out of range.
-        raise ValueError(error) from error
-    if content.prompts and len(content.prompts.conversations) != len(content.turns):
-        raise ValueError("The turns are not those of the prompts.")
-    for place, turn in enumerate(content.turns):
-        for attempt in filter(None, (turn, turn.retry)):
-            if not all(
-                message.keys() >= {"role", "content"} for message in (attempt.messages[0], attempt.messages[-1])
-            ):
-                raise ValueError("A message lacks its role or its content.")
-            attempt.address([] if content.prompts else content.turns[:place])
-            for answer in attempt.answers.values():
-                answer.interrupted, answer.done = answer.interrupted or not answer.done, True
-                answer.model = replace(answer.model, trust_remote_code=False)  # Colouring would load it unasked.
-    return content
-
-
-def _entry(chat_id: str, content: _Content, busy: bool = False) -> ChatSummary:
-    title = content.prompts.file if content.prompts else content.turns[0].prompt.strip()[:_TITLE_CHARACTERS]
-    models = tuple(answer.name for answer in content.turns[-1].answers.values())
-    return ChatSummary(
-        chat_id, content.owner, title, content.changed, len(content.turns), models, content.turns[-1].system, busy
-    )
 
 
 CONVERSATIONS, BATCHES = ChatStore("conversations"), ChatStore("batches")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantui.core.errors import QuantUIError
-from quantui.engine.reply import TokenScore
+from quantui.engine.reply import Reply, TokenScore
 
 # A ratio, since sampling draws unlikely tokens from any model: a model never disagrees with itself.
 LEVELS = (1.25, 2, 5)
@@ -30,11 +30,14 @@ class Disagreement:
     error: str = ""
 
 
-def mark_tokens(text: str, own: Sequence[TokenScore], judged: Sequence[TokenScore]) -> tuple[Mark, ...]:
-    """`text` is the reply as shown, which a stop string may have cut short of its tokens."""
+def mark_tokens(reply: Reply, own: Sequence[TokenScore], judged: Sequence[TokenScore]) -> tuple[Mark, ...]:
+    """Reasoning and tool calls are marked as the model wrote them, with their tags."""
     if [score.text for score in own] != [score.text for score in judged]:
         raise QuantUIError("These models split text into different tokens, so neither can judge the other's.")
-    marks, left = [], len(text)
+    raw, written = bool(reply.reasoning or reply.tool_calls), "".join(score.text for score in own)
+    # A stop string may have cut the text short of its tokens.
+    left = math.inf if raw or reply.text not in written else written.index(reply.text) + len(reply.text)
+    marks = []
     for ours, theirs in zip(own, judged, strict=True):
         if left <= 0:
             break
@@ -42,7 +45,7 @@ def mark_tokens(text: str, own: Sequence[TokenScore], judged: Sequence[TokenScor
         differs = best.token not in (ours.token, ours.top[0].token)
         marks.append(
             Mark(
-                text=ours.text[:left],
+                text=ours.text[: int(min(left, len(ours.text)))] or (_tag(ours) if raw else ""),
                 chance=math.exp(ours.logprob),
                 judge_chance=math.exp(theirs.logprob),
                 level=sum(ours.logprob - theirs.logprob > math.log(ratio) for ratio in LEVELS),
@@ -52,3 +55,8 @@ def mark_tokens(text: str, own: Sequence[TokenScore], judged: Sequence[TokenScor
         )
         left -= len(ours.text)
     return tuple(marks)
+
+
+def _tag(score: TokenScore) -> str:
+    """A special token adds no text. Nor does part of a character, which the next token completes."""
+    return score.raw.decode() if score.raw.isascii() else ""

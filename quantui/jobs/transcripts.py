@@ -9,10 +9,11 @@ from dataclasses import asdict
 from typing import Any
 
 from quantui.jobs.chat_store import SavedChat
-from quantui.jobs.conversation import Answer, Turn
+from quantui.jobs.chat_versions import every_turn
+from quantui.jobs.conversation import SIDE_NAMES, Answer, Turn
 from quantui.jobs.prompts import PromptRow, Prompts
 
-_VERSION = 2
+_VERSION = 3
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", re.IGNORECASE)
 
@@ -23,17 +24,19 @@ Cell = str | float | None
 
 def as_text(chat: SavedChat, shown: Shown) -> bytes:
     parts, system = [], ""
-    for turn in chat.turns:
+    for place, turn in enumerate(chat.turns):
         if turn.system != system:
             parts.append(f"[System]\n{turn.system}" if turn.system else "[No system prompt from here on]")
         system = turn.system
-        parts.append(f"[You]\n{turn.prompt}")
+        parts += _asking_text(turn, chat.turns[place - 1])
         parts += (_answer_text(answer, shown) for answer in turn.answers.values())
     return ("\n\n".join(parts) + "\n").encode(errors="replace")
 
 
 def as_json(chat: SavedChat, shown: Shown) -> bytes:
     exported: dict[str, object] = {"version": _VERSION, "turns": [_turn_json(turn, shown) for turn in chat.turns]}
+    shown_pictures = (digest for turn in every_turn(chat.turns) for digest in turn.pictures if digest in chat.pictures)
+    exported |= {"title": chat.title, "pictures": {digest: chat.pictures[digest].data_url for digest in shown_pictures}}
     if prompts := chat.prompts:
         rows = [{"cells": row.cells, "turn": place} for row, place in _rows(prompts)]
         exported |= {"file": prompts.file, "column": prompts.column, "unused": prompts.unused, "rows": rows}
@@ -54,19 +57,36 @@ def as_csv(chat: SavedChat, shown: Shown) -> bytes:
     return file.getvalue().encode("utf-8-sig", errors="replace")  # Excel needs the mark.
 
 
+def _asking_text(turn: Turn, before: Turn) -> list[str]:
+    if turn.results:
+        return [f"[Result of {shared.call.name}]\n{turn.result_of(shared)}" for shared in before.calls]
+    return ["\n".join(filter(None, ["[You]", *["[Picture]"] * len(turn.pictures), turn.prompt]))]
+
+
 def _answer_text(answer: Answer, shown: Shown) -> str:
     notes = [
         answer.cut.capitalize() if answer.done else "Still being written",
         answer.error and f"Error: {shown(answer.error)}",
         answer.reply.notice if answer.reply else "",
     ]
-    return "\n".join(filter(None, [f"[{answer.name}]", answer.text, *(f"[{note}]" for note in notes if note)]))
+    lines = [
+        f"[{answer.name}]",
+        answer.reasoning and f"[Reasoning]\n{answer.reasoning}\n[End of reasoning]",
+        answer.text,
+        *(f"[Calls {call.name}] {call.arguments}" for call in answer.calls),
+        *(f"[{note}]" for note in notes if note),
+    ]
+    return "\n".join(filter(None, lines))
 
 
 def _turn_json(turn: Turn, shown: Shown) -> dict[str, object]:
     def described(answer: Answer) -> dict[str, object]:
         return {
             **_figures(answer, shown),
+            "reasoning": answer.reasoning,
+            "tool_calls": [call.as_dict() for call in answer.calls],
+            "context": answer.context or None,
+            "chat_template": answer.model.chat_template,
             "revision": answer.model.revision,
             "messages": answer.messages,
             "ids": answer.reply.tokens if answer.reply else [],
@@ -81,7 +101,9 @@ def _turn_json(turn: Turn, shown: Shown) -> dict[str, object]:
         },
         "cpu_shared": turn.crowded,
         "answers": [*map(described, turn.answers.values())],
-        **({"retry": _turn_json(turn.retry, shown)} if turn.retry else {}),
+        "settings": turn.steering.settings,
+        "pictures": turn.pictures,
+        "other_versions": [[_turn_json(each, shown) for each in version] for version in turn.versions],
     }
 
 
@@ -92,8 +114,12 @@ def _turn_cells(turn: Turn, shown: Shown) -> dict[str, Cell]:
             name: getattr(answer.reply.sampling, name) if answer.reply else None
             for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
         }
-        cells |= {f"{('left', 'right')[side]}_{key}": value for key, value in figures.items()}
-    return cells | {"seed": turn.sampling.seed, "system_prompt": turn.system, "cpu_shared": json.dumps(turn.crowded)}
+        cells |= {f"{SIDE_NAMES[side]}_{key}": value for key, value in figures.items()}
+    cells |= {"seed": turn.sampling.seed, "system_prompt": turn.system, "cpu_shared": json.dumps(turn.crowded)}
+    for side, answer in turn.answers.items():
+        calls = json.dumps([call.as_dict() for call in answer.calls], ensure_ascii=False) if answer.calls else ""
+        cells |= {f"{SIDE_NAMES[side]}_reasoning": answer.reasoning, f"{SIDE_NAMES[side]}_tool_calls": calls}
+    return cells
 
 
 def _figures(answer: Answer, shown: Shown) -> dict[str, Cell]:

@@ -15,7 +15,7 @@ from quantui.jobs.conversation import Turn
 from quantui.jobs.prompts import suffixes
 from quantui.web.chat_fields import ChatSettings
 from quantui.web.chat_visits import BATCH_FORM
-from quantui.web.chats import Pane, PaneEvent, PaneState
+from quantui.web.chats import Pane, PaneEvent, PaneState, library_view, patched_view
 from quantui.web.kept_form import keep_form
 
 _REDRAW_SECONDS = 1.0
@@ -38,14 +38,15 @@ class Batch:
                 with gr.Row(elem_classes="actions"):
                     run = gr.Button("Run the prompts", variant="primary")
                     stop = gr.Button("Stop the batch", interactive=False)
-        self._pane = pane = Pane(page, "batch", "batch", BATCHES, (), batch_figures, _REDRAW_SECONDS)
+        views = patched_view("batch", ()), library_view("batches")
+        self._pane = pane = Pane(page, "batch", BATCHES, *views, batch_figures, _REDRAW_SECONDS)
         keep_form(page, BATCH_FORM, {"file": self._file, "column": self._column})
 
         pane.attach(run, stop)
         pane.when_idle = _fall_back
         pane.on(pane.recalled.then, _fall_back)
         pane.on(run.click, self._start, [self._file, self._column, *settings.fields], trigger_mode="once")
-        pane.on(pane.view.open, self._open)
+        pane.on(pane.library.open, self._open)
 
     def _start(self, call: PaneEvent) -> None:
         if not (file := call.form[self._file]):

@@ -6,22 +6,39 @@ from typing import Any
 import gradio as gr
 
 from quantui.core.paths import unquote
+from quantui.engine.context import AUTO_CONTEXT
 from quantui.engine.reply import DEFAULT_MAX_TOKENS, KV_BITS, Sampling, check_drafting
 from quantui.jobs.caller import Limits
-from quantui.jobs.chat import ChatOptions
+from quantui.jobs.chat import REPLY_TOKENS, ChatOptions
 from quantui.jobs.chat_store import SavedChat
-from quantui.jobs.conversation import ChatModel
-from quantui.web.chat_sides import SIDE_NAMES, Sides
+from quantui.jobs.conversation import SIDE_NAMES, ChatModel
+from quantui.web.chat_sides import Sides
+from quantui.web.chat_steering import SteeringFields, reasoning_field
 from quantui.web.chats import PaneEvent
-from quantui.web.parts import Form, context_field, line, on
+from quantui.web.parts import Form, line, on, show_changes
 
 _OWN = "The model's own"
+_CONTEXTS = [2**power for power in range(9, 21)]
 
 
 class ChatSettings:
     def __init__(self, sides: Sides, limits: Limits | None) -> None:
         self._sides = sides
-        self.system = gr.Textbox(label="System prompt", info="Standing instructions for both models.", max_lines=8)
+        with gr.Accordion("Chat settings", open=False, elem_classes="fold") as self._general_fold:
+            self._sampling_fields(limits)
+            self._engine_fields(limits)
+        with gr.Accordion("Tools and format", open=False, elem_classes="fold") as self._steering_fold:
+            self._steering = SteeringFields(self._reasoning, limits)
+        # Trust is given to these models' code, and must not pass to the next that is named.
+        changes = [self._draft.change, *(model.change for model in sides.models)]
+        on(changes, None, outputs=self.own_code, js="() => false")
+
+    def _sampling_fields(self, limits: Limits | None) -> None:
+        with gr.Row():
+            info = "Standing instructions for both models."
+            self.system = gr.Textbox(label="System prompt", info=info, max_lines=8, scale=2, min_width=280)
+            self._reasoning = reasoning_field()
+            self._reasoning.scale, self._reasoning.min_width = 1, 280
         # Text fields, since Gradio's sliders and number fields cannot be left empty.
         with gr.Row():
             self._numbers = {
@@ -36,15 +53,26 @@ class ChatSettings:
                 "max_tokens": _number_field(
                     "Longest reply, in tokens",
                     "A longer one is cut off.",
-                    f"{DEFAULT_MAX_TOKENS}" if limits else f"{_OWN}, or {DEFAULT_MAX_TOKENS}",
+                    f"{DEFAULT_MAX_TOKENS}" if limits else f"{_OWN}, or {REPLY_TOKENS}",
                 ),
                 "seed": _number_field("Seed", "The same one repeats a reply.", "A new one for each message"),
             }
-            self._context = context_field("Longest conversation")
-            self._context.info, self._context.min_width = "Earlier turns are left out.", 220
+            longest = "The most allowed here" if limits else "As memory allows"
+            self._context = gr.Dropdown(
+                [(longest, AUTO_CONTEXT), *((f"{tokens:,} tokens", tokens) for tokens in _CONTEXTS)],
+                label="Longest conversation",
+                info="Past it, early turns are left out.",
+                filterable=False,
+                min_width=220,
+            )
         self._stop = gr.Textbox(
             label="Stop strings", info=r"A reply ends before any of these. One to a line; \n is a line break.", lines=2
         )
+
+    def _engine_fields(self, limits: Limits | None) -> None:
+        with gr.Row():
+            for backend in self._sides.backends:
+                backend.render()
         with gr.Row():
             self._kv_bits = gr.Dropdown(
                 [(f"{bits} bits", bits) for bits in KV_BITS],
@@ -73,26 +101,34 @@ class ChatSettings:
             info="A few models need it. Their Python can do whatever you can on this machine.",
             visible=limits is None,
         )
-        # Trust is given to these models' code, and must not pass to the next that is named.
-        changes = [self._draft.change, *(model.change for model in sides.models)]
-        on(changes, None, outputs=self.own_code, js="() => false")
+
+    def count_changes(self, filled: Any, revision: gr.Textbox) -> None:
+        """In the name of each fold. `filled` and `revision` tell of changes made before the fields are drawn."""
+        for fold, named in ((self._general_fold, self._general), (self._steering_fold, self._steering.folded)):
+            folded = [*named.values()]
+            for events in (filled.then, [field.change for field in (*folded, revision)]):
+                show_changes(events, fold, folded)
 
     @property
-    def folded(self) -> dict[str, Any]:
+    def _general(self) -> dict[str, Any]:
         others = {"context": self._context, "stop": self._stop, "own_code": self.own_code}
         engine = {"kv_bits": self._kv_bits, "speculation": self._speculation, "draft": self._draft}
-        return {"system": self.system, **self._numbers, **others, **engine}
+        backends = {f"{side}_backend": each for side, each in zip(SIDE_NAMES, self._sides.backends, strict=True)}
+        return {"system": self.system, "reasoning": self._reasoning, **self._numbers, **others, **engine, **backends}
 
     @property
     def kept(self) -> dict[str, Any]:
         """The fields that outlast a reload."""
-        sides = self._sides
         return {
-            **{f"{side}_model": model for side, model in zip(SIDE_NAMES, sides.models, strict=True)},
-            **{f"{side}_backend": backend for side, backend in zip(SIDE_NAMES, sides.backends, strict=True)},
-            "automatic": sides.automatic,
-            **{name: field for name, field in self.folded.items() if field is not self.own_code},
+            **{f"{side}_model": model for side, model in zip(SIDE_NAMES, self._sides.models, strict=True)},
+            "automatic": self._sides.automatic,
+            **{name: field for name, field in self._general.items() if field is not self.own_code},
+            **self._steering.folded,
         }
+
+    @property
+    def written(self) -> list[gr.Textbox]:
+        return [self.system, *self._steering.written]
 
     @property
     def fields(self) -> list[Any]:
@@ -107,15 +143,17 @@ class ChatSettings:
         speculation, draft = form[self._speculation], unquote(form[self._draft] or "") or None
         check_drafting(speculation, draft)
         running = {"kv_bits": form[self._kv_bits], "speculation": speculation, "draft": draft}
+        running["chat_template"] = self._steering.template(form)
         sides = [
             ChatModel(form[model] or "", form[backend], form[self._context], bool(form[self.own_code]), **running)
             for model, backend in zip(self._sides.models, self._sides.backends, strict=True)
         ]
-        return ChatOptions(sides, form[self.system] or "", sampling, call.caller)
+        return ChatOptions(sides, form[self.system] or "", sampling, call.caller, self._steering.read(form))
 
     def as_in(self, chat: SavedChat) -> Form:
         """The values with which a conversation goes on as it was. A model's code is never trusted unasked."""
         turn, sides = chat.turns[-1], self._sides
+        answers = {side: answer for each in chat.exchange for side, answer in each.answers.items()}
         numbers = {field: getattr(chat.sampling, name) for name, field in self._numbers.items()}
         values: Form = {field: "" if number is None else str(number) for field, number in numbers.items()}
         values |= dict.fromkeys(sides.models, "") | {
@@ -124,12 +162,12 @@ class ChatSettings:
             self.system: turn.system,
         }
         values[self._stop] = "\n".join(each.replace("\n", r"\n") for each in chat.sampling.stop)
-        for side, answer in turn.answers.items():
+        for side, answer in answers.items():
             values |= {sides.models[side]: answer.name, sides.backends[side]: answer.model.backend}
             values |= {self._context: answer.model.context, self._kv_bits: answer.model.kv_bits}
             values[self._speculation] = answer.model.speculation
-        values[self._draft] = next(filter(None, (answer.model.draft for answer in turn.answers.values())), "")
-        return values
+        values[self._draft] = next(filter(None, (answer.model.draft for answer in answers.values())), "")
+        return values | self._steering.as_in(turn)
 
 
 def _number_field(label: str, info: str, placeholder: str = _OWN) -> gr.Textbox:

@@ -6,28 +6,24 @@ import gradio as gr
 from gradio.events import Dependency
 
 from quantui.backends.registry import BACKEND_NAMES, list_backends
+from quantui.jobs.conversation import SIDE_NAMES
 from quantui.jobs.results import list_models
 from quantui.planning.suggestions import DEMO_MODEL
 from quantui.web.parts import Form, on, script
 from quantui.web.visitor import caller_of
 
-SIDE_NAMES = ("left", "right")
-
 
 class Sides:
     def __init__(self, tab: gr.Tab) -> None:
-        self.models, self.backends = [], []
+        names = [name.title() for name in SIDE_NAMES]
         with gr.Row(elem_id="sides"):
-            for name in map(str.title, SIDE_NAMES):
-                with gr.Row(elem_classes="side"):
-                    self.models.append(
-                        gr.Dropdown(
-                            [], value="", allow_custom_value=True, label=f"{name} model", scale=3, min_width=200
-                        )
-                    )
-                    self.backends.append(
-                        gr.Dropdown(BACKEND_NAMES, label=f"{name} backend", filterable=False, scale=1, min_width=110)
-                    )
+            self.models = [
+                gr.Dropdown([], value="", allow_custom_value=True, label=f"{name} model", min_width=120)
+                for name in names
+            ]
+        options: dict[str, Any] = {"filterable": False, "min_width": 130, "elem_classes": "backends", "render": False}
+        self.backends = [gr.Dropdown(BACKEND_NAMES, label=f"{name} backend", **options) for name in names]
+        """The settings draw these."""
         self.automatic = gr.Checkbox(visible="hidden")
         """Whether the page chose the models, which then follow the newest result."""
 

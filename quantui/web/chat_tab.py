@@ -6,23 +6,27 @@ from contextlib import suppress
 import gradio as gr
 from gradio.events import Dependency
 
+from quantui.core import pictures
 from quantui.core.errors import QuantUIError
+from quantui.core.units import format_size
 from quantui.jobs import chat_actions
 from quantui.jobs.caller import Limits
 from quantui.jobs.chat import ChatService
-from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
+from quantui.jobs.chat_store import BATCHES, CONVERSATIONS, SavedChat
 from quantui.jobs.disagreement import LEVELS
 from quantui.jobs.results import find_result
 from quantui.web.chat_batch import Batch
 from quantui.web.chat_fields import ChatSettings
 from quantui.web.chat_sides import Sides
+from quantui.web.chat_uploads import take_upload
 from quantui.web.chat_visits import MESSAGE_FORM, SETTINGS_FORM
-from quantui.web.chats import Pane, PaneEvent
+from quantui.web.chats import Pane, PaneEvent, library_view, patched_view
 from quantui.web.kept_form import keep_form
-from quantui.web.parts import Form, show_changes
+from quantui.web.parts import Form
 
 _REDRAW_SECONDS = 0.25  # Drawing shares the CPU with the model being timed.
-_EVENTS = ("suggest", "regenerate", "colour", "restart", "browse", "release")
+_TURN_EVENTS = ("again", "revise", "resend", "give_results", "older", "newer")
+_EVENTS = (*_TURN_EVENTS, "suggest", "colour", "restart", "browse", "release", "add_pictures", "drop_picture")
 _STARTERS = (
     "Explain why the sky is blue, in three sentences.",
     "Write a Python function that tests whether a number is prime.",
@@ -34,15 +38,21 @@ _WORDS = {"starters": _STARTERS, "levels": LEVELS}
 class ChatTab:
     def __init__(self, page: gr.Blocks, tab: gr.Tab, service: ChatService, limits: Limits | None) -> None:
         self._service = service
-        self._sides = sides = Sides(tab)
-        self._pane = pane = Pane(page, "chat", "transcript", CONVERSATIONS, _EVENTS, lambda _: _WORDS, _REDRAW_SECONDS)
-        with gr.Row(elem_id="composer"):
-            self._message = gr.Textbox(
-                label="Message", show_label=False, placeholder="Ask both models something", max_lines=8
-            )
-            send, stop = gr.Button("Send", variant="primary"), gr.Button("Stop", interactive=False)
-        with gr.Accordion("Chat settings", open=False, elem_classes="fold") as fold:
-            self._settings = ChatSettings(sides, limits)
+        most = min(pictures.MAX_BYTES, limits.upload_bytes if limits else pictures.MAX_BYTES)
+        taken = {"suffixes": pictures.SUFFIXES, "mostBytes": most, "mostPictures": pictures.MAX_PICTURES}
+        self._most_picture_bytes = most
+        with gr.Row(elem_id="chat-layout"):
+            library = library_view("library", "find", "restart", "browse")
+            with gr.Column(elem_id="conversation", min_width=0):
+                self._sides = sides = Sides(tab)
+                transcript = patched_view("transcript", _EVENTS, "chat_transcript", "chat_pictures", **taken)
+                with gr.Row(elem_id="composer"):
+                    gr.Button("Attach pictures", elem_id="attach")
+                    self._message = gr.Textbox(label="Message", show_label=False, placeholder="Message", max_lines=8)
+                    send = gr.Button("Send", variant="primary", elem_id="send")
+                    stop = gr.Button("Stop", interactive=False)
+        self._pane = pane = Pane(page, "chat", CONVERSATIONS, transcript, library, lambda _: _WORDS, _REDRAW_SECONDS)
+        self._settings = ChatSettings(sides, limits)
         with gr.Accordion("Run a file of prompts", open=False, elem_classes="fold"):
             Batch(page, service, self._settings, limits)
         self._coloured = gr.Checkbox(visible="hidden")
@@ -54,11 +64,9 @@ class ChatTab:
         hidden = {"coloured": self._coloured, "revision": self._revision}
         filled = keep_form(page, SETTINGS_FORM, self._settings.kept | hidden)
         sides.choose_after(filled)
-        folded = [*self._settings.folded.values()]
-        for events in (filled.then, [field.change for field in (*folded, self._revision)]):
-            show_changes(events, fold, folded)
+        self._settings.count_changes(filled, self._revision)
 
-        transcript, settings = pane.view, self._settings.fields
+        settings = self._settings.fields
         pane.attach(send, stop)
         pane.when_idle = self._compare
         pane.on(filled.then, self._restore, [self._coloured])
@@ -66,11 +74,19 @@ class ChatTab:
         asking = [self._message, *settings], [self._message, sides.automatic, self._revision]
         pane.on([send.click, self._message.submit], self._send, *asking, trigger_mode="once")
         pane.on(transcript.suggest, lambda call: self._ask(call, call.value), *asking, trigger_mode="once")
-        pane.on(transcript.regenerate, self._regenerate, settings, trigger_mode="once")
+        pane.on(transcript.again, self._retry, settings, trigger_mode="once")
+        pane.on(transcript.resend, self._resend, settings, trigger_mode="once")
+        pane.on(transcript.give_results, self._give_results, settings, trigger_mode="once")
+        pane.on(transcript.revise, lambda call: setattr(call.showing, "editing", call.value))
+        pane.on(transcript.older, lambda call: _show_version(call, -1))
+        pane.on(transcript.newer, lambda call: _show_version(call, 1))
+        pane.on(transcript.add_pictures, self._attach)
+        pane.on(transcript.drop_picture, _detach)
         pane.on(transcript.colour, self._colour, writes=[self._coloured])
-        pane.on(transcript.open, self._open, settings, [*settings, self._revision])
-        pane.on(transcript.browse, lambda call: setattr(call.showing, "listing", not call.showing.listing))
-        pane.on(transcript.restart, _restart)
+        pane.on(library.open, self._open, settings, [*settings, self._revision])
+        pane.on(library.find, lambda call: setattr(call.showing, "query", call.value))
+        pane.on([transcript.browse, library.browse], lambda call: setattr(call.showing, "listing", bool(call.value)))
+        pane.on([transcript.restart, library.restart], _restart)
         pane.on(transcript.release, self._unload)
         self.arrival = self._arrive, pane.inputs, [*sides.models, sides.automatic, self._settings.own_code]
         self._asking = asking
@@ -109,16 +125,40 @@ class ChatTab:
 
     def _ask(self, call: PaneEvent, prompt: str) -> Form:
         chat = call.showing.chat or CONVERSATIONS.new(call.caller)
-        chat_actions.send(self._service, chat, prompt, self._settings.read(call))
-        call.showing.chat, call.showing.listing, call.showing.wants_colours = chat, False, True
+        attached = [each.picture for each in call.showing.attached]
+        chat_actions.send(self._service, chat, prompt, self._settings.read(call), attached)
+        call.showing.chat, call.showing.attached, call.showing.wants_colours = chat, [], True
         return self._chosen()
 
-    def _regenerate(self, call: PaneEvent) -> None:
-        if chat := call.showing.chat:
-            if call.value != str(len(chat.turns)):
-                raise QuantUIError("Another window has added to this conversation. Read on, then press Regenerate.")
-            chat_actions.regenerate(self._service, chat, self._settings.read(call))
-            call.showing.wants_colours = True
+    def _retry(self, call: PaneEvent) -> None:
+        chat_actions.retry(self._service, _open_chat(call), call.value, self._settings.read(call))
+        call.showing.wants_colours = True
+
+    def _resend(self, call: PaneEvent) -> None:
+        prompt, left_out = "".join(call.typed("prompt")), call.typed("left_out")
+        chat_actions.retry(self._service, _open_chat(call), call.value, self._settings.read(call), prompt, left_out)
+        call.showing.editing, call.showing.wants_colours = "", True
+
+    def _give_results(self, call: PaneEvent) -> None:
+        options = self._settings.read(call)
+        chat_actions.give_results(self._service, _open_chat(call), call.value, call.typed("result"), options)
+        call.showing.editing, call.showing.wants_colours = "", True
+
+    def _attach(self, call: PaneEvent) -> None:
+        """Those that can be taken are, whatever is wrong with the others."""
+        showing, faults = call.showing, []
+        most = format_size(self._most_picture_bytes)
+        for name in call.typed("too_large"):
+            faults.append(f"{name:.200} is over the limit of {most}. Scale it down, or save it as a JPEG.")
+        for upload in call.items("uploads"):
+            try:
+                attached = [*showing.attached, take_upload(upload)]
+                chat_actions.admit_pictures(showing.chat, [each.picture for each in attached], call.caller)
+                showing.attached = attached
+            except QuantUIError as error:
+                faults.append(str(error))
+        if faults:
+            raise QuantUIError("\n".join(dict.fromkeys(faults)))
 
     def _colour(self, call: PaneEvent) -> Form:
         showing = call.showing
@@ -135,14 +175,14 @@ class ChatTab:
             chat_actions.compare(self._service, showing.chat, call.caller)
 
     def _open(self, call: PaneEvent) -> Form:
-        chat, system = self._pane.open(call), self._settings.system
+        changes = self._settings.as_in(self._pane.open(call))
         call.showing.wants_colours = True
-        changes, typed = self._settings.as_in(chat), call.form[system] or ""
-        if typed.strip() and all(entry.system != typed for entry in CONVERSATIONS.entries(call.caller)):
-            del changes[system]
-            call.showing.aside = (
-                "Chat settings keep the system prompt that you typed, which is not this conversation's."
-            )
+        saved = {text for entry in CONVERSATIONS.entries(call.caller) for text in entry.written}
+        unsent = [field for field in self._settings.written if (call.form[field] or "").strip()]
+        if unsent := [field for field in unsent if call.form[field] not in saved]:
+            changes = {field: value for field, value in changes.items() if field not in unsent}
+            names = " and ".join(str(field.label) for field in unsent)
+            call.showing.aside = f"What you typed under {names} is kept, and is not this conversation's."
         return changes | self._chosen()
 
     def _unload(self, call: PaneEvent) -> None:
@@ -155,3 +195,18 @@ class ChatTab:
 
 def _restart(call: PaneEvent) -> None:
     call.showing.chat, call.showing.listing = None, False
+
+
+def _open_chat(call: PaneEvent) -> SavedChat:
+    if call.showing.chat is None:
+        raise QuantUIError("That conversation has been deleted. Start a new one.")
+    return call.showing.chat
+
+
+def _show_version(call: PaneEvent, step: int) -> None:
+    chat_actions.show_version(_open_chat(call), call.value, step)
+    call.showing.wants_colours = True
+
+
+def _detach(call: PaneEvent) -> None:
+    call.showing.attached = [each for each in call.showing.attached if each.picture.digest != call.value]

@@ -1,8 +1,9 @@
 """The conversation or the batch that a window has open, and what the two share: a list, Stop and redrawing."""
 
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gradio as gr
@@ -10,12 +11,16 @@ import gradio as gr
 from quantui.core.errors import QuantUIError
 from quantui.jobs.caller import Caller
 from quantui.jobs.chat_store import ChatStore, SavedChat
+from quantui.jobs.chat_summary import matching
+from quantui.web.chat_uploads import Attachment
 from quantui.web.chat_visits import VISITS
+from quantui.web.markdown import markdown
 from quantui.web.parts import Form, on, render, script, view
 from quantui.web.visitor import caller_of
 
-_LIST_EVENTS = ("open", "confirm", "remove")
+_LIST_EVENTS = ("open", "confirm", "remove", "retitle", "rename")
 _POLL_SECONDS = 0.05
+_DRAWING_SHARE = 0.15  # Of the time: a long conversation is drawn less often, so as not to slow the models.
 # The view's script stores the id, for this window alone.
 _RECALL = """() => { try { return sessionStorage.getItem("quantui-%s") ?? ""; } catch { return ""; } }"""
 
@@ -27,11 +32,17 @@ class PaneState:
     chat: SavedChat | None = None
     restored: bool = False
     listing: bool = False
+    """Whether the list has the place of the conversation, on a screen too narrow for both."""
+    query: str = ""
     coloured: bool = False
     wants_colours: bool = False
     """Whether to ask the models for the disagreement that is missing, once they are free."""
     deleting: str = ""
     """The id of the saved one whose deletion is being asked about."""
+    renaming: str = ""
+    editing: str = ""
+    """The id of a turn."""
+    attached: list[Attachment] = field(default_factory=list)
     queued: str = ""
     """A message to send as soon as the tab has opened."""
     error: str = ""
@@ -49,26 +60,47 @@ class PaneEvent:
     """One event of one window."""
 
     form: Form
-    value: str
-    """What the button carried."""
+    carried: dict[str, Any]
+    """By the button or the form of the view that sent it."""
     showing: PaneState
     caller: Caller
+
+    @property
+    def value(self) -> str:
+        return str(self.carried.get("value", ""))
+
+    def items(self, name: str) -> list[Any]:
+        return items if isinstance(items := self.carried.get(name), list) else []
+
+    def typed(self, name: str) -> list[str]:
+        """The text of each of the form's fields of this name."""
+        return [*map(str, self.items(name))]
 
 
 Action = Callable[[PaneEvent], Form | None]
 """May return new values for fields. What it raises is shown."""
 
 
+def patched_view(elem_id: str, events: Iterable[str], *scripts: str, **settings: object) -> gr.HTML:
+    """Its script draws it. Gradio's own drawing would close folds, and lose the selection in a growing reply."""
+    source = "\n".join([f"const settings = {json.dumps(settings)};", *map(script, ("chat_patch", "chat", *scripts))])
+    return view("", elem_id, [*events], source, html_template="")
+
+
+def library_view(elem_id: str, *events: str) -> gr.HTML:
+    return patched_view(elem_id, [*_LIST_EVENTS, *events])
+
+
 class Pane:
-    """A view of one of `store`'s chats, drawn by the template `name`."""
+    """One of `store`'s chats in `view`, by the template `name`, and all of them in `library`, by `name`_library."""
 
     def __init__(
         self,
         page: gr.Blocks,
         name: str,
-        elem_id: str,
         store: ChatStore,
-        events: Iterable[str],
+        view: gr.HTML,
+        library: gr.HTML,
         values: Callable[[PaneState], dict[str, Any]],
         redraw_seconds: float,
     ) -> None:
@@ -76,7 +108,7 @@ class Pane:
         self._showing = gr.State(PaneState())
         self._open_id = gr.Textbox(visible=False)
         """Held by the browser, so that it outlasts the app."""
-        self.view = view("", elem_id, [*_LIST_EVENTS, *events], script("chat"))
+        self.view, self.library = view, library
         self.when_idle: Callable[[PaneEvent], None] = lambda call: None
         """May start more work."""
         self.recalled = on(page.load, None, outputs=self._open_id, js=_RECALL % name)
@@ -85,8 +117,10 @@ class Pane:
         """`start` is offered while the chat is idle, and `stop` while it is busy."""
         self._start, self._stop = start, stop
         self.on(stop.click, _stop)
-        self.on(self.view.confirm, lambda call: setattr(call.showing, "deleting", call.value))
-        self.on(self.view.remove, self._delete)
+        self.on(self.library.confirm, lambda call: setattr(call.showing, "deleting", call.value))
+        self.on(self.library.remove, self._delete)
+        self.on(self.library.retitle, lambda call: setattr(call.showing, "renaming", call.value))
+        self.on(self.library.rename, self._rename)
 
     def on(
         self,
@@ -106,7 +140,7 @@ class Pane:
                 call.showing.error = str(error)
             yield from self._follow(call, changes or {})
 
-        outputs = [self.view, self._open_id, self._start, self._stop, *writes]
+        outputs = [self.view, self.library, self._open_id, self._start, self._stop, *writes]
         on(events, handle, {*self.inputs, *reads}, outputs, trigger_mode=trigger_mode)
 
     @property
@@ -116,9 +150,9 @@ class Pane:
     def call(self, form: Form, event: gr.EventData, request: gr.Request) -> PaneEvent:
         VISITS.note(request)
         showing = form[self._showing]
-        showing.error = showing.aside = showing.deleting = ""
+        showing.error = showing.aside = showing.deleting = showing.renaming = ""
         carried = event._data if isinstance(event._data, dict) else {}  # Gradio's own events carry none.
-        call = PaneEvent(form, str(carried.get("value", "")), showing, caller_of(request))
+        call = PaneEvent(form, carried, showing, caller_of(request))
         if not showing.restored:
             try:
                 showing.chat = self._store.find(form[self._open_id] or "", call.caller)
@@ -132,10 +166,11 @@ class Pane:
         return call
 
     def open(self, call: PaneEvent) -> SavedChat:
+        call.showing.listing = False
         chat = self._store.find(call.value, call.caller)
         if chat is None:
             raise QuantUIError("That has been deleted. Choose another from the list.")
-        call.showing.chat, call.showing.listing = chat, False
+        call.showing.chat = chat
         return chat
 
     def _delete(self, call: PaneEvent) -> None:
@@ -143,44 +178,47 @@ class Pane:
         if call.showing.chat and call.showing.chat.deleted:
             call.showing.chat = None
 
+    def _rename(self, call: PaneEvent) -> None:
+        self._store.rename(call.value, "".join(call.typed("title")), call.caller)
+
     def _follow(self, call: PaneEvent, changes: Form) -> Iterator[Form]:
         showing = call.showing
-        last = ""
+        last, listed = "", self._listed(call)
         showing.follower = call
         while showing.follower is call:
             if not showing.busy:
                 self.when_idle(call)
                 if not showing.busy:
                     break
-            drawn, due = self._drawn(call), time.monotonic() + self._redraw_seconds
-            # An unchanged page is still answered, which is how a closed one is noticed. The buttons are set each time,
+            began, drawn = time.monotonic(), self._drawn(call)
+            due = began + max(self._redraw_seconds, min(2, (time.monotonic() - began) / _DRAWING_SHARE))
+            # An unchanged page is still answered, which is how a closed one is noticed. The rest is set each time,
             # since Gradio's client patches the last update in place, and a busy page may not have applied it yet.
-            yield drawn | ({self.view: gr.skip()} if drawn[self.view] == last else {}) | changes
+            yield drawn | listed | ({self.view: gr.skip()} if drawn[self.view] == last else {}) | changes
             last, changes = drawn[self.view], {}
             while showing.busy and time.monotonic() < due:
                 time.sleep(_POLL_SECONDS)
         # Also when a later event has taken over, in case this one's last drawing reached the page after that one's.
-        yield self._drawn(call) | changes
+        yield self._drawn(call) | self._listed(call) | changes
 
     def _drawn(self, call: PaneEvent) -> Form:
         showing = call.showing
         chat, busy = showing.chat, showing.busy
-        html = render(
-            self._name,
-            chat=chat,
-            busy=busy,
-            showing=showing,
-            entries=lambda: self._store.entries(call.caller),
-            visitor=call.caller,
-            shown=call.caller.shown,
-            **self._values(showing),
-        )
         return {
-            self.view: html.encode(errors="replace").decode(),  # Half an emoji would fail the whole answer.
+            self.view: _html(self._name, call, chat=chat, busy=busy, markdown=markdown, **self._values(showing)),
             self._open_id: chat.id if chat else "",
             self._start: gr.update(interactive=not busy),
             self._stop: gr.update(interactive=busy),
         }
+
+    def _listed(self, call: PaneEvent) -> Form:
+        entries = matching(self._store.entries(call.caller), call.showing.query)
+        return {self.library: _html(f"{self._name}_library", call, entries=entries)}
+
+
+def _html(template: str, call: PaneEvent, **values: object) -> str:
+    html = render(template, showing=call.showing, visitor=call.caller, shown=call.caller.shown, **values)
+    return html.encode(errors="replace").decode()  # Half an emoji would fail the whole answer.
 
 
 def _stop(call: PaneEvent) -> None:

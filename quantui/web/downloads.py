@@ -13,7 +13,8 @@ from quantui.core.errors import QuantUIError
 from quantui.formats.registry import FORMATS
 from quantui.formats.sharing import SharedFile
 from quantui.jobs import transcripts
-from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
+from quantui.jobs.chat_pictures import thumbnail
+from quantui.jobs.chat_store import BATCHES, CONVERSATIONS, ChatStore, SavedChat
 from quantui.jobs.results import find_result, require_result
 from quantui.results.shared_files import shared_files
 from quantui.web.visitor import caller_of
@@ -65,14 +66,28 @@ def result_files(name: str, request: Request, gguf: bool = False) -> Response:
 @router.get("/chat/{chat_id}/{file}")
 def chat_export(chat_id: str, file: str, request: Request) -> Response:
     caller = caller_of(request)
-    try:
-        chat = (BATCHES if file.startswith("batch") else CONVERSATIONS).find(chat_id, caller)
-    except QuantUIError as error:
-        raise HTTPException(409, str(error)) from error
+    chat = _find(BATCHES if file.startswith("batch") else CONVERSATIONS, chat_id, request)
     if not chat or not chat.turns or file not in _EXPORTS:
         raise HTTPException(404, "There is no such conversation or batch. It may have been deleted.")
     headers = {"Content-Disposition": f"attachment; filename={file}", "Cache-Control": "no-store"}
     return Response(_EXPORTS[file](chat, caller.shown), headers=headers, media_type="application/octet-stream")
+
+
+@router.get("/chat/{chat_id}/pictures/{digest}")
+def chat_picture(chat_id: str, digest: str, request: Request, small: bool = False) -> Response:
+    chat = _find(CONVERSATIONS, chat_id, request)
+    if not chat or not (picture := chat.pictures.get(digest)):
+        raise HTTPException(404, "There is no such picture. Its conversation may have been deleted.")
+    picture = thumbnail(picture) if small else picture
+    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+    return Response(picture.data, headers=headers, media_type=picture.media_type)
+
+
+def _find(store: ChatStore, chat_id: str, request: Request) -> SavedChat | None:
+    try:
+        return store.find(chat_id, caller_of(request))
+    except QuantUIError as error:
+        raise HTTPException(409, str(error)) from error
 
 
 def _attachment(name: str) -> dict[str, str]:

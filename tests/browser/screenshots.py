@@ -59,11 +59,22 @@ def chat(page, folder):
     page.get_by_label("Temperature").fill("0")
     page.get_by_label("Longest reply, in tokens").fill("96")
     settings.click()
-    send(page, "What is gravity? Answer in three sentences.")
+    for earlier in ("Name three rivers of Europe.", "What is gravity? Answer in one sentence."):
+        send(page, earlier)
+        answers(page, 2)
+        press(page, "New conversation")
+        answers(page, 0)
+    send(page, "Write a one-line Python function that reverses a string.")
     answers(page, 2)
     page.get_by_role("switch", name="Show disagreement").click()
     expect(page.locator(".disagreement")).to_contain_text("The original would choose")
-    shoot(page, folder / "chat.png", page.get_by_role("button", name="Send", exact=True))
+    page.set_viewport_size({"width": WIDTH, "height": 400})
+    spare = page.locator(".transcript").evaluate("log => log.scrollHeight - log.clientHeight")
+    layout = page.locator("#chat-layout").bounding_box()
+    page.locator("#chat-layout").evaluate(
+        "(each, height) => each.style.height = `${height}px`", layout["height"] + spare
+    )
+    shoot(page, folder / "chat.png", page.locator("#composer"))
 
 
 def main():

@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.accessibility import faults_in
+from tests.browser.chat_steps import exported, field, pick, saved, unfold
 from tests.browser.driver import App, answers, choose, press, send
 from tests.jobs.waiting import wait_for
 
@@ -20,29 +21,6 @@ ENDLESS = "60000"
 def talker(tiny_model):
     """It never ends a reply by itself."""
     return tiny_model(max_position_embeddings=65_536)
-
-
-def field(page, label):
-    return page.locator("#chat").get_by_label(label).first
-
-
-def pick(page, label, option):
-    page.get_by_label(label).click()
-    page.get_by_role("option", name=option).click()
-
-
-def unfold(page, name):
-    page.get_by_role("button", name=name).click()
-
-
-def exported(page, within, name):
-    with page.expect_download() as download:
-        page.locator(within).get_by_role("link", name=name).click()
-    return download.value.path().read_text(encoding="utf-8-sig")
-
-
-def saved(page, within="#transcript"):
-    return page.locator(f"{within} .saved li")
 
 
 @pytest.mark.slow
@@ -61,15 +39,16 @@ def test_conversations_and_a_batch_outlast_reloads_a_second_window_and_a_kill(pa
         send(page, "First")
         first = answers(page, 1)[0].locator(".text").text_content()
 
-        # Regenerate keeps the reply until there is a whole new one.
+        # The reply before a retry stays, as a version.
         field(page, "Longest reply").fill(ENDLESS)
-        press(page, "Regenerate")
+        press(page, "Retry")
         expect(page.locator(".answer .count").last).to_contain_text(re.compile(r"\d\d"))
         press(page, "Stop")
-        expect(page.locator(".again")).to_contain_text("the replies above stand")
-        assert answers(page, 2)[0].locator(".text").text_content() == first
+        press(page, "Earlier version")
+        expect(page.locator(".versions")).to_have_text("1 / 2")
+        assert answers(page, 1)[0].locator(".text").text_content() == first
         field(page, "Longest reply").fill("7")
-        press(page, "Regenerate")
+        press(page, "Retry")
         expect(page.locator(".answer .count")).to_have_text(["7 tokens"])
 
         # A second window has a conversation of its own, and may add to the first's.
@@ -78,12 +57,14 @@ def test_conversations_and_a_batch_outlast_reloads_a_second_window_and_a_kill(pa
         expect(field(other, "Left model")).to_have_value(str(talker))
         saved(other).get_by_role("button").first.click()
         expect(other.locator(".prompt")).to_have_text(["First"])
+        press(other, "Retry")
+        expect(other.locator(".versions")).to_have_text("4 / 4")
         send(other, "From the other window")
         answers(other, 2)
-        press(page, "Regenerate")
-        expect(page.locator("#transcript").get_by_role("alert")).to_contain_text("Another window has added")
+        press(page, "Retry")
+        expect(page.locator("#transcript").get_by_role("alert")).to_contain_text("Another window has changed")
         press(other, "New conversation")
-        expect(saved(other)).to_have_count(1)
+        expect(other.locator(".prompt")).to_have_count(0)
         send(other, "Second")
         answers(other, 1)
 
@@ -128,7 +109,7 @@ def test_conversations_and_a_batch_outlast_reloads_a_second_window_and_a_kill(pa
         assert exported(page, "#transcript", "Export text").endswith("\n[Cut off when the app ended]\n")
 
         unfold(page, "Run a file of prompts")
-        saved(page, "#batch").last.get_by_role("button").first.click()
+        saved(page, "#batches").last.get_by_role("button").first.click()
         expect(page.locator(".batch.done")).to_contain_text("Finished: 2 of 2")
         rows = csv.DictReader(io.StringIO(exported(page, "#batch", "Export CSV")))
         assert [(row["id"], row["expected"], row["left_tokens"]) for row in rows] == [
@@ -138,7 +119,6 @@ def test_conversations_and_a_batch_outlast_reloads_a_second_window_and_a_kill(pa
             ("4", "2", "7"),
         ]
 
-        press(page, "Saved conversations")
         expect(saved(page)).to_contain_text(["broken.json is damaged", "First", "Second"])
         assert faults_in(page, "#chat") == []
         press(page, "Delete First")

@@ -1,6 +1,7 @@
 import json
 import math
 import multiprocessing
+import re
 import shutil
 import threading
 from dataclasses import replace
@@ -12,16 +13,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quantui.backends.footprint import IMPORT_BYTES
 from quantui.core.errors import QuantUIError
+from quantui.engine.context import AUTO_CONTEXT
 from quantui.engine.model import load
 from quantui.engine.pool import ModelPool
+from quantui.engine.processor import Processor
 from quantui.engine.reply import Sampling
 from quantui.engine.request import Accepted, CompletionOutput, Paused
 from quantui.engine.scheduler import Scheduler
-from quantui.engine.worker import ModelOptions, ModelWorker
+from quantui.engine.worker import ModelOptions, ModelWorker, WorkerMemory
 from quantui.jobs import chat_actions
 from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.chat import MAX_PROMPT_CHARACTERS, ChatOptions, ChatService
 from quantui.jobs.chat_runner import replies_by_slice
+from quantui.jobs.chat_steering import Steering
 from quantui.jobs.chat_store import CONVERSATIONS, ChatStore
 from quantui.jobs.conversation import LEAST_TIMED_TOKENS, ChatModel
 from quantui.jobs.disagreement import LEVELS
@@ -34,6 +38,7 @@ from quantui.results.record import read_record, write_record
 from tests.hub_stand_in import commit_of
 from tests.jobs.in_thread import run_children_in_threads
 from tests.jobs.waiting import PATIENCE_SECONDS, wait_for
+from tests.picture_models import PictureModel, asking, drawn
 
 SHORT = Sampling(max_tokens=8, temperature=0)
 ENDLESS = Sampling(max_tokens=100_000, temperature=0)
@@ -226,27 +231,37 @@ def test_each_model_samples_by_its_own_defaults_but_a_result_by_its_originals(se
     assert used(pair[1], max_tokens=3) == [(1.5, 50, 1.2), (0.7, 0, 1)]
 
 
-def test_regenerate_keeps_a_reply_until_a_whole_new_one_takes_its_place(service, loads, talker, tmp_path):
+def test_a_retry_that_is_stopped_is_saved_with_the_reply_before_it(service, loads, talker):
     def saved():
         wait_for(lambda: not chat.busy)
         [turn] = ChatStore("conversations").find(chat.id, Caller()).turns
         return turn
 
-    chat, broken = CONVERSATIONS.new(Caller()), ChatModel(str(tmp_path))
-    chat_actions.send(service, chat, "Hi", ChatOptions([talker, broken], sampling=SHORT))
-    first = saved().answers[0].reply
-    chat_actions.regenerate(service, chat, ChatOptions([broken, talker], sampling=SHORT))
-    assert (saved().answers[0].reply, bool(saved().retry.answers[0].error)) == (first, True)
-
-    chat_actions.regenerate(service, chat, ChatOptions([talker], sampling=ENDLESS))
-    wait_for(lambda: chat.turns[0].retry.answers[0].text)
+    chat = CONVERSATIONS.new(Caller())
+    chat_actions.send(service, chat, "Hi", ChatOptions([talker], sampling=SHORT))
+    first = saved()
+    chat_actions.retry(service, chat, first.id, ChatOptions([talker], sampling=ENDLESS))
+    wait_for(lambda: chat.turns[0].answers[0].text)
     with pytest.raises(QuantUIError, match="still being answered"):
         chat_actions.send(service, chat, "From another window", ChatOptions([talker]))
     chat.stop()
-    assert (saved().answers[0].reply, saved().retry.answers[0].cut) == (first, "stopped")
+    assert (saved().versions, saved().answers[0].cut) == ([[first]], "stopped")
 
-    chat_actions.regenerate(service, chat, ChatOptions([talker, broken], sampling=replace(SHORT, max_tokens=9)))
-    assert (len(saved().answers[0].reply.tokens), saved().retry) == (9, None)
+
+def test_two_sides_share_the_memory_that_is_free_for_their_contexts(service, loads, tiny_model, monkeypatch):
+    def contexts(*sides):
+        return [answer.context for answer in ask(service, "Hi", sides).answers.values()]
+
+    left = ChatModel(str(tiny_model(max_position_embeddings=65_536)), context=AUTO_CONTEXT)
+    right = replace(left, speculation=False)
+    assert contexts(left, right) == [65_536] * 2
+    needed = [each.worker.facts.result().needed_bytes for each in service.cpu.pool._entries]
+    spare = 20_500 * 2 * 2 * 2 * (2 * 32 + 4) / 0.8  # The keys and values of that many tokens, and a margin.
+    monkeypatch.setattr(ModelWorker, "memory", WorkerMemory())
+    monkeypatch.setattr("quantui.engine.pool.available_memory", lambda: sum(needed) + spare)
+    assert contexts(left, right) == [4096 + 10_240] * 2
+    monkeypatch.setattr("quantui.engine.pool.available_memory", lambda: needed[0] + spare)
+    assert (contexts(left), len(loads)) == ([4096 + 20_480], 2)
 
 
 def test_stop_ends_a_batch_whose_file_is_still_being_read(service, talker, tmp_path):
@@ -255,6 +270,39 @@ def test_stop_ends_a_batch_whose_file_is_still_being_read(service, talker, tmp_p
     batch.stop()
     wait_for(lambda: not batch.busy)
     assert (batch.turns, batch.problem) == ([], "Reading prompts.txt was stopped.")
+
+
+def test_a_reply_is_drawn_and_judged_with_its_tools_constraint_and_template(service, loads, pair, monkeypatch):
+    def noted(processor, request, process=Processor.process):
+        processed = process(processor, request)
+        prompts.append(processor.tokenizer.decode(processed[1][0].tokens))
+        return processed
+
+    prompts, template = [], "{% for each in messages %}Said: {{ each.content }}{% endfor %}"
+    monkeypatch.setattr(Processor, "process", noted)
+    sides = [replace(side, chat_template=template) for side in pair]
+    held = ask(service, "Hi", sides, steering=Steering(kind="regex", constraint="[ab]{5}"))
+    assert all(re.fullmatch("[ab]{5}", answer.text) for answer in held.answers.values())
+    prompts.clear()
+    turn = ask(service, "Hi", sides, steering=Steering(tools='{"name": "weather"}'))
+    finished(service.compare([turn], Caller()))
+    assert turn.disagreement.marks
+    assert prompts == prompts[:1] * 4
+    assert re.search("weather.*Said: Hi", prompts[0], re.DOTALL)
+
+
+def test_a_picture_reaches_the_model_that_can_see_and_its_judge(service, loads, talker, tmp_path):
+    def sent(*sides):
+        options = ChatOptions(sides, sampling=SHORT, pictures={picture.digest: picture})
+        return finished(service.ask([], "What?", options, [picture.digest]))[0]
+
+    seeing, picture = ChatModel(str(PictureModel(tmp_path, "idefics3").folder)), drawn()
+    expected = load(seeing.model).chat([asking(picture, "What?")], max_tokens=8, temperature=0)
+    left, right = sent(seeing, talker).answers.values()
+    assert (left.reply.tokens, left.reply.prompt_tokens) == (expected.tokens, expected.prompt_tokens)
+    assert "picture" in right.error
+    finished(service.compare([turn := sent(seeing, seeing)], Caller(), {picture.digest: picture}))
+    assert {mark.choice for mark in turn.disagreement.marks} == {None}
 
 
 def test_a_model_never_disagrees_with_itself_however_it_samples(service, loads, pair):

@@ -9,6 +9,7 @@ import pytest
 
 from quantui.core import paths
 from quantui.core.errors import QuantUIError
+from quantui.engine.context import AUTO_CONTEXT
 from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.chat_store import ChatStore
 from quantui.jobs.disagreement import Disagreement, Mark
@@ -57,8 +58,8 @@ def write(name, content):
 def test_a_conversation_comes_back_as_it_was_and_to_its_owner_alone():
     first, second = turn_of("你好 \ud83d", "a", "b", system="Be brief."), turn_of("More", "c", "d")
     first.disagreement, first.shortfall = Disagreement((Mark("a", 0.9, 0.1, 3, "x", 0.8),)), (9, 6)
-    second.retry = turn_of("More", "e")
-    for turn in (second, second.retry):
+    second.versions = [[turn_of("More", "e")]]
+    for turn in (second, *second.versions[0]):
         turn.address([first])
     chat, later = keep(app(), first, second), app()
     assert later.find(chat.id, ME).turns == [first, second]
@@ -76,6 +77,29 @@ def test_version_1_opens_and_a_reply_that_was_under_way_says_so():
     assert (turn.system, turn.prompt, turn.sampling.stop) == ("Be brief.", "Hi", (".",))
     assert (turn.answers[1].text, turn.answers[1].cut) == ("Hel", "cut off when the app ended")
     assert turn.answers[1].reply.general_path is None  # It does not say which decoder ran.
+    assert turn.answers[1].model.context == AUTO_CONTEXT  # The default, then and now.
+
+
+@pytest.mark.parametrize(
+    ("stored", "reasoning", "text"),
+    [
+        ("<think>\nHm, so.\n</think>\n\n**Yes** </think>", "Hm, so.", "**Yes** </think>"),
+        ("Hm, so.\n</think>\n\nYes", "Hm, so.", "Yes"),
+        ("<think>Cut off", "Cut off", ""),
+        ("<think>\n\n</think>\n\nYes", "", "Yes"),
+        ("Write it as\n<think>\na\n</think>\n", "", "Write it as\n<think>\na\n</think>\n"),
+        ("It ends at `</think>`.", "", "It ends at `</think>`."),
+    ],
+)
+def test_version_2_gets_its_reasoning_apart_and_its_unfinished_retry_as_a_version(stored, reasoning, text):
+    old = json.loads(json.dumps(VERSION_1["turns"][0]))
+    old["answers"]["1"]["reply"]["text"] = stored
+    write("old", VERSION_1 | {"version": 2, "turns": [old | {"retry": old}]})
+    chat = (store := app()).find("old", ME)
+    [turn], [[retry]] = chat.turns, chat.turns[0].versions
+    assert [(each.answers[1].reasoning, each.answers[1].text) for each in (turn, retry)] == [(reasoning, text)] * 2
+    store.save(chat)
+    assert app().find("old", ME).turns == [turn]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +109,9 @@ def test_version_1_opens_and_a_reply_that_was_under_way_says_so():
         *((VERSION_1 | change, "damaged") for change in ({"turns": []}, {"changed": 1e300})),
         (VERSION_1 | {"turns": [VERSION_1["turns"][0] | {"messages": [{"role": "user"}]}]}, "damaged"),
         (VERSION_1 | {"turns": [VERSION_1["turns"][0] | {"sampling": {"top_p": 9}}]}, "damaged"),
-        (VERSION_1 | {"version": 3}, "later QuantUI"),
+        *((VERSION_1 | {"turns": [VERSION_1["turns"][0] | {key: []}]}, "damaged") for key in ("messages", "answers")),
+        (VERSION_1 | {"version": 3, "turns": [VERSION_1["turns"][0] | {"versions": [[]]}]}, "damaged"),
+        (VERSION_1 | {"version": 4}, "later QuantUI"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_named_in_the_list_and_kept_until_deleted(content, cause):

@@ -6,18 +6,20 @@ from dataclasses import replace
 import gradio as gr
 import pytest
 from gradio.routes import App
+from PIL import Image
 from starlette.requests import Request
 from starlette.testclient import TestClient
 
 from quantui.core import paths
 from quantui.jobs.caller import Limits
+from quantui.jobs.chat_steering import Steering
 from quantui.jobs.chat_store import BATCHES, CONVERSATIONS
 from quantui.jobs.prompts import PromptRow, Prompts, read_prompts
 from quantui.web.chat_visits import MESSAGE_FORM, Visits
 from quantui.web.downloads import router
 from quantui.web.visitor import COOKIE, Visitors, caller_of
 from tests.jobs.waiting import wait_for
-from tests.web.conversations import turn_of
+from tests.web.conversations import calling, picture_of, turn_of, with_reply
 
 FORMULAS = ["=1+1", "+1", "- a list", "@A1", " \t=1", "\r\n=1", "＝1"]
 
@@ -30,11 +32,12 @@ class Browser:
         self.request = Request({"type": "http", "app": app, "headers": [(b"cookie", f"{COOKIE}={secret}".encode())]})
         self.caller = caller_of(self.request)
 
-    def keep(self, *turns, prompts=None):
+    def keep(self, *turns, prompts=None, pictures=()):
         """Returns the address of its exports."""
         store = BATCHES if prompts else CONVERSATIONS
         chat = store.new(self.caller)
         chat.turns, chat.prompts = list(turns), prompts
+        chat.pictures = {picture.digest: picture for picture in pictures}
         store.save(chat)
         return f"/download/chat/{chat.id}/{'batch' if prompts else 'conversation'}"
 
@@ -98,6 +101,38 @@ def test_the_text_says_which_system_prompt_held_and_why_a_reply_was_cut(ada):
         "[System]\nBe brief.",
         "[Early messages left out: 2.]\n",
     ]
+
+
+def test_exports_carry_reasoning_calls_results_and_versions(ada):
+    asked = with_reply(calling(turn_of("Weather?", ""), ["Oslo"]), reasoning="Hm")
+    asked.steering, asked.versions = Steering(False, '{"name": "weather"}'), [[turn_of("Whether?", "What?")]]
+    answered = replace(turn_of("", "Cold."), results={0: ["-3"]})
+    answered.address([asked])
+    url = ada.keep(asked, answered)
+    assert ada.get(url + ".txt").text.split("\n\n")[1:] == [
+        '[model]\n[Reasoning]\nHm\n[End of reasoning]\n[Calls weather] {"city": "Oslo"}',
+        "[Result of weather]\n-3",
+        "[model]\nCold.\n",
+    ]
+    first, second = ada.get(url + ".json").json()["turns"]
+    calls = [{"id": "id00", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}]
+    assert (first["answers"][0]["reasoning"], first["answers"][0]["tool_calls"]) == ("Hm", calls)
+    assert first["settings"] == {"reasoning": False, "tools": [{"name": "weather"}]}
+    assert first["other_versions"][0][0]["prompt"] == "Whether?"
+    assert second["answers"][0]["messages"][-1].items() >= {"role": "tool", "tool_call_id": "id00"}.items()
+    batch = ada.keep(asked, prompts=Prompts("a.txt", "", [PromptRow({}, asked.messages)], []))
+    row = dict(zip(*ada.table(batch), strict=True))
+    assert (row["left_reasoning"], json.loads(row["left_tool_calls"])) == ("Hm", calls)
+
+
+def test_a_picture_is_served_to_its_owner_alone_and_is_in_the_export(app, ada):
+    red = picture_of("red")
+    url = ada.keep(replace(turn_of("What?", "Red."), pictures=[red.digest]), pictures=[red])
+    address = url.replace("conversation", f"pictures/{red.digest}")
+    assert ada.get(address).content == red.data
+    assert Image.open(io.BytesIO(ada.get(address + "?small=1").content)).size == (360, 270)
+    assert ada.get(url + ".json").json()["pictures"] == {red.digest: red.data_url}
+    assert Browser(app, "bob").get(address).status_code == ada.get(address + "0").status_code == 404
 
 
 def test_a_batch_joins_back_to_its_file_whatever_its_columns_are_named(ada, tmp_path):
