@@ -27,6 +27,7 @@ from quantui.engine.scheduler import Scheduler
 from quantui.engine.sequence import sequences_of
 from quantui.engine.speculation import Speculator
 from quantui.engine.template_override import read_template
+from quantui.models.picture_tokens import PictureToken, passes
 from quantui.sources.source import inspect_source
 
 _Output = tuple[int, CompletionOutput]
@@ -120,10 +121,10 @@ class Model:
 
     def logits(self, tokens: Sequence[int]) -> Tensor:
         """The logits that chat would sample from after each token, as [len(tokens), vocabulary]."""
-        ids = [int(token) for token in tokens]
+        ids = [token if isinstance(token, PictureToken) else int(token) for token in tokens]
         self._processor.check_tokens(ids)
         size = len(ids) if self._processor.spans_rope_change(len(ids)) else PROMPT_CHUNK
-        chunks = ((position, ids[position : position + size]) for position in range(0, len(ids), size))
+        chunks = ((position, ids[position:end]) for position, end in passes(ids, 0, size))
         with self._lock:
             self._switch_to([], slots=0)  # The scheduler must not reuse the cache that this overwrites.
             rows = [self._decoder.forward([Step(0, position, chunk, len(chunk))]) for position, chunk in chunks]
