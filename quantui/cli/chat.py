@@ -15,6 +15,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path
 from quantui.core.pictures import Picture
 from quantui.engine.reply import Reply, Sampling, describe_decoder
+from quantui.engine.short_files import read_short_text
 
 if TYPE_CHECKING:
     from quantui.engine.model import Model
@@ -35,6 +36,8 @@ def run(
     if as_json and prompt is None:
         raise QuantUIError("--json prints a single reply. Give the message with --prompt.")
     settings = {name: options.pop(name) for name in _SETTINGS if name in options}
+    settings |= {name: _json(settings[name]) for name in settings.keys() & {"tools", "json_schema"}}
+    settings |= {name: read_short_text(settings[name]) for name in settings.keys() & {"grammar"}}
     request_of("", **settings)  # A bad setting should not wait for the model to load.
     pictures = [Picture.from_file(typed_path(path)) for path in images]
     with progress_bars() as on_progress:
@@ -49,6 +52,14 @@ def run(
         print(json.dumps({key: value for key, value in reply.items() if not key.endswith("delta")}))
     else:
         _stream_reply(model, [*opening, _asking(prompt, pictures)], settings)
+
+
+def _json(given: str) -> object:
+    """A file, or the JSON itself."""
+    try:
+        return json.loads(given if given.lstrip().startswith(("{", "[")) else read_short_text(given))
+    except (ValueError, RecursionError) as error:
+        raise QuantUIError(f"{given:.200} is not JSON ({error}). Correct it.") from error
 
 
 def _asking(text: str, pictures: Sequence[Picture]) -> Turn:

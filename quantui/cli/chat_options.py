@@ -4,9 +4,7 @@ import json
 from argparse import ArgumentParser, ArgumentTypeError
 from contextlib import suppress
 
-from quantui.core.errors import QuantUIError
 from quantui.engine import reply
-from quantui.engine.short_files import read_short_text
 
 _TEMPLATE_VARIABLES = """'{"enable_thinking": false}'"""
 
@@ -38,12 +36,12 @@ def add_sampling(parser: ArgumentParser) -> None:
         help="on, off, or a level such as high (default: the model's)",
     )
     add("--reasoning-budget", type=int, metavar="N", help="end the reasoning after this many tokens")
-    add("--tools", type=_json, metavar="FILE", help="a JSON list of functions that the model may call")
+    add("--tools", metavar="FILE", help="a JSON list of functions that the model may call")
     add("--tool-choice", metavar="CHOICE", help="auto, none, required, or a tool's name (default: auto)")
     held = parser.add_mutually_exclusive_group().add_argument
-    held("--json-schema", type=_json, metavar="FILE", help="hold the answer to this JSON schema")
+    held("--json-schema", metavar="FILE", help="hold the answer to this JSON schema")
     held("--regex", metavar="PATTERN", help="hold the answer to this regex")
-    held("--grammar", type=_text_of_file, metavar="FILE", help="hold the answer to this GBNF or Lark grammar")
+    held("--grammar", metavar="FILE", help="hold the answer to this GBNF or Lark grammar")
     add("--image", dest="images", action="append", metavar="FILE", help="a picture for the first message; repeatable")
 
 
@@ -53,21 +51,6 @@ def add_template(parser: ArgumentParser) -> None:
 
 def reasoning_switch(text: str) -> bool | str:
     return {"on": True, "true": True, "off": False, "false": False}.get(text.lower(), text.lower())
-
-
-def _json(given: str) -> object:
-    """A file, or the JSON itself."""
-    try:
-        return json.loads(given if given.lstrip().startswith(("{", "[")) else _text_of_file(given))
-    except (ValueError, RecursionError) as error:
-        raise ArgumentTypeError(f"{given:.80} is not JSON ({error}). Correct it") from error
-
-
-def _text_of_file(given: str) -> str:
-    try:
-        return read_short_text(given)
-    except QuantUIError as error:
-        raise ArgumentTypeError(str(error)) from error
 
 
 def _json_object(text: str) -> dict[str, object]:

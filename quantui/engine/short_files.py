@@ -9,7 +9,7 @@ MAX_FILE_CHARACTERS = 2_000_000
 
 
 def read_short_text(given: str | Path) -> str:
-    from quantui.calibration.notes import Notes  # Slow to import, and the command's parser comes this way.
+    from quantui.calibration.notes import Notes  # Slow to import, and every command comes this way.
     from quantui.calibration.text import raw_chunks
 
     text = ""
