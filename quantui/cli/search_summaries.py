@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from quantui.core.search_scores import SearchScores
@@ -41,6 +42,6 @@ def of_search(scores: SearchScores) -> str:
     return f"{table}\n{search_text.key(scores)}\n\n{search_text.verdict(scores)} {search_text.certainty(scores)}"
 
 
-def _columns(rows: list[tuple[str, ...]]) -> str:
+def _columns(rows: Sequence[tuple[str, ...]]) -> str:
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     return "\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in rows)

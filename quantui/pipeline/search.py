@@ -112,7 +112,8 @@ class _Search:
         if not all(passed):
             self._journal.close()
             raise QuantUIError(search_text.nothing_to_keep(*_counts(marks)))
-        self._tracker.scores = SearchScores(self._job.keep_score, *map(Half, self._half_sizes(), passed))
+        search, confirmation = map(Half, self._half_sizes(), passed)
+        self._tracker.scores = SearchScores(self._job.keep_score, search, confirmation)
 
     def pick(self) -> str:
         names = self._names

@@ -27,8 +27,8 @@ def read_split(
     if split.repeats:
         notes.append(f"Rows of {whole.name} that repeat another, and are left out: {split.repeats:,}.")
     prompts, expected = list(map(_prompt_tokens, split.rows)), sum(_tokens(row.expected_text) for row in split.rows)
-    means = (total // len(prompts) for total in (sum(prompts), expected))
-    return split, TaskShape(len(split.search), len(split.confirmation), *means, max(prompts), tuple(notes))
+    prompt, answer = (total // len(prompts) for total in (sum(prompts), expected))
+    return split, TaskShape(len(split.search), len(split.confirmation), prompt, answer, max(prompts), tuple(notes))
 
 
 def refuse_calibrating_on_task(job: JobSpec) -> None:

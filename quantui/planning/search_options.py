@@ -37,7 +37,7 @@ def search_settings(options: Mapping[str, Any]) -> dict[str, Any]:
             "or list the sizes to try with --among."
         )
     among = tuple(dict.fromkeys(parse_among(options.get("among") or ())))
-    settings = {"task": str(options["task"]), "among": among}
+    settings: dict[str, Any] = {"task": str(options["task"]), "among": among}
     settings["keep_score"] = parse_share(options.get("keep_score", DEFAULT_SHARE))
     if types := [name for name in among if name in USUAL_NAMES]:
         if (format := options.get("format", "gguf")) != "gguf":

@@ -59,7 +59,7 @@ class SearchFields:
                 )
                 self._tokens = gr.Number(DEFAULT_MAX_TOKENS, label="Longest reply", info="In tokens.")
                 self._direct = gr.Checkbox(label="No reasoning", info="A model that can reason first answers at once.")
-        self._folded = {"among": self._among, "task_tokens": self._tokens, "task_direct": self._direct}
+        self._folded: dict[str, Any] = {"among": self._among, "task_tokens": self._tokens, "task_direct": self._direct}
         self.fields: dict[str, Any] = {"sizing": self._sizing, "task": self._upload, "task_path": self._path}
         self.fields |= {"keep_percent": self._share, "task_match": self._match, **self._folded}
         self.count_changes_after([field.change for field in self._folded.values()])

@@ -73,6 +73,7 @@ class Script:
         monkeypatch.setattr(search, "answer_rows", answer_rows)
         monkeypatch.setattr(search._Search, "_load", load)
         monkeypatch.setattr(job, "run_job", run_job)
+        monkeypatch.setattr(search.gc, "collect", lambda: 0)  # No model is loaded, and it would take most of the time.
 
 
 def test_the_pick_has_the_scores_that_it_gives_and_tells_nothing_private(model, task, tmp_path, capsys):
