@@ -10,7 +10,7 @@
 
   // Only what was changed is kept, so that a later version's defaults take effect.
   take: (name, defaults) => (earlier, ...values) => {
-    if (!earlier) return ""; // The fields are not filled in yet.
+    if (!earlier) return; // The fields are not filled in yet.
     const changed = {};
     Object.entries(defaults).forEach(([key, usual], index) => {
       const value = values[index];
@@ -22,6 +22,7 @@
     try {
       sessionStorage.setItem("form " + name, snapshot);
     } catch {}
-    return snapshot;
+    (window.quantuiUnsaved ??= {})[name] = snapshot;
+    dispatchEvent(new Event("quantui-unsaved"));
   },
 })

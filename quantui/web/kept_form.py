@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 from gradio.events import Dependency
 
-from quantui.web.parts import Form, function, on
+from quantui.web.parts import Form, function, on, script, view
 from quantui.web.uploads import uploaded_file
 from quantui.web.visitor import caller_of, visitors_of
 
@@ -32,12 +32,11 @@ def keep_form(page: gr.Blocks, name: str, fields: Mapping[str, Any]) -> Dependen
         }
 
     def save(values: str, request: gr.Request) -> None:
-        if values:
-            visitors_of(request).forms.write(caller_of(request).owner, name, json.loads(values))
+        visitors_of(request).forms.write(caller_of(request).owner, name, json.loads(values))
 
+    view(script=script("form_saver"), server_functions=[save], visible="hidden", form=name)
     changes, take = [field.change for field in fields.values()], function("kept_form", "take", name, defaults)
-    taken = on(changes, None, [snapshot, *fields.values()], snapshot, js=take, trigger_mode="multiple")
-    on(taken.then, save, snapshot, trigger_mode="always_last")
+    on(changes, None, [snapshot, *fields.values()], js=take, trigger_mode="multiple")
     recall = function("kept_form", "recall", name)
     filling: Dependency = on(page.load, fill, snapshot, [snapshot, *fields.values()], js=recall)
     return filling
