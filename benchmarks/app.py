@@ -63,7 +63,8 @@ def main() -> None:
         port = free.getsockname()[1]
 
     with tempfile.TemporaryDirectory() as home, sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        browser = shutil.which("chromium") or shutil.which("chromium-headless-shell")
+        page = playwright.chromium.launch(executable_path=browser).new_page()
         started, url = time.monotonic(), f"http://127.0.0.1:{port}"
         variables = os.environ | {"QUANTUI_HOME": home, "GRADIO_SERVER_PORT": str(port)}
         app = subprocess.Popen([options.python, options.app], env=variables, cwd=Path(options.app).parent)

@@ -1,4 +1,3 @@
-import os
 import re
 import shutil
 from contextlib import ExitStack
@@ -6,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.browser.driver import PATIENCE_MS, App
+from tests.browser.driver import PATIENCE_MS, App, chromium_path
 
 _FLAGS = [
     "--disable-background-networking",
@@ -40,12 +39,7 @@ _SLOW_ENDLESS_ANIMATIONS = """{
 def browser():
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        path = (
-            os.environ.get("QUANTUI_TEST_BROWSER")
-            or shutil.which("chromium-headless-shell")
-            or shutil.which("chromium")
-        )
-        yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        yield playwright.chromium.launch(executable_path=chromium_path(), args=_FLAGS)
 
 
 @pytest.fixture(scope="package")

@@ -1,6 +1,7 @@
 """The real app in a process of its own, and the steps that a user takes in it."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -54,6 +55,11 @@ class App:
         self.process.terminate()
         self.process.wait()
         assert "Traceback" not in self._log.read_text(), self._log.read_text()
+
+
+def chromium_path():
+    """None for Playwright's own. The headless shell is the quicker, since it draws no window around a page."""
+    return os.environ.get("QUANTUI_TEST_BROWSER") or shutil.which("chromium-headless-shell") or shutil.which("chromium")
 
 
 def press(page, name):

@@ -3,13 +3,23 @@
 import argparse
 import os
 import re
-import shutil
 import tempfile
 from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from tests.browser.driver import PATIENCE_MS, App, answers, name_model, open_tab, press, radio, send, start_job
+from tests.browser.driver import (
+    PATIENCE_MS,
+    App,
+    answers,
+    chromium_path,
+    name_model,
+    open_tab,
+    press,
+    radio,
+    send,
+    start_job,
+)
 from tests.conftest import SMOLLM
 
 ROOT = Path(__file__).parents[2]
@@ -85,8 +95,7 @@ def main():
     expect.set_options(timeout=PATIENCE_MS)
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         os.environ["QUANTUI_HOME"] = scratch
-        path = os.environ.get("QUANTUI_TEST_BROWSER") or shutil.which("chromium")
-        with App(Path(scratch)) as app, playwright.chromium.launch(executable_path=path) as browser:
+        with App(Path(scratch)) as app, playwright.chromium.launch(executable_path=chromium_path()) as browser:
             page = browser.new_page(viewport={"width": WIDTH, "height": 800}, device_scale_factor=1.5)
             page.set_default_timeout(PATIENCE_MS)
             page.goto(app.url)
