@@ -129,7 +129,7 @@ void print_logits(const Path& path, int bits, int hidden, int head_dim, int inne
   const auto sum = [&](Rows x, Rows other) { return chain.add(Kind::kSum, hidden, Sum{{1, 0.5f}}, x, other); };
   const Table embeddings = make.table(kVocab * hidden);
   const int queries = kHeads * head_dim;
-  Rows x = chain.add(Kind::kLookup, hidden, embeddings);
+  Rows x = chain.add(Kind::kLookup, hidden, Lookup{&embeddings, 1, 0});
   const Rows turns = chain.add(Kind::kTurns, head_dim - 2, Turns{{gains(head_dim / 2 - 1)}, {1}});
 
   // Attention with a ring of pages, then with latent ones. One of the two caches is in bytes.
