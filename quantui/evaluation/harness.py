@@ -32,7 +32,7 @@ _YAML = (".yaml", ".yml")
 
 class StandardTasks:
     def __init__(self, names: Sequence[str], limit: int | None) -> None:
-        """Each is a task, a group, a tag or a YAML file. Their data is downloaded now."""
+        """Each is a task, a group, a tag or one task's YAML file. Their data is downloaded now."""
         own_files = all(name.endswith(_YAML) for name in names)
         # Listing lm-eval's own thousands of files takes seconds.
         self._manager, self._limit = TaskManager(include_defaults=not own_files), limit

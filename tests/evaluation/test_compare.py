@@ -10,13 +10,17 @@ import quantui
 from quantui.cli.compare import in_words
 from quantui.cli.main import main
 from quantui.core.errors import QuantUIError
+from quantui.engine.model import Model
 from quantui.engine.reply import Reply, ToolCall
 from quantui.evaluation import compare as contest
 from quantui.evaluation import entrants
-from quantui.evaluation.answers import mark
+from quantui.evaluation.answers import answer_rows, mark
 from quantui.evaluation.score import Original
-from quantui.evaluation.task import TaskRow
+from quantui.evaluation.task import TaskRow, read_task
 from quantui.jobs.comparing import located
+from tests.engine.scripted import VOCAB, Scripted
+from tests.picture_models import PictureModel, asking, drawn
+from tests.tiny_models import CHAT_TEMPLATE
 
 SHORT = {"windows": 2, "length": 64}
 TOKENS = 6
@@ -161,3 +165,29 @@ def test_only_the_answer_is_marked(match, expected, said, passes):
     usual = {"text": "", "delta": "", "tokens": [], "finish_reason": "stop", "backend": "", "prompt_tokens": 1}
     reply = Reply(**usual | said, tokens_per_second=1, time_to_first_token=1)
     assert mark(TaskRow("line 1", [], match, expected), reply).passed is passes
+
+
+def test_a_row_offers_its_own_tools_and_is_marked_by_the_call(tiny_model, tmp_path):
+    call = {"name": "weather", "arguments": {"city": "Oslo"}}
+    rows = [{"prompt": "Wet?", "expected": each, "tools": [{"name": "weather"}]} for each in (call, "none")]
+    (file := tmp_path / "calls.json").write_text(json.dumps(rows))
+    scripted = Scripted(tiny_model(vocab_size=VOCAB), CHAT_TEMPLATE)
+    scripted.decoder.script = scripted.tokenizer.encode(f"<tool_call>\n{json.dumps(call)}\n</tool_call>")
+    answers = answer_rows(Model(scripted.processor, scripted.decoder), read_task(file, "tool").rows, batch=1)
+    assert [answer.passed for answer in answers] == [True, False]
+    assert answers[1].text == 'weather({"city": "Oslo"})' and "weather" in scripted.prompt
+
+
+@pytest.mark.slow
+def test_a_rows_picture_is_shown_or_else_refused(tiny_quantized, tmp_path):
+    folder, pictures = PictureModel(tmp_path / "seeing", "idefics3").folder, [drawn("red"), drawn("blue")]
+    rows = [{"prompt": "What is it?", "expected": "x", "image": picture.data_url} for picture in pictures]
+    (file := tmp_path / "pictures.json").write_text(json.dumps(rows))
+    found = quantui.compare(folder, source=folder, task=file, max_tokens=24, **SHORT)
+    said = quantui.load(folder).chat_many(
+        [[asking(each, "What is it?")] for each in pictures], temperature=0, max_tokens=24
+    )
+    assert [answer.text for answer in found.original.answers] == [reply.text.strip() for reply in said]
+    assert said[0].text != said[1].text
+    with pytest.raises(QuantUIError, match=r"cannot take line 1 of the task.*picture"):
+        quantui.compare(tiny_quantized(), task=file)

@@ -1,12 +1,14 @@
 """lm-eval's tasks on our engine, against its own transformers backend."""
 
 import json
+from pathlib import Path
 
 import pytest
 import yaml
 
 import quantui
 from quantui.cli.compare import in_words
+from quantui.cli.main import main
 from quantui.core.errors import QuantUIError
 
 pytestmark = pytest.mark.slow
@@ -77,3 +79,17 @@ def test_a_task_that_cannot_run_is_refused(tasks, tiny_quantized, tmp_path):
     ):
         with pytest.raises(QuantUIError, match=message):
             quantui.compare(tiny_quantized(), lm_eval=[name])
+
+
+def test_a_group_is_reported_as_one_over_all_its_documents(tasks, tiny_quantized, tmp_path, capsys, monkeypatch):
+    from lm_eval.tasks import TaskManager
+
+    members = [yaml.safe_load(Path(tasks[1]).read_text()) | {"task": name} for name in ("one", "two")]
+    group = {"group": "both", "task": members, "aggregate_metric_list": [{"metric": "acc", "aggregation": "mean"}]}
+    (tmp_path / "group.yaml").write_text(yaml.safe_dump(group))
+    listed = TaskManager(include_path=tmp_path, include_defaults=False)
+    monkeypatch.setattr("quantui.evaluation.harness.TaskManager", lambda **_: listed)
+    options = ["--lm-eval", "both", "--lm-eval-limit", "3", "--windows", "1", "--json"]
+    assert main(["compare", str(tiny_quantized()), *options]) == 0
+    [metric] = json.loads(capsys.readouterr().out)["models"][0]["lm_eval"]
+    assert (metric["task"], metric["metric"], metric["against_original"]["rows"]) == ("both", "acc", 6)
