@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from quantui.backends.cuda.support import usable_gpus
-from quantui.backends.footprint import IMPORT_BYTES, chat_bytes, expert_bytes
+from quantui.backends.footprint import IMPORT_BYTES, expert_bytes
 from quantui.backends.registry import choose_backend
 from quantui.calibration.activations import Store
 from quantui.core.child import explain
@@ -23,11 +23,11 @@ from quantui.core.progress import OnProgress, Progress
 from quantui.core.tracker import CHECKING, DOWNLOADING, PREPARING, SCORING, Tracker, stage_key
 from quantui.core.units import format_size
 from quantui.engine.bench import Timer
+from quantui.engine.context import Footprint
 from quantui.engine.model import Model
 from quantui.engine.opening import Running, open_model
-from quantui.engine.reply import DEFAULT_BATCH, DEFAULT_CONTEXT
+from quantui.engine.reply import DEFAULT_BATCH, DEFAULT_CONTEXT, KV_BITS
 from quantui.engine.template_override import check_template
-from quantui.engine.worker import count_slots
 from quantui.evaluation.answers import answer_rows, prompt_lengths
 from quantui.evaluation.compared import ORIGINAL, TIMING, Compared, Figures, Question
 from quantui.evaluation.entrants import Entrant, Settings
@@ -39,7 +39,6 @@ from quantui.formats.reader import Checkpoint
 from quantui.hardware.gpu import probe_gpus
 from quantui.hardware.memory import available_memory, trim_heap
 from quantui.models.registry import running_spec
-from quantui.models.running_types import running_bytes
 from quantui.models.streamed import StreamedModel
 from quantui.results.record import Report
 from quantui.sources.digest import weights_digest
@@ -153,15 +152,14 @@ class Contest:
         return contexts
 
     def _sized(self, entrant: Entrant) -> Figures:
-        source, memory = entrant.source, self._memory(entrant.source, DEFAULT_CONTEXT)
+        source, memory = entrant.source, self._footprint(entrant.source).needed_bytes(DEFAULT_CONTEXT)
         size = sum(file.stat().st_size for file in source.weight_files())
         return Figures(
             name=entrant.name, model=source.name, size_bytes=size, memory_bytes=memory, fits=memory <= self._free
         )
 
-    def _memory(self, source: Source, context: int) -> int:
-        full, empty = (chat_bytes(running_spec(source), None, each, self._backend) for each in (context, 0))
-        return IMPORT_BYTES + running_bytes(source, self._backend) + full - empty
+    def _footprint(self, source: Source) -> Footprint:
+        return Footprint([source], self._backend, KV_BITS[0])
 
     def _score(self, entrant: Entrant, text: ScoringText, store: Store) -> None:
         key = text.windows.numpy().tobytes()
@@ -177,7 +175,7 @@ class Contest:
 
     def _run(self, entrant: Entrant) -> None:
         source, settings, steps = entrant.source, self._settings, self._tracker.steps
-        needed = self._memory(source, self._contexts[entrant.name])
+        needed = self._footprint(source).needed_bytes(self._contexts[entrant.name])
         if needed > self._free and not expert_bytes(running_spec(source), None)[0]:  # Experts can stay on disk.
             self._warn(
                 f"Running {entrant.name} takes {format_size(needed)} of memory, and {format_size(self._free)} is "
@@ -194,7 +192,7 @@ class Contest:
         prompt = timer.prompt_rate(min(_TIMED_PROMPT, processor.context))
         timing(1, 1)
         self._note(entrant, backend=processor.backend, tokens_per_second=reply, prompt_tokens_per_second=prompt)
-        batch = min(DEFAULT_BATCH, count_slots([source], processor.backend, processor.context, 16, self._free))
+        batch = min(DEFAULT_BATCH, self._footprint(source).slots(processor.context, self._free))
         if self._task:
             answers = answer_rows(
                 Model(processor, decoder, speculator),

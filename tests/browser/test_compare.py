@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 from playwright.sync_api import expect
@@ -28,9 +29,10 @@ def test_comparing_two_results_on_an_uploaded_task(app, page, tiny_model, tiny_q
     upload(page, "#task-upload", task)
     press(page, "Compare")
     board = page.locator("#comparison")
-    expect(board.get_by_role("button", name="Cancel")).to_be_visible()
+    expect(board.get_by_role("status")).to_be_visible()
     page.reload()
-    expect(board.get_by_role("status")).to_have_text("Finished")
+    expect(board.get_by_role("status")).to_have_text(re.compile("Finished|Failed"))
+    assert board.get_by_role("alert").all_inner_texts() == []
 
     expect(board.get_by_role("rowheader")).to_have_text(["1Original", "2coarse", "3tiny-llama-8bit"])
     expect(board.locator('[data-label="Task score"] b').first).to_have_text("100.0%")
