@@ -22,7 +22,10 @@ def job_process(app):
 @contextmanager
 def no_child_starts(app):
     """A forked one would have done work before the next click."""
-    servers = psutil.Process(app.process.pid).children()
+    servers = []
+    for child in psutil.Process(app.process.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            servers += [child] * ("forkserver" in " ".join(child.cmdline()))
     for server in servers:
         server.suspend()
     try:
