@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 import quantui
+from tests.browser.chat_steps import field, unfold
 from tests.browser.driver import App, answers, name_model, open_tab, press, send
 from tests.formats.gguf_cases import gguf_file, program
 from tests.hub_stand_in import serve_hub
@@ -41,6 +42,8 @@ def test_it_is_added_scored_chatted_with_served_and_planned(page, tiny_model, tm
 
         press(page, "Chat beside the original")
         expect(page.get_by_label("Right model")).to_have_value("lab/Tiny")
+        unfold(page, "Chat settings")
+        field(page, "Longest reply, in tokens").fill("8")
         send(page, "Hi")
         for answer in answers(page, 2):
             expect(answer.locator(".readings")).to_contain_text("tokens/s")
