@@ -4,15 +4,18 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from quantui.core.errors import QuantUIError
+from quantui.engine.context import AUTO_CONTEXT
 from quantui.engine.pool import ModelPool
-from quantui.engine.worker import Client, ModelOptions
+from quantui.engine.worker import Client, ModelOptions, ModelWorker
 from quantui.jobs.results import find_result, list_models
 from quantui.jobs.sharing import API_CLIENT
 from quantui.server.errors import ApiError
 
 _SERVE_CLIENT = Client("serve", memory_remedy="Close other programs, or serve the model with a shorter --context.")
+_FITTED_CONTEXTS = WeakKeyDictionary[ModelWorker, int]()
 
 
 class ServedModel(NamedTuple):
@@ -22,6 +25,16 @@ class ServedModel(NamedTuple):
     options: ModelOptions
     client: Client
     version: str = ""
+
+
+def context_of(pool: ModelPool, worker: ModelWorker, options: ModelOptions) -> int:
+    """Of a loaded worker. Where memory decides, all its slots could fill it, and it stays as a client first saw it."""
+    loaded = worker.loaded.result()
+    if options.context != AUTO_CONTEXT:
+        return min(options.context, loaded.context)
+    if worker not in _FITTED_CONTEXTS:
+        _FITTED_CONTEXTS.setdefault(worker, min(pool.affordable_context([worker], loaded.slots), loaded.context))
+    return _FITTED_CONTEXTS[worker]
 
 
 def no_such_model(name: str) -> ApiError:
@@ -66,7 +79,8 @@ class Results:
     def find(self, name: str) -> ServedModel:
         if (result := find_result(name)) is None or result.sizes:
             raise no_such_model(name)
-        return ServedModel(result.name, ModelOptions(str(result.path)), API_CLIENT, result.listing.weights)
+        options = ModelOptions(str(result.path), context=AUTO_CONTEXT)
+        return ServedModel(result.name, options, API_CLIENT, result.listing.weights)
 
     def ready(self) -> bool:
         """Each loads when it is asked for."""

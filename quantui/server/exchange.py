@@ -16,13 +16,13 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from quantui.core.errors import QuantUIError
+from quantui.engine.context import MAX_RUNNING
 from quantui.engine.errors import RequestError
 from quantui.engine.queries import Query
 from quantui.engine.request import Accepted, CompletionOutput, Request
-from quantui.engine.worker import MAX_RUNNING
 from quantui.server.answers import Answer
 from quantui.server.bodies import MAX_CHOICES, GenerationBody, Json
-from quantui.server.catalogue import Catalogue, ServedModel
+from quantui.server.catalogue import Catalogue, ServedModel, context_of
 from quantui.server.conversation import ConversationBody
 from quantui.server.errors import ApiError, api_error
 from quantui.server.metrics import Metrics, Tally
@@ -82,7 +82,8 @@ class Service:
             if not worker.in_memory:
                 await asyncio.wrap_future(worker.facts)
                 await aside(pool.load, [worker])
-            work = replace(work, context=served.options.context)
+            await asyncio.wrap_future(worker.loaded)
+            work = replace(work, context=context_of(pool, worker, served.options))
             held.enter_context(worker.submit(work, lambda event: loop.call_soon_threadsafe(events.put_nowait, event)))
             held.callback(asyncio.create_task(_watch_for_hang_up(receive, events)).cancel)
             yield events

@@ -13,13 +13,14 @@ from rich.progress import Progress
 
 from quantui.core.errors import QuantUIError, require_range
 from quantui.core.paths import typed_path, unquote
+from quantui.engine.context import AUTO_CONTEXT
 from quantui.engine.pool import ModelPool
-from quantui.engine.reply import DEFAULT_CONTEXT, MAX_CONTEXT, describe_decoder
+from quantui.engine.reply import MAX_CONTEXT, describe_decoder
 from quantui.engine.template_override import read_template
 from quantui.engine.worker import Loaded, ModelOptions
 from quantui.hardware.cpu import choose_threads
 from quantui.server.access import is_loopback
-from quantui.server.catalogue import OneModel
+from quantui.server.catalogue import OneModel, context_of
 from quantui.server.listening import listen
 from quantui.server.routes import build_api
 
@@ -36,7 +37,7 @@ def serve(
     port: int = 8000,
     api_key: str | None = None,
     backend: str = "auto",
-    context: int = DEFAULT_CONTEXT,
+    context: int | None = None,
     kv_bits: int = 16,
     speculation: bool = True,
     draft: str | Path | None = None,
@@ -49,7 +50,10 @@ def serve(
     """Answer requests until Ctrl-C. Port 0 takes a free one. The key may also be in QUANTUI_API_KEY."""
     host = host.strip().strip("[]")
     key = _checked_key(os.environ.get("QUANTUI_API_KEY") or None if api_key is None else api_key, host)
-    require_range("context length", context, 2, MAX_CONTEXT)
+    if context is None:
+        context = AUTO_CONTEXT
+    else:
+        require_range("context length", context, 2, MAX_CONTEXT)
     drafter = None if draft is None else str(draft)
     options = ModelOptions(str(model), backend, context, trust_remote_code, revision, kv_bits, speculation, drafter)
     template = None if chat_template is None else read_template(chat_template)
@@ -115,7 +119,7 @@ def _load(catalogue: OneModel) -> Loaded:
         while not wait([worker.loaded], _REDRAW_SECONDS).done:
             stage, done, total = worker.progress
             bar.update(task, description=stage, completed=done, total=total or None)
-        return worker.loaded.result()
+        return worker.loaded.result()._replace(context=context_of(catalogue.pool, worker, served.options))
 
 
 def _checked_key(key: str | None, host: str) -> str | None:

@@ -9,6 +9,7 @@ import uvicorn
 from starlette.applications import Starlette
 
 from quantui.backends.footprint import IMPORT_BYTES
+from quantui.engine.context import AUTO_CONTEXT
 from quantui.engine.pool import ModelPool
 from quantui.engine.reply import Sampling
 from quantui.engine.worker import ModelOptions, ModelWorker, WorkerMemory
@@ -66,7 +67,11 @@ def by_api(api, name):
 
 
 def in_memory(pool):
-    return "".join(name for name in "abc" if pool.in_memory(ModelOptions(str(models_folder() / name)), LOCAL_OWNER))
+    return "".join(
+        name
+        for name in "abc"
+        if pool.in_memory(ModelOptions(str(models_folder() / name), context=AUTO_CONTEXT), LOCAL_OWNER)
+    )
 
 
 def leave_memory_for(models, monkeypatch):
@@ -143,11 +148,14 @@ def test_one_copy_serves_its_folder_its_backend_by_name_and_any_shorter_context(
     assert len(loads) == 1
 
 
-def test_the_api_keeps_its_context_on_a_copy_that_chat_loaded_with_a_longer_one(api, service, loads, tiny_quantized):
+@pytest.mark.parametrize("plenty", [False, True])
+def test_the_apis_context_is_what_memory_allowed_at_first(api, service, loads, tiny_quantized, monkeypatch, plenty):
     name = shutil.copytree(tiny_quantized(max_position_embeddings=8192), models_folder() / "long").name
-    in_chat(service, ChatModel(name, context=6000))
-    with pytest.raises(openai.BadRequestError, match="4,096 tokens"):
-        api.completions.create(model=name, prompt=[5] * 4096)
+    in_chat(service, ChatModel(name, context=AUTO_CONTEXT))
+    for models in (100, -1) if plenty else (-1, 100):
+        leave_memory_for(models, monkeypatch)
+        with pytest.raises(openai.BadRequestError, match="8,192 tokens" if plenty else "4,096 tokens"):
+            api.completions.create(model=name, prompt=[5] * 8192)
     assert len(loads) == 1
 
 
