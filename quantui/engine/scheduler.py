@@ -134,7 +134,7 @@ class Scheduler:
             for slot, cached in free.items()
         }
         worthwhile = [slot for slot, length in shared.items() if length and 2 * length >= len(free[slot])]
-        if sequence.request.continuation:  # Scoring a reply must not slow the chat's next turn.
+        if _runs_aside(sequence):
             slot = min(free, key=lambda slot: len(free[slot]))
         else:
             otherwise = 0 if sequence.request.one_cache and 0 in free else next(iter(free))
@@ -172,7 +172,7 @@ class Scheduler:
         self._waits.pop(slot, None)
         sequence = self._running.pop(slot)
         self._free[slot] = sequence.tokens[: sequence.computed]
-        if sequence.request.continuation:
+        if _runs_aside(sequence):
             self._release(slot)
 
     def _release(self, slot: int) -> None:
@@ -204,3 +204,8 @@ class Scheduler:
         ends = [length for leader, length in self._waits.values() if leader is sequence]
         ends += [sequence.opening] if self._copier and sequence.opening >= LEAST_SHARED else []
         return min([sequence.prefill_tokens, *(end - sequence.computed for end in ends if end > sequence.computed)])
+
+
+def _runs_aside(sequence: Sequence) -> bool:
+    """Scoring a reply must not slow the chat's next turn, unless memory may have no room for a second cache."""
+    return bool(sequence.request.continuation) and 2 * len(sequence.tokens) <= sequence.request.context

@@ -158,7 +158,8 @@ class Sequence:
             parts = parts.plus(reader.read(None, self._detokenizer.add([], last=True), last=True))
         text = self._stops.release(parts.text, token, last or complete or bool(parts.tool_calls))
         ending: FinishReason | None = "stop" if self._stops.met or complete or not new else "length" if last else None
-        ending = "tool_calls" if ending == "stop" and reader.called else ending
+        cut = self._stops.met or (token in self._ends and token not in self._processor.end_tokens)
+        ending = "tool_calls" if ending == "stop" and reader.called and (complete or not cut) else ending
         self.finished, scores = ending is not None, []
         # Scorers count a completion's tokens from its end, so the end token has its place there.
         if request.top_logprobs is not None and (new or request.texts):

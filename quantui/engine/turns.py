@@ -38,8 +38,9 @@ def checked_turns(messages: Any) -> list[Message]:
 
 
 def _checked_calls(turn: Message, number: int) -> list[dict[str, Any]]:
-    calls, checked = turn["tool_calls"], []
-    for place, call in enumerate(calls if isinstance(calls, list | tuple) else [{}]):
+    calls: Any = turn["tool_calls"] if isinstance(turn["tool_calls"], list | tuple) else [None]
+    checked = []
+    for place, call in enumerate(calls):
         function = call.get("function", call) if isinstance(call, Mapping) else None
         if turn["role"] != "assistant" or not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
             raise QuantUIError(

@@ -29,7 +29,8 @@ from tests.picture_models import PictureModel, asking, drawn
 RED, BLUE, TALL = drawn("red"), drawn("blue"), drawn("green", (32, 64))
 GREEDY = {"temperature": 0, "repetition_penalty": 1, "max_tokens": 6}
 LEAD_IN = "1" * (PROMPT_CHUNK - 12)
-TWO = [asking(LEAD_IN, RED, " and ", TALL, "What do they show?")]
+QUESTION = "What do they show? " + LEAD_IN  # So that a pass begins after the pictures, at shifted positions.
+TWO = [asking(LEAD_IN, RED, " and ", TALL, QUESTION)]
 QUICK = ("idefics3", "gemma3", "gemma4", "qwen3_5", "llava")
 GENERAL = ("qwen2_vl", "qwen2_5_vl")
 
@@ -102,7 +103,7 @@ def test_quantizing_keeps_the_tower_and_the_basis_that_it_writes_in(tiny, tmp_pa
     settings = {"bits": 8, "group_size": 32, "samples": 4, "length": 64, "report": False}
     model = quantui.load(quantui.quantize(tiny(family).folder, tmp_path / "out", **settings, **options).output)
     check_against(tiny(family), model, 0.15)
-    other = [asking(LEAD_IN, BLUE, " and ", TALL, "What do they show?")]
+    other = [asking(LEAD_IN, BLUE, " and ", TALL, QUESTION)]
     assert error(model.logits(prompt(model, other)), tiny(family).logits(TWO)) > 0.3
 
 
