@@ -103,7 +103,7 @@ class ChatRunner:
 
     def _question(self, turn: Turn, answer: Answer) -> Request:
         messages, sampling = resolved(answer.messages, self._run.pictures), turn.sampling.filled(self._shared_defaults)
-        timing = {"time_slice": _SLICE_SECONDS, "plain_tokens": LEAST_TIMED_TOKENS}
+        timing: dict[str, Any] = {"time_slice": _SLICE_SECONDS, "plain_tokens": LEAST_TIMED_TOKENS}
         request = chat_request(messages, sampling, context=answer.context, **timing, **turn.steering.request_fields)
         return replace(request, defaults=self._defaults)
 

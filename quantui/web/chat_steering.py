@@ -5,7 +5,7 @@ from typing import Any
 import gradio as gr
 
 from quantui.jobs.caller import Limits
-from quantui.jobs.chat_steering import CONSTRAINT_NAMES, Steering
+from quantui.jobs.chat_steering import CONSTRAINT_NAMES, ConstraintKind, Steering
 from quantui.jobs.conversation import Turn
 from quantui.web.parts import Form, segments
 
@@ -42,7 +42,7 @@ class SteeringFields:
         return {"tools": self._tools, "kind": self._kind, "constraint": self._constraint, "template": self._template}
 
     def read(self, form: Form) -> Steering:
-        kind = "" if form[self._kind] == _FREE else form[self._kind]
+        kind: ConstraintKind = "" if form[self._kind] == _FREE else form[self._kind]
         constraint = (form[self._constraint] or "") if kind else ""
         return Steering(_REASONING[form[self._reasoning]], form[self._tools] or "", kind, constraint)
 

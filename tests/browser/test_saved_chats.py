@@ -97,7 +97,8 @@ def test_conversations_and_a_batch_outlast_reloads_a_second_window_and_a_kill(pa
 
         send(page, "Endless")
         files = app.home / "conversations"
-        wait_for(lambda: any('"finish_reason": null' in file.read_text() for file in files.glob("*.json")))
+        # The retry that was stopped has no finish reason either.
+        wait_for(lambda: any(file.read_text().count('"finish_reason": null') == 2 for file in files.glob("*.json")))
         page.goto(app.url + "/robots.txt")
         app.process.kill()
 
