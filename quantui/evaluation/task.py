@@ -12,7 +12,7 @@ from typing import Any
 
 from quantui.calibration import columns, folders
 from quantui.calibration.columns import Row, Rows, fold, is_blank, is_conversation
-from quantui.calibration.conversations import Messages, as_text, from_exchange, from_turns, parsed
+from quantui.calibration.conversations import PARTS, Messages, as_text, from_exchange, from_turns, parsed
 from quantui.calibration.nesting import unnested
 from quantui.calibration.notes import Notes, listed
 from quantui.calibration.sources import file_rows
@@ -151,7 +151,9 @@ class _Reader:
         if is_blank(prompt):
             raise QuantUIError(f"{where} has no prompt. Fill it in, or remove the row.")
         if is_conversation(turns := parsed(prompt)):
-            messages = from_turns(turns, where, self._notes)
+            messages = from_turns(turns, where, self._notes, keeps_pictures=True)
+            if any(PARTS in turn for turn in messages):
+                raise QuantUIError(f"{where} has a picture inside a message. Move it to a column named image.")
         else:
             messages = from_exchange([as_text(part, where).strip() for part in (prompt, *inputs)], None, where)
         roles = [turn["role"] for turn in messages]

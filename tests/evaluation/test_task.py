@@ -91,6 +91,7 @@ def test_parquet_does_not_lend_a_row_the_others_parameters(tmp_path):
         ({"prompt": "Hi", "expected": json.dumps(CALL), "tools": TOOLS}, "Mark it as tool"),
         ({"prompt": "Hi", "expected": "x", "tools": "[{"}, "tools that cannot be offered"),
         ({"prompt": [{"role": "assistant", "content": "Hi"}], "expected": "x"}, "does not end on a message to answer"),
+        ({"prompt": [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}], "expected": "x"}, "inside a"),
         ({"prompt": "Hi", "expected": "x", "image": "gone.png"}, "gone.png is not a file"),
     ],
 )
