@@ -22,11 +22,11 @@ class Origin(NamedTuple):
 
 
 class Toolbox:
-    def __init__(self, tools: object, added: Iterable[object]) -> None:
+    def __init__(self, tools: object, added: Iterable[Any]) -> None:
         """`added` are those that the input offers on the way. A template has one place for them all."""
         if not isinstance(tools := [] if tools is None else tools, list):
             raise ApiError(400, "The tools are not a list. Give a list of functions.", param="tools")
-        self.offered = [tool for tool in (*tools, *added) if not _is_cached_search(tool)]
+        self.offered: list[Any] = [tool for tool in (*tools, *added) if not _is_cached_search(tool)]
         self.origins: dict[str, Origin] = {}
         self._functions: list[Any] = []
         for tool in self.offered[: MAX_TOOLS + 1]:  # The engine refuses that many.
