@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from time import perf_counter
 from typing import NamedTuple, Self
 
 from quantui.core.errors import QuantUIError, require_range
@@ -37,6 +38,8 @@ class Prompt(NamedTuple):
     """How many tokens come before a chat's first message, and so may begin other chats too."""
     pictures: Sequence[Picture] = ()
     """Those that its placeholders stand for."""
+    seconds: float = 0
+    """Spent on those, which count towards the first token."""
 
 
 class Processor:
@@ -106,12 +109,12 @@ class Processor:
 
     def with_picture_tokens(self, prompt: Prompt) -> Prompt:
         """This is where the vision tower runs."""
+        if not prompt.pictures:
+            return prompt
+        started = perf_counter()
         with blaming("messages"):
-            return (
-                prompt._replace(tokens=self._pictures.filled(prompt.tokens, prompt.pictures))
-                if prompt.pictures
-                else prompt
-            )
+            tokens = self._pictures.filled(prompt.tokens, prompt.pictures)
+        return prompt._replace(tokens=tokens, seconds=perf_counter() - started)
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         require_range("number of tokens", len(tokens), 1, self.context)

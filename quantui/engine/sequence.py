@@ -43,7 +43,7 @@ class Sequence:
         """How many of its tokens are in its slot's KV cache."""
         self.finished = self.paused = False
         self._held: list[CompletionOutput] = []
-        self._token_seconds = self._slice_seconds = 0.0
+        self._token_seconds, self._slice_seconds = given.seconds, 0.0
         self._scorer: PromptScorer | None = None
         if request.echo and request.top_logprobs is not None:
             first = len(prompt) if request.continuation else 0
