@@ -130,7 +130,9 @@ void print_logits(const Path& path, int bits, int hidden, int head_dim, int inne
   const Table embeddings = make.table(kVocab * hidden);
   const int queries = kHeads * head_dim;
   Rows x = chain.add(Kind::kLookup, hidden, Lookup{&embeddings, 1, 0});
-  const Rows turns = chain.add(Kind::kTurns, head_dim - 2, Turns{{gains(head_dim / 2 - 1)}, {1}});
+  std::vector<int> axes(head_dim / 2 - 1);
+  for (size_t pair = 0; pair < axes.size(); pair++) axes[pair] = pair % 3;
+  const Rows turns = chain.add(Kind::kTurns, head_dim - 2, Turns{{gains(head_dim / 2 - 1)}, {1}, axes.data()});
 
   // Attention with a ring of pages, then with latent ones. One of the two caches is in bytes.
   for (bool latent : {false, true}) {
@@ -141,7 +143,7 @@ void print_logits(const Path& path, int bits, int hidden, int head_dim, int inne
     };
     const PageFormat format = {head_dim, head_dim, latent, latent == !bits};
     chain.add(Kind::kRemember, 0, Cache{0, 0, format, 1, latent ? 0 : 9, latent ? 0 : 2}, turned(k), v);
-    const Attend attend = {chain.cache, latent ? nullptr : gains(kHeads), 0.2f};
+    const Attend attend = {chain.cache, latent ? nullptr : gains(kHeads), 0.2f, true};
     x = sum(x, times(chain.add(Kind::kAttend, queries, attend, turned(q)), hidden));
   }
   for (bool corrects : {false, true}) {
@@ -177,8 +179,14 @@ void print_logits(const Path& path, int bits, int hidden, int head_dim, int inne
 
   std::vector<uint8_t> pages[2], kept[2];
   for (int slot : {0, 1}) pages[slot].resize(chain.pages), kept[slot].resize(chain.state);
+  // After two tokens of text, a picture that sees itself up to the end of its pass, which is past the end of a page.
+  std::vector<Placed> placed(66);
+  for (int i = 0; i < 66; i++) {
+    placed[i] = {i < 2 ? nullptr : make.floats(hidden, 0x1p-7f), {63, 63 + i / 8, 63 + i % 8}, i < 2 ? 0 : 65 - i};
+  }
   const auto step = [&](int slot, int position, int count, int outputs, int settled, int settle_to) {
-    return Segment{pages[slot].data(), kept[slot].data(), position, count, outputs, settled, settle_to, false};
+    const Placed* own = count == int(placed.size()) ? placed.data() : nullptr;
+    return Segment{pages[slot].data(), kept[slot].data(), position, count, outputs, settled, settle_to, false, own};
   };
   const std::vector<Segment> passes[] = {{step(0, 0, 1, 1, 0, 1)},
                                          {step(0, 1, 64, 0, 1, 49)},
