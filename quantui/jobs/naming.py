@@ -17,7 +17,7 @@ def result_name(model: str, spec: JobSpec, taken: Iterable[str]) -> str:
     target = recipe.target_size
     size = format_size(target).replace(".0 ", "").replace(" ", "") if target else f"{recipe.bits}bit"
     size = f"{sizes}-sizes" if sizes > 1 else recipe.gguf_type or size
-    size = f"keeps-{100 * spec.keep_score:g}" if spec.task else size
+    size = "smallest" if spec.task else size  # Not the share, which may be changed when it resumes.
     format = "" if recipe.format == DEFAULT_FORMAT else f"-{recipe.format}"
     return unused_name(source, f"-{recipe.method}-{size}{format}", taken)
 

@@ -204,7 +204,7 @@ def _search(scores: SearchScores) -> list[str]:
     rows = [search_text.HEADINGS, ("---",) * len(search_text.HEADINGS), *search_text.table(scores)]
     return [
         *("", "## Size", ""),
-        _as_text(f"A search on a private task chose this size. {search_text.verdict(scores)}"),
+        f"A search on a private task chose this size. {_as_text(search_text.verdict(scores), quote=False)}",
         *("", search_text.certainty(scores), ""),
         *(f"| {' | '.join(map(_as_text, row))} |" for row in rows),
         *("", search_text.key(scores)),
@@ -230,5 +230,5 @@ def _recipe_rows(record: Record) -> dict[str, str]:
     return rows
 
 
-def _as_text(name: str) -> str:
-    return re.sub(r"[\[|`*\\]", lambda mark: f"&#{ord(mark[0])};", html.escape(" ".join(name.split())))
+def _as_text(name: str, quote: bool = True) -> str:
+    return re.sub(r"[\[|`*\\]", lambda mark: f"&#{ord(mark[0])};", html.escape(" ".join(name.split()), quote))

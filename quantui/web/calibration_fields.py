@@ -43,7 +43,9 @@ class CalibrationFields:
             )
         }
         if not limits:
-            self._given["path"] = line("Path", "Text, JSON, CSV, Excel or Parquet.", "~/notes.txt", visible=False)
+            self._given["path"] = line(
+                "Path", "Text, JSON, CSV, Excel, Parquet or a folder of pictures.", "~/notes.txt", visible=False
+            )
             self._given["dataset"] = line(
                 "Dataset name",
                 "Settings may follow the name, after commas.",

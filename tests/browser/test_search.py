@@ -2,9 +2,12 @@
 
 import json
 
+import peft
+import pytest
 from playwright.sync_api import expect
+from transformers import AutoModelForCausalLM
 
-from tests.browser.driver import name_model, open_tab, press, radio, upload
+from tests.browser.driver import answers, name_model, open_tab, press, radio, send, start_job, upload
 from tests.pipeline.own_answers import model_and_task
 
 
@@ -37,3 +40,35 @@ def test_a_search_is_set_up_followed_and_reported(app, page, tiny_model, tmp_pat
     press(page, "Open the report")
     expect(page.locator(".result-report")).to_contain_text("merger.jsonl")
     expect(page.locator(".result-report .tried .picked")).to_contain_text("8-bit")
+
+
+@pytest.mark.slow
+def test_an_adapter_with_a_moved_base_is_searched_again_for_a_lower_share(app, page, tiny_model, tmp_path):
+    base, task = model_and_task(tiny_model(), tmp_path)
+    untrained = peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM")  # It answers as its base does.
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), untrained).save_pretrained(tmp_path / "lora")
+    moved = base.rename(tmp_path / "moved")
+    page.goto(app.url)
+    name_model(page, tmp_path / "lora")
+    press(page, "Continue")
+    expect(page.locator("#model-notice")).to_contain_text("field Base model")
+    page.get_by_role("button", name="Base of a LoRA adapter").click()
+    page.get_by_label("Base model").fill(str(moved))
+    press(page, "Continue")
+    radio(page, "The smallest that keeps my task's score").check()
+    page.get_by_label("Or the task's path").fill(str(task))
+    page.get_by_role("button", name="Search settings").click()
+    page.get_by_label("Sizes to try").fill("2bit")
+    page.get_by_label("Longest reply").fill("1")
+    radio(page, "Plain rounding").check()
+    start_job(page)
+
+    expect(page.locator(".job .callout.bad")).to_contain_text("No size that was tried keeps 98%")
+    expect(page.locator(".job .tried")).to_contain_text("falls short")
+    page.locator(".job").get_by_label("Score to keep").fill("1")
+    press(page, "Resume")
+    expect(page.locator(".job .verdict")).to_contain_text("2-bit is the smallest size tried that keeps 1%")
+    press(page, "Chat beside the original")
+    send(page, "Hi")
+    for answer in answers(page, 2):
+        expect(answer).to_contain_text("tokens/s")
