@@ -93,6 +93,8 @@ def admit_spec(spec: JobSpec, uploads: Sequence[str], limits: Limits | None) -> 
     recipe = spec.recipe
     admit_files([*recipe.calibration, *filter(None, [spec.report_text, spec.task])], uploads, limits)
     if limits:
+        if spec.task is not None and spec.task not in uploads:  # Unlike a text's, its path takes no settings.
+            raise QuantUIError("This public app reads only uploads. Upload the task.")
         usual = JobSpec(spec.model, recipe, report_text=spec.report_text, revision=spec.revision)
         if spec != replace(usual, **{name: getattr(spec, name) for name in _LEFT_TO_VISITORS}):
             raise QuantUIError(_CHOSEN_HERE)

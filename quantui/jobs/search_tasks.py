@@ -44,4 +44,4 @@ def _shape(path: Path, stamp: tuple[int, int], match: str | None, seed: int, upl
 
 
 def _send_shape(connection: Connection, path: Path, match: str | None, seed: int, uploaded: bool, most: int) -> None:
-    connection.send(read_split(str(path), match, seed, {} if uploaded else None, most)[1])
+    connection.send(read_split(str(path), match, seed, uploaded, most)[1])

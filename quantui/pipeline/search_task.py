@@ -1,9 +1,8 @@
 """A search's task, read and split. Free of torch."""
 
 import filecmp
-from collections.abc import Mapping
-from pathlib import Path
 
+from quantui.calibration.picture_cells import picture_folders
 from quantui.calibration.sources import parse_source
 from quantui.core.errors import QuantUIError
 from quantui.core.paths import typed_path
@@ -18,10 +17,11 @@ _TEMPLATE_TOKENS, _PICTURE_TOKENS = 48, 1200
 
 
 def read_split(
-    task: str, match: str | None, seed: int, uploads: Mapping[str, Path] | None = None, most: int = MAX_ROWS
+    task: str, match: str | None, seed: int, uploaded: bool = False, most: int = MAX_ROWS
 ) -> tuple[Split, TaskShape]:
-    """`uploads` and `most` are as `read_task` takes them."""
-    whole = read_task(task, match or DEFAULT_MATCH, uploads=uploads, most=most)
+    """An upload cannot name a picture's file. One that lies where the app keeps uploads always counts as such."""
+    uploaded = uploaded or not picture_folders(typed_path(task), typed_path(task), None)
+    whole = read_task(task, match or DEFAULT_MATCH, uploads={} if uploaded else None, most=most)
     split = split_task(whole, seed)
     notes = [note for note in whole.notes if "repeat another" not in note]
     if split.repeats:

@@ -33,7 +33,7 @@ class SearchFields:
             self._upload = gr.File(
                 label="Your task: a table of prompt and expected",
                 file_types=list(PUBLIC_SUFFIXES) if public else None,
-                elem_id="task-upload",
+                elem_id="search-task",
             )
             self._path = line(
                 "Or the task's path", "For one with pictures beside it.", "~/task.csv", visible=not public

@@ -25,7 +25,7 @@ def test_a_search_is_set_up_followed_and_reported(app, page, tiny_model, tmp_pat
     expect(page.locator("#advice")).to_contain_text("a search needs at least 20")
 
     page.get_by_label("Or the task's path").fill("")
-    upload(page, "#task-upload", task)
+    upload(page, "#search-task", task)
     page.get_by_label("Score to keep").fill("80")
     page.get_by_role("button", name="Search settings").click()
     page.get_by_label("Sizes to try").fill("2bit, 8bit")
