@@ -1,17 +1,24 @@
 """A conversation's pictures. Its turns name them by digest, and each is a file in a folder beside its own."""
 
 import io
+import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from PIL import Image
 
 from quantui.core.atomic_files import atomic_write
 from quantui.core.errors import QuantUIError
 from quantui.core.pictures import Picture
-from quantui.jobs.conversation import Messages
+from quantui.jobs.chat_history import Messages
 
-_THUMBNAIL_PIXELS = 360
+DECODING = threading.RLock()
+"""Held while the app decodes a picture, which may take 256 MB however small its file."""
+_ROUGH_SIZE, _THUMBNAIL_SIZE = (1080, 1080), (360, 360)
+_thumbnails = WeakKeyDictionary[Picture, Picture]()
 
 
 def picture_folder(file: Path) -> Path:
@@ -30,7 +37,7 @@ def read_pictures(file: Path) -> dict[str, Picture]:
     """A damaged one is left out, so that the conversation still opens."""
     pictures = {}
     for path in picture_folder(file).glob("*"):
-        with suppress(QuantUIError):
+        with DECODING, suppress(QuantUIError):
             pictures[path.name] = Picture.from_file(path)
     return pictures
 
@@ -56,7 +63,15 @@ def by_digest(pictures: Iterable[Picture]) -> dict[str, Picture]:
 
 
 def thumbnail(picture: Picture) -> Picture:
-    image, file = picture.image(), io.BytesIO()
-    image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
-    image.save(file, "JPEG", quality=85)
-    return Picture(file.getvalue(), "image/jpeg")
+    """Made once, and kept for as long as the picture is."""
+    with DECODING:
+        if picture not in _thumbnails:
+            with Image.open(io.BytesIO(picture.data)) as image:
+                # Roughly at first, since smoothing it or setting it upright would copy all of it.
+                image.draft(None, _ROUGH_SIZE)
+                image.thumbnail(_ROUGH_SIZE, Image.Resampling.NEAREST, reducing_gap=None)
+                small, file = Picture.from_image(image).image(), io.BytesIO()
+            small.thumbnail(_THUMBNAIL_SIZE)
+            small.save(file, "JPEG", quality=85)
+            _thumbnails[picture] = Picture(file.getvalue(), "image/jpeg")
+        return _thumbnails[picture]

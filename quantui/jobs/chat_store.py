@@ -154,6 +154,8 @@ class ChatStore:
     def delete(self, chat_id: str, caller: Caller) -> None:
         with self._lock:
             file = self._files(caller).get(chat_id)
+            if not caller.limits:  # One whose file could not be written may have had its pictures written.
+                file = next((self._file(chat) for chat in self._held(caller.owner) if chat.id == chat_id), file)
             try:
                 if file and any(entry.id == chat_id for entry in self.entries(caller)):
                     if picture_folder(file).exists():

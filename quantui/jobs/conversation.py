@@ -13,6 +13,7 @@ from quantui.core.errors import QuantUIError
 from quantui.core.pictures import Picture
 from quantui.engine.reply import DEFAULT_MAX_TOKENS, Reply, Sampling, ToolCall
 from quantui.engine.worker import Loading, ModelOptions, WorkerMemory
+from quantui.jobs.chat_history import Messages, followed_by
 from quantui.jobs.chat_steering import Steering
 from quantui.jobs.disagreement import Disagreement
 
@@ -20,8 +21,6 @@ LEAST_TIMED_TOKENS = 16
 """A shorter reply's speed is too rough to compare or keep."""
 SIDE_NAMES = ("left", "right")
 _NOT_SAVED = Field(exclude=True)
-
-Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -241,17 +240,8 @@ def _history(turns: Sequence[Turn], side: int) -> Messages:
     """Up to the asking of the last turn."""
     messages: Messages = []
     for turn in turns:
-        if not turn.results:
-            _settle(messages)
-        messages += turn.asked(side, messages[-1].get("tool_calls", ()) if messages else ())
+        asked = turn.asked(side, messages[-1].get("tool_calls", ()) if messages else ())
+        messages = messages + asked if turn.results else followed_by(messages, asked)
         if turn is not turns[-1] and side in turn.answers and (reply := turn.answers[side].reply):
             messages.append(reply.message)
     return messages
-
-
-def _settle(messages: Messages) -> None:
-    """Go back to the last answer in words. Templates need the roles to alternate, and a result for each call."""
-    while messages and not (messages[-1]["role"] == "assistant" and messages[-1]["content"]):
-        messages.pop()
-    if messages and "tool_calls" in messages[-1]:
-        messages[-1] = {key: value for key, value in messages[-1].items() if key != "tool_calls"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from quantui.core.errors import QuantUIError
 from quantui.core.pictures import Picture
-from quantui.jobs.chat_pictures import thumbnail
+from quantui.jobs.chat_pictures import DECODING, thumbnail
 from quantui.web.uploads import uploaded_file
 
 _OWN_NAME = re.compile(r"picture-[0-9a-f]{32}")
@@ -29,7 +29,8 @@ def take_upload(upload: object) -> Attachment:
     if file is None:
         raise QuantUIError(f"{name} could not be uploaded. Check its size and the connection, then attach it again.")
     try:
-        picture = Picture.from_file(file, name)
+        with DECODING:
+            picture = Picture.from_file(file, name)
     finally:
         file.unlink(missing_ok=True)
     return Attachment(name, picture, thumbnail(picture).data_url)

@@ -1,19 +1,23 @@
 """What each side is sent, as a conversation gains results, pictures and versions. No model runs."""
 
+import errno
+import io
 import json
 from dataclasses import replace
 
 import pytest
+from PIL import ExifTags, Image
 
 from quantui.core import paths
 from quantui.core.errors import QuantUIError
+from quantui.core.pictures import Picture
 from quantui.engine.context import AUTO_CONTEXT
 from quantui.engine.pool import ModelPool
 from quantui.engine.reply import Candidate, TokenScore
 from quantui.jobs import chat_actions
 from quantui.jobs.caller import Caller, Limits
 from quantui.jobs.chat import ChatOptions, ChatService
-from quantui.jobs.chat_pictures import resolved
+from quantui.jobs.chat_pictures import resolved, thumbnail
 from quantui.jobs.chat_runner import ChatRunner
 from quantui.jobs.chat_steering import Steering
 from quantui.jobs.chat_store import CONVERSATIONS, ChatStore
@@ -85,8 +89,37 @@ def test_a_side_that_called_nothing_sits_out_and_keeps_its_history(act):
 def test_calls_that_got_no_result_are_not_sent_again(act):
     chat = chat_of(calling(turn_of("Weather?", "", "I will look."), ["Oslo"], ["Oslo"]))
     turn = act(chat_actions.send, chat, "Never mind", OPTIONS)
-    assert sent(turn, 0) == [("user", "Never mind")]
+    assert sent(turn, 0) == [("user", "Weather?\n\nNever mind")]
     assert turn.answers[1].messages[1] == {"role": "assistant", "content": "I will look."}
+
+
+def test_a_question_is_kept_if_its_reply_ended_while_reasoning_but_not_if_it_was_refused(act):
+    stopped = replace(with_reply(turn_of("Why?", "", ""), reasoning="Hm"), pictures=["digest"])
+    stopped.answers[1].reply = None
+    turn = act(chat_actions.send, chat_of(stopped), "Go on", OPTIONS)
+    [(_, parts)] = sent(turn, 0)
+    assert [part.get("text") or part["image"] for part in parts] == ["digest", "Why?", "\n\n", "Go on"]
+    assert sent(turn, 1) == [("user", "Go on")]
+
+
+def test_pictures_go_with_a_conversation_whose_own_file_could_not_be_written(act, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    monkeypatch.setattr("quantui.jobs.chat_store.encode", full)
+    act(chat_actions.send, chat := chat_of(), "Hi", OPTIONS, [red := picture_of("red")])
+    assert list(paths.home().rglob(red.digest))
+    CONVERSATIONS.delete(chat.id, ME)
+    assert list((paths.home() / "conversations").iterdir()) == []
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("RGB", "JPEG"), ("RGBA", "PNG"), ("P", "PNG"), ("I;16", "PNG")])
+def test_a_thumbnail_is_upright_and_is_made_once(mode, kind):
+    file, exif = io.BytesIO(), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.new(mode, (2400, 1200)).save(file, kind, exif=exif)
+    small = thumbnail(picture := Picture.from_bytes(file.getvalue()))
+    assert (small.image().size, thumbnail(picture) is small) == ((180, 360), True)
 
 
 def test_an_edit_or_a_retry_keeps_every_earlier_version_through_a_restart(act):
