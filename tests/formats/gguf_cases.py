@@ -131,11 +131,11 @@ def program(name, variable):
     return found or unavailable(f"{name} is neither on the PATH nor in the folder that {variable} names")
 
 
-def log_of(command, reaching, **variables):
+def log_of(command, reaching, check=True, **variables):
     """llama.cpp exits without waiting for the thread that logs, so a run whose log stops short is repeated."""
     for _ in range(5):
         done = subprocess.run(command, capture_output=True, errors="replace", check=False, env=os.environ | variables)
-        assert done.returncode == 0, done.stderr[-3000:]
+        assert done.returncode == 0 or not check, done.stderr[-3000:]
         if reaching in (log := done.stdout + done.stderr):
             break
     assert reaching in log, log[-3000:]

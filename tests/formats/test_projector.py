@@ -77,7 +77,8 @@ def test_llama_cpp_sees_what_transformers_sees(towers, tiny_model, tmp_path, fam
     command = [program("llama-mtmd-cli", "QUANTUI_TEST_LLAMA"), "-m", gguf_file(reader), "--mmproj", file, "-p", "a"]
     command += ["--image", tmp_path / "picture.png", "-n", "1", "-t", "1", "--no-warmup", "-fa", "off", "-v"]
     command += ["--image-min-tokens", "1", "--image-max-tokens", "100"]
-    log = log_of(command, "Stats: mean=", MTMD_DEBUG_EMBEDDINGS="1")
+    # The reader lacks Idefics3's marks, so llama.cpp fails once it has shown what the tower made.
+    log = log_of(command, "Stats: mean=", check=False, MTMD_DEBUG_EMBEDDINGS="1")
     shown = re.search(r"first 16 values\):(.*?)Stats: mean=(\S+), std=(\S+), min=(\S+), max=(\S+),", log, re.DOTALL)
     assert shown, log[-3000:]
     first = re.findall(r"(?<![\d.])-?\d+\.\d{6}\b", shown[1])
