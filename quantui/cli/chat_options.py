@@ -61,5 +61,6 @@ def _json_object(text: str) -> dict[str, object]:
 
 
 def add_context(parser: ArgumentParser) -> None:
-    meaning = f"tokens that a chat can hold (default: {reply.DEFAULT_CONTEXT})"
+    default = "what memory allows" if parser.prog.endswith("serve") else reply.DEFAULT_CONTEXT
+    meaning = f"tokens that a chat can hold (default: {default})"
     parser.add_argument("--context", type=int, metavar="N", help=meaning)
