@@ -127,20 +127,23 @@ class BlockLoop:
             probe = BlockErrors(quantizer.retry_on_oom(lambda: saved[_PROBE][..., columns].to(model.device)))
         else:
             probe = BlockErrors(model.embed(probe_tokens))
+        written, errors = set[str](), list(journal.last.block_errors)
         for index in range(journal.last.blocks, self._blocks):
-            written = set[str]()
             for number in model.sublayers(index):
                 written |= _write_sublayer(quantizer, model.load(index, number), journal.writer, probe)
-            errors = [*journal.last.block_errors, quantizer.retry_on_oom(probe.end_block)]
-            if index + 1 == self._blocks:
+            errors.append(quantizer.retry_on_oom(probe.end_block))
+            if is_last := index + 1 == self._blocks:
                 at_end(quantizer.export_streams())
-            streams = ((f"{name}.{number}", batch) for name, number, batch in quantizer.export_streams())
-            journal.commit(
-                chain([(_PROBE, probe.hidden)], streams) if index + 1 < self._blocks else None,
-                blocks=index + 1,
-                written=[*journal.last.written, *sorted(written)],
-                block_errors=errors,
-            )
+            # A GPU does a block in less time than its streams take to reach the disk.
+            if is_last or model.device.type == "cpu" or journal.is_due:
+                streams = ((f"{name}.{number}", batch) for name, number, batch in quantizer.export_streams())
+                journal.commit(
+                    None if is_last else chain([(_PROBE, probe.hidden)], streams),
+                    blocks=index + 1,
+                    written=[*journal.last.written, *sorted(written)],
+                    block_errors=errors[:],
+                )
+                written.clear()
             logger.info("Block %d of %d is done", index + 1, self._blocks)
             self._tracker.block_errors = tuple(errors)
             on_step(index + 1, self._blocks)

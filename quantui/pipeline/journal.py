@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 # Version 5 added the recipe's `keep`, and `written_tokens`.
 FORMAT_VERSION = 5
 SECONDS_AT_STAKE = 15.0
+_WORK_PER_COMMIT = 10
 _NOTHING_KEPT = "(nothing)"
 
 
@@ -87,6 +88,7 @@ class Journal:
                 same = f"the same one, with --revision {self.last.revision}," if self.last.revision else "the same one"
                 self._refuse(f"from another model, or {source.name} has changed since", f"Give {same} to resume it")
         self._started, self._saved_at = started - self.last.seconds, time.monotonic()
+        self._commit_seconds = 0.0
         self.warnings: list[str] = []
         for message in self.last.warnings:
             self.warn(message)
@@ -95,6 +97,11 @@ class Journal:
     def seconds(self) -> float:
         """Of this attempt, and of the earlier ones up to their last commit."""
         return time.monotonic() - self._started
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the work since the last commit is worth the time that the streams took to save."""
+        return time.monotonic() - self._saved_at >= _WORK_PER_COMMIT * self._commit_seconds
 
     def warn(self, message: str) -> None:
         message = without_tokens(message)
@@ -136,10 +143,11 @@ class Journal:
     def commit(self, streams: Iterable[tuple[str, Tensor]] | None = None, **changes: Any) -> None:
         """The last commit stays whole until this one is."""
         self._require_same_source()
-        commit = replace(self.last, **changes)
+        commit, started = replace(self.last, **changes), time.monotonic()
         if streams is not None:
             self._streams(commit.blocks).write_named(streams)
         self._save(replace(commit, writer=self.writer.commit()))
+        self._commit_seconds = 0 if streams is None else time.monotonic() - started
 
     def advance(self, **changes: Any) -> None:
         """For work that is quicker to do again than to flush: it is committed only once enough of it is at stake."""

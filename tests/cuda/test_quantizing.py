@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import quantui
 from quantui.core.errors import QuantUIError
 from quantui.models.loaded import BlockSublayer, LoadedSublayer
-from quantui.pipeline import gpu_trial
+from quantui.pipeline import blocks, gpu_trial, journal
 from tests.cuda.pretend import PretendGpus
 from tests.models.sweep import distance, streamed_logits
 from tests.models.tiny_configs import save_tiny_family
@@ -93,6 +94,31 @@ def test_any_family_carries_on_when_the_gpu_runs_out(tmp_path, monkeypatch, capl
     errors = [distance(streamed_logits(each), streamed_logits(tmp_path / "source")) for each in (found, expected)]
     assert "batches shrink to 128 tokens" in caplog.text
     assert errors[0] == pytest.approx(errors[1], rel=0.2)
+
+
+def test_a_gpu_saves_only_some_blocks_and_resumes_from_the_last_of_them(gpus, tiny_model, tmp_path, monkeypatch):
+    source, write, begun = tiny_model(num_hidden_layers=3), blocks._write_sublayer, []
+    options = {"method": "awq", "samples": 2, "length": 16, "effort": "fast", "report": False, "device": "cuda"}
+
+    def failing_once(quantizer, sublayer, *rest):
+        if sublayer.number == 0:
+            begun.append(sublayer.block)
+        if begun == [0, 1, 2]:
+            raise KeyboardInterrupt
+        return write(quantizer, sublayer, *rest)
+
+    with gpus():
+        monkeypatch.setattr(journal, "_WORK_PER_COMMIT", 0)
+        expected = quantui.quantize(source, tmp_path / "unbroken", **options)
+        monkeypatch.setattr(journal, "_WORK_PER_COMMIT", 1e9)
+        monkeypatch.setattr(blocks, "_write_sublayer", failing_once)
+        with pytest.raises(KeyboardInterrupt):
+            quantui.quantize(source, tmp_path / "resumed", **options)
+        found = quantui.quantize(source, tmp_path / "resumed", **options)
+    assert begun == [0, 1, 2, 1, 2]
+    torch.testing.assert_close(
+        *(load_file(each.output / "model.safetensors") for each in (found, expected)), rtol=0, atol=0
+    )
 
 
 def test_a_gpu_that_miscomputes_is_given_no_job(gpus, job, monkeypatch, caplog):
