@@ -41,7 +41,7 @@ from quantui.models.registry import running_spec  # noqa: E402
 from tests.tiny_models import byte_tokenizer  # noqa: E402
 
 GPU = torch.device("cuda:0")
-HARDWARE_TESTS = [f"tests/cuda/test_{name}.py" for name in ("kernels", "decoder", "families", "quantizing")]
+HARDWARE_TESTS = [f"tests/cuda/test_{name}.py" for name in ("kernels", "decoder", "families", "pictures", "quantizing")]
 PROMPT = "Hello"
 TIMED_BLOCKS = 16
 

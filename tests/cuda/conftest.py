@@ -27,3 +27,18 @@ def fresh_state():
     torch.manual_seed(0)
     yield
     fused_kernel.cache_clear()
+
+
+@pytest.fixture
+def in_float32(monkeypatch):
+    """Nothing but rounding is then left. Loading is spared its own trials."""
+    import torch
+
+    from quantui.backends.cuda import decoder, linear
+    from quantui.backends.slab_linear import SlabLinear
+
+    monkeypatch.setattr(linear, "ACTIVATIONS", torch.float32)
+    monkeypatch.setattr(decoder, "kernel_problem", lambda device: "")
+    monkeypatch.setattr(decoder, "_agreeing", lambda backend, *model: backend)
+    monkeypatch.setattr(decoder, "kernel_linears", lambda device: SlabLinear)
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")

@@ -13,6 +13,7 @@ from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -22,7 +23,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from quantui.backends import registry as backends
-from quantui.backends.cuda import decoder, graphs, int4, linear, recurrence, sweep
+from quantui.backends.cuda import decoder, graphs, int4, linear, primitives, recurrence, sweep
 from quantui.hardware.gpu import Gpu
 from quantui.models.experts import _Reloaded
 from quantui.planning import resources
@@ -41,7 +42,7 @@ class PretendGpus:
         self.gpus = [Gpu(index, "Pretend", size, size) for index, size in enumerate(free_bytes or [80 * 10**9])]
         self.hollow, self.true_tiles, self.limit = hollow, true_tiles, 1 << 39
         self.used, self.peak, self.launches = Counter(), Counter(), Counter()
-        self.operators = set()
+        self.operators, self.major = set(), 8
         self.waits = self.replays = self.bytes_moved = 0
         self.current, self.ambient, self.capture = torch.device("cuda:0"), None, None
         self._homes = {}
@@ -52,12 +53,12 @@ class PretendGpus:
             self._stack.enter_context(mock.patch.object(owner, name, value))
         self._stack.enter_context(_Operators(self))
         self._stack.enter_context(_Functions(self))
-        backends._problem.cache_clear()
+        _forget_the_machine()
         return self
 
     def __exit__(self, *error):
         self._stack.close()
-        backends._problem.cache_clear()
+        _forget_the_machine()
 
     def home(self, tensor):
         with torch._C.DisableTorchFunction():
@@ -83,6 +84,7 @@ class PretendGpus:
         for module in (resources, backends, decoder):
             yield module, "probe_gpus", lambda: (self.gpus, "")
         yield torch.cuda, "device", lambda device: mock.patch.object(self, "current", device)
+        yield torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=self.major, multi_processor_count=1)
         yield torch.cuda, "Stream", lambda device: device
         yield torch.cuda, "stream", lambda device: mock.patch.object(self, "current", device)
         yield torch.cuda, "synchronize", lambda device=None: self.wait()
@@ -95,7 +97,7 @@ class PretendGpus:
         yield JITFunction, "run", lambda kernel, *arguments, **options: self._launch(kernel, arguments, options)
         if not self.true_tiles:
             yield linear, "_VECTOR_ROWS", 512
-            yield linear, "_matrix_tile", lambda tokens: (512, 128, 4)
+            yield linear, "_matrix_tile", lambda *sizes: (512, 128, 1, 4, 1)
             yield recurrence, "_TILE_CHANNELS", 1024
             yield sweep, "_TILE_ELEMENTS", 1 << 19
         if not self.hollow:
@@ -117,6 +119,11 @@ class PretendGpus:
         elif not self.hollow:
             with unwatched():
                 work()
+
+
+def _forget_the_machine():
+    for cached in (backends._problem, primitives.multiprocessors, primitives.overlapping):
+        cached.cache_clear()
 
 
 class _Functions(TorchFunctionMode):
@@ -267,7 +274,13 @@ def _interpret(kernel, arguments, options):
     """As TRITON_INTERPRET=1 would, had it been set before anything imported Triton."""
     with (
         mock.patch.object(JITFunction, "__call__", lambda inner, *a, **k: _interpreted(inner.fn).rewrite()(*a, **k)),
-        mock.patch.multiple(interpreter.InterpreterBuilder, cast_impl=_cast, create_dot=_dot),
+        mock.patch.multiple(
+            interpreter.InterpreterBuilder,
+            cast_impl=_cast,
+            create_dot=_dot,
+            binary_op=_binary,
+            create_inline_asm=_assembly,
+        ),
         contextlib.ExitStack() as stack,
     ):
         stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
@@ -283,6 +296,25 @@ def _cast(builder, source, wanted, own=interpreter.InterpreterBuilder.cast_impl)
         values.view(torch.bfloat16).float() if wanted.scalar == tl.float32 else values.bfloat16().view(torch.uint16)
     )
     return interpreter.TensorHandle(values.numpy(), wanted.scalar)
+
+
+def _binary(builder, left, right, operation, own=interpreter.InterpreterBuilder.binary_op):
+    if left.dtype.scalar != tl.bfloat16:
+        return own(builder, left, right, operation)
+    wide = own(builder, _cast(builder, left, tl.float32), _cast(builder, right, tl.float32), operation)
+    return _cast(builder, wide, tl.bfloat16)
+
+
+def _assembly(builder, text, constraints, operands, *_):
+    """What NVIDIA's manual says of the instructions in `primitives`."""
+    if "dp2a" in text:
+        *pairs, codes, sums = (np.ascontiguousarray(each.data[..., None]) for each in operands)
+        products = np.concatenate(pairs, -1).view(np.int16).astype(np.int32) * codes.view(np.uint8)
+        result = interpreter.TensorHandle(sums[..., 0] + products.sum(-1, dtype=np.int32), tl.int32)
+    else:
+        halves, shift = (each.data for each in operands)
+        result = interpreter.TensorHandle((halves >> shift & 15 | 0x4300).astype(np.uint16), tl.bfloat16)
+    return SimpleNamespace(get_result=lambda number: result)
 
 
 def _dot(builder, left, right, *rest, own=interpreter.InterpreterBuilder.create_dot):

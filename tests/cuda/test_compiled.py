@@ -23,10 +23,10 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device=GPU)
 
 
-def linear(scheme, parts=1):
-    weight = empty(14_336, 4096, dtype=torch.bfloat16)
+def linear(scheme, parts=1, columns=4096):
+    weight = empty(14_336, columns, dtype=torch.bfloat16)
     if scheme:
-        groups = empty(14_336, 4096 // scheme.group_size)
+        groups = empty(14_336, columns // scheme.group_size)
         weight = QuantizedWeight.from_codes(scheme, weight, groups, groups)
     return TritonLinear(Stack([weight] * parts, [None] * parts, Activation(Curve.SILU) if parts == 2 else None), GPU)
 
@@ -47,6 +47,7 @@ def launch_each_kernel():
     norm, gated = Norm(empty(4096), 1e-5), linear(IntScheme(4, 128), parts=2)
     gated.forward(empty(1, 4096), norm)
     linear(IntScheme(8, 32, symmetric=False)).add_to_residual(empty(1, 4096, dtype=torch.bfloat16), empty(1, 14_336))
+    gated.forward(empty(8, 4096), norm)
     gated.forward(empty(180, 4096), norm)
     linear(None).forward(empty(180, 4096), norm)
     head_norm, rotation = Norm(empty(128), 1e-5), Rotation(empty(4096, 128), neighbours=False)
@@ -65,12 +66,15 @@ def test_every_kernel_compiles_to_the_code_that_was_meant(tmp_path, monkeypatch,
         assert kernel.metadata.shared <= SHARED_BYTES[capability]
         assert ("mma" in kernel.asm["ptx"].partition(".debug")[0]) == (kernel.name in ("matrix_product", "attend"))
 
-    # A program of the 4-bit matrix-vector kernel gives each thread 8 rows of 32 weights.
+        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == kernel.metadata.launch_pdl
+        assert kernel.metadata.launch_pdl == (capability == 90 and kernel.name != "sweep_columns")
+
+    # In a turn of the 4-bit matrix-vector kernel, each thread takes 4 rows of 32 weights. The first are fetched ahead.
     instructions, resources = machine_code(compiler.kernels[0], tmp_path)
-    assert instructions.total() < 4.5 * 8 * 32
-    assert instructions["LDG.E.EF.128"] == 8
+    assert instructions["IDP.2A.LO.S16.U8"] + instructions["IDP.2A.HI.S16.U8"] == 4 * 32 // 2
+    assert instructions["LDG.E.EF.128"] == 2 * 4
+    assert compiler.kernels[0].metadata.shared <= 256  # Only sums pass between threads.
     assert resources["STACK"] == 0 and resources["REG"] <= 128
-    assert not [name for name in instructions if name.startswith(("I2F", "FFMA.FTZ", "FMUL.FTZ"))]
     assert machine_code(compiler.kernels[1], tmp_path)[1]["STACK"] == 0  # Nor does the 8-bit one spill.
     assert compiler.kernels[-1].metadata.shared == 0
 
@@ -80,6 +84,8 @@ def launch_the_other_families_kernels():
     attend(Remember(8, 64, 64, 128), 64, sinks=empty(64), rotation=Rotation(empty(4096, 32), neighbours=True))
     for size in (256, 512):
         attend(Remember(2, size, size), 8, norms=[Norm(empty(size), 1e-6)] * 3)
+    axes = empty(64, dtype=torch.int64)
+    attend(Remember(2, 256, 256), 8, rotation=Rotation(empty(4096, 64), False, axes), sees_ahead=True)
     attend(Remember(1, 576, 512), 128, inputs=2)
     groups = empty(2880, 90)
     weight = QuantizedWeight.from_codes(IntScheme(4, 32, False), empty(2880, 2880), groups, groups)
@@ -103,3 +109,18 @@ def test_the_other_families_kernels_compile_and_fit(tmp_path, monkeypatch, capab
     assert len({kernel.name for kernel in compiler.kernels}) == 7
     for kernel in compiler.kernels:
         assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[capability], kernel.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "scheme", [IntScheme(4, 32), IntScheme(4, 128, False), IntScheme(8, 128, False), None], ids=str
+)
+def test_the_largest_tiles_fit_the_smallest_gpu(tmp_path, monkeypatch, scheme):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with Compiler(89) as compiler:
+        layer = linear(scheme, columns=29_568)
+        for tokens in (1, 16, 180):
+            layer.add_to_residual(empty(tokens, 29_568, dtype=torch.bfloat16), empty(tokens, 14_336))
+    for kernel in compiler.kernels:
+        assert kernel.metadata.shared <= SHARED_BYTES[89]
+        assert machine_code(kernel, tmp_path)[1]["STACK"] == 0

@@ -24,6 +24,7 @@ def conversation(model, batch):
     passes = [[Step(0, 0, TOKENS[:20], 20)], [Step(0, 20, TOKENS[20:21], 1)], [Step(1, 0, [3], 1)]]
     if batch:
         passes.append([Step(1, 1, [4], 1), Step(0, 9, [7], 1)])
+        passes.append([Step(0, 10, [5, 6], 2, drafted=1)])  # The same graph checks a guess.
     return np.concatenate([model._decoder.forward(steps) for steps in passes])
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from quantui.backends.cuda import agreement, decoder, linear
+from quantui.backends.cuda import agreement, decoder
 from quantui.backends.cuda.gpu_stage import GpuStage
 from quantui.backends.cuda.parts import inseparable_runs
 from quantui.backends.cuda.placement import Share, place, planned_demand
@@ -13,7 +13,6 @@ from quantui.backends.cuda.support import model_obstacle
 from quantui.backends.cuda.weights import StoredWeights
 from quantui.backends.decoder import Step
 from quantui.backends.opening import open_decoder
-from quantui.backends.slab_linear import SlabLinear
 from quantui.core.errors import QuantUIError
 from quantui.formats.reader import Checkpoint
 from quantui.hardware.gpu import Gpu
@@ -31,15 +30,6 @@ def every_case(*quick):
 def family(tiny_model, monkeypatch):
     monkeypatch.setattr(decoder, "kernel_problem", lambda device: "")
     return lambda name: tiny_model(CASES[name].model_type, **CASES[name].settings)
-
-
-@pytest.fixture
-def in_float32(monkeypatch):
-    """Nothing but rounding is then left. Loading is spared its own trial."""
-    monkeypatch.setattr(linear, "ACTIVATIONS", torch.float32)
-    monkeypatch.setattr(decoder, "_agreeing", lambda backend, *model: backend)
-    monkeypatch.setattr(decoder, "kernel_linears", lambda device: SlabLinear)
-    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
 
 
 def opened(folder):
@@ -92,6 +82,24 @@ def test_a_batch_over_the_cpu_and_a_gpu_may_go_back(gpus, family, in_float32, mo
             assert errors(opened(folder), folder, passes).max() < 1e-4
 
 
+@pytest.mark.parametrize(
+    "name", ["lfm2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("llama", "qwen3_5"))]
+)
+def test_a_slot_goes_on_from_a_copy_of_anothers_bookmark(gpus, family, in_float32, monkeypatch, name):
+    folder = family(name)
+    blocks = running_spec(Checkpoint.open(folder).source).blocks
+    monkeypatch.setattr(decoder, "place", lambda *_: [Share("cpu", 1), Share("cuda:0", blocks - 1)])
+    with gpus():
+        backend = opened(folder)
+        backend.forward([step(0, 0, 6)])
+        backend.bookmark(0)
+        backend.forward([Step(0, 6, [7] * 5, 0)])
+        backend.copy(0, 1, 6)
+        backend.forward([Step(0, 0, [9] * 5, 0)])
+        assert backend.reusable(1, 6) == 6
+        assert errors(backend, folder, [[step(1, 6, 11)]]).max() < 1e-4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma4-edge", "gpt_oss", "qwen3_5_moe", "deepseek_v3", "granite-4"])
 def test_a_quantized_family_in_bf16_is_close_to_the_torch_backend(gpus, family, tiny_quantized, name):
@@ -129,7 +137,7 @@ def test_what_it_cannot_take_is_refused_with_the_reason(family):
 
 
 def test_a_state_is_made_again_when_a_step_goes_back_or_a_pass_fails():
-    rewinder, passes = Rewinder(), []
+    rewinder, passes = Rewinder(pytest.fail), []
 
     def fail(steps):
         raise MemoryError
@@ -147,3 +155,16 @@ def test_a_state_is_made_again_when_a_step_goes_back_or_a_pass_fails():
     rewinder.release(1)
     with pytest.raises(ValueError, match="past the end"):
         rewinder.run([Step(1, 1, [4], 1)], passes.append)
+
+
+def test_going_back_starts_from_a_bookmark_while_its_text_stands():
+    events = []
+    rewinder = Rewinder(events.append)
+    rewinder.run([Step(7, 0, TOKENS[:40], 1)], list)
+    rewinder.bookmark(7)
+    rewinder.run([Step(7, 40, TOKENS[40:60], 1)], list)
+    assert [rewinder.reusable(7, position) for position in (60, 50, 39)] == [60, 40, 0]
+    rewinder.run([Step(7, 50, [1], 1)], events.append)
+    assert events == [7, [Step(7, 40, TOKENS[40:50], 0)], [Step(7, 50, [1], 1)]]
+    rewinder.run([Step(7, 39, [1] * 10, 1)], list)
+    assert rewinder.reusable(7, 45) == 0

@@ -43,7 +43,8 @@ def error(found, expected):
     [
         (IntScheme(2, 64, False), 192),
         (IntScheme(3, 32), 96),
-        (IntScheme(4, 128), 4096 + 128),  # Two turns of the loop, the second nearly empty.
+        (IntScheme(4, 128), 4096 + 128),  # Its tile of chunks is half empty, and so is its last split.
+        (IntScheme(8, 128), 16_384 + 128),  # Too wide for the matrix-vector kernel.
         (IntScheme(4, 32, False), 32),
         (IntScheme(5, 128, False), 256),
         (IntScheme(6, 32), 160),
@@ -54,7 +55,7 @@ def error(found, expected):
 )
 def test_products_are_exact_at_every_width(gpus, scheme, columns):
     stack = Stack([random_weight(scheme, 13, columns, torch.float32)], [torch.randn(13)])
-    for tokens in (1, 7):
+    for tokens in (1, 7, 17):
         inputs, hidden = torch.randn(tokens, columns).bfloat16(), torch.randn(tokens + 1, 13)
         with gpus(true_tiles=True):
             found = hidden.to(GPU)
@@ -64,7 +65,7 @@ def test_products_are_exact_at_every_width(gpus, scheme, columns):
 
 
 @pytest.mark.parametrize("size", [1e-9, 1e15])
-def test_the_denormal_product_holds_for_tiny_and_huge_inputs(gpus, size):
+def test_the_integer_product_holds_for_tiny_and_huge_inputs(gpus, size):
     stack, inputs = Stack([random_weight(IntScheme(4, 128), 8, 128)], [None]), (size * torch.randn(1, 128)).bfloat16()
     with gpus():
         found = torch.zeros(1, 8, device=GPU)

@@ -12,6 +12,7 @@ from quantui.backends.cuda import linear
 from quantui.backends.cuda.attention_kernels import attend, join_splits, rotate_and_cache
 from quantui.backends.cuda.batch import Batch, strided
 from quantui.backends.cuda.linear import Norm
+from quantui.backends.cuda.primitives import overlapping
 from quantui.models.graph import Remember
 
 _SMALLEST_DOT = 16
@@ -44,6 +45,8 @@ class Rotation(NamedTuple):
     table: Tensor
     """[context, turned channels]."""
     neighbours: bool
+    axes: Tensor | None = None
+    """Under M-RoPE, which of a token's places each of the table's channels follows."""
 
 
 class Attention:
@@ -55,10 +58,11 @@ class Attention:
         sinks: Tensor | None = None,
         norms: Sequence[Norm | None] = (),
         rotation: Rotation | None = None,
+        sees_ahead: bool = False,
     ) -> None:
         """`norms` are for each head of the queries, keys and values. They come before the rotation."""
         self._cache, self._heads, self._scale, self._sinks, self._rotation = cache, heads, scale, sinks, rotation
-        self._norms = [*norms, None, None, None][:3]
+        self._norms, self._sees_ahead = [*norms, None, None, None][:3], sees_ahead
         held = cache.held
         # Wider heads leave room in shared memory for fewer queries and keys.
         queries, self._tile_keys = (64, 64) if held.key_dim <= 128 else (64, 32) if held.key_dim <= 256 else (16, 16)
@@ -76,11 +80,13 @@ class Attention:
             for rows, norm in zip([*inputs, None, None], self._norms, strict=False)
             for argument in (*strided(rows), *(norm or (None, 0.0)))
         ]
-        table, neighbours = self._rotation or (None, False)
+        table, neighbours, axes = self._rotation or (None, False, None)
+        each_token = batch.tiles(1) if self._sees_ahead or axes is not None else None
         turning = 0 if table is None else table.shape[1], neighbours
         tile = triton.next_power_of_2(tile_tokens), triton.next_power_of_2(held.key_dim)
+        options = overlapping(queries.device)
         launch = rotate_and_cache[len(tiles), heads + (len(inputs) - 1) * held.heads]
-        launch(*sources, tiles, table, queries, start, context, *sizes, *turning, *tile)
+        launch(*sources, tiles, each_token, table, axes, queries, start, context, *sizes, *turning, *tile, **options)
 
         # A few tokens would leave most of the GPU idle, so their keys are shared out among more programs.
         groups, window = heads // self._sharing, min(held.window or context, context)
@@ -93,13 +99,12 @@ class Attention:
             )
         tile_dim, rest = _dot_size(held.value_dim), _dot_size(held.key_dim - held.value_dim)
         tile_sizes = _dot_size(tile_tokens * self._sharing), self._tile_keys, tile_dim, rest
-        tensors = queries, tiles, self._sinks, parts, log_totals
+        tensors = queries, tiles, each_token if self._sees_ahead else None, self._sinks, parts, log_totals
         launch = attend[len(tiles), groups, splits]
-        launch(
-            *tensors, self._scale, start, context, window, *sizes, has_values, self._sharing, *tile_sizes, num_stages=2
-        )
+        arguments = *tensors, self._scale, start, context, window, *sizes, has_values, self._sharing, *tile_sizes
+        launch(*arguments, num_stages=2, **options)
         if splits > 1:
-            join_splits[tokens * heads,](parts, log_totals, mixed, held.value_dim, splits, tile_dim)
+            join_splits[tokens * heads,](parts, log_totals, mixed, held.value_dim, splits, tile_dim, **options)
         return mixed
 
 

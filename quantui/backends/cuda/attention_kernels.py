@@ -8,11 +8,15 @@ likewise, unless each is the start of its key.
 import triton
 import triton.language as tl
 
+from quantui.backends.cuda.primitives import await_inputs
+
+_FIELDS, _PLACES, _LAST_SEEN = map(tl.constexpr, (9, 5, 8))  # Of a tile.
+
 
 @triton.jit
 def read_tile(tiles, like, MEMORY: tl.constexpr):
     """The address of the cache (0) or the state (1), the first token's position and row, and the number of tokens."""
-    tile = tiles + 5 * tl.program_id(0)
+    tile = tiles + _FIELDS * tl.program_id(0)
     memory = tl.multiple_of(tl.load(tile + 3 + MEMORY).to(like.dtype), 16)
     return memory, tl.load(tile).to(tl.int32), tl.load(tile + 1).to(tl.int32), tl.load(tile + 2).to(tl.int32)
 
@@ -23,6 +27,7 @@ def _move_head(
     gains,
     epsilon,
     rotations,
+    axes,
     position,
     target,
     live,
@@ -31,7 +36,10 @@ def _move_head(
     NEIGHBOURS: tl.constexpr,
     TILE_DIM: tl.constexpr,
 ):
-    """Norms and turns one head of some tokens. `rotations` holds each position's cosines, then its sines."""
+    """Norms and turns one head of some tokens. `rotations` holds each position's cosines, then its sines.
+
+    With `axes`, `position` is the address of each token's places.
+    """
     channel = tl.arange(0, TILE_DIM)[None, :]
     live = live & (channel < DIM)
     own = tl.load(source + channel, live, 0.0).to(tl.float32)
@@ -44,7 +52,9 @@ def _move_head(
             pair, second, partner = channel // 2, channel % 2 == 1, channel ^ 1
         else:
             pair, second, partner = channel % HALF, channel >= HALF, (channel + HALF) % TURNED
-        turned, angle = live & (channel < TURNED), rotations + position * TURNED + pair
+        turned = live & (channel < TURNED)
+        place = position if axes is None else tl.load(position + tl.load(axes + pair, channel < TURNED, 0), turned, 0)
+        angle = rotations + place * TURNED + pair
         other = tl.load(source + partner, turned, 0.0).to(tl.float32)
         if gains is not None:
             other *= factor * tl.load(gains + partner, channel < TURNED, 0.0)
@@ -67,7 +77,9 @@ def rotate_and_cache(
     v_gains,
     v_epsilon,
     tiles,
+    each_token,
     rotations,
+    axes,
     queries,
     start,
     context,
@@ -79,31 +91,35 @@ def rotate_and_cache(
     NEIGHBOURS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_DIM: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):
     """One head: of q into `queries`, or of k or v into the cache. The grid leaves out those that are None."""
+    await_inputs(OVERLAPS)
     cache, position, first_row, count = read_tile(tiles, queries, 0)
     head, token = tl.program_id(1), tl.arange(0, TILE_TOKENS)[:, None]
     row, place, live = (first_row + token).to(tl.int64), (position + token).to(tl.int64), token < count
     keys = cache + start.to(tl.int64) * context * 16
+    at = place if axes is None else each_token + row * _FIELDS + _PLACES
     if head < HEADS:
         source, target = q + row * q_stride + head * KEY_DIM, queries + (row * HEADS + head) * KEY_DIM
-        _move_head(source, q_gains, q_epsilon, rotations, place, target, live, KEY_DIM, TURNED, NEIGHBOURS, TILE_DIM)
+        _move_head(source, q_gains, q_epsilon, rotations, axes, at, target, live, KEY_DIM, TURNED, NEIGHBOURS, TILE_DIM)
     elif head < HEADS + KV_HEADS:
         if k is not None:
             key_head = (head - HEADS).to(tl.int64)
             key, kept = k + row * k_stride + key_head * KEY_DIM, keys + (key_head * context + place) * KEY_DIM
-            _move_head(key, k_gains, k_epsilon, rotations, place, kept, live, KEY_DIM, TURNED, NEIGHBOURS, TILE_DIM)
+            _move_head(key, k_gains, k_epsilon, rotations, axes, at, kept, live, KEY_DIM, TURNED, NEIGHBOURS, TILE_DIM)
     elif v is not None:
         value_head = (head - HEADS - KV_HEADS).to(tl.int64)
         value = v + row * v_stride + value_head * VALUE_DIM
         held = keys + context.to(tl.int64) * (KV_HEADS * KEY_DIM) + (value_head * context + place) * VALUE_DIM
-        _move_head(value, v_gains, v_epsilon, None, place, held, live, VALUE_DIM, 0, False, TILE_DIM)
+        _move_head(value, v_gains, v_epsilon, None, None, at, held, live, VALUE_DIM, 0, False, TILE_DIM)
 
 
 @triton.jit(do_not_specialize=["start", "context", "window"])
 def attend(
     queries,
     tiles,
+    each_token,
     sinks,
     outputs,
     log_totals,
@@ -121,13 +137,16 @@ def attend(
     TILE_KEYS: tl.constexpr,
     TILE_DIM: tl.constexpr,
     TILE_REST: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):
     """A tile's queries of `SHARING` heads with one key head, over one split of the keys, with a running softmax.
 
     `outputs` is [tokens, heads, splits, value size]. With several splits, `log_totals` gets each one's weight. A key's
-    channels past a value's size are scored apart, since a tile's sides are powers of two.
+    channels past a value's size are scored apart, since a tile's sides are powers of two. Given
+    `each_token`'s tile, a query also sees ahead.
     """
     LOG2_E: tl.constexpr = 1.4426950408889634
+    await_inputs(OVERLAPS)
     cache, position, first_row, count = read_tile(tiles, queries, 0)
     first_head, split, splits = tl.program_id(1) * SHARING, tl.program_id(2), tl.num_programs(2)
     query, channel = tl.arange(0, TILE_QUERIES), tl.arange(0, TILE_DIM)[None, :]
@@ -145,9 +164,13 @@ def attend(
     values = cache + context.to(tl.int64) * (KV_HEADS * KEY_DIM) + kv_head.to(tl.int64) * context * VALUE_DIM
 
     earliest = tl.maximum(position - window + 1, 0)
-    share = tl.cdiv(position + count - earliest, splits * TILE_KEYS) * TILE_KEYS
+    last_seen, seen = position + token, position + count
+    if each_token is not None:
+        last_seen = tl.load(each_token + (first_row + token) * _FIELDS + _LAST_SEEN, token < count, 0).to(tl.int32)
+        seen = tl.max(last_seen) + 1
+    share = tl.cdiv(seen - earliest, splits * TILE_KEYS) * TILE_KEYS
     begin = earliest + split * share
-    end = tl.minimum(begin + share, position + count)
+    end = tl.minimum(begin + share, seen)
     highest = tl.full((TILE_QUERIES,), -1e30, tl.float32)  # Finite, or a query with no key here would give NaN.
     total = tl.zeros((TILE_QUERIES,), tl.float32)
     if sinks is not None:  # The first split takes each as a key with no value.
@@ -163,7 +186,9 @@ def attend(
             others = tl.load(keys + place * KEY_DIM + rest, cached & (rest < KEY_DIM), 0.0)
             scores = tl.dot(asked_rest, tl.trans(others), scores)
         age = (position + token)[:, None] - key[None, :]
-        scores = tl.where((age >= 0) & (age < window), scores * (scale * LOG2_E), float("-inf"))
+        scores = tl.where(
+            (key[None, :] <= last_seen[:, None]) & (age < window), scores * (scale * LOG2_E), float("-inf")
+        )
         raised = tl.maximum(highest, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
         total = total * fade + tl.sum(weights, 1)
@@ -179,7 +204,16 @@ def attend(
 
 
 @triton.jit
-def join_splits(parts, log_totals, outputs, HEAD_DIM: tl.constexpr, SPLITS: tl.constexpr, TILE_DIM: tl.constexpr):
+def join_splits(
+    parts,
+    log_totals,
+    outputs,
+    HEAD_DIM: tl.constexpr,
+    SPLITS: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+):
+    await_inputs(OVERLAPS)
     vector, channel = tl.program_id(0), tl.arange(0, TILE_DIM)
     part = vector * SPLITS + tl.arange(0, SPLITS)
     logs = tl.load(log_totals + part)

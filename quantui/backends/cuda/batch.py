@@ -1,8 +1,8 @@
 """Tells the kernels which sequences a pass holds, and where each one's memory is.
 
 They read this from a table of tiles, each a run of one sequence's tokens. So one CUDA graph serves any positions and
-any slots. A tile is: its first token's position, that token's row in the pass, the number of tokens, and the addresses
-of the slot's cache and of its state.
+any slots. A tile is: its first token's position, that token's row in the pass, the number of tokens, the addresses of
+the slot's cache and of its state, and how its first token is `Placed`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantui.backends.decoder import Step
+from quantui.backends.cuda.pictures import Placed, as_text
+from quantui.backends.decoder import MOST_DRAFTED, Step
+
+_FEW_TOKENS = MOST_DRAFTED + 1  # So that guesses are checked by a CUDA graph too.
 
 
 class Memory(NamedTuple):
@@ -24,10 +27,16 @@ class Memory(NamedTuple):
 
 
 class Batch:
-    def __init__(self, steps: Sequence[Step], slots: Mapping[int, Memory], device: torch.device) -> None:
+    def __init__(
+        self, steps: Sequence[Step], slots: Mapping[int, Memory], device: torch.device, placed: Sequence[Placed] = ()
+    ) -> None:
+        self._placed = placed or as_text(steps)
         self._steps, self._slots, self._device = steps, slots, device
         self._longest = max(len(step.tokens) for step in steps)
-        self.decoding = self._longest == 1
+        self.tokens = sum(len(step.tokens) for step in steps)
+        few = self.tokens <= _FEW_TOKENS and not any(slots[step.slot].state.numel() for step in steps)
+        self.decoding = self._longest == 1 or few
+        """Whether each token is a tile, so that the launches depend on nothing but the number of tokens."""
         self._tables: dict[int, Tensor] = {}
 
     def tiles(self, most_tokens: int | None = None) -> Tensor:
@@ -37,8 +46,9 @@ class Batch:
             self._tables[size] = self.table(size).to(self._device)
         return self._tables[size]
 
-    def positions(self) -> Tensor:
-        return self.tiles(1)[:, 0]
+    def places(self) -> Tensor:
+        """[tokens, 3]."""
+        return self.tiles(1)[:, 5:8]
 
     def table(self, size: int) -> Tensor:
         """On the CPU."""
@@ -46,7 +56,8 @@ class Batch:
         for slot, position, tokens, *_ in self._steps:
             addresses = [each.data_ptr() for each in self._slots[slot]]
             for first in range(0, len(tokens), size):
-                tiles.append((position + first, row + first, min(size, len(tokens) - first), *addresses))
+                count = min(size, len(tokens) - first)
+                tiles.append((position + first, row + first, count, *addresses, *self._placed[row + first]))
             row += len(tokens)
         return torch.tensor(tiles)
 

@@ -1,7 +1,8 @@
 """The `cuda` backend: a model's blocks in stages, each on the device that the placement gives it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 
 import numpy as np
@@ -15,6 +16,7 @@ from quantui.backends.cuda.graphs import Recorder
 from quantui.backends.cuda.int4 import KernelChooser
 from quantui.backends.cuda.linear import TOKENS_FOR_EACH_KERNEL, Norm, TritonLinear
 from quantui.backends.cuda.parts import Part, block_count
+from quantui.backends.cuda.pictures import Placer
 from quantui.backends.cuda.placement import CPU, Share, demand, place, state_floats
 from quantui.backends.cuda.plain import norm_gains, read
 from quantui.backends.cuda.rewinding import Rewinder
@@ -22,6 +24,7 @@ from quantui.backends.cuda.selftest import kernel_problem
 from quantui.backends.cuda.support import NOT_RUN_ON_HARDWARE, model_obstacle, usable_gpus
 from quantui.backends.cuda.weights import Stack, StoredWeights
 from quantui.backends.decoder import MOST_DRAFTED, Logits, Step, check_steps
+from quantui.backends.footprint import PROMPT_CHUNK
 from quantui.backends.in_torch import kernel_linears
 from quantui.backends.slab_linear import SlabLinear
 from quantui.core.errors import QuantUIError
@@ -53,7 +56,8 @@ class CudaDecoder:
         self._norm = Norm(norm_gains(norm, weights).to(self._device), norm.epsilon)
         self._head, self._logit_cap = TritonLinear(Stack([weights.head(graph)], [None]), self._device), graph.logit_cap
         self._tables, self._vocab, self._context = weights.tables(graph), graph.head.shape[0], weights.context
-        self._rewinder = Rewinder() if any(map(state_floats, graph.nodes)) else None
+        self._placer = Placer()
+        self._rewinder = Rewinder(self._restore) if any(map(state_floats, graph.nodes)) else None
         self.most_drafted = 0 if self._rewinder else MOST_DRAFTED
         self.stages: list[CpuStage | GpuStage] = []
         for share, end in zip(shares, accumulate(share.blocks for share in shares), strict=True):
@@ -65,21 +69,19 @@ class CudaDecoder:
 
     @torch.no_grad()
     def forward(self, steps: Sequence[Step]) -> Logits:
-        check_steps(steps, self._context, self._vocab)
+        check_steps(steps, self._context, self._vocab, self._head.columns)
         ends = np.cumsum([len(step.tokens) for step in steps])
         rows = [row for step, end in zip(steps, ends, strict=True) for row in range(end - step.outputs, end)]
-        try:
+        with _explaining_full_gpu():
             hidden = self._rewinder.run(steps, self._advance) if self._rewinder else self._advance(steps)
             with torch.cuda.device(self._device):
                 logits = self._head.forward(hidden if len(rows) == len(hidden) else hidden[rows], self._norm)
                 if cap := self._logit_cap:
                     logits.div_(cap).tanh_().mul_(cap)
-                return logits.cpu().numpy()
-        except torch.OutOfMemoryError:
-            less = remedy(command="the context or the batch size", page="Longest conversation in Chat settings")
-            raise QuantUIError(
-                f"The GPU ran out of memory. Close other programs that use it, or lower {less}."
-            ) from None
+                # Not blocking pins the memory, which is faster. torch never frees it, so a long text does without.
+                logits = logits.to("cpu", non_blocking=len(rows) < PROMPT_CHUNK)
+                torch.cuda.synchronize()
+                return logits.numpy()
 
     def rescore(self, row: int, tokens: Sequence[int]) -> None:
         """The head is not rounded."""
@@ -87,19 +89,50 @@ class CudaDecoder:
     def reusable(self, slot: int, position: int) -> int:
         return self._rewinder.reusable(slot, position) if self._rewinder else position
 
+    def copy(self, source: int, target: int, position: int) -> None:
+        self.release(target)
+        with _explaining_full_gpu():
+            for stage in self.stages:
+                stage.copy(source, target)
+        self._placer.copy(source, target)
+        if self._rewinder:
+            self._rewinder.copy(source, target)
+
+    def bookmark(self, slot: int) -> None:
+        if self._rewinder:
+            with _explaining_full_gpu():
+                for stage in self.stages:
+                    stage.bookmark(slot)
+            self._rewinder.bookmark(slot)
+
     def release(self, slot: int) -> None:
         for stage in self.stages:
             stage.release(slot)
+        self._placer.release(slot)
         if self._rewinder:
             self._rewinder.release(slot)
+
+    def _restore(self, slot: int) -> None:
+        for stage in self.stages:
+            stage.restore(slot)
 
     def _advance(self, steps: Sequence[Step]) -> Tensor:
         """What the final norm reads."""
         tokens = [token for step in steps for token in step.tokens]
         rows = {number: table(tokens) for number, table in self._tables.items()}
+        placed = [each for step in steps for each in self._placer.place(step)]
         for stage in self.stages:
-            rows |= stage.run(rows, steps)
+            rows |= stage.run(rows, steps, placed)
         return read(rows, self._last_row)
+
+
+@contextmanager
+def _explaining_full_gpu() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        less = remedy(command="the context or the batch size", page="Longest conversation in Chat settings")
+        raise QuantUIError(f"The GPU ran out of memory. Close other programs that use it, or lower {less}.") from None
 
 
 def open_cuda(checkpoint: Checkpoint, context: int, threads: int, on_step: OnStep) -> CudaDecoder | str:

@@ -11,6 +11,7 @@ from quantui.backends.cuda import linear
 from quantui.backends.cuda.batch import Batch, Memory
 from quantui.backends.cuda.graphs import Recorder
 from quantui.backends.cuda.parts import Part
+from quantui.backends.cuda.pictures import Placed
 from quantui.backends.cuda.program import Choose, Program
 from quantui.backends.cuda.weights import Weights
 from quantui.backends.decoder import Step
@@ -43,31 +44,46 @@ class GpuStage:
             self.program = Program(part, weights, device, choose, on_block)
             torch.cuda.empty_cache()  # What repacking left, which another model in another process may need.
         self._slots: dict[int, Memory] = {}
+        self._bookmarked: dict[int, Tensor] = {}
+        """States."""
         self._recorder = Recorder(device)
         self._replays: dict[int, _CapturedStep] = {}
         self.graph_problem = ""
 
-    def run(self, rows: Mapping[int, Tensor], steps: Sequence[Step]) -> _Rows:
+    def run(self, rows: Mapping[int, Tensor], steps: Sequence[Step], placed: Sequence[Placed] = ()) -> _Rows:
         """The rows that this part keeps. They last until the next call."""
         for slot in {step.slot for step in steps} - self._slots.keys():
             cache = torch.empty(self.program.cache_elements, dtype=linear.ACTIVATIONS, device=self._device)
             self._slots[slot] = Memory(cache, torch.empty(self.program.state_floats, device=self._device))
         # By way of the host, since on some boards a copy between two GPUs silently gives nonsense.
-        given, batch = {number: rows[number].cpu() for number in self._given}, Batch(steps, self._slots, self._device)
+        given = {number: rows[number].cpu() for number in self._given}
+        batch = Batch(steps, self._slots, self._device, placed)
         with torch.cuda.device(self._device):
-            if batch.decoding and len(steps) in self._replays:
-                return self._replay(self._replays[len(steps)], given, batch)
+            if batch.decoding and batch.tokens in self._replays:
+                return self._replay(self._replays[batch.tokens], given, batch)
             if not batch.decoding or self.graph_problem:
                 return self.program(self._on_device(given), batch)
             # To repeat a step rewrites the same rows of a cache, but would move a state on.
             slots = {step.slot: self._slots[step.slot] for step in steps}
             spares = {slot: Memory(cache, state.clone()) for slot, (cache, state) in slots.items()}
             kept = self.program(self._on_device(given), batch)
-            self._record(given, Batch(steps, spares, self._device), kept)
+            self._record(given, Batch(steps, spares, self._device, placed), kept)
             return kept
+
+    def copy(self, source: int, target: int) -> None:
+        self._slots[target] = Memory(*(each.clone() for each in self._slots[source]))
+        if source in self._bookmarked:
+            self._bookmarked[target] = self._bookmarked[source]
+
+    def bookmark(self, slot: int) -> None:
+        self._bookmarked[slot] = self._slots[slot].state.clone()
+
+    def restore(self, slot: int) -> None:
+        self._slots[slot].state.copy_(self._bookmarked[slot])
 
     def release(self, slot: int) -> None:
         self._slots.pop(slot, None)
+        self._bookmarked.pop(slot, None)
 
     def _on_device(self, rows: _Rows) -> _Rows:
         return {number: row.to(self._device) for number, row in rows.items()}
@@ -80,9 +96,9 @@ class GpuStage:
         return replay.kept
 
     def _record(self, given: _Rows, batch: Batch, expected: _Rows) -> None:
-        """Keep a graph for this batch size if it repeats the step just taken."""
+        """Keep a graph for this number of tokens if it repeats the step just taken."""
         try:
-            inputs, tiles, kept = self._on_device(given), batch.tiles(), _Rows()
+            inputs, tiles, kept = self._on_device(given), batch.tiles(1), _Rows()
             earlier = next((replay.graph for replay in self._replays.values()), None)
             graph = self._recorder.capture(lambda: kept.update(self.program(inputs, batch)), earlier)
             self._replay(replay := _CapturedStep(graph, inputs, tiles, kept), given, batch)

@@ -9,8 +9,10 @@ import torch
 import triton
 from torch import Tensor
 
-from quantui.backends.cuda.linear_kernels import matrix_product, rms_norm, vector_product
+from quantui.backends.cuda.linear_kernels import matrix_product, rms_norm
 from quantui.backends.cuda.placement import shared_scheme, stored_bits
+from quantui.backends.cuda.primitives import multiprocessors, overlapping
+from quantui.backends.cuda.vector_kernel import vector_product
 from quantui.backends.cuda.weights import Stack, scheme_of
 from quantui.core.scheme import GROUP_SIZES
 from quantui.core.weights import QuantizedWeight
@@ -21,8 +23,10 @@ ACTIVATIONS = torch.bfloat16
 _VECTOR_TOKENS = 4
 _SMALL_BATCH = 16
 TOKENS_FOR_EACH_KERNEL = (1, _VECTOR_TOKENS + 1, _SMALL_BATCH + 1)
-_VECTOR_ROWS, _VECTOR_WARPS = 8, 4
-_VECTOR_REGISTERS = 128  # So that four programs fit a multiprocessor. Unasked, some compilers take a few more.
+_VECTOR_ROWS = 4
+_VECTOR_WARPS, _VECTOR_REGISTERS = 16, 128  # On one multiprocessor, whose registers they then fill.
+_MOST_CHUNKS = 1024  # Of 16 bytes, in a row whose token fits in registers.
+_STAGE_BYTES = 32 << 10  # Three must fit in the shared memory of any GPU.
 _SLAB_WEIGHTS = 1 << 25
 
 
@@ -34,7 +38,8 @@ class Norm(NamedTuple):
         hidden = hidden.contiguous()
         normed, columns = torch.empty_like(hidden, dtype=ACTIVATIONS), hidden.shape[1]
         tile = triton.next_power_of_2(columns)
-        rms_norm[len(hidden),](hidden, *self, normed, columns, tile, num_warps=8 if tile > 2048 else 4)
+        options = overlapping(hidden.device) | {"num_warps": 8 if tile > 2048 else 4}
+        rms_norm[len(hidden),](hidden, *self, normed, columns, tile, **options)
         return normed
 
 
@@ -57,10 +62,10 @@ class Choices(NamedTuple):
     """With `order`, what the kernel for many tokens needs."""
 
     @classmethod
-    def of(cls, chosen: Tensor, experts: int) -> "Choices":
-        """From [tokens, experts of each], without waiting for the GPU."""
+    def of(cls, chosen: Tensor, experts: int, wide: bool = False) -> "Choices":
+        """From [tokens, experts of each], without waiting for the GPU. `wide` is whether any of their linears is."""
         numbers = chosen.int().flatten()
-        if len(chosen) <= _VECTOR_TOKENS:
+        if len(chosen) <= _VECTOR_TOKENS and not wide:
             return cls(len(chosen), numbers)
         ascending, order = numbers.sort()
         every = torch.arange(experts + 1, dtype=torch.int32, device=chosen.device)
@@ -82,10 +87,12 @@ class TritonLinear:
             half = all(isinstance(part, Tensor) and part.dtype == torch.float16 for part in stack.parts)
             dtype = torch.float16 if half else ACTIVATIONS
         else:
-            self._planes, self._group, dtype = 32 // stored_bits(scheme), scheme.group_size, torch.int32
+            self._planes, self._group, dtype = 16 // stored_bits(scheme), scheme.group_size, torch.int16
             self.scales = torch.empty(all_rows, self.columns // self._group, device=device)
             self.zeros = None if scheme.symmetric else torch.empty_like(self.scales, dtype=torch.uint8)
         self.words = torch.empty(all_rows, self.columns // self._planes, dtype=dtype, device=device)
+        self.wide = self.words.shape[1] > 8 * _MOST_CHUNKS
+        """Whether even one token takes the kernel for many."""
         has_bias = any(bias is not None for bias in stack.biases)
         self.bias = torch.zeros(all_rows, device=device) if has_bias else None
         for part, bias, rows in zip(stack.parts, stack.biases, _row_ranges(stack), strict=True):
@@ -96,11 +103,12 @@ class TritonLinear:
                 self._fill(_as_slice(rows[slab]), some.to(device))
         if self.scales is not None and torch.equal(self.scales.half().float(), self.scales):
             self.scales = self.scales.half()
+        torch.cuda.synchronize(device)  # A kernel reads its weights without waiting for those before it.
 
     def codes(self, rows: slice) -> Tensor:
         """uint8, in the columns' own order."""
-        planes = self.words[rows].view(torch.uint8).unflatten(1, (self.columns // self._group, -1, 4))
-        if self._planes == 8:
+        planes = self.words[rows].view(torch.uint8).unflatten(1, (self.columns // self._group, -1, 2))
+        if self._planes == 4:
             planes = torch.stack([planes & 15, planes >> 4], dim=-1).flatten(-2)
         return planes.mT.flatten(1)
 
@@ -125,26 +133,29 @@ class TritonLinear:
             *(self.rows, self.columns, self._planes, self._group, self.scheme.mid_code if self.scheme else 0),
             *(None if curve is None else int(curve), len(outputs) // len(inputs)),
         )
-        inputs = inputs.contiguous()
-        if tokens > _VECTOR_TOKENS:
-            rows, batch, warps = _matrix_tile(tokens)
+        inputs, options = inputs.contiguous(), overlapping(inputs.device)
+        if tokens > _VECTOR_TOKENS or self.wide:
+            rows, batch, splits, warps, stages = _matrix_tile(tokens, self._group, self._planes)
             launch = matrix_product[triton.cdiv(tokens, batch), triton.cdiv(self.rows, rows), self.experts]
             inputs = norm(inputs) if norm else inputs.to(ACTIVATIONS)
-            launch(inputs, tokens, order, bounds, *shared, rows, batch, num_warps=warps)
+            arguments = inputs, tokens, order, bounds, *shared, rows, batch, splits
+            launch(*arguments, num_warps=warps, num_stages=stages, **options)
         else:
-            warps = min(_VECTOR_WARPS, triton.next_power_of_2(triton.cdiv(self.words.shape[1], 4 * 32)))
-            launch = vector_product[len(outputs), triton.cdiv(self.rows, _VECTOR_ROWS)]
-            arguments = inputs, *(norm or (None, 0.0)), chosen, *shared, _VECTOR_ROWS, 32 * warps
-            launch(*arguments, num_warps=warps, maxnreg=_VECTOR_REGISTERS)
+            chunks = triton.next_power_of_2(max(32, self.words.shape[1] // 8))
+            rows, warps, resident, registers = _vector_tile(chunks)
+            programs = triton.cdiv(multiprocessors(inputs.device) * resident, len(outputs))
+            launch = vector_product[len(outputs), min(programs, triton.cdiv(self.rows, rows))]
+            arguments = inputs, *(norm or (None, 0.0)), chosen, *shared, rows, chunks
+            launch(*arguments, num_warps=warps, num_stages=1, maxnreg=registers, **options)
 
     def _fill(self, rows: slice, weight: QuantizedWeight | Tensor) -> None:
         if self.scales is None or isinstance(weight, Tensor):
             self.words[rows] = weight if isinstance(weight, Tensor) else weight.dequantize()
             return
         planes = weight.codes().unflatten(1, (-1, self._planes, self._group // self._planes)).mT
-        if self._planes == 8:
+        if self._planes == 4:
             planes = planes[..., 0::2] | planes[..., 1::2] << 4
-        self.words[rows] = planes.flatten(1).contiguous().view(torch.int32)
+        self.words[rows] = planes.flatten(1).contiguous().view(torch.int16)
         repeats = weight.scheme.group_size // self._group
         self.scales[rows] = weight.scales.repeat_interleave(repeats, 1)
         if self.zeros is not None:
@@ -158,9 +169,19 @@ def slabs(rows: int, columns: int) -> list[slice]:
     return [slice(first, first + step) for first in range(0, rows, step)]
 
 
-def _matrix_tile(tokens: int) -> tuple[int, int, int]:
-    """Rows, tokens and warps. A small batch is bound by memory, so it takes narrow tiles to fill the GPU."""
-    return (32, _SMALL_BATCH, 2) if tokens <= _SMALL_BATCH else (64, 64, 4)
+def _vector_tile(chunks: int) -> tuple[int, int, int, int]:
+    """Rows, warps, programs on each multiprocessor, and registers."""
+    warps = min(_VECTOR_WARPS, triton.cdiv(chunks, 32))
+    return _VECTOR_ROWS // triton.cdiv(chunks, 32 * warps), warps, _VECTOR_WARPS // warps, _VECTOR_REGISTERS
+
+
+def _matrix_tile(tokens: int, group: int, planes: int) -> tuple[int, int, int, int, int]:
+    """Rows, tokens, splits, warps and stages. A small batch is bound by memory, so it takes narrow tiles."""
+    if tokens > _SMALL_BATCH:
+        return 64, 64, 1, 4, 3
+    split_bytes = group * (32 * 2 // planes + _SMALL_BATCH * ACTIVATIONS.itemsize)
+    splits = max(count for count in (1, 2, 4, 8) if count * split_bytes <= _STAGE_BYTES)
+    return 32, _SMALL_BATCH, splits, splits, 3
 
 
 def _row_ranges(stack: Stack) -> Sequence[range]:

@@ -133,9 +133,9 @@ def demand(graph: Graph, scheme_of: SchemeOf, context: int) -> Demand:
             value.width for each, inputs, *_ in nodes if isinstance(each, Remember) for value in inputs
         )
         state = 4 * sum(map(state_floats, nodes))
-        # A step is recorded on a copy of the state.
-        vram = sum(matrix.vram_bytes for matrix in matrices) + 2 * cache + 2 * state
-        ram = sum(matrix.ram_bytes for matrix in matrices) + 4 * cache + state
+        # A step is recorded on a copy of the state, and a bookmark is another.
+        vram = sum(matrix.vram_bytes for matrix in matrices) + 2 * cache + 3 * state
+        ram = sum(matrix.ram_bytes for matrix in matrices) + 4 * cache + 2 * state
         runs.append(Run(len(run), round(_ROUNDING * vram), ram))
         loading = max([loading, *(matrix.loading_bytes for matrix in matrices)])
     vocab, hidden = graph.head.shape

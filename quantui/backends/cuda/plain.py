@@ -70,6 +70,15 @@ def gated(activation: Activation, gate: Tensor, x: Tensor) -> Tensor:
     return gate * torch.sigmoid(alpha * gate) * (x.clamp(-limit, limit) + 1)
 
 
+def turn_axes(turns: graph.Turns, width: int) -> Tensor:
+    """Which of a token's places each channel of the node's row follows."""
+    return torch.tensor(2 * turns.axes or (0,) * width)
+
+
+def turns_at(table: Tensor, axes: Tensor, places: Tensor) -> Tensor:
+    return table.gather(0, places[:, axes])
+
+
 def _norm(gains: Tensor, epsilon: float, x: Tensor) -> Tensor:
     return rms_norm(x.unflatten(1, (-1, len(gains))), gains.shape, gains, epsilon).flatten(1)
 

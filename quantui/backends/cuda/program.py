@@ -19,7 +19,7 @@ from quantui.backends.cuda.batch import Batch
 from quantui.backends.cuda.linear import Choices, Linear, Norm, TritonLinear
 from quantui.backends.cuda.parts import Part, expert_weights
 from quantui.backends.cuda.placement import state_floats
-from quantui.backends.cuda.plain import norm_gains, plain_operation, read
+from quantui.backends.cuda.plain import norm_gains, plain_operation, read, turn_axes, turns_at
 from quantui.backends.cuda.recurrence import convolve, recur
 from quantui.backends.cuda.weights import Stack, Weights
 from quantui.models import graph
@@ -80,7 +80,7 @@ class _Lowering:
         self.cache_elements = self.state_floats = 0
         self._stacked: dict[int, Value] = {}
         """Where each linear's row lies in its stack's."""
-        self._rotations: dict[int, Tensor] = {}
+        self._rotations: dict[int, Rotation] = {}
         self._caches: dict[int, Cache] = {}
         readers = Counter([*part.kept, *(value.node for node in part.nodes.values() for value in node.inputs)])
         self._added = {
@@ -99,8 +99,10 @@ class _Lowering:
         operation, inputs, width, _ = node
         match operation:
             case graph.Turns():
-                self._rotations[number] = table = self._weights.rotations(operation, width).to(self._device)
-                self._emit(number, (), lambda batch: table[batch.positions()])
+                table = self._weights.rotations(operation, width).to(self._device)
+                axes = turn_axes(operation, width).to(self._device)
+                self._rotations[number] = Rotation(table, neighbours=False, axes=axes if operation.axes else None)
+                self._emit(number, (), lambda batch: turns_at(table, axes, batch.places()))
             case graph.Linear():
                 if number not in self._added and number not in self._stacked:
                     self._stack_linears(inputs[0])
@@ -192,7 +194,8 @@ class _Lowering:
         sizes = held.key_dim, held.key_dim, held.value_dim
         inputs, norms = zip(*map(self._before_norm, [*turned, *new[1:]], sizes), strict=True)
         sinks, heads = self._floats(attend.sinks) if attend.sinks else None, queries.width // held.key_dim
-        self._emit(row, inputs, Attention(self._caches[remembered.node], heads, attend.scale, sinks, norms, rotation))
+        cache = self._caches[remembered.node]
+        self._emit(row, inputs, Attention(cache, heads, attend.scale, sinks, norms, rotation, attend.sees_ahead))
 
     def _before_rotation(self, values: list[Value], size: int) -> tuple[list[Value], Rotation | None]:
         """The kernel turns queries and keys alike, or neither."""
@@ -202,7 +205,7 @@ class _Lowering:
         unturned, turns = zip(*(self._nodes[value.node].inputs for value in values), strict=True)
         if len(set(turns)) > 1:
             return values, None
-        return list(unturned), Rotation(self._rotations[turns[0].node], rotate.neighbours)
+        return list(unturned), self._rotations[turns[0].node]._replace(neighbours=rotate.neighbours)
 
     def _floats(self, floats: Floats) -> Tensor:
         return self._weights.floats(floats).contiguous().to(self._device)
@@ -219,6 +222,6 @@ def _add(layer: Linear, share: float, batch: Batch, hidden: Tensor, x: Tensor) -
 
 def _mix(gate_up: TritonLinear, down: TritonLinear, batch: Batch, x: Tensor, route: Tensor) -> Tensor:
     chosen, shares = route.chunk(2, dim=1)
-    choices = Choices.of(chosen, down.experts)
+    choices = Choices.of(chosen, down.experts, gate_up.wide or down.wide)
     outputs = down.forward(gate_up.forward(x, choices=choices), choices=choices)
     return (outputs.unflatten(0, shares.shape) * shares[..., None]).sum(1)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from quantui.backends.cuda.parts import ExpertWeight, expert_weights
+from quantui.backends.cuda.pictures import look_up
 from quantui.backends.cuda.placement import shared_scheme
 from quantui.backends.positions import rope_frequencies
 from quantui.core.ggml_types import GgmlScheme
@@ -70,7 +72,9 @@ class StoredWeights:
     def tables(self, graph: Graph) -> dict[int, Callable[[list[int]], Tensor]]:
         """What gives each lookup's rows. The tables stay in their files."""
         return {
-            number: row_reader(self._checkpoint, self._stored.module(each.table), each.table.shape)
+            number: partial(
+                look_up, each, row_reader(self._checkpoint, self._stored.module(each.table), each.table.shape)
+            )
             for number, (each, *_) in enumerate(graph.nodes)
             if isinstance(each, Lookup)
         }
