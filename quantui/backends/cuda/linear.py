@@ -138,8 +138,19 @@ class TritonLinear:
             rows, batch, splits, warps, stages = _matrix_tile(tokens, self._group, self._planes)
             launch = matrix_product[triton.cdiv(tokens, batch), triton.cdiv(self.rows, rows), self.experts]
             inputs = norm(inputs) if norm else inputs.to(ACTIVATIONS)
-            arguments = inputs, tokens, order, bounds, *shared, rows, batch, splits
-            launch(*arguments, num_warps=warps, num_stages=stages, **options)
+            launch(
+                inputs,
+                tokens,
+                order,
+                bounds,
+                *shared,
+                rows,
+                batch,
+                splits,
+                num_warps=warps,
+                num_stages=stages,
+                **options,
+            )
         else:
             chunks = triton.next_power_of_2(max(32, self.words.shape[1] // 8))
             rows, warps, resident, registers = _vector_tile(chunks)

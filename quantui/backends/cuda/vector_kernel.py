@@ -1,5 +1,6 @@
-# mypy: disable-error-code="import-untyped,import-not-found,no-untyped-def"
+# mypy: disable-error-code="import-untyped,import-not-found,no-untyped-def,assignment,misc"
 # ruff: noqa: RUF005
+# Triton builds tuples by adding to them, which neither checker expects.
 """The Triton kernel for a linear layer and one token. `linear_kernels` describes the weights' layout."""
 
 import triton
