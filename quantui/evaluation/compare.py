@@ -100,12 +100,12 @@ class Contest:
         self._free = available_memory() + IMPORT_BYTES + vram  # This process has made its imports.
         self._figures = {each.name: self._sized(each) for each in everyone}
 
-    def run(self, on_figures: Callable[[Compared], None]) -> Compared:
-        """`on_figures` gets all that is known so far, whenever that grows."""
+    def run(self, on_figures: Callable[[Compared], None], folder: Path | None = None) -> Compared:
+        """`on_figures` gets all that is known so far, whenever that grows. Activations may wait in `folder`."""
         self._on_figures = on_figures
         self._note(self._original, kl=0.0, top1=1.0)
         home().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=home()) as scratch:
+        with tempfile.TemporaryDirectory(dir=folder or home()) as scratch:
             store = Store(Path(scratch), available_memory() // 4, _CPU)
             for entrant, text in zip(self._entrants, self._texts, strict=True):
                 with self._turn_of(entrant):

@@ -29,6 +29,10 @@ _PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,59}|[1-9][0-9]{0,2}(?:,[0-9]{3}
 _DIGIT = re.compile(r"-?\d")
 _NUMBER_STARTS = r"(?<![\p{Cased}\d]|\d,|(?<!\p{Cased})\.|(?<![\p{Cased}\d)])-\p{Sc}?)"
 _INVISIBLE = regex.compile(r"\p{Cf}")
+_FRACTION = re.compile(r"(?<![\d/])\d{1,3}/\d{1,3}(?![\d/])")
+_CHOICE = re.compile(r"([A-Z])\.?")
+_LETTER = regex.compile(r"(?<![\p{Cased}\d]|\w['’])[A-Z](?![\p{Cased}\d]|['’]\w)")
+_WORD_OF_ONE_LETTER = regex.compile(r"(?:(?<=(?:^|[.!?\n])\s{0,4})A|\bI) (?!is\b)(?=\p{Ll})")  # As in "A whale".
 _PADDED = re.compile(r"0\d")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _TYPOGRAPHY = str.maketrans("‘’“”−–‐⁄", "''\"\"---/")
@@ -68,11 +72,14 @@ def _texts(cell: Any) -> list[str]:
 
 
 def _contains(answer: str, text: str) -> bool:
+    if letter := _CHOICE.fullmatch(answer):
+        return letter[1] in _LETTER.findall(_WORD_OF_ONE_LETTER.sub("", text))
     answer, text = _folded(answer), _folded(text)
     if _PLAIN_NUMBER.fullmatch(answer):
         found = (each for each in _NUMBER.finditer(text) if not _PADDED.match(each["digits"]))
         if any(_value(each) == Fraction(answer.replace(",", "")) for each in found):
             return True
+        text = _FRACTION.sub("", text)  # Its parts are no numbers of their own, unlike a date's.
     answer = answer.removesuffix(".") or answer
     # Only scripts with case are sure to put spaces between words.
     before = _NUMBER_STARTS if _DIGIT.match(answer) else r"(?<!\p{Cased})" * _is_cased(answer[0])
@@ -98,7 +105,7 @@ def _value(number: regex.Match[str]) -> Fraction:
 
 def _numbers_in(text: str) -> list[regex.Match[str]]:
     # Before folding, which would make 32 of 3².
-    plain = regex.sub(r"[²³¹⁰-⁹]+", " ", _LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ","))
+    plain = regex.sub(r"[²³¹⁰-⁹]+", " ", _LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ",").replace("\\!", ""))
     return list(_NUMBER.finditer(_folded(plain)))
 
 

@@ -141,6 +141,11 @@ class _Reader:
         prompt, expected = take(*_PROMPT, required=True), take(*_EXPECTED, required=True)
         messages = self._messages(where, prompt, [take(name) for name in columns.INPUTS], take(*columns.SYSTEM))
         match, tools = self._row_match(where, take("match")), self._row_tools(where, take(*columns.TOOLS))
+        if match in ("contains", "exact") and isinstance(expected, str) and isinstance(parsed(expected), list):
+            self._notes.remark(
+                f"A list in expected, in {self._path}, is taken as one text. For several right answers, make it a "
+                "list in a JSONL file. To compare lists, mark it as json."
+            )
         expected = _expected(where, expected, match, tools)
         picture = self._picture(where, take(*_IMAGE))
         self._notes.leave_out(key for key, value in cells.items() if not _is_empty(value))

@@ -1,5 +1,6 @@
 """Runs the app's comparisons in the background, one at a time, each in a child process."""
 
+import tempfile
 import threading
 import time
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from typing import Any
 from quantui.core import pictures
 from quantui.core.child import Child
 from quantui.core.errors import QuantUIError, refuse_tokens, require_choice
+from quantui.core.paths import home
 from quantui.core.progress import Progress
 from quantui.core.units import format_duration
 from quantui.evaluation.compared import TIMING, Compared
@@ -24,6 +26,7 @@ from quantui.jobs.preflight import admit_files, admit_source, admit_uploads
 from quantui.jobs.results import find_result
 from quantui.jobs.sharing import CpuSharing, Stopped
 from quantui.jobs.store import State, list_jobs
+from quantui.results.record import Record
 from quantui.sources.hub import using_token
 from quantui.sources.source import Source, inspect_source
 
@@ -122,7 +125,10 @@ class Comparisons:
         try:
             with self._cpu.untimed.hold(run.stop):
                 self._update(run, state=State.RUNNING)
-                with Child(_compare, asked, run.caller, memory_remedy=_MEMORY_REMEDY) as child:
+                with (
+                    tempfile.TemporaryDirectory(dir=home()) as scratch,  # A child that is killed cannot tidy up.
+                    Child(_compare, asked, run.caller, Path(scratch), memory_remedy=_MEMORY_REMEDY) as child,
+                ):
                     self._follow(run, child)
             state = State.FINISHED
         except Stopped:
@@ -188,7 +194,7 @@ def _as_shown(found: Compared, caller: Caller) -> Compared:
     return replace(found, original=original, models=tuple(models), warnings=tuple(map(shown, found.warnings)))
 
 
-def _compare(connection: Connection, asked: Asked, caller: Caller) -> None:
+def _compare(connection: Connection, asked: Asked, caller: Caller, scratch: Path) -> None:
     with using_token(caller.hub_token):
         task = _task(asked, caller.limits)
         named = [each for model in asked.models for each in _sources(model, caller)]
@@ -197,7 +203,7 @@ def _compare(connection: Connection, asked: Asked, caller: Caller) -> None:
         original = _original(asked, entrants, caller)
         from quantui.evaluation.compare import Contest  # It brings in torch, which only the child may do.
 
-        Contest(entrants, original, task, asked.settings, connection.send).run(connection.send)
+        Contest(entrants, original, task, asked.settings, connection.send).run(connection.send, scratch)
     connection.send(_DONE)
 
 
@@ -225,7 +231,10 @@ def _original(asked: Asked, entrants: Sequence[Entrant], caller: Caller) -> Sour
     if caller.limits:
         if not (typed := asked.source or (origin.source if origin else "")):
             raise QuantUIError("The original of these models is not known. Fill in Their original.")
-        return admit_source(typed, caller.limits, origin.revision if origin and origin.source == typed else None)
+        if origin is None or origin.source != typed:
+            return admit_source(typed, caller.limits)
+        base = origin.base if isinstance(origin, Record) else None
+        return admit_source(typed, caller.limits, origin.revision, base=base)
     if origin and not asked.source and not any(each.record for each in entrants):
         return inspect_source(origin.source, origin.revision)
     return original_of(entrants, as_listed(asked.source) if asked.source else None, trust_remote_code=False)

@@ -66,6 +66,11 @@ def test_the_digest_follows_the_marking_and_notes_name_what_is_unused_or_repeate
     assert "repeat another: 1" in task.notes[0] and "'topic'" in task.notes[1]
 
 
+def test_a_list_in_a_cell_stays_text_and_is_remarked_on(tmp_path):
+    task = read_task(write(tmp_path / "t.csv", [{"prompt": "Sort b, a.", "expected": "['a', 'b']"}]))
+    assert task.rows[0].expected == ["['a', 'b']"] and "taken as one text" in task.notes[0]
+
+
 def test_parquet_does_not_lend_a_row_the_others_parameters(tmp_path):
     other = [{"name": "time", "parameters": {"type": "object", "properties": {"zone": {"type": "string"}}}}]
     rows = [{"prompt": "Hi", "expected": "none", "tools": tools} for tools in (TOOLS, other)]

@@ -106,7 +106,7 @@ def test_visitors_are_kept_apart_and_within_limits(service, scratch_home, monkey
     wait_for(lambda: service.of(VISITOR)[0].found)
     service.cancel(started.id, STRANGER)
     service.delete(started.id, STRANGER)
-    assert service.of(STRANGER) == [] and service.of(VISITOR)[0].active
+    assert service.of(STRANGER) == [] and not service._runs[started.id].stop.is_set()
     service.cancel(started.id, VISITOR)
     assert "/srv" not in json.dumps(ended(service, VISITOR).found.as_json())
     assert not (scratch_home / "comparisons").exists()
@@ -130,7 +130,7 @@ def test_a_visitor_reaches_nothing_on_the_host(tiny_quantized, tmp_path):
         (Asked(models=("mine",), uploads=(str(pictured),)), "Upload 'own.png' with the table"),
     ):
         with pytest.raises(QuantUIError, match=message):
-            comparisons._compare(None, asked, VISITOR)
+            comparisons._compare(None, asked, VISITOR, tmp_path)
 
 
 def test_the_plot_puts_each_score_within_its_interval():
