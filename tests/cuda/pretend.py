@@ -23,7 +23,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from quantui.backends import registry as backends
-from quantui.backends.cuda import decoder, graphs, int4, linear, primitives, recurrence, sweep
+from quantui.backends.cuda import batch, decoder, graphs, int4, linear, primitives, recurrence, sweep
 from quantui.hardware.gpu import Gpu
 from quantui.models.experts import _Reloaded
 from quantui.planning import resources
@@ -96,6 +96,7 @@ class PretendGpus:
         yield torch, "_weight_int4pack_mm", _int4_product
         yield JITFunction, "run", lambda kernel, *arguments, **options: self._launch(kernel, arguments, options)
         if not self.true_tiles:
+            yield batch, "_FEW_TOKENS", 2
             yield linear, "_VECTOR_ROWS", 512
             yield linear, "_matrix_tile", lambda *sizes: (512, 128, 1, 4, 1)
             yield recurrence, "_TILE_CHANNELS", 1024
