@@ -15,7 +15,7 @@ import quantui
 from quantui.engine.request import request_of
 from quantui.engine.sequence import sequences_of
 
-PROMPT = "Describe this picture in detail."
+PROMPTS = {"briefly": "Describe this picture.", "in detail": "Describe this picture in detail."}
 
 
 def shapes() -> Image.Image:
@@ -48,9 +48,9 @@ PICTURES = {each.__name__: each for each in (shapes, sign, house)}
 
 @torch.no_grad()
 def compare(
-    original: Any, processor: Any, model: Any, floats: Any, image: Image.Image, tokens: int
+    original: Any, processor: Any, model: Any, floats: Any, image: Image.Image, question: str, tokens: int
 ) -> dict[str, float]:
-    messages = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": PROMPT}]}]
+    messages = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": question}]}]
     started = time.perf_counter()
     inputs = processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
@@ -99,8 +99,9 @@ def main() -> None:
         result = options.result or quantui.quantize(options.model, scratch, method="rtn", bits=8, report=False).output
         model, floats = quantui.load(result, backend=options.backend), quantui.load(options.model)
         rows = {
-            name: compare(original, processor, model, floats, PICTURES[name](), options.tokens)
+            f"{name}, {manner}": compare(original, processor, model, floats, PICTURES[name](), question, options.tokens)
             for name in options.pictures
+            for manner, question in PROMPTS.items()
         }
     print_table(rows)
     bounds = {"mean KL": 0.01, "unquantized KL": 1e-4}
