@@ -18,7 +18,7 @@ RUN = jit.JITFunction.run
 class Compiler(PretendGpus):
     def __init__(self, capability):
         super().__init__(hollow=True, true_tiles=True)
-        self.kernels, self.major = [], capability // 10
+        self.kernels = []
         self._driver = SimpleNamespace(
             get_current_device=lambda: f"sm_{capability}",
             get_current_stream=lambda device: None,

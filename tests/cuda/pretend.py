@@ -42,7 +42,7 @@ class PretendGpus:
         self.gpus = [Gpu(index, "Pretend", size, size) for index, size in enumerate(free_bytes or [80 * 10**9])]
         self.hollow, self.true_tiles, self.limit = hollow, true_tiles, 1 << 39
         self.used, self.peak, self.launches = Counter(), Counter(), Counter()
-        self.operators, self.major = set(), 8
+        self.operators = set()
         self.waits = self.replays = self.bytes_moved = 0
         self.current, self.ambient, self.capture = torch.device("cuda:0"), None, None
         self._homes = {}
@@ -84,7 +84,7 @@ class PretendGpus:
         for module in (resources, backends, decoder):
             yield module, "probe_gpus", lambda: (self.gpus, "")
         yield torch.cuda, "device", lambda device: mock.patch.object(self, "current", device)
-        yield torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=self.major, multi_processor_count=1)
+        yield torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=1)
         yield torch.cuda, "Stream", lambda device: device
         yield torch.cuda, "stream", lambda device: mock.patch.object(self, "current", device)
         yield torch.cuda, "synchronize", lambda device=None: self.wait()
@@ -123,7 +123,7 @@ class PretendGpus:
 
 
 def _forget_the_machine():
-    for cached in (backends._problem, primitives.multiprocessors, primitives.overlapping):
+    for cached in (backends._problem, primitives.multiprocessors):
         cached.cache_clear()
 
 

@@ -66,9 +66,6 @@ def test_every_kernel_compiles_to_the_code_that_was_meant(tmp_path, monkeypatch,
         assert kernel.metadata.shared <= SHARED_BYTES[capability]
         assert ("mma" in kernel.asm["ptx"].partition(".debug")[0]) == (kernel.name in ("matrix_product", "attend"))
 
-        assert ("griddepcontrol.wait" in kernel.asm["ptx"]) == kernel.metadata.launch_pdl
-        assert kernel.metadata.launch_pdl == (capability == 90 and kernel.name != "sweep_columns")
-
     # In a turn of the 4-bit matrix-vector kernel, each thread takes 4 rows of 32 weights. The first are fetched ahead.
     instructions, resources = machine_code(compiler.kernels[0], tmp_path)
     assert instructions["IDP.2A.LO.S16.U8"] + instructions["IDP.2A.HI.S16.U8"] == 4 * 32 // 2

@@ -12,7 +12,6 @@ from quantui.backends.cuda import linear
 from quantui.backends.cuda.attention_kernels import attend, join_splits, rotate_and_cache
 from quantui.backends.cuda.batch import Batch, strided
 from quantui.backends.cuda.linear import Norm
-from quantui.backends.cuda.primitives import overlapping
 from quantui.models.graph import Remember
 
 _SMALLEST_DOT = 16
@@ -84,9 +83,8 @@ class Attention:
         each_token = batch.tiles(1) if self._sees_ahead or axes is not None else None
         turning = 0 if table is None else table.shape[1], neighbours
         tile = triton.next_power_of_2(tile_tokens), triton.next_power_of_2(held.key_dim)
-        options = overlapping(queries.device)
         launch = rotate_and_cache[len(tiles), heads + (len(inputs) - 1) * held.heads]
-        launch(*sources, tiles, each_token, table, axes, queries, start, context, *sizes, *turning, *tile, **options)
+        launch(*sources, tiles, each_token, table, axes, queries, start, context, *sizes, *turning, *tile)
 
         # A few tokens would leave most of the GPU idle, so their keys are shared out among more programs.
         groups, window = heads // self._sharing, min(held.window or context, context)
@@ -102,9 +100,9 @@ class Attention:
         tensors = queries, tiles, each_token if self._sees_ahead else None, self._sinks, parts, log_totals
         launch = attend[len(tiles), groups, splits]
         arguments = *tensors, self._scale, start, context, window, *sizes, has_values, self._sharing, *tile_sizes
-        launch(*arguments, num_stages=2, **options)
+        launch(*arguments, num_stages=2)
         if splits > 1:
-            join_splits[tokens * heads,](parts, log_totals, mixed, held.value_dim, splits, tile_dim, **options)
+            join_splits[tokens * heads,](parts, log_totals, mixed, held.value_dim, splits, tile_dim)
         return mixed
 
 

@@ -8,8 +8,6 @@ likewise, unless each is the start of its key.
 import triton
 import triton.language as tl
 
-from quantui.backends.cuda.primitives import await_inputs
-
 _FIELDS, _PLACES, _LAST_SEEN = map(tl.constexpr, (9, 5, 8))  # Of a tile.
 
 
@@ -91,10 +89,8 @@ def rotate_and_cache(
     NEIGHBOURS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_DIM: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ):
     """One head: of q into `queries`, or of k or v into the cache. The grid leaves out those that are None."""
-    await_inputs(OVERLAPS)
     cache, position, first_row, count = read_tile(tiles, queries, 0)
     head, token = tl.program_id(1), tl.arange(0, TILE_TOKENS)[:, None]
     row, place, live = (first_row + token).to(tl.int64), (position + token).to(tl.int64), token < count
@@ -137,7 +133,6 @@ def attend(
     TILE_KEYS: tl.constexpr,
     TILE_DIM: tl.constexpr,
     TILE_REST: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ):
     """A tile's queries of `SHARING` heads with one key head, over one split of the keys, with a running softmax.
 
@@ -146,7 +141,6 @@ def attend(
     `each_token`'s tile, a query also sees ahead.
     """
     LOG2_E: tl.constexpr = 1.4426950408889634
-    await_inputs(OVERLAPS)
     cache, position, first_row, count = read_tile(tiles, queries, 0)
     first_head, split, splits = tl.program_id(1) * SHARING, tl.program_id(2), tl.num_programs(2)
     query, channel = tl.arange(0, TILE_QUERIES), tl.arange(0, TILE_DIM)[None, :]
@@ -211,9 +205,7 @@ def join_splits(
     HEAD_DIM: tl.constexpr,
     SPLITS: tl.constexpr,
     TILE_DIM: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ):
-    await_inputs(OVERLAPS)
     vector, channel = tl.program_id(0), tl.arange(0, TILE_DIM)
     part = vector * SPLITS + tl.arange(0, SPLITS)
     logs = tl.load(log_totals + part)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantui.backends.cuda.linear_kernels import matrix_product, rms_norm
 from quantui.backends.cuda.placement import shared_scheme, stored_bits
-from quantui.backends.cuda.primitives import multiprocessors, overlapping
+from quantui.backends.cuda.primitives import multiprocessors
 from quantui.backends.cuda.vector_kernel import vector_product
 from quantui.backends.cuda.weights import Stack, scheme_of
 from quantui.core.scheme import GROUP_SIZES
@@ -38,8 +38,7 @@ class Norm(NamedTuple):
         hidden = hidden.contiguous()
         normed, columns = torch.empty_like(hidden, dtype=ACTIVATIONS), hidden.shape[1]
         tile = triton.next_power_of_2(columns)
-        options = overlapping(hidden.device) | {"num_warps": 8 if tile > 2048 else 4}
-        rms_norm[len(hidden),](hidden, *self, normed, columns, tile, **options)
+        rms_norm[len(hidden),](hidden, *self, normed, columns, tile, num_warps=8 if tile > 2048 else 4)
         return normed
 
 
@@ -133,7 +132,7 @@ class TritonLinear:
             *(self.rows, self.columns, self._planes, self._group, self.scheme.mid_code if self.scheme else 0),
             *(None if curve is None else int(curve), len(outputs) // len(inputs)),
         )
-        inputs, options = inputs.contiguous(), overlapping(inputs.device)
+        inputs = inputs.contiguous()
         if tokens > _VECTOR_TOKENS or self.wide:
             rows, batch, splits, warps, stages = _matrix_tile(tokens, self._group, self._planes)
             launch = matrix_product[triton.cdiv(tokens, batch), triton.cdiv(self.rows, rows), self.experts]
@@ -149,7 +148,6 @@ class TritonLinear:
                 splits,
                 num_warps=warps,
                 num_stages=stages,
-                **options,
             )
         else:
             chunks = triton.next_power_of_2(max(32, self.words.shape[1] // 8))
@@ -157,7 +155,7 @@ class TritonLinear:
             programs = triton.cdiv(multiprocessors(inputs.device) * resident, len(outputs))
             launch = vector_product[len(outputs), min(programs, triton.cdiv(self.rows, rows))]
             arguments = inputs, *(norm or (None, 0.0)), chosen, *shared, rows, chunks
-            launch(*arguments, num_warps=warps, num_stages=1, maxnreg=registers, **options)
+            launch(*arguments, num_warps=warps, num_stages=1, maxnreg=registers)
 
     def _fill(self, rows: slice, weight: QuantizedWeight | Tensor) -> None:
         if self.scales is None or isinstance(weight, Tensor):

@@ -12,7 +12,7 @@ that its token chose, and there is a row of output for each use.
 import triton
 import triton.language as tl
 
-from quantui.backends.cuda.primitives import await_inputs, nibbles_over_128
+from quantui.backends.cuda.primitives import nibbles_over_128
 from quantui.models.graph import Curve
 
 _IDENTITY, _SILU, _GELU_TANH, _CLAMPED_SILU = (
@@ -102,7 +102,6 @@ def matrix_product(
     TILE_ROWS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ):
     """Many tokens on the tensor cores. bf16 holds `code - zero` exactly, so scales apply to each group's sums.
 
@@ -113,7 +112,6 @@ def matrix_product(
     RUN: tl.constexpr = GROUP // PLANES
     # Triton would pass a shorter run through shared memory, which costs a small batch more than to pad it.
     DEPTH: tl.constexpr = 16 if RUN < 16 and SPLITS > 1 else RUN
-    await_inputs(OVERLAPS)
     token = tl.program_id(0) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
     if order is None:
         present = token < tokens
@@ -164,11 +162,10 @@ def matrix_product(
 
 
 @triton.jit
-def rms_norm(inputs, norm, epsilon, outputs, COLUMNS: tl.constexpr, TILE: tl.constexpr, OVERLAPS: tl.constexpr):
+def rms_norm(inputs, norm, epsilon, outputs, COLUMNS: tl.constexpr, TILE: tl.constexpr):
     start, column = tl.program_id(0) * COLUMNS, tl.arange(0, TILE)
     live = column < COLUMNS
     gains = tl.load(norm + column, live, 0.0)
-    await_inputs(OVERLAPS)
     values = tl.load(inputs + start + column, live, 0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values) / COLUMNS + epsilon) * gains
     tl.store(outputs + start + column, values.to(outputs.dtype.element_ty), live)

@@ -2,36 +2,15 @@
 """What the kernels need of a GPU and Triton's language does not say."""
 
 import functools
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-
-_FIRST_TO_OVERLAP = 9  # Hopper.
 
 
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-@functools.cache
-def overlapping(device: torch.device) -> dict[str, Any]:
-    """Options that let a kernel start while the one before it still runs, which hides most of a launch's cost.
-
-    Until it has called `await_inputs`, such a kernel may read weights and nothing else, and may write nothing.
-    """
-    able = torch.cuda.get_device_properties(device).major >= _FIRST_TO_OVERLAP
-    return {"OVERLAPS": able, "launch_pdl": able}
-
-
-@triton.jit
-def await_inputs(OVERLAPS: tl.constexpr):
-    if OVERLAPS:
-        gdc_launch_dependents()
-        gdc_wait()
 
 
 @triton.jit

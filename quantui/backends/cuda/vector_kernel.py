@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from quantui.backends.cuda.linear_kernels import end_to_end, finish
-from quantui.backends.cuda.primitives import await_inputs, dot_bytes
+from quantui.backends.cuda.primitives import dot_bytes
 
 
 @triton.jit
@@ -96,7 +96,6 @@ def vector_product(
     REPEATS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_CHUNKS: tl.constexpr,
-    OVERLAPS: tl.constexpr,
 ):
     """One token, which stays in registers while tiles of whole rows stream past. A thread takes 16 bytes of each row.
 
@@ -106,7 +105,6 @@ def vector_product(
     GROUPS: tl.constexpr = COLUMNS // GROUP
     token, start, stride = tl.program_id(0), tl.program_id(1) * TILE_ROWS, tl.num_programs(1) * TILE_ROWS
     if chosen is not None:
-        await_inputs(OVERLAPS)
         skipped = tl.load(chosen + token).to(tl.int64) * ROWS
         words += skipped * (COLUMNS // PLANES)
         if scales is not None:
@@ -124,7 +122,6 @@ def vector_product(
     if norm is not None:
         for plane in tl.static_range(PLANES):
             gains = gains + (_eight(norm + column + plane * (GROUP // PLANES), in_row),)
-    await_inputs(OVERLAPS and chosen is None)
 
     inputs += token // REPEATS * COLUMNS
     values, squares, factor = (), tl.zeros((1, TILE_CHUNKS, 8), tl.float32), 1.0
