@@ -31,18 +31,23 @@ class Sampler:
         self._random = np.random.default_rng(settings.seed)
 
     def draw(self, logits: Logits, history: Sequence[int], allowed: NDArray[np.bool_] | None = None) -> int:
-        settings = self._settings
         if self._processors:
             logits = self._processors.ban(logits, history)
-        if (penalty := settings.repetition_penalty or 1) != 1:
+        if (penalty := self._settings.repetition_penalty or 1) != 1:
             seen = np.array(history)
             logits = logits.copy()
             logits[seen] *= np.where(logits[seen] > 0, 1 / penalty, penalty)
-        if allowed is not None:
-            logits = np.where(allowed, logits, np.float32(-np.inf))
-        best = int(logits.argmax())
-        if allowed is not None and logits[best] == -np.inf:
+        if allowed is None:
+            return self._choose(logits)
+        # Outside a string a grammar allows few tokens, and to draw among those alone pays for its mask.
+        few = np.flatnonzero(allowed) if np.count_nonzero(allowed) < len(allowed) // 4 else None
+        logits = np.where(allowed, logits, np.float32(-np.inf)) if few is None else logits[few]
+        if logits.max(initial=-np.inf) == -np.inf:
             raise QuantUIError("The grammar allows only tokens that the generation settings ban. Loosen either.")
+        return self._choose(logits) if few is None else int(few[self._choose(logits)])
+
+    def _choose(self, logits: Logits) -> int:
+        settings, best = self._settings, int(logits.argmax())
         if not np.isfinite(logits[best]):
             raise QuantUIError(DAMAGED)
         if (temperature := 1 if settings.temperature is None else settings.temperature) < 1e-6:
