@@ -74,7 +74,7 @@ def build_parser() -> ArgumentParser:
     bench.add_argument("--depth", type=int, metavar="N", help="tokens already in the cache (default: 0)")
     bench.add_argument("--batch", type=int, metavar="N", help="sequences to decode at once (default: 1)")
 
-    serve = command("serve", "Answer OpenAI-style requests with one model.")
+    serve = command("serve", "Serve one model to OpenAI's and Anthropic's clients.")
     serve.add_argument("--host", help="address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", type=int, help="port to listen on (default: 8000)")
     serve.add_argument("--api-key", metavar="KEY", help="ask callers for this key; required beyond loopback")
