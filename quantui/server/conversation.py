@@ -114,17 +114,22 @@ class ConversationBody(GenerationBody):
     def _reasoning(self) -> Json:
         """As a `Request` has it."""
         reasoning, thinking = self._reasoning_objects()
-        switch = _agreed(
-            enable_thinking=self.enable_thinking,
-            think=None if isinstance(self.think, str) else self.think,
-            reasoning=reasoning.enabled,
-            thinking=thinking.type and thinking.type != "disabled",
-        )
         effort = _agreed(
             reasoning_effort=self.reasoning_effort,
             think=self.think if isinstance(self.think, str) else None,
             reasoning=reasoning.effort,
         )
+        for_template = self.chat_template_kwargs.get("enable_thinking")
+        switch = _agreed(
+            enable_thinking=self.enable_thinking,
+            think=None if isinstance(self.think, str) else self.think,
+            reasoning=reasoning.enabled,
+            thinking=thinking.type and thinking.type != "disabled",
+            chat_template_kwargs=for_template if isinstance(for_template, bool) else None,
+        )
+        if switch and effort == "none":
+            message = 'Reasoning is switched on, and its level is "none", which disagree. Give one of them.'
+            raise ApiError(400, message, param="reasoning_effort")
         budget = _agreed(
             reasoning_budget=self.reasoning_budget, reasoning=reasoning.max_tokens, thinking=thinking.budget_tokens
         )

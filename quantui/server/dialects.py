@@ -121,6 +121,10 @@ def _refused_beside(given: Mapping[str, Any], obeyed: Collection[str]) -> dict[s
     """Those whose neutral value depends on the route, or on another field."""
     # A chat template writes its own special tokens, and a plain prompt gets the tokenizer's.
     refused = _fields("add_special_tokens", "prompt" in obeyed)
+    if given.get("tools"):
+        refused |= _fields("parallel_tool_calls", True)
+    if isinstance(given.get("text"), dict):  # Where the Responses API has its format.
+        refused |= _fields("text", {}, {"format": {"type": "text"}})
     if given.get("repetition_penalty", 1) != 1:  # Ours has no window.
         refused |= _fields("repeat_last_n repetition_penalty_range", -1)
     return refused

@@ -57,7 +57,7 @@ def _has_too_much_text(content: bytearray) -> bool:
         if len(content) <= allowed or not (found := _PICTURE.search(content, at, allowed)):
             break
         at = max(found.end(), content.find(b'"', found.end()))
-        allowed += at - found.end()
+        allowed += (at - found.end()) * (content.find(b" ", found.end(), at) < 0)  # Words are no picture.
     return len(content) > allowed
 
 

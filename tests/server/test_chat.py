@@ -125,9 +125,17 @@ def test_reasoning_can_be_left_out_of_the_response(client, script, fields):
         assert (message.content, message.model_extra) == ("Yes.", {})
 
 
-def test_switches_that_disagree_are_refused(client):
-    with pytest.raises(openai.BadRequestError, match="enable_thinking and think disagree"):
-        chat(client, extra_body={"enable_thinking": True, "think": False})
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        ({"think": False}, "enable_thinking and think disagree"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "enable_thinking and chat_template_kwargs disagree"),
+        ({"reasoning_effort": "none"}, "which disagree"),
+    ],
+)
+def test_switches_that_disagree_are_refused(client, other, words):
+    with pytest.raises(openai.BadRequestError, match=words):
+        chat(client, extra_body={"enable_thinking": True} | other)
 
 
 A_CITY = r'\s*\{\s*"city"\s*:\s*"(Oslo|Köln)"\s*\}\s*'

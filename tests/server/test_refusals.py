@@ -169,4 +169,12 @@ def test_a_body_may_be_long_for_its_pictures_and_for_nothing_else(client, monkey
     large = with_pictures([data_url(bytes(20_001))] * 2)
     refused(client, large, "over the limit of")
     refused(client, {name: body | {"user": [0] * 4000} for name, body in large.items()}, "pictures aside", 413)
+    words = {"messages": [{"role": "user", "content": ";base64," + "word " * 3000}]}
+    refused(client, {"chat": words}, "pictures aside", 413)
     refused(client, with_pictures([data_url(bytes(240_000))] * 2), "queue is full", 429)
+
+
+def test_a_field_of_another_route_is_not_ignored(client):
+    refused(client, {"chat": MESSAGES | {"text": {"format": {"type": "json_object"}}}}, "does not support text")
+    tools = {"tools": [{"name": "a", "input_schema": {"type": "object"}}], "parallel_tool_calls": False}
+    refused(client, {"messages": MESSAGES | tools | {"max_tokens": 5}}, "does not support parallel_tool_calls")
