@@ -32,7 +32,7 @@ def test_it_sees_what_transformers_sees(gpus, in_float32, tmp_path, monkeypatch,
 
     monkeypatch.setattr(decoder, "place", place)
     with gpus():
-        backend = quantui.load(reference.folder, backend="cuda", context=128)._decoder
+        backend = quantui.load(reference.folder, backend="cuda", context=end + 2)._decoder
         found = [backend.forward([Step(0, 0, tokens, end)])]
         backend.copy(0, 1, end)
         found += [backend.forward([Step(1, position, [9], 1)]) for position in (end, end + 1)]
