@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,18 +44,13 @@ class Decoder(Protocol):
     def reusable(self, slot: int, position: int) -> int:
         """How many of a slot's first `position` tokens a step can follow without any being worked out again."""
 
-    def release(self, slot: int) -> None: ...
-
-
-@runtime_checkable
-class CopiesCaches(Protocol):
-    """A decoder that can start one slot from what another has computed."""
-
     def copy(self, source: int, target: int, position: int) -> None:
         """`target` loses what it held, and can go on from a position that is `reusable` in `source`."""
 
     def bookmark(self, slot: int) -> None:
         """Keeps the slot's present position reusable, which a window or a recurrent state would leave behind."""
+
+    def release(self, slot: int) -> None: ...
 
 
 class Row(NamedTuple):

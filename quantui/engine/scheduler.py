@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 from time import perf_counter
 from typing import NamedTuple
 
-from quantui.backends.decoder import CopiesCaches, Decoder, Step, forward_rows
+from quantui.backends.decoder import Decoder, Step, forward_rows
 from quantui.backends.footprint import PROMPT_CHUNK
 from quantui.engine.prefixes import shared_length
 from quantui.engine.request import Event
@@ -50,7 +50,6 @@ class Scheduler:
         self._free: dict[int, list[int]] = {slot: [] for slot in range(slots)}
         """What each free slot still has in its cache, least recently used first."""
         self._waits: dict[int, _Wait] = {}
-        self._copier = decoder if isinstance(decoder, CopiesCaches) else None
 
     @property
     def busy(self) -> bool:
@@ -115,8 +114,8 @@ class Scheduler:
             sequence = self._running[step.slot]
             try:
                 outputs = sequence.update(step, list(islice(rows, step.outputs)), started)
-                if self._copier and sequence.computed == sequence.opening >= LEAST_SHARED:
-                    self._copier.bookmark(step.slot)
+                if sequence.computed == sequence.opening >= LEAST_SHARED:
+                    self._decoder.bookmark(step.slot)
                 events += ((sequence.request_id, output) for output in outputs)
             except Exception as error:
                 failures[sequence.request_id] = error
@@ -146,7 +145,7 @@ class Scheduler:
 
     def _share_prefix(self, slot: int) -> None:
         sequence, running = self._running[slot], self._running
-        if not self._copier or sequence.first_needed - sequence.computed < LEAST_SHARED:
+        if sequence.first_needed - sequence.computed < LEAST_SHARED:
             return
         texts = self._free | {other: each.tokens for other, each in running.items() if other != slot}
         shared = {
@@ -165,7 +164,7 @@ class Scheduler:
         elif best - sequence.computed >= LEAST_SHARED:
             sequence.reuse(0)
             with suppress(Exception):  # Computing it again is always right, and says so if memory has run out.
-                self._copier.copy(max(ready, key=ready.__getitem__), slot, best)
+                self._decoder.copy(max(ready, key=ready.__getitem__), slot, best)
                 sequence.reuse(best)
 
     def _free_slot(self, slot: int) -> None:
@@ -202,7 +201,7 @@ class Scheduler:
     def _to_prefill(self, sequence: Sequence) -> int:
         """A pass ends where others will go on from, since a recurrent state can be copied only near its end."""
         ends = [length for leader, length in self._waits.values() if leader is sequence]
-        ends += [sequence.opening] if self._copier and sequence.opening >= LEAST_SHARED else []
+        ends += [sequence.opening] if sequence.opening >= LEAST_SHARED else []
         return min([sequence.prefill_tokens, *(end - sequence.computed for end in ends if end > sequence.computed)])
 
 

@@ -47,6 +47,12 @@ class ScriptedDecoder:
     def reusable(self, slot, position):
         return position
 
+    def copy(self, source, target, position):
+        raise NotImplementedError("It has one slot.")
+
+    def bookmark(self, slot):
+        pass
+
     def release(self, slot):
         pass
 
