@@ -189,7 +189,7 @@ class Processor:
         if chat.keywords.get("documents") and not self._template.mentions("documents"):
             message = "The model's chat template has no place for documents. Put their text in a message."
             raise RequestError(message, "documents", "unsupported_parameter")
-        keywords = self.reply_format.keywords(request.reasoning, request.reasoning_effort) | dict(chat.keywords)
+        keywords = self.reply_format.keywords(request) | dict(chat.keywords)
         tools = request.tool_use.tools if request.tool_use else None
         return self.reply_format.fitted(replace(chat, messages=turns, tools=tools, keywords=keywords))
 

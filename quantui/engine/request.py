@@ -64,6 +64,10 @@ class Request:
     """So many of a reply's first tokens are decoded with no guesses, which times the model itself."""
 
     @property
+    def reasoning_off(self) -> bool:
+        return self.reasoning is False or self.reasoning_effort == "none"
+
+    @property
     def sequences(self) -> int:
         return self.n * (len(self.texts) or 1)
 

@@ -194,8 +194,7 @@ def sequences_of(processor: Processor, request_id: int, request: Request) -> tup
     """Refuses the whole request if any of it cannot run."""
     processor = processor.within(request.context)
     accepted, prompts = processor.process(request)
-    off = request.reasoning is False or request.reasoning_effort == "none"
-    form, budget = processor.reply_format, 0 if off else request.reasoning_budget
+    form, budget = processor.reply_format, 0 if request.reasoning_off else request.reasoning_budget
     rules = Rules(prompts[0].phase, request.tool_use, request.constraint, budget)
     with blaming("tools" if request.tool_use and not request.constraint else "response_format"):
         grammars = Grammars(form, rules)

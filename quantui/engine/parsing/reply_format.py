@@ -15,6 +15,7 @@ from quantui.engine.parsing.marks import Marks
 from quantui.engine.parsing.probe import CallStyle, TemplateProbe
 from quantui.engine.parsing.reply_parser import Phase
 from quantui.engine.parsing.tool_turns import ToolSupport
+from quantui.engine.request import Request
 from quantui.sources.chat_template import Chat, ChatTemplate, Message, text_of
 
 _PROMPT_TAIL = 32
@@ -59,11 +60,11 @@ class ReplyFormat:
     def end_of_reasoning(self) -> list[int]:
         return self._tokenizer.encode(f"\n{self._spelled.closing}", add_special_tokens=False)
 
-    def keywords(self, reasons: bool | None, effort: str | None) -> dict[str, Any]:
+    def keywords(self, request: Request) -> dict[str, Any]:
         """A template may have levels, a switch under one of two names, both or neither."""
-        if reasons is None and effort is None:
+        if request.reasoning is None and request.reasoning_effort is None:
             return {}
-        on = reasons is not False and effort != "none"
+        on, effort = not request.reasoning_off, request.reasoning_effort
         if not on and self._spelled == reasoning.HARMONY:  # It has no level for that.
             effort = "low"
         return {"enable_thinking": on, "thinking": on} | ({"reasoning_effort": effort} if effort else {})
