@@ -90,6 +90,22 @@ class Result:
     search: SearchScores | None = None
     """If a search chose the size."""
 
+    @classmethod
+    def of(cls, record: Record, output: Path, resumed_blocks: int, calibration: list[SourceUsage]) -> "Result":
+        return cls(
+            output=output,
+            calibration_tokens=record.calibration_tokens,
+            seconds=record.seconds,
+            size_bytes=record.size_bytes,
+            source_bytes=record.source_bytes,
+            warnings=record.warnings,
+            report=record.report,
+            resumed_blocks=resumed_blocks,
+            calibration=calibration,
+            sizes=record.sizes,
+            search=record.search,
+        )
+
 
 @using_gpu()
 @torch.no_grad()
@@ -126,18 +142,7 @@ def run_job(
             attempt.write_tensors(executor, on_cluster=cluster is not None)
         record = attempt.finish()
         workspace.publish()
-    return Result(
-        output=output,
-        calibration_tokens=record.calibration_tokens,
-        seconds=record.seconds,
-        size_bytes=record.size_bytes,
-        source_bytes=record.source_bytes,
-        warnings=record.warnings,
-        report=record.report,
-        resumed_blocks=resumed_blocks,
-        calibration=attempt.used if record.calibration_tokens else [],
-        sizes=record.sizes,
-    )
+    return Result.of(record, output, resumed_blocks, attempt.used if record.calibration_tokens else [])
 
 
 class _Attempt:

@@ -146,18 +146,8 @@ class _Search:
         self._tracker.steps(SAVING, "steps")(1, 1)
         logger.info("%s %s", search_text.verdict(scores), search_text.certainty(scores))
         own = self._results.get(pick)
-        return Result(
-            output=self._workspace.output,
-            calibration_tokens=record.calibration_tokens,
-            seconds=record.seconds,
-            size_bytes=record.size_bytes,
-            source_bytes=record.source_bytes,
-            warnings=record.warnings,
-            report=record.report,
-            resumed_blocks=own.resumed_blocks if own else 0,
-            calibration=own.calibration if own else [],
-            search=scores,
-        )
+        resumed_blocks, calibration = (own.resumed_blocks, own.calibration) if own else (0, [])
+        return Result.of(record, self._workspace.output, resumed_blocks, calibration)
 
     def _keeps(self, name: str, confirming: bool) -> bool:
         """A size that does not is deleted."""
